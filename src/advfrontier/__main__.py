@@ -1,0 +1,3 @@
+from advfrontier.cli.app import main
+
+main()

@@ -1,0 +1,74 @@
+"""The library's entry point. The engine, and with it torch, is imported only when a run starts."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from advfrontier.result import Result, Run
+from advfrontier.runs.folder import RunFolder
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    norms: str | Sequence[str] | None = None,
+    *,
+    budget: int | str | None = None,
+    ensemble: str | os.PathLike[str] | None = None,
+    solver: str | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    samples: int | None = None,
+    name: str | None = None,
+    trajectories: bool = False,
+    progress: bool = False,
+) -> Result:
+    """Find, for each sample and norm, the smallest change that fools the model.
+
+    Args:
+        model: A torch module or function from a batch in 0..1 to logits, an .onnx file, or
+            "file.py:function". It is evaluated in evaluation mode, on its own device, and left as it was.
+        data: A pair `(x, y)` of arrays or tensors, or an .npz file with both. uint8 means 0..255.
+        norms: Any of "l0", "l1", "l2" and "linf". By default, all that the ensemble covers.
+        budget: Queries for each sample and norm, such as 1000 or "4k". One forward or one backward pass
+            is a query. By default 1,000, or the first tier of an ensemble that has tiers.
+        ensemble: "race" (the default), "paper", or an ensemble file.
+        solver: One solver's name, in place of an ensemble.
+        seed: Decides every random draw.
+        out: A run folder. The same call resumes it, and a larger budget extends it.
+        samples: Use only the first so many.
+        name: What reports call the model.
+        trajectories: Record each run's best distance every 10 queries.
+        progress: Show progress on stderr.
+
+    Raises:
+        InputError: The model, data, settings or folder cannot be used. Nothing was changed.
+        ModelError: The model raised during the search. What was finished is kept in `out`.
+    """
+    from advfrontier.engine.evaluation import Request, run_evaluation
+    from advfrontier.report.progress import progress_display
+
+    scratch = TemporaryDirectory(prefix="advfrontier-") if out is None else None
+    folder = RunFolder(Path(scratch.name if scratch else out or ".").expanduser().absolute())
+    request = Request(
+        model=model,
+        data=data,
+        norms=norms,
+        budget=budget,
+        ensemble=ensemble,
+        solver=solver,
+        seed=seed,
+        samples=samples,
+        name=name,
+        trajectories=trajectories,
+        extendable=out is not None,
+    )
+    with progress_display(progress) as display:
+        run_evaluation(request, folder, display)
+    run = Run(folder)
+    for fault in run.faults():
+        warnings.warn(fault, RuntimeWarning, stacklevel=2)
+    return Result(run, keep_alive=scratch)

@@ -1,0 +1,1 @@
+"""A thin file for each command. None imports torch until its command needs it."""

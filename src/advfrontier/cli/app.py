@@ -1,0 +1,53 @@
+"""The `advfrontier` command, and how it ends."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from advfrontier import __version__
+from advfrontier.cli.demo import demo
+from advfrontier.cli.evaluate import evaluate
+from advfrontier.cli.exits import BAD_INPUT, INCONCLUSIVE
+from advfrontier.cli.export import export
+from advfrontier.errors import InputError, ModelError
+from advfrontier.report.text import printable
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (demo, evaluate, export):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"advfrontier {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Measure how robust a classifier is: the whole curve, in l0, l1, l2 and linf.
+
+    Exit codes: 0 done, 2 bad usage or input, 3 inconclusive.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="advfrontier")
+    except InputError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except ModelError as error:
+        print(
+            f"Inconclusive: {printable(str(error))} Finished work is kept, and the rest does not count as "
+            "robust. Mend the cause, then run the same command again.",
+            file=sys.stderr,
+        )
+        sys.exit(INCONCLUSIVE)

@@ -1,0 +1,47 @@
+"""advfrontier demo"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from advfrontier.cli.allocator import keep_freed_memory
+from advfrontier.cli.exits import INCONCLUSIVE
+from advfrontier.report.radii import parse_radii
+from advfrontier.report.text import printable
+from advfrontier.result import Run
+from advfrontier.runs.folder import RunFolder
+
+_RADII = ("l0=2", "l1=1.5", "l2=0.5", "linf=0.1")
+_TRAINING_RADII = {"plain": 0.0, "adversarially-trained": 0.12}
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="Where to put the runs and the chart.")] = Path("runs/demo"),
+) -> None:
+    """Train two small digit classifiers and evaluate them. Works offline."""
+    keep_freed_memory()
+
+    from advfrontier.cli.demo_models import digits, trained_network
+    from advfrontier.engine.evaluation import Request, run_evaluation
+    from advfrontier.report.chart import write_curves
+    from advfrontier.report.progress import progress_display
+    from advfrontier.report.terminal import print_summary
+
+    out = out.expanduser()
+    RunFolder(out).existing_manifest()
+    training, test = digits()
+    runs = []
+    for name, radius in _TRAINING_RADII.items():
+        folder = RunFolder(out / name)
+        with progress_display(visible=True) as display:
+            display.say(f"Preparing the {name} network on scikit-learn's handwritten digits.")
+            network = trained_network(training, radius, out / f"{name}.safetensors")
+            run_evaluation(Request(network, test, name=name), folder, display)
+        runs.append(Run(folder))
+        print_summary(runs[-1], parse_radii(_RADII, runs[-1].norms))
+        print()
+    print(f"Runs: {printable(', '.join(str(run.folder.path) for run in runs))}")
+    print(f"Chart: {printable(str(write_curves(runs, out)))}")
+    if any(run.faults() for run in runs):
+        raise typer.Exit(INCONCLUSIVE)

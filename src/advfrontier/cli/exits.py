@@ -1,0 +1,4 @@
+"""Exit codes. 1 is kept for a failed gate."""
+
+BAD_INPUT = 2
+INCONCLUSIVE = 3

@@ -1,0 +1,55 @@
+"""advfrontier export"""
+
+import io
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from advfrontier.errors import InputError
+from advfrontier.report.export import write_csv, write_json, write_npz
+from advfrontier.result import Run
+from advfrontier.runs.atomic import replacing
+from advfrontier.runs.folder import RunFolder
+
+
+class Format(StrEnum):
+    CSV = "csv"
+    JSON = "json"
+    NPZ = "npz"
+
+
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    kind: Annotated[
+        Format | None,
+        typer.Option(
+            "--format",
+            case_sensitive=False,
+            help="csv and json hold the table, npz the inputs. [default: by --out's suffix, or csv]",
+        ),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The file to write. [default: stdout]")] = None,
+) -> None:
+    """Write a run's per-sample table, or its adversarial inputs."""
+    kind = kind or next((known for known in Format if out and out.suffix.lower() == f".{known}"), Format.CSV)
+    run = Run(RunFolder(folder.expanduser()))
+    write_table = write_json if kind is Format.JSON else write_csv
+    if out is None:
+        if kind is Format.NPZ:
+            raise InputError("The npz format is binary, and needs a file. Add --out FILE.npz.")
+        write_table(run, sys.stdout)
+    elif out.expanduser().is_dir() or run.folder.owns(out.expanduser()):
+        raise InputError(f"{out} is a folder, or part of the run itself. Name another file with --out.")
+    else:
+        with replacing(out.expanduser()) as stream:
+            if kind is Format.NPZ:
+                write_npz(run, stream)
+            else:
+                text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
+                write_table(run, text)
+                text.detach()
+    for fault in run.faults():
+        print(f"Warning: {fault}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Readers that give labelled samples, a shard at a time."""

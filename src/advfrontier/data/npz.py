@@ -1,0 +1,97 @@
+"""Reading .npz files by rows, so that memory does not grow with the file. Nothing is ever unpickled."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from advfrontier.errors import InputError, describe
+
+MAX_WHOLE_BYTES = 2 << 30
+"""The most that is read in one piece: the labels, or an array stored in Fortran order."""
+
+_SAVE = "Save it with numpy.savez(path, x=inputs, y=labels)."
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # zip and npy headers can fail in a dozen ways
+        cause = (
+            "is not a complete .npz file"
+            if isinstance(error, zipfile.BadZipFile | zlib.error)
+            else ("cannot be read")
+        )
+        raise InputError(f"{path} {cause} ({describe(error)}). Copy it again. {_SAVE}") from error
+
+
+class StoredArray:
+    """An array inside an archive. Reading in order is cheap; going back restarts the decompression."""
+
+    def __init__(self, path: Path, name: str, stream: IO[bytes], stored_bytes: int) -> None:
+        self._path, self._name, self._stream = path, name, stream
+        first_version = np.lib.format.read_magic(stream) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        self.shape, self._by_columns, self.dtype = read(stream)
+        self._start = stream.tell()
+        self._whole: NDArray[Any] | None = None
+        if self.dtype.hasobject:
+            raise InputError(f"{name} in {path} holds pickled objects, which are never loaded. Save numbers.")
+        self._bytes = math.prod(self.shape) * self.dtype.itemsize
+        if not 0 <= self._bytes <= stored_bytes - self._start:
+            raise InputError(f"{name} in {path} is truncated: it has less data than its shape needs. {_SAVE}")
+
+    def whole(self) -> NDArray[Any]:
+        if self._bytes > MAX_WHOLE_BYTES:
+            raise InputError(
+                f"{self._name} in {self._path} would have to be read whole, and is larger than "
+                f"{MAX_WHOLE_BYTES >> 30} GB. Save fewer samples, or use numpy.ascontiguousarray first."
+            )
+        if self._whole is None:
+            self._whole = self._read(0, self._bytes).reshape(
+                self.shape, order="F" if self._by_columns else "C"
+            )
+        return self._whole
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        if self._by_columns:
+            return self.whole()[rows]
+        start, stop, _ = rows.indices(self.shape[0])
+        row_bytes = self._bytes // self.shape[0]
+        return self._read(start * row_bytes, (stop - start) * row_bytes).reshape(-1, *self.shape[1:])
+
+    def _read(self, offset: int, count: int) -> NDArray[Any]:
+        with _reading(self._path):
+            self._stream.seek(self._start + offset)
+            return np.frombuffer(self._stream.read(count), self.dtype, count // max(self.dtype.itemsize, 1))
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[tuple[StoredArray, NDArray[Any]]]:
+    if not path.is_file():
+        raise InputError(
+            f"The data file {path} does not exist. Check the path; DATA is an .npz with x and y."
+        )
+    with ExitStack() as stack:
+        with _reading(path):
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+            if missing := [name for name in "xy" if name not in members]:
+                held = ", ".join(list(members)[:10]) or "nothing"
+                raise InputError(f"{path} has no array named {' or '.join(missing)}; it has {held}. {_SAVE}")
+            x, y = (
+                StoredArray(
+                    path, name, stack.enter_context(archive.open(members[name])), members[name].file_size
+                )
+                for name in "xy"
+            )
+        yield x, y.whole()

@@ -1,0 +1,86 @@
+"""A whole evaluation: prepare it, classify the clean samples, then run each unit that is missing."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from advfrontier.data.samples import Samples, open_samples
+from advfrontier.engine.preparation import Request, make_plan, prepare
+from advfrontier.engine.unit import Job, Unit
+from advfrontier.errors import InputError
+from advfrontier.models.loading import load_model
+from advfrontier.models.model import borrowed
+from advfrontier.report.progress import Display
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.inputs import as_float32
+from advfrontier.runs.record import DamagedRecordError, Record
+from advfrontier.runs.table import NO_CLASS
+from advfrontier.threats.catalogue import NORMS
+
+__all__ = ["Request", "run_evaluation"]
+
+
+def run_evaluation(request: Request, folder: RunFolder, display: Display) -> None:
+    plan = make_plan(request)
+    folder.existing_manifest()
+    with open_samples(request.data, plan.sample_limit) as samples, torch.inference_mode(False):
+        with torch.random.fork_rng([]):  # building a model draws its first weights
+            model = load_model(request.model, samples.device)
+        with borrowed(model) as was_training:
+            job, earlier = prepare(request, plan, model, samples, folder, was_training)
+            with folder.locked():
+                if folder.existing_manifest() != earlier:
+                    raise InputError(f"Another process has just written to {folder.path}. Try again.")
+                folder.write_manifest(job.manifest)
+                correct = _classify_clean(job, samples, folder, display)
+                _run_units(job, correct, folder, display)
+
+
+def _read_or_discard(path: Path, display: Display) -> Record | None:
+    try:
+        return Record.read(path)
+    except DamagedRecordError:
+        display.say(f"{path} is damaged, and will be recomputed.")
+        path.unlink()
+        return None
+
+
+def _classify_clean(job: Job, samples: Samples, folder: RunFolder, display: Display) -> list[int]:
+    """Store each shard's inputs with the model's answers. Returns how many of each shard are correct."""
+    correct = []
+    for shard, rows in enumerate(job.manifest.shards()):
+        record = _read_or_discard(folder.inputs_file(shard), display)
+        if record is None:
+            raw = samples.raw(rows)
+            clean = torch.from_numpy(as_float32(raw)).flatten(1).to(job.classifier.model.device)
+            logits = job.classifier.true_logits(clean, job.manifest.layout.batch_rows).cpu().numpy()
+            predicted = np.where(np.isfinite(logits).all(1), logits.argmax(1), NO_CLASS)
+            labels = samples.labels[rows.start : rows.stop]
+            record = Record({"x": raw, "label": labels, "logits": logits, "predicted": predicted}, {})
+            record.write(folder.inputs_file(shard))
+        correct.append(int(np.sum(record.arrays["predicted"] == record.arrays["label"])))
+    display.say(f"Clean accuracy: {sum(correct) / len(samples):.1%} of {len(samples)} samples.")
+    return correct
+
+
+def _run_units(job: Job, correct: list[int], folder: RunFolder, display: Display) -> None:
+    manifest = job.manifest
+    norms = [norm for name, norm in NORMS.items() if name in manifest.settings.norms]
+    owed = {}
+    for shard, samples in enumerate(correct):
+        for norm in norms:
+            earlier = _read_or_discard(folder.unit_file(shard, norm.name), display)
+            if missing := manifest.budget - (earlier.facts["budget"] if earlier else 0):
+                owed[shard, norm.name] = missing * samples
+    display.begin(sum(owed.values()))
+
+    for shard, rows in enumerate(manifest.shards()):
+        inputs = Record.read(folder.inputs_file(shard))
+        assert inputs is not None
+        for norm in (norm for norm in norms if (shard, norm.name) in owed):
+            path = folder.unit_file(shard, norm.name)
+            label = f"{norm.name}, samples {rows.start}-{rows.stop - 1}"
+            with display.part(label, owed[shard, norm.name]):
+                unit = Unit(job, inputs, rows.start, norm)
+                unit.run(Record.read(path), display.advance).write(path)

@@ -1,0 +1,161 @@
+"""Everything that can be refused is refused here, before the run folder is touched."""
+
+import hashlib
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import torch
+
+from advfrontier.data.labels import check_label_range
+from advfrontier.data.samples import Samples
+from advfrontier.engine.choice import choose_ensemble
+from advfrontier.engine.layout import lay_out
+from advfrontier.engine.search import Ensemble
+from advfrontier.engine.unit import Job
+from advfrontier.errors import InputError
+from advfrontier.models.checks import TRIAL_SAMPLES, examine
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.model import Model
+from advfrontier.quantities import parse_budget, whole_number
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.inputs import as_float32
+from advfrontier.runs.manifest import DataFacts, Manifest, ModelFacts, Settings
+from advfrontier.runs.record import DamagedRecordError, Record
+from advfrontier.threats.catalogue import norm_named
+from advfrontier.threats.domain import Domain
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `evaluate`, as the user gave them."""
+
+    model: object
+    data: object
+    norms: str | Sequence[str] | None = None
+    budget: int | str | None = None
+    ensemble: str | os.PathLike[str] | None = None
+    solver: str | None = None
+    seed: int = 0
+    samples: int | None = None
+    name: str | None = None
+    trajectories: bool = False
+    extendable: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    ensemble: Ensemble
+    settings: Settings
+    budget: int
+    sample_limit: int | None
+
+
+def make_plan(request: Request) -> Plan:
+    """Check the settings, which needs neither the model nor the data."""
+    given = [request.norms] if isinstance(request.norms, str) else request.norms
+    norms = tuple(dict.fromkeys(norm_named(name).name for name in given or ()))
+    if given is not None and not norms:
+        raise InputError("The list of norms is empty. Name at least one of l0, l1, l2 and linf.")
+    ensemble = choose_ensemble(request.ensemble, request.solver, norms)
+    norms = norms or ensemble.norms
+    definition = "\n".join(ensemble.definition(norm) for norm in sorted(norms))
+    budget = ensemble.default_budget if request.budget is None else parse_budget(request.budget)
+    if budget < ensemble.least_budget:
+        raise InputError(
+            f"A budget of {budget} queries is too small for {ensemble.name}. Give {ensemble.least_budget} or "
+            f"more; {ensemble.default_budget} is usual."
+        )
+    settings = Settings(
+        norms=norms,
+        ensemble=ensemble.name,
+        ensemble_sha256=hashlib.sha256(definition.encode()).hexdigest(),
+        seed=whole_number(request.seed, "seed", 0),
+        trajectories=bool(request.trajectories),
+    )
+    limit = None if request.samples is None else whole_number(request.samples, "number of samples", 1)
+    return Plan(ensemble, settings, budget, limit)
+
+
+def prepare(
+    request: Request, plan: Plan, model: Model, samples: Samples, folder: RunFolder, was_training: bool
+) -> tuple[Job, Manifest | None]:
+    """The job to run, and the manifest of the earlier run that it continues, if there is one."""
+    domain = Domain()
+    data = DataFacts(sha256=samples.check_and_hash(domain), samples=len(samples), shape=samples.shape)
+    classifier = Classifier(model, samples.shape)
+    clean = torch.from_numpy(as_float32(samples.raw(range(TRIAL_SAMPLES)))).flatten(1).to(model.device)
+    trial = examine(classifier, clean)
+    check_label_range(samples.labels, trial.classes)
+
+    earlier = folder.existing_manifest()
+    facts = ModelFacts(
+        name=str(request.name or (earlier.model.name if earlier else model.name)),
+        sha256=model.digest,
+        classes=trial.classes,
+        signature=trial.signature,
+        tolerance=max(trial.resolution * trial.scale, 8 * trial.rounding, 1e-30),
+    )
+    if earlier is not None:
+        _check_continues(earlier, facts, data, plan, folder)
+        facts = earlier.model.model_copy(update={"name": facts.name})
+    layout = lay_out(classifier, trial, len(samples) * len(plan.settings.norms), earlier and earlier.layout)
+
+    notes = {
+        "The model was in training mode, and was evaluated in evaluation mode.": was_training,
+        "The model returns probabilities, so their logarithms were attacked. Logits keep more of the "
+        "gradient.": classifier.probabilities,
+        f"The data has only {len(samples)} samples, so all were used.": len(samples)
+        < (plan.sample_limit or 0),
+    }
+    manifest = Manifest(
+        model=facts,
+        data=data,
+        settings=earlier.settings if earlier else plan.settings,
+        budget=plan.budget,
+        layout=layout,
+        environment=earlier.environment if earlier else _environment(model),
+        notes=tuple(note for note, applies in notes.items() if applies),
+        check_passes=classifier.passes + (earlier.check_passes if earlier else 0),
+    )
+    return Job(classifier, plan.ensemble, manifest, domain, request.extendable), earlier
+
+
+def _check_continues(
+    earlier: Manifest, model: ModelFacts, data: DataFacts, plan: Plan, folder: RunFolder
+) -> None:
+    if differences := earlier.differences(model, data, plan.settings):
+        raise InputError(
+            f"{folder.path} holds a run that differs in {'; '.join(differences)}. Restore what changed, "
+            "or use another folder."
+        )
+    if plan.budget < earlier.budget and plan.budget < (spent := _largest_budget_spent(earlier, folder)):
+        raise InputError(
+            f"{folder.path} holds results at a budget of {spent}, above the {plan.budget} asked for. Ask "
+            f"for {spent} or more, or use another folder."
+        )
+
+
+def _largest_budget_spent(manifest: Manifest, folder: RunFolder) -> int:
+    largest = 0
+    for shard in range(len(manifest.shards())):
+        for norm in manifest.settings.norms:
+            try:
+                record = Record.read(folder.unit_file(shard, norm), "status".__eq__)
+            except DamagedRecordError:
+                continue
+            largest = max(largest, record.facts["budget"] if record else 0)
+    return largest
+
+
+def _environment(model: Model) -> dict[str, str]:
+    return {
+        **{package: version(package) for package in ("advfrontier", "torch", "numpy")},
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "device": str(model.device),
+        "dtype": str(model.dtype),
+        "threads": str(torch.get_num_threads()),
+    }

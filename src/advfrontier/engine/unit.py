@@ -1,0 +1,157 @@
+"""The unit of work: one shard in one norm, from what the run folder holds to what it should hold."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from advfrontier.engine.search import Ensemble, Search
+from advfrontier.engine.verification import verify
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.ledger import TALLIES, Indices, Ledger, Shard
+from advfrontier.runs.inputs import as_float32
+from advfrontier.runs.manifest import Manifest
+from advfrontier.runs.record import Arrays, Record
+from advfrontier.runs.status import Status
+from advfrontier.runs.table import NO_CLASS
+from advfrontier.threats.domain import Domain
+from advfrontier.threats.norm import Norm
+
+MAX_PAUSED_BYTES = 1 << 20
+"""For each sample and norm. Larger solver state is not stored, and an extension rebuilds it instead."""
+
+_RELATIVE_TOLERANCE = 64 * torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all the units of a run share."""
+
+    classifier: Classifier
+    ensemble: Ensemble
+    manifest: Manifest
+    domain: Domain
+    extendable: bool
+
+
+class Unit:
+    def __init__(self, job: Job, inputs: Record, first_sample: int, norm: Norm) -> None:
+        self._job, self._inputs, self._norm = job, inputs.arrays, norm
+        self._attacked: Indices = np.flatnonzero(self._inputs["predicted"] == self._inputs["label"])
+        self._clean = as_float32(self._inputs["x"]).reshape(len(self._inputs["label"]), -1)
+        logits = self._on_device(self._inputs["logits"])
+        tolerance = _RELATIVE_TOLERANCE * logits.abs().amax(1, keepdim=True)
+        self._shard = Shard(
+            ids=first_sample + self._attacked,
+            clean=self._on_device(self._clean),
+            labels=self._on_device(self._inputs["label"]).view(-1, 1),
+            logits=logits,
+            tolerance=tolerance.clamp_min(job.manifest.model.tolerance),
+            domain=job.domain,
+        )
+
+    def run(self, earlier: Record | None, on_charge: Callable[[int], None]) -> Record:
+        """Search up to the run's budget, going on from `earlier`, and verify what is new."""
+        began = time.perf_counter()
+        earlier = earlier or self._untouched()
+        search = self._resume(earlier, on_charge)
+        if len(self._attacked):
+            self._job.ensemble.spend(search)
+        return self._conclude(search, earlier, began)
+
+    def _on_device(self, column: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(column[self._attacked]).to(self._job.classifier.model.device)
+
+    def _untouched(self) -> Record:
+        predicted = self._inputs["predicted"]
+        wrong = (predicted != self._inputs["label"]) & (predicted != NO_CLASS)
+        arrays: Arrays = {
+            "status": np.where(wrong, Status.MISCLASSIFIED, Status.ERROR).astype(np.int8),
+            "distance": np.where(wrong, 0.0, np.nan),
+            "point": self._clean,
+            "predicted": predicted,
+            **{name: np.zeros(len(wrong), np.int64) for name in ("solver", "queries", "rejected", *TALLIES)},
+        }
+        return Record(arrays, {"budget": 0, "solvers": [""], "overhead": {}, "seconds": 0.0})
+
+    def _resume(self, earlier: Record, on_charge: Callable[[int], None]) -> Search:
+        manifest, arrays, attacked = self._job.manifest, earlier.arrays, self._attacked
+        ledger = Ledger(self._shard, self._norm, manifest.budget, on_charge)
+        ledger.spent, ledger.point = arrays["queries"][attacked], self._on_device(arrays["point"])
+        ledger.distance = np.nan_to_num(arrays["distance"][attacked], nan=np.inf, posinf=np.inf)
+        ledger.finder = [earlier.facts["solvers"][code] for code in arrays["solver"][attacked]]
+        ledger.tallies = {name: arrays[name][attacked] for name in TALLIES}
+        search = Search(
+            self._job.classifier,
+            ledger,
+            manifest.settings.seed,
+            manifest.layout.batch_rows,
+            earlier_budget=earlier.facts["budget"],
+            trajectories={} if manifest.settings.trajectories else None,
+            overhead=Counter(earlier.facts["overhead"]),
+        )
+        for name, array in arrays.items():
+            kind, *path = name.split("/")
+            if kind == "paused":
+                search.paused.setdefault(path[0], {})[path[1]] = torch.tensor(array).to(ledger.point.device)
+            elif kind == "trajectory" and search.trajectories is not None:
+                search.trajectories[path[0]] = torch.tensor(array).to(ledger.point.device)
+        return search
+
+    def _conclude(self, search: Search, earlier: Record, began: float) -> Record:
+        ledger, attacked = search.ledger, self._attacked
+        arrays = {name: array.copy() for name, array in earlier.arrays.items() if "/" not in name}
+        solvers = np.array(earlier.facts["solvers"], dtype=object)[arrays["solver"]]
+        arrays["queries"][attacked] = ledger.spent
+        for name, counts in ledger.tallies.items():
+            arrays[name][attacked] = counts
+
+        known = np.nan_to_num(arrays["distance"][attacked], nan=np.inf, posinf=np.inf)
+        news = np.flatnonzero(ledger.distance < known)
+        with search.outside_budget("verification"):
+            points = ledger.point[self._shard.index(news)]
+            points, predicted = verify(search.classifier, self._shard, news, points, search.batch_rows)
+        rows = attacked[news]
+        exact = self._norm.size(points.cpu().double() - torch.from_numpy(self._clean[rows])).view(-1).numpy()
+        arrays["rejected"][rows] = predicted == NO_CLASS
+        better = (predicted != NO_CLASS) & (exact < known[news])
+        rows = rows[better]
+        arrays["point"][rows], arrays["predicted"][rows] = points.cpu().numpy()[better], predicted[better]
+        arrays["distance"][rows] = exact[better]
+        solvers[rows] = [ledger.finder[sample] for sample in news[better]]
+
+        self._assign_statuses(arrays)
+        names, arrays["solver"] = np.unique(solvers.astype(str), return_inverse=True)
+        facts = {
+            "budget": ledger.budget,
+            "solvers": names.tolist(),
+            "overhead": dict(search.overhead),
+            "seconds": earlier.facts["seconds"] + time.perf_counter() - began,
+        }
+        return Record(arrays | self._extras(search), facts)
+
+    def _assign_statuses(self, arrays: Arrays) -> None:
+        """An attack that could not do its work is an error, and never passes for robustness."""
+        found = np.isfinite(arrays["distance"])
+        failed = (
+            (arrays["rejected"] > 0) | (arrays["live_gradients"] == 0) | (~found & (arrays["non_finite"] > 0))
+        )
+        status = np.select([failed, found], [Status.ERROR, Status.BROKEN], Status.UNBROKEN)
+        distance = np.select([found, failed], [arrays["distance"], np.nan], np.inf)
+        arrays["status"][self._attacked] = status[self._attacked]
+        arrays["distance"][self._attacked] = distance[self._attacked]
+
+    def _extras(self, search: Search) -> Arrays:
+        extras = {f"trajectory/{run}": marks for run, marks in (search.trajectories or {}).items()}
+        paused = {
+            f"paused/{run}/{key}": value
+            for run, state in search.paused.items()
+            for key, value in state.items()
+        }
+        size = sum(tensor.nbytes for tensor in paused.values())
+        if self._job.extendable and size <= MAX_PAUSED_BYTES * len(self._attacked):
+            extras |= paused
+        return {name: tensor.cpu().numpy() for name, tensor in extras.items()}

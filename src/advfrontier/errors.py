@@ -1,0 +1,25 @@
+"""The errors that users are meant to see. Each message names the cause and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A model, data set, setting or run folder cannot be used. The command exits with 2."""
+
+
+class ModelError(RuntimeError):
+    """The model raised in the middle of a run. Finished units are kept. The command exits with 3."""
+
+
+def unknown_choice(kind: str, given: object, choices: Iterable[str]) -> InputError:
+    names = list(choices)
+    nearest = get_close_matches(str(given).lower(), names, n=1)
+    suggestion = f" Did you mean {nearest[0]}?" if nearest else ""
+    return InputError(f"Unknown {kind} {given!r}. Choose from {', '.join(names)}.{suggestion}")
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception in one short line, for quoting in our own message."""
+    text = " ".join(str(error).split()).rstrip(".")
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

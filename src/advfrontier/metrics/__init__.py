@@ -1,0 +1,1 @@
+"""Arithmetic on tables of distances."""

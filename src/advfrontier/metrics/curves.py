@@ -1,0 +1,45 @@
+"""The robustness curve: the share of samples whose distance exceeds each radius."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Curve:
+    distances: Floats
+    """Sorted, with 0 for each sample that has no result, so that it is never robust."""
+
+    @classmethod
+    def of(cls, distances: Floats, finished: NDArray[np.bool_]) -> "Curve":
+        return cls(np.sort(np.where(finished, distances, 0.0)))
+
+    def robust_count(self, radius: float) -> int:
+        return len(self.distances) - int(np.searchsorted(self.distances, radius, side="right"))
+
+    def at(self, radius: float) -> float:
+        return self.robust_count(radius) / len(self.distances)
+
+    def corners(self, most: int) -> tuple[Floats, Floats]:
+        """Radii from 0 at which the curve drops, and its height from each on; at most `most` + 1 of them.
+
+        Where drops are merged, the lower height is taken early, so that the outline never flatters.
+        """
+        radii = np.unique(np.append(self.distances[np.isfinite(self.distances)], 0.0))
+        heights = 1 - np.searchsorted(self.distances, radii, side="right") / len(self.distances)
+        if len(radii) <= most + 1:
+            return radii, heights
+        starts = np.append(0, np.unique(np.linspace(1, len(radii) - 1, most).astype(np.int64)))
+        return radii[starts], np.minimum.reduceat(heights, starts)
+
+
+def wilson_interval(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
+    """Wilson's score interval for a proportion."""
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    centre = successes + z**2 / 2
+    spread = z * (successes * (trials - successes) / trials + z**2 / 4) ** 0.5
+    return max(0.0, (centre - spread) / (trials + z**2)), min(1.0, (centre + spread) / (trials + z**2))

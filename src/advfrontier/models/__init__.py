@@ -1,0 +1,1 @@
+"""Loading and checking a model, its fast copy, and the metered oracle in front of it."""

@@ -1,0 +1,134 @@
+"""What a few passes reveal about a model, and the faults for which a run must not start."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advfrontier.errors import InputError, ModelError
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.model import Forward
+
+TRIAL_SAMPLES = 8
+_SIGNATURE_CLASSES = 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The model's own answers on a few points, against which any other form of it is checked."""
+
+    points: Tensor
+    logits: Tensor
+    gradient: Tensor
+    rounding: float
+    """The largest change in a logit that another batch size or runtime caused."""
+    resolution: float
+    """The relative error in a logit that the model's precision allows."""
+
+    @property
+    def classes(self) -> int:
+        return self.logits.shape[1]
+
+    @property
+    def scale(self) -> float:
+        return float(self.logits.abs().amax(1).median())
+
+    @property
+    def signature(self) -> list[float]:
+        """Logits off the data, which expose a change in code that leaves the weights alone."""
+        return self.logits[-4:, :_SIGNATURE_CLASSES].flatten().tolist()
+
+    def is_matched_by(self, classifier: Classifier, forward: Forward) -> bool:
+        try:
+            logits, gradient = pass_both_ways(classifier, self.points, forward)
+        except (ModelError, InputError):
+            return False
+        allowed = max(4 * self.rounding, self.resolution * float(self.logits.abs().max()))
+        # A unit that sits at its kink may switch, so gradients need agree only in the typical row.
+        drift = (gradient - self.gradient).norm(dim=1) / self.gradient.norm(dim=1).clamp_min(1e-30)
+        return bool((logits - self.logits).abs().max() <= allowed and drift.nanmedian() <= 0.02)
+
+
+def pass_both_ways(classifier: Classifier, points: Tensor, forward: Forward) -> tuple[Tensor, Tensor]:
+    points = points.detach().requires_grad_()
+    logits = classifier.logits(points, forward)
+    if not logits.requires_grad:
+        raise ModelError("Its output is detached from its input.")
+    return logits.detach(), classifier.gradient(logits[:, 0] - logits.mean(1), points)
+
+
+def examine(classifier: Classifier, clean: Tensor) -> Trial:
+    """Learn how the model behaves, set `classifier` up to match, and refuse what cannot be evaluated."""
+    noise = np.random.default_rng(0).random(tuple(clean.shape), dtype=np.float32)
+    points = torch.cat([clean, clean.lerp(torch.from_numpy(noise).to(clean.device), 0.1)])
+    outputs = _first_pass(classifier, points)
+    finite = outputs.isfinite().all(1)
+    if not finite[: len(clean)].any():
+        raise InputError(
+            f"The model's output is NaN or infinite for each of the first {len(clean)} samples. Check its "
+            "weights, and that it takes inputs in 0..1."
+        )
+    points, outputs = points[finite], outputs[finite]
+    resolution = max(64 * torch.finfo(torch.float32).eps, 2 * torch.finfo(classifier.model.dtype).eps)
+    sums_to_one = (outputs.sum(1) - 1).abs().max() <= max(1e-4, resolution)
+    classifier.probabilities = bool(outputs.min() >= 0 and sums_to_one)
+
+    logits = classifier.true_logits(points)
+    allowed = max(5e-3, 8 * resolution) * float(logits.abs().max())
+
+    def change(other: Tensor, cause: str) -> float:
+        largest = float((other - logits[: len(other)]).abs().max())
+        if not largest <= allowed:
+            raise InputError(cause.format(f"{largest:.3g}"))
+        return largest
+
+    repeated = change(
+        classifier.true_logits(points),
+        "The model is random: two passes on the same inputs differ by {} in a logit. Evaluate it with its "
+        "randomness off; a function that calls a module needs module.eval() first.",
+    )
+    rebatched = change(
+        classifier.true_logits(points[:3], rows=2),
+        "Predictions depend on the other samples in the batch, by {} in a logit. Use running statistics; a "
+        "function that calls a module needs module.eval() first.",
+    )
+    searched, gradient = _gradient_pass(classifier, points)
+    converted = change(
+        searched,
+        "The differentiable form of the model differs from the original by {} in a logit. For an ONNX "
+        "file, give the torch model as file.py:function instead.",
+    )
+    return Trial(points, logits, gradient, max(repeated, rebatched, converted), resolution)
+
+
+def _first_pass(classifier: Classifier, points: Tensor) -> Tensor:
+    classifier.overwrites_input = False
+    given = points.clone()
+    try:
+        outputs = classifier.true_logits(given)
+    except ModelError as error:
+        shape = classifier.shape
+        channels_last = len(shape) == 3 and shape[2] in (1, 3) and shape[0] > 3
+        fix = "Put channels first: x.transpose(0, 3, 1, 2)." if channels_last else "Reshape x to fit it."
+        raise InputError(
+            f"The model fails on a {classifier.model.dtype} batch of shape {(len(points), *shape)}. "
+            f"{error} {fix}"
+        ) from error
+    classifier.overwrites_input = given._version > 0
+    return outputs
+
+
+def _gradient_pass(classifier: Classifier, points: Tensor) -> tuple[Tensor, Tensor]:
+    fix = (
+        "The solvers need gradients, and without them the model would look more robust than it is. Remove "
+        "the step that blocks them (no_grad, detach, rounding, NumPy, a saturated softmax), or give it a "
+        "straight-through backward pass."
+    )
+    try:
+        logits, gradient = pass_both_ways(classifier, points, classifier.model.forward)
+    except ModelError as error:
+        raise InputError(f"The model gives no gradient. {error} {fix}") from error
+    if not (gradient.isfinite().all(1) & (gradient != 0).any(1)).any():
+        raise InputError(f"The gradient is zero or not finite at all {len(points)} points tried. {fix}")
+    return logits, gradient

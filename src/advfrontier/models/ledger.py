@@ -1,0 +1,93 @@
+"""The account of one shard in one norm: what each sample has spent, and the best point it has."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from advfrontier.threats.domain import Domain
+from advfrontier.threats.norm import Norm
+
+Indices = NDArray[np.int64]
+
+TALLIES = ("live_gradients", "detours", "non_finite")
+"""Usable gradients; dead ones for which a random direction stood in; passes with non-finite logits."""
+
+
+class BudgetSpentError(Exception):
+    """A query was asked for that a sample's budget does not cover. It was not made."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The samples that are searched together. The model classifies each of them correctly."""
+
+    ids: Indices
+    """Positions in the data set."""
+    clean: Tensor
+    labels: Tensor
+    logits: Tensor
+    tolerance: Tensor
+    """By how much a wrong logit must lead before a point counts, so that rounding cannot undo it."""
+    domain: Domain
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def index(self, samples: Indices) -> Tensor:
+        return torch.from_numpy(samples).to(self.clean.device)
+
+    def rivals(self) -> Tensor:
+        """Each sample's wrong classes, likeliest first."""
+        wrong = self.logits.scatter(1, self.labels, -torch.inf)
+        return wrong.argsort(dim=1, descending=True, stable=True)[:, :-1]
+
+
+@dataclass
+class Ledger:
+    """Counts live on the host, so that the budget is enforced without waiting for the device."""
+
+    shard: Shard
+    norm: Norm
+    budget: int
+    on_charge: Callable[[int], None] = lambda queries: None
+    spent: Indices = field(init=False)
+    distance: NDArray[np.float64] = field(init=False)
+    point: Tensor = field(init=False)
+    finder: list[str] = field(init=False)
+    """The solver that found each point."""
+    tallies: dict[str, Indices] = field(init=False)
+    """For each sample, how often each event of `TALLIES` happened."""
+
+    def __post_init__(self) -> None:
+        samples = len(self.shard)
+        self.spent = np.zeros(samples, np.int64)
+        self.distance = np.full(samples, np.inf)
+        self.point = self.shard.clean.clone()
+        self.finder = [""] * samples
+        self.tallies = {name: np.zeros(samples, np.int64) for name in TALLIES}
+
+    def charge(self, queries: Indices) -> None:
+        if (self.spent + queries).max() > self.budget:
+            raise BudgetSpentError
+        self.spent += queries
+        self.on_charge(int(queries.sum()))
+
+    def offer(self, samples: Indices, distances: Tensor, points: Tensor, finder: str) -> None:
+        """Keep those of the rows' points that beat what their samples have."""
+        winners: dict[int, int] = {}
+        for row, (sample, distance) in enumerate(zip(samples.tolist(), distances.tolist(), strict=True)):
+            if distance < self.distance[sample]:
+                self.distance[sample], self.finder[sample], winners[sample] = distance, finder, row
+        self.point[list(winners)] = points[list(winners.values())]
+
+    @property
+    def good_enough(self) -> float:
+        """A distance at or below which a sample needs no more work."""
+        return 1.0 if self.norm.discrete else 0.0
+
+    def open_samples(self) -> Indices:
+        return np.flatnonzero(self.distance > self.good_enough)

@@ -1,0 +1,90 @@
+"""A user's model, whatever it was loaded from."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advfrontier.errors import InputError
+
+Forward = Callable[[Tensor], Any]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    digest: str
+    forward: Forward
+    """Differentiable. The search runs on this."""
+    original: Forward
+    """The model exactly as the user gave it. It alone decides what is misclassified."""
+    device: torch.device
+    dtype: torch.dtype
+
+
+def _owner(forward: Forward) -> nn.Module | None:
+    owner = forward if isinstance(forward, nn.Module) else getattr(forward, "__self__", None)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def _digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, part in module.named_modules():
+        digest.update(f"{name}:{type(part).__name__};".encode())
+    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+        digest.update(f"{name}:{tensor.dtype}:{tuple(tensor.shape)};".encode())
+        digest.update(
+            tensor.detach().to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+        )
+    return digest.hexdigest()
+
+
+def from_callable(forward: object, name: str | None = None, device: torch.device | None = None) -> Model:
+    """Wrap a torch module or a plain function. `device` serves where the model has no tensors to ask."""
+    if not callable(forward) or isinstance(forward, type):
+        raise InputError(
+            f"The model is of type {type(forward).__name__}, which does not map inputs to scores. "
+            "Give an instance of torch.nn.Module, or a function from a batch to its logits."
+        )
+    module = _owner(forward) or nn.Module()
+    weights = next((t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), None)
+    return Model(
+        name=name or str(getattr(forward, "__name__", type(forward).__name__)),
+        digest=_digest(module),
+        forward=forward,
+        original=forward,
+        device=(device or torch.device("cpu")) if weights is None else weights.device,
+        dtype=torch.float32 if weights is None else weights.dtype,
+    )
+
+
+@contextmanager
+def borrowed(model: Model) -> Iterator[bool]:
+    """Set the model and torch up for a search, and put everything back afterwards.
+
+    Yields whether any part of the model was in training mode.
+    """
+    module = _owner(model.original)
+    modes = [(part, part.training) for part in module.modules()] if module is not None else []
+    default_dtype = torch.get_default_dtype()
+    accelerators = [model.device] if model.device.type == "cuda" else []
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(model.device.type, enabled=False),
+        torch.random.fork_rng(accelerators),
+    ):
+        try:
+            for part, _ in modes:
+                part.training = False
+            torch.set_default_dtype(torch.float32)
+            yield any(training for _, training in modes)
+        finally:
+            torch.set_default_dtype(default_dtype)
+            for part, training in modes:
+                part.training = training

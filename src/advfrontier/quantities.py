@@ -1,0 +1,44 @@
+"""Numbers as people write them: `4k` for a budget, `8/255` for a radius."""
+
+import math
+import re
+from numbers import Integral, Real
+
+from advfrontier.errors import InputError
+
+MAX_BUDGET = 10_000_000
+
+
+def whole_number(value: object, what: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**63:
+        raise InputError(f"The {what} is {value!r}. Give a whole number, {least} or more.")
+    return int(value)
+
+
+def parse_budget(budget: object) -> int:
+    queries = math.nan
+    if isinstance(budget, str):
+        plain = re.sub(r"[,_](?=\d{3}\b)", "", budget.strip().lower())
+        if match := re.fullmatch(r"(-?\d+(?:\.\d+)?)(k?)", plain):
+            queries = round(float(match[1]) * (1000 if match[2] else 1), 6)
+    elif isinstance(budget, Real) and not isinstance(budget, bool):
+        queries = float(budget)
+    if not queries.is_integer() or queries > MAX_BUDGET:
+        raise InputError(
+            f"The budget {budget!r} is not a number of queries up to {MAX_BUDGET:,}. Write it as 1000 or 4k."
+        )
+    return int(queries)
+
+
+def parse_radius(radius: object) -> float:
+    try:
+        if isinstance(radius, str):
+            numerator, slash, denominator = radius.partition("/")
+            value = float(numerator) / (float(denominator) if slash else 1)
+        else:
+            value = float(radius)  # type: ignore[arg-type]
+    except (TypeError, ValueError, ZeroDivisionError):
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise InputError(f"eps {radius!r} is not a radius. Give a number from 0 up, such as 0.5 or 8/255.")
+    return value

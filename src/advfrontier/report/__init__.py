@@ -1,0 +1,1 @@
+"""Tables, charts and exports, made from run folders alone."""

@@ -1,0 +1,1 @@
+"""The run folder: a versioned manifest, per-sample tables, and atomic writes."""

@@ -1,0 +1,69 @@
+"""Where each part of a run lives, and who may write there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from advfrontier.errors import InputError
+from advfrontier.runs.atomic import write_atomically
+from advfrontier.runs.manifest import Manifest, read_manifest
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def inputs_file(self, shard: int) -> Path:
+        """The shard's clean inputs, labels and logits."""
+        return self.path / "shards" / f"{shard:06d}.inputs.safetensors"
+
+    def unit_file(self, shard: int, norm: str) -> Path:
+        """The shard's results in one norm."""
+        return self.path / "shards" / f"{shard:06d}.{norm}.safetensors"
+
+    def owns(self, file: Path) -> bool:
+        root, file = self.path.resolve(), file.resolve()
+        return file == root / "manifest.json" or file.is_relative_to(root / "shards")
+
+    def existing_manifest(self) -> Manifest | None:
+        """The manifest, or None if a new run may start here."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, but a run needs a folder. Name a folder.")
+        if (self.path / "manifest.json").exists():
+            return read_manifest(self.path / "manifest.json")
+        if (self.path / "shards").exists():
+            raise InputError(
+                f"{self.path} has shards but no manifest.json. Restore it, or use another folder."
+            )
+        return None
+
+    def manifest(self) -> Manifest:
+        manifest = self.existing_manifest()
+        if manifest is None:
+            cause = "has no manifest.json" if self.path.exists() else "does not exist"
+            raise InputError(f"{self.path} {cause}. Name the folder that `evaluate` was given as --out.")
+        return manifest
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_atomically(self.path / "manifest.json", manifest.model_dump_json(indent=2).encode() + b"\n")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out. The system releases the lock if this process dies."""
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise InputError(
+                f"Another process is writing to {self.path}. Wait for it, or use another folder."
+            ) from error
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Use another folder.") from error
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,126 @@
+"""What a run is of, and how it was made."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from advfrontier.errors import InputError, describe
+
+FORMAT: Final = "advfrontier-run"
+VERSION: Final = 1
+_MAX_BYTES = 8 << 20
+
+NormName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,32}$")]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class ModelFacts(_Part):
+    name: str
+    sha256: str
+    classes: PositiveInt
+    signature: list[float]
+    """Logits at a few fixed points, for models whose code can change while their weights do not."""
+    tolerance: float
+    """The least lead of a wrong logit that counts as a misclassification."""
+
+
+class DataFacts(_Part):
+    sha256: str
+    samples: Annotated[int, Field(gt=0, le=100_000_000)]
+    shape: tuple[PositiveInt, ...]
+
+
+class Settings(_Part):
+    """Everything that shapes the results, apart from the budget. None of it may change within a run."""
+
+    norms: Annotated[tuple[NormName, ...], Field(min_length=1)]
+    ensemble: str
+    ensemble_sha256: str
+    seed: int
+    trajectories: bool
+
+
+class Layout(_Part):
+    """Chosen once and repeated on resuming, since another batch size or kernel rounds differently."""
+
+    shard_samples: PositiveInt
+    batch_rows: PositiveInt
+    fast_copy: str
+
+
+class Manifest(_Part):
+    format: Literal["advfrontier-run"] = FORMAT
+    version: Literal[1] = VERSION
+    model: ModelFacts
+    data: DataFacts
+    settings: Settings
+    budget: PositiveInt
+    layout: Layout
+    environment: dict[str, str]
+    notes: tuple[str, ...]
+    check_passes: int
+    """Passes spent on checking the model, over every start of this run."""
+
+    def shards(self) -> list[range]:
+        samples, size = self.data.samples, self.layout.shard_samples
+        return [range(start, min(start + size, samples)) for start in range(0, samples, size)]
+
+    def differences(self, model: ModelFacts, data: DataFacts, settings: Settings) -> list[str]:
+        """How a request differs from this run, in the user's terms."""
+        found = []
+        if model.sha256 != self.model.sha256:
+            found.append(_changed("the model", self.model.sha256[:12], model.sha256[:12], "sha256 "))
+        if data.samples != self.data.samples:
+            found.append(_changed("the number of samples in the data", self.data.samples, data.samples))
+        elif data != self.data:
+            found.append(_changed("the data", self.data.sha256[:12], data.sha256[:12], "sha256 "))
+        elif not found and not self._behaves_like(model):
+            found.append("the model (it gives other outputs, so its code or what it refers to has changed)")
+        old = self.settings
+        if set(settings.norms) != set(old.norms):
+            found.append(_changed("the norms", " ".join(old.norms), " ".join(settings.norms)))
+        elif settings.ensemble == old.ensemble and settings.ensemble_sha256 != old.ensemble_sha256:
+            found.append(f"the definition of the ensemble {old.ensemble}")
+        if settings.ensemble != old.ensemble:
+            found.append(_changed("the ensemble or solver", old.ensemble, settings.ensemble))
+        for name in ("seed", "trajectories"):
+            if getattr(settings, name) != getattr(old, name):
+                found.append(_changed(f"the {name} setting", getattr(old, name), getattr(settings, name)))
+        return found
+
+    def _behaves_like(self, model: ModelFacts) -> bool:
+        old, new = self.model.signature, model.signature
+        return len(old) == len(new) and np.allclose(old, new, rtol=0, atol=4 * self.model.tolerance)
+
+
+def _changed(what: str, old: object, new: object, unit: str = "") -> str:
+    return f"{what} ({unit}was {old}, now {new})"
+
+
+def read_manifest(path: Path) -> Manifest:
+    fix = "Restore it, or evaluate into another folder."
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MB")
+        document: Any = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read ({describe(error)}). {fix}") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{path} was not written by advfrontier. Use another folder.")
+    if document.get("version") != VERSION:
+        raise InputError(
+            f"{path} has format version {document.get('version')!r}, and this release reads version "
+            f"{VERSION}. Upgrade advfrontier."
+        )
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise InputError(f"{path} is damaged at {place}: {fault['msg']}. {fix}") from error

@@ -1,0 +1,66 @@
+"""Solvers by name, with their settings in each norm. Where the papers leave a choice, it is AttackBench's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from advfrontier.errors import InputError, unknown_choice
+from advfrontier.models.oracle import Loss
+from advfrontier.solvers import losses
+from advfrontier.solvers.alma import Alma
+from advfrontier.solvers.apgd_min import DenseApgdMin, SparseApgdMin
+from advfrontier.solvers.ddn import Ddn
+from advfrontier.solvers.fmn import Fmn
+from advfrontier.solvers.primal_dual import Pdgd, Pdpgd
+from advfrontier.solvers.sigma_zero import SigmaZero
+from advfrontier.solvers.solver import Solver
+from advfrontier.threats.dense import L2, Linf
+from advfrontier.threats.sparse import L1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    by_norm: Mapping[str, Callable[[int], Solver[Any]]]
+    """Builds the solver for a schedule of so many steps."""
+    restarts: bool = True
+
+
+def _apgd_min(loss: Loss) -> Recipe:
+    return Recipe(
+        {
+            "l1": partial(SparseApgdMin, loss=loss),
+            "l2": partial(DenseApgdMin, loss=loss, norm=L2()),
+            "linf": partial(DenseApgdMin, loss=loss, norm=Linf()),
+        }
+    )
+
+
+SOLVERS: dict[str, Recipe] = {
+    "fmn": Recipe({"l0": Fmn, "l1": Fmn, "l2": Fmn, "linf": partial(Fmn, first_stride=10.0)}),
+    "ddn": Recipe({"l2": Ddn}, restarts=False),
+    "alma": Recipe(
+        {
+            "l1": partial(Alma, norm=L1(), first_distance=0.5),
+            "l2": partial(Alma, norm=L2(), first_distance=0.1),
+        },
+        restarts=False,
+    ),
+    "pdgd": Recipe({"l2": Pdgd}),
+    "pdpgd": Recipe(dict.fromkeys(("l0", "l1", "l2", "linf"), Pdpgd)),
+    "sigma-zero": Recipe({"l0": SigmaZero}),
+    "apgd-min-ce": _apgd_min(losses.log_odds),
+    "apgd-min-dlr": _apgd_min(losses.logit_ratio),
+}
+
+
+def recipe_for(solver: str, norm: str) -> Recipe:
+    if solver not in SOLVERS:
+        raise unknown_choice("solver", solver, SOLVERS)
+    if norm not in SOLVERS[solver].by_norm:
+        able = ", ".join(name for name, recipe in SOLVERS.items() if norm in recipe.by_norm)
+        raise InputError(
+            f"The solver {solver} works in {', '.join(SOLVERS[solver].by_norm)}, not in {norm}. "
+            f"For {norm}, choose from {able}."
+        )
+    return SOLVERS[solver]

@@ -1,0 +1,55 @@
+"""FMN: Pintor, Roli, Brendel and Biggio (2021), "Fast minimum-norm adversarial attacks".
+
+Each step follows the normalised gradient and projects onto a ball, whose radius shrinks after a
+success and grows after a failure. Unlike the paper's, our radius always grows until the first success:
+aiming exactly at the linearised boundary can approach it for ever without crossing.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from advfrontier.models.oracle import Oracle, Reply
+from advfrontier.solvers import losses
+from advfrontier.solvers.solver import cosine, per_row
+from advfrontier.threats.rowwise import TINY, may_hold
+
+
+@dataclass
+class State:
+    delta: Tensor
+    radius: Tensor
+    hint: Tensor
+
+
+@dataclass(frozen=True)
+class Fmn:
+    steps: int
+    first_stride: float = 1.0
+
+    def init(self, start: Tensor, oracle: Oracle) -> State:
+        radius = oracle.norm.size(start).clamp_min(1) if oracle.norm.discrete else per_row(start, torch.inf)
+        return State(start, radius, hint=per_row(start, 0))
+
+    def step(self, state: State, oracle: Oracle, index: int) -> None:
+        stride = cosine(self.first_stride, self.first_stride / 100, index / self.steps)
+        change = cosine(0.05, 0.001, index / self.steps)
+        reply = oracle.query(state.delta, losses.margin)
+
+        shrunk, grown = state.radius * (1 - change), state.radius * (1 + change)
+        if oracle.norm.discrete:
+            shrunk = torch.minimum(shrunk.floor(), state.radius - 1).clamp_min(1)
+            grown = torch.maximum(grown.floor(), state.radius + 1)
+        elif may_hold(searching := oracle.best.distance.isinf()):
+            boundary = _distance_to_boundary(oracle, reply)
+            grown = torch.where(searching, torch.maximum(boundary, grown) if index else boundary, grown)
+        radius = torch.where(reply.success, torch.minimum(shrunk, oracle.best.distance), grown)
+        state.radius = torch.minimum(radius, oracle.diameter)
+
+        state.delta.addcmul_(reply.gradient, -stride / reply.slope.clamp_min(TINY))
+        state.delta = oracle.box.clip_(oracle.norm.project_(state.delta, state.radius, state.hint))
+
+
+def _distance_to_boundary(oracle: Oracle, reply: Reply) -> Tensor:
+    return reply.size + reply.loss.abs() / oracle.norm.dual(reply.gradient).clamp_min(TINY)

@@ -1,0 +1,44 @@
+"""Sigma-zero: Cinà et al. (2025), "Gradient-based optimization of l0-norm adversarial examples".
+
+Adam descends the margin plus a smooth count of the changed features. Changes below a threshold are
+erased; the threshold rises after a success and falls otherwise.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from advfrontier.models.oracle import Oracle
+from advfrontier.solvers import losses
+from advfrontier.solvers.solver import AdamState, cosine, per_row
+from advfrontier.threats.rowwise import TINY, at_least, peak
+
+_SIGMA = 1e-3
+
+
+@dataclass
+class State(AdamState):
+    threshold: Tensor
+
+
+@dataclass(frozen=True)
+class SigmaZero:
+    steps: int
+
+    def init(self, start: Tensor, oracle: Oracle) -> State:
+        return State(start, torch.zeros_like(start), torch.zeros_like(start), threshold=per_row(start, 0.3))
+
+    def step(self, state: State, oracle: Oracle, index: int) -> None:
+        reply = oracle.query(state.delta, losses.margin)
+        delta = state.delta
+        spare = delta.square().add_(_SIGMA).square_()
+        gradient = reply.gradient.mul_((~reply.success).float())
+        gradient.addcdiv_(delta, spare, value=2 * _SIGMA / delta.shape[1])
+        gradient.div_(peak(torch.abs(gradient, out=spare)).clamp_min_(TINY))
+        state.descend_(gradient, cosine(1, 0.1, index / self.steps), index)
+        oracle.box.clip_(delta)
+
+        change = 0.01 * cosine(1, 0.1, (index + 1) / self.steps)
+        state.threshold.add_(torch.where(reply.success, change, -change)).clamp_(0, 1)
+        delta.mul_(at_least(torch.abs(delta, out=spare), state.threshold))
