@@ -5,8 +5,8 @@ import os
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 
+import numpy as np
 import torch
 
 from advfrontier.data.labels import check_label_range
@@ -26,6 +26,7 @@ from advfrontier.runs.manifest import DataFacts, Manifest, ModelFacts, Settings
 from advfrontier.runs.record import DamagedRecordError, Record
 from advfrontier.threats.catalogue import norm_named
 from advfrontier.threats.domain import Domain
+from advfrontier.version import VERSION
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,9 @@ def _largest_budget_spent(manifest: Manifest, folder: RunFolder) -> int:
 
 def _environment(model: Model) -> dict[str, str]:
     return {
-        **{package: version(package) for package in ("advfrontier", "torch", "numpy")},
+        "advfrontier": VERSION,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
         "device": str(model.device),

@@ -55,7 +55,9 @@ def pass_both_ways(classifier: Classifier, points: Tensor, forward: Forward) -> 
     logits = classifier.logits(points, forward)
     if not logits.requires_grad:
         raise ModelError("Its output is detached from its input.")
-    return logits.detach(), classifier.gradient(logits[:, 0] - logits.mean(1), points)
+    first_against_all = torch.full_like(logits, -1 / logits.shape[1])
+    first_against_all[:, 0] += 1
+    return logits.detach(), classifier.gradient(logits, points, first_against_all)
 
 
 def examine(classifier: Classifier, clean: Tensor) -> Trial:

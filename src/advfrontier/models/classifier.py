@@ -8,6 +8,8 @@ from torch import Tensor
 
 from advfrontier.errors import InputError, ModelError, describe
 from advfrontier.models.model import Forward, Model
+from advfrontier.models.smoothing import SmoothBackward
+from advfrontier.models.tuned_layers import under
 
 
 @dataclass
@@ -35,16 +37,19 @@ class Classifier:
         scores = _scores_in(output, len(batch)).float()
         return scores.clamp_min(1e-37).log() if self.probabilities else scores
 
+    def smoothed(self, width: Tensor) -> Forward:
+        return under(SmoothBackward(width), self.fast)
+
     def true_logits(self, points: Tensor, rows: int = 64) -> Tensor:
         """A pass through the user's own unmodified model."""
         with torch.no_grad():
             return torch.cat([self.logits(part, self.model.original) for part in points.split(rows)])
 
-    def gradient(self, values: Tensor, points: Tensor) -> Tensor:
-        """The gradient of each row's value with respect to its point. Weights get none."""
+    def gradient(self, logits: Tensor, points: Tensor, derivative: Tensor) -> Tensor:
+        """Carry a derivative in the logits back to the points. Weights get no gradient."""
         self.passes += len(points)
         try:
-            return torch.autograd.grad(values, points, torch.ones_like(values))[0].contiguous()
+            return torch.autograd.grad(logits, points, derivative)[0].contiguous()
         except Exception as error:
             raise ModelError(f"The model's backward pass raised {describe(error)}.") from error
 

@@ -26,10 +26,14 @@ class Scores(NamedTuple):
     true: Tensor
     margin: Tensor
     """The lead of the true class over the best wrong one. A point is misclassified when it is negative."""
+    rival: Tensor
+    """That best wrong class."""
+    true_hot: Tensor
     targets: Tensor | None
 
 
-Loss = Callable[[Scores], Tensor]
+Loss = Callable[[Scores], tuple[Tensor, Tensor]]
+"""Gives a value for each row, and its derivative in the logits."""
 
 
 class Reply(NamedTuple):
@@ -71,7 +75,9 @@ class Oracle:
         self.clean = shard.clean[index]
         self.box = shard.domain.box(self.clean)
         self._labels, self._tolerance = shard.labels[index], shard.tolerance[index]
-        self._hide_true = torch.zeros_like(shard.logits[index]).scatter_(1, self._labels, -torch.inf)
+        self._true_hot = torch.zeros_like(shard.logits[index]).scatter_(1, self._labels, 1.0)
+        self._zero = torch.zeros_like(self._tolerance)
+        self._sound_steps = 0
         self._rows_of_sample = np.bincount(samples, minlength=len(shard))
         self.best = best or Best(torch.full_like(self._tolerance, torch.inf), self.clean.clone())
         self._tallies = {name: torch.zeros_like(self._labels) for name in TALLIES}
@@ -82,23 +88,44 @@ class Oracle:
         """The largest distance that fits in each row's box."""
         return self.norm.size(self.box.reach())
 
-    def query(self, delta: Tensor, loss: Loss) -> Reply:
-        """One forward and one backward pass: two queries for each row."""
+    def query(self, delta: Tensor, loss: Loss, smoothing: Tensor | None = None) -> Reply:
+        """One forward and one backward pass: two queries for each row.
+
+        `smoothing` is each row's width for `SmoothBackward`. It changes the gradient and nothing else.
+        """
         self.ledger.charge(2 * self._rows_of_sample)
         point = self.ledger.shard.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
-        scores = self._scores(self.classifier.logits(leaf))
-        value = loss(scores)
-        gradient = self.classifier.gradient(value, leaf)
-        margin, success, size, improved = self._record(point, scores)
-        gradient, slope = self._usable(gradient)
-        return Reply(
-            value.detach().nan_to_num(0.0, 0.0, 0.0), gradient, slope, margin, success, size, improved
-        )
+        forward = None if smoothing is None else self.classifier.smoothed(smoothing)
+        logits = self.classifier.logits(leaf, forward)
+        scores = self._scores(logits.detach())
+        value, derivative = loss(scores)
+        gradient = self.classifier.gradient(logits, leaf, derivative)
+        slope, margin = length(gradient), scores.margin
+        sound = not may_hold(_not_finite(total(scores.logits).add_(slope.log())))
+        if sound:
+            self._sound_steps += 1
+        else:
+            value, margin = value.nan_to_num(0.0, 0.0, 0.0), self._finite_margin(scores)
+        success, size, improved = self._record(point, margin)
+        if not sound:
+            slope = length(self._revive_(gradient, dead=_not_finite(slope.log())))
+        return Reply(value, gradient, slope, margin, success, size, improved)
+
+    def look(self, delta: Tensor) -> Tensor:
+        """One forward pass: one query for each row. Returns the margins, negative where misclassified."""
+        self.ledger.charge(self._rows_of_sample)
+        point = self.ledger.shard.domain.place(self.clean, delta)
+        with torch.no_grad():
+            margin = self._finite_margin(self._scores(self.classifier.logits(point)))
+        self._record(point, margin)
+        return margin
 
     def close(self, finder: str) -> None:
         """Enter the rows' best points and faults in the ledger. The host waits for the device here."""
         self.ledger.offer(self.samples, self.best.distance.view(-1), self.best.point, finder)
+        self._tallies["live_gradients"] += self._sound_steps
+        self._sound_steps = 0
         for name, counts in self._tallies.items():
             np.add.at(self.ledger.tallies[name], self.samples, counts.view(-1).cpu().numpy())
             counts.zero_()
@@ -111,36 +138,32 @@ class Oracle:
         return Oracle(self.classifier, self.ledger, self.samples[rows], targets, best)
 
     def _scores(self, logits: Tensor) -> Scores:
-        wrong = logits + self._hide_true
-        true = logits.gather(1, self._labels) + self._tolerance
-        return Scores(logits, wrong, true, true - wrong.max(1, keepdim=True).values, self.targets)
+        wrong = logits.scatter(1, self._labels, -torch.inf)
+        true = logits.gather(1, self._labels).add_(self._tolerance)
+        leader, rival = wrong.max(1, keepdim=True)
+        return Scores(logits, wrong, true, true - leader, rival, self._true_hot, self.targets)
 
-    def _record(self, point: Tensor, scores: Scores) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        margin = scores.margin.detach()
-        garbled = (total(scores.logits.detach()) * 0).isnan()
-        if may_hold(garbled):
-            self._tallies["non_finite"] += garbled
-            margin = torch.where(garbled, self._tolerance, margin)
-        success = margin < 0
+    def _finite_margin(self, scores: Scores) -> Tensor:
+        """Logits that are not finite are never a success."""
+        garbled = _not_finite(total(scores.logits))
+        self._tallies["non_finite"] += garbled
+        return torch.where(garbled, self._tolerance, scores.margin)
+
+    def _record(self, point: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        success = margin < self._zero
         size = self.norm.size(point - self.clean)
-        improved = success & (size < self.best.distance)
-        if may_hold(improved):
-            self.best.distance = torch.where(improved, size, self.best.distance)
-            overwrite_(self.best.point, point, improved)
-        return margin, success, size, improved
+        improved = (size < self.best.distance).logical_and_(success)
+        self.best.distance = torch.where(improved, size, self.best.distance)
+        overwrite_(self.best.point, point, improved)
+        return success, size, improved
 
-    def _usable(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def _revive_(self, gradient: Tensor, dead: Tensor) -> Tensor:
         """Replace a dead gradient: by a random direction while the row is still searching, else by 0."""
-        slope = length(gradient)
-        dead = (slope / slope).isnan()
-        self._tallies["live_gradients"] += ~dead
-        if not may_hold(dead):
-            return gradient, slope
         lost = dead & self.best.distance.isinf()
+        self._tallies["live_gradients"] += ~dead
         self._tallies["detours"] += lost
-        stand_in = self._detour() * lost if may_hold(lost) else torch.zeros_like(gradient)
-        overwrite_(gradient, stand_in, dead)
-        return gradient, length(gradient)
+        overwrite_(gradient, self._detour() * lost if may_hold(lost) else torch.zeros_like(gradient), dead)
+        return gradient
 
     def _detour(self) -> Tensor:
         """Noise that is a function of the sample and the row's history, so the batch cannot affect it."""
@@ -150,3 +173,7 @@ class Oracle:
         features = torch.arange(self.clean.shape[1], device=self.clean.device)
         seed = (40503 * features + (69069 * self._ids + 104729 * turn + 12345)) % _PRIME
         return (seed * seed * seed % _PRIME) / (_PRIME / 2) - 1
+
+
+def _not_finite(values: Tensor) -> Tensor:
+    return (values - values).isnan()  # a third of the kernels that `~values.isfinite()` launches

@@ -26,7 +26,7 @@ _NORM_ARGUMENTS = {
     "training": False, "momentum": 0.1, "eps": 1e-5,
 }  # fmt: skip
 _RESHAPES = frozenset({Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten})
-_THIN_CHANNELS = 16
+_THIN_CHANNELS = 8
 
 
 @dataclass

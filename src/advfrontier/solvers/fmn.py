@@ -1,8 +1,9 @@
 """FMN: Pintor, Roli, Brendel and Biggio (2021), "Fast minimum-norm adversarial attacks".
 
 Each step follows the normalised gradient and projects onto a ball, whose radius shrinks after a
-success and grows after a failure. Unlike the paper's, our radius always grows until the first success:
-aiming exactly at the linearised boundary can approach it for ever without crossing.
+success and grows after a failure. Until a row's first success we depart from the paper twice. The
+radius always grows, since aiming exactly at the linearised boundary can approach it for ever without
+crossing. And the point is stretched to fill the radius, since short strides stall in flat regions.
 """
 
 from dataclasses import dataclass
@@ -36,18 +37,22 @@ class Fmn:
         stride = cosine(self.first_stride, self.first_stride / 100, index / self.steps)
         change = cosine(0.05, 0.001, index / self.steps)
         reply = oracle.query(state.delta, losses.margin)
+        searching = oracle.best.distance == torch.inf
 
         shrunk, grown = state.radius * (1 - change), state.radius * (1 + change)
         if oracle.norm.discrete:
             shrunk = torch.minimum(shrunk.floor(), state.radius - 1).clamp_min(1)
             grown = torch.maximum(grown.floor(), state.radius + 1)
-        elif may_hold(searching := oracle.best.distance.isinf()):
+        elif may_hold(searching):
             boundary = _distance_to_boundary(oracle, reply)
             grown = torch.where(searching, torch.maximum(boundary, grown) if index else boundary, grown)
         radius = torch.where(reply.success, torch.minimum(shrunk, oracle.best.distance), grown)
         state.radius = torch.minimum(radius, oracle.diameter)
 
-        state.delta.addcmul_(reply.gradient, -stride / reply.slope.clamp_min(TINY))
+        state.delta.addcmul_(reply.gradient, reply.slope.clamp_min(TINY).reciprocal_(), value=-stride)
+        if not oracle.norm.discrete and may_hold(searching):
+            stretch = (state.radius / oracle.norm.size(state.delta).clamp_min_(TINY)).clamp_min_(1)
+            state.delta.mul_(torch.where(searching, stretch, 1.0))
         state.delta = oracle.box.clip_(oracle.norm.project_(state.delta, state.radius, state.hint))
 
 

@@ -1,4 +1,8 @@
-"""Losses that fall towards the decision boundary. A guided row aims at its target class."""
+"""Losses that fall towards the decision boundary. A guided row aims at its target class.
+
+Each returns its value and its derivative in the logits. Autograd could find that derivative, but on a
+small network doing so would take as long as the network's own backward pass.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -7,36 +11,42 @@ from torch import Tensor
 from advfrontier.models.oracle import Scores
 
 
-def margin(scores: Scores) -> Tensor:
+def margin(scores: Scores) -> tuple[Tensor, Tensor]:
     if scores.targets is None:
-        return scores.margin
-    return scores.true - scores.logits.gather(1, scores.targets)
+        return scores.margin, scores.true_hot.scatter(1, scores.rival, -1.0)
+    lead = scores.true - scores.logits.gather(1, scores.targets)
+    return lead, scores.true_hot.scatter(1, scores.targets, -1.0)
 
 
-def log_odds(scores: Scores) -> Tensor:
+def log_odds(scores: Scores) -> tuple[Tensor, Tensor]:
     """Has the gradient direction of cross-entropy, but does not underflow on a confident model."""
-    if scores.targets is None:
-        return scores.true - scores.wrong.logsumexp(1, keepdim=True)
-    return margin(scores)
+    if scores.targets is not None:
+        return margin(scores)
+    shares = scores.wrong.softmax(1)
+    return scores.margin + shares.gather(1, scores.rival).log_(), scores.true_hot - shares
 
 
-def soft_margin(scores: Scores) -> Tensor:
-    return F.softplus(margin(scores))
+def soft_margin(scores: Scores) -> tuple[Tensor, Tensor]:
+    lead, derivative = margin(scores)
+    return F.softplus(lead), derivative.mul_(lead.sigmoid())
 
 
-def logit_ratio(scores: Scores, offset: float = 0.0, floor: float = 1e-12) -> Tensor:
+def logit_ratio(scores: Scores, offset: float = 0.0, floor: float = 1e-12) -> tuple[Tensor, Tensor]:
     """The margin over the spread of the leading logits: minus the DLR loss of Croce and Hein (2020).
 
     With too few classes for a spread (3, or 4 when guided) it is the plain margin.
     """
-    lead = margin(scores) + offset
+    lead, derivative = margin(scores)
+    lead = lead + offset
     needed = 3 if scores.targets is None else 4
     if scores.logits.shape[1] < needed:
-        return lead
-    top = scores.logits.topk(needed, dim=1).values
+        return lead, derivative
+    top, classes = scores.logits.topk(needed, dim=1)
     spread = top[:, :1] - top[:, 2:].mean(1, keepdim=True) + floor
+    ratio = pull = lead / spread
     if scores.targets is None:
         # With the true class exactly third the ratio is constant, and only the margin gives a direction.
-        plateau = (scores.wrong >= top[:, 2:]).sum(1, keepdim=True) == 2
-        spread = torch.where(plateau & (scores.margin < 0), spread.detach(), spread)
-    return lead / spread
+        pull = torch.addcmul(ratio, ratio, scores.true_hot.gather(1, classes[:, 2:]), value=-1)
+    derivative.scatter_add_(1, classes[:, :1], -pull)
+    derivative.scatter_add_(1, classes[:, 2:], (pull / (needed - 2)).expand(-1, needed - 2))
+    return ratio, derivative.div_(spread)

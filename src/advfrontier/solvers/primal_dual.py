@@ -73,20 +73,23 @@ class Pdpgd(_PrimalDual):
 
 
 def _scaled_prox(goal: Tensor, metric: Tensor, weight: Tensor, state: State, oracle: Oracle) -> Tensor:
-    """The prox in Adam's metric, by proximal gradient steps (Melchior, Joseph and Moolekamp, 2019)."""
-    current = goal
-    settled = torch.zeros_like(weight, dtype=torch.bool)
+    """The prox in Adam's metric, by proximal gradient steps (Melchior, Joseph and Moolekamp, 2019).
+
+    A row settles once it moves by less than 1% of its length, or reaches zero.
+    """
+    current, settled = goal, torch.zeros_like(weight, dtype=torch.bool)
     for round_ in range(_PROX_ROUNDS):
         hint = state.hint.clone()
         pulled = current.lerp(goal, metric) if round_ else goal.clone()
         following = oracle.box.clip_(oracle.norm.prox_(pulled, weight, hint))
-        state.hint = torch.where(settled, state.hint, hint)
+        overwrite_(hint, state.hint, settled)
         overwrite_(following, current, settled)
+        state.hint = hint
         if round_ == _PROX_ROUNDS - 1:
             break
         size = length(following)
-        settled = (length(following - current) <= 0.01 * size) | (size == 0)
-        current = following
+        change = length(current.sub_(following) if round_ else current - following)
+        current, settled = following, change.mul_(size.sign()) <= size.mul_(0.01)
         if not may_hold(~settled):
             break
     return following

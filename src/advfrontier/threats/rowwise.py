@@ -18,7 +18,7 @@ def may_hold(condition: Tensor) -> bool:
 
     Looking is free on a CPU. On an accelerator it would stall the queue, so the work is always done.
     """
-    return not condition.is_cpu or bool(condition.any())
+    return not condition.is_cpu or np.count_nonzero(condition.numpy()) > 0
 
 
 def total(values: Tensor) -> Tensor:
@@ -43,8 +43,8 @@ def overwrite_(target: Tensor, source: Tensor, condition: Tensor) -> None:
     """Copy the rows of `source` in which `condition` holds."""
     if not target.is_cpu:
         torch.where(condition, source, target, out=target)
-    elif len(rows := condition.view(-1).nonzero().view(-1)):
-        target.index_copy_(0, rows, source.index_select(0, rows))
+    elif len(rows := condition.numpy().nonzero()[0]):
+        target.numpy()[rows] = source.numpy()[rows]
 
 
 def kth_largest(values: Tensor, rank: Tensor) -> Tensor:

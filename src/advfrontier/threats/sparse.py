@@ -54,7 +54,8 @@ class L1(Norm):
         return box.clip_(magnitude.sub_(level).clamp_min_(0).copysign_(delta))
 
     def prox_(self, delta: Tensor, weight: Tensor, hint: Tensor | None = None) -> Tensor:
-        return delta.abs().sub_(weight).clamp_min_(0).copysign_(delta)
+        shrinkage = torch.minimum(delta, weight)
+        return delta.sub_(torch.maximum(shrinkage, -weight, out=shrinkage))
 
     def _cheapest_moves(self, slopes: Tensor, room: Tensor, gap: Tensor) -> Tensor:
         return _fill_in_order(slopes, slopes, room, gap)

@@ -1,0 +1,1 @@
+"""Measurements beside peers. They read ../shared; docs/benchmarks.md says how to run them."""

@@ -1,0 +1,48 @@
+"""What the race is measured against. Each of these is slow, so each is cached."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import advfrontier as af
+from benchmarks import peers, zoo
+from benchmarks.measuring import cached, timed
+
+
+def paper_12k(model: str, norm: str, count: int) -> NDArray[np.float64]:
+    def measure() -> list[float]:
+        data = zoo.samples(model, count)
+        return (
+            af.evaluate(zoo.model_file(model), data, norm, ensemble="paper", budget="12k")
+            .distances(norm)
+            .tolist()
+        )
+
+    return np.array(cached(f"paper-12k/{model}.{norm}.{count}", measure))
+
+
+def autoattack(model: str, norm: str, eps: float, count: int) -> dict[str, Any]:
+    """Its `survivors` and its `seconds`."""
+
+    def measure() -> dict[str, Any]:
+        work = partial(peers.autoattack_survivors, zoo.module(model), *zoo.samples(model, count), norm, eps)
+        survivors, seconds = timed(work)
+        return {"survivors": survivors, "seconds": seconds}
+
+    return cached(f"autoattack/{model}.{norm}.{eps:.5f}.{count}.threads-{torch.get_num_threads()}", measure)
+
+
+def adv_lib_12k(model: str, norm: str, count: int) -> dict[str, Any]:
+    """The `distances` and `seconds` of 12,000 queries spread evenly over adv-lib's solvers for the norm."""
+
+    def measure() -> dict[str, Any]:
+        module, (x, y) = zoo.module(model), zoo.correct_samples(model, count)
+        attacks = peers.adv_lib_solvers(norm, steps=6000 // len(peers.adv_lib_solvers(norm))).values()
+        found, seconds = timed(lambda: [attack(module, x, y) for attack in attacks])
+        best = np.min([peers.distances(module, x, y, points, norm) for points in found], axis=0)
+        return {"distances": best.tolist(), "seconds": seconds}
+
+    return cached(f"adv-lib-12k/{model}.{norm}.{count}.threads-{torch.get_num_threads()}", measure)

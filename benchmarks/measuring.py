@@ -1,0 +1,43 @@
+"""Timing, caching and printing."""
+
+import json
+import platform
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from advfrontier.runs.atomic import write_atomically
+
+CACHE = Path(__file__).parent / "cache"
+
+T = TypeVar("T")
+
+
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def cached(key: str, work: Callable[[], Any]) -> Any:
+    """The JSON value of `work`, computed once. Delete the cache folder to measure afresh."""
+    path = CACHE / f"{key}.json"
+    if not path.exists():
+        write_atomically(path, json.dumps(work()).encode())
+    return json.loads(path.read_text())
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Markdown, a row at a time as each is measured."""
+    print(f"\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

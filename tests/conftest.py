@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from problems import convnet, labelled
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture
+def shared():
+    if not (SHARED / "zoo").is_dir():
+        pytest.skip("needs the third-party models and data in ../shared")
+    return SHARED
+
+
+@pytest.fixture
+def problem():
+    """A small network, and twelve samples of which it gets the first wrong."""
+    model = convnet()
+    x, y = labelled(model, (3, 8, 8), 12)
+    y[0] = (y[0] + 1) % 5
+    return model, (x, y)
+
+
+@pytest.fixture
+def files(tmp_path, problem):
+    """That problem as the command takes it."""
+    _, (x, y) = problem
+    source = f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\nfrom problems import convnet as build\n"
+    (tmp_path / "net.py").write_text(source)
+    np.savez(tmp_path / "data.npz", x=x.numpy(), y=y.numpy())
+    return f"{tmp_path / 'net.py'}:build", tmp_path / "data.npz"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command in this process, and returns its exit code, stdout and stderr."""
+    from advfrontier.cli.app import main
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["advfrontier", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending, torch.random.fork_rng([]):
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,120 @@
+"""Small models, and answers that owe nothing to the code under test."""
+
+import numpy as np
+import torch
+from scipy.optimize import brentq, linprog
+from torch import nn
+
+NORMS = ("l0", "l1", "l2", "linf")
+ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": np.inf}
+
+
+def seeded(build, seed=0):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        return build()
+
+
+def affine(classes, features=24, seed=0):
+    model = nn.utils.skip_init(nn.Linear, features, classes)
+    weight = torch.randn(classes, features, generator=torch.Generator().manual_seed(seed))
+    model.load_state_dict({"weight": weight, "bias": -weight.sum(1) / 2})
+    return model.eval()
+
+
+def convnet(seed=0):
+    def build():
+        body = nn.Sequential(
+            nn.Conv2d(3, 6, 3, stride=2, padding=1),
+            nn.BatchNorm2d(6, momentum=None),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(6, 8, 3, padding=1),
+            nn.BatchNorm2d(8, momentum=None),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Linear(128, 5),
+            nn.BatchNorm1d(5, momentum=None),
+        )
+        body(torch.rand(64, 3, 8, 8))
+        return body.eval()
+
+    return seeded(build, seed)
+
+
+def labelled(model, shape, count, seed=1):
+    x = torch.rand(count, *shape, generator=torch.Generator().manual_seed(seed))
+    with torch.no_grad():
+        return x, model(x).argmax(1)
+
+
+def sizes(delta, norm):
+    return np.linalg.norm(np.asarray(delta, np.float64).reshape(len(delta), -1), ORDERS[norm], axis=1)
+
+
+def distance_to_halfspace(x, normal, gap, norm):
+    """The least size of a step in the unit box with `normal @ step >= gap`."""
+    room = np.where(normal > 0, 1 - x, x)
+    slopes = np.abs(normal)
+    if slopes @ room <= gap:
+        return np.inf
+    if norm == "l0":
+        return float(np.searchsorted(np.cumsum(np.sort(slopes * room)[::-1]), gap) + 1)
+    if norm == "l1":
+        return linprog(np.ones(len(x)), -slopes[None], [-gap], bounds=[(0, r) for r in room]).fun
+    speeds = slopes if norm == "l2" else np.sign(slopes)
+    time = brentq(lambda t: slopes @ np.minimum(t * speeds, room) - gap, 0, 1e9, xtol=1e-14, maxiter=500)
+    return np.linalg.norm(np.minimum(time * speeds, room), ORDERS[norm])
+
+
+def exact_affine_distances(model, x, y, norm):
+    weight, bias = model.weight.detach().double().numpy(), model.bias.detach().double().numpy()
+    distances = []
+    for point, label in zip(x.double().numpy(), y.tolist(), strict=True):
+        logits = weight @ point + bias
+        distances.append(
+            min(
+                distance_to_halfspace(point, weight[c] - weight[label], logits[label] - logits[c], norm)
+                for c in range(len(bias))
+                if c != label
+            )
+        )
+    return np.array(distances)
+
+
+class Counted(nn.Module):
+    """Counts passes from outside the oracle, one for each row."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.passes = model, 0
+
+    def forward(self, x):
+        self.passes += len(x)
+        logits = self.model(x)
+        if logits.requires_grad:
+            logits.register_hook(self._backward)
+        return logits
+
+    def _backward(self, gradient):
+        self.passes += len(gradient)
+
+
+def reported_passes(result):
+    return sum(int(result.queries(norm).sum()) for norm in result.norms) + sum(result.overhead.values())
+
+
+def assert_points_hold(result, forward, x, y):
+    """Each stored point is in the box, at its distance, and misclassified when run alone."""
+    x, y = np.asarray(x), np.asarray(y)
+    for norm in result.norms:
+        points, distances = result.adversarials(norm), result.distances(norm)
+        broken = result.statuses(norm) == "broken"
+        assert broken.any()
+        assert points.shape == x.shape and points.min() >= 0 and points.max() <= 1
+        np.testing.assert_array_equal(points[~broken], x[~broken])
+        np.testing.assert_allclose(
+            sizes(points.astype(np.float64) - x, norm)[broken], distances[broken], rtol=1e-9
+        )
+        for point, label in zip(points[broken], y[broken], strict=True):
+            logits = np.asarray(torch.as_tensor(forward(torch.from_numpy(point[None]))).detach())[0]
+            assert logits.max() > logits[label]

@@ -1,0 +1,89 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from problems import assert_points_hold, convnet, labelled, seeded
+from torch import nn
+
+import advfrontier as af
+from advfrontier.models.checks import examine
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.fast_copy import compiled, tune
+from advfrontier.models.model import from_callable
+from advfrontier.models.strided_conv import StridedConv
+
+sides, paddings = st.integers(1, 5), st.integers(0, 3)
+
+
+@given(st.tuples(sides, sides), st.integers(2, 4), st.tuples(paddings, paddings), st.integers(5, 12), sides)
+def test_the_strided_gradient_equals_torchs(kernel, stride, padding, height, channels):
+    weight, x = seeded(lambda: (torch.randn(4, channels, *kernel), torch.randn(2, channels, height, 9)))
+    x.requires_grad_()
+    ours, theirs = (
+        StridedConv.of(weight, None, stride, padding)(x),
+        F.conv2d(x, weight, None, stride, padding),
+    )
+    upstream = seeded(lambda: torch.randn_like(theirs))
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, x, upstream), torch.autograd.grad(theirs, x, upstream), atol=1e-4, rtol=1e-4
+    )
+
+
+class Branching(nn.Module):
+    """Uses its convolution's output around the batch norm too, and `view`, which needs channels first."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(144, 5)
+        self.norm.running_mean += 1
+
+    def forward(self, x):
+        features = self.conv(x)
+        return self.head((self.norm(features).relu() + features).view(len(x), -1))
+
+
+class SharedWeights(Branching):
+    def forward(self, x):
+        plain, dilated = F.conv2d(x, self.conv.weight), F.conv2d(x, self.conv.weight, None, 1, 1, 2)
+        return self.head((plain + dilated).flatten(1))
+
+
+def examined(model):
+    classifier = Classifier(from_callable(model.eval()), (3, 8, 8))
+    return classifier, examine(classifier, labelled(model, (3, 8, 8), 8)[0].flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("build", "kind"), [(convnet, "folded"), (Branching, "channels-last"), (SharedWeights, "original")]
+)
+def test_a_rewrite_is_used_only_where_it_gives_the_same_answers(build, kind):
+    model = seeded(build)
+    fast = tune(*examined(model))
+    x, _ = labelled(model, (3, 8, 8), 5, seed=9)
+    assert fast.kind == kind
+    torch.testing.assert_close(fast.forward(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_compiled_model_that_differs_is_dropped(monkeypatch):
+    classifier, trial = examined(convnet())
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: lambda x: 1.01 * forward(x))
+    assert compiled(classifier, trial, tune(classifier, trial), rows=None).kind == "folded"
+
+
+def test_a_long_run_searches_on_the_compiled_model_and_resumes_on_it(problem, tmp_path, monkeypatch):
+    model, (x, y) = problem
+    compile_ = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda forward, **options: compile_(forward, backend="aot_eager", **options)
+    )
+    monkeypatch.setattr("advfrontier.engine.layout._FLOPS_THAT_REPAY_COMPILING", {"cpu": 1})
+    monkeypatch.setattr("advfrontier.models.fast_copy._REQUIRED_GAIN", 0)
+    for budget in (100, 200):
+        result = af.evaluate(model, (x, y), "l2", budget=budget, out=tmp_path)
+        assert json.loads((tmp_path / "manifest.json").read_text())["layout"]["fast_copy"] == "compiled"
+    assert np.isfinite(result.distances("l2")).all()
+    assert_points_hold(result, model, x, y)
