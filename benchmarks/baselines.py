@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import advfrontier as af
 from benchmarks import peers, zoo
+from benchmarks.exact import exact_distance
 from benchmarks.measuring import cached, timed
 
 
@@ -46,3 +47,19 @@ def adv_lib_12k(model: str, norm: str, count: int) -> dict[str, Any]:
         return {"distances": best.tolist(), "seconds": seconds}
 
     return cached(f"adv-lib-12k/{model}.{norm}.{count}.threads-{torch.get_num_threads()}", measure)
+
+
+def exact_optima(model: str, norm: str, count: int) -> NDArray[np.float64]:
+    """For the first so many correctly classified samples."""
+
+    def measure() -> list[float]:
+        layers = [tensor.double().numpy() for tensor in zoo.module(model).buffers()]
+        x, y = zoo.correct_samples(model, 64)
+        reference = zoo.reference_distances(model, norm)
+        uppers = 1.01 * reference[reference > 0]
+        return [
+            exact_distance(layers, x[k].double().numpy().ravel(), int(y[k]), norm, uppers[k])
+            for k in range(count)
+        ]
+
+    return np.array(cached(f"exact/{model}.{norm}.{count}", measure))

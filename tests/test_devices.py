@@ -23,7 +23,8 @@ def oracle_on(device, norm, guided=False, budget=1000, samples=(0, 1, 2)):
     parts = x, y[:, None], model(x).detach(), torch.full((3, 1), 1e-4)
     shard = Shard(np.arange(3), *(part.to(device) for part in parts), Domain())
     targets = ((y[:, None] + 1) % 5).to(device) if guided else None
-    classifier = Classifier(from_callable(model.to(device)), (24,))
+    classifier = Classifier(from_callable(model), (24,))
+    model.to(device)
     return Oracle(classifier, Ledger(shard, NORMS[norm], budget), np.array(samples), targets)
 
 

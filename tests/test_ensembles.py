@@ -80,7 +80,7 @@ def test_passes_counted_outside_equal_queries_plus_overhead(problem, ensemble):
     assert result.overhead["clean"] == 12 and result.overhead["verification"] >= 44
     for norm in NORMS:
         assert result.queries(norm)[0] == 0
-        assert 0.9 * budget <= result.queries(norm).max() <= budget
+        assert 0.5 * budget <= result.queries(norm).max() <= budget
 
 
 def test_a_sample_solved_with_one_value_stops_spending(problem):

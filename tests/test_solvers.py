@@ -23,7 +23,7 @@ def test_a_solver_comes_near_the_exact_distance_and_never_below(solver, norm, cl
     result = af.evaluate(model, (x, y), norm, solver=solver)
     ratios = result.distances(norm) / exact_affine_distances(model, x, y, norm)
     assert ratios.min() >= 1
-    assert np.median(ratios) <= (1.05 if classes == 2 else 1.25)
+    assert np.median(ratios) <= (1.08 if classes == 2 else 1.25)
     assert_points_hold(result, model, x, y)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +23,7 @@ def evaluate(
     out: str | os.PathLike[str] | None = None,
     samples: int | None = None,
     name: str | None = None,
+    focus: float | str | Mapping[str, float | str] | None = None,
     trajectories: bool = False,
     progress: bool = False,
 ) -> Result:
@@ -41,6 +42,8 @@ def evaluate(
         out: A run folder. The same call resumes it, and a larger budget extends it.
         samples: Use only the first so many.
         name: What reports call the model.
+        focus: The one radius that matters, or one for each norm. A sample is retired once it is broken
+            within it, so the curve below it is loose.
         trajectories: Record each run's best distance every 10 queries.
         progress: Show progress on stderr.
 
@@ -64,6 +67,7 @@ def evaluate(
         samples=samples,
         name=name,
         trajectories=trajectories,
+        focus=focus,
         extendable=out is not None,
     )
     with progress_display(progress) as display:

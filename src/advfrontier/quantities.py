@@ -35,6 +35,8 @@ def parse_radius(radius: object) -> float:
         if isinstance(radius, str):
             numerator, slash, denominator = radius.partition("/")
             value = float(numerator) / (float(denominator) if slash else 1)
+        elif isinstance(radius, bool):
+            value = math.nan
         else:
             value = float(radius)  # type: ignore[arg-type]
     except (TypeError, ValueError, ZeroDivisionError):

@@ -1,6 +1,7 @@
 """A run, as users read it."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -93,6 +94,11 @@ class Run:
             found.append(
                 f"Clean accuracy is {accuracy:.1%}, near chance for {classes} classes. Check the labels, and "
                 "that the model takes inputs in 0..1 and does any normalisation itself."
+            )
+        for norm, radius in (self.manifest.settings.focus or {}).items():
+            found.append(
+                f"{norm}: this run is focused on eps {radius:.6g}. The curve below that is loose, and "
+                "so are the median and the smaller distances: they overstate robustness."
             )
         for norm in self.norms:
             if count := np.count_nonzero(self.column(norm, "non_finite")):
@@ -187,7 +193,11 @@ class Result:
 
     def robust_accuracy(self, norm: str, eps: float | str) -> float:
         """The share of all samples that finished with a distance above `eps`."""
-        return self._run.curve(norm).at(parse_radius(eps))
+        curve, radius = self._run.curve(norm), parse_radius(eps)
+        if 0 < radius < (focus := (self._run.manifest.settings.focus or {}).get(norm, 0)):
+            message = f"This run is focused on eps {focus:.6g}, so it overstates robustness at {radius:.6g}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return curve.at(radius)
 
     def trajectories(self, norm: str) -> dict[str, NDArray[np.float32]]:
         """For each run, a `[samples, queries // 10]` array of its best distance after every 10 queries."""

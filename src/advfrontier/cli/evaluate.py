@@ -9,7 +9,7 @@ import typer
 
 from advfrontier.cli.allocator import keep_freed_memory
 from advfrontier.cli.exits import INCONCLUSIVE
-from advfrontier.report.radii import parse_radii
+from advfrontier.report.radii import one_for_each_norm, parse_radii
 from advfrontier.report.text import printable
 from advfrontier.result import Run
 from advfrontier.runs.folder import RunFolder
@@ -39,6 +39,9 @@ def evaluate(
         list[str] | None,
         typer.Option(help="Report robust accuracy here: 8/255, or linf=8/255 for one norm. Repeatable."),
     ] = None,
+    focus: Annotated[
+        bool, typer.Option("--focus", help="Retire a sample once it is broken within --eps. Loose below it.")
+    ] = False,
     samples: Annotated[int | None, typer.Option(help="Use only the first so many samples.")] = None,
     seed: Annotated[int, typer.Option(help="Decides every random draw.")] = 0,
     name: Annotated[str | None, typer.Option(help="The model's name. [default: its file's stem]")] = None,
@@ -65,6 +68,7 @@ def evaluate(
         samples=samples,
         name=name,
         trajectories=trajectories,
+        focus=one_for_each_norm(radii, norm or []) if focus else None,
     )
     folder = RunFolder(out.expanduser())
     with progress_display(visible=True) as display, contextlib.redirect_stdout(sys.stderr):

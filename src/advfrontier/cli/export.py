@@ -10,6 +10,7 @@ import typer
 
 from advfrontier.errors import InputError
 from advfrontier.report.export import write_csv, write_json, write_npz
+from advfrontier.report.text import printable
 from advfrontier.result import Run
 from advfrontier.runs.atomic import replacing
 from advfrontier.runs.folder import RunFolder
@@ -51,5 +52,5 @@ def export(
                 text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
                 write_table(run, text)
                 text.detach()
-    for fault in run.faults():
-        print(f"Warning: {fault}", file=sys.stderr)
+    for warning in run.faults() + run.cautions():
+        print(f"Warning: {printable(warning)}", file=sys.stderr)

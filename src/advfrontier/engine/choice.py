@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from advfrontier.engine.race import Race
 from advfrontier.engine.search import Ensemble
 from advfrontier.engine.tier_file import Allocation, TierFile, read_tier_file
 from advfrontier.engine.tiers import Tiers
@@ -20,7 +21,9 @@ def choose_ensemble(
         if ensemble is not None:
             raise InputError("Both an ensemble and a solver were given. Give one of them.")
         return _alone(solver, norms)
-    if ensemble in (None, "paper"):
+    if ensemble in (None, "race"):
+        return Race()
+    if ensemble == "paper":
         return Tiers(read_tier_file(_PUBLISHED / "paper.json"))
     path = Path(ensemble or "").expanduser()
     if not path.is_file():

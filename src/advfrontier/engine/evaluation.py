@@ -7,6 +7,7 @@ import torch
 
 from advfrontier.data.samples import Samples, open_samples
 from advfrontier.engine.preparation import Request, make_plan, prepare
+from advfrontier.engine.sharing import adopt_better_points
 from advfrontier.engine.unit import Job, Unit
 from advfrontier.errors import InputError
 from advfrontier.models.loading import load_model
@@ -66,7 +67,8 @@ def _classify_clean(job: Job, samples: Samples, folder: RunFolder, display: Disp
 
 def _run_units(job: Job, correct: list[int], folder: RunFolder, display: Display) -> None:
     manifest = job.manifest
-    norms = [norm for name, norm in NORMS.items() if name in manifest.settings.norms]
+    # From dense to sparse, whatever order was asked for, so that each norm can start from the last.
+    norms = [norm for name, norm in reversed(NORMS.items()) if name in manifest.settings.norms]
     owed = {}
     for shard, samples in enumerate(correct):
         for norm in norms:
@@ -78,9 +80,20 @@ def _run_units(job: Job, correct: list[int], folder: RunFolder, display: Display
     for shard, rows in enumerate(manifest.shards()):
         inputs = Record.read(folder.inputs_file(shard))
         assert inputs is not None
-        for norm in (norm for norm in norms if (shard, norm.name) in owed):
+        units: dict[str, Record] = {}
+        for norm in norms:
             path = folder.unit_file(shard, norm.name)
-            label = f"{norm.name}, samples {rows.start}-{rows.stop - 1}"
-            with display.part(label, owed[shard, norm.name]):
-                unit = Unit(job, inputs, rows.start, norm)
-                unit.run(Record.read(path), display.advance).write(path)
+            record = Record.read(path)
+            if record is None or (shard, norm.name) in owed:
+                neighbour = next(reversed(units.values()), None)
+                with display.part(
+                    f"{norm.name}, samples {rows.start}-{rows.stop - 1}", owed[shard, norm.name]
+                ):
+                    record = Unit(job, inputs, rows.start, norm).run(record, neighbour, display.advance)
+                record.write(path)
+            if job.ensemble.shares_points:
+                units[norm.name] = record
+        for name, unit in units.items():  # repeating this changes nothing, so it may be interrupted
+            others = {other: record for other, record in units.items() if other != name}
+            if adopt_better_points(unit, NORMS[name], others, inputs):
+                unit.write(folder.unit_file(shard, name))

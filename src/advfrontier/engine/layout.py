@@ -25,6 +25,7 @@ _FLOPS_THAT_REPAY_COMPILING = {"cpu": 1e14, "cuda": 2e15}
 def lay_out(classifier: Classifier, trial: Trial, searches: int, earlier: Layout | None) -> Layout:
     """Choose a layout for so many (sample, norm) pairs, or repeat one. Installs the fast copy."""
     fast = tune(classifier, trial)
+    classifier.fast_eager = fast.forward
     if earlier is not None:
         if earlier.fast_copy == "compiled":
             fast = compiled(classifier, trial, fast, rows=None)

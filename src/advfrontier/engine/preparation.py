@@ -3,7 +3,7 @@
 import hashlib
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +14,13 @@ from advfrontier.data.samples import Samples
 from advfrontier.engine.choice import choose_ensemble
 from advfrontier.engine.layout import lay_out
 from advfrontier.engine.search import Ensemble
+from advfrontier.engine.tiers import Tiers
 from advfrontier.engine.unit import Job
 from advfrontier.errors import InputError
 from advfrontier.models.checks import TRIAL_SAMPLES, examine
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import Model
-from advfrontier.quantities import parse_budget, whole_number
+from advfrontier.quantities import parse_budget, parse_radius, whole_number
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.inputs import as_float32
 from advfrontier.runs.manifest import DataFacts, Manifest, ModelFacts, Settings
@@ -43,6 +44,7 @@ class Request:
     samples: int | None = None
     name: str | None = None
     trajectories: bool = False
+    focus: object = None
     extendable: bool = True
 
 
@@ -75,9 +77,27 @@ def make_plan(request: Request) -> Plan:
         ensemble_sha256=hashlib.sha256(definition.encode()).hexdigest(),
         seed=whole_number(request.seed, "seed", 0),
         trajectories=bool(request.trajectories),
+        focus=_focus_by_norm(request.focus, norms),
     )
+    if settings.trajectories and (settings.focus or not isinstance(ensemble, Tiers)):
+        raise InputError(
+            "Trajectories are of whole, independent runs, which neither the race nor a focus makes. Use "
+            "--ensemble paper or --solver, without --focus."
+        )
     limit = None if request.samples is None else whole_number(request.samples, "number of samples", 1)
     return Plan(ensemble, settings, budget, limit)
+
+
+def _focus_by_norm(focus: object, norms: tuple[str, ...]) -> dict[str, float] | None:
+    if focus is None:
+        return None
+    if not isinstance(focus, Mapping):
+        return dict.fromkeys(norms, parse_radius(focus))
+    if missing := [norm for norm in norms if norm not in focus]:
+        raise InputError(
+            f"The focus has no radius for {', '.join(missing)}. Give one, or leave that norm out."
+        )
+    return {norm: parse_radius(focus[norm]) for norm in norms}
 
 
 def prepare(

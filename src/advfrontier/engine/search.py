@@ -5,13 +5,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.ledger import Ledger
+
+
+class Lead(NamedTuple):
+    """A known point for each sample, and its class. The clean input stands where there is none."""
+
+    point: Tensor
+    predicted: Tensor
 
 
 @dataclass
@@ -24,6 +31,10 @@ class Search:
     batch_rows: int
     earlier_budget: int = 0
     """The budget that this unit has had already, if it is being extended."""
+    incumbent: Lead | None = None
+    """What that earlier budget found."""
+    visitor: Lead | None = None
+    """What the search in the neighbouring norm found."""
     paused: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     """The state of each run that a larger budget would continue."""
     trajectories: dict[str, Tensor] | None = None
@@ -53,6 +64,10 @@ class Ensemble(Protocol):
 
     @property
     def default_budget(self) -> int: ...
+
+    @property
+    def shares_points(self) -> bool:
+        """Whether the norms of one run may use each other's points."""
 
     def definition(self, norm: str) -> str:
         """Text that changes whenever the results would. Raises `InputError` for a norm not covered."""

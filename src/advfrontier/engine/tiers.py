@@ -26,6 +26,7 @@ _STEPS_PER_MARK = 10 // QUERIES_PER_STEP
 class Tiers:
     file: TierFile
     least_budget: int = 20
+    shares_points: bool = False
 
     @property
     def name(self) -> str:

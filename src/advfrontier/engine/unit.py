@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from advfrontier.engine.search import Ensemble, Search
+from advfrontier.engine.search import Ensemble, Lead, Search
 from advfrontier.engine.verification import verify
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.ledger import TALLIES, Indices, Ledger, Shard
@@ -53,17 +53,30 @@ class Unit:
             domain=job.domain,
         )
 
-    def run(self, earlier: Record | None, on_charge: Callable[[int], None]) -> Record:
-        """Search up to the run's budget, going on from `earlier`, and verify what is new."""
+    def run(
+        self, earlier: Record | None, neighbour: Record | None, on_charge: Callable[[int], None]
+    ) -> Record:
+        """Search up to the run's budget, going on from `earlier`, and verify what is new.
+
+        `neighbour` is this shard's unit in another norm, whose points the ensemble may start from.
+        """
         began = time.perf_counter()
-        earlier = earlier or self._untouched()
+        incumbent, earlier = self._lead(earlier), earlier or self._untouched()
         search = self._resume(earlier, on_charge)
+        search.incumbent, search.visitor = incumbent, self._lead(neighbour)
         if len(self._attacked):
             self._job.ensemble.spend(search)
         return self._conclude(search, earlier, began)
 
     def _on_device(self, column: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(column[self._attacked]).to(self._job.classifier.model.device)
+
+    def _lead(self, unit: Record | None) -> Lead | None:
+        if unit is None:
+            return None
+        return Lead(
+            self._on_device(unit.arrays["point"]), self._on_device(unit.arrays["predicted"]).view(-1, 1)
+        )
 
     def _untouched(self) -> Record:
         predicted = self._inputs["predicted"]
@@ -79,7 +92,8 @@ class Unit:
 
     def _resume(self, earlier: Record, on_charge: Callable[[int], None]) -> Search:
         manifest, arrays, attacked = self._job.manifest, earlier.arrays, self._attacked
-        ledger = Ledger(self._shard, self._norm, manifest.budget, on_charge)
+        focus = (manifest.settings.focus or {}).get(self._norm.name)
+        ledger = Ledger(self._shard, self._norm, manifest.budget, on_charge, focus)
         ledger.spent, ledger.point = arrays["queries"][attacked], self._on_device(arrays["point"])
         ledger.distance = np.nan_to_num(arrays["distance"][attacked], nan=np.inf, posinf=np.inf)
         ledger.finder = [earlier.facts["solvers"][code] for code in arrays["solver"][attacked]]

@@ -22,9 +22,11 @@ class Classifier:
     passes: int = 0
     """Forward and backward passes so far, one for each row."""
     fast: Forward = field(init=False)
+    fast_eager: Forward = field(init=False)
+    """The same, unless that is compiled. Smoothing has to see the model's calls."""
 
     def __post_init__(self) -> None:
-        self.fast = self.model.forward
+        self.fast = self.fast_eager = self.model.forward
 
     def logits(self, points: Tensor, forward: Forward | None = None) -> Tensor:
         """A differentiable pass, through the fast copy unless another form is given."""
@@ -38,7 +40,7 @@ class Classifier:
         return scores.clamp_min(1e-37).log() if self.probabilities else scores
 
     def smoothed(self, width: Tensor) -> Forward:
-        return under(SmoothBackward(width), self.fast)
+        return under(SmoothBackward(width), self.fast_eager)
 
     def true_logits(self, points: Tensor, rows: int = 64) -> Tensor:
         """A pass through the user's own unmodified model."""

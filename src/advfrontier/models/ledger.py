@@ -54,6 +54,8 @@ class Ledger:
     norm: Norm
     budget: int
     on_charge: Callable[[int], None] = lambda queries: None
+    focus: float | None = None
+    """The one radius that matters, if there is only one."""
     spent: Indices = field(init=False)
     distance: NDArray[np.float64] = field(init=False)
     point: Tensor = field(init=False)
@@ -87,7 +89,9 @@ class Ledger:
     @property
     def good_enough(self) -> float:
         """A distance at or below which a sample needs no more work."""
-        return 1.0 if self.norm.discrete else 0.0
+        focus = self.focus or 0.0
+        # Within a focus there must be room to spare, since verification measures the point again.
+        return max(1.0, focus) if self.norm.discrete else focus * (1 - 1e-5)
 
     def open_samples(self) -> Indices:
         return np.flatnonzero(self.distance > self.good_enough)

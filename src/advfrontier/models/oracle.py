@@ -43,6 +43,7 @@ class Reply(NamedTuple):
     slope: Tensor
     """The l2 length of the gradient."""
     margin: Tensor
+    rival: Tensor
     success: Tensor
     size: Tensor
     """The distance of the point that was evaluated."""
@@ -110,7 +111,7 @@ class Oracle:
         success, size, improved = self._record(point, margin)
         if not sound:
             slope = length(self._revive_(gradient, dead=_not_finite(slope.log())))
-        return Reply(value, gradient, slope, margin, success, size, improved)
+        return Reply(value, gradient, slope, margin, scores.rival, success, size, improved)
 
     def look(self, delta: Tensor) -> Tensor:
         """One forward pass: one query for each row. Returns the margins, negative where misclassified."""

@@ -31,6 +31,8 @@ def curves_chart(runs: Sequence[Run]) -> Any:
         f"{manifest.data.samples:,} samples; {printable(manifest.settings.ensemble)}, {manifest.budget:,} "
         "queries. The true curve lies on or below each line."
     ]
+    for norm, radius in (manifest.settings.focus or {}).items():
+        subtitle.append(f"Focused on {norm} radius {radius:.4g}: the curve below that radius is loose.")
     if any(run.faults() for run in runs):
         subtitle.append("Inconclusive: the attack failed or did not finish on some samples.")
     return (

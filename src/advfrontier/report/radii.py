@@ -38,3 +38,17 @@ def parse_radii(texts: Iterable[str], norms: Sequence[str]) -> list[Radius]:
             raise InputError(f"eps {text!r} is for a norm that is not being run. Use {', '.join(allowed)}.")
         radii.append(Radius(parse_radius(number), number, norm or None))
     return radii
+
+
+def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str, float]:
+    if not radii:
+        raise InputError("--focus needs the radius to focus on. Add --eps, as in --eps 8/255.")
+    focus = {}
+    for norm in [name.lower() for name in norms] or list(_EXPONENTS):
+        values = {radius.value for radius in radii if radius.applies_to(norm)}
+        if len(values) > 1:
+            raise InputError(
+                f"--focus takes one radius for {norm}, not {len(values)}. Give one --eps {norm}=R."
+            )
+        focus.update({norm: value for value in values})
+    return focus

@@ -44,6 +44,8 @@ class Settings(_Part):
     ensemble_sha256: str
     seed: int
     trajectories: bool
+    focus: dict[NormName, float] | None
+    """The one radius that matters in each norm, if the run was made for one."""
 
 
 class Layout(_Part):
@@ -89,7 +91,7 @@ class Manifest(_Part):
             found.append(f"the definition of the ensemble {old.ensemble}")
         if settings.ensemble != old.ensemble:
             found.append(_changed("the ensemble or solver", old.ensemble, settings.ensemble))
-        for name in ("seed", "trajectories"):
+        for name in ("seed", "trajectories", "focus"):
             if getattr(settings, name) != getattr(old, name):
                 found.append(_changed(f"the {name} setting", getattr(old, name), getattr(settings, name)))
         return found

@@ -1,0 +1,68 @@
+"""Exact distances for a network with one hidden ReLU layer, by mixed-integer programming."""
+
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+Floats = NDArray[np.float64]
+
+
+def exact_distance(layers: list[Floats], x: Floats, label: int, norm: str, upper: float) -> float:
+    """`layers` is both layers' weights and biases. `upper` is any bound on the answer, to tighten big-M."""
+    towards = partial(_distance_to_class, layers, x, label, norm)
+    logits = layers[2] @ np.maximum(layers[0] @ x + layers[1], 0) + layers[3]
+    best = np.inf
+    for target in np.argsort(-logits):
+        if target != label:
+            best = min(best, towards(target, min(best, upper)))
+    return best
+
+
+def _largest_gain(weights: Floats, x: Floats, norm: str, radius: float) -> Floats:
+    room, slopes = np.where(weights > 0, 1 - x, x), np.abs(weights)
+    if norm == "linf":
+        return (slopes * np.minimum(room, radius)).sum(1)
+    order = np.argsort(-slopes, axis=1)
+    room, slopes = np.take_along_axis(room, order, 1), np.take_along_axis(slopes, order, 1)
+    return (slopes * np.clip(radius - (room.cumsum(1) - room), 0, room)).sum(1)
+
+
+def _distance_to_class(
+    layers: list[Floats], x: Floats, label: int, norm: str, target: int, radius: float
+) -> float:
+    """The variables are: rises, falls, hidden outputs, whether each unit is on, and the distance."""
+    w1, b1, w2, b2 = layers
+    hidden, features = w1.shape
+    clean = w1 @ x + b1
+    low = np.minimum(clean - _largest_gain(-w1, x, norm, radius), 0)
+    high = np.maximum(clean + _largest_gain(w1, x, norm, radius), 0)
+    moves = sparse.eye(features) if norm == "linf" else np.ones((1, features))
+    unit, sizes = sparse.eye(hidden), moves.shape[0]
+    blocks = [
+        [moves, moves, None, None, -np.ones((sizes, 1))],
+        [w1, -w1, -unit, None, None],
+        [-w1, w1, unit, sparse.diags(-low), None],
+        [None, None, unit, sparse.diags(-high), None],
+        [None, None, (w2[label] - w2[target])[None], None, None],
+    ]
+    rows = sparse.bmat(
+        [[None if part is None else sparse.coo_matrix(part) for part in row] for row in blocks]
+    )
+    limits = np.concatenate(
+        [np.zeros(sizes), -clean, clean - low, np.zeros(hidden), [b2[target] - b2[label]]]
+    )
+    tops = np.concatenate([1 - x, x, high, np.ones(hidden), [radius]])
+    whole = np.concatenate([np.zeros(2 * features + hidden), np.ones(hidden), [0]])
+    solution = milp(
+        np.eye(1, len(tops), len(tops) - 1)[0],
+        constraints=LinearConstraint(rows, ub=limits),
+        bounds=Bounds(0, tops),
+        integrality=whole,
+        options={"mip_rel_gap": 1e-7},
+    )
+    if solution.status not in (0, 2):
+        raise RuntimeError(f"The program was neither solved nor infeasible: {solution.message}")
+    return solution.fun if solution.status == 0 else np.inf

@@ -1,0 +1,154 @@
+"""The rounds of the race in each norm, and how they shrink to fit a budget. docs/race.md explains them."""
+
+import math
+from dataclasses import dataclass, replace
+
+from advfrontier.solvers.solver import QUERIES_PER_STEP
+
+FULL_HEAT = 1000
+"""The rounds below are written for about this many queries."""
+
+_SCREENED_CLASSES = 32
+_NARROWING = 0.4
+_SCOUT_NARROWING = 0.2
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One arm of a round. With the defaults it simply goes on from where its parent did best."""
+
+    parent: int
+    """A place among the contenders, from 0."""
+    afresh: bool = False
+    """Start again from the clean input. `parent` then counts distinct targets."""
+    inflation: float = 0.0
+    """Begin at this multiple of the leader's distance, and shrink to it. 0 follows Newton's rule."""
+    softer: float = 1.0
+    """Scales the parent's smoothing, for this arm and its descendants."""
+    boldness: float = 1.0
+    noise: float = 0.0
+
+    @property
+    def branches_off(self) -> bool:
+        """A branch runs beside its parent. Any other entry takes its parent's place."""
+        return self.afresh or self.inflation > 0
+
+
+@dataclass(frozen=True)
+class Round:
+    entries: tuple[Entry, ...]
+    """The most valuable first, since a small budget drops the last."""
+    steps: int
+    strides: tuple[float, float]
+    smoothing: tuple[float, float] | None
+    within: float = math.inf
+    """An arm is a contender while its estimate is within this multiple of the leader's."""
+    scouting: bool = False
+    """Each arm keeps to one of the likeliest wrong classes."""
+
+    @property
+    def queries(self) -> int:
+        return QUERIES_PER_STEP * len(self.entries) * self.steps
+
+
+def _leaders(count: int, noise: float = 0.0) -> tuple[Entry, ...]:
+    return tuple(Entry(place, noise=noise) for place in range(count))
+
+
+def _dense_rounds() -> tuple[Round, ...]:
+    def soft(target: int) -> Entry:
+        return Entry(target, afresh=True, inflation=2, softer=3)
+
+    def noisy(target: int, noise: float = 1, softer: float = 1) -> Entry:
+        return Entry(target, afresh=True, inflation=1.3, noise=noise, softer=softer)
+
+    first, second, third, fourth = _leaders(4)
+    sifting = (first, second, soft(0), third, noisy(0), fourth, soft(1))
+    searching = (first, noisy(0), second, noisy(1), noisy(0, noise=2, softer=0.3), third)
+    return (
+        Round(_leaders(9), 5, strides=(1, 0.5), smoothing=(0.3, 0.3), scouting=True),
+        Round(sifting, 12, strides=(1, 0.2), smoothing=(0.3, 0.1), within=1.6),
+        Round(searching, 22, strides=(1, 0.1), smoothing=(0.2, 0.03), within=1.2),
+        Round(_leaders(4), 30, strides=(1, 0.05), smoothing=(0.07, 0.01), within=1.05),
+        Round(_leaders(2), 30, strides=(0.4, 0.03), smoothing=None, within=1.01),
+        Round(_leaders(1), 50, strides=(0.15, 0.004), smoothing=None),
+    )
+
+
+def _l1_rounds() -> tuple[Round, ...]:
+    def bold(target: int, inflation: float = 3, softer: float = 1) -> Entry:
+        return Entry(target, afresh=True, inflation=inflation, noise=0.3, boldness=3, softer=softer)
+
+    def soft(target: int, softer: float = 3) -> Entry:
+        return Entry(target, afresh=True, inflation=3, noise=0.3, softer=softer)
+
+    def shaken(place: int, boldness: float) -> Entry:
+        return Entry(place, inflation=3, noise=0.3, boldness=boldness)
+
+    first, second, third = _leaders(3)
+    sifting = (bold(0), soft(0), bold(1), bold(2), first, soft(1), bold(3), soft(2), bold(4), second)
+    searching = (first, bold(0, 5), bold(1), second, shaken(0, 1), soft(0, 1.6))
+    searching_wider = (bold(2), bold(0, 5, softer=0.5), shaken(1, 3), third, bold(3), bold(0, 2))
+    return (
+        Round(_leaders(9), 5, strides=(1, 0.5), smoothing=(0.3, 0.3), scouting=True),
+        Round(sifting, 13, strides=(1, 0.5), smoothing=(0.3, 0.1), within=2.5),
+        Round(searching + searching_wider, 14, strides=(1, 0.4), smoothing=(0.3, 0.08), within=1.4),
+        Round(_leaders(5), 16, strides=(0.6, 0.2), smoothing=(0.1, 0.03), within=1.25),
+        Round(_leaders(2), 20, strides=(0.4, 0.08), smoothing=(0.03, 0.01), within=1.05),
+        Round(_leaders(1), 35, strides=(0.2, 0.005), smoothing=None),
+    )
+
+
+def _l0_rounds() -> tuple[Round, ...]:
+    """Whole numbers need no polish, and tie often, so several arms run to the end."""
+    noise = 0.42
+
+    def anew(target: int, inflation: float = 2, softer: float = 1) -> Entry:
+        return Entry(target, afresh=True, inflation=inflation, noise=noise, softer=softer)
+
+    first, second, third, fourth = _leaders(4, noise)
+    sifting = (
+        first,
+        anew(0, softer=6),
+        second,
+        third,
+        anew(0, softer=0.4),
+        anew(1, softer=6),
+        fourth,
+        anew(1, 8),
+    )
+    searching = (first, anew(0, 12), second, anew(1), third, anew(2))
+    return (
+        Round(_leaders(9, noise / 2), 5, strides=(1, 1), smoothing=(0.22, 0.22), scouting=True),
+        Round(sifting, 17, strides=(1, 1), smoothing=(0.22, 0.11), within=3),
+        Round(searching, 28, strides=(1, 1), smoothing=(0.22, 0.07), within=3),
+        Round(_leaders(3, noise), 50, strides=(1, 1), smoothing=(0.11, 0.04), within=3),
+    )
+
+
+ROUNDS = {"l0": _l0_rounds(), "l1": _l1_rounds(), "l2": _dense_rounds(), "linf": _dense_rounds()}
+
+
+def plan_heat(norm: str, classes: int, queries: int) -> list[Round]:
+    """The rounds for so many queries. A smaller heat has both fewer arms and fewer steps."""
+    scouts, *later = ROUNDS[norm]
+    share = min(1.0, queries / FULL_HEAT)
+    rounds = [_narrowed(scouts, share**_SCOUT_NARROWING, classes - 1)]
+    rounds += [_narrowed(round_, share**_NARROWING, len(round_.entries)) for round_ in later]
+    if classes - 1 > len(scouts.entries):  # one gradient for each of many classes says which to scout
+        screening = replace(scouts, entries=_leaders(_SCREENED_CLASSES), steps=1)
+        screening = _narrowed(screening, share**0.6, classes - 1)
+        rounds[:0] = [screening] if len(screening.entries) > len(rounds[0].entries) else []
+
+    fitted = []
+    for position, round_ in enumerate(rounds):
+        stretch = queries / sum(rest.queries for rest in rounds[position:])
+        width = QUERIES_PER_STEP * len(round_.entries)
+        if steps := min(max(round(stretch * round_.steps), min(round_.steps, 2)), queries // width):
+            fitted.append(replace(round_, steps=steps))
+            queries -= width * steps
+    return fitted
+
+
+def _narrowed(round_: Round, share: float, most: int) -> Round:
+    return replace(round_, entries=round_.entries[: min(max(1, round(share * len(round_.entries))), most)])

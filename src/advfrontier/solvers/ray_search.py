@@ -1,0 +1,38 @@
+"""Bisection along the ray through a point near the boundary, by forward passes alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from advfrontier.models.oracle import Oracle
+from advfrontier.solvers.solver import per_row
+
+
+@dataclass
+class State:
+    direction: Tensor
+    inside: Tensor
+    """The largest scale known to be classified correctly, or 0."""
+    outside: Tensor
+    """The smallest scale known to be misclassified, or infinity."""
+    scale: Tensor
+
+
+@dataclass(frozen=True)
+class RaySearch:
+    """Gallops away from a scale of 1 until the boundary is bracketed, then bisects. A step is one query."""
+
+    first_leap: float
+
+    def init(self, start: Tensor, oracle: Oracle) -> State:
+        return State(start, per_row(start, 0), per_row(start, torch.inf), per_row(start, 1))
+
+    def step(self, state: State, oracle: Oracle, index: int) -> None:
+        success = oracle.look(state.direction * state.scale) < 0
+        state.outside = torch.where(success, state.scale, state.outside)
+        state.inside = torch.where(success, state.inside, state.scale)
+        leap = 1 + min(self.first_leap * 4**index, 3)
+        galloping = torch.where(success, state.scale / leap, state.scale * leap)
+        bracketed = (state.inside > 0) & (state.outside < torch.inf)
+        state.scale = torch.where(bracketed, (state.inside + state.outside) / 2, galloping)
