@@ -33,7 +33,8 @@ def cached(key: str, work: Callable[[], Any]) -> Any:
 def hardware() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    processor = name[1] if name else platform.machine()
+    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -9,7 +9,8 @@ from problems import convnet, labelled
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+TESTS = Path(__file__).resolve().parent
+SHARED = TESTS.parents[1] / "shared"
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def problem():
 def files(tmp_path, problem):
     """That problem as the command takes it."""
     _, (x, y) = problem
-    source = f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\nfrom problems import convnet as build\n"
+    source = f"import sys\nsys.path.append({str(TESTS)!r})\nfrom problems import convnet as build\n"
     (tmp_path / "net.py").write_text(source)
     np.savez(tmp_path / "data.npz", x=x.numpy(), y=y.numpy())
     return f"{tmp_path / 'net.py'}:build", tmp_path / "data.npz"

@@ -22,7 +22,6 @@ _EDITION = 1
 _NOISE_WINDOWS = 1 << 16
 _LAST_LOOKS = 8
 _KEPT_ARMS = 12
-_EXPLORING_SHARE = 0.55
 
 
 class Race:
@@ -68,7 +67,9 @@ class _Heat:
         """Spend at most so many queries on each sample. Returns each sample's best arm."""
         norm = self._ledger.norm
         looks = 0 if norm.discrete else min(queries, _LAST_LOOKS)
-        rounds = plan_heat(norm.name, self._shard.logits.shape[1], queries - looks)
+        rounds = plan_heat(
+            norm.name, self._shard.logits.shape[1], queries - looks, self._ledger.focus is not None
+        )
         scouting = [round_ for round_ in rounds if round_.scouting]
         standings = self._likeliest_classes(max((len(round_.entries) for round_ in scouting), default=1))
         for round_ in scouting:
@@ -108,7 +109,7 @@ class _Heat:
             round_.steps,
             round_.strides,
             round_.smoothing,
-            _EXPLORING_SHARE * exploring,
+            round_.exploring_share * exploring,
             noise,
             round_.scouting,
         )
@@ -152,7 +153,9 @@ class _Heat:
         arms.softness.mul_(each("softer"))
         arms.estimate.masked_fill_(each("branches_off") > 0, torch.inf)
         known = arms.estimate.new_tensor(self._ledger.distance).view(-1, 1, 1)
-        leading = torch.minimum(standings.estimate[:, :1], known).clamp_max(1e9)
+        leading = torch.minimum(standings.estimate[:, :1], known).clamp_max(
+            self._ledger.good_enough * (1 - 1e-5) if self._ledger.focus else 1e9
+        )
         scatter = self._rng.integers(1, _NOISE_WINDOWS, (2, len(entries)))
         offsets = self._shard.ids[:, None] * (2 * scatter[0] + 1) + scatter[1]
         return {

@@ -45,6 +45,8 @@ class Round:
     """An arm is a contender while its estimate is within this multiple of the leader's."""
     scouting: bool = False
     """Each arm keeps to one of the likeliest wrong classes."""
+    exploring_share: float = 0.55
+    """Of the steps, if the round has branches."""
 
     @property
     def queries(self) -> int:
@@ -72,6 +74,21 @@ def _dense_rounds() -> tuple[Round, ...]:
         Round(_leaders(4), 30, strides=(1, 0.05), smoothing=(0.07, 0.01), within=1.05),
         Round(_leaders(2), 30, strides=(0.4, 0.03), smoothing=None, within=1.01),
         Round(_leaders(1), 50, strides=(0.15, 0.004), smoothing=None),
+    )
+
+
+def _focused_dense_rounds() -> tuple[Round, ...]:
+    """Long, noisy runs at the one radius that matters take the place of most of the polish."""
+
+    def hunter(target: int, noise: float = 1, softer: float = 1) -> Entry:
+        return Entry(target, afresh=True, inflation=1, noise=noise, softer=softer)
+
+    shaken = Entry(0, inflation=1, noise=1)
+    hunting = (hunter(0), shaken, hunter(1), hunter(0, noise=2, softer=0.3), hunter(2))
+    return (
+        *_dense_rounds()[:2],
+        Round(hunting, 60, strides=(1, 0.15), smoothing=(0.3, 0.04), within=1.6, exploring_share=0.7),
+        Round(_leaders(2), 35, strides=(0.5, 0.02), smoothing=(0.05, 0.01), within=1.05),
     )
 
 
@@ -129,9 +146,12 @@ def _l0_rounds() -> tuple[Round, ...]:
 ROUNDS = {"l0": _l0_rounds(), "l1": _l1_rounds(), "l2": _dense_rounds(), "linf": _dense_rounds()}
 
 
-def plan_heat(norm: str, classes: int, queries: int) -> list[Round]:
+FOCUSED_ROUNDS = ROUNDS | {"l2": _focused_dense_rounds(), "linf": _focused_dense_rounds()}
+
+
+def plan_heat(norm: str, classes: int, queries: int, focused: bool) -> list[Round]:
     """The rounds for so many queries. A smaller heat has both fewer arms and fewer steps."""
-    scouts, *later = ROUNDS[norm]
+    scouts, *later = (FOCUSED_ROUNDS if focused else ROUNDS)[norm]
     share = min(1.0, queries / FULL_HEAT)
     rounds = [_narrowed(scouts, share**_SCOUT_NARROWING, classes - 1)]
     rounds += [_narrowed(round_, share**_NARROWING, len(round_.entries)) for round_ in later]

@@ -50,5 +50,6 @@ def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str
             raise InputError(
                 f"--focus takes one radius for {norm}, not {len(values)}. Give one --eps {norm}=R."
             )
-        focus.update({norm: value for value in values})
+        if values:
+            focus[norm] = values.pop()
     return focus

@@ -1,0 +1,1 @@
+"""Every figure of the race: python -m benchmarks.race"""
