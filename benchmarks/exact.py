@@ -9,6 +9,9 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 Floats = NDArray[np.float64]
 
+_SOLVED, _INFEASIBLE = 0, 2
+_PRECISION = 1e-5
+
 
 def exact_distance(layers: list[Floats], x: Floats, label: int, norm: str, upper: float) -> float:
     """`layers` is both layers' weights and biases. `upper` is any bound on the answer, to tighten big-M."""
@@ -54,15 +57,29 @@ def _distance_to_class(
     limits = np.concatenate(
         [np.zeros(sizes), -clean, clean - low, np.zeros(hidden), [b2[target] - b2[label]]]
     )
-    tops = np.concatenate([1 - x, x, high, np.ones(hidden), [radius]])
+    tops = np.concatenate([np.minimum(1 - x, radius), np.minimum(x, radius), high, np.ones(hidden), [radius]])
     whole = np.concatenate([np.zeros(2 * features + hidden), np.ones(hidden), [0]])
+    distance, everything = np.eye(1, len(tops), len(tops) - 1)[0], LinearConstraint(rows, ub=limits)
+    if norm == "l1":
+        solution = _solve(distance, everything, Bounds(0, tops), whole)
+        return np.inf if solution is None else solution[-1]
+
+    # With a row for each feature, HiGHS takes minutes. At a fixed radius those rows are mere bounds, so
+    # ask that program for a pattern of units, find the pattern's least radius, and repeat just inside it.
+    at_radius = LinearConstraint(rows.tocsr()[sizes:], ub=limits[sizes:])
+    witness = _solve(rows.tocsr()[-1].toarray()[0], at_radius, Bounds(0, tops), whole)
+    if witness is None:
+        return np.inf
+    pattern = Bounds(whole * witness.round(), np.where(whole, witness.round(), tops))
+    solution = _solve(distance, everything, pattern, 0 * whole)
+    least = radius if solution is None else solution[-1]
+    return min(least, _distance_to_class(layers, x, label, norm, target, least * (1 - _PRECISION)))
+
+
+def _solve(costs: Floats, constraints: LinearConstraint, bounds: Bounds, whole: Floats) -> Floats | None:
     solution = milp(
-        np.eye(1, len(tops), len(tops) - 1)[0],
-        constraints=LinearConstraint(rows, ub=limits),
-        bounds=Bounds(0, tops),
-        integrality=whole,
-        options={"mip_rel_gap": 1e-7},
+        costs, constraints=constraints, bounds=bounds, integrality=whole, options={"mip_rel_gap": 1e-6}
     )
-    if solution.status not in (0, 2):
+    if solution.status not in (_SOLVED, _INFEASIBLE):
         raise RuntimeError(f"The program was neither solved nor infeasible: {solution.message}")
-    return solution.fun if solution.status == 0 else np.inf
+    return solution.x

@@ -127,3 +127,11 @@ def test_the_demo_shows_that_adversarial_training_helps(command, tmp_path):
     assert min(plain.clean_accuracy, trained.clean_accuracy) > 0.9
     assert len(plain.norms) == 4
     assert trained.robust_accuracy("linf", 0.12) > plain.robust_accuracy("linf", 0.12) + 0.2
+
+
+def test_export_writes_through_a_link(problem, command, tmp_path):
+    af.evaluate(*problem, "l2", budget=100, out=tmp_path)
+    (tmp_path / "link.csv").symlink_to(tmp_path / "table.csv")
+    command("export", tmp_path, "--out", tmp_path / "link.csv")
+    assert (tmp_path / "link.csv").is_symlink()
+    assert (tmp_path / "table.csv").read_text() == command("export", tmp_path)[1]

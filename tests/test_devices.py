@@ -10,7 +10,10 @@ from advfrontier.models.ledger import BudgetSpentError, Ledger, Shard
 from advfrontier.models.model import from_callable
 from advfrontier.models.oracle import Oracle
 from advfrontier.solvers import losses
+from advfrontier.solvers.arm import Arm
+from advfrontier.solvers.arm_moves import MOVES
 from advfrontier.solvers.catalogue import SOLVERS
+from advfrontier.solvers.ray_search import RaySearch
 from advfrontier.threats.catalogue import NORMS
 from advfrontier.threats.domain import Domain
 
@@ -70,3 +73,15 @@ def test_cuda_searches_a_folded_network_and_resumes(problem, tmp_path):
     af.evaluate(model, (x, y), ensemble="paper", budget=200, out=tmp_path)
     result = af.evaluate(model, (x, y), ensemble="paper", budget=400, out=tmp_path)
     assert_points_hold(result, lambda batch: model(batch.cuda()).cpu(), x, y)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_an_arm_of_the_race_never_reads_a_value_from_the_device(norm):
+    oracle = oracle_on("meta", norm, guided=True)
+    start = torch.zeros_like(oracle.clean)
+    solver = Arm(MOVES[norm], 3, (1, 0.1), (0.3, 0.1), 0.6, noise=torch.empty(99, device="meta"))
+    state = solver.init(start, oracle)
+    for index in range(3):
+        solver.step(state, oracle, index)
+    RaySearch(0.1).step(RaySearch(0.1).init(start, oracle), oracle, 0)
+    assert oracle.ledger.spent.tolist() == [7, 7, 7]

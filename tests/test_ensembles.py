@@ -138,3 +138,10 @@ def test_a_faulty_ensemble_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "e.json").write_text(text)
     with pytest.raises(af.InputError, match=cause):
         read_tier_file(tmp_path / "e.json")
+
+
+def test_a_budget_too_small_for_the_first_runs_is_refused(problem, tmp_path):
+    runs = [{"solver": "fmn", "restart": k, "queries": [100]} for k in range(1, 13)]
+    (tmp_path / "e.json").write_text(json.dumps(document(tiers=[1200], norms={"l2": runs})))
+    with pytest.raises(af.InputError, match="Give 240 or more"):
+        af.evaluate(*problem, ensemble=tmp_path / "e.json", budget=20)

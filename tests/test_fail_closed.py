@@ -5,6 +5,7 @@ import pytest
 import torch
 from problems import affine, assert_points_hold, exact_affine_distances, labelled
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import advfrontier as af
 
@@ -22,6 +23,8 @@ BOTH = pytest.mark.parametrize(
         (lambda x: MODEL(x.detach()), "no gradient"),
         (lambda x: MODEL((x * 255).round() / 255), "gradient is zero"),
         (lambda x: MODEL(x + 0.1 * torch.randn_like(x)), "is random"),
+        (lambda x: nn.functional.pad(MODEL(x + torch.rand_like(x)), (0, 1), value=-1e4), "is random"),
+        (lambda x: MODEL(x).squeeze().log_softmax(1), "any batch size"),
         (lambda x: MODEL(x - x.mean(0)), "other samples in the batch"),
         (lambda x: MODEL(x) * torch.nan, "NaN or infinite"),
         (lambda x: MODEL(x)[:, 0], "two classes or more"),
@@ -71,6 +74,7 @@ def test_a_model_that_truly_cannot_be_fooled_is_unbroken(settings):
     for norm in result.norms:
         assert set(result.statuses(norm)) == {"unbroken"} and np.isposinf(result.distances(norm)).all()
         assert result.robust_accuracy(norm, 24) == 1
+        assert any(warning.startswith(f"{norm}: 10 samples were not broken") for warning in result.warnings)
         np.testing.assert_array_equal(result.adversarials(norm), X)
 
 
@@ -110,6 +114,9 @@ def overwriting(x):
         lambda x: MODEL(x) / 1000,
         lambda x: MODEL(x).softmax(1),
         lambda x: MODEL(x).squeeze(),
+        lambda x: nn.functional.pad(MODEL(x), (0, 1), value=-1e9),
+        lambda x: nn.functional.pad(MODEL(x), (0, 2), value=-torch.inf),
+        lambda x: checkpoint(lambda b: MODEL((b + 1).relu() - 1), x, use_reentrant=False),
         overwriting,
         affine(3).double(),
     ],
@@ -137,3 +144,25 @@ def test_the_callers_model_tensors_and_random_state_are_left_alone(problem):
     assert all(p.grad is None and p.requires_grad for p in model.parameters())
     assert torch.equal(x, inputs) and torch.equal(torch.get_rng_state(), random_states[0])
     np.testing.assert_array_equal(np.random.get_state()[1], random_states[1])
+
+
+class KnowsItsMode(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model, self.shift = affine(3), 1.0
+
+    def train(self, mode=True):
+        self.shift = float(mode)
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.model(x - self.shift)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("build", [KnowsItsMode, lambda: torch.jit.freeze(torch.jit.script(affine(3)))])
+def test_evaluation_mode_is_set_as_the_model_defines_it(build):
+    model = build()
+    distances = af.evaluate(model, (X, Y), "l2").distances("l2")
+    np.testing.assert_allclose(distances, exact_affine_distances(MODEL, X, Y, "l2"), rtol=5e-3)
+    assert getattr(model, "shift", 1) == 1

@@ -35,7 +35,7 @@ def race(
 
 
 def excess(distances: NDArray[np.float64], reference: NDArray[np.float64]) -> float:
-    """In per cent, over the correctly classified samples. A sample with no distance counts as twice as far."""
+    """In per cent, over the correct samples. One with no distance counts as twice as far."""
     correct = reference > 0
     ratios = np.where(distances == reference, 1, distances / np.where(correct, reference, 1))
     return 100 * float(np.fmin(ratios[correct], 2).mean() - 1)

@@ -98,9 +98,15 @@ class Run:
         for norm, radius in (self.manifest.settings.focus or {}).items():
             found.append(
                 f"{norm}: this run is focused on eps {radius:.6g}. The curve below that is loose, and "
-                "so are the median and the smaller distances: they overstate robustness."
+                "overstates robustness, as does the median. Above it the curve is less tight than usual."
             )
         for norm in self.norms:
+            if count := np.sum(self.column(norm, "status") == Status.UNBROKEN):
+                found.append(
+                    f"{norm}: {count} samples were not broken at any radius, and count as robust at all. "
+                    "Unless the model has one answer everywhere, the attack fell short: raise the budget, "
+                    "use the race, or check that the model returns logits."
+                )
             if count := np.count_nonzero(self.column(norm, "non_finite")):
                 found.append(f"{norm}: the model gave non-finite outputs near {count} samples; none counted.")
         return found
@@ -185,7 +191,7 @@ class Result:
 
     def statuses(self, norm: str) -> NDArray[np.str_]:
         """Each is misclassified, broken, unbroken, unfinished or error."""
-        return np.array([status.name.lower() for status in Status])[self._run.column(norm, "status")]
+        return np.array([Status(code).name.lower() for code in self._run.column(norm, "status")])
 
     def adversarials(self, norm: str) -> NDArray[np.floating[Any]]:
         """The points behind the distances, shaped like x. The clean input stands where there is none."""
@@ -194,8 +200,9 @@ class Result:
     def robust_accuracy(self, norm: str, eps: float | str) -> float:
         """The share of all samples that finished with a distance above `eps`."""
         curve, radius = self._run.curve(norm), parse_radius(eps)
-        if 0 < radius < (focus := (self._run.manifest.settings.focus or {}).get(norm, 0)):
-            message = f"This run is focused on eps {focus:.6g}, so it overstates robustness at {radius:.6g}."
+        focus = (self._run.manifest.settings.focus or {}).get(norm, radius)
+        if radius not in (0, focus):
+            message = f"This run is focused on eps {focus:.6g}, and overstates robustness at any other."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return curve.at(radius)
 

@@ -37,5 +37,6 @@ def _alone(solver: str, norms: Sequence[str]) -> Tiers:
         raise unknown_choice("solver", solver, SOLVERS)
     for norm in norms:
         recipe_for(solver, norm)
-    runs = dict.fromkeys(SOLVERS[solver].by_norm, (Allocation(solver=solver, queries=(1000,)),))
+    whole: tuple[Allocation, ...] = (Allocation(solver=solver, queries=(1000,)),)
+    runs = dict.fromkeys(SOLVERS[solver].by_norm, whole)
     return Tiers(TierFile(format="advfrontier-ensemble", version=1, name=solver, tiers=(1000,), norms=runs))

@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from advfrontier.errors import ModelError
-from advfrontier.models.checks import Trial
+from advfrontier.models.checks import Trial, bears_smoothing
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.fast_copy import compiled, tune
 from advfrontier.runs.manifest import Layout
@@ -26,6 +26,7 @@ def lay_out(classifier: Classifier, trial: Trial, searches: int, earlier: Layout
     """Choose a layout for so many (sample, norm) pairs, or repeat one. Installs the fast copy."""
     fast = tune(classifier, trial)
     classifier.fast_eager = fast.forward
+    classifier.bears_smoothing = bears_smoothing(classifier, trial)
     if earlier is not None:
         if earlier.fast_copy == "compiled":
             fast = compiled(classifier, trial, fast, rows=None)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,8 +58,15 @@ class Plan:
 
 def make_plan(request: Request) -> Plan:
     """Check the settings, which needs neither the model nor the data."""
-    given = [request.norms] if isinstance(request.norms, str) else request.norms
-    norms = tuple(dict.fromkeys(norm_named(name).name for name in given or ()))
+    given = request.norms
+    names = (
+        []
+        if given is None
+        else given
+        if isinstance(given, Iterable) and not isinstance(given, str)
+        else [given]
+    )
+    norms = tuple(dict.fromkeys(norm_named(name).name for name in names))
     if given is not None and not norms:
         raise InputError("The list of norms is empty. Name at least one of l0, l1, l2 and linf.")
     ensemble = choose_ensemble(request.ensemble, request.solver, norms)
@@ -93,6 +100,7 @@ def _focus_by_norm(focus: object, norms: tuple[str, ...]) -> dict[str, float] | 
         return None
     if not isinstance(focus, Mapping):
         return dict.fromkeys(norms, parse_radius(focus))
+    focus = {str(norm).lower(): radius for norm, radius in focus.items()}
     if missing := [norm for norm in norms if norm not in focus]:
         raise InputError(
             f"The focus has no radius for {', '.join(missing)}. Give one, or leave that norm out."
@@ -122,9 +130,13 @@ def prepare(
     if earlier is not None:
         _check_continues(earlier, facts, data, plan, folder)
         facts = earlier.model.model_copy(update={"name": facts.name})
-    layout = lay_out(classifier, trial, len(samples) * len(plan.settings.norms), earlier and earlier.layout)
+    layout = lay_out(
+        classifier, trial, len(samples) * len(plan.settings.norms), earlier.layout if earlier else None
+    )
 
     notes = {
+        "The model's backward pass cannot be smoothed, so the race is weaker where the model is flat. Turn "
+        "gradient checkpointing off.": not classifier.bears_smoothing,
         "The model was in training mode, and was evaluated in evaluation mode.": was_training,
         "The model returns probabilities, so their logarithms were attacked. Logits keep more of the "
         "gradient.": classifier.probabilities,

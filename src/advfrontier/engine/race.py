@@ -1,5 +1,6 @@
 """The race: many cheap arms for each sample, and the rest of its budget for those that lead."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from advfrontier.engine.race_plan import FULL_HEAT, Entry, Round, plan_heat
 from advfrontier.engine.search import Lead, Search
 from advfrontier.engine.standings import Standings
 from advfrontier.models.oracle import Oracle
-from advfrontier.solvers.arm import Arm, State
+from advfrontier.solvers.arm import Arm
 from advfrontier.solvers.arm_moves import MOVES
 from advfrontier.solvers.ray_search import RaySearch
 
@@ -90,47 +91,44 @@ class _Heat:
         return Standings(estimate, anchor, targets, torch.ones_like(estimate))
 
     def _play(self, round_: Round, standings: Standings, visitor: Standings | None = None) -> Standings:
-        entries, index = round_.entries, self._shard.index
+        """The standings after one round. `visitor` takes the place of the round's last entry."""
         arms, wanted = self._line_up(round_, standings)
-        if visitor is not None and len(entries) > 2:
-            entries = (*entries[:-1], Entry(len(entries), inflation=1.0))
+        if visitor is not None and len(round_.entries) > 2:
+            round_ = replace(round_, entries=(*round_.entries[:-1], Entry(parent=0, inflation=1)))
             for name, values in vars(visitor).items():
                 getattr(arms, name)[:, -1] = values[:, 0]
             wanted[:, -1] = visitor.estimate[:, 0, 0].isfinite()
-        styles = self._styles(entries, standings, arms)
-        fields = {name: values.flatten(0, 1) for name, values in (vars(arms) | styles).items()}
-        wanted[index(np.flatnonzero(self._ledger.distance <= self._ledger.good_enough))] = False
-
-        exploring = any(entry.branches_off for entry in entries)
-        noise = self._noise if any(entry.noise for entry in entries) else None
-        move = MOVES[self._ledger.norm.name]
-        solver = Arm(
-            move,
-            round_.steps,
-            round_.strides,
-            round_.smoothing,
-            round_.exploring_share * exploring,
-            noise,
-            round_.scouting,
-        )
-        for rows in in_batches(np.flatnonzero(wanted.cpu().numpy()), self._search.batch_rows):
-            part = take_rows(fields, index(rows))
-            start = part["anchor"].clone()
-            state = State(delta=start, momentum=torch.zeros_like(start), memory=move.memory(start), **part)
-            oracle = Oracle(
-                self._search.classifier, self._ledger, rows // len(entries), part["target"].clone()
-            )
-            batch = Batch(solver, NAME, state, oracle, rows)
-            advance(batch, range(round_.steps))
-            for name in vars(arms):
-                fields[name][index(batch.rows)] = getattr(batch.state, name)
+        wanted[self._shard.index(np.flatnonzero(self._ledger.distance <= self._ledger.good_enough))] = False
+        self._run_arms(round_, arms, self._styles(round_.entries, standings, arms), wanted)
 
         arms.estimate.masked_fill_(~wanted[..., None], torch.inf)
-        continued = {entry.parent for entry in entries if not entry.branches_off}
-        waiting = [place for place in range(standings.estimate.shape[1]) if place not in continued]
-        if waiting:
-            arms = arms.joined(standings.picked(index(np.array(waiting)).expand(len(self._shard), -1)))
-        return arms.ranked(_KEPT_ARMS)
+        continued = [entry.parent for entry in round_.entries if not entry.branches_off]
+        waiting = np.setdiff1d(np.arange(standings.estimate.shape[1]), continued)
+        parked = standings.picked(self._shard.index(waiting).expand(len(self._shard), -1))
+        return arms.joined(parked).ranked(_KEPT_ARMS)
+
+    def _run_arms(self, round_: Round, arms: Standings, styles: dict[str, Tensor], wanted: Tensor) -> None:
+        """Step the wanted arms in batches, and write what each reached back into `arms`."""
+        entries, index = round_.entries, self._shard.index
+        solver = Arm(
+            move=MOVES[self._ledger.norm.name],
+            steps=round_.steps,
+            strides=round_.strides,
+            smoothing=round_.smoothing,
+            exploring_share=round_.exploring_share if any(entry.branches_off for entry in entries) else 0,
+            noise=self._noise if any(entry.noise for entry in entries) else None,
+            guided=round_.scouting,
+        )
+        by_row = {name: values.flatten(0, 1) for name, values in (vars(arms) | styles).items()}
+        for rows in in_batches(np.flatnonzero(wanted.cpu().numpy()), self._search.batch_rows):
+            known, samples = take_rows(by_row, index(rows)), rows // len(entries)
+            oracle = Oracle(self._search.classifier, self._ledger, samples, known.pop("target"))
+            state = replace(solver.init(known.pop("anchor"), oracle), **known)
+            batch = Batch(solver, NAME, state, oracle, rows)
+            advance(batch, range(round_.steps))
+            reached = index(batch.rows // len(entries)), index(batch.rows % len(entries))
+            for name, values in vars(arms).items():
+                values[reached] = getattr(batch.state, name)
 
     def _line_up(self, round_: Round, standings: Standings) -> tuple[Standings, Tensor]:
         """Each entry's parent, and whether the entry is worth running for that sample."""
@@ -153,9 +151,10 @@ class _Heat:
         arms.softness.mul_(each("softer"))
         arms.estimate.masked_fill_(each("branches_off") > 0, torch.inf)
         known = arms.estimate.new_tensor(self._ledger.distance).view(-1, 1, 1)
-        leading = torch.minimum(standings.estimate[:, :1], known).clamp_max(
-            self._ledger.good_enough * (1 - 1e-5) if self._ledger.focus else 1e9
-        )
+        leading = torch.minimum(standings.estimate[:, :1], known).clamp_max(1e9)
+        if self._ledger.focus:  # but a sample first needs some point, however far
+            inside = leading.clamp_max(self._ledger.good_enough * (1 - 1e-5))
+            leading = torch.where(known.isfinite(), inside, leading)
         scatter = self._rng.integers(1, _NOISE_WINDOWS, (2, len(entries)))
         offsets = self._shard.ids[:, None] * (2 * scatter[0] + 1) + scatter[1]
         return {

@@ -16,6 +16,7 @@ from advfrontier.engine.tier_file import TierFile
 from advfrontier.errors import InputError
 from advfrontier.models.ledger import Indices, Ledger
 from advfrontier.models.oracle import Best, Oracle
+from advfrontier.quantities import MAX_BUDGET
 from advfrontier.solvers.catalogue import recipe_for
 from advfrontier.solvers.solver import QUERIES_PER_STEP, Solver
 
@@ -25,7 +26,6 @@ _STEPS_PER_MARK = 10 // QUERIES_PER_STEP
 @dataclass(frozen=True)
 class Tiers:
     file: TierFile
-    least_budget: int = 20
     shares_points: bool = False
 
     @property
@@ -35,6 +35,12 @@ class Tiers:
     @property
     def norms(self) -> tuple[str, ...]:
         return tuple(self.file.norms)
+
+    @property
+    def least_budget(self) -> int:
+        """Ten steps of the runs that come first."""
+        firsts = (next(legs_between(self.file, norm, 2**31, 0, MAX_BUDGET)) for norm in self.norms)
+        return min(10 * QUERIES_PER_STEP * max(len(leg.runs) for leg in firsts), max(self.file.tiers[0], 20))
 
     @property
     def default_budget(self) -> int:

@@ -39,15 +39,18 @@ class Trial:
         """Logits off the data, which expose a change in code that leaves the weights alone."""
         return self.logits[-4:, :_SIGNATURE_CLASSES].flatten().tolist()
 
+    def agrees_with(self, logits: Tensor) -> bool:
+        allowed = max(4 * self.rounding, self.resolution * float(self.logits.abs().max()))
+        return bool((logits - self.logits).abs().max() <= allowed)
+
     def is_matched_by(self, classifier: Classifier, forward: Forward) -> bool:
         try:
             logits, gradient = pass_both_ways(classifier, self.points, forward)
         except (ModelError, InputError):
             return False
-        allowed = max(4 * self.rounding, self.resolution * float(self.logits.abs().max()))
         # A unit that sits at its kink may switch, so gradients need agree only in the typical row.
         drift = (gradient - self.gradient).norm(dim=1) / self.gradient.norm(dim=1).clamp_min(1e-30)
-        return bool((logits - self.logits).abs().max() <= allowed and drift.nanmedian() <= 0.02)
+        return self.agrees_with(logits) and bool(drift.nanmedian() <= 0.02)
 
 
 def pass_both_ways(classifier: Classifier, points: Tensor, forward: Forward) -> tuple[Tensor, Tensor]:
@@ -62,10 +65,29 @@ def pass_both_ways(classifier: Classifier, points: Tensor, forward: Forward) -> 
 
 def examine(classifier: Classifier, clean: Tensor) -> Trial:
     """Learn how the model behaves, set `classifier` up to match, and refuse what cannot be evaluated."""
+    try:
+        return _examine(classifier, clean)
+    except ModelError as error:
+        raise InputError(
+            f"The model fails on some batches. {error} It must take any batch size, from 1."
+        ) from error
+
+
+def bears_smoothing(classifier: Classifier, trial: Trial) -> bool:
+    """A model that recomputes its activations in the backward pass, for one, does not."""
+    try:
+        smoothed = classifier.smoothed(torch.full_like(trial.logits[:, :1], 0.3))
+        return trial.agrees_with(pass_both_ways(classifier, trial.points, smoothed)[0])
+    except ModelError:
+        return False
+
+
+def _examine(classifier: Classifier, clean: Tensor) -> Trial:
     noise = np.random.default_rng(0).random(tuple(clean.shape), dtype=np.float32)
     points = torch.cat([clean, clean.lerp(torch.from_numpy(noise).to(clean.device), 0.1)])
     outputs = _first_pass(classifier, points)
-    finite = outputs.isfinite().all(1)
+    classifier.masked = _masked_classes(outputs)
+    finite = (outputs if classifier.masked is None else outputs[:, ~classifier.masked]).isfinite().all(1)
     if not finite[: len(clean)].any():
         raise InputError(
             f"The model's output is NaN or infinite for each of the first {len(clean)} samples. Check its "
@@ -104,6 +126,13 @@ def examine(classifier: Classifier, clean: Tensor) -> Trial:
     return Trial(points, logits, gradient, max(repeated, rebatched, converted), resolution)
 
 
+def _masked_classes(outputs: Tensor) -> Tensor | None:
+    highest, lowest = outputs.amax(0), outputs.amin(0)
+    leading = outputs.topk(2, dim=1).values.abs().max()
+    masked = (highest < -100 * leading) & (lowest >= 1.01 * highest)
+    return masked if masked.any() else None
+
+
 def _first_pass(classifier: Classifier, points: Tensor) -> Tensor:
     classifier.overwrites_input = False
     given = points.clone()
@@ -112,7 +141,11 @@ def _first_pass(classifier: Classifier, points: Tensor) -> Tensor:
     except ModelError as error:
         shape = classifier.shape
         channels_last = len(shape) == 3 and shape[2] in (1, 3) and shape[0] > 3
-        fix = "Put channels first: x.transpose(0, 3, 1, 2)." if channels_last else "Reshape x to fit it."
+        fix = (
+            "Put channels first: x.transpose(0, 3, 1, 2)."
+            if channels_last
+            else "Make x and the model agree in shape and type."
+        )
         raise InputError(
             f"The model fails on a {classifier.model.dtype} batch of shape {(len(points), *shape)}. "
             f"{error} {fix}"

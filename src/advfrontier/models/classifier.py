@@ -18,7 +18,10 @@ class Classifier:
     shape: tuple[int, ...]
     probabilities: bool = False
     """Whether outputs are probabilities, whose logarithm then serves as the logits."""
+    masked: Tensor | None = None
+    """Classes that the model rules out by a huge negative constant, which must not set the logits' scale."""
     overwrites_input: bool = True
+    bears_smoothing: bool = True
     passes: int = 0
     """Forward and backward passes so far, one for each row."""
     fast: Forward = field(init=False)
@@ -37,10 +40,13 @@ class Classifier:
         except Exception as error:
             raise ModelError(f"The model raised {describe(error)}.") from error
         scores = _scores_in(output, len(batch)).float()
+        if self.masked is not None:
+            last = scores.detach().masked_fill(self.masked, torch.inf).amin(1, keepdim=True)
+            scores = torch.where(self.masked, last - last.abs() / 2, scores)
         return scores.clamp_min(1e-37).log() if self.probabilities else scores
 
     def smoothed(self, width: Tensor) -> Forward:
-        return under(SmoothBackward(width), self.fast_eager)
+        return under(SmoothBackward(width), self.fast_eager) if self.bears_smoothing else self.fast
 
     def true_logits(self, points: Tensor, rows: int = 64) -> Tensor:
         """A pass through the user's own unmodified model."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -70,7 +70,9 @@ def borrowed(model: Model) -> Iterator[bool]:
     Yields whether any part of the model was in training mode.
     """
     module = _owner(model.original)
-    modes = [(part, part.training) for part in module.modules()] if module is not None else []
+    parts = module.modules() if module is not None else ()
+    modes = [(part, part.training) for part in parts if hasattr(part, "training")]  # frozen scripts have none
+    was_training = any(training for _, training in modes)
     default_dtype = torch.get_default_dtype()
     accelerators = [model.device] if model.device.type == "cuda" else []
     with (
@@ -80,11 +82,20 @@ def borrowed(model: Model) -> Iterator[bool]:
         torch.random.fork_rng(accelerators),
     ):
         try:
-            for part, _ in modes:
-                part.training = False
+            if was_training:
+                _set_modes([(part, False) for part, _ in modes])
             torch.set_default_dtype(torch.float32)
-            yield any(training for _, training in modes)
+            yield was_training
         finally:
             torch.set_default_dtype(default_dtype)
-            for part, training in modes:
-                part.training = training
+            if was_training:
+                _set_modes(modes)
+
+
+def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Parents come first, since `train` also sets their children. A module may override it to do more."""
+    for part, training in modes:
+        if part.training != training:
+            with suppress(NotImplementedError):  # exported programs refuse
+                part.train(training)
+            part.training = training

@@ -12,7 +12,7 @@ from torch import Tensor
 from advfrontier.models.oracle import Oracle, Reply, Scores
 from advfrontier.solvers import losses
 from advfrontier.solvers.arm_moves import Motion, Move, Order
-from advfrontier.solvers.solver import cosine
+from advfrontier.solvers.solver import cosine, per_row
 from advfrontier.threats.rowwise import may_hold, overwrite_
 
 _NOISE_STRIDE = 7919
@@ -48,6 +48,25 @@ class Arm:
     noise: Tensor | None
     """One long sequence of normal draws, from which each row reads at its own offset."""
     guided: bool = False
+
+    def init(self, start: Tensor, oracle: Oracle) -> State:
+        """An arm with no history and no style. The race overwrites what it knows better."""
+        assert oracle.targets is not None
+        return State(
+            delta=start,
+            momentum=torch.zeros_like(start),
+            memory=self.move.memory(start),
+            estimate=per_row(start, torch.inf),
+            anchor=start.clone(),
+            target=oracle.targets.clone(),
+            softness=per_row(start, 1),
+            boldness=per_row(start, 1),
+            noisiness=per_row(start, 0),
+            noise_offset=torch.zeros_like(oracle.targets),
+            detour_from=per_row(start, 0),
+            detour_to=per_row(start, 0),
+            ceiling=per_row(start, torch.inf),
+        )
 
     def step(self, state: State, oracle: Oracle, index: int) -> None:
         progress = index / max(self.steps - 1, 1)

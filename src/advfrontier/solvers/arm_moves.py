@@ -28,7 +28,7 @@ class Order(NamedTuple):
     stride: Tensor
     noise: Tensor | None
     """Normal noise for each feature, already scaled by how much the arm wants."""
-    index: int
+    step: int
 
 
 class Move(ABC):
@@ -85,7 +85,7 @@ class LinfMove(Move):
         motion.momentum.lerp_(ascent.div_(reply.slope.clamp_min(TINY)), 0.5)
         motion.memory.lerp_(ascent.square_().add_(1e-24), 0.1)
         direction = torch.rsqrt(motion.memory, out=ascent).mul_(motion.momentum)
-        unbias = (1 - 0.9 ** (order.index + 1)) ** 0.5
+        unbias = (1 - 0.9 ** (order.step + 1)) ** 0.5
         if order.noise is not None:
             direction.add_(order.noise, alpha=1 / unbias)
         motion.delta.mul_(_growth(order, reply)).addcmul_(

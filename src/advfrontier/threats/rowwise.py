@@ -18,7 +18,7 @@ def may_hold(condition: Tensor) -> bool:
 
     Looking is free on a CPU. On an accelerator it would stall the queue, so the work is always done.
     """
-    return not condition.is_cpu or np.count_nonzero(condition.numpy()) > 0
+    return not condition.is_cpu or bool(np.count_nonzero(condition.numpy()))
 
 
 def total(values: Tensor) -> Tensor:
