@@ -14,6 +14,10 @@ from benchmarks.measuring import hardware, print_table, timed
 
 MODELS = ("cifar10-cnna-pgd4", "mnist-fastcnn-pgd", "mnist-mlp2x20-standard")
 
+_MOST_REPEATS = 3
+_SECONDS_FOR_A_PAIR = 6
+"""Short runs are repeated in turn, and each side keeps its best time."""
+
 
 def compare(model: str, count: int, ratios: list[float], speedups: list[float]) -> Iterator[list[object]]:
     """Our time is the whole call, with its checks and verification. Both get the same torch module."""
@@ -22,10 +26,14 @@ def compare(model: str, count: int, ratios: list[float], speedups: list[float]) 
     peers.adv_lib_solvers("l2", steps=10)["fmn"](module, x, y)
     for norm in zoo.NORMS:
         for solver, attack in peers.adv_lib_solvers(norm).items():
-            points, their_seconds = timed(partial(attack, module, x, y))
-            result, our_seconds = timed(
-                partial(af.evaluate, module, (x, y), norm, solver=solver, budget=1000)
-            )
+            evaluate = partial(af.evaluate, module, (x, y), norm, solver=solver, budget=1000)
+            our_times, their_times = [], []
+            while len(our_times) < _MOST_REPEATS and sum(our_times + their_times) < _SECONDS_FOR_A_PAIR:
+                points, seconds = timed(partial(attack, module, x, y))
+                their_times.append(seconds)
+                result, seconds = timed(evaluate)
+                our_times.append(seconds)
+            our_seconds, their_seconds = min(our_times), min(their_times)
             ours, theirs = result.distances(norm), peers.distances(module, x, y, points, norm)
             both = np.isfinite(ours) & np.isfinite(theirs)
             ratios.append(ours[both].mean() / theirs[both].mean())

@@ -2,6 +2,7 @@ import csv
 import io
 
 import numpy as np
+import onnx2fx
 import onnxruntime
 import pytest
 import torch
@@ -9,6 +10,7 @@ from problems import NORMS, assert_points_hold, labelled, seeded, sizes
 from torch import nn
 
 import advfrontier as af
+from advfrontier.models.converted_graph import Simplifier
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -44,6 +46,16 @@ def test_a_fixed_batch_export_that_merges_the_batch_axis_runs(tmp_path):
     x, y = labelled(model, (12,), 7)
     torch.onnx.export(model, (x[:2],), tmp_path / "net.onnx")
     assert_points_hold(af.evaluate(tmp_path / "net.onnx", (x, y), "l2", budget=200), model, x, y)
+
+
+def test_a_converted_graph_is_simplified_without_changing_its_answers(shared):
+    module = onnx2fx.convert(str(shared / "zoo/cifar10-resnet2b-pgd.onnx"))
+    x, _ = labelled(module, (3, 32, 32), 5)
+    code, simplifier = module.code, Simplifier(module)
+    simplifier(x[:2])
+    assert "onnx_div" in code and "onnx_div" not in simplifier.simplified.code and module.code == code
+    assert "flatten_channels_last" in simplifier.simplified.code
+    torch.testing.assert_close(simplifier.simplified(x), module(x), atol=1e-4, rtol=1e-4)
 
 
 def test_the_file_of_weights_is_hashed_and_needed(problem, tmp_path):

@@ -9,6 +9,7 @@ from torch import Tensor
 from advfrontier.errors import ModelError
 from advfrontier.models.checks import Trial, pass_both_ways
 from advfrontier.models.classifier import Classifier
+from advfrontier.models.converted_graph import Simplifier, is_converted
 from advfrontier.models.model import Forward
 from advfrontier.models.tuned_layers import Survey, TunedLayers, under
 
@@ -26,7 +27,7 @@ class FastCopy:
 
 def tune(classifier: Classifier, trial: Trial) -> FastCopy:
     """The most aggressive rewrite that matches the trial, or else the model as it is."""
-    plain, survey = classifier.model.forward, Survey()
+    plain, survey = _simplified(classifier, trial), Survey()
     try:
         classifier.logits(trial.points.detach().requires_grad_(), under(survey, plain))
     except ModelError:  # the model does not bear being watched
@@ -40,6 +41,19 @@ def tune(classifier: Classifier, trial: Trial) -> FastCopy:
         if trial.is_matched_by(classifier, candidate):
             return FastCopy(candidate, kind, row_bytes)
     return FastCopy(plain, "original", row_bytes)
+
+
+def _simplified(classifier: Classifier, trial: Trial) -> Forward:
+    plain = classifier.model.forward
+    if not is_converted(plain):
+        return plain
+    simplifier = Simplifier(plain)
+    try:
+        classifier.logits(trial.points[:2], simplifier)
+    except ModelError:
+        return plain
+    forward = simplifier.simplified.forward
+    return forward if trial.is_matched_by(classifier, forward) else plain
 
 
 def compiled(classifier: Classifier, trial: Trial, eager: FastCopy, rows: int | None) -> FastCopy:

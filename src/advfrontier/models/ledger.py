@@ -73,9 +73,10 @@ class Ledger:
         self.tallies = {name: np.zeros(samples, np.int64) for name in TALLIES}
 
     def charge(self, queries: Indices) -> None:
-        if (self.spent + queries).max() > self.budget:
+        spent = self.spent + queries
+        if spent.max() > self.budget:
             raise BudgetSpentError
-        self.spent += queries
+        self.spent = spent
         self.on_charge(int(queries.sum()))
 
     def offer(self, samples: Indices, distances: Tensor, points: Tensor, finder: str) -> None:

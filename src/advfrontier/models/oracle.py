@@ -78,6 +78,7 @@ class Oracle:
         self._labels, self._tolerance = shard.labels[index], shard.tolerance[index]
         self._true_hot = torch.zeros_like(shard.logits[index]).scatter_(1, self._labels, 1.0)
         self._zero = torch.zeros_like(self._tolerance)
+        self._spare = torch.empty_like(self.clean)
         self._sound_steps = 0
         self._rows_of_sample = np.bincount(samples, minlength=len(shard))
         self.best = best or Best(torch.full_like(self._tolerance, torch.inf), self.clean.clone())
@@ -152,7 +153,7 @@ class Oracle:
 
     def _record(self, point: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         success = margin < self._zero
-        size = self.norm.size(point - self.clean)
+        size = self.norm.size(torch.sub(point, self.clean, out=self._spare))
         improved = (size < self.best.distance).logical_and_(success)
         self.best.distance = torch.where(improved, size, self.best.distance)
         overwrite_(self.best.point, point, improved)
