@@ -105,8 +105,10 @@ def test_a_samples_result_does_not_depend_on_its_neighbours():
 def test_focus_gives_the_exact_robust_accuracy_for_fewer_queries(norm):
     model = affine(10, features=48)
     x, y = labelled(model, (48,), 20)
+    model.bias.data[0] += 10
+    y = model(x).argmax(1)
     exact = exact_affine_distances(model, x, y, norm)
-    eps = 1 if norm == "l0" else float(np.median(exact))
+    eps = float(np.median(exact))
     result = af.evaluate(model, (x, y), norm, focus=eps)
     np.testing.assert_array_equal(result.distances(norm) > eps, exact > eps)
     assert result.queries(norm)[exact <= eps].mean() < 0.3 * result.queries(norm)[exact > eps].mean()

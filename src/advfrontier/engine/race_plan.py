@@ -93,26 +93,32 @@ def _focused_dense_rounds() -> tuple[Round, ...]:
 
 
 def _l1_rounds() -> tuple[Round, ...]:
-    def bold(target: int, inflation: float = 3, softer: float = 1) -> Entry:
-        return Entry(target, afresh=True, inflation=inflation, noise=0.3, boldness=3, softer=softer)
+    """Shallow networks reward bold strides, deep ones timid strides, and flat ones more smoothing."""
 
-    def soft(target: int, softer: float = 3) -> Entry:
-        return Entry(target, afresh=True, inflation=3, noise=0.3, softer=softer)
+    def anew(target: int, boldness: float, inflation: float = 3, softer: float = 1) -> Entry:
+        return Entry(target, afresh=True, inflation=inflation, noise=0.3, boldness=boldness, softer=softer)
 
     def shaken(place: int, boldness: float) -> Entry:
         return Entry(place, inflation=3, noise=0.3, boldness=boldness)
 
-    first, second, third = _leaders(3)
-    sifting = (bold(0), soft(0), bold(1), bold(2), first, soft(1), bold(3), soft(2), bold(4), second)
-    searching = (first, bold(0, 5), bold(1), second, shaken(0, 1), soft(0, 1.6))
-    searching_wider = (bold(2), bold(0, 5, softer=0.5), shaken(1, 3), third, bold(3), bold(0, 2))
+    bold, timid = 3, 0.12
+    first, second, third = (Entry(place, boldness=0.4) for place in range(3))
+    sifting = (
+        *(anew(0, bold), anew(0, 1, softer=3), anew(0, timid, 2), anew(1, bold), anew(2, bold)),
+        *(anew(1, 1, softer=3), anew(1, timid, 2), anew(3, bold), anew(2, 0.5, softer=2), anew(4, bold)),
+    )
+    searching = (
+        *(first, anew(0, bold, 5), anew(0, timid, 2, softer=1.6), anew(1, bold), second, shaken(0, 0.5)),
+        *(anew(1, timid), anew(2, 1), anew(0, bold, 5, softer=0.5), anew(0, timid, 4, softer=0.5)),
+        *(shaken(1, 2), third),
+    )
     return (
-        Round(_leaders(9), 5, strides=(1, 0.5), smoothing=(0.3, 0.3), scouting=True),
-        Round(sifting, 13, strides=(1, 0.5), smoothing=(0.3, 0.1), within=2.5),
-        Round(searching + searching_wider, 14, strides=(1, 0.4), smoothing=(0.3, 0.08), within=1.4),
-        Round(_leaders(5), 16, strides=(0.6, 0.2), smoothing=(0.1, 0.03), within=1.25),
-        Round(_leaders(2), 20, strides=(0.4, 0.08), smoothing=(0.03, 0.01), within=1.05),
-        Round(_leaders(1), 35, strides=(0.2, 0.005), smoothing=None),
+        Round(_leaders(9), 5, strides=(0.6, 0.3), smoothing=(0.3, 0.3), scouting=True),
+        Round(sifting, 13, strides=(1, 0.4), smoothing=(0.3, 0.1), within=2.5),
+        Round(searching, 14, strides=(1, 0.3), smoothing=(0.3, 0.08), within=1.5),
+        Round(_leaders(5), 18, strides=(0.35, 0.08), smoothing=(0.15, 0.03), within=1.3),
+        Round(_leaders(2), 22, strides=(0.2, 0.03), smoothing=(0.05, 0.01), within=1.08),
+        Round(_leaders(1), 30, strides=(0.12, 0.004), smoothing=None),
     )
 
 
@@ -125,21 +131,15 @@ def _l0_rounds() -> tuple[Round, ...]:
 
     first, second, third, fourth = _leaders(4, noise)
     sifting = (
-        first,
-        anew(0, softer=6),
-        second,
-        third,
-        anew(0, softer=0.4),
-        anew(1, softer=6),
-        fourth,
-        anew(1, 8),
+        *(first, anew(0, softer=2.4), second, anew(0, softer=0.2)),
+        *(third, anew(1, softer=2.4), fourth, anew(1, 8, softer=0.3)),
     )
-    searching = (first, anew(0, 12), second, anew(1), third, anew(2))
+    searching = (first, anew(0, 12), second, anew(1), anew(0, softer=1.6), third, anew(2, softer=0.5))
     return (
-        Round(_leaders(9, noise / 2), 5, strides=(1, 1), smoothing=(0.22, 0.22), scouting=True),
-        Round(sifting, 17, strides=(1, 1), smoothing=(0.22, 0.11), within=3),
-        Round(searching, 28, strides=(1, 1), smoothing=(0.22, 0.07), within=3),
-        Round(_leaders(3, noise), 50, strides=(1, 1), smoothing=(0.11, 0.04), within=3),
+        Round(_leaders(9, noise / 2), 5, strides=(1, 1), smoothing=(0.7, 0.7), scouting=True),
+        Round(sifting, 17, strides=(1, 1), smoothing=(0.7, 0.35), within=3),
+        Round(searching, 25, strides=(1, 1), smoothing=(0.7, 0.23), within=3),
+        Round(_leaders(3, noise), 48, strides=(1, 1), smoothing=(0.5, 0.14), within=3),
     )
 
 

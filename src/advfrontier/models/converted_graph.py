@@ -52,7 +52,7 @@ class Simplifier:
             self._replace_weight(node, _flatten_channels_last(matrix.reshape(-1, *shape[1:])))
 
     def _absorb_division(self, conv: fx.Node) -> None:
-        """A division of each channel, as in normalising, moves into the weights. Zero padding is unaffected."""
+        """A division by channel, as in normalising, moves into the weights. Zero padding is unaffected."""
         source = conv.args[0]
         if not isinstance(source, fx.Node) or not _is(source, "_onnx_div"):
             return
