@@ -28,7 +28,7 @@ def _each_entry(change: Callable[[Entry], Entry]) -> AbstractContextManager[obje
 
 
 def _only(keep: Callable[[Round], tuple[Entry, ...]]) -> AbstractContextManager[object]:
-    return _each_round(lambda round_: replace(round_, entries=keep(round_)))
+    return _each_round(lambda round_: replace(round_, entries=keep(round_) or tuple(map(Entry, range(5)))))
 
 
 WITHOUT: dict[str, Callable[[], AbstractContextManager[object]]] = {

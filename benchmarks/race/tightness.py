@@ -74,7 +74,7 @@ def exact() -> None:
 
 def verified() -> None:
     def row(model: str, variant: str, count: int, radii: dict[str, float], floor: float) -> list[object]:
-        result = race(model, tuple(radii), count, variant, budget=250, focus=radii)
+        result = race(model, tuple(radii), count, variant, focus=radii)
         robust = np.all([result.distances(norm) > radius for norm, radius in radii.items()], axis=0)
         threat = ", ".join(f"{norm} {radius:.3g}" for norm, radius in radii.items())
         return [model, threat, count, f"{100 * robust.mean():.1f}", floor]
