@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from advfrontier.cli.allocator import keep_freed_memory
+from advfrontier.cli.allocator import keep_freed_memory, release_freed_memory
 from advfrontier.cli.exits import INCONCLUSIVE
 from advfrontier.report.radii import one_for_each_norm, parse_radii
 from advfrontier.report.text import printable
@@ -73,6 +73,7 @@ def evaluate(
     folder = RunFolder(out.expanduser())
     with progress_display(visible=True) as display, contextlib.redirect_stdout(sys.stderr):
         run_evaluation(request, folder, display)
+    release_freed_memory()
     run = Run(folder)
     print_summary(run, radii)
 

@@ -37,6 +37,9 @@ class Alma:
     steps: int
     norm: L1 | L2
     first_distance: float
+    settle_from: float = 1.0
+    """After this share of the steps, a feature that crosses zero stops there. In l1 the features that do
+    not matter would otherwise swing about zero to the end, and each swing adds to the distance."""
 
     def init(self, start: Tensor, oracle: Oracle) -> State:
         return State(
@@ -76,7 +79,12 @@ class Alma:
 
         state.square.lerp_(torch.square(gradient, out=reply.gradient).clamp_max_(1e36), 0.1)
         state.momentum.mul_(0.9).addcdiv_(gradient, torch.sqrt(state.square, out=reply.gradient).add_(1e-8))
+        sides = state.delta.sign() if index >= self.settle_from * self.steps else None
         oracle.box.clip_(state.delta.addcmul_(state.momentum, -rate))
+        if sides is not None:
+            stayed = sides.mul_(state.delta).ge_(0)
+            state.delta.mul_(stayed)
+            state.momentum.mul_(stayed)
 
     def _rate_for_first_distance(self, gradient: Tensor, oracle: Oracle) -> Tensor:
         def falls_short(rate: Tensor) -> Tensor:

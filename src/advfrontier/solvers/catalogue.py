@@ -41,7 +41,7 @@ SOLVERS: dict[str, Recipe] = {
     "ddn": Recipe({"l2": Ddn}, restarts=False),
     "alma": Recipe(
         {
-            "l1": partial(Alma, norm=L1(), first_distance=0.5),
+            "l1": partial(Alma, norm=L1(), first_distance=0.5, settle_from=0.6),
             "l2": partial(Alma, norm=L2(), first_distance=0.1),
         },
         restarts=False,
