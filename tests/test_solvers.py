@@ -70,12 +70,12 @@ def test_a_restart_depends_on_the_seed_and_the_sample_but_not_on_the_batch(solve
         seen = []
 
         def watched(batch):
-            seen.append(batch.detach().clone())
+            if batch.requires_grad:
+                seen.append(batch.detach().clone())
             return model(batch)
 
         af.evaluate(watched, (x, labels), norm, ensemble=ensemble, budget=20, seed=seed)
-        at_clean = max(k for k, batch in enumerate(seen[:9]) if torch.equal(batch[-1], x[-1]))
-        return seen[at_clean + 1]
+        return seen[-10]  # the first of the ten steps that the budget pays for
 
     together = starts(y, seed=0)
     alone = starts(torch.cat([(y[:5] + 1) % 4, y[5:]]), seed=0)
