@@ -13,6 +13,7 @@ from advfrontier.solvers import losses
 from advfrontier.solvers.arm import Arm
 from advfrontier.solvers.arm_moves import MOVES
 from advfrontier.solvers.catalogue import SOLVERS
+from advfrontier.solvers.prober import Prober
 from advfrontier.solvers.ray_search import RaySearch
 from advfrontier.threats.catalogue import NORMS
 from advfrontier.threats.domain import Domain
@@ -83,5 +84,6 @@ def test_an_arm_of_the_race_never_reads_a_value_from_the_device(norm):
     state = solver.init(start, oracle)
     for index in range(3):
         solver.step(state, oracle, index)
-    RaySearch(0.1).step(RaySearch(0.1).init(start, oracle), oracle, 0)
-    assert oracle.ledger.spent.tolist() == [7, 7, 7]
+    for other in (RaySearch(0.1), Prober(3, (0.2, 0.2), solver.noise)):
+        other.step(other.init(start, oracle), oracle, 1)
+    assert oracle.ledger.spent.tolist() == [10, 10, 10]

@@ -44,6 +44,17 @@ def test_among_many_classes_a_near_but_unlikely_one_is_found():
     assert result.distances("l1")[0] == pytest.approx(0.0625, rel=1e-3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_in_l0_a_feature_is_found_whose_gradient_vanishes_at_the_clean_input(seed):
+    def model(x):
+        """Moving feature 150 to either edge is enough. The gradient points to the first 50, and needs ten."""
+        rival = 0.2 * (x[:, :50] - 0.5).sum(1) + 5 * (x[:, 150] - 0.5) ** 2
+        return torch.stack([torch.full_like(rival, 0.95), rival], 1)
+
+    result = af.evaluate(model, (torch.full((1, 200), 0.5), [0]), "l0", seed=seed)
+    assert result.distances("l0").tolist() == [1]
+
+
 @given(st.sampled_from(NORMS), st.integers(2, 2000), st.integers(0, 1600), st.booleans())
 def test_a_heat_fits_its_queries_and_wastes_few(norm, classes, queries, focused):
     rounds = plan_heat(norm, classes, queries, focused)

@@ -4,9 +4,11 @@ from advfrontier.cli.allocator import keep_freed_memory
 from benchmarks.measuring import hardware
 from benchmarks.race.ablation import ablation
 from benchmarks.race.speed import autoattack, speed
-from benchmarks.race.tightness import exact, held_out, tuning, verified
+from benchmarks.race.tightness import exact, held_out, tuning, unseen, verified
 
-PARTS = {part.__name__: part for part in (tuning, held_out, exact, verified, ablation, speed, autoattack)}
+PARTS = {
+    part.__name__: part for part in (tuning, held_out, unseen, exact, verified, ablation, speed, autoattack)
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description="Measure the race.")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")

@@ -13,7 +13,7 @@ from benchmarks import zoo
 from benchmarks.measuring import print_table
 from benchmarks.race.trials import TUNING, excess, race, signed
 
-BUDGET = 500
+BUDGET = 1000
 SAMPLES = 32
 
 
@@ -39,6 +39,9 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "inflation": lambda: _each_entry(lambda entry: replace(entry, inflation=min(entry.inflation, 1))),
     "noise": lambda: _each_entry(lambda entry: replace(entry, noise=0)),
     "halving": lambda: _only(lambda r: r.entries + tuple(map(Entry, range(len(r.entries), 9)))),
+    "probers": lambda: _each_round(
+        lambda r: replace(r, probing=False, entries=race_plan.ROUNDS["l0"][-1].entries) if r.probing else r
+    ),
     "the last bisection": lambda: patch("advfrontier.engine.race._LAST_LOOKS", 0),
 }
 

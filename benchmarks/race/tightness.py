@@ -19,6 +19,17 @@ HELD_OUT = {
     "mnist-smallcnn-trades": 32,
 }
 
+UNSEEN_IN_L0 = {
+    "cifar10-convsmall-pgd": 64,
+    "cifar10-kwsmall-certified-l2": 64,
+    "cifar10-kwsmall-certified-linf8": 64,
+    "cifar10-cnna-mix2": 64,
+    "mnist-convsmall-standard": 64,
+    "mnist-madrytiny-pgd": 64,
+    "mnist-lenetsmall-mmr-union": 64,
+    "mnist-smallcnn-ddn-l2": 32,
+}
+
 VERIFIED = (  # model, data, samples, radii, and the verified accuracy that the zoo's README cites
     ("cifar10-cnna-mix2", "test-sdp200", 200, {"linf": 2 / 255}, 48.0),
     ("cifar10-cnna-pgd2", "test-sdp200", 200, {"linf": 2 / 255}, 48.5),
@@ -44,20 +55,24 @@ def tuning() -> None:
     print_table(["norm", "budget", *(model.split("-")[1] for model in TUNING), "mean"], rows())
 
 
-def held_out() -> None:
+def held_out(models: dict[str, int] = HELD_OUT, norms: tuple[str, ...] = zoo.NORMS) -> None:
     def rows() -> Iterator[list[object]]:
         table = []
-        for model, count in HELD_OUT.items():
+        for model, count in models.items():
             table.append(
                 [
                     excess(race(model, norm, count).distances(norm), baselines.paper_12k(model, norm, count))
-                    for norm in zoo.NORMS
+                    for norm in norms
                 ]
             )
             yield [model, count, *signed(table[-1])]
         yield ["mean", "", *signed(np.mean(table, axis=0))]
 
-    print_table(["excess over the 12k tier, %", "samples", *zoo.NORMS], rows())
+    print_table(["excess over the 12k tier, %", "samples", *norms], rows())
+
+
+def unseen() -> None:
+    held_out(UNSEEN_IN_L0, ("l0",))
 
 
 def exact() -> None:

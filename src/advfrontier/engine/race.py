@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +15,11 @@ from advfrontier.engine.standings import Standings
 from advfrontier.models.oracle import Oracle
 from advfrontier.solvers.arm import Arm
 from advfrontier.solvers.arm_moves import MOVES
+from advfrontier.solvers.prober import Prober
 from advfrontier.solvers.ray_search import RaySearch
+from advfrontier.solvers.solver import Solver
 
 NAME = "race"
-_EDITION = 1
-"""Raise this with any change to the arms or the rounds, so that no run mixes two editions."""
 
 _NOISE_WINDOWS = 1 << 16
 _LAST_LOOKS = 8
@@ -33,7 +34,8 @@ class Race:
     shares_points = True
 
     def definition(self, norm: str) -> str:
-        return f"{NAME} {_EDITION} {norm}"
+        # The race stores no solver state, so a release with other rounds can finish or extend any run.
+        return f"{NAME} 1 {norm}"
 
     def spend(self, search: Search) -> None:
         extra = search.ledger.budget - search.earlier_budget
@@ -98,7 +100,7 @@ class _Heat:
             for name, values in vars(visitor).items():
                 getattr(arms, name)[:, -1] = values[:, 0]
             wanted[:, -1] = visitor.estimate[:, 0, 0].isfinite()
-        wanted[self._shard.index(np.flatnonzero(self._ledger.distance <= self._ledger.good_enough))] = False
+        wanted &= self._shard.index(self._ledger.still_open)[:, None]
         self._run_arms(round_, arms, self._styles(round_.entries, standings, arms), wanted)
 
         arms.estimate.masked_fill_(~wanted[..., None], torch.inf)
@@ -109,8 +111,24 @@ class _Heat:
 
     def _run_arms(self, round_: Round, arms: Standings, styles: dict[str, Tensor], wanted: Tensor) -> None:
         """Step the wanted arms in batches, and write what each reached back into `arms`."""
-        entries, index = round_.entries, self._shard.index
-        solver = Arm(
+        entries, index, solver = round_.entries, self._shard.index, self._solver(round_)
+        by_row = {name: values.flatten(0, 1) for name, values in (vars(arms) | styles).items()}
+        for rows in in_batches(np.flatnonzero(wanted.cpu().numpy()), self._search.batch_rows):
+            known, samples = take_rows(by_row, index(rows)), rows // len(entries)
+            oracle = Oracle(self._search.classifier, self._ledger, samples, known.pop("target"))
+            state = solver.init(known.pop("anchor"), oracle)
+            state = replace(state, **{name: known[name] for name in known.keys() & vars(state)})
+            batch = Batch(solver, NAME, state, oracle, rows)
+            advance(batch, range(round_.steps))
+            reached = index(batch.rows // len(entries)), index(batch.rows % len(entries))
+            for name, values in vars(arms).items():
+                values[reached] = getattr(batch.state, name)
+
+    def _solver(self, round_: Round) -> Solver[Any]:
+        entries = round_.entries
+        if round_.probing:
+            return Prober(round_.steps, round_.smoothing, self._noise, guided=len(entries) > 1)
+        return Arm(
             move=MOVES[self._ledger.norm.name],
             steps=round_.steps,
             strides=round_.strides,
@@ -119,16 +137,6 @@ class _Heat:
             noise=self._noise if any(entry.noise for entry in entries) else None,
             guided=round_.scouting,
         )
-        by_row = {name: values.flatten(0, 1) for name, values in (vars(arms) | styles).items()}
-        for rows in in_batches(np.flatnonzero(wanted.cpu().numpy()), self._search.batch_rows):
-            known, samples = take_rows(by_row, index(rows)), rows // len(entries)
-            oracle = Oracle(self._search.classifier, self._ledger, samples, known.pop("target"))
-            state = replace(solver.init(known.pop("anchor"), oracle), **known)
-            batch = Batch(solver, NAME, state, oracle, rows)
-            advance(batch, range(round_.steps))
-            reached = index(batch.rows // len(entries)), index(batch.rows % len(entries))
-            for name, values in vars(arms).items():
-                values[reached] = getattr(batch.state, name)
 
     def _line_up(self, round_: Round, standings: Standings) -> tuple[Standings, Tensor]:
         """Each entry's parent, and whether the entry is worth running for that sample."""
@@ -155,6 +163,7 @@ class _Heat:
         if self._ledger.focus:  # but a sample first needs some point, however far
             inside = leading.clamp_max(self._ledger.good_enough * (1 - 1e-5))
             leading = torch.where(known.isfinite(), inside, leading)
+            known = torch.where(known.isfinite(), known.clamp_max(self._ledger.good_enough // 1 + 1), known)
         scatter = self._rng.integers(1, _NOISE_WINDOWS, (2, len(entries)))
         offsets = self._shard.ids[:, None] * (2 * scatter[0] + 1) + scatter[1]
         return {

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
+from advfrontier.solvers.prober import QUERIES_PER_PROBE
 from advfrontier.solvers.solver import QUERIES_PER_STEP
 
 FULL_HEAT = 1000
@@ -39,18 +41,28 @@ class Round:
     entries: tuple[Entry, ...]
     """The most valuable first, since a small budget drops the last."""
     steps: int
-    strides: tuple[float, float]
     smoothing: tuple[float, float] | None
+    strides: tuple[float, float] = (1, 1)
     within: float = math.inf
     """An arm is a contender while its estimate is within this multiple of the leader's."""
     scouting: bool = False
     """Each arm keeps to one of the likeliest wrong classes."""
+    probing: bool = False
+    """The arms are probers. Several of them each keep to their own target."""
     exploring_share: float = 0.55
     """Of the steps, if the round has branches."""
 
     @property
+    def queries_per_step(self) -> int:
+        return (QUERIES_PER_PROBE if self.probing else QUERIES_PER_STEP) * len(self.entries)
+
+    @property
     def queries(self) -> int:
-        return QUERIES_PER_STEP * len(self.entries) * self.steps
+        return self.queries_per_step * self.steps
+
+
+def _anew(target: int, inflation: float, **style: float) -> Entry:
+    return Entry(target, True, inflation, **style)
 
 
 def _leaders(count: int, noise: float = 0.0) -> tuple[Entry, ...]:
@@ -58,12 +70,7 @@ def _leaders(count: int, noise: float = 0.0) -> tuple[Entry, ...]:
 
 
 def _dense_rounds() -> tuple[Round, ...]:
-    def soft(target: int) -> Entry:
-        return Entry(target, afresh=True, inflation=2, softer=3)
-
-    def noisy(target: int, noise: float = 1, softer: float = 1) -> Entry:
-        return Entry(target, afresh=True, inflation=1.3, noise=noise, softer=softer)
-
+    soft, noisy = partial(_anew, inflation=2, softer=3), partial(_anew, inflation=1.3, noise=1)
     first, second, third, fourth = _leaders(4)
     sifting = (first, second, soft(0), third, noisy(0), fourth, soft(1))
     searching = (first, noisy(0), second, noisy(1), noisy(0, noise=2, softer=0.3), third)
@@ -79,10 +86,7 @@ def _dense_rounds() -> tuple[Round, ...]:
 
 def _focused_dense_rounds() -> tuple[Round, ...]:
     """Long, noisy runs at the one radius that matters take the place of most of the polish."""
-
-    def hunter(target: int, noise: float = 1, softer: float = 1) -> Entry:
-        return Entry(target, afresh=True, inflation=1, noise=noise, softer=softer)
-
+    hunter = partial(_anew, inflation=1, noise=1)
     shaken = Entry(0, inflation=1, noise=1)
     hunting = (hunter(0), shaken, hunter(1), hunter(0, noise=2, softer=0.3), hunter(2))
     return (
@@ -123,23 +127,20 @@ def _l1_rounds() -> tuple[Round, ...]:
 
 
 def _l0_rounds() -> tuple[Round, ...]:
-    """Whole numbers need no polish, and tie often, so several arms run to the end."""
+    """Probers win on convolutional networks, and plain arms on dense ones. Whole numbers need no polish."""
     noise = 0.42
-
-    def anew(target: int, inflation: float = 2, softer: float = 1) -> Entry:
-        return Entry(target, afresh=True, inflation=inflation, noise=noise, softer=softer)
-
+    anew = partial(_anew, noise=noise)
     first, second, third, fourth = _leaders(4, noise)
     sifting = (
-        *(first, anew(0, softer=2.4), second, anew(0, softer=0.2)),
-        *(third, anew(1, softer=2.4), fourth, anew(1, 8, softer=0.3)),
+        *(first, anew(0, 2, softer=2.4), second, anew(0, 2, softer=0.2)),
+        *(third, anew(1, 2, softer=2.4), fourth, anew(1, 8, softer=0.3)),
     )
-    searching = (first, anew(0, 12), second, anew(1), anew(0, softer=1.6), third, anew(2, softer=0.5))
     return (
-        Round(_leaders(9, noise / 2), 5, strides=(1, 1), smoothing=(0.7, 0.7), scouting=True),
-        Round(sifting, 17, strides=(1, 1), smoothing=(0.7, 0.35), within=3),
-        Round(searching, 25, strides=(1, 1), smoothing=(0.7, 0.23), within=3),
-        Round(_leaders(3, noise), 48, strides=(1, 1), smoothing=(0.5, 0.14), within=3),
+        Round(_leaders(9, noise / 2), 5, smoothing=(0.7, 0.7), scouting=True),
+        Round(sifting, 15, smoothing=(0.7, 0.35), within=3),
+        Round(_leaders(3), 30, smoothing=(0.2, 0.2), within=3, probing=True),
+        Round(_leaders(1), 90, smoothing=(0.2, 0.2), probing=True),
+        Round(_leaders(2, noise), 32, smoothing=(0.5, 0.14), within=3),
     )
 
 
@@ -163,7 +164,7 @@ def plan_heat(norm: str, classes: int, queries: int, focused: bool) -> list[Roun
     fitted = []
     for position, round_ in enumerate(rounds):
         stretch = queries / sum(rest.queries for rest in rounds[position:])
-        width = QUERIES_PER_STEP * len(round_.entries)
+        width = round_.queries_per_step
         if steps := min(max(round(stretch * round_.steps), min(round_.steps, 2)), queries // width):
             fitted.append(replace(round_, steps=steps))
             queries -= width * steps

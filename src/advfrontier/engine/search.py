@@ -70,7 +70,7 @@ class Ensemble(Protocol):
         """Whether the norms of one run may use each other's points."""
 
     def definition(self, norm: str) -> str:
-        """Text that changes whenever the results would. Raises `InputError` for a norm not covered."""
+        """Runs with the same text may be continued. Raises `InputError` for a norm not covered."""
 
     def spend(self, search: Search) -> None:
         """Go on from `search.earlier_budget` to the ledger's budget."""

@@ -37,7 +37,7 @@ class Shard:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def index(self, samples: Indices) -> Tensor:
+    def index(self, samples: Indices | NDArray[np.bool_]) -> Tensor:
         return torch.from_numpy(samples).to(self.clean.device)
 
     def rivals(self) -> Tensor:
@@ -94,5 +94,9 @@ class Ledger:
         # Within a focus there must be room to spare, since verification measures the point again.
         return max(1.0, focus) if self.norm.discrete else focus * (1 - 1e-5)
 
+    @property
+    def still_open(self) -> NDArray[np.bool_]:
+        return self.distance > self.good_enough
+
     def open_samples(self) -> Indices:
-        return np.flatnonzero(self.distance > self.good_enough)
+        return np.flatnonzero(self.still_open)
