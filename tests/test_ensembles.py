@@ -10,7 +10,7 @@ from problems import NORMS, Counted, reported_passes
 import advfrontier as af
 from advfrontier.engine.choice import choose_ensemble
 from advfrontier.engine.schedule import legs_between
-from advfrontier.engine.tier_file import read_tier_file
+from advfrontier.engine.tier_file import TIER_FILE
 
 PAPER = choose_ensemble("paper", None, ()).file
 
@@ -137,7 +137,7 @@ def test_a_users_ensemble_runs_however_it_was_saved(problem, tmp_path, encoding)
 def test_a_faulty_ensemble_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "e.json").write_text(text)
     with pytest.raises(af.InputError, match=cause):
-        read_tier_file(tmp_path / "e.json")
+        TIER_FILE.read(tmp_path / "e.json")
 
 
 def test_a_budget_too_small_for_the_first_runs_is_refused(problem, tmp_path):

@@ -12,7 +12,7 @@ import vl_convert
 
 import advfrontier as af
 from advfrontier.quantities import parse_radius
-from advfrontier.report.chart import COLOURS
+from advfrontier.report.charts.figure import COLOURS
 from benchmarks import baselines, zoo
 from benchmarks.measuring import cached, print_table, timed
 from benchmarks.race.trials import excess

@@ -1,4 +1,4 @@
-"""The library's entry point. The engine, and with it torch, is imported only when a run starts."""
+"""The entry points that run a model. The engine, and with it torch, is imported only when a run starts."""
 
 import os
 import warnings
@@ -7,7 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from advfrontier.result import Result, Run
+from advfrontier.comparisons import Leaderboard
+from advfrontier.frontiers.leaderboard import Board, read_entries
+from advfrontier.result import Result
+from advfrontier.run import Run
 from advfrontier.runs.folder import RunFolder
 
 
@@ -76,3 +79,40 @@ def evaluate(
     for fault in run.faults():
         warnings.warn(fault, RuntimeWarning, stacklevel=2)
     return Result(run, keep_alive=scratch)
+
+
+def benchmark(
+    model: Any,
+    data: Any,
+    attacks: Sequence[Any] | Mapping[str, Any],
+    norms: str | Sequence[str] | None = None,
+    *,
+    budget: int | str = 2000,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    samples: int | None = None,
+    name: str | None = None,
+    progress: bool = False,
+) -> Leaderboard:
+    """Run attacks under one query cap, and score each against the best that any of them found.
+
+    Args:
+        attacks: Each is "race", "paper", a solver's name, an ensemble file, "library:name", or a function
+            `attack(model, x, y)` that may also take `norm`, `budget` and `eps`. A mapping names them.
+        budget: The cap on queries for each sample, attack and norm.
+        out: A benchmark folder. The attacks and models already there are scored too, and not run again.
+
+    The other arguments are those of `evaluate`. An attack that raises is shown as crashed, with a warning.
+    """
+    from advfrontier.bench.running import run_attacks
+    from advfrontier.engine.evaluation import Request
+    from advfrontier.report.progress import progress_display
+
+    request = Request(model, data, norms, budget, seed=seed, samples=samples, name=name)
+    with TemporaryDirectory(prefix="advfrontier-") as scratch, progress_display(progress) as display:
+        folder = Path(scratch if out is None else out).expanduser()
+        run_attacks(request, attacks, folder, display)
+        board = Board(read_entries([folder]))
+    for fault in board.faults:
+        warnings.warn(fault, RuntimeWarning, stacklevel=2)
+    return Leaderboard(board)

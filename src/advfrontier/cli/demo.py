@@ -9,7 +9,7 @@ from advfrontier.cli.allocator import keep_freed_memory
 from advfrontier.cli.exits import INCONCLUSIVE
 from advfrontier.report.radii import parse_radii
 from advfrontier.report.text import printable
-from advfrontier.result import Run
+from advfrontier.run import Run
 from advfrontier.runs.folder import RunFolder
 
 _RADII = ("l0=2", "l1=1.5", "l2=0.5", "linf=0.1")
@@ -24,7 +24,7 @@ def demo(
 
     from advfrontier.cli.demo_models import digits, trained_network
     from advfrontier.engine.evaluation import Request, run_evaluation
-    from advfrontier.report.chart import write_curves
+    from advfrontier.report.charts.curves import write_curves
     from advfrontier.report.progress import progress_display
     from advfrontier.report.terminal import print_summary
 

@@ -11,9 +11,8 @@ import typer
 from advfrontier.errors import InputError
 from advfrontier.report.export import write_csv, write_json, write_npz
 from advfrontier.report.text import printable
-from advfrontier.result import Run
+from advfrontier.run import open_run
 from advfrontier.runs.atomic import replacing
-from advfrontier.runs.folder import RunFolder
 
 
 class Format(StrEnum):
@@ -36,7 +35,7 @@ def export(
 ) -> None:
     """Write a run's per-sample table, or its adversarial inputs."""
     kind = kind or next((known for known in Format if out and out.suffix.lower() == f".{known}"), Format.CSV)
-    run = Run(RunFolder(folder.expanduser()))
+    run = open_run(folder)
     write_table = write_json if kind is Format.JSON else write_csv
     if out is None:
         if kind is Format.NPZ:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from advfrontier.data.labels import class_indices
 from advfrontier.data.npz import StoredArray, open_npz
 from advfrontier.errors import InputError, describe
+from advfrontier.run import Run
 from advfrontier.runs.inputs import as_float32
 from advfrontier.threats.domain import Domain
 
@@ -26,8 +27,27 @@ _SCAN_VALUES = 1 << 19
 
 
 @dataclass(frozen=True)
+class InputsOfRun:
+    run: Run
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.run.manifest.data.samples, *self.run.manifest.data.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self[:1].dtype
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        return self.run.inputs(range(self.shape[0])[rows])
+
+
+Source = StoredArray | InputsOfRun | NDArray[Any] | torch.Tensor
+
+
+@dataclass(frozen=True)
 class Samples:
-    source: StoredArray | NDArray[Any] | torch.Tensor
+    source: Source
     labels: NDArray[np.int64]
 
     def __len__(self) -> int:
@@ -63,6 +83,8 @@ def open_samples(data: object, limit: int | None) -> Iterator[Samples]:
     if isinstance(data, str | os.PathLike):
         with open_npz(Path(data).expanduser()) as (x, y):
             yield _paired(x, y, limit)
+    elif isinstance(data, Run):
+        yield _paired(InputsOfRun(data), data.clean.label, limit)
     elif isinstance(data, tuple | list) and len(data) == 2:
         inputs = data[0] if isinstance(data[0], torch.Tensor) else _as_array(data[0], "inputs x")
         yield _paired(inputs, _as_array(data[1], "labels y"), limit)
@@ -83,7 +105,7 @@ def _as_array(values: object, what: str) -> NDArray[Any]:
         raise InputError(f"The {what} are not one array ({describe(error)}). Stack them.") from error
 
 
-def _paired(x: StoredArray | NDArray[Any] | torch.Tensor, y: NDArray[Any], limit: int | None) -> Samples:
+def _paired(x: Source, y: NDArray[Any], limit: int | None) -> Samples:
     shape = tuple(x.shape)
     if x.is_complex() if isinstance(x, torch.Tensor) else x.dtype.kind not in "biuf":
         raise InputError(f"The inputs x are of type {x.dtype}. Give floats in 0..1, or uint8 in 0..255.")

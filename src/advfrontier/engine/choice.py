@@ -6,7 +6,7 @@ from pathlib import Path
 
 from advfrontier.engine.race import Race
 from advfrontier.engine.search import Ensemble
-from advfrontier.engine.tier_file import Allocation, TierFile, read_tier_file
+from advfrontier.engine.tier_file import TIER_FILE, Allocation, TierFile
 from advfrontier.engine.tiers import Tiers
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.solvers.catalogue import SOLVERS, recipe_for
@@ -20,23 +20,27 @@ def choose_ensemble(
     if solver is not None:
         if ensemble is not None:
             raise InputError("Both an ensemble and a solver were given. Give one of them.")
-        return _alone(solver, norms)
+        for norm in norms:
+            recipe_for(solver, norm)
+        return Tiers(solver_alone(solver))
     if ensemble in (None, "race"):
         return Race()
     if ensemble == "paper":
-        return Tiers(read_tier_file(_PUBLISHED / "paper.json"))
+        return Tiers(published_tiers())
     path = Path(ensemble or "").expanduser()
     if not path.is_file():
         raise unknown_choice("ensemble", str(ensemble), ["race", "paper", "the path of an ensemble file"])
-    return Tiers(read_tier_file(path))
+    return Tiers(TIER_FILE.read(path))
 
 
-def _alone(solver: str, norms: Sequence[str]) -> Tiers:
+def published_tiers() -> TierFile:
+    return TIER_FILE.read(_PUBLISHED / "paper.json")
+
+
+def solver_alone(solver: str) -> TierFile:
     """One whole run. A larger budget goes on to the solver's targets and restarts."""
     if solver not in SOLVERS:
         raise unknown_choice("solver", solver, SOLVERS)
-    for norm in norms:
-        recipe_for(solver, norm)
     whole: tuple[Allocation, ...] = (Allocation(solver=solver, queries=(1000,)),)
     runs = dict.fromkeys(SOLVERS[solver].by_norm, whole)
-    return Tiers(TierFile(format="advfrontier-ensemble", version=1, name=solver, tiers=(1000,), norms=runs))
+    return TierFile(format="advfrontier-ensemble", version=1, name=solver, tiers=(1000,), norms=runs)

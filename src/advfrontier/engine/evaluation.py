@@ -1,12 +1,15 @@
 """A whole evaluation: prepare it, classify the clean samples, then run each unit that is missing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 
 from advfrontier.data.samples import Samples, open_samples
-from advfrontier.engine.preparation import Request, make_plan, prepare
+from advfrontier.engine.preparation import Plan, Request, make_plan, prepare
 from advfrontier.engine.sharing import adopt_better_points
 from advfrontier.engine.unit import Job, Unit
 from advfrontier.errors import InputError
@@ -19,23 +22,33 @@ from advfrontier.runs.record import DamagedRecordError, Record
 from advfrontier.runs.table import NO_CLASS
 from advfrontier.threats.catalogue import NORMS
 
-__all__ = ["Request", "run_evaluation"]
+__all__ = ["Request", "check_request", "run_evaluation"]
 
 
 def run_evaluation(request: Request, folder: RunFolder, display: Display) -> None:
     plan = make_plan(request)
-    folder.existing_manifest()
+    earlier = folder.existing_manifest()
+    with _prepared(request, plan, folder) as (job, samples), folder.locked():
+        if folder.existing_manifest() != earlier:
+            raise InputError(f"Another process has just written to {folder.path}. Try again.")
+        folder.write_manifest(job.manifest)
+        correct = _classify_clean(job, samples, folder, display)
+        _run_units(job, correct, folder, display)
+
+
+def check_request(request: Request) -> None:
+    """Raise whatever `run_evaluation` would refuse in a new folder."""
+    with TemporaryDirectory() as empty, _prepared(request, make_plan(request), RunFolder(Path(empty))):
+        pass
+
+
+@contextmanager
+def _prepared(request: Request, plan: Plan, folder: RunFolder) -> Iterator[tuple[Job, Samples]]:
     with open_samples(request.data, plan.sample_limit) as samples, torch.inference_mode(False):
         with torch.random.fork_rng([]):  # building a model draws its first weights
             model = load_model(request.model, samples.device)
         with borrowed(model) as was_training:
-            job, earlier = prepare(request, plan, model, samples, folder, was_training)
-            with folder.locked():
-                if folder.existing_manifest() != earlier:
-                    raise InputError(f"Another process has just written to {folder.path}. Try again.")
-                folder.write_manifest(job.manifest)
-                correct = _classify_clean(job, samples, folder, display)
-                _run_units(job, correct, folder, display)
+            yield prepare(request, plan, model, samples, folder, was_training), samples
 
 
 def _read_or_discard(path: Path, display: Display) -> Record | None:

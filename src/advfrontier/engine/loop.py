@@ -41,9 +41,12 @@ def advance(batch: Batch, steps: range, after_step: Callable[[Batch, int], None]
 def _retire_finished(batch: Batch) -> bool:
     """Returns whether any row is left. This is the loop's only wait for the device."""
     oracle = batch.oracle
-    keep = np.flatnonzero((oracle.best.distance > oracle.ledger.good_enough).cpu().numpy())
+    oracle.close(batch.name)
+    at_work = oracle.best.distance > oracle.ledger.good_enough
+    if hasattr(batch.state, "finished"):
+        at_work &= ~batch.state.finished
+    keep = np.flatnonzero(at_work.cpu().numpy())
     if len(keep) < len(batch.rows):
-        oracle.close(batch.name)
         batch.state = type(batch.state)(**take_rows(vars(batch.state), oracle.ledger.shard.index(keep)))
         batch.oracle, batch.rows = oracle.narrowed(keep), batch.rows[keep]
     return len(keep) > 0

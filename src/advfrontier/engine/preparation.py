@@ -46,6 +46,8 @@ class Request:
     trajectories: bool = False
     focus: object = None
     extendable: bool = True
+    attack: Ensemble | None = None
+    """Takes the place of `ensemble` and `solver`."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def make_plan(request: Request) -> Plan:
     norms = tuple(dict.fromkeys(norm_named(name).name for name in names))
     if given is not None and not norms:
         raise InputError("The list of norms is empty. Name at least one of l0, l1, l2 and linf.")
-    ensemble = choose_ensemble(request.ensemble, request.solver, norms)
+    ensemble = request.attack or choose_ensemble(request.ensemble, request.solver, norms)
     norms = norms or ensemble.norms
     definition = "\n".join(ensemble.definition(norm) for norm in sorted(norms))
     budget = ensemble.default_budget if request.budget is None else parse_budget(request.budget)
@@ -110,8 +112,7 @@ def _focus_by_norm(focus: object, norms: tuple[str, ...]) -> dict[str, float] | 
 
 def prepare(
     request: Request, plan: Plan, model: Model, samples: Samples, folder: RunFolder, was_training: bool
-) -> tuple[Job, Manifest | None]:
-    """The job to run, and the manifest of the earlier run that it continues, if there is one."""
+) -> Job:
     domain = Domain()
     data = DataFacts(sha256=samples.check_and_hash(domain), samples=len(samples), shape=samples.shape)
     classifier = Classifier(model, samples.shape)
@@ -153,7 +154,7 @@ def prepare(
         notes=tuple(note for note, applies in notes.items() if applies),
         check_passes=classifier.passes + (earlier.check_passes if earlier else 0),
     )
-    return Job(classifier, plan.ensemble, manifest, domain, request.extendable), earlier
+    return Job(classifier, plan.ensemble, manifest, domain, request.extendable)
 
 
 def _check_continues(

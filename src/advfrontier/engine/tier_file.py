@@ -1,27 +1,20 @@
 """The file format of an ensemble with fixed, nested tiers."""
 
-import json
 from itertools import pairwise
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import Field, StrictInt, model_validator
 
-from advfrontier.errors import InputError, describe
+from advfrontier.runs.documents import DocumentKind, Strict
 from advfrontier.solvers.catalogue import recipe_for
 from advfrontier.solvers.solver import QUERIES_PER_STEP
 from advfrontier.threats.catalogue import NORMS
 
-MAX_BYTES = 1 << 20
-VERSION = 1
-
 _Count = Annotated[StrictInt, Field(ge=0, le=10_000_000)]
 
 
-class Allocation(BaseModel):
+class Allocation(Strict):
     """One run, and the queries that it has had by the end of each tier."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     solver: str
     target: _Count = 0
@@ -29,9 +22,7 @@ class Allocation(BaseModel):
     queries: tuple[_Count, ...]
 
 
-class TierFile(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class TierFile(Strict):
     format: Literal["advfrontier-ensemble"]
     version: Literal[1]
     name: Annotated[str, Field(min_length=1, max_length=100)]
@@ -73,37 +64,4 @@ class TierFile(BaseModel):
         return None
 
 
-def read_tier_file(path: Path) -> TierFile:
-    fix = "The format is described in docs/ensembles.md."
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MB")
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"The ensemble {path} is not readable JSON ({describe(error)}). {fix}") from error
-    if (
-        isinstance(document, dict)
-        and isinstance(document.get("version"), int)
-        and document["version"] > VERSION
-    ):
-        raise InputError(
-            f"The ensemble {path} has format version {document['version']}. Upgrade advfrontier."
-        )
-    try:
-        return TierFile.model_validate(document)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
-        raise InputError(
-            f"The ensemble {path} is invalid: {place}{': ' * bool(place)}{cause}. {fix}"
-        ) from error
-
-
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    seen: dict[str, object] = {}
-    for key, value in pairs:
-        if key in seen:
-            raise ValueError(f"the key {key!r} appears twice")
-        seen[key] = value
-    return seen
+TIER_FILE = DocumentKind("ensemble", TierFile, 1, 1, "The format is described in docs/ensembles.md.")

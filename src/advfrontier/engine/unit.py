@@ -14,6 +14,7 @@ from advfrontier.models.classifier import Classifier
 from advfrontier.models.ledger import TALLIES, Indices, Ledger, Shard
 from advfrontier.runs.inputs import as_float32
 from advfrontier.runs.manifest import Manifest
+from advfrontier.runs.milestones import MILESTONES
 from advfrontier.runs.record import Arrays, Record
 from advfrontier.runs.status import Status
 from advfrontier.runs.table import NO_CLASS
@@ -23,6 +24,7 @@ from advfrontier.threats.norm import Norm
 MAX_PAUSED_BYTES = 1 << 20
 """For each sample and norm. Larger solver state is not stored, and an extension rebuilds it instead."""
 
+_COUNTS = ("solver", "queries", "backward", "rejected")
 _RELATIVE_TOLERANCE = 64 * torch.finfo(torch.float32).eps
 
 
@@ -61,7 +63,7 @@ class Unit:
         `neighbour` is this shard's unit in another norm, whose points the ensemble may start from.
         """
         began = time.perf_counter()
-        incumbent, earlier = self._lead(earlier), earlier or self._untouched()
+        incumbent, earlier = self._lead(earlier), self._completed(earlier)
         search = self._resume(earlier, on_charge)
         search.incumbent, search.visitor = incumbent, self._lead(neighbour)
         if len(self._attacked):
@@ -78,6 +80,17 @@ class Unit:
             self._on_device(unit.arrays["point"]), self._on_device(unit.arrays["predicted"]).view(-1, 1)
         )
 
+    def _completed(self, earlier: Record | None) -> Record:
+        """With the optional arrays that its writer left out."""
+        blank = self._untouched()
+        if earlier is None:
+            return blank
+        unknown = earlier.facts["budget"] > MILESTONES
+        blank.arrays["milestones"] = np.where(unknown, np.nan, earlier.arrays["distance"][:, None]).astype(
+            "f4"
+        )
+        return Record(blank.arrays | earlier.arrays, earlier.facts)
+
     def _untouched(self) -> Record:
         predicted = self._inputs["predicted"]
         wrong = (predicted != self._inputs["label"]) & (predicted != NO_CLASS)
@@ -86,7 +99,8 @@ class Unit:
             "distance": np.where(wrong, 0.0, np.nan),
             "point": self._clean,
             "predicted": predicted,
-            **{name: np.zeros(len(wrong), np.int64) for name in ("solver", "queries", "rejected", *TALLIES)},
+            "milestones": np.where(wrong, 0, np.inf).astype(np.float32)[:, None].repeat(len(MILESTONES), 1),
+            **{name: np.zeros(len(wrong), np.int64) for name in (*_COUNTS, *TALLIES)},
         }
         return Record(arrays, {"budget": 0, "solvers": [""], "overhead": {}, "seconds": 0.0})
 
@@ -97,6 +111,7 @@ class Unit:
         ledger.spent, ledger.point = arrays["queries"][attacked], self._on_device(arrays["point"])
         ledger.distance = np.nan_to_num(arrays["distance"][attacked], nan=np.inf, posinf=np.inf)
         ledger.finder = [earlier.facts["solvers"][code] for code in arrays["solver"][attacked]]
+        ledger.backward, ledger.milestones = arrays["backward"][attacked], arrays["milestones"][attacked]
         ledger.tallies = {name: arrays[name][attacked] for name in TALLIES}
         search = Search(
             self._job.classifier,
@@ -119,8 +134,8 @@ class Unit:
         ledger, attacked = search.ledger, self._attacked
         arrays = {name: array.copy() for name, array in earlier.arrays.items() if "/" not in name}
         solvers = np.array(earlier.facts["solvers"], dtype=object)[arrays["solver"]]
-        arrays["queries"][attacked] = ledger.spent
-        for name, counts in ledger.tallies.items():
+        accounts = {"queries": ledger.spent, "backward": ledger.backward, "milestones": ledger.milestones}
+        for name, counts in (ledger.tallies | accounts).items():
             arrays[name][attacked] = counts
 
         known = np.nan_to_num(arrays["distance"][attacked], nan=np.inf, posinf=np.inf)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advfrontier.runs.milestones import MILESTONES
 from advfrontier.threats.domain import Domain
 from advfrontier.threats.norm import Norm
 
@@ -63,6 +64,10 @@ class Ledger:
     """The solver that found each point."""
     tallies: dict[str, Indices] = field(init=False)
     """For each sample, how often each event of `TALLIES` happened."""
+    backward: Indices = field(init=False)
+    """How many of the queries spent were backward passes."""
+    milestones: NDArray[np.float32] = field(init=False)
+    """Each sample's distance by the time that it had spent each of `MILESTONES`."""
 
     def __post_init__(self) -> None:
         samples = len(self.shard)
@@ -71,12 +76,15 @@ class Ledger:
         self.point = self.shard.clean.clone()
         self.finder = [""] * samples
         self.tallies = {name: np.zeros(samples, np.int64) for name in TALLIES}
+        self.backward = np.zeros(samples, np.int64)
+        self.milestones = np.full((samples, len(MILESTONES)), np.inf, np.float32)
 
-    def charge(self, queries: Indices) -> None:
+    def charge(self, forward: Indices | int, backward: Indices | int = 0) -> None:
+        queries = np.add(forward, backward)
         spent = self.spent + queries
         if spent.max() > self.budget:
             raise BudgetSpentError
-        self.spent = spent
+        self.spent, self.backward = spent, self.backward + backward
         self.on_charge(int(queries.sum()))
 
     def offer(self, samples: Indices, distances: Tensor, points: Tensor, finder: str) -> None:
@@ -85,7 +93,12 @@ class Ledger:
         for row, (sample, distance) in enumerate(zip(samples.tolist(), distances.tolist(), strict=True)):
             if distance < self.distance[sample]:
                 self.distance[sample], self.finder[sample], winners[sample] = distance, finder, row
-        self.point[list(winners)] = points[list(winners.values())]
+        if improved := list(winners):
+            self.point[improved] = points[list(winners.values())]
+            ahead = self.spent[improved, None] <= MILESTONES
+            self.milestones[improved] = np.where(
+                ahead, self.distance[improved, None], self.milestones[improved]
+            )
 
     @property
     def good_enough(self) -> float:

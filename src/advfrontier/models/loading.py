@@ -1,15 +1,13 @@
 """From what the user named to a `Model`."""
 
-import contextlib
-import importlib.util
 import os
-import sys
 from pathlib import Path
 
 import torch
 
 from advfrontier.errors import InputError, describe
-from advfrontier.models.model import Model, from_callable
+from advfrontier.models.model import Model, from_callable, name_of
+from advfrontier.models.python_file import as_if_run, function_in, names_a_function
 
 _FORMS = "Give an .onnx file, or file.py:function for a function that returns the model."
 
@@ -18,9 +16,8 @@ def load_model(source: object, device: torch.device | None = None) -> Model:
     if not isinstance(source, str | os.PathLike):
         return from_callable(source, device=device)
     text = os.fspath(source)
-    file, _, function = text.rpartition(":")
-    if file.lower().endswith(".py"):
-        return _from_python(_existing(file), function)
+    if names_a_function(text):
+        return _from_python(text, _existing(text.rpartition(":")[0]))
     path = _existing(text)
     if path.suffix.lower() == ".py":
         raise InputError(f"Name the function in {path} that returns the model, as in {path}:build.")
@@ -36,6 +33,14 @@ def load_model(source: object, device: torch.device | None = None) -> Model:
     return load_onnx(path)
 
 
+def default_name(source: object) -> str:
+    """What `load_model` would call the model."""
+    if not isinstance(source, str | os.PathLike):
+        return name_of(source)
+    text = os.fspath(source)
+    return Path(text.rpartition(":")[0] if names_a_function(text) else text).stem
+
+
 def _existing(file: str) -> Path:
     path = Path(file).expanduser()
     if not path.is_file():
@@ -43,26 +48,8 @@ def _existing(file: str) -> Path:
     return path
 
 
-def _from_python(path: Path, function: str) -> Model:
-    spec = importlib.util.spec_from_file_location(f"_advfrontier_model_{path.stem}", path)
-    if spec is None or spec.loader is None:
-        raise InputError(f"{path} cannot be imported. {_FORMS}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    folder = str(path.resolve().parent)
-    sys.path.insert(0, folder)  # as when the file is run, so that it can import its neighbours
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            spec.loader.exec_module(module)
-            build = getattr(module, function, None)
-            built = build() if callable(build) else None
-    except (Exception, SystemExit) as error:
-        raise InputError(
-            f"{path}:{function} raised {describe(error)}. It must return the model when called with no "
-            "arguments."
-        ) from error
-    finally:
-        sys.path.remove(folder)
-    if not callable(build):
-        own = [k for k, v in vars(module).items() if getattr(v, "__module__", None) == spec.name]
-        raise InputError(f"{path} has no function {function!r}. It defines: {', '.join(own) or 'nothing'}.")
+def _from_python(text: str, path: Path) -> Model:
+    build = function_in(text)
+    with as_if_run(path, f"{text} raised {{}}. It must return the model when called with no arguments."):
+        built = build()
     return from_callable(built, name=path.stem)

@@ -44,6 +44,10 @@ def _digest(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
+def name_of(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
 def from_callable(forward: object, name: str | None = None, device: torch.device | None = None) -> Model:
     """Wrap a torch module or a plain function. `device` serves where the model has no tensors to ask."""
     if not callable(forward) or isinstance(forward, type):
@@ -54,7 +58,7 @@ def from_callable(forward: object, name: str | None = None, device: torch.device
     module = _owner(forward) or nn.Module()
     weights = next((t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), None)
     return Model(
-        name=name or str(getattr(forward, "__name__", type(forward).__name__)),
+        name=name or name_of(forward),
         digest=_digest(module),
         forward=forward,
         original=forward,

@@ -90,12 +90,17 @@ class Oracle:
         """The largest distance that fits in each row's box."""
         return self.norm.size(self.box.reach())
 
+    def likeliest_targets(self) -> Tensor:
+        """For a solver that takes classes in turn: each row's own target, or else its 9 likeliest."""
+        shard = self.ledger.shard
+        return shard.rivals()[shard.index(self.samples), :9] if self.targets is None else self.targets.clone()
+
     def query(self, delta: Tensor, loss: Loss, smoothing: Tensor | None = None) -> Reply:
         """One forward and one backward pass: two queries for each row.
 
         `smoothing` is each row's width for `SmoothBackward`. It changes the gradient and nothing else.
         """
-        self.ledger.charge(2 * self._rows_of_sample)
+        self.ledger.charge(self._rows_of_sample, self._rows_of_sample)
         point = self.ledger.shard.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
         forward = None if smoothing is None else self.classifier.smoothed(smoothing)

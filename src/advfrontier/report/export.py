@@ -9,7 +9,7 @@ from typing import BinaryIO, TextIO
 
 import numpy as np
 
-from advfrontier.result import Run
+from advfrontier.run import Run
 from advfrontier.runs.status import Status
 from advfrontier.runs.table import NO_CLASS
 

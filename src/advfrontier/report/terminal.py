@@ -1,80 +1,65 @@
-"""The summary of a run, for a terminal."""
+"""Results in a terminal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import numpy as np
+import rich.table
 from rich import box
 from rich.console import Console
-from rich.table import Table
 
-from advfrontier.metrics.curves import wilson_interval
+from advfrontier.report import run_tables
 from advfrontier.report.radii import Radius
-from advfrontier.report.text import duration, printable
-from advfrontier.result import Run
-from advfrontier.runs.status import Status
+from advfrontier.report.table import Table
+from advfrontier.report.text import printable
+from advfrontier.run import Run
+
+_UNLIMITED = 10_000
 
 
 def print_summary(run: Run, radii: Sequence[Radius]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    manifest, samples = run.manifest, run.manifest.data.samples
-    correct = int(run.correct.sum())
+    console, manifest = _console(), run.manifest
     console.print(printable(manifest.model.name), style="bold")
-    console.print(
-        f"{samples:,} samples; {printable(manifest.settings.ensemble)} with a budget of {manifest.budget:,} "
-        "queries for each sample and norm"
-    )
-    console.print(f"Clean accuracy: {_share(correct, samples)}\n")
-    console.print(_by_norm(run))
-    if radii:
-        console.print()
-        console.print(_by_radius(run, radii))
+    console.print(printable(run_tables.effort(run)))
+    console.print(f"Clean accuracy: {run_tables.share(int(run.correct.sum()), manifest.data.samples)}\n")
+    print_tables([run_tables.by_norm(run), *([run_tables.by_radius(run, radii)] if radii else [])])
     overhead = ", ".join(f"{purpose} {passes:,}" for purpose, passes in run.overhead.items())
-    console.print(f"\nOverhead, outside the budget: {sum(run.overhead.values()):,} passes ({overhead}).")
+    console.print(f"Overhead, outside the budget: {sum(run.overhead.values()):,} passes ({overhead}).")
     console.print("Brackets hold 95% intervals. Medians and queries are of the correctly classified samples.")
-    console.print("Distances and robust accuracies are upper bounds, not certificates.")
+    console.print(run_tables.UPPER_BOUNDS)
 
     features = math.prod(manifest.data.shape)
     too_wide = [r.caution(norm, features) for norm in run.norms for r in radii if r.applies_to(norm)]
-    for caution in filter(None, [*run.cautions(), *too_wide]):
+    print_warnings(filter(None, [*run.cautions(), *too_wide]), run.faults())
+
+
+def print_tables(tables: Sequence[Table]) -> None:
+    """A note that several tables share is printed once, after the last of them."""
+    console = _console()
+    for position, table in enumerate(tables):
+        shown = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        headings, *body = table.texts()
+        for heading, column in zip(headings, table.columns, strict=True):
+            shown.add_column(heading, justify="right" if column.number else "left", overflow="fold")
+        for row in body:
+            shown.add_row(*row)
+        if table.title:
+            console.print(printable(table.title), style="bold")
+        console.print(shown)
+        if table.note and all(later.note != table.note for later in tables[position + 1 :]):
+            console.print(f"\n{printable(table.note)}")
+        console.print()
+
+
+def print_warnings(cautions: Iterable[str], faults: Iterable[str], stderr: bool = False) -> None:
+    console = _console(stderr)
+    for caution in cautions:
         console.print(f"Warning: {printable(caution)}", style="yellow")
-    for fault in run.faults():
-        console.print(f"Inconclusive: {fault}", style="red")
+    for fault in faults:
+        console.print(f"Inconclusive: {printable(fault)}", style="red")
 
 
-def _share(count: int, samples: int) -> str:
-    low, high = wilson_interval(count, samples)
-    return f"{count / samples:.1%} [{low:.1%}, {high:.1%}]"
-
-
-def _table(first: str, *others: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column(first)
-    for heading in others:
-        table.add_column(heading, justify="right", overflow="fold")
-    return table
-
-
-def _by_norm(run: Run) -> Table:
-    table = _table("norm", "median distance", "broken", "unbroken", "mean queries", "time")
-    for norm in run.norms:
-        status = run.column(norm, "status")
-        distances = np.where(run.finished(norm), run.column(norm, "distance"), 0)[run.correct]
-        table.add_row(
-            norm,
-            f"{np.median(distances):.4g}" if len(distances) else "-",
-            f"{np.sum(status == Status.BROKEN):,}",
-            f"{np.sum(status == Status.UNBROKEN):,}",
-            f"{run.column(norm, 'queries').sum() / max(len(distances), 1):,.0f}",
-            duration(run.table(norm).seconds),
-        )
-    return table
-
-
-def _by_radius(run: Run, radii: Sequence[Radius]) -> Table:
-    table = _table("norm", "eps", "robust accuracy")
-    for norm in run.norms:
-        curve = run.curve(norm)
-        for radius in (radius for radius in radii if radius.applies_to(norm)):
-            table.add_row(norm, radius.text, _share(curve.robust_count(radius.value), len(curve.distances)))
-    return table
+def _console(stderr: bool = False) -> Console:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
+    if not console.is_terminal:  # a log has no edge to fold at
+        console.width = _UNLIMITED
+    return console

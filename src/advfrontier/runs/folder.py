@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from advfrontier.errors import InputError
-from advfrontier.runs.atomic import write_atomically
+from advfrontier.runs.documents import write_document
 from advfrontier.runs.manifest import Manifest, read_manifest
 
 
@@ -48,7 +48,7 @@ class RunFolder:
         return manifest
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_atomically(self.path / "manifest.json", manifest.model_dump_json(indent=2).encode() + b"\n")
+        write_document(self.path / "manifest.json", manifest)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt, ValidationError
 
 from advfrontier.errors import InputError, describe
+from advfrontier.runs.documents import Strict, first_fault
 
 FORMAT: Final = "advfrontier-run"
 VERSION: Final = 1
@@ -16,11 +17,7 @@ _MAX_BYTES = 8 << 20
 NormName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,32}$")]
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class ModelFacts(_Part):
+class ModelFacts(Strict):
     name: str
     sha256: str
     classes: PositiveInt
@@ -30,13 +27,13 @@ class ModelFacts(_Part):
     """The least lead of a wrong logit that counts as a misclassification."""
 
 
-class DataFacts(_Part):
+class DataFacts(Strict):
     sha256: str
     samples: Annotated[int, Field(gt=0, le=100_000_000)]
     shape: tuple[PositiveInt, ...]
 
 
-class Settings(_Part):
+class Settings(Strict):
     """Everything that shapes the results, apart from the budget. None of it may change within a run."""
 
     norms: Annotated[tuple[NormName, ...], Field(min_length=1)]
@@ -48,7 +45,7 @@ class Settings(_Part):
     """The one radius that matters in each norm, if the run was made for one."""
 
 
-class Layout(_Part):
+class Layout(Strict):
     """Chosen once and repeated on resuming, since another batch size or kernel rounds differently."""
 
     shard_samples: PositiveInt
@@ -56,7 +53,7 @@ class Layout(_Part):
     fast_copy: str
 
 
-class Manifest(_Part):
+class Manifest(Strict):
     format: Literal["advfrontier-run"] = FORMAT
     version: Literal[1] = VERSION
     model: ModelFacts
@@ -96,6 +93,9 @@ class Manifest(_Part):
                 found.append(_changed(f"the {name} setting", getattr(old, name), getattr(settings, name)))
         return found
 
+    def is_of(self, model: ModelFacts) -> bool:
+        return model.sha256 == self.model.sha256 and self._behaves_like(model)
+
     def _behaves_like(self, model: ModelFacts) -> bool:
         old, new = self.model.signature, model.signature
         return len(old) == len(new) and np.allclose(old, new, rtol=0, atol=4 * self.model.tolerance)
@@ -123,6 +123,4 @@ def read_manifest(path: Path) -> Manifest:
     try:
         return Manifest.model_validate(document)
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise InputError(f"{path} is damaged at {place}: {fault['msg']}. {fix}") from error
+        raise InputError(f"{path} is damaged at {first_fault(error)}. {fix}") from error

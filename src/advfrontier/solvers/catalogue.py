@@ -11,7 +11,10 @@ from advfrontier.solvers import losses
 from advfrontier.solvers.alma import Alma
 from advfrontier.solvers.apgd_min import DenseApgdMin, SparseApgdMin
 from advfrontier.solvers.ddn import Ddn
+from advfrontier.solvers.deepfool import DeepFool, SuperDeepFool
+from advfrontier.solvers.fab import Fab
 from advfrontier.solvers.fmn import Fmn
+from advfrontier.solvers.penalty import CarliniWagner, Ead
 from advfrontier.solvers.primal_dual import Pdgd, Pdpgd
 from advfrontier.solvers.sigma_zero import SigmaZero
 from advfrontier.solvers.solver import Solver
@@ -51,6 +54,13 @@ SOLVERS: dict[str, Recipe] = {
     "sigma-zero": Recipe({"l0": SigmaZero}),
     "apgd-min-ce": _apgd_min(losses.log_odds),
     "apgd-min-dlr": _apgd_min(losses.logit_ratio),
+    "fab": Recipe(dict.fromkeys(("l1", "l2", "linf"), Fab)),
+    "deepfool": Recipe(
+        {"l2": partial(DeepFool, norm=L2()), "linf": partial(DeepFool, norm=Linf())}, restarts=False
+    ),
+    "superdeepfool": Recipe({"l2": partial(SuperDeepFool, norm=L2())}, restarts=False),
+    "cw": Recipe({"l2": CarliniWagner}, restarts=False),
+    "ead": Recipe({"l1": Ead}, restarts=False),
 }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Loss, Oracle, Scores
+from advfrontier.models.oracle import Loss, Oracle
 from advfrontier.solvers import losses
 from advfrontier.solvers.solver import per_row
 from advfrontier.threats.rowwise import overwrite_
@@ -70,8 +70,4 @@ def promised(size: Tensor, shortfall: Tensor) -> Tensor:
 
 
 def margin_to(own_target: bool) -> Loss:
-    return losses.margin if own_target else _any_margin
-
-
-def _any_margin(scores: Scores) -> tuple[Tensor, Tensor]:
-    return losses.margin(scores._replace(targets=None))
+    return losses.margin if own_target else losses.margin_towards(None)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advfrontier.models.oracle import Scores
+from advfrontier.models.oracle import Loss, Scores
 
 
 def margin(scores: Scores) -> tuple[Tensor, Tensor]:
@@ -16,6 +16,11 @@ def margin(scores: Scores) -> tuple[Tensor, Tensor]:
         return scores.margin, scores.true_hot.scatter(1, scores.rival, -1.0)
     lead = scores.true - scores.logits.gather(1, scores.targets)
     return lead, scores.true_hot.scatter(1, scores.targets, -1.0)
+
+
+def margin_towards(targets: Tensor | None) -> Loss:
+    """The margin to these classes, whatever the rows' own targets. None is the nearest wrong class."""
+    return lambda scores: margin(scores._replace(targets=targets))
 
 
 def log_odds(scores: Scores) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,8 @@ class Solver(Protocol[StateT]):
     """The state is a dataclass of tensors whose first axis is the row.
 
     The engine can therefore stack runs, drop rows, and save and reload a solver without knowing it.
-    A step makes one `oracle.query` and never reads a value back from the device.
+    A step makes one `oracle.query` and never reads a value back from the device. A solver that can end
+    early keeps a boolean `finished` in its state, and the engine soon drops those rows.
     """
 
     def init(self, start: Tensor, oracle: Oracle) -> StateT:

@@ -1,0 +1,1 @@
+"""Anyone's attack under one query cap, on the same ledger as our own."""

@@ -1,0 +1,55 @@
+"""How a command that makes tables prints them and ends."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from advfrontier.cli.allocator import keep_freed_memory, release_freed_memory
+from advfrontier.cli.exits import INCONCLUSIVE
+from advfrontier.report.progress import Display, progress_display
+from advfrontier.report.table import Table
+from advfrontier.report.terminal import print_tables, print_warnings
+
+
+class Style(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+    MARKDOWN = "markdown"
+    LATEX = "latex"
+
+
+Format = Annotated[Style, typer.Option("--format", case_sensitive=False, help="How to print the results.")]
+Json = Annotated[bool, typer.Option("--json", help="The same as --format json.")]
+
+_WRITERS = {Style.CSV: Table.as_csv, Style.MARKDOWN: Table.as_markdown, Style.LATEX: Table.as_latex}
+
+
+@contextlib.contextmanager
+def searching() -> Iterator[Display]:
+    """Progress goes to stderr, and so does whatever the user's code prints."""
+    keep_freed_memory()
+    with progress_display(visible=True) as display, contextlib.redirect_stdout(sys.stderr):
+        yield display
+    release_freed_memory()
+
+
+def conclude(
+    style: Style, tables: Sequence[Table], document: Any, cautions: Sequence[str], faults: Sequence[str]
+) -> None:
+    if style is Style.TABLE:
+        print_tables(tables)
+    elif style is Style.JSON:
+        print(json.dumps(document, indent=2, allow_nan=False))
+    elif style is Style.CSV:
+        print(Table.stacked(tables).as_csv(), end="")
+    else:
+        print("\n".join(map(_WRITERS[style], tables)), end="")
+    print_warnings(cautions, faults, stderr=style is not Style.TABLE)
+    if faults:
+        raise typer.Exit(INCONCLUSIVE)

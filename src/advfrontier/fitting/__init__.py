@@ -1,0 +1,1 @@
+"""Fitting ensembles with nested tiers to the trajectories of a whole pool of runs."""

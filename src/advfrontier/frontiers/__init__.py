@@ -1,0 +1,1 @@
+"""Rankings of models and of attacks: arithmetic on run folders."""

@@ -1,0 +1,1 @@
+"""Charts. One Vega-Lite definition gives the interactive form, SVG, PDF and PNG."""

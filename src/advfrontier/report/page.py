@@ -1,0 +1,54 @@
+"""The report as one HTML file that needs no network, and its charts and tables as files for a paper."""
+
+import base64
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import vl_convert
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from advfrontier.report.charts.figure import Figure
+from advfrontier.report.run_tables import UPPER_BOUNDS
+from advfrontier.report.sections import Section
+from advfrontier.report.table import TEXT_FORMATS, Table
+from advfrontier.report.text import printable
+from advfrontier.runs.atomic import write_atomically
+from advfrontier.version import VERSION
+
+
+def write_page(
+    path: Path, sections: Sequence[Section], cautions: Sequence[str], faults: Sequence[str]
+) -> None:
+    templates = Environment(
+        loader=PackageLoader("advfrontier.report"), autoescape=True, undefined=StrictUndefined
+    )
+    templates.tests["figure"] = lambda item: isinstance(item, Figure)
+    templates.filters.update(downloads=_downloads, printable=printable)
+    # Either sequence would end or derail the script element that holds the bundle.
+    vega = re.sub(r"<(?=/script|!--)", r"\\x3c", vl_convert.javascript_bundle(None), flags=re.IGNORECASE)
+    page = templates.get_template("report.html").render(
+        sections=sections,
+        cautions=cautions,
+        faults=faults,
+        vega=vega,
+        version=VERSION,
+        upper_bounds=UPPER_BOUNDS,
+    )
+    write_atomically(path, page.encode())
+
+
+def write_files(folder: Path, sections: Sequence[Section]) -> None:
+    for section in sections:
+        stills = [section.explorer.still] if section.explorer else []
+        for item in (*stills, *(part.item for part in section.parts)):
+            if isinstance(item, Figure):
+                item.write(folder)
+                continue
+            for suffix, render in TEXT_FORMATS.items():
+                write_atomically(folder / f"{item.name}.{suffix}", render(item).encode())
+
+
+def _downloads(table: Table) -> dict[str, str]:
+    encoded = {suffix: base64.b64encode(render(table).encode()) for suffix, render in TEXT_FORMATS.items()}
+    return {f"{table.name}.{key}": f"data:text/plain;base64,{text.decode()}" for key, text in encoded.items()}

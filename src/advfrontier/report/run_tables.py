@@ -1,0 +1,60 @@
+"""The tables that describe one run."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from advfrontier.metrics.curves import wilson_interval
+from advfrontier.report.radii import Radius
+from advfrontier.report.table import Cell, Column, Table
+from advfrontier.report.text import duration
+from advfrontier.run import Run
+from advfrontier.runs.status import Status
+
+UPPER_BOUNDS = "Distances and robust accuracies are upper bounds, not certificates."
+
+
+def effort(run: Run) -> str:
+    manifest = run.manifest
+    return (
+        f"{manifest.data.samples:,} samples; {manifest.settings.ensemble} with a budget of "
+        f"{manifest.budget:,} queries for each sample and norm"
+    )
+
+
+def share(count: int, samples: int) -> str:
+    low, high = wilson_interval(count, samples)
+    return f"{count / samples:.1%} [{low:.1%}, {high:.1%}]"
+
+
+def by_norm(run: Run) -> Table:
+    columns = [
+        ("median distance", ".4g"),
+        ("broken", ","),
+        ("unbroken", ","),
+        ("mean queries", ",.0f"),
+        ("time", "s"),
+    ]
+    rows: list[list[Cell]] = [
+        [
+            norm,
+            float(np.median(run.robust_distances(norm)[run.correct])) if run.correct.any() else math.nan,
+            int(np.sum(run.column(norm, "status") == Status.BROKEN)),
+            int(np.sum(run.column(norm, "status") == Status.UNBROKEN)),
+            run.mean_queries(norm),
+            duration(run.table(norm).seconds),
+        ]
+        for norm in run.norms
+    ]
+    return Table("summary", "", [Column("norm"), *(Column(*column) for column in columns)], rows)
+
+
+def by_radius(run: Run, radii: Sequence[Radius]) -> Table:
+    rows = [
+        [norm, radius.text, share(run.curve(norm).robust_count(radius.value), run.manifest.data.samples)]
+        for norm in run.norms
+        for radius in radii
+        if radius.applies_to(norm)
+    ]
+    return Table("radii", "", [Column("norm"), Column("eps", "s"), Column("robust accuracy", "s")], rows)

@@ -1,0 +1,120 @@
+"""A table that every format is written from. Its text stays text in each of them."""
+
+import csv
+import html
+import io
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from advfrontier.report.text import printable
+
+Cell = str | int | float | None
+
+_LATEX = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    **{char: f"{{{char}}}" for char in "[]*"},  # each would be read as an option of the row's end before it
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
+
+
+class Column(NamedTuple):
+    heading: str
+    number: str = ""
+    """How a number is formatted. Empty for a column of text."""
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    """For files."""
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+
+    @classmethod
+    def stacked(cls, tables: Sequence["Table"]) -> "Table":
+        """One table with all their columns, after a first that names the table each row is from."""
+        columns = list(dict.fromkeys(column for table in tables for column in table.columns))
+        by_column = ((t.name, dict(zip(t.columns, row, strict=True))) for t in tables for row in t.rows)
+        rows = [[name, *map(cells.get, columns)] for name, cells in by_column]
+        return cls("", "", [Column("table"), *columns], rows)
+
+    def texts(self) -> list[list[str]]:
+        """The headings, then each row."""
+        body = [[_text(*pair) for pair in zip(row, self.columns, strict=True)] for row in self.rows]
+        return [[printable(column.heading) for column in self.columns], *body]
+
+    def as_csv(self) -> str:
+        """Numbers keep their full precision, and shares are fractions."""
+        stream = io.StringIO()
+        rows = [[column.heading for column in self.columns], *self.rows]
+        csv.writer(stream, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+        return stream.getvalue()
+
+    def as_markdown(self) -> str:
+        lines = [f"| {' | '.join(map(_markdown, row))} |" for row in self.texts()]
+        rule = "".join("|---:" if column.number else "|---" for column in self.columns) + "|"
+        parts = [f"**{_markdown(printable(self.title))}**", "\n".join([lines[0], rule, *lines[1:]])]
+        return "\n\n".join(filter(None, [*parts, _markdown(printable(self.note))])) + "\n"
+
+    def as_latex(self) -> str:
+        headings, *body = (" & ".join(map(_latex, row)) + r" \\" for row in self.texts())
+        lines = [
+            r"\begin{table} % needs \usepackage{booktabs}",
+            r"\centering",
+            rf"\caption{{{_latex(printable(f'{self.title}. {self.note}'.strip()))}}}",
+            rf"\begin{{tabular}}{{{''.join('r' if column.number else 'l' for column in self.columns)}}}",
+            *(r"\toprule", headings, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}"),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def as_html(self) -> str:
+        def row(texts: list[str], tag: str) -> str:
+            sides = ("right" if column.number else "left" for column in self.columns)
+            cells = zip(texts, sides, strict=True)
+            return "".join(
+                f'<{tag} style="text-align:{side}">{html.escape(text)}</{tag}>' for text, side in cells
+            )
+
+        headings, *body = self.texts()
+        lines = "".join(f"<tr>{row(texts, 'td')}</tr>" for texts in body)
+        return (
+            f"<table><caption>{html.escape(printable(self.title))}</caption>"
+            f"<thead><tr>{row(headings, 'th')}</tr></thead>"
+            f"<tbody>{lines}</tbody></table>"
+            + (f"<p><small>{html.escape(printable(self.note))}</small></p>" if self.note else "")
+        )
+
+
+TEXT_FORMATS = {"csv": Table.as_csv, "md": Table.as_markdown, "tex": Table.as_latex}
+
+
+def _text(cell: Cell, column: Column) -> str:
+    if isinstance(cell, str):
+        return printable(cell)
+    return "-" if cell is None or math.isnan(cell) else format(cell, column.number)
+
+
+def _inert(cell: Cell) -> Cell:
+    """A spreadsheet takes a leading apostrophe to mean text."""
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]|~$]|:(?=//)|(?<=www)\.|@", r"\\\g<0>", html.escape(text, quote=False))
+
+
+def _latex(text: str) -> str:
+    return "".join(_LATEX.get(char, char) for char in text)

@@ -1,0 +1,198 @@
+"""A run folder, opened for reading: its tables, and what is wrong with them."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from advfrontier.errors import InputError
+from advfrontier.metrics.curves import Curve
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.inputs import as_float32
+from advfrontier.runs.milestones import MILESTONES
+from advfrontier.runs.record import Record
+from advfrontier.runs.status import Status
+from advfrontier.runs.table import NO_CLASS, NormTable, read_clean_table, read_norm_table
+
+_MASKED_SHARE = 0.5
+
+
+class Run:
+    """The tables of a run folder, as they were when it was opened. Reports are made from this."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.manifest = folder, folder.manifest()
+        self.norms = self.manifest.settings.norms
+        self.clean = read_clean_table(folder, self.manifest)
+        self._tables = {norm: read_norm_table(folder, self.manifest, norm, self.clean) for norm in self.norms}
+
+    def table(self, norm: str) -> NormTable:
+        if norm not in self._tables:
+            raise InputError(f"This run has no norm {norm!r}. It has {', '.join(self.norms)}.")
+        return self._tables[norm]
+
+    def column(self, norm: str, name: str) -> NDArray[Any]:
+        return self.table(norm).columns[name].copy()
+
+    def finished(self, norm: str) -> NDArray[np.bool_]:
+        return ~np.isin(self.column(norm, "status"), (Status.UNFINISHED, Status.ERROR))
+
+    def robust_distances(self, norm: str) -> NDArray[np.float64]:
+        """The distances, with 0 for each sample that has no result, so that it is never robust."""
+        return np.where(self.finished(norm), self.column(norm, "distance"), 0.0)
+
+    def curve(self, norm: str) -> Curve:
+        return Curve.of(self.column(norm, "distance"), self.finished(norm))
+
+    def mean_queries(self, norm: str) -> float:
+        """Over the correctly classified samples."""
+        return float(self.column(norm, "queries").sum() / max(self.correct.sum(), 1))
+
+    def stored(self, norm: str | None, name: str) -> Iterator[NDArray[Any] | None]:
+        """One array of each shard's unit, or of its inputs. None where it was not written."""
+        for shard in range(len(self.manifest.shards())):
+            file = self.folder.inputs_file(shard) if norm is None else self.folder.unit_file(shard, norm)
+            record = Record.read(file, name.__eq__)
+            yield record.arrays.get(name) if record else None
+
+    def inputs(self, samples: Sequence[int]) -> NDArray[Any]:
+        """These samples' clean inputs, as they were stored."""
+        return self._rows(samples, "x", self.folder.inputs_file)
+
+    def points(self, norm: str, samples: Sequence[int]) -> NDArray[np.float32]:
+        flat = self._rows(samples, "point", lambda shard: self.folder.unit_file(shard, norm))
+        return flat.reshape(len(samples), *self.manifest.data.shape)
+
+    def _rows(self, samples: Sequence[int], name: str, file_of: Callable[[int], Path]) -> NDArray[Any]:
+        @lru_cache(maxsize=1)
+        def whole(shard: int) -> NDArray[Any]:
+            if (record := Record.read(file_of(shard), name.__eq__)) is None:
+                raise InputError(f"{file_of(shard)} is missing. Run the same evaluation again.")
+            return record.arrays[name]
+
+        places = (divmod(int(sample), self.manifest.layout.shard_samples) for sample in samples)
+        return np.array([whole(shard)[row].copy() for shard, row in places])
+
+    def by_queries(self, norm: str) -> dict[int, NDArray[np.float64]]:
+        """The distances as they stood after rising numbers of queries, the last being the budget."""
+        final, parts = self.column(norm, "distance"), list(self.stored(norm, "milestones"))
+        known = [part for part in parts if part is not None]
+        columns = np.concatenate(known).T if len(known) == len(parts) else ()
+        earlier = {
+            int(queries): np.fmax(column, final)  # verification may have moved a point outwards
+            for queries, column in zip(MILESTONES, columns, strict=False)
+            if queries < self.manifest.budget and not np.isnan(column).any()
+        }
+        return earlier | {self.manifest.budget: final}
+
+    @property
+    def correct(self) -> NDArray[np.bool_]:
+        correct: NDArray[np.bool_] = (self.clean.predicted == self.clean.label) & (
+            self.clean.label != NO_CLASS
+        )
+        return correct
+
+    @property
+    def overhead(self) -> dict[str, int]:
+        passes = Counter(checks=self.manifest.check_passes, clean=int(np.sum(self.clean.label != NO_CLASS)))
+        for table in self._tables.values():
+            passes.update(table.overhead)
+        return dict(passes)
+
+    def faults(self, norms: Sequence[str] = ()) -> list[str]:
+        """Why the results cannot be taken as they stand. Empty if they can."""
+        return [fault for norm in norms or self.norms for fault in self._faults_in(norm)]
+
+    def _faults_in(self, norm: str) -> Iterator[str]:
+        columns = self.table(norm).columns
+        of_all = f"of {self.manifest.data.samples} samples"
+        if count := np.sum(columns["status"] == Status.UNFINISHED):
+            yield (
+                f"{norm}: {count} {of_all} are unfinished, and do not count as robust. Run the same "
+                "evaluation again to finish them."
+            )
+        if len(failed := np.flatnonzero(columns["status"] == Status.ERROR)):
+            yield (
+                f"{norm}: {len(failed)} {of_all} (first: sample {failed[0]}) ended in an error, and do not "
+                "count as robust. The model gave them non-finite outputs, no gradient, or another answer "
+                "on verification; check it on those samples."
+            )
+        asked = columns["detours"] + columns["live_gradients"]
+        if count := np.sum(
+            (columns["detours"] > _MASKED_SHARE * asked) & (columns["status"] != Status.ERROR)
+        ):
+            yield (
+                f"{norm}: most gradients were zero or not finite for {count} {of_all}, so their distances "
+                "may be far too large. Give the model a backward pass that does not vanish."
+            )
+
+    def cautions(self, norms: Sequence[str] = ()) -> list[str]:
+        """What a reader should know, though the results stand."""
+        found = list(self.manifest.notes)
+        accuracy, classes = float(self.correct.mean()), self.manifest.model.classes
+        if len(self.correct) >= 20 and accuracy <= 1.2 / classes and NO_CLASS not in self.clean.label:
+            found.append(
+                f"Clean accuracy is {accuracy:.1%}, near chance for {classes} classes. Check the labels, and "
+                "that the model takes inputs in 0..1 and does any normalisation itself."
+            )
+        for norm, radius in (self.manifest.settings.focus or {}).items():
+            found.append(
+                f"{norm}: this run is focused on eps {radius:.6g}. The curve below that is loose, and "
+                "overstates robustness, as does the median. Above it the curve is less tight than usual."
+            )
+        for norm in norms or self.norms:
+            if count := np.sum(self.column(norm, "status") == Status.UNBROKEN):
+                found.append(
+                    f"{norm}: {count} samples were not broken at any radius, and count as robust at all. "
+                    "Unless the model has one answer everywhere, the attack fell short: raise the budget, "
+                    "use the race, or check that the model returns logits."
+                )
+            if count := np.count_nonzero(self.column(norm, "non_finite")):
+                found.append(f"{norm}: the model gave non-finite outputs near {count} samples; none counted.")
+        return found
+
+    def adversarial_shards(self, norm: str) -> Iterator[NDArray[Any]]:
+        """Each shard's points, in float64 if the data was, and otherwise in float32."""
+        distances = self.column(norm, "distance")
+        for shard, samples in enumerate(self.manifest.shards()):
+            inputs = Record.read(self.folder.inputs_file(shard), "x".__eq__)
+            if inputs is None:
+                raise InputError(f"{self.folder.path} lacks some inputs. Run the same evaluation again.")
+            raw = inputs.arrays["x"]
+            clean = points = as_float32(raw)
+            if unit := Record.read(self.folder.unit_file(shard, norm), {"point", "distance"}.__contains__):
+                stored, known = unit.arrays["distance"], distances[samples.start : samples.stop]
+                if not np.array_equal(stored[np.isfinite(stored)], known[np.isfinite(stored)]):
+                    raise InputError(f"{self.folder.path} has changed since it was opened. Load it again.")
+                points = unit.arrays["point"].reshape(raw.shape)
+            yield np.where(points == clean, raw, points) if raw.dtype == np.float64 else points
+
+    def trajectories(self, norm: str) -> dict[str, NDArray[np.float32]]:
+        self.table(norm)
+        if not self.manifest.settings.trajectories:
+            raise InputError(
+                "This run has no trajectories. Evaluate with trajectories=True or --trajectories."
+            )
+        if Status.UNFINISHED in self.column(norm, "status"):
+            raise InputError(f"{self.folder.path} is unfinished. Run the same evaluation again first.")
+        traces: dict[str, NDArray[np.float32]] = {}
+        unattacked = np.where(self.column(norm, "distance") == 0, 0, np.inf).astype(np.float32)
+        for shard, samples in enumerate(self.manifest.shards()):
+            unit = Record.read(
+                self.folder.unit_file(shard, norm), lambda name: name.startswith("trajectory/")
+            )
+            for name, part in unit.arrays.items() if unit else ():
+                run = name.removeprefix("trajectory/")
+                if run not in traces:
+                    traces[run] = np.repeat(unattacked[:, None], part.shape[1], axis=1)
+                traces[run][samples.start : samples.stop][self.correct[samples.start : samples.stop]] = part
+        return traces
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    return Run(RunFolder(Path(path).expanduser()))

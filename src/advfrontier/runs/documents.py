@@ -1,0 +1,72 @@
+"""Reading the JSON files that users keep and edit."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from advfrontier.errors import InputError, describe
+from advfrontier.runs.atomic import write_atomically
+
+SchemaT = TypeVar("SchemaT", bound=BaseModel)
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+@dataclass(frozen=True)
+class DocumentKind(Generic[SchemaT]):
+    noun: str
+    schema: type[SchemaT]
+    version: int | None
+    """The latest that this release reads, or None for someone else's format."""
+    most_megabytes: int
+    fix: str
+
+    def read(self, path: Path) -> SchemaT:
+        document = self._parse(path)
+        version = document.get("version") if isinstance(document, dict) else None
+        if self.version is not None and isinstance(version, int) and version > self.version:
+            raise InputError(f"The {self.noun} {path} has format version {version}. Upgrade advfrontier.")
+        try:
+            return self.schema.model_validate(document)
+        except ValidationError as error:
+            raise InputError(
+                f"The {self.noun} {path} is invalid: {first_fault(error)}. {self.fix}"
+            ) from error
+
+    def _parse(self, path: Path) -> Any:
+        if not path.is_file():
+            raise InputError(
+                f"The {self.noun} {path} {'is no file' if path.exists() else 'does not exist'}. {self.fix}"
+            )
+        try:
+            if path.stat().st_size > self.most_megabytes << 20:
+                raise ValueError(f"it is over the limit of {self.most_megabytes} MB")
+            return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"The {self.noun} {path} is not readable JSON ({describe(error)}). {self.fix}"
+            ) from error
+
+
+def write_document(path: Path, document: BaseModel, indent: int | None = 2, **options: Any) -> None:
+    write_atomically(path, document.model_dump_json(indent=indent, **options).encode() + b"\n")
+
+
+def first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    place, cause = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"{place}: {cause}" if place else cause
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    seen: dict[str, object] = {}
+    for key, value in pairs:
+        if key in seen:
+            raise ValueError(f"the key {key!r} appears twice")
+        seen[key] = value
+    return seen
