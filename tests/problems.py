@@ -118,3 +118,22 @@ def assert_points_hold(result, forward, x, y):
         for point, label in zip(points[broken], y[broken], strict=True):
             logits = np.asarray(torch.as_tensor(forward(torch.from_numpy(point[None]))).detach())[0]
             assert logits.max() > logits[label]
+
+
+class Threshold(nn.Module):
+    """Says class 1 once one feature passes a half."""
+
+    def __init__(self, feature):
+        super().__init__()
+        self.register_buffer("feature", torch.tensor([feature]))
+        self.eval()
+
+    def forward(self, x):
+        lead = x[:, self.feature] - 0.5
+        return torch.cat([0 * lead, 10 * lead], 1)
+
+
+def data_with_distances(*columns):
+    """`Threshold(k)` has the distances `columns[k]` on this data, in every norm but l0."""
+    distances = np.array(columns, np.float32).T
+    return np.where(distances > 0, 0.5 - distances, 0.6), np.zeros(len(distances), np.int64)

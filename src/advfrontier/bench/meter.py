@@ -75,8 +75,9 @@ class Meter(nn.Module):
     def judge_returned(self, batch: Tensor) -> None:
         """What the attack returns is checked free of charge."""
         with torch.no_grad():
-            self.judge(self._in_box(batch), self._group)
-        self._ledger.tallies["live_gradients"][self._group] += np.isfinite(self._ledger.distance[self._group])
+            self.judge(points := self._in_box(batch), self._group)
+        # An attack that makes no query has still tried, if it changed the input.
+        self._ledger.tallies["live_gradients"][self._group] += (points != self._clean).any(1).cpu().numpy()
 
     def pay_for_backward(self, samples: Indices) -> Tensor:
         """Which of these rows get their gradient."""
@@ -102,13 +103,15 @@ class Meter(nn.Module):
     def _owners(self, points: Tensor) -> Indices:
         """Attacks drop and repeat rows, so each row is charged to the clean input that it is nearest to.
 
-        A whole batch that is mostly in order is taken to be in order, however far some rows have gone.
+        A whole batch that is nearly as well explained by its order is taken to be in order.
         """
         if len(self._group) == 1:
             return self._group.repeat(len(points))
         gaps = torch.addmm(self._squares, points, self._clean.T, alpha=-2)
-        if len(points) == len(self._group) and (gaps.diagonal() <= gaps.amin(1)).float().mean() >= 0.5:
-            return self._group
+        if len(points) == len(self._group):
+            own, least = (part + points.square().sum(1) for part in (gaps.diagonal(), gaps.amin(1)))
+            if (own <= least).float().mean() >= 0.5 or own.sum() <= 4 * least.sum():
+                return self._group
         shortlist = gaps.topk(min(_SHORTLIST, len(self._group)), largest=False).indices
         sizes = self._ledger.norm.size((points[:, None] - self._clean[shortlist]).flatten(0, 1))
         nearest = shortlist.gather(1, sizes.view_as(shortlist).argmin(1, keepdim=True))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from advfrontier.bench.choice import choose_attack
 from advfrontier.bench.outside import AttackCrashError
-from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.engine.evaluation import Request, check_request, run_evaluation
 from advfrontier.engine.preparation import make_plan
 from advfrontier.engine.search import Ensemble
 from advfrontier.errors import InputError
@@ -36,6 +36,11 @@ def run_attacks(
             one = replace(request, norms=norm, attack=attack, name=model, extendable=False)
             work.append((name, norm, one, make_plan(one).settings.ensemble_sha256))
 
+    if not work:
+        raise InputError("There is no attack to run. Name at least one, such as race.")
+    if earlier := bench.runs(model):
+        _check_joins(request, earlier[0])
+
     for name, norm, one, definition in work:
         folder = bench.run_of(model, norm, name)
         display.say(f"{name} in {norm}")
@@ -58,6 +63,16 @@ def _by_name(attacks: Sequence[object] | Mapping[str, object]) -> dict[str, Ense
         if chosen.setdefault(attack.name, attack) is not attack:
             raise InputError(f"Two attacks are called {attack.name}. Rename one.")
     return chosen
+
+
+def _check_joins(request: Request, earlier: RunFolder) -> None:
+    """One stray run would leave the whole folder unreadable."""
+    old, new = earlier.manifest(), check_request(replace(request, budget=None))
+    if differences := old.differences(new.model, new.data, old.settings):
+        raise InputError(
+            f"The benchmark has runs of {old.model.name} that differ in {'; '.join(differences)}. Restore what "
+            "changed, or give this one another --name."
+        )
 
 
 def _forget_a_mended_crash(folder: RunFolder, definition: str) -> None:

@@ -18,6 +18,7 @@ from advfrontier.models.model import borrowed
 from advfrontier.report.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.inputs import as_float32
+from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.record import DamagedRecordError, Record
 from advfrontier.runs.table import NO_CLASS
 from advfrontier.threats.catalogue import NORMS
@@ -36,10 +37,11 @@ def run_evaluation(request: Request, folder: RunFolder, display: Display) -> Non
         _run_units(job, correct, folder, display)
 
 
-def check_request(request: Request) -> None:
-    """Raise whatever `run_evaluation` would refuse in a new folder."""
-    with TemporaryDirectory() as empty, _prepared(request, make_plan(request), RunFolder(Path(empty))):
-        pass
+def check_request(request: Request) -> Manifest:
+    """Raise whatever `run_evaluation` would refuse in a new folder, or return what it would write there."""
+    plan = make_plan(request)
+    with TemporaryDirectory() as empty, _prepared(request, plan, RunFolder(Path(empty))) as (job, _):
+        return job.manifest
 
 
 @contextmanager

@@ -28,8 +28,9 @@ class BenchFolder:
     def run_of(self, model: str, norm: str, attack: str) -> RunFolder:
         return RunFolder(self.path / file_name(model) / norm / file_name(attack))
 
-    def runs(self) -> list[RunFolder]:
-        return [RunFolder(file.parent) for file in sorted(self.path.glob("*/*/*/manifest.json"))]
+    def runs(self, model: str | None = None) -> list[RunFolder]:
+        pattern = f"{'*' if model is None else file_name(model)}/*/*/manifest.json"
+        return [RunFolder(file.parent) for file in sorted(self.path.glob(pattern))]
 
     def check_cap(self, budget: int) -> None:
         if self.path.is_file() or (self.path / "manifest.json").exists():

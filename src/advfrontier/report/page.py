@@ -25,8 +25,9 @@ def write_page(
     )
     templates.tests["figure"] = lambda item: isinstance(item, Figure)
     templates.filters.update(downloads=_downloads, printable=printable)
+    bundle = vl_convert.javascript_bundle()  # type: ignore[call-arg]
     # Either sequence would end or derail the script element that holds the bundle.
-    vega = re.sub(r"<(?=/script|!--)", r"\\x3c", vl_convert.javascript_bundle(None), flags=re.IGNORECASE)
+    vega = re.sub(r"<(?=/script|!--)", r"\\x3c", bundle, flags=re.IGNORECASE)
     page = templates.get_template("report.html").render(
         sections=sections,
         cautions=cautions,

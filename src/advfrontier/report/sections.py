@@ -14,7 +14,7 @@ from advfrontier.frontiers.standing import Standing
 from advfrontier.report import ranking_tables
 from advfrontier.report.attack_tables import fit_table, leaderboard_table
 from advfrontier.report.charts import ranks
-from advfrontier.report.charts.curves import frontier_curves, visible_end
+from advfrontier.report.charts.curves import frontier_curves, has_long_tail, visible_end
 from advfrontier.report.charts.figure import Figure
 from advfrontier.report.charts.fragile import fragile_samples
 from advfrontier.report.charts.growth import aoi_by_budget
@@ -101,7 +101,7 @@ def _explorer(standing: Standing, models: list[str], radii: Sequence[Radius]) ->
         if one.run and (focus := (one.run.manifest.settings.focus or {}).get(standing.norm)) is not None:
             named = {focus: f"{focus:.4g}"} | named
     end = max([visible_end(standing), *(1.04 * radius for radius in named)])
-    grid = np.linspace(0, end, _SLIDER_STOPS + 1)
+    grid = end * np.linspace(0, 1, _SLIDER_STOPS + 1) ** (2 if has_long_tail(standing, end) else 1)
     rounded = np.floor(grid) if standing.norm == "l0" else [float(f"{radius:.3g}") for radius in grid]
     stops = np.unique([*rounded, *named])
     first = next(iter(named), standing.deciles[len(standing.deciles) // 2])

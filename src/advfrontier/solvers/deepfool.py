@@ -96,6 +96,6 @@ class SuperDeepFool:
         state.leap = torch.where(state.finished, state.leap, state.leap / 2)
 
         state.projected = reply.success & ~bisecting
-        normal = self.norm.steepest(reply.gradient)
-        overwrite_(state.delta, oracle.box.clip_(normal.mul_(total(normal * state.delta))), state.projected)
+        gap = total(reply.gradient * state.delta)
+        overwrite_(state.delta, self.norm.step_to_plane(reply.gradient, gap, oracle.box), state.projected)
         DeepFool(self.steps, self.norm).consider(state, reply, oracle, active=~(bisecting | reply.success))

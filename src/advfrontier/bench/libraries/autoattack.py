@@ -21,14 +21,16 @@ def _standard(library: Any, model: Meter, x: Tensor, y: Tensor, norm: str, eps: 
 
 def _apgd_ce(library: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float) -> Any:
     attack = _suite(library, model, x, norm, eps).apgd
-    attack.n_iter, attack.n_restarts = steps_within(budget - 6), 1
+    attack.n_iter = attack.n_iter_orig = steps_within(budget - 6)
+    attack.n_restarts = 1
     return attack.perturb(x, y)
 
 
 def _apgd_t(library: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float) -> Any:
     attack = _suite(library, model, x, norm, eps).apgd_targeted
     attack.n_target_classes = min(attack.n_target_classes, max(1, budget // 60))
-    attack.n_iter = steps_within(budget, rounds=attack.n_target_classes)
+    attack.n_iter = attack.n_iter_orig = steps_within(budget, rounds=attack.n_target_classes)
+    attack.n_restarts = 1
     return attack.perturb(x, y)
 
 

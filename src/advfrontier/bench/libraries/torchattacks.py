@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from advfrontier.bench.libraries.library import CONVEX, DENSE, Adapter, Library, steps_within
+from advfrontier.bench.libraries.library import DENSE, Adapter, Library, steps_within
 from advfrontier.bench.meter import Meter
 
 
@@ -47,7 +47,7 @@ LIBRARY = Library(
     {
         "pgd": Adapter(_pgd, DENSE),
         "apgd": Adapter(_apgd, DENSE),
-        "fab": Adapter(_fab, CONVEX),
+        "fab": Adapter(_fab, DENSE),  # its l1 form raises
         "deepfool": Adapter(_deepfool, ("l2",)),
         "cw": Adapter(_cw, ("l2",)),
         "ead": Adapter(_ead, ("l1",)),

@@ -1,6 +1,7 @@
 """Robustness curves."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +46,12 @@ def frontier_curves(
 ) -> Figure:
     """`marker` adds a rule that follows the signal `radius`."""
     curves = dict(zip(standing.names[:MOST_LINES], standing.curves, strict=False))
-    lines = _steps(curves, standing.norm, end).mark_line(interpolate="step-after", strokeWidth=1.8, clip=True)
+    steps = partial(_steps, norm=standing.norm, end=end, rooted=has_long_tail(standing, end))
+    lines = steps(curves).mark_line(interpolate="step-after", strokeWidth=1.8, clip=True)
     layers = [lines.encode(tooltip="model:N", **line_styles("model", list(curves), models))]
     subtitle = [f"{len(standing.frontier):,} samples. {_TRUE_CURVE}"]
     if len(standing.names) > 1:
-        frontier = _steps({"frontier": Curve(np.sort(standing.frontier))}, standing.norm, end)
+        frontier = steps({"frontier": Curve(np.sort(standing.frontier))})
         edge = {"color": "#999", "strokeWidth": 1}
         layers.insert(0, frontier.mark_area(interpolate="step-after", color="#f1f1f1", line=edge, clip=True))
         subtitle.append(
@@ -58,7 +60,10 @@ def frontier_curves(
     if marker is not None:
         radius = alt.param(name="radius", value=marker)
         layers.append(
-            plot([{}]).mark_rule(color="#222").encode(x=alt.datum(alt.expr("radius"))).add_params(radius)
+            plot([{}])
+            .mark_rule(color="#222")
+            .encode(x=alt.XDatum(alt.expr("radius"), type="quantitative"))
+            .add_params(radius)
         )
     runs = [one.run for one in standing.contenders if one.run]
     subtitle += only_first(len(standing.names), "models") + _caveats(runs, [standing.norm])
@@ -74,6 +79,11 @@ def visible_end(standing: Standing) -> float:
     return 1.04 * float(np.quantile(top[top > 0], 0.99, method="higher")) if top.any() else 1.0
 
 
+def has_long_tail(standing: Standing, end: float) -> bool:
+    """Whether most of what happens would be squeezed against the axis on a linear scale."""
+    return bool(end > 12 * np.median(standing.deciles))
+
+
 def _caveats(runs: Sequence[Run], norms: Sequence[str]) -> list[str]:
     focus = {norm: radius for run in runs for norm, radius in (run.manifest.settings.focus or {}).items()}
     found = [
@@ -86,7 +96,7 @@ def _caveats(runs: Sequence[Run], norms: Sequence[str]) -> list[str]:
     return found
 
 
-def _steps(curves: Mapping[str, Curve], norm: str, end: float) -> Any:
+def _steps(curves: Mapping[str, Curve], norm: str, end: float, rooted: bool = False) -> Any:
     points = []
     for name, curve in curves.items():
         radii, shares = curve.corners(_MOST_CORNERS)
@@ -95,9 +105,14 @@ def _steps(curves: Mapping[str, Curve], norm: str, end: float) -> Any:
             {"model": printable(name), "radius": float(r), "share": float(share)} for r, share in corners
         ]
     whole = {"tickMinStep": 1, "format": "d"} if norm == "l0" else {}
+    axis: dict[str, Any] = {"tickCount": 6, **whole}
+    if rooted:
+        ticks = {float(f"{end * (k / 6) ** 2:.1g}") for k in range(7)}
+        axis = {"values": sorted(set(map(round, ticks)) if whole else ticks), "format": "~f"}
+    title = f"{norm} radius" + ", on a square-root scale" * rooted
     return plot(points).encode(
-        x=alt.X("radius:Q", title=f"{norm} radius", axis={"tickCount": 6, **whole}).scale(
-            domain=[0, end], nice=False
+        x=alt.X("radius:Q", title=title, axis=axis).scale(
+            type="sqrt" if rooted else "linear", domain=[0, end], nice=False
         ),
         y=alt.Y("share:Q", title="robust accuracy", stack=None)
         .scale(domain=[0, 1])

@@ -28,7 +28,7 @@ def doi_intervals(standing: Standing) -> Figure:
     dots = base.mark_circle(color=COLOURS[0], size=70, opacity=1).encode(
         x="doi:Q", tooltip=alt.Tooltip("doi:Q", format=".3f")
     )
-    subtitle = ["With 95% bootstrap intervals. Models can differ surely though these overlap."]
+    subtitle = ["With 95% bootstrap intervals. Overlap is no tie: the table tests each pair."]
     return Figure.of(
         f"doi-{standing.norm}", whiskers + dots, f"Defence Optimality Index in {standing.norm}", subtitle
     )
@@ -42,7 +42,7 @@ def rank_by_radius(standing: Standing, models: Sequence[str]) -> Figure:
         for radius, rank in zip(standing.deciles, own, strict=True)
     ]
     styles, lowest = line_styles("model", names, models), max(2, int(ranks[:MOST_LINES].max()))
-    base = plot(points, width=400, height=min(24 * lowest + 20, 420)).encode(
+    base = plot(points, width=460, height=min(24 * lowest + 20, 420)).encode(
         x=alt.X("radius:O", title=f"{standing.norm} radius").axis(format=".3~g", labelAngle=0),
         y=alt.Y("rank:Q")
         .scale(domain=[lowest + 0.4, 0.6], nice=False)
