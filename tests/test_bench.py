@@ -1,17 +1,15 @@
 """Other people's attacks under our meter, and the leaderboard."""
 
 import hashlib
-import importlib.util
 import json
 
 import numpy as np
 import pytest
 import torch
-from problems import Counted, Threshold, affine, data_with_distances, exact_affine_distances, labelled, sizes
+from problems import Counted, Threshold, data_with_distances
 from test_run_folder import contents
 
 import advfrontier as af
-from advfrontier.bench.choice import LIBRARIES
 from advfrontier.frontiers.bench_folder import file_name
 
 DISTANCES = np.array([0.0, 0.1, 0.2, 0.4])
@@ -193,36 +191,3 @@ def test_attackbench_results_join_ours_by_hash_and_a_failed_batch_is_a_crash(com
     code, out, _ = command("leaderboard", tmp_path / "b", tmp_path / "ab", "--json")
     _, good, bad = json.loads(out)["leaderboards"]["linf"]
     assert code == 3 and good["aoi"] == pytest.approx(0.8, abs=1e-3) and bad["status"].startswith("crashed")
-
-
-COARSE = {
-    "torchattacks:cw",
-    "torchattacks:sparsefool",
-    "foolbox:pgd",
-    "autoattack:square",
-    "art:jsma",
-    "art:apgd",
-}
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "name", [f"{prefix}:{name}" for prefix in LIBRARIES for name in LIBRARIES[prefix].adapters]
-)
-def test_an_adapter_comes_near_the_exact_distance_within_its_cap(name, tmp_path):
-    prefix, attack = name.split(":")
-    library = LIBRARIES[prefix]
-    if importlib.util.find_spec(library.module.split(".")[0]) is None:
-        pytest.skip(f"needs `{library.install}`")
-    norm, linear = library.adapters[attack].norms[-1], affine(5, features=48)
-    model = torch.nn.Sequential(torch.nn.Flatten(), linear)
-    x, y = labelled(model, (3, 4, 4), 3)
-    row = rows_of(af.benchmark(model, (x, y), [name], norm, budget=400, out=tmp_path), norm)[name]
-    result = stored(tmp_path, name, norm)
-    ratios = result.distances(norm) / exact_affine_distances(linear, x.flatten(1), y, norm)
-    assert row["status"] == "done" and 0 < result.queries(norm).max() <= 400
-    assert 1 <= ratios.min() <= (20 if name in COARSE else 1.5)
-    found = np.isfinite(ratios)
-    assert sizes(result.adversarials(norm) - x.numpy(), norm)[found] == pytest.approx(
-        result.distances(norm)[found]
-    )

@@ -28,7 +28,8 @@ def fragile_samples(name: str, model: str, run: Run, norm: str) -> Figure | None
         return None
     predicted = run.column(norm, "predicted")
     captions = [
-        f"sample {k}|class {run.clean.label[k]} to {predicted[k]}|{norm} {distances[k]:.3g}" for k in samples
+        f"sample {k}|class {run.clean.label[k]} to {predicted[k]}|{norm} = {distances[k]:.3g}"
+        for k in samples
     ]
     clean, points = as_float32(run.inputs(samples)), run.points(norm, samples)
     if as_image(clean[0]) is None:
@@ -80,15 +81,15 @@ def _as_bars(captions: list[str], clean: NDArray[Any], points: NDArray[Any]) -> 
             for view, value in zip(_VIEWS, (before[k], after[k] - before[k], after[k]), strict=True)
         ]
         return (
-            plot(bars, width=150, height=90)
-            .mark_bar(color=COLOURS[0])
-            .encode(x=alt.X("feature:O").axis(labelFontSize=8), y=alt.Y("value:Q", title=None))
-            .facet(
-                row=alt.Row("view:N", title=None, sort=_VIEWS),
-                title=alt.Title(caption.split("|"), fontSize=11),
+            plot(bars, width=340, height=110, title=alt.Title(caption.replace("|", ", "), fontSize=11))
+            .mark_bar()
+            .encode(
+                x=alt.X("feature:O").axis(labelFontSize=8, labelAngle=0),
+                xOffset=alt.XOffset("view:N").scale(domain=_VIEWS),
+                y="value:Q",
+                color=alt.Color("view:N", title=None).scale(domain=_VIEWS, range=COLOURS),
             )
-            .resolve_scale(y="independent")
         )
 
     flat = (values.reshape(len(captions), -1) for values in (clean, points))
-    return alt.concat(*map(panel, captions, *flat), columns=3)
+    return alt.concat(*map(panel, captions, *flat), columns=2)
