@@ -54,7 +54,7 @@ def test_the_greedy_step_leaps_over_a_level_that_gains_nothing_and_stops_when_no
 def allocate(command, tmp_path):
     x, y = labelled(affine(4), (24,), 8)
     np.savez(tmp_path / "data.npz", x=x.numpy(), y=y.numpy())
-    for name, tilt in (("first", 0), ("second", 0.1)):
+    for name, tilt in (("first", 0), ("twin", 0), ("second", 0.1)):
         lines = "from problems import affine", "def build():", "    model = affine(4)"
         tail = f"    model.bias.data[0] += {tilt}", "    return model"
         (tmp_path / f"{name}.py").write_text("\n".join([*lines, *tail]))
@@ -94,7 +94,13 @@ def test_a_fitted_file_gives_the_score_that_was_reported_and_a_second_call_repea
     before = shards()
     assert allocate("--json")[1] == out and shards() == before
 
+    first = (tmp_path / "fit/ensemble.json").read_bytes()
+    scores = json.loads(allocate("--json", "--tier", "4k")[1])["scores"]
+    assert {s["method"] for s in scores if s["queries"] == 4000} == {"fitted tiers", "race"}
+    assert next(tmp_path.glob("fit/earlier-*.json")).read_bytes() == first
 
-def test_a_model_cannot_be_both_fitted_and_held_out(allocate, tmp_path):
-    code, _, err = allocate(held_out="first")
-    assert code == 2 and "not both" in err and not (tmp_path / "fit").exists()
+
+@pytest.mark.parametrize(("name", "cause"), [("first", "not both"), ("twin", "same model as first")])
+def test_a_model_cannot_be_both_fitted_and_held_out(allocate, tmp_path, name, cause):
+    code, _, err = allocate(held_out=name)
+    assert code == 2 and cause in err and not (tmp_path / "fit").exists()

@@ -2,18 +2,19 @@
 
 import hashlib
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from problems import Counted, Threshold, data_with_distances
+from problems import Counted, Threshold, data_with_distances, reported_passes
 from test_run_folder import contents
 
 import advfrontier as af
 from advfrontier.frontiers.bench_folder import file_name
 
 DISTANCES = np.array([0.0, 0.1, 0.2, 0.4])
-DATA = data_with_distances(DISTANCES, [0.05, 0.15, 0.3, 0.45])
+DATA = data_with_distances(DISTANCES, [0.05, 0.15, 0.3, 0.45], *(0.49 * np.eye(4)))
 
 
 def rows_of(board, norm="linf"):
@@ -29,7 +30,7 @@ def exact(model, x, y):
 
 
 def fixed_step(model, x, y):
-    return x + torch.tensor([0.20001, 0])
+    return x + 0.20001 * torch.eye(6)[0]
 
 
 def test_scores_have_the_published_values_and_a_new_attack_reruns_no_other(tmp_path):
@@ -57,7 +58,7 @@ def test_global_aoi_is_the_mean_and_an_attack_that_skipped_a_model_has_none(tmp_
 
 def test_an_attack_that_does_nothing_gets_no_score():
     with pytest.warns(RuntimeWarning, match="3 samples have no result"):
-        board = af.benchmark(Threshold(0), DATA, {"idle": lambda model, x, y: x}, "linf")
+        board = af.benchmark(Threshold(0), DATA, {"idle": lambda model, x, y: x, "exact": exact}, "linf")
     assert rows_of(board)["idle"]["aoi"] is None
 
 
@@ -67,9 +68,53 @@ def test_each_pass_is_charged_to_its_sample_however_rows_are_dropped_and_repeate
         logits = model(x.requires_grad_())
         for column in (0, 1):
             torch.autograd.grad(logits[:, column].sum(), x, retain_graph=True)
+        return exact(model, x.detach(), y)
 
     af.benchmark(Threshold(0), DATA, [attack], "linf", out=tmp_path)
     assert stored(tmp_path, "attack").queries("linf").tolist() == [0, 4, 3, 5]
+
+
+@pytest.mark.parametrize("stride", [0.01, 0.0071])
+def test_samples_too_close_to_tell_apart_are_attacked_one_at_a_time(tmp_path, stride):
+    def creep(model, x, y):
+        for point, label in zip(x[:, None], y, strict=True):
+            while model(point).argmax() == label:
+                point[0, 0] += stride
+
+    distances, model = np.arange(1, 21) / 100 - 0.005, Counted(Threshold(0))
+    af.benchmark(model, data_with_distances(distances), [creep], "linf", budget=30, out=tmp_path)
+    result, steps = stored(tmp_path, "creep"), np.ceil(distances / stride)
+    assert result.queries("linf").tolist() == (steps + 1).tolist() and model.passes == reported_passes(result)
+    assert result.distances("linf") == pytest.approx(steps * stride, abs=1e-5)
+
+
+def test_where_no_attack_breaks_anything_none_is_scored():
+    with pytest.warns(RuntimeWarning, match="no attack broke"):
+        board = af.benchmark(Threshold(0), DATA, {"weak": lambda model, x, y: x + 1e-3}, "linf")
+    assert (rows_of(board)["weak"]["aoi"], rows_of(board)["weak"]["rank"]) == (None, None)
+
+
+class Stepper:
+    def __init__(self, step):
+        self.step = step
+
+    def __call__(self, model, x, y):
+        return x + self.step
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Stepper,
+        lambda step: lambda model, x, y: x + step,
+        lambda step: partial(Stepper.__call__, Stepper(step)),
+    ],
+)
+def test_an_attack_whose_setting_changed_does_not_get_its_old_result(tmp_path, make):
+    for _ in range(2):
+        af.benchmark(Threshold(0), DATA, {"mine": make(0.15)}, "linf", out=tmp_path)
+    with pytest.raises(af.InputError, match="mine has changed"):
+        af.benchmark(Threshold(0), DATA, {"mine": make(0.45)}, "linf", out=tmp_path)
 
 
 def test_past_its_cap_an_attack_learns_nothing_and_finds_nothing(tmp_path):
@@ -191,3 +236,10 @@ def test_attackbench_results_join_ours_by_hash_and_a_failed_batch_is_a_crash(com
     code, out, _ = command("leaderboard", tmp_path / "b", tmp_path / "ab", "--json")
     _, good, bad = json.loads(out)["leaderboards"]["linf"]
     assert code == 3 and good["aoi"] == pytest.approx(0.8, abs=1e-3) and bad["status"].startswith("crashed")
+    (folder / "info.json").rename(folder / "run.json")
+    out = command("leaderboard", tmp_path / "b", tmp_path / "ab", "--json")[1]
+    assert json.loads(out)["leaderboards"]["linf"][1:] == [
+        good,
+        bad | {"status": "crashed: it left no results", "unbroken": 4, "mean_queries": 0, "seconds": 0},
+    ]
+    assert command("leaderboard", tmp_path / "b", "--to-attackbench", tmp_path / "ab")[0] == 2

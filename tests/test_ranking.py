@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from problems import Threshold, data_with_distances
+from test_solvers import one_run
 
 import advfrontier as af
 
@@ -91,6 +92,15 @@ def test_unequal_effort_is_shown_and_one_name_is_told_apart(runs, tmp_path):
     assert "unequal effort" in document["warnings"][0]
 
 
+def test_effort_under_one_name_is_unequal_if_the_definitions_or_a_races_norms_differ(runs, tmp_path):
+    files = [one_run(tmp_path / f"{solver}.json", "linf", solver=solver) for solver in ("fmn", "pdpgd")]
+    alike = [run("weak", None, ensemble=file, budget=20) for file in files]
+    assert any("different ensembles" in warning for warning in af.rank(alike).to_dict()["warnings"])
+    wider = [runs["steady"], run("weak", None, norms=["linf", "l0"])]
+    assert "norms help each other" in af.rank(wider, "linf").to_dict()["warnings"][0]
+    assert af.rank(runs.values()).to_dict()["warnings"] == []
+
+
 def test_a_sample_in_error_adds_nothing_and_keeps_the_run_out_of_a_pool(runs, command, tmp_path):
     def broken(x):
         return Threshold(3)(x) / (x[:, 1:2] != 0.6)
@@ -121,7 +131,8 @@ def test_a_pool_that_does_not_fit_is_refused(runs, tmp_path, edit, named):
 
 
 def test_rank_and_report_need_no_torch(runs, tmp_path):
-    script = "import sys\nfrom advfrontier.cli.app import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
+    script = "import sys\nfrom advfrontier.cli.app import main\ntry: main()\n"
+    script += "finally: assert 'torch' not in sys.modules"
     for arguments in (["rank"], ["report", "--out", tmp_path / "report.html"]):
         done = subprocess.run([sys.executable, "-c", script, *arguments, *runs.values()], capture_output=True)
         assert done.returncode == 0, done.stderr

@@ -1,13 +1,13 @@
 """From what the user named to an attack."""
 
 import hashlib
-import inspect
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from advfrontier.bench.fingerprint import fingerprint
 from advfrontier.bench.libraries import adv_lib, art, autoattack, foolbox, torchattacks
 from advfrontier.bench.outside import OutsideAttack
 from advfrontier.engine.choice import choose_ensemble
@@ -50,8 +50,4 @@ def choose_attack(given: object) -> Ensemble:
 
 
 def _own(name: str, function: Callable[..., Any]) -> OutsideAttack:
-    try:
-        source = inspect.getsource(getattr(function, "func", function))
-    except (OSError, TypeError):
-        source = name
-    return OutsideAttack(name, function, f"{source} {getattr(function, 'keywords', '')}")
+    return OutsideAttack(name, function, fingerprint(function))

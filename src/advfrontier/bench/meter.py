@@ -7,10 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from advfrontier.bench.attribution import Attribution, OneAtATime
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.ledger import Indices, Ledger
-
-_SHORTLIST = 4
 
 
 class Settled(BaseException):
@@ -34,10 +33,10 @@ class Meter(nn.Module):
     ) -> None:
         super().__init__()
         self._classifier, self._ledger, self._finder = classifier, ledger, finder
-        self._group, self._cap, self._goals = group, cap, goals
+        self._group, self._cap, self._goals, self._idle_calls = group, cap, goals, 0
         index = ledger.shard.index(group)
         self._clean = ledger.shard.clean[index]
-        self._squares = self._clean.square().sum(1)
+        self._attribution = Attribution(self._clean)
         self.x, self.y = self._clean.view(-1, *classifier.shape), ledger.shard.labels[index].view(-1)
         self.classes = ledger.shard.logits.shape[1]
         # Libraries find a model's device by its first parameter.
@@ -49,7 +48,7 @@ class Meter(nn.Module):
         if ((ledger.spent[self._group] >= self._cap) | (ledger.distance[self._group] <= self._goals)).all():
             raise Settled
         points = self._in_box(batch)
-        samples = self._owners(points.detach())
+        samples = self._group[self._attribution.owners(points.detach()).cpu().numpy()]
         labels = shard.labels[shard.index(samples)]
         logits = points.new_zeros(len(points), self.classes).scatter_(1, labels, 1.0) + 0 * points[:, :1]
         if len(rows := self._affordable(samples)):
@@ -57,6 +56,9 @@ class Meter(nn.Module):
             np.add.at(ledger.tallies["live_gradients"], samples[rows], 1)
             index = shard.index(rows)
             logits = logits.index_copy(0, index, _Pass.apply(points[index], self, samples[rows]))
+        self._idle_calls = 0 if len(rows) else self._idle_calls + 1
+        if self._idle_calls > self._cap:  # it is waiting for a success that a spent sample cannot give
+            raise OneAtATime
         return logits
 
     def judge(self, points: Tensor, samples: Indices) -> Tensor:
@@ -99,24 +101,6 @@ class Meter(nn.Module):
         turn = np.empty_like(order)
         turn[order] = np.arange(len(order)) - np.searchsorted(samples[order], samples[order])
         return np.flatnonzero(self._ledger.spent[samples] + turn < self._cap)
-
-    def _owners(self, points: Tensor) -> Indices:
-        """Attacks drop and repeat rows, so each row is charged to the clean input that it is nearest to.
-
-        A whole batch that is nearly as well explained by its order is taken to be in order.
-        """
-        if len(self._group) == 1:
-            return self._group.repeat(len(points))
-        gaps = torch.addmm(self._squares, points, self._clean.T, alpha=-2)
-        if len(points) == len(self._group):
-            own, least = (part + points.square().sum(1) for part in (gaps.diagonal(), gaps.amin(1)))
-            if (own <= least).float().mean() >= 0.5 or own.sum() <= 4 * least.sum():
-                return self._group
-        shortlist = gaps.topk(min(_SHORTLIST, len(self._group)), largest=False).indices
-        sizes = self._ledger.norm.size((points[:, None] - self._clean[shortlist]).flatten(0, 1))
-        nearest = shortlist.gather(1, sizes.view_as(shortlist).argmin(1, keepdim=True))
-        owners: Indices = self._group[nearest.view(-1).cpu().numpy()]
-        return owners
 
 
 class _Pass(torch.autograd.Function):

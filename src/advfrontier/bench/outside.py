@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from advfrontier.bench.attribution import OneAtATime
 from advfrontier.bench.meter import Meter, Settled
 from advfrontier.engine.search import Search
 from advfrontier.errors import InputError, describe
@@ -59,36 +60,47 @@ class OutsideAttack:
         return f"{self.identity} {norm}"
 
     def spend(self, search: Search) -> None:
+        undo, passes = search.ledger.checkpoint(), search.classifier.passes
+        try:
+            self._attack(search, together=True)
+        except OneAtATime:
+            undo()
+            search.overhead["discarded"] += (
+                search.classifier.passes - passes - search.overhead.pop("returned", 0)
+            )
+            self._attack(search, together=False)
+
+    def _attack(self, search: Search, together: bool) -> None:
         ledger = search.ledger
         with _seeded(search.seed, int(ledger.shard.ids[0])):
             if "eps" in self._options:
-                self._search_radius(search)
-            else:
-                everyone = np.arange(len(ledger.shard))
-                meter = Meter(
-                    search.classifier, ledger, self.name, everyone, ledger.budget, ledger.good_enough
-                )
+                self._search_radius(search, together)
+                return
+            everyone = np.arange(len(ledger.shard))
+            for group in [everyone] if together else everyone[:, None]:
+                meter = Meter(search.classifier, ledger, self.name, group, ledger.budget, ledger.good_enough)
                 self._call(search, meter, ledger.budget)
 
-    def _search_radius(self, search: Search) -> None:
+    def _search_radius(self, search: Search, together: bool) -> None:
         """Double each sample's radius until the attack succeeds, then bisect."""
         ledger, shard = search.ledger, search.ledger.shard
         widest = float(
             ledger.norm.size(torch.full_like(shard.clean[:1], shard.domain.high - shard.domain.low))
         )
         too_small, enough = np.zeros(len(shard)), np.full(len(shard), np.inf)
-        radii, share = (
-            np.full(len(shard), min(_FIRST_RADIUS[ledger.norm.name], widest)),
-            ledger.budget // _ROUNDS,
-        )
+        radii = np.full(len(shard), min(_FIRST_RADIUS[ledger.norm.name], widest))
+        share = ledger.budget // _ROUNDS
         for round_ in range(_ROUNDS):
             goals = radii * (1 + 1e-4)  # a point on the sphere rounds to either side
             wanted = (radii > too_small) & (ledger.distance > goals)
             kinds = np.zeros_like(radii) if self.takes_many_radii else radii
+            kinds = kinds if together else np.arange(len(shard))
             for kind in np.unique(kinds[wanted]):
                 group = np.flatnonzero(wanted & (kinds == kind))
                 meter = Meter(search.classifier, ledger, self.name, group, share * (round_ + 1), goals[group])
-                eps = shard.clean.new_tensor(radii[group]) if self.takes_many_radii else float(kind)
+                eps = (
+                    shard.clean.new_tensor(radii[group]) if self.takes_many_radii else float(radii[group[0]])
+                )
                 self._call(search, meter, share, eps)
             broken = ledger.distance <= goals
             too_small, enough = np.where(broken, too_small, radii), np.where(broken, radii, enough)
@@ -102,6 +114,8 @@ class OutsideAttack:
                 found = self.function(
                     meter, meter.x.clone(), meter.y.clone(), **{k: given[k] for k in self._options}
                 )
+                if isinstance(found, tuple | dict):
+                    raise TypeError(f"it returned a {type(found).__name__}. Return the points alone, or None")
                 if found is not None:
                     points = torch.as_tensor(found).to(meter.x.device)
                     if points.shape != meter.x.shape:

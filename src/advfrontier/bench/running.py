@@ -34,17 +34,18 @@ def run_attacks(
             )
         for norm in norms:
             one = replace(request, norms=norm, attack=attack, name=model, extendable=False)
-            work.append((name, norm, one, make_plan(one).settings.ensemble_sha256))
+            folder = bench.run_of(model, norm, name)
+            work.append((name, one, folder, _is_superseded(folder, make_plan(one).settings.ensemble_sha256)))
 
     if not work:
         raise InputError("There is no attack to run. Name at least one, such as race.")
     if earlier := bench.runs(model):
         _check_joins(request, earlier[0])
 
-    for name, norm, one, definition in work:
-        folder = bench.run_of(model, norm, name)
-        display.say(f"{name} in {norm}")
-        _forget_a_mended_crash(folder, definition)
+    for name, one, folder, superseded in work:
+        display.say(f"{name} in {one.norms}")
+        if superseded:
+            shutil.rmtree(folder.path)
         try:
             run_evaluation(one, folder, display)
         except AttackCrashError as crash:
@@ -70,13 +71,19 @@ def _check_joins(request: Request, earlier: RunFolder) -> None:
     old, new = earlier.manifest(), check_request(replace(request, budget=None))
     if differences := old.differences(new.model, new.data, old.settings):
         raise InputError(
-            f"The benchmark has runs of {old.model.name} that differ in {'; '.join(differences)}. Restore what "
-            "changed, or give this one another --name."
+            f"The benchmark has runs of {old.model.name} that differ in {'; '.join(differences)}. Restore "
+            "what changed, or give this one another --name."
         )
 
 
-def _forget_a_mended_crash(folder: RunFolder, definition: str) -> None:
+def _is_superseded(folder: RunFolder, definition: str) -> bool:
     """The unfinished run of code that crashed must not block the code that replaces it."""
-    note = read_note(folder)
-    if note and note.crash and folder.manifest().settings.ensemble_sha256 != definition:
-        shutil.rmtree(folder.path)
+    earlier, note = folder.existing_manifest(), read_note(folder)
+    if earlier is None or earlier.settings.ensemble_sha256 == definition:
+        return False
+    if note and not note.crash:
+        raise InputError(
+            f"The attack {note.attack} has changed since it was run. Give it another name, or delete "
+            f"{folder.path}."
+        )
+    return True

@@ -44,7 +44,7 @@ def compare(
     else:
         if out is None or out.expanduser().resolve() == known.folder.path.resolve():
             raise InputError(
-                "The candidate is a model, and needs a run folder of its own. Give one as --out."
+                f"{candidate} is no run folder. If it is a model, give it a run folder of its own as --out."
             )
         from advfrontier.engine.evaluation import Request
         from advfrontier.engine.staged import compare_in_tiers

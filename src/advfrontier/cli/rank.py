@@ -8,7 +8,7 @@ import typer
 from advfrontier.cli import options
 from advfrontier.cli.output import Format, Json, Style, conclude
 from advfrontier.frontiers.ranking import rank_runs
-from advfrontier.report.radii import parse_radii
+from advfrontier.report.radii import parse_radii, too_wide
 from advfrontier.report.ranking_tables import ranking_table
 from advfrontier.run import open_run
 
@@ -30,6 +30,7 @@ def rank(
     if freeze is not None:
         rankings.freeze(freeze.expanduser())
     tables = [ranking_table(standing, radii) for standing in rankings.standings.values()]
+    rankings.cautions.extend(too_wide(radii, rankings.standings, rankings.runs[0].manifest.data.shape))
     document = rankings.as_json()
     for name, standing in rankings.standings.items() if radii else ():
         for row, curve in zip(document["rankings"][name], standing.curves, strict=True):

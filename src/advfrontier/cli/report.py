@@ -11,7 +11,7 @@ from advfrontier.errors import InputError
 from advfrontier.frontiers.fit_scores import SCORES_FILE, SCORES_NAME
 from advfrontier.frontiers.leaderboard import Board, holds_attacks, read_entries
 from advfrontier.frontiers.ranking import rank_runs
-from advfrontier.report.radii import parse_radii
+from advfrontier.report.radii import parse_radii, too_wide
 from advfrontier.report.terminal import print_warnings
 from advfrontier.report.text import printable
 from advfrontier.run import open_run
@@ -45,6 +45,12 @@ def report(
             f"{fits[0]} and {fits[1]} are both folders of `allocate`. Give each a report of its own."
         )
 
+    if not runs and (pool or radii):
+        raise InputError("--pool and --eps apply to run folders, and none was given. Add one, or drop them.")
+
+    def is_wanted(name: str) -> bool:
+        return not norm or name in map(str.lower, norm)
+
     from advfrontier.report import sections
     from advfrontier.report.page import write_files, write_page
 
@@ -52,15 +58,17 @@ def report(
     if runs:  # one run alone is not ranked, so it may be partial or focused
         rankings = rank_runs(runs, norm or [], pool and pool.expanduser(), whole=len(runs) > 1 or bool(pool))
         content += sections.model_sections(rankings, radii)
-        cautions, faults = rankings.cautions, rankings.faults
+        cautions = rankings.cautions + too_wide(radii, rankings.standings, runs[0].manifest.data.shape)
+        faults = rankings.faults
     if benches:
-        board = Board(
-            [e for e in read_entries(benches) if not norm or e.norm in map(str.lower, norm)], trapezoid
-        )
+        board = Board([entry for entry in read_entries(benches) if is_wanted(entry.norm)], trapezoid)
         content += sections.attack_sections(board)
         cautions, faults = cautions + board.cautions, faults + board.faults
     for folder in fits:
-        content += sections.fit_sections(SCORES_FILE.read(folder / SCORES_NAME))
+        scores = SCORES_FILE.read(folder / SCORES_NAME)
+        content += [sections.fit_section(scores, name) for name in scores.norms if is_wanted(name)]
+    if not content:
+        raise InputError(f"These folders have no results in {', '.join(norm or [])}. Leave out --norm.")
     write_page(out, content, cautions, faults)
     print(f"Report: {printable(str(out))}")
     if figures is not None:

@@ -121,8 +121,9 @@ def prepare(
     check_label_range(samples.labels, trial.classes)
 
     earlier = folder.existing_manifest()
+    name = str(request.name or (earlier.model.name if earlier else model.name))
     facts = ModelFacts(
-        name=str(request.name or (earlier.model.name if earlier else model.name)),
+        name=name.encode(errors="replace").decode(),
         sha256=model.digest,
         classes=trial.classes,
         signature=trial.signature,

@@ -40,9 +40,12 @@ class Race:
     def spend(self, search: Search) -> None:
         extra = search.ledger.budget - search.earlier_budget
         heats, champion = max(1, round(extra / FULL_HEAT)), _standing_of(search, search.incumbent)
+        earlier_heats = round(search.earlier_budget / FULL_HEAT)
         for number in range(heats):
             rng = np.random.default_rng([search.seed, search.earlier_budget, number])
-            champion = _Heat(search, rng).run(extra // heats, champion)
+            # Each kind of heat breaks samples that the other misses, so a focus takes them in turn.
+            hunting = search.ledger.focus is not None and (earlier_heats + number) % 2 == 0
+            champion = _Heat(search, rng).run(extra // heats, champion, hunting)
 
 
 def _standing_of(search: Search, lead: Lead | None) -> Standings | None:
@@ -66,13 +69,11 @@ class _Heat:
         draws = rng.standard_normal(_NOISE_WINDOWS + self._shard.clean.shape[1], dtype=np.float32)
         self._noise = torch.from_numpy(draws).to(self._shard.clean.device)
 
-    def run(self, queries: int, champion: Standings | None) -> Standings:
+    def run(self, queries: int, champion: Standings | None, hunting: bool) -> Standings:
         """Spend at most so many queries on each sample. Returns each sample's best arm."""
         norm = self._ledger.norm
         looks = 0 if norm.discrete else min(queries, _LAST_LOOKS)
-        rounds = plan_heat(
-            norm.name, self._shard.logits.shape[1], queries - looks, self._ledger.focus is not None
-        )
+        rounds = plan_heat(norm.name, self._shard.logits.shape[1], queries - looks, hunting)
         scouting = [round_ for round_ in rounds if round_.scouting]
         standings = self._likeliest_classes(max((len(round_.entries) for round_ in scouting), default=1))
         for round_ in scouting:

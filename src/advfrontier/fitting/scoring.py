@@ -1,6 +1,7 @@
 """The fitted tiers beside the published ones, the best single solver and the race, at equal queries."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 from advfrontier.engine.choice import published_tiers, solver_alone
 from advfrontier.engine.tier_file import TierFile
@@ -8,6 +9,8 @@ from advfrontier.fitting.trajectories import Trajectories
 from advfrontier.frontiers.fit_scores import Score
 from advfrontier.metrics.areas import aoi, excess
 from advfrontier.metrics.curves import Floats
+
+_FITTED = "fitted tiers"
 
 
 def budgets_to_score(tiers: Sequence[int]) -> list[int]:
@@ -22,15 +25,17 @@ def rivals(fitted: TierFile, fit: Sequence[Trajectories], solvers: Sequence[str]
         return sum(aoi(pool.of_ensemble(file, tier), pool.frontier) for pool in fit for tier in fitted.tiers)
 
     best = max(solvers, key=merit)
-    return {"fitted tiers": fitted, "published tiers": published_tiers(), f"{best} alone": solver_alone(best)}
+    return {_FITTED: fitted, "published tiers": published_tiers(), f"{best} alone": solver_alone(best)}
 
 
 def scores_on(
-    pool: Trajectories, model: str, files: Mapping[str, TierFile], budgets: Sequence[int], held_out: bool
+    pools: Mapping[str, Trajectories], files: Mapping[str, TierFile], budgets: Sequence[int], held_out: bool
 ) -> Iterator[Score]:
-    for method, file in files.items():
-        for queries in budgets:
-            yield score_of(pool.of_ensemble(file, queries), pool, model, method, queries, held_out)
+    """A rival that some pool does not cover has no score, since it would be short of queries."""
+    for (method, file), queries in product(files.items(), budgets):
+        if method == _FITTED or all(pool.covers(file, queries) for pool in pools.values()):
+            for model, pool in pools.items():
+                yield score_of(pool.of_ensemble(file, queries), pool, model, method, queries, held_out)
 
 
 def score_of(

@@ -30,8 +30,12 @@ class Trajectories:
         return distances
 
     def of_ensemble(self, file: TierFile, budget: int) -> Floats:
-        """What `evaluate` would find with this ensemble and budget."""
+        """What `evaluate` would find with this ensemble and budget, if the pool covers it."""
+        return self.of_allocation(self._allocation(file, budget))
+
+    def covers(self, file: TierFile, budget: int) -> bool:
+        return all(map(self.has, self._allocation(file, budget)))
+
+    def _allocation(self, file: TierFile, budget: int) -> dict[SolverRun, int]:
         legs = legs_between(file, self.norm, self.run.manifest.model.classes, 0, budget)
-        return self.of_allocation(
-            {run: QUERIES_PER_STEP * leg.steps.stop for leg in legs for run in leg.runs}
-        )
+        return {run: QUERIES_PER_STEP * leg.steps.stop for leg in legs for run in leg.runs}

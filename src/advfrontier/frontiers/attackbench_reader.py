@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
+from advfrontier.errors import InputError
 from advfrontier.frontiers.entries import Entry
 from advfrontier.runs.documents import DocumentKind
 
@@ -16,6 +17,7 @@ _FIX = "Give results as AttackBench wrote them."
 
 class _Model(BaseModel):
     name: str
+    dataset: str = ""
     num_max_propagations: NonNegativeInt | None = None
 
 
@@ -53,19 +55,26 @@ _INFO_FILE = DocumentKind("result", _Info, None, 256, _FIX)
 
 
 def result_folders(root: Path) -> list[Path]:
-    patterns = ("*/" * depth + "info.json" for depth in range(_DEEPEST + 1))
-    return [file.parent for pattern in patterns for file in root.resolve().glob(pattern)]
+    """A run that died has only run.json beside its configuration."""
+    patterns = ("*/" * depth + name for depth in range(_DEEPEST + 1) for name in ("info.json", "run.json"))
+    return list(dict.fromkeys(file.parent for pattern in patterns for file in root.resolve().glob(pattern)))
 
 
 def read_attackbench(root: Path) -> list[Entry]:
     """Of an attack's numbered runs, the last counts."""
     folders = sorted(result_folders(root), key=lambda folder: (folder.parent, len(folder.name), folder.name))
     latest = {(folder.parent if folder.name.isdigit() else folder): folder for folder in folders}
-    return [_entry(attack.name, folder) for attack, folder in latest.items()]
+    configs = {attack: _CONFIG_FILE.read(folder / "config.json") for attack, folder in latest.items()}
+    if len(datasets := sorted({config.model.dataset for config in configs.values()})) > 1:
+        raise InputError(f"{root} has results on {' and '.join(datasets)}. Name the folder of one data set.")
+    return [_entry(attack.name, configs[attack], folder / "info.json") for attack, folder in latest.items()]
 
 
-def _entry(attack: str, folder: Path) -> Entry:
-    config, info = _CONFIG_FILE.read(folder / "config.json"), _INFO_FILE.read(folder / "info.json")
+def _entry(attack: str, config: _Config, file: Path) -> Entry:
+    if not file.exists() or file.stat().st_size <= len("{}\r\n"):
+        model, norm = config.model.name, config.attack.threat_model
+        return Entry(attack, model, norm, np.empty(0), None, 0.0, 0.0, "crashed: it left no results", [])
+    info = _INFO_FILE.read(file)
     found = np.where(info.adv_success, info.best_optim_distances[config.attack.threat_model], np.inf)
     queries = np.add(info.num_forwards, info.num_backwards)[~np.array(info.ori_success)]
     failed = sum(info.batch_failures)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from advfrontier.errors import InputError
 from advfrontier.frontiers.bench_folder import file_name
 from advfrontier.frontiers.entries import Entry
 from advfrontier.frontiers.leaderboard import Board, Field
@@ -28,10 +29,12 @@ _PREFIXES = {
 
 def write_attackbench(board: Board, root: Path, dataset: str) -> None:
     """Our own finished runs, with the best distances and the compiled scores of each model and norm."""
+    if root.is_file() or (root.is_dir() and any(root.iterdir())):
+        raise InputError(f"{root} is not empty, and results there could be overwritten. Name a new folder.")
     dataset = file_name(dataset)
     for field in board.fields:
         own = [(e, e.source) for e in field.entries if isinstance(e.source, Run) and not e.failure]
-        if not own:
+        if not own or not field.can_be_scored:
             continue
         model, batch = file_name(field.model), own[0][1].manifest.layout.shard_samples
         records, best = [], np.full(own[0][1].manifest.data.samples, np.inf)

@@ -46,7 +46,8 @@ class BenchFolder:
 
 
 def write_note(folder: RunFolder, attack: str, crash: str | None) -> None:
-    note = AttackNote(format="advfrontier-attack", version=1, attack=attack, crash=crash)
+    attack, crash = (text.encode(errors="replace").decode() for text in (attack, crash or ""))
+    note = AttackNote(format="advfrontier-attack", version=1, attack=attack, crash=crash or None)
     write_document(folder.path / "attack.json", note)
 
 

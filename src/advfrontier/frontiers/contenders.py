@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from advfrontier.errors import InputError
+from advfrontier.frontiers.effort import Effort
 from advfrontier.metrics.curves import Floats
 from advfrontier.run import Run
 from advfrontier.runs.manifest import DataFacts
@@ -19,16 +20,14 @@ class Contender:
 
     name: str
     distances: Floats
-    ensemble: str
-    budget: int
+    effort: Effort
     mean_queries: float
     run: Run | None
     """None for a member of a frozen pool."""
 
     @classmethod
     def of(cls, run: Run, norm: str, name: str) -> "Contender":
-        manifest, distances = run.manifest, run.robust_distances(norm)
-        return cls(name, distances, manifest.settings.ensemble, manifest.budget, run.mean_queries(norm), run)
+        return cls(name, run.robust_distances(norm), Effort.of(run.manifest), run.mean_queries(norm), run)
 
 
 def without_repeats(runs: Sequence[Run]) -> list[Run]:
@@ -77,14 +76,4 @@ def check_same_samples(run: Run, data: DataFacts, other: object, labels: object 
     raise InputError(
         f"{run.folder.path} and {other} differ in {difference}. Evaluate all models on the same data, in the "
         "same order and with the same --samples."
-    )
-
-
-def unequal_effort(contenders: Sequence[Contender], norm: str) -> str | None:
-    efforts = Counter(f"{one.ensemble} at {one.budget:,} queries" for one in contenders)
-    if len(efforts) < 2:
-        return None
-    return (
-        f"{norm}: unequal effort ({'; '.join(efforts)}). A model that met a weaker search looks more robust "
-        "than it is. Give all the same ensemble and budget."
     )

@@ -33,7 +33,7 @@ def growth_of_runs(standing: Standing) -> Growth:
 def growth_of_attacks(board: Board, norm: str) -> Growth:
     """Global AOI, for the ranked attacks whose runs are our own."""
     by_attack: dict[str, list[dict[int, float]]] = defaultdict(list)
-    fields = [field for field in board.fields if field.norm == norm]
+    fields = [field for field in board.fields if field.norm == norm and field.can_be_scored]
     for field in fields:
         if all(isinstance(entry.source, Run) for entry in field.entries):
             for entry in field.entries:

@@ -14,6 +14,7 @@ from advfrontier.frontiers.attackbench_reader import read_attackbench, result_fo
 from advfrontier.frontiers.bench_folder import BenchFolder
 from advfrontier.frontiers.contenders import check_same_samples
 from advfrontier.frontiers.entries import Entry, entries_of
+from advfrontier.frontiers.fit_scores import SCORES_NAME
 from advfrontier.metrics import areas
 from advfrontier.metrics.curves import Floats
 from advfrontier.run import Run
@@ -33,6 +34,10 @@ class Field:
         frontier: Floats = np.min([entry.distances for entry in self.entries], axis=0)
         return frontier
 
+    @property
+    def can_be_scored(self) -> bool:
+        return areas.upper_limit(self.frontier) > 0
+
 
 class Board:
     def __init__(self, entries: Sequence[Entry], trapezoid: bool = False) -> None:
@@ -43,6 +48,12 @@ class Board:
         self.fields = [Field(*key, self._aligned(group)) for key, group in sorted(groups.items())]
         self.rows = {norm: self._rows(norm) for norm in sorted({field.norm for field in self.fields})}
         self.faults = [f"{e.attack} on {e.model} in {e.norm}: {e.failure}." for e in entries if e.failure]
+        self.faults += [
+            f"{field.model} in {field.norm}: no attack broke a correctly classified sample, so none is "
+            "scored there. Check the labels, and add --attack race."
+            for field in self.fields
+            if not field.can_be_scored
+        ]
         if len(caps := sorted({entry.budget for entry in entries if entry.budget})) > 1:
             self.cautions.append(f"Unequal effort: the caps are {', '.join(map(str, caps))} queries.")
 
@@ -59,7 +70,8 @@ class Board:
         for field in fields:
             for entry in field.entries:
                 by_attack[entry.attack].append((entry, field))
-        rows = [self._row(results, [field.model for field in fields]) for results in by_attack.values()]
+        models = [field.model for field in fields if field.can_be_scored]
+        rows = [self._row(results, models) for results in by_attack.values()]
         rows.sort(key=lambda row: (row["aoi"] is None, -(row["aoi"] or 0), row["excess"] or 0, row["attack"]))
         scores = [row["aoi"] for row in rows if row["aoi"] is not None]
         for row in rows[: len(scores)]:
@@ -68,20 +80,24 @@ class Board:
 
     def _row(self, results: list[tuple[Entry, Field]], models: list[str]) -> dict[str, Any]:
         """An attack that lacks a model has no global score, since the models differ in difficulty."""
-        local = {entry.model: self.local_aoi(entry, field) for entry, field in results if not entry.failure}
+        scored = [(entry, field) for entry, field in results if field.can_be_scored and not entry.failure]
+        local = {entry.model: self.local_aoi(entry, field) for entry, field in scored}
+        excesses = [areas.excess(entry.distances, field.frontier) for entry, field in scored]
+        absent = ", ".join(model for model in models if model not in local)
         failure = next((entry.failure for entry, _ in results if entry.failure), None)
-        absent = [model for model in models if model not in local]
-        excesses = [areas.excess(entry.distances, field.frontier) for entry, field in results]
+        lack = (
+            failure or (absent and f"not run on {absent}") or (None if local else "nothing to score against")
+        )
         return {
             "attack": results[0][0].attack,
             "rank": None,
-            "aoi": None if absent else float(np.mean(list(local.values()))),
-            "excess": None if absent else float(np.mean(excesses)),
+            "aoi": None if lack else float(np.mean(list(local.values()))),
+            "excess": None if lack else float(np.mean(excesses)),
             "local_aoi": {model: local.get(model) for model in models},
             "unbroken": sum(int(np.isinf(entry.distances).sum()) for entry, _ in results),
             "mean_queries": float(np.mean([entry.mean_queries for entry, _ in results])),
             "seconds": sum(entry.seconds for entry, _ in results),
-            "status": failure or (f"not run on {', '.join(absent)}" if absent else "done"),
+            "status": lack or "done",
         }
 
     def _aligned(self, group: list[Entry]) -> list[Entry]:
@@ -99,8 +115,9 @@ class Board:
         if len(runs) == len(group):
             return group
         hashes = [entry.hashes() for entry in group]
-        shared = sorted(set(hashes[0]).intersection(*hashes))
-        if not shared:
+        known = [set(own) for own in hashes if own]  # a crash may have left no samples at all
+        shared = sorted(set.intersection(*known)) if known else []
+        if known and not shared:
             raise InputError(f"The results on {model} in {norm} have no sample in common. Use the same data.")
         if any(len(set(own)) > len(shared) for own in hashes):
             self.cautions.append(
@@ -108,7 +125,9 @@ class Board:
             )
         positions = [{digest: k for k, digest in enumerate(own)} for own in hashes]
         return [
-            replace(entry, distances=entry.distances[[position[digest] for digest in shared]])
+            replace(
+                entry, distances=np.append(entry.distances, np.inf)[[position.get(d, -1) for d in shared]]
+            )
             for entry, position in zip(group, positions, strict=True)
         ]
 
@@ -123,6 +142,8 @@ def read_entries(paths: Sequence[Path]) -> list[Entry]:
     runs: dict[Path, RunFolder] = {}
     foreign = []
     for path in dict.fromkeys(path.expanduser() for path in paths):
+        if (path / SCORES_NAME).exists():
+            raise InputError(f"{path} is a folder of `allocate`, not of `bench`. Give it to `report`.")
         own = [RunFolder(path)] if (path / "manifest.json").exists() else BenchFolder(path).runs()
         found = [] if own or not path.is_dir() else read_attackbench(path)
         if not own and not found:

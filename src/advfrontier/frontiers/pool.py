@@ -3,9 +3,10 @@
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from advfrontier.frontiers.contenders import Contender
+from advfrontier.frontiers.effort import Effort
 from advfrontier.runs.documents import DocumentKind, Strict
 from advfrontier.runs.manifest import DataFacts, NormName
 
@@ -14,8 +15,7 @@ _Size = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 
 class Member(Strict):
     model: str
-    ensemble: str
-    budget: PositiveInt
+    effort: Effort
     mean_queries: _Size
     distances: list[_Size | None]
     """None where the model was not broken."""
@@ -24,15 +24,14 @@ class Member(Strict):
     def of(cls, contender: Contender) -> "Member":
         return cls(
             model=contender.name,
-            ensemble=contender.ensemble,
-            budget=contender.budget,
+            effort=contender.effort,
             mean_queries=contender.mean_queries,
             distances=[None if size == np.inf else size for size in contender.distances.tolist()],
         )
 
     def contender(self, name: str) -> Contender:
         distances = np.nan_to_num(np.array(self.distances, dtype=float), nan=np.inf)
-        return Contender(name, distances, self.ensemble, self.budget, self.mean_queries, None)
+        return Contender(name, distances, self.effort, self.mean_queries, None)
 
 
 class Pool(Strict):

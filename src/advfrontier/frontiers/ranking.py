@@ -11,9 +11,9 @@ from advfrontier.frontiers.contenders import (
     check_same_samples,
     check_whole_curves,
     names_of,
-    unequal_effort,
     without_repeats,
 )
+from advfrontier.frontiers.effort import unequal_effort
 from advfrontier.frontiers.pool import POOL_FILE, Member, Pool
 from advfrontier.frontiers.standing import Standing
 from advfrontier.run import Run
@@ -77,7 +77,7 @@ def rank_runs(
         standings[norm] = standing = Standing(norm, own + frozen, frozen)
         if absent := sorted({name for _, name in named} - set(standing.names)):
             cautions.append(f"{norm}: not ranked, for want of a run in this norm: {', '.join(absent)}.")
-        if caution := unequal_effort(standing.contenders, norm):
+        if caution := unequal_effort([one.effort for one in standing.contenders], norm):
             cautions.append(caution)
         if standing.cut:
             cautions.append(

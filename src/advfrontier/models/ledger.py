@@ -1,7 +1,8 @@
 """The account of one shard in one norm: what each sample has spent, and the best point it has."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import torch
@@ -99,6 +100,11 @@ class Ledger:
             self.milestones[improved] = np.where(
                 ahead, self.distance[improved, None], self.milestones[improved]
             )
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that undoes every entry made after now."""
+        saved = {entry.name: deepcopy(getattr(self, entry.name)) for entry in fields(self) if not entry.init}
+        return lambda: vars(self).update(saved)
 
     @property
     def good_enough(self) -> float:

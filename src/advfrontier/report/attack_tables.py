@@ -11,7 +11,7 @@ def leaderboard_table(board: Board, norm: str) -> Table:
     local = models if len(models) > 1 else []
     columns = [
         *(Column("rank", "d"), Column("attack"), Column("AOI", ".2%"), Column("excess", "+.2%")),
-        *(Column(model, ".2%") for model in local),
+        *(Column(f"on {model}", ".2%") for model in local),
         *(Column("unbroken", ","), Column("queries", ",.0f"), Column("seconds", ",.1f"), Column("status")),
     ]
     rows = [
@@ -27,7 +27,7 @@ def leaderboard_table(board: Board, norm: str) -> Table:
         "models, against the best distance that any of these attacks found for each sample. Queries are for "
         "each correct sample."
     )
-    title = f"Attacks in {norm}" + ("" if local else f", on {models[0]}")
+    title = f"Attacks in {norm}" + (f", on {models[0]}" if len(models) == 1 else "")
     return Table(f"leaderboard-{norm}", title, columns, rows, note)
 
 
@@ -48,4 +48,5 @@ def fit_table(scores: FitScores, norm: str) -> Table:
         *(Column("AOI, held out", ".2%"), Column("excess, held out", "+.2%")),
     ]
     note = "Against the frontier of the whole pool. The race is not in the pool, so it can pass 100%."
+    note += " A rival that needs a run which the pool lacks has no score."
     return Table(f"tiers-{norm}", f"Ensembles in {norm}", columns, rows, note)

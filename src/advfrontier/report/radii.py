@@ -40,6 +40,11 @@ def parse_radii(texts: Iterable[str], norms: Sequence[str]) -> list[Radius]:
     return radii
 
 
+def too_wide(radii: Sequence[Radius], norms: Iterable[str], shape: Sequence[int]) -> list[str]:
+    cautions = (r.caution(norm, math.prod(shape)) for norm in norms for r in radii if r.applies_to(norm))
+    return list(filter(None, cautions))
+
+
 def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str, float]:
     if not radii:
         raise InputError("--focus needs the radius to focus on. Add --eps, as in --eps 8/255.")

@@ -58,7 +58,7 @@ def single_model_table(standing: Standing, radii: Sequence[Radius]) -> Table:
     stops = sorted({0.0, *named, *(standing.deciles.tolist() if focus is None else [focus])})
     rows = [[stop, curve.at(stop), *wilson_interval(curve.robust_count(stop), samples)] for stop in stops]
     columns = [Column("radius", ".4g"), *(Column(name, ".1%") for name in ("robust accuracy", "low", "high"))]
-    note = f"On {samples:,} samples, by {one.ensemble} at {one.budget:,} queries, with 95% Wilson intervals."
+    note = f"On {samples:,} samples, by {one.effort.label}, with 95% Wilson intervals."
     return Table(f"accuracy-{standing.norm}", f"{one.name} in {standing.norm}", columns, rows, note)
 
 

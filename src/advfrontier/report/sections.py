@@ -65,12 +65,11 @@ def attack_sections(board: Board) -> Iterator[Section]:
         yield Section(f"Attacks in {norm}", parts)
 
 
-def fit_sections(scores: FitScores) -> Iterator[Section]:
-    for norm in scores.norms:
-        which = "held-out" if scores.means(norm, held_out=True) else "fitting"
-        subtitle = f"The mean over the {which} models, against the frontier of the whole pool."
-        figure = aoi_by_budget("tiers-by-budget", norm, growth_of_tiers(scores, norm), subtitle)
-        yield Section(f"Ensembles in {norm}", [Part(fit_table(scores, norm)), Part(figure)])
+def fit_section(scores: FitScores, norm: str) -> Section:
+    which = "held-out" if scores.means(norm, held_out=True) else "fitting"
+    subtitle = f"The mean over the {which} models, against the frontier of the whole pool."
+    figure = aoi_by_budget("tiers-by-budget", norm, growth_of_tiers(scores, norm), subtitle)
+    return Section(f"Ensembles in {norm}", [Part(fit_table(scores, norm)), Part(figure)])
 
 
 def _model_parts(standing: Standing, models: list[str], radii: Sequence[Radius]) -> Iterator[Part]:

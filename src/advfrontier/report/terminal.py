@@ -1,6 +1,5 @@
 """Results in a terminal."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import rich.table
@@ -8,7 +7,7 @@ from rich import box
 from rich.console import Console
 
 from advfrontier.report import run_tables
-from advfrontier.report.radii import Radius
+from advfrontier.report.radii import Radius, too_wide
 from advfrontier.report.table import Table
 from advfrontier.report.text import printable
 from advfrontier.run import Run
@@ -27,9 +26,7 @@ def print_summary(run: Run, radii: Sequence[Radius]) -> None:
     console.print("Brackets hold 95% intervals. Medians and queries are of the correctly classified samples.")
     console.print(run_tables.UPPER_BOUNDS)
 
-    features = math.prod(manifest.data.shape)
-    too_wide = [r.caution(norm, features) for norm in run.norms for r in radii if r.applies_to(norm)]
-    print_warnings(filter(None, [*run.cautions(), *too_wide]), run.faults())
+    print_warnings(run.cautions() + too_wide(radii, run.norms, manifest.data.shape), run.faults())
 
 
 def print_tables(tables: Sequence[Table]) -> None:
