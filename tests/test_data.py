@@ -27,6 +27,7 @@ def distances(data, **options):
         (np.asfortranarray(X), Y[:, None]),
         (X.astype(">f4"), np.eye(3)[Y]),
         (X[:, ::-1].copy()[:, ::-1], Y.tolist()),
+        (X, Y.astype(str)),
     ],
 )
 def test_equivalent_forms_of_the_data_give_identical_distances(x, y, save, tmp_path):
@@ -64,7 +65,7 @@ def altered(array, value, dtype=None):
         (X, altered(Y, -1), "label -1 at sample 7"),
         (X, altered(Y, 0.5, float), "sample 7 is 0.5"),
         (X, np.full((9, 3), 1 / 3), "not one-hot"),
-        (X, Y.astype(str), "class index"),
+        (X, np.full(9, "cat"), "1 names .* 3 outputs"),
         (X, Y[:5], "9 samples, but y has shape"),
         (X[:0], Y[:0], "none empty"),
         (X[:, 0], Y, r"shape \(9,\)"),

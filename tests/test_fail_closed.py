@@ -19,16 +19,13 @@ BOTH = pytest.mark.parametrize(
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (lambda x: MODEL(x).detach(), "no gradient"),
-        (lambda x: MODEL(x.detach()), "no gradient"),
-        (lambda x: MODEL((x * 255).round() / 255), "gradient is zero"),
         (lambda x: MODEL(x + 0.1 * torch.randn_like(x)), "is random"),
         (lambda x: nn.functional.pad(MODEL(x + torch.rand_like(x)), (0, 1), value=-1e4), "is random"),
         (lambda x: MODEL(x).squeeze().log_softmax(1), "any batch size"),
         (lambda x: MODEL(x - x.mean(0)), "other samples in the batch"),
         (lambda x: MODEL(x) * torch.nan, "NaN or infinite"),
-        (lambda x: MODEL(x)[:, 0], "two classes or more"),
-        (lambda x: {"a": MODEL(x)}, "returns a dict"),
+        (lambda x: MODEL(x)[:, 0], "the model has 2 outputs"),
+        (lambda x: MODEL(x).T, "one row of scores"),
         (nn.Linear(5, 3), r"batch of shape \(16, 24\)"),
         (nn.Linear, "instance of torch.nn.Module"),
     ],

@@ -9,6 +9,7 @@ from typing import Any
 
 from advfrontier.comparisons import Leaderboard
 from advfrontier.frontiers.leaderboard import Board, read_entries
+from advfrontier.options import Options
 from advfrontier.result import Result
 from advfrontier.run import Run
 from advfrontier.runs.folder import RunFolder
@@ -28,14 +29,17 @@ def evaluate(
     name: str | None = None,
     focus: float | str | Mapping[str, float | str] | None = None,
     trajectories: bool = False,
+    time_limit: float | str | None = None,
     progress: bool = False,
+    **options: Any,
 ) -> Result:
     """Find, for each sample and norm, the smallest change that fools the model.
 
     Args:
-        model: A torch module or function from a batch in 0..1 to logits, an .onnx file, or
-            "file.py:function". It is evaluated in evaluation mode, on its own device, and left as it was.
-        data: A pair `(x, y)` of arrays or tensors, or an .npz file with both. uint8 means 0..255.
+        model: A torch module, a function on torch, NumPy, JAX or TensorFlow arrays, a Keras model, a fitted
+            estimator, a model file, or a name such as "timm:resnet18". It is evaluated in evaluation mode, on
+            its own device, and left as it was.
+        data: A pair `(x, y)` of arrays or tensors, a data set, a loader, a DataFrame, a file or a folder.
         norms: Any of "l0", "l1", "l2" and "linf". By default, all that the ensemble covers.
         budget: Queries for each sample and norm, such as 1000 or "4k". One forward or one backward pass
             is a query. By default 1,000, or the first tier of an ensemble that has tiers.
@@ -48,7 +52,10 @@ def evaluate(
         focus: The one radius that matters, or one for each norm. A sample is retired once it is broken
             within it, so the curve below it is loose.
         trajectories: Record each run's best distance every 10 queries.
+        time_limit: Seconds, or text such as "10m". The results are then partial, and say so.
         progress: Show progress on stderr.
+        **options: The command's options for the model, the data, the domain and the goal, such as `mean`,
+            `label`, `bounds`, `schema` and `target`.
 
     Raises:
         InputError: The model, data, settings or folder cannot be used. Nothing was changed.
@@ -71,6 +78,8 @@ def evaluate(
         name=name,
         trajectories=trajectories,
         focus=focus,
+        time_limit=time_limit,
+        options=Options.of(options),
         extendable=out is not None,
     )
     with progress_display(progress) as display:
@@ -93,6 +102,7 @@ def benchmark(
     samples: int | None = None,
     name: str | None = None,
     progress: bool = False,
+    **options: Any,
 ) -> Leaderboard:
     """Run attacks under one query cap, and score each against the best that any of them found.
 
@@ -108,7 +118,9 @@ def benchmark(
     from advfrontier.engine.evaluation import Request
     from advfrontier.report.progress import progress_display
 
-    request = Request(model, data, norms, budget, seed=seed, samples=samples, name=name)
+    request = Request(
+        model, data, norms, budget, seed=seed, samples=samples, name=name, options=Options.of(options)
+    )
     with TemporaryDirectory(prefix="advfrontier-") as scratch, progress_display(progress) as display:
         folder = Path(scratch if out is None else out).expanduser()
         run_attacks(request, attacks, folder, display)

@@ -1,7 +1,10 @@
 """The errors that users are meant to see. Each message names the cause and the fix."""
 
-from collections.abc import Iterable
+import importlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 
 class InputError(ValueError):
@@ -23,3 +26,20 @@ def describe(error: BaseException) -> str:
     """Someone else's exception in one short line, for quoting in our own message."""
     text = " ".join(str(error).split()).rstrip(".")
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+
+
+@contextmanager
+def refusing(cause: str, fix: str) -> Iterator[None]:
+    """Turn whatever a library raises on a user's file into an `InputError`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{cause} ({describe(error)}). {fix}") from error
+
+
+def needed(module: str, purpose: str, package: str | None = None) -> Any:
+    """An optional dependency."""
+    with refusing(f"{purpose} needs {module}", f"Install it with `pip install {package or module}`."):
+        return importlib.import_module(module)

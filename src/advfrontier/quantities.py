@@ -4,6 +4,8 @@ import math
 import re
 from numbers import Integral, Real
 
+import numpy as np
+
 from advfrontier.errors import InputError
 
 MAX_BUDGET = 10_000_000
@@ -44,3 +46,23 @@ def parse_radius(radius: object) -> float:
     if not 0 <= value < math.inf:
         raise InputError(f"eps {radius!r} is not a radius. Give a number from 0 up, such as 0.5 or 8/255.")
     return value
+
+
+def parse_numbers(given: object, what: str) -> list[float]:
+    """A number, an array, or text with commas between numbers."""
+    try:
+        parts = given.split(",") if isinstance(given, str) else given
+        values = np.asarray(parts.tolist() if hasattr(parts, "tolist") else parts, dtype=float).ravel()
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if not len(values) or not np.isfinite(values).all():
+        raise InputError(f"The {what} is {given!r:.80}. Give finite numbers, with commas between them.")
+    return list(values.tolist())
+
+
+def parse_duration(given: object) -> float:
+    """In seconds."""
+    match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e-?\d+)?) ?(s|m|min|h|)", str(given).strip().lower())
+    if not match or not float(match[1]):
+        raise InputError(f"The time limit is {given!r}. Give seconds above 0, or as in 30s, 10m or 2h.")
+    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2][:1], 1)

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from advfrontier.errors import InputError
+from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.quantities import parse_radius
 from advfrontier.run import Run, open_run
 from advfrontier.runs.status import Status
@@ -66,8 +68,19 @@ class Result:
         """The points behind the distances, shaped like x. The clean input stands where there is none."""
         return np.concatenate(list(self._run.adversarial_shards(norm)))
 
-    def robust_accuracy(self, norm: str, eps: float | str) -> float:
-        """The share of all samples that finished with a distance above `eps`."""
+    def robust_accuracy(self, norm: str, eps: float | str | ArrayLike) -> float:
+        """The share of all samples that finished with a distance above `eps`, which may be each sample's own."""
+        if np.ndim(eps):
+            is_whole = not (self._run.manifest.settings.focus or {}).get(norm)
+            radii, distances = (
+                np.array([parse_radius(one) for one in np.ravel(eps)]),
+                self._run.robust_distances(norm),
+            )
+            if len(radii) != len(distances) or not is_whole:
+                raise InputError(
+                    f"Give one eps, or one for each of the {len(distances)} samples of a run without a focus."
+                )
+            return float(np.mean(distances > ON_THE_BALL * radii))
         curve, radius = self._run.curve(norm), parse_radius(eps)
         focus = (self._run.manifest.settings.focus or {}).get(norm, radius)
         if radius not in (0, focus):

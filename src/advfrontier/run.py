@@ -15,6 +15,7 @@ from advfrontier.metrics.curves import Curve
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.inputs import as_float32
 from advfrontier.runs.milestones import MILESTONES
+from advfrontier.runs.problem import ABSTAINED
 from advfrontier.runs.record import Record
 from advfrontier.runs.status import Status
 from advfrontier.runs.table import NO_CLASS, NormTable, read_clean_table, read_norm_table
@@ -56,7 +57,7 @@ class Run:
     def stored(self, norm: str | None, name: str) -> Iterator[NDArray[Any] | None]:
         """One array of each shard's unit, or of its inputs. None where it was not written."""
         for shard in range(len(self.manifest.shards())):
-            file = self.folder.inputs_file(shard) if norm is None else self.folder.unit_file(shard, norm)
+            file = self.folder.inputs_file(shard) if norm is None else self.folder.result_file(shard, norm)
             record = Record.read(file, name.__eq__)
             yield record.arrays.get(name) if record else None
 
@@ -65,7 +66,7 @@ class Run:
         return self._rows(samples, "x", self.folder.inputs_file)
 
     def points(self, norm: str, samples: Sequence[int]) -> NDArray[np.float32]:
-        flat = self._rows(samples, "point", lambda shard: self.folder.unit_file(shard, norm))
+        flat = self._rows(samples, "point", lambda shard: self.folder.result_file(shard, norm))
         return flat.reshape(len(samples), *self.manifest.data.shape)
 
     def _rows(self, samples: Sequence[int], name: str, file_of: Callable[[int], Path]) -> NDArray[Any]:
@@ -106,7 +107,10 @@ class Run:
 
     def faults(self, norms: Sequence[str] = ()) -> list[str]:
         """Why the results cannot be taken as they stand. Empty if they can."""
-        return [fault for norm in norms or self.norms for fault in self._faults_in(norm)]
+        return [
+            *self.manifest.doubts,
+            *(fault for norm in norms or self.norms for fault in self._faults_in(norm)),
+        ]
 
     def _faults_in(self, norm: str) -> Iterator[str]:
         columns = self.table(norm).columns
@@ -134,11 +138,18 @@ class Run:
     def cautions(self, norms: Sequence[str] = ()) -> list[str]:
         """What a reader should know, though the results stand."""
         found = list(self.manifest.notes)
-        accuracy, classes = float(self.correct.mean()), self.manifest.model.classes
-        if len(self.correct) >= 20 and accuracy <= 1.2 / classes and NO_CLASS not in self.clean.label:
+        warning = near_chance(int(self.correct.sum()), len(self.correct), self.manifest.model.classes)
+        if warning and NO_CLASS not in self.clean.label:
+            found.append(warning)
+        goal = self.manifest.data.goal
+        if goal.own_labels:
             found.append(
-                f"Clean accuracy is {accuracy:.1%}, near chance for {classes} classes. Check the labels, and "
-                "that the model takes inputs in 0..1 and does any normalisation itself."
+                "The labels are the model's own predictions, so this measures stability, not accuracy."
+            )
+        if goal.abstain_class is not None or goal.abstain_below is not None:
+            rate = np.mean((self.clean.predicted == ABSTAINED) | (self.clean.predicted == goal.abstain_class))
+            found.append(
+                f"The model abstains on {rate:.1%} of the clean samples. Those do not count as correct."
             )
         for norm, radius in (self.manifest.settings.focus or {}).items():
             found.append(
@@ -165,7 +176,7 @@ class Run:
                 raise InputError(f"{self.folder.path} lacks some inputs. Run the same evaluation again.")
             raw = inputs.arrays["x"]
             clean = points = as_float32(raw)
-            if unit := Record.read(self.folder.unit_file(shard, norm), {"point", "distance"}.__contains__):
+            if unit := Record.read(self.folder.result_file(shard, norm), {"point", "distance"}.__contains__):
                 stored, known = unit.arrays["distance"], distances[samples.start : samples.stop]
                 if not np.array_equal(stored[np.isfinite(stored)], known[np.isfinite(stored)]):
                     raise InputError(f"{self.folder.path} has changed since it was opened. Load it again.")
@@ -184,7 +195,7 @@ class Run:
         unattacked = np.where(self.column(norm, "distance") == 0, 0, np.inf).astype(np.float32)
         for shard, samples in enumerate(self.manifest.shards()):
             unit = Record.read(
-                self.folder.unit_file(shard, norm), lambda name: name.startswith("trajectory/")
+                self.folder.result_file(shard, norm), lambda name: name.startswith("trajectory/")
             )
             for name, part in unit.arrays.items() if unit else ():
                 run = name.removeprefix("trajectory/")
@@ -192,6 +203,15 @@ class Run:
                     traces[run] = np.repeat(unattacked[:, None], part.shape[1], axis=1)
                 traces[run][samples.start : samples.stop][self.correct[samples.start : samples.stop]] = part
         return traces
+
+
+def near_chance(correct: int, samples: int, classes: int) -> str | None:
+    if samples < 20 or correct / samples > 1.2 / classes:
+        return None
+    return (
+        f"Clean accuracy is {correct / samples:.1%}, near chance for {classes} classes. Check the labels, and that "
+        "the inputs are normalised exactly once, by the model or by --mean and --std."
+    )
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:

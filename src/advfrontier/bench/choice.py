@@ -11,6 +11,7 @@ from advfrontier.bench.fingerprint import fingerprint
 from advfrontier.bench.libraries import adv_lib, art, autoattack, foolbox, torchattacks
 from advfrontier.bench.outside import OutsideAttack
 from advfrontier.engine.choice import choose_ensemble
+from advfrontier.engine.gradient_free import GRADIENT_FREE
 from advfrontier.engine.search import Ensemble
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.models.model import name_of
@@ -38,14 +39,16 @@ def choose_attack(given: object) -> Ensemble:
         return replace(
             attack, identity=f"{name} {hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()}"
         )
-    if text in SOLVERS:
+    if text in SOLVERS or text in GRADIENT_FREE:
         return choose_ensemble(None, text, ())
     if text in ("race", "paper") or Path(text).expanduser().is_file():
         return choose_ensemble(text, None, ())
     prefix, _, name = text.lower().replace("_", "-").partition(":")
     if prefix not in LIBRARIES:
         forms = [f"{library}:NAME" for library in LIBRARIES]
-        raise unknown_choice("attack", text, ["race", "paper", *SOLVERS, *forms, "file.py:function"])
+        raise unknown_choice(
+            "attack", text, ["race", "paper", *SOLVERS, *GRADIENT_FREE, *forms, "file.py:function"]
+        )
     return LIBRARIES[prefix].attack(prefix, name)
 
 

@@ -89,8 +89,7 @@ class Meter(nn.Module):
         return self._ledger.shard.index(paid)[:, None]
 
     def _in_box(self, batch: Tensor) -> Tensor:
-        domain = self._ledger.shard.domain
-        return batch.reshape(-1, self._clean.shape[1]).float().clamp(domain.low, domain.high)
+        return batch.reshape(-1, self._clean.shape[1]).float().clamp(0, 1)
 
     def _counts(self, samples: Indices) -> Indices:
         return np.bincount(samples, minlength=len(self._ledger.shard))

@@ -2,8 +2,8 @@
 
 import inspect
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,21 +72,19 @@ class OutsideAttack:
 
     def _attack(self, search: Search, together: bool) -> None:
         ledger = search.ledger
-        with _seeded(search.seed, int(ledger.shard.ids[0])):
-            if "eps" in self._options:
-                self._search_radius(search, together)
-                return
-            everyone = np.arange(len(ledger.shard))
-            for group in [everyone] if together else everyone[:, None]:
-                meter = Meter(search.classifier, ledger, self.name, group, ledger.budget, ledger.good_enough)
-                self._call(search, meter, ledger.budget)
+        _seed_global_generators(search.seed, int(ledger.shard.ids[0]))
+        if "eps" in self._options:
+            self._search_radius(search, together)
+            return
+        everyone = np.arange(len(ledger.shard))
+        for group in [everyone] if together else everyone[:, None]:
+            meter = Meter(search.classifier, ledger, self.name, group, ledger.budget, ledger.good_enough)
+            self._call(search, meter, ledger.budget)
 
     def _search_radius(self, search: Search, together: bool) -> None:
         """Double each sample's radius until the attack succeeds, then bisect."""
         ledger, shard = search.ledger, search.ledger.shard
-        widest = float(
-            ledger.norm.size(torch.full_like(shard.clean[:1], shard.domain.high - shard.domain.low))
-        )
+        widest = float(ledger.norm.size(torch.ones_like(shard.clean[:1])))
         too_small, enough = np.zeros(len(shard)), np.full(len(shard), np.inf)
         radii = np.full(len(shard), min(_FIRST_RADIUS[ledger.norm.name], widest))
         share = ledger.budget // _ROUNDS
@@ -128,18 +126,9 @@ class OutsideAttack:
             raise AttackCrashError(describe(error)) from error
 
 
-@contextmanager
-def _seeded(*entropy: int) -> Iterator[None]:
-    """Outside attacks draw from the global generators. The engine restores torch's."""
-    seed, states = (
-        int(np.random.SeedSequence(entropy).generate_state(1)[0]),
-        (random.getstate(), np.random.get_state()),
-    )
+def _seed_global_generators(*entropy: int) -> None:
+    """Outside attacks draw from these. The engine restores them."""
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

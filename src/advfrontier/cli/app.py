@@ -8,6 +8,7 @@ import typer
 from advfrontier import __version__
 from advfrontier.cli.allocate import allocate
 from advfrontier.cli.bench import bench, leaderboard
+from advfrontier.cli.check import check
 from advfrontier.cli.compare import compare
 from advfrontier.cli.demo import demo
 from advfrontier.cli.evaluate import evaluate
@@ -21,7 +22,7 @@ from advfrontier.report.text import printable
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, evaluate, export, rank, compare, report, bench, leaderboard, allocate):
+for command in (demo, check, evaluate, export, rank, compare, report, bench, leaderboard, allocate):
     app.command()(command)
 
 

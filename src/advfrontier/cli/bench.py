@@ -7,8 +7,10 @@ import typer
 
 from advfrontier.cli import options
 from advfrontier.cli.output import Format, Json, Style, conclude, searching
+from advfrontier.cli.problem_options import DATA, MODEL, taking
 from advfrontier.frontiers.attackbench_writer import write_attackbench
 from advfrontier.frontiers.leaderboard import Board, read_entries
+from advfrontier.options import Options
 from advfrontier.report.attack_tables import leaderboard_table
 
 _ATTACK_HELP = (
@@ -17,6 +19,7 @@ _ATTACK_HELP = (
 )
 
 
+@taking(MODEL, DATA)
 def bench(
     model: options.Model,
     data: options.Data,
@@ -30,13 +33,17 @@ def bench(
     trapezoid: options.Trapezoid = False,
     style: Format = Style.TABLE,
     as_json: Json = False,
+    *,
+    given: Options,
 ) -> None:
     """Run attacks under one query cap, and rank them."""
     from advfrontier.bench.running import run_attacks
     from advfrontier.engine.evaluation import Request
 
     with searching() as display:
-        request = Request(model, data, norm or None, budget, seed=seed, samples=samples, name=name)
+        request = Request(
+            model, data, norm or None, budget, seed=seed, samples=samples, name=name, options=given
+        )
         run_attacks(request, attack, out.expanduser(), display)
     leaderboard([out], trapezoid, style=style, as_json=as_json)
 

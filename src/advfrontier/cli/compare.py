@@ -8,15 +8,18 @@ import typer
 
 from advfrontier.cli import options
 from advfrontier.cli.output import Format, Json, Style, conclude, searching
+from advfrontier.cli.problem_options import MODEL, taking
 from advfrontier.errors import InputError
 from advfrontier.frontiers.comparison import verdicts
 from advfrontier.frontiers.ranking import rank_runs
+from advfrontier.options import Options
 from advfrontier.quantities import parse_budget
 from advfrontier.report.ranking_tables import comparison_table
 from advfrontier.run import open_run
 from advfrontier.runs.folder import RunFolder
 
 
+@taking(MODEL)
 def compare(
     candidate: Annotated[str, typer.Argument(help="A model, as for `evaluate`, or a finished run folder.")],
     reference: Annotated[Path, typer.Argument(help="A run folder. Its samples and settings are used.")],
@@ -30,11 +33,13 @@ def compare(
     name: options.Name = None,
     style: Format = Style.TABLE,
     as_json: Json = False,
+    *,
+    given: Options,
 ) -> None:
     """Test a model against a reference run, and stop early if it is plainly worse."""
     known, tiers = open_run(reference), [parse_budget(text) for text in tier or []]
     norms = list(rank_runs([known], norm or []).standings)
-    if Path(candidate).expanduser().is_dir():
+    if (Path(candidate).expanduser() / "manifest.json").exists():
         new = open_run(candidate)
         norms = list(
             rank_runs([new], norms if norm else [n for n in norms if n in new.norms] or norms).standings
@@ -49,7 +54,7 @@ def compare(
         from advfrontier.engine.evaluation import Request
         from advfrontier.engine.staged import compare_in_tiers
 
-        request = Request(candidate, None, norms, ensemble=ensemble, name=name)
+        request = Request(candidate, None, norms, ensemble=ensemble, name=name, options=given)
         with searching() as display:
             found = compare_in_tiers(request, known, tiers, RunFolder(out.expanduser()), display)
         rankings = rank_runs([open_run(out), known], norms)

@@ -8,6 +8,8 @@ import typer
 from advfrontier.cli import options
 from advfrontier.cli.exits import INCONCLUSIVE
 from advfrontier.cli.output import searching
+from advfrontier.cli.problem_options import DATA, MODEL, THREAT, taking
+from advfrontier.options import Options
 from advfrontier.report.radii import one_for_each_norm, parse_radii
 from advfrontier.report.terminal import print_summary
 from advfrontier.report.text import printable
@@ -16,21 +18,19 @@ from advfrontier.runs.folder import RunFolder
 
 _SOLVER_HELP = (
     "One solver alone: fmn, ddn, alma, pdgd, pdpgd, sigma-zero, apgd-min-ce, apgd-min-dlr, fab, deepfool, "
-    "superdeepfool, cw, ead."
+    "superdeepfool, cw, ead, square, sparse-rs, hopskipjump."
 )
 
 
+@taking(MODEL, DATA, THREAT)
 def evaluate(
     model: options.Model,
     data: options.Data,
     out: Annotated[Path, typer.Option(help="The run folder. The same command resumes it.")],
     norm: options.Norms = None,
-    budget: Annotated[
-        str | None,
-        typer.Option(help="Queries for each sample and norm, such as 4k. [default: 1000, or the first tier]"),
-    ] = None,
+    budget: options.Budget = None,
     ensemble: Annotated[
-        str | None, typer.Option(help="race, paper, or an ensemble file. [default: race]")
+        str | None, typer.Option(help="race, paper, gradient-free, or a file. [default: by the model]")
     ] = None,
     solver: Annotated[str | None, typer.Option(help=_SOLVER_HELP)] = None,
     eps: options.Radii = None,
@@ -43,6 +43,11 @@ def evaluate(
     trajectories: Annotated[
         bool, typer.Option("--trajectories", help="Record each run's best distance every 10 queries.")
     ] = False,
+    time_limit: Annotated[
+        str | None, typer.Option(help="Stop after 30s, 10m or 2h, with partial results.")
+    ] = None,
+    *,
+    given: Options,
 ) -> None:
     """Find the smallest change that fools the model, for each sample."""
     radii = parse_radii(eps or [], norm or [])
@@ -61,6 +66,8 @@ def evaluate(
         name=name,
         trajectories=trajectories,
         focus=one_for_each_norm(radii, norm or []) if focus else None,
+        time_limit=time_limit,
+        options=given,
     )
     folder = RunFolder(out.expanduser())
     with searching() as display:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from advfrontier.errors import InputError
-from advfrontier.report.export import write_csv, write_json, write_npz
+from advfrontier.report.export import write_csv, write_json, write_npz, write_pngs
 from advfrontier.report.text import printable
 from advfrontier.run import open_run
 from advfrontier.runs.atomic import replacing
@@ -19,6 +19,7 @@ class Format(StrEnum):
     CSV = "csv"
     JSON = "json"
     NPZ = "npz"
+    PNG = "png"
 
 
 def export(
@@ -28,16 +29,23 @@ def export(
         typer.Option(
             "--format",
             case_sensitive=False,
-            help="csv and json hold the table, npz the inputs. [default: by --out's suffix, or csv]",
+            help="csv and json hold the table, npz and png the inputs. [default: by --out's suffix, or csv]",
         ),
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The file to write. [default: stdout]")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The file to write, or the folder for png. [default: stdout]")
+    ] = None,
+    clean: Annotated[bool, typer.Option("--clean", help="In npz, add the clean inputs as `clean`.")] = False,
 ) -> None:
     """Write a run's per-sample table, or its adversarial inputs."""
     kind = kind or next((known for known in Format if out and out.suffix.lower() == f".{known}"), Format.CSV)
     run = open_run(folder)
     write_table = write_json if kind is Format.JSON else write_csv
-    if out is None:
+    if kind is Format.PNG:
+        if out is None or run.folder.owns(out.expanduser()):
+            raise InputError("The png format needs a folder of its own. Add --out DIR.")
+        print("\n".join(write_pngs(run, out.expanduser())))
+    elif out is None:
         if kind is Format.NPZ:
             raise InputError("The npz format is binary, and needs a file. Add --out FILE.npz.")
         write_table(run, sys.stdout)
@@ -46,7 +54,7 @@ def export(
     else:
         with replacing(out.expanduser()) as stream:
             if kind is Format.NPZ:
-                write_npz(run, stream)
+                write_npz(run, stream, clean)
             else:
                 text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
                 write_table(run, text)

@@ -5,8 +5,18 @@ from typing import Annotated
 
 import typer
 
-Model = Annotated[str, typer.Argument(help="An .onnx file, or file.py:function that returns the model.")]
-Data = Annotated[str, typer.Argument(help="An .npz file with x (floats in 0..1, or uint8) and y.")]
+Model = Annotated[
+    str, typer.Argument(help="A model file, file.py:function, timm:NAME, hf:NAME or robustbench:NAME.")
+]
+Data = Annotated[
+    str, typer.Argument(help="Arrays (.npz with x and y), a table, or a folder of images or recordings.")
+]
+Budget = Annotated[
+    str | None,
+    typer.Option(
+        help="Queries for each sample and norm, such as 4k. [default: 1000; 5000 without gradients]"
+    ),
+]
 Norms = Annotated[
     list[str] | None, typer.Option(help="l0, l1, l2 or linf. Repeat for several. [default: all]")
 ]

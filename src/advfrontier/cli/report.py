@@ -58,7 +58,7 @@ def report(
     if runs:  # one run alone is not ranked, so it may be partial or focused
         rankings = rank_runs(runs, norm or [], pool and pool.expanduser(), whole=len(runs) > 1 or bool(pool))
         content += sections.model_sections(rankings, radii)
-        cautions = rankings.cautions + too_wide(radii, rankings.standings, runs[0].manifest.data.shape)
+        cautions = rankings.cautions + too_wide(radii, rankings.standings, runs[0].manifest.data)
         faults = rankings.faults
     if benches:
         board = Board([entry for entry in read_entries(benches) if is_wanted(entry.norm)], trapezoid)

@@ -76,22 +76,19 @@ class StoredArray:
 
 
 @contextmanager
-def open_npz(path: Path) -> Iterator[tuple[StoredArray, NDArray[Any]]]:
-    if not path.is_file():
-        raise InputError(
-            f"The data file {path} does not exist. Check the path; DATA is an .npz with x and y."
-        )
+def open_npz(path: Path, labelled: bool) -> Iterator[tuple[StoredArray, NDArray[Any] | None]]:
     with ExitStack() as stack:
         with _reading(path):
             archive = stack.enter_context(zipfile.ZipFile(path))
             members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-            if missing := [name for name in "xy" if name not in members]:
+            names = "xy" if labelled else "x"
+            if missing := [name for name in names if name not in members]:
                 held = ", ".join(list(members)[:10]) or "nothing"
                 raise InputError(f"{path} has no array named {' or '.join(missing)}; it has {held}. {_SAVE}")
-            x, y = (
+            x, *y = (
                 StoredArray(
                     path, name, stack.enter_context(archive.open(members[name])), members[name].file_size
                 )
-                for name in "xy"
+                for name in names
             )
-        yield x, y.whole()
+        yield x, y[0].whole() if y else None

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from advfrontier.engine.gradient_free import GRADIENT_FREE
 from advfrontier.engine.race import Race
 from advfrontier.engine.search import Ensemble
 from advfrontier.engine.tier_file import TIER_FILE, Allocation, TierFile
@@ -17,9 +18,13 @@ _PUBLISHED = Path(__file__).parent / "ensembles"
 def choose_ensemble(
     ensemble: str | os.PathLike[str] | None, solver: str | None, norms: Sequence[str]
 ) -> Ensemble:
+    if solver is not None and ensemble is not None:
+        raise InputError("Both an ensemble and a solver were given. Give one of them.")
+    if (name := solver or ensemble) in GRADIENT_FREE:
+        return GRADIENT_FREE[str(name)]
     if solver is not None:
-        if ensemble is not None:
-            raise InputError("Both an ensemble and a solver were given. Give one of them.")
+        if solver not in SOLVERS:
+            raise unknown_choice("solver", solver, [*SOLVERS, *list(GRADIENT_FREE)[1:]])
         for norm in norms:
             recipe_for(solver, norm)
         return Tiers(solver_alone(solver))
@@ -29,7 +34,9 @@ def choose_ensemble(
         return Tiers(published_tiers())
     path = Path(ensemble or "").expanduser()
     if not path.is_file():
-        raise unknown_choice("ensemble", str(ensemble), ["race", "paper", "the path of an ensemble file"])
+        raise unknown_choice(
+            "ensemble", str(ensemble), ["race", "paper", "gradient-free", "the path of an ensemble file"]
+        )
     return Tiers(TIER_FILE.read(path))
 
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from advfrontier.errors import ModelError
 from advfrontier.models.checks import Trial, bears_smoothing
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.fast_copy import compiled, tune
+from advfrontier.models.fast_copy import FastCopy, compiled, tune
 from advfrontier.runs.manifest import Layout
 
 _SOLVER_VECTORS = 12
@@ -24,9 +24,11 @@ _FLOPS_THAT_REPAY_COMPILING = {"cpu": 1e14, "cuda": 2e15}
 
 def lay_out(classifier: Classifier, trial: Trial, searches: int, earlier: Layout | None) -> Layout:
     """Choose a layout for so many (sample, norm) pairs, or repeat one. Installs the fast copy."""
-    fast = tune(classifier, trial)
-    classifier.fast_eager = fast.forward
-    classifier.bears_smoothing = bears_smoothing(classifier, trial)
+    fast = FastCopy(classifier.model.forward, "original", 0)
+    if classifier.has_gradients:
+        fast = tune(classifier, trial)
+        classifier.fast_eager = fast.forward
+        classifier.bears_smoothing = bears_smoothing(classifier, trial)
     if earlier is not None:
         if earlier.fast_copy == "compiled":
             fast = compiled(classifier, trial, fast, rows=None)
@@ -34,7 +36,9 @@ def lay_out(classifier: Classifier, trial: Trial, searches: int, earlier: Layout
         return earlier.model_copy(update={"fast_copy": fast.kind})
 
     features = math.prod(classifier.shape)
-    row_bytes = fast.row_bytes + 4 * _SOLVER_VECTORS * features
+    # Activations outside torch cannot be seen, and are taken to be those of a usual network.
+    unseen = 64 * features * (len(classifier.shape) > 2)
+    row_bytes = (fast.row_bytes or unseen) + 4 * _SOLVER_VECTORS * features
     if classifier.model.device.type == "cpu":
         batch_rows = _power_of_two(_CPU_WORKING_BYTES / row_bytes, 8, 512)
         shard_samples = _power_of_two(min(2 * batch_rows, 2**19 / features), 16, 256)

@@ -1,32 +1,33 @@
 """Everything that can be refused is refused here, before the run folder is touched."""
 
 import hashlib
+import math
 import os
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from advfrontier.data.labels import check_label_range
-from advfrontier.data.samples import Samples
 from advfrontier.engine.choice import choose_ensemble
+from advfrontier.engine.gradient_free import AUTOMATIC, GradientFree
 from advfrontier.engine.layout import lay_out
+from advfrontier.engine.problem import Problem
+from advfrontier.engine.race import Race
 from advfrontier.engine.search import Ensemble
 from advfrontier.engine.tiers import Tiers
 from advfrontier.engine.unit import Job
 from advfrontier.errors import InputError
-from advfrontier.models.checks import TRIAL_SAMPLES, examine
-from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import Model
-from advfrontier.quantities import parse_budget, parse_radius, whole_number
+from advfrontier.options import Options
+from advfrontier.quantities import parse_budget, parse_duration, parse_radius, whole_number
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.inputs import as_float32
 from advfrontier.runs.manifest import DataFacts, Manifest, ModelFacts, Settings
+from advfrontier.runs.problem import DomainFacts, GoalFacts
 from advfrontier.runs.record import DamagedRecordError, Record
 from advfrontier.threats.catalogue import norm_named
-from advfrontier.threats.domain import Domain
 from advfrontier.version import VERSION
 
 
@@ -45,6 +46,8 @@ class Request:
     name: str | None = None
     trajectories: bool = False
     focus: object = None
+    time_limit: float | str | None = None
+    options: Options = field(default_factory=Options)
     extendable: bool = True
     attack: Ensemble | None = None
     """Takes the place of `ensemble` and `solver`."""
@@ -56,18 +59,14 @@ class Plan:
     settings: Settings
     budget: int
     sample_limit: int | None
+    seconds: float
 
 
 def make_plan(request: Request) -> Plan:
     """Check the settings, which needs neither the model nor the data."""
     given = request.norms
-    names = (
-        []
-        if given is None
-        else given
-        if isinstance(given, Iterable) and not isinstance(given, str)
-        else [given]
-    )
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    names: Any = given if is_several else [] if given is None else [given]
     norms = tuple(dict.fromkeys(norm_named(name).name for name in names))
     if given is not None and not norms:
         raise InputError("The list of norms is empty. Name at least one of l0, l1, l2 and linf.")
@@ -94,7 +93,13 @@ def make_plan(request: Request) -> Plan:
             "--ensemble paper or --solver, without --focus."
         )
     limit = None if request.samples is None else whole_number(request.samples, "number of samples", 1)
-    return Plan(ensemble, settings, budget, limit)
+    return Plan(
+        ensemble,
+        settings,
+        budget,
+        limit,
+        math.inf if request.time_limit is None else parse_duration(request.time_limit),
+    )
 
 
 def _focus_by_norm(focus: object, norms: tuple[str, ...]) -> dict[str, float] | None:
@@ -110,16 +115,9 @@ def _focus_by_norm(focus: object, norms: tuple[str, ...]) -> dict[str, float] | 
     return {norm: parse_radius(focus[norm]) for norm in norms}
 
 
-def prepare(
-    request: Request, plan: Plan, model: Model, samples: Samples, folder: RunFolder, was_training: bool
-) -> Job:
-    domain = Domain()
-    data = DataFacts(sha256=samples.check_and_hash(domain), samples=len(samples), shape=samples.shape)
-    classifier = Classifier(model, samples.shape)
-    clean = torch.from_numpy(as_float32(samples.raw(range(TRIAL_SAMPLES)))).flatten(1).to(model.device)
-    trial = examine(classifier, clean)
-    check_label_range(samples.labels, trial.classes)
-
+def prepare(request: Request, problem: Problem, folder: RunFolder) -> Job:
+    classifier, trial, data, model = problem.classifier, problem.trial, problem.data, problem.classifier.model
+    plan = _plan_for(request, problem)
     earlier = folder.existing_manifest()
     name = str(request.name or (earlier.model.name if earlier else model.name))
     facts = ModelFacts(
@@ -133,17 +131,22 @@ def prepare(
         _check_continues(earlier, facts, data, plan, folder)
         facts = earlier.model.model_copy(update={"name": facts.name})
     layout = lay_out(
-        classifier, trial, len(samples) * len(plan.settings.norms), earlier.layout if earlier else None
+        classifier, trial, data.samples * len(plan.settings.norms), earlier.layout if earlier else None
     )
 
+    reading = classifier.reading
     notes = {
         "The model's backward pass cannot be smoothed, so the race is weaker where the model is flat. Turn "
         "gradient checkpointing off.": not classifier.bears_smoothing,
-        "The model was in training mode, and was evaluated in evaluation mode.": was_training,
         "The model returns probabilities, so their logarithms were attacked. Logits keep more of the "
-        "gradient.": classifier.probabilities,
-        f"The data has only {len(samples)} samples, so all were used.": len(samples)
-        < (plan.sample_limit or 0),
+        "gradient.": reading.kind == "probabilities" and classifier.has_gradients,
+        f"The model's output was read as {reading.describe()}.": bool(
+            reading.key or reading.threshold is not None
+        ),
+        f"The search was gradient-free, by the model's {'labels' if reading.kind == 'labels' else 'scores'}. That "
+        "is weaker than one with gradients, the more so the more features there are.": isinstance(
+            plan.ensemble, GradientFree
+        ),
     }
     manifest = Manifest(
         model=facts,
@@ -152,10 +155,33 @@ def prepare(
         budget=plan.budget,
         layout=layout,
         environment=earlier.environment if earlier else _environment(model),
-        notes=tuple(note for note, applies in notes.items() if applies),
+        notes=(*problem.notes, *(note for note, applies in notes.items() if applies)),
+        doubts=trial.doubts,
+        preprocessing=(*problem.samples.steps, *classifier.feed.steps, *model.preprocessing),
+        columns=problem.samples.columns,
         check_passes=classifier.passes + (earlier.check_passes if earlier else 0),
     )
-    return Job(classifier, plan.ensemble, manifest, domain, request.extendable)
+    return Job(classifier, plan.ensemble, manifest, problem.domain, request.extendable)
+
+
+def _plan_for(request: Request, problem: Problem) -> Plan:
+    """The default search follows the model. One that was named must suit it."""
+    classifier, named = problem.classifier, request.attack or request.ensemble or request.solver
+    plan = make_plan(request if named or classifier.has_gradients else replace(request, attack=AUTOMATIC))
+    ensemble = plan.ensemble
+    if isinstance(ensemble, Race | Tiers) and not classifier.has_gradients:
+        cause = " ".join(problem.trial.doubts) or "The model gives no gradient."
+        raise InputError(f"{ensemble.name} needs gradients. {cause} Name no search, or name gradient-free.")
+    if isinstance(ensemble, GradientFree) and ensemble.needs_scores and classifier.reading.kind == "labels":
+        raise InputError(f"{ensemble.name} needs scores, and the model gives labels. Name no solver.")
+    if isinstance(ensemble, Tiers) and problem.domain.is_discrete:
+        raise InputError(f"{ensemble.name} cannot keep to whole numbers, categories or 8 bits. Use the race.")
+    is_plain = (problem.data.domain, problem.data.goal) == (DomainFacts(), GoalFacts())
+    if not isinstance(ensemble, Race | Tiers | GradientFree) and not is_plain:
+        raise InputError(
+            f"The outside attack {ensemble.name} takes inputs in 0..1 alone. Give an array in 0..1."
+        )
+    return plan
 
 
 def _check_continues(

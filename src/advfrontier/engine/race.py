@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from advfrontier.engine.loop import Batch, advance, in_batches, take_rows
+from advfrontier.engine.on_grid import search_on_grid
 from advfrontier.engine.race_plan import FULL_HEAT, Entry, Round, plan_heat
 from advfrontier.engine.search import Lead, Search
 from advfrontier.engine.standings import Standings
@@ -38,6 +39,9 @@ class Race:
         return f"{NAME} 1 {norm}"
 
     def spend(self, search: Search) -> None:
+        if search.ledger.shard.domain.is_discrete:
+            search_on_grid(search, self.spend)
+            return
         extra = search.ledger.budget - search.earlier_budget
         heats, champion = max(1, round(extra / FULL_HEAT)), _standing_of(search, search.incumbent)
         earlier_heats = round(search.earlier_budget / FULL_HEAT)
@@ -51,7 +55,7 @@ class Race:
 def _standing_of(search: Search, lead: Lead | None) -> Standings | None:
     if lead is None:
         return None
-    anchor = lead.point - search.ledger.shard.clean
+    anchor = search.ledger.shard.domain.offset(lead.point, search.ledger.shard.clean)
     size = search.ledger.norm.size(anchor)
     estimate = torch.where(size > 0, size, torch.inf)
     return Standings(*(part[:, None] for part in (estimate, anchor, lead.predicted, torch.ones_like(size))))

@@ -1,29 +1,28 @@
 """A point verified in one norm is a point in every norm, at no further query."""
 
-import numpy as np
-import torch
-
 from advfrontier.runs.inputs import as_float32
 from advfrontier.runs.record import Record
 from advfrontier.runs.status import Status
+from advfrontier.threats.domain import Domain
 from advfrontier.threats.norm import Norm
 
 
-def adopt_better_points(unit: Record, norm: Norm, others: dict[str, Record], inputs: Record) -> bool:
+def adopt_better_points(
+    unit: Record, norm: Norm, others: dict[str, Record], inputs: Record, domain: Domain, ensemble: str
+) -> bool:
     """Give `unit` those of the other norms' points that are nearer than its own. Returns whether any was."""
     arrays, changed = unit.arrays, False
     clean = as_float32(inputs.arrays["x"]).reshape(arrays["point"].shape)
     for name, other in others.items():
-        delta = torch.from_numpy(other.arrays["point"].astype(np.float64) - clean)
-        distance = norm.size(delta).view(-1).numpy()
+        distance = norm.size(domain.change(other.arrays["point"], clean)).view(-1).numpy()
         better = (other.arrays["status"] == Status.BROKEN) & ~(distance >= arrays["distance"])
         if not better.any():
             continue
         changed = True
-        for column in ("point", "predicted"):
+        for column in {"point", "predicted", "survives_8_bit"} & arrays.keys() & other.arrays.keys():
             arrays[column][better] = other.arrays[column][better]
         arrays["distance"][better] = distance[better]
         arrays["status"][better & (arrays["status"] == Status.UNBROKEN)] = Status.BROKEN
         arrays["solver"][better] = len(unit.facts["solvers"])
-        unit.facts["solvers"].append(f"race:{name}")
+        unit.facts["solvers"].append(f"{ensemble}:{name}")
     return changed

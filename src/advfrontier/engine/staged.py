@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.engine.gradient_free import GRADIENT_FREE
 from advfrontier.engine.preparation import Plan, make_plan
 from advfrontier.engine.tiers import Tiers
 from advfrontier.errors import InputError
@@ -39,7 +40,7 @@ def _like(reference: Run, request: Request) -> Request:
     request = replace(request, data=reference, seed=settings.seed)
     if request.ensemble is not None:
         return request
-    if settings.ensemble in SOLVERS:
+    if settings.ensemble in SOLVERS or settings.ensemble in GRADIENT_FREE:
         return replace(request, solver=settings.ensemble)
     if settings.ensemble not in ("race", "paper"):
         raise InputError(f"The reference used the ensemble {settings.ensemble}. Give its file as --ensemble.")

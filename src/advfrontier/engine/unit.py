@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from advfrontier.engine.search import Ensemble, Lead, Search
-from advfrontier.engine.verification import verify
+from advfrontier.engine.verification import survives_rounding, verify
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.ledger import TALLIES, Indices, Ledger, Shard
 from advfrontier.runs.inputs import as_float32
@@ -19,6 +20,7 @@ from advfrontier.runs.record import Arrays, Record
 from advfrontier.runs.status import Status
 from advfrontier.runs.table import NO_CLASS
 from advfrontier.threats.domain import Domain
+from advfrontier.threats.goal import Goal
 from advfrontier.threats.norm import Norm
 
 MAX_PAUSED_BYTES = 1 << 20
@@ -26,6 +28,11 @@ MAX_PAUSED_BYTES = 1 << 20
 
 _COUNTS = ("solver", "queries", "backward", "rejected")
 _RELATIVE_TOLERANCE = 64 * torch.finfo(torch.float32).eps
+
+
+class TimeUpError(Exception):
+    partial: Record | None = None
+    """What the interrupted unit had found, verified."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +51,19 @@ class Unit:
         self._job, self._inputs, self._norm = job, inputs.arrays, norm
         self._attacked: Indices = np.flatnonzero(self._inputs["predicted"] == self._inputs["label"])
         self._clean = as_float32(self._inputs["x"]).reshape(len(self._inputs["label"]), -1)
-        logits = self._on_device(self._inputs["logits"])
+        self._unit = 1.0 if norm.discrete else job.domain.unit
+        logits, labels = self._on_device(self._inputs["logits"]), self._on_device(self._inputs["label"])
+        targets = self._on_device(self._inputs["target"]).view(-1, 1) if "target" in self._inputs else None
+        goal = Goal(job.manifest.data.goal, labels.view(-1, 1), targets)
         tolerance = _RELATIVE_TOLERANCE * logits.abs().amax(1, keepdim=True)
         self._shard = Shard(
             ids=first_sample + self._attacked,
             clean=self._on_device(self._clean),
-            labels=self._on_device(self._inputs["label"]).view(-1, 1),
-            logits=logits,
+            labels=goal.defended,
+            logits=goal.view(logits),
             tolerance=tolerance.clamp_min(job.manifest.model.tolerance),
             domain=job.domain,
+            goal=goal,
         )
 
     def run(
@@ -66,8 +77,15 @@ class Unit:
         incumbent, earlier = self._lead(earlier), self._completed(earlier)
         search = self._resume(earlier, on_charge)
         search.incumbent, search.visitor = incumbent, self._lead(neighbour)
-        if len(self._attacked):
-            self._job.ensemble.spend(search)
+        try:
+            if len(self._attacked):
+                self._job.ensemble.spend(search)
+        except TimeUpError as error:
+            search.paused, search.trajectories = {}, None
+            error.partial = self._conclude(search, earlier, began)
+            error.partial.arrays["status"][self._attacked] = Status.UNFINISHED
+            error.partial.facts["budget"] = 0
+            raise
         return self._conclude(search, earlier, began)
 
     def _on_device(self, column: np.ndarray) -> torch.Tensor:
@@ -76,9 +94,10 @@ class Unit:
     def _lead(self, unit: Record | None) -> Lead | None:
         if unit is None:
             return None
-        return Lead(
-            self._on_device(unit.arrays["point"]), self._on_device(unit.arrays["predicted"]).view(-1, 1)
-        )
+        rivals = self._on_device(unit.arrays["predicted"]).view(-1, 1)
+        if "target" in self._inputs:
+            rivals = torch.ones_like(rivals)
+        return Lead(self._on_device(unit.arrays["point"]), rivals)
 
     def _completed(self, earlier: Record | None) -> Record:
         """With the optional arrays that its writer left out."""
@@ -107,11 +126,14 @@ class Unit:
     def _resume(self, earlier: Record, on_charge: Callable[[int], None]) -> Search:
         manifest, arrays, attacked = self._job.manifest, earlier.arrays, self._attacked
         focus = (manifest.settings.focus or {}).get(self._norm.name)
-        ledger = Ledger(self._shard, self._norm, manifest.budget, on_charge, focus)
+        ledger = Ledger(self._shard, self._norm, manifest.budget, on_charge, focus and focus / self._unit)
         ledger.spent, ledger.point = arrays["queries"][attacked], self._on_device(arrays["point"])
-        ledger.distance = np.nan_to_num(arrays["distance"][attacked], nan=np.inf, posinf=np.inf)
+        ledger.distance = self._known(arrays) / self._unit
         ledger.finder = [earlier.facts["solvers"][code] for code in arrays["solver"][attacked]]
-        ledger.backward, ledger.milestones = arrays["backward"][attacked], arrays["milestones"][attacked]
+        ledger.backward, ledger.milestones = (
+            arrays["backward"][attacked],
+            arrays["milestones"][attacked] / np.float32(self._unit),
+        )
         ledger.tallies = {name: arrays[name][attacked] for name in TALLIES}
         search = Search(
             self._job.classifier,
@@ -127,30 +149,43 @@ class Unit:
             if kind == "paused":
                 search.paused.setdefault(path[0], {})[path[1]] = torch.tensor(array).to(ledger.point.device)
             elif kind == "trajectory" and search.trajectories is not None:
-                search.trajectories[path[0]] = torch.tensor(array).to(ledger.point.device)
+                search.trajectories[path[0]] = torch.tensor(array).to(ledger.point.device) / self._unit
         return search
 
     def _conclude(self, search: Search, earlier: Record, began: float) -> Record:
         ledger, attacked = search.ledger, self._attacked
         arrays = {name: array.copy() for name, array in earlier.arrays.items() if "/" not in name}
         solvers = np.array(earlier.facts["solvers"], dtype=object)[arrays["solver"]]
-        accounts = {"queries": ledger.spent, "backward": ledger.backward, "milestones": ledger.milestones}
+        accounts = {
+            "queries": ledger.spent,
+            "backward": ledger.backward,
+            "milestones": ledger.milestones * self._unit,
+        }
         for name, counts in (ledger.tallies | accounts).items():
             arrays[name][attacked] = counts
 
-        known = np.nan_to_num(arrays["distance"][attacked], nan=np.inf, posinf=np.inf)
-        news = np.flatnonzero(ledger.distance < known)
+        known = self._known(arrays)
+        news = np.flatnonzero(ledger.distance < known / self._unit)
         with search.outside_budget("verification"):
             points = ledger.point[self._shard.index(news)]
             points, predicted = verify(search.classifier, self._shard, news, points, search.batch_rows)
         rows = attacked[news]
-        exact = self._norm.size(points.cpu().double() - torch.from_numpy(self._clean[rows])).view(-1).numpy()
+        exact = (
+            self._norm.size(self._job.domain.change(points.cpu().numpy(), self._clean[rows])).view(-1).numpy()
+        )
         arrays["rejected"][rows] = predicted == NO_CLASS
         better = (predicted != NO_CLASS) & (exact < known[news])
         rows = rows[better]
         arrays["point"][rows], arrays["predicted"][rows] = points.cpu().numpy()[better], predicted[better]
         arrays["distance"][rows] = exact[better]
         solvers[rows] = [ledger.finder[sample] for sample in news[better]]
+        if self._job.manifest.data.is_picture and len(rows):
+            with search.outside_budget("rounding"):
+                kept = points[self._shard.index(better)]
+                survives = survives_rounding(
+                    search.classifier, self._shard, news[better], kept, search.batch_rows
+                )
+            arrays.setdefault("survives_8_bit", np.zeros(len(solvers), np.int8))[rows] = survives
 
         self._assign_statuses(arrays)
         names, arrays["solver"] = np.unique(solvers.astype(str), return_inverse=True)
@@ -161,6 +196,9 @@ class Unit:
             "seconds": earlier.facts["seconds"] + time.perf_counter() - began,
         }
         return Record(arrays | self._extras(search), facts)
+
+    def _known(self, arrays: Arrays) -> NDArray[np.float64]:
+        return np.nan_to_num(arrays["distance"][self._attacked], nan=np.inf, posinf=np.inf)
 
     def _assign_statuses(self, arrays: Arrays) -> None:
         """An attack that could not do its work is an error, and never passes for robustness."""
@@ -174,7 +212,9 @@ class Unit:
         arrays["distance"][self._attacked] = distance[self._attacked]
 
     def _extras(self, search: Search) -> Arrays:
-        extras = {f"trajectory/{run}": marks for run, marks in (search.trajectories or {}).items()}
+        extras = {
+            f"trajectory/{run}": marks * self._unit for run, marks in (search.trajectories or {}).items()
+        }
         paused = {
             f"paused/{run}/{key}": value
             for run, state in search.paused.items()

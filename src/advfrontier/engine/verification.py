@@ -18,19 +18,30 @@ def verify(
 
     The search asked for the whole tolerance and this asks for half, so rounding alone fails no point.
     """
-    index = shard.index(samples)
-    clean, labels, tolerance = shard.clean[index], shard.labels[index], shard.tolerance[index]
+    index, domain = shard.index(samples), shard.domain
     accepted = points.clone()
     predicted = torch.full_like(index, -1)
     pending = torch.arange(len(index), device=index.device)
-    for stretch in _STRETCHES:
+    # A label shows no margin, so its point is moved a little outwards where that keeps it a success.
+    for stretch in (1e-4,) * (classifier.reading.kind == "labels") + _STRETCHES:
         if not len(pending):
             break
-        tried = shard.domain.place(points[pending], stretch * (points[pending] - clean[pending]))
+        rows, tried = index[pending], points[pending]
+        if stretch:
+            tried = domain.place(tried, stretch * domain.offset(tried, shard.clean[rows]))
         logits = classifier.true_logits(tried, batch_rows)
-        top, winner = logits.max(1, keepdim=True)
-        lead = top - logits.gather(1, labels[pending])
-        passed = (lead > tolerance[pending] / 2).view(-1) & logits.isfinite().all(1)
-        accepted[pending[passed]], predicted[pending[passed]] = tried[passed], winner.view(-1)[passed]
+        seen = shard.view_of(rows)(logits)
+        lead = seen.amax(1, keepdim=True) - seen.gather(1, shard.labels[rows])
+        passed = (lead > shard.tolerance[rows] / 2).view(-1) & logits.isfinite().all(1)
+        accepted[pending[passed]], predicted[pending[passed]] = tried[passed], logits.argmax(1)[passed]
         pending = pending[~passed]
     return accepted, predicted.cpu().numpy()
+
+
+def survives_rounding(
+    classifier: Classifier, shard: Shard, samples: Indices, points: Tensor, rows: int
+) -> NDArray[np.bool_]:
+    """Whether each point in 0..1 is still a success as an 8-bit image."""
+    index = shard.index(samples)
+    seen = shard.view_of(index)(classifier.true_logits((points * 255).round() / 255, rows))
+    return (seen.amax(1) > seen.gather(1, shard.labels[index])[:, 0]).cpu().numpy()

@@ -69,11 +69,13 @@ def check_same_samples(run: Run, data: DataFacts, other: object, labels: object 
         difference = f"the number of samples ({own.samples:,} and {data.samples:,})"
     elif own.shape != data.shape:
         difference = f"the shape of a sample ({own.shape} and {data.shape})"
+    elif threat := own.threat_difference(data):
+        difference = threat
     elif labels is not None and len(differing := np.flatnonzero(run.clean.label != labels)):
         difference = f"their samples: the labels differ, first at sample {differing[0]}"
     else:
         difference = f"their samples: the data has sha256 {own.sha256[:12]} and {data.sha256[:12]}"
     raise InputError(
         f"{run.folder.path} and {other} differ in {difference}. Evaluate all models on the same data, in the "
-        "same order and with the same --samples."
+        "same order, and with the same --samples, domain and goal."
     )

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
+ON_THE_BALL = 1 + 1e-9
+"""A distance up to this multiple of a radius is within it, so that 8/255 on a grid is not above 8/255."""
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -19,7 +22,7 @@ class Curve:
         return cls(np.sort(np.where(finished, distances, 0.0)))
 
     def robust_count(self, radius: float) -> int:
-        return len(self.distances) - int(np.searchsorted(self.distances, radius, side="right"))
+        return len(self.distances) - int(np.searchsorted(self.distances, radius * ON_THE_BALL, side="right"))
 
     def at(self, radius: float) -> float:
         return self.robust_count(radius) / len(self.distances)

@@ -9,9 +9,13 @@ from torch import Tensor
 from advfrontier.errors import InputError, ModelError
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import Forward
+from advfrontier.models.reading import masked_classes, saturated_share
+from advfrontier.options import Options
+from advfrontier.threats.domain import Domain
 
 TRIAL_SAMPLES = 8
 _SIGNATURE_CLASSES = 16
+_MOST_SATURATED = 0.125
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Trial:
     """The largest change in a logit that another batch size or runtime caused."""
     resolution: float
     """The relative error in a logit that the model's precision allows."""
+    doubts: tuple[str, ...] = ()
 
     @property
     def classes(self) -> int:
@@ -63,10 +68,10 @@ def pass_both_ways(classifier: Classifier, points: Tensor, forward: Forward) -> 
     return logits.detach(), classifier.gradient(logits, points, first_against_all)
 
 
-def examine(classifier: Classifier, clean: Tensor) -> Trial:
+def examine(classifier: Classifier, clean: Tensor, domain: Domain, options: Options) -> Trial:
     """Learn how the model behaves, set `classifier` up to match, and refuse what cannot be evaluated."""
     try:
-        return _examine(classifier, clean)
+        return _examine(classifier, clean, domain, options)
     except ModelError as error:
         raise InputError(
             f"The model fails on some batches. {error} It must take any batch size, from 1."
@@ -82,21 +87,19 @@ def bears_smoothing(classifier: Classifier, trial: Trial) -> bool:
         return False
 
 
-def _examine(classifier: Classifier, clean: Tensor) -> Trial:
-    noise = np.random.default_rng(0).random(tuple(clean.shape), dtype=np.float32)
-    points = torch.cat([clean, clean.lerp(torch.from_numpy(noise).to(clean.device), 0.1)])
+def _examine(classifier: Classifier, clean: Tensor, domain: Domain, options: Options) -> Trial:
+    points, reading = torch.cat([clean, _shaken(clean, domain)]), classifier.reading
     outputs = _first_pass(classifier, points)
-    classifier.masked = _masked_classes(outputs)
-    finite = (outputs if classifier.masked is None else outputs[:, ~classifier.masked]).isfinite().all(1)
+    reading.masked = masked_classes(outputs)
+    finite = (outputs if reading.masked is None else outputs[:, ~reading.masked]).isfinite().all(1)
     if not finite[: len(clean)].any():
         raise InputError(
             f"The model's output is NaN or infinite for each of the first {len(clean)} samples. Check its "
-            "weights, and that it takes inputs in 0..1."
+            "weights, and the range of inputs that it takes."
         )
     points, outputs = points[finite], outputs[finite]
     resolution = max(64 * torch.finfo(torch.float32).eps, 2 * torch.finfo(classifier.model.dtype).eps)
-    sums_to_one = (outputs.sum(1) - 1).abs().max() <= max(1e-4, resolution)
-    classifier.probabilities = bool(outputs.min() >= 0 and sums_to_one)
+    reading.learn(outputs, options, resolution, classifier.model.gradients)
 
     logits = classifier.true_logits(points)
     allowed = max(5e-3, 8 * resolution) * float(logits.abs().max())
@@ -112,32 +115,51 @@ def _examine(classifier: Classifier, clean: Tensor) -> Trial:
         "The model is random: two passes on the same inputs differ by {} in a logit. Evaluate it with its "
         "randomness off; a function that calls a module needs module.eval() first.",
     )
-    rebatched = change(
-        classifier.true_logits(points[:3], rows=2),
+    dependent = (
         "Predictions depend on the other samples in the batch, by {} in a logit. Use running statistics; a "
-        "function that calls a module needs module.eval() first.",
+        "function that calls a module needs module.eval() first."
     )
-    searched, gradient = _gradient_pass(classifier, points)
+    rebatched = max(change(classifier.true_logits(points[:rows]), dependent) for rows in (2, 1))
+    searched, gradient, doubts = logits, torch.zeros_like(points), list(classifier.model.doubts)
+    classifier.has_gradients = classifier.model.gradients and reading.kind != "labels"
+    if classifier.has_gradients:
+        if (share := saturated_share(outputs)) >= _MOST_SATURATED:
+            doubts.append(
+                f"The model's probabilities are exactly 0 or 1 at {share:.0%} of the points tried, so gradients "
+                "are lost there. Make it return logits."
+            )
+        try:
+            searched, gradient = _gradient_pass(classifier, points)
+        except ModelError as error:
+            classifier.has_gradients = False
+            doubts.append(
+                f"The gradient is zero or missing for {len(points)} of {len(points)} points tried. {error} A "
+                "gradient-free search was run, which may leave the model looking more robust than it is. Remove "
+                "the step that blocks gradients (no_grad, detach, rounding, NumPy), or give it a straight-through "
+                "backward pass."
+            )
     converted = change(
         searched,
         "The differentiable form of the model differs from the original by {} in a logit. For an ONNX "
         "file, give the torch model as file.py:function instead.",
     )
-    return Trial(points, logits, gradient, max(repeated, rebatched, converted), resolution)
+    return Trial(points, logits, gradient, max(repeated, rebatched, converted), resolution, tuple(doubts))
 
 
-def _masked_classes(outputs: Tensor) -> Tensor | None:
-    highest, lowest = outputs.amax(0), outputs.amin(0)
-    leading = outputs.topk(2, dim=1).values.abs().max()
-    masked = (highest < -100 * leading) & (lowest >= 1.01 * highest)
-    return masked if masked.any() else None
+def _shaken(clean: Tensor, domain: Domain) -> Tensor:
+    noise = torch.from_numpy(np.random.default_rng(0).random(tuple(clean.shape), dtype=np.float32)).to(
+        clean.device
+    )
+    box = domain.box(clean)
+    return domain.place(clean, 0.1 * box.lower.clamp_min(-1).lerp(box.upper.clamp_max(1), noise))
 
 
 def _first_pass(classifier: Classifier, points: Tensor) -> Tensor:
     classifier.overwrites_input = False
     given = points.clone()
     try:
-        outputs = classifier.true_logits(given)
+        with torch.no_grad():
+            outputs = classifier.scores(given, classifier.model.original)
     except ModelError as error:
         shape = classifier.shape
         channels_last = len(shape) == 3 and shape[2] in (1, 3) and shape[0] > 3
@@ -155,15 +177,7 @@ def _first_pass(classifier: Classifier, points: Tensor) -> Tensor:
 
 
 def _gradient_pass(classifier: Classifier, points: Tensor) -> tuple[Tensor, Tensor]:
-    fix = (
-        "The solvers need gradients, and without them the model would look more robust than it is. Remove "
-        "the step that blocks them (no_grad, detach, rounding, NumPy, a saturated softmax), or give it a "
-        "straight-through backward pass."
-    )
-    try:
-        logits, gradient = pass_both_ways(classifier, points, classifier.model.forward)
-    except ModelError as error:
-        raise InputError(f"The model gives no gradient. {error} {fix}") from error
+    logits, gradient = pass_both_ways(classifier, points, classifier.model.forward)
     if not (gradient.isfinite().all(1) & (gradient != 0).any(1)).any():
-        raise InputError(f"The gradient is zero or not finite at all {len(points)} points tried. {fix}")
+        raise ModelError("Its backward pass gives only zeros, or values that are not finite.")
     return logits, gradient

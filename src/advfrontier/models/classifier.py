@@ -1,13 +1,14 @@
 """A model as the engine sees it: flat float32 rows in, float32 logits out, every pass counted."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from advfrontier.errors import InputError, ModelError, describe
+from advfrontier.errors import ModelError, describe
+from advfrontier.models.feed import Feed
 from advfrontier.models.model import Forward, Model
+from advfrontier.models.reading import Reading
 from advfrontier.models.smoothing import SmoothBackward
 from advfrontier.models.tuned_layers import under
 
@@ -16,10 +17,9 @@ from advfrontier.models.tuned_layers import under
 class Classifier:
     model: Model
     shape: tuple[int, ...]
-    probabilities: bool = False
-    """Whether outputs are probabilities, whose logarithm then serves as the logits."""
-    masked: Tensor | None = None
-    """Classes that the model rules out by a huge negative constant, which must not set the logits' scale."""
+    feed: Feed = field(default_factory=Feed)
+    reading: Reading = field(default_factory=Reading)
+    has_gradients: bool = True
     overwrites_input: bool = True
     bears_smoothing: bool = True
     passes: int = 0
@@ -33,17 +33,16 @@ class Classifier:
 
     def logits(self, points: Tensor, forward: Forward | None = None) -> Tensor:
         """A differentiable pass, through the fast copy unless another form is given."""
-        batch = points.view(-1, *self.shape).to(self.model.dtype, copy=self.overwrites_input)
+        return self.reading.logits(self.scores(points, self.fast if forward is None else forward))
+
+    def scores(self, points: Tensor, forward: Forward) -> Tensor:
+        batch = self.feed(points.view(-1, *self.shape)).to(self.model.dtype, copy=self.overwrites_input)
         self.passes += len(batch)
         try:
-            output = (self.fast if forward is None else forward)(batch)
+            output = forward(batch)
         except Exception as error:
             raise ModelError(f"The model raised {describe(error)}.") from error
-        scores = _scores_in(output, len(batch)).float()
-        if self.masked is not None:
-            last = scores.detach().masked_fill(self.masked, torch.inf).amin(1, keepdim=True)
-            scores = torch.where(self.masked, last - last.abs() / 2, scores)
-        return scores.clamp_min(1e-37).log() if self.probabilities else scores
+        return self.reading.scores(output, len(batch))
 
     def smoothed(self, width: Tensor) -> Forward:
         return under(SmoothBackward(width), self.fast_eager) if self.bears_smoothing else self.fast
@@ -60,20 +59,3 @@ class Classifier:
             return torch.autograd.grad(logits, points, derivative)[0].contiguous()
         except Exception as error:
             raise ModelError(f"The model's backward pass raised {describe(error)}.") from error
-
-
-def _scores_in(output: Any, rows: int) -> Tensor:
-    scores = output if isinstance(output, Tensor) else getattr(output, "logits", output)
-    if not isinstance(scores, Tensor):
-        raise InputError(f"The model returns a {type(output).__name__}. Make it return a tensor of logits.")
-    if rows == 1 and scores.ndim == 1:  # a model that ends in squeeze()
-        scores = scores.unsqueeze(0)
-    while scores.ndim > 2 and scores.shape[-1] == 1:
-        scores = scores.squeeze(-1)
-    if scores.ndim != 2 or len(scores) != rows or scores.shape[1] < 2 or not scores.is_floating_point():
-        raise InputError(
-            f"The model returns {scores.dtype} of shape {tuple(scores.shape)} for {rows} samples, but "
-            f"logits of shape ({rows}, classes) are needed, for two classes or more. Turn a single "
-            "logit z into the pair (0, z)."
-        )
-    return scores

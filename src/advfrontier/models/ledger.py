@@ -11,6 +11,7 @@ from torch import Tensor
 
 from advfrontier.runs.milestones import MILESTONES
 from advfrontier.threats.domain import Domain
+from advfrontier.threats.goal import Goal
 from advfrontier.threats.norm import Norm
 
 Indices = NDArray[np.int64]
@@ -35,12 +36,18 @@ class Shard:
     tolerance: Tensor
     """By how much a wrong logit must lead before a point counts, so that rounding cannot undo it."""
     domain: Domain
+    goal: Goal | None = None
+    """`labels` and `logits` are as this shows them."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def index(self, samples: Indices | NDArray[np.bool_]) -> Tensor:
         return torch.from_numpy(samples).to(self.clean.device)
+
+    def view_of(self, index: Tensor) -> Callable[[Tensor], Tensor]:
+        """From the model's logits for these samples to those that the solvers see."""
+        return (lambda logits: logits) if self.goal is None else self.goal.of_rows(index).view
 
     def rivals(self) -> Tensor:
         """Each sample's wrong classes, likeliest first."""

@@ -1,28 +1,93 @@
 """From what the user named to a `Model`."""
 
+import hashlib
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from advfrontier.errors import InputError, describe
+from advfrontier.errors import InputError, describe, needed, refusing
+from advfrontier.models.estimators import from_estimator, is_estimator
+from advfrontier.models.hubs import HUBS, load_from_hub
+from advfrontier.models.keras_and_tensorflow import from_keras, is_keras, load_keras, load_saved_model
 from advfrontier.models.model import Model, from_callable, name_of
 from advfrontier.models.python_file import as_if_run, function_in, names_a_function
+from advfrontier.models.torch_files import load_torch_file
+from advfrontier.models.weights import check_is_no_impostor, load_weights, pickle_refusal
+from advfrontier.options import Options
 
-_FORMS = "Give an .onnx file, or file.py:function for a function that returns the model."
+MAX_MODEL_BYTES = 64 << 30
 
 
-def load_model(source: object, device: torch.device | None = None) -> Model:
+def load_model(source: object, options: Options, device: torch.device | None = None) -> Model:
+    text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    hub, _, name = (text or "").partition(":")
+    if hub in HUBS and name:
+        model = load_from_hub(hub, name, options)
+    elif text is not None and names_a_function(text):
+        model = _from_python(text, options)
+    elif options.weights is not None:
+        raise InputError("--weights is for file.py:function and for a hub's names. This model has its own.")
+    else:
+        model = _from_object(source, device) if text is None else _from_file(_existing(text), options)
+    return replace(model, name=default_name(source))
+
+
+def default_name(source: object) -> str:
     if not isinstance(source, str | os.PathLike):
-        return from_callable(source, device=device)
+        return name_of(source)
     text = os.fspath(source)
-    if names_a_function(text):
-        return _from_python(text, _existing(text.rpartition(":")[0]))
-    path = _existing(text)
-    if path.suffix.lower() == ".py":
+    if text.partition(":")[0] in HUBS:
+        return text.partition(":")[2]
+    path = Path(text.rpartition(":")[0] if names_a_function(text) else text)
+    return path.name if path.is_dir() else path.stem
+
+
+def _from_object(given: object, device: torch.device | None = None) -> Model:
+    if is_keras(given):
+        return from_keras(given)
+    return from_estimator(given) if is_estimator(given) else from_callable(given, device=device)
+
+
+def _from_python(text: str, options: Options) -> Model:
+    path, build = _existing(text.rpartition(":")[0]), function_in(text)
+    with as_if_run(path, f"{text} raised {{}}. It must return the model when called with no arguments."):
+        built = build()
+    if options.weights is not None:
+        if is_keras(built) or not isinstance(built, nn.Module):
+            raise InputError(f"--weights needs a torch module, but {text} returns a {type(built).__name__}.")
+        load_weights(built, options)
+    return _from_object(built)
+
+
+def _existing(file: str) -> Path:
+    path = Path(file).expanduser()
+    if not path.exists():
+        raise InputError(f"The model file {path} does not exist. Check the path. {_FORMS}")
+    return path
+
+
+def _from_file(path: Path, options: Options) -> Model:
+    load: Callable[[Path, Options], Model]
+    if (path / "saved_model.pb").is_file():
+        load = load_saved_model
+    elif path.suffix.lower() == ".py":
         raise InputError(f"Name the function in {path} that returns the model, as in {path}:build.")
-    if path.suffix.lower() != ".onnx":
+    elif path.is_file() and path.suffix.lower() in _LOADERS:
+        check_is_no_impostor(path, "a model")
+        if path.stat().st_size > MAX_MODEL_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_MODEL_BYTES >> 30} GB. Load it yourself.")
+        load = _LOADERS[path.suffix.lower()]
+    else:
         raise InputError(f"{path} is not a kind of model file that can be read. {_FORMS}")
+    with refusing(f"{path} cannot be loaded as a model", "Copy or save it again."):
+        return load(path, options)
+
+
+def _onnx(path: Path, options: Options) -> Model:
     try:
         from advfrontier.models.onnx_file import load_onnx
     except ImportError as error:
@@ -33,23 +98,44 @@ def load_model(source: object, device: torch.device | None = None) -> Model:
     return load_onnx(path)
 
 
-def default_name(source: object) -> str:
-    """What `load_model` would call the model."""
-    if not isinstance(source, str | os.PathLike):
-        return name_of(source)
-    text = os.fspath(source)
-    return Path(text.rpartition(":")[0] if names_a_function(text) else text).stem
+def _hashed(read: Callable[[Path, Options], object]) -> Callable[[Path, Options], Model]:
+    def load(path: Path, options: Options) -> Model:
+        with path.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        return replace(_from_object(read(path, options)), digest=digest)
+
+    return load
 
 
-def _existing(file: str) -> Path:
-    path = Path(file).expanduser()
-    if not path.is_file():
-        raise InputError(f"The model file {path} does not exist. Check the path. {_FORMS}")
-    return path
+def _pickled(path: Path, options: Options) -> object:
+    if not options.allow_pickle:
+        raise pickle_refusal(path)
+    return needed("joblib", "A pickled model").load(path)
 
 
-def _from_python(text: str, path: Path) -> Model:
-    build = function_in(text)
-    with as_if_run(path, f"{text} raised {{}}. It must return the model when called with no arguments."):
-        built = build()
-    return from_callable(built, name=path.stem)
+def _xgboost(path: Path, options: Options) -> object:
+    return needed("xgboost", f"A {path.suffix} model").Booster(model_file=str(path))
+
+
+def _lightgbm(path: Path, options: Options) -> object:
+    # From text, so that line ends changed on Windows do not shift its offsets.
+    return needed("lightgbm", "A .txt model").Booster(model_str=path.read_text("utf-8-sig"))
+
+
+def _catboost(path: Path, options: Options) -> object:
+    return needed("catboost", "A .cbm model").CatBoostClassifier().load_model(str(path))
+
+
+_LOADERS: dict[str, Callable[[Path, Options], Model]] = {
+    ".onnx": _onnx,
+    **dict.fromkeys((".pt2", ".pt", ".pth", ".ts", ".ckpt", ".safetensors"), load_torch_file),
+    ".keras": load_keras,
+    **dict.fromkeys((".json", ".ubj"), _hashed(_xgboost)),
+    ".txt": _hashed(_lightgbm),
+    ".cbm": _hashed(_catboost),
+    **dict.fromkeys((".joblib", ".pkl", ".pickle"), _hashed(_pickled)),
+}
+_FORMS = (
+    "Give an .onnx, .pt2, TorchScript or .keras file, a SavedModel, a saved booster, timm:NAME, hf:NAME, or "
+    "file.py:function for a function that returns the model."
+)

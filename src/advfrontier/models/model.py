@@ -1,16 +1,20 @@
 """A user's model, whatever it was loaded from."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from advfrontier.errors import InputError
+from advfrontier.runs.problem import Columns
 
 Forward = Callable[[Tensor], Any]
 
@@ -25,6 +29,18 @@ class Model:
     """The model exactly as the user gave it. It alone decides what is misclassified."""
     device: torch.device
     dtype: torch.dtype
+    gradients: bool = True
+    """False if it is of a kind that has none."""
+    is_plain_function: bool = False
+    input_shape: tuple[int | None, ...] | None = None
+    """Of one sample, if the model declares it."""
+    class_names: tuple[str, ...] = ()
+    crop: Callable[[Any], Any] | None = None
+    """Its own way from a Pillow image to uint8 with the channels first."""
+    preprocessing: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    for_columns: Callable[[Columns | None], "Model"] | None = None
+    """The model as it is to be called on a table with these columns."""
 
 
 def _owner(forward: Forward) -> nn.Module | None:
@@ -55,6 +71,10 @@ def from_callable(forward: object, name: str | None = None, device: torch.device
             f"The model is of type {type(forward).__name__}, which does not map inputs to scores. "
             "Give an instance of torch.nn.Module, or a function from a batch to its logits."
         )
+    if isinstance(forward, nn.Module) and any(
+        weight.is_inference() for weight in forward.state_dict().values() if isinstance(weight, Tensor)
+    ):
+        forward = deepcopy(forward)  # weights made in inference mode cannot be kept for a backward pass
     module = _owner(forward) or nn.Module()
     weights = next((t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), None)
     return Model(
@@ -64,7 +84,19 @@ def from_callable(forward: object, name: str | None = None, device: torch.device
         original=forward,
         device=(device or torch.device("cpu")) if weights is None else weights.device,
         dtype=torch.float32 if weights is None else weights.dtype,
+        is_plain_function=_owner(forward) is None,
     )
+
+
+@contextmanager
+def random_state_kept(accelerators: Sequence[torch.device] = ()) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(list(accelerators)):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 @contextmanager
@@ -77,13 +109,16 @@ def borrowed(model: Model) -> Iterator[bool]:
     parts = module.modules() if module is not None else ()
     modes = [(part, part.training) for part in parts if hasattr(part, "training")]  # frozen scripts have none
     was_training = any(training for _, training in modes)
+    is_recurrent = any(isinstance(part, nn.RNNBase) for part, _ in modes)
     default_dtype = torch.get_default_dtype()
     accelerators = [model.device] if model.device.type == "cuda" else []
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(model.device.type, enabled=False),
-        torch.random.fork_rng(accelerators),
+        random_state_kept(accelerators),
+        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+        torch.backends.cudnn.flags(enabled=False) if accelerators and is_recurrent else nullcontext(),
     ):
         try:
             if was_training:

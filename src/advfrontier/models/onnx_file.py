@@ -2,16 +2,20 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx2fx
 import onnxruntime
 import torch
-from onnx import external_data_helper, numpy_helper
+from onnx import external_data_helper, numpy_helper, version_converter
 from torch import Tensor
 
 from advfrontier.errors import InputError, describe
+from advfrontier.models.fixed_batch import grouped, in_groups
 from advfrontier.models.model import Forward, Model
 
 _DTYPES = {
@@ -33,32 +37,72 @@ def load_onnx(path: Path) -> Model:
             "any .data file beside it."
         ) from error
     inputs, outputs = session.get_inputs(), session.get_outputs()
-    if len(inputs) != 1 or len(outputs) != 1:
-        raise InputError(
-            f"{path} has {len(inputs)} inputs and {len(outputs)} outputs. Export it with one input, the "
-            "batch, and one output, the logits."
-        )
+    if len(inputs) != 1:
+        raise InputError(f"{path} has {len(inputs)} inputs. Export it with one, the batch.")
     entry = next(value for value in proto.graph.input if value.name == inputs[0].name)
     dtype = _DTYPES.get(entry.type.tensor_type.elem_type)
     if dtype is None:
-        raise InputError(f"{path} takes {inputs[0].type}. Export it with a floating-point input in 0..1.")
+        raise InputError(f"{path} takes {inputs[0].type}. Export it with a floating-point input.")
     shape = [size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape]
 
-    def original(batch: Tensor) -> Tensor:
-        return torch.from_numpy(session.run(None, {entry.name: batch.detach().numpy()})[0])
+    names = [output.name for output in outputs]
 
+    def original(batch: Tensor) -> Any:
+        parts = [
+            _tensor(part) for part in session.run(None, {entry.name: batch.detach().contiguous().numpy()})
+        ]
+        return (
+            parts[0]
+            if len(parts) == 1
+            else {n: p for n, p in zip(names, parts, strict=True) if p is not None}
+        )
+
+    rows = shape[0] if shape else None
+    judge = original if rows is None else in_groups(original, rows)
+    model = Model(
+        path.stem,
+        digest,
+        judge,
+        judge,
+        torch.device("cpu"),
+        dtype,
+        False,
+        input_shape=tuple(shape[1:]) or None,
+    )
+    if any(node.domain == "ai.onnx.ml" for node in proto.graph.node):
+        return model
     try:
-        forward: Forward = onnx2fx.convert(proto)
+        proto = _modernised(proto)
+        forward = _named(onnx2fx.convert(proto), names)
     except Exception as error:
-        raise InputError(
-            f"{path} cannot be converted for gradients ({describe(error)}). Give the torch model as "
-            "file.py:function instead."
-        ) from error
-    judge: Forward = original
-    if shape and shape[0] is not None:
-        judge = _in_groups(original, shape[0])
+        doubt = (
+            f"{path} cannot be converted for gradients ({describe(error)}), so a gradient-free search was run, "
+            "which may leave it looking more robust than it is. Give the torch model as file.py:function."
+        )
+        return replace(model, doubts=(doubt,))
+    if rows is not None:
         forward = _for_any_batch(proto, forward, judge, [size or 32 for size in shape], dtype)
-    return Model(path.stem, digest, forward, judge, torch.device("cpu"), dtype)
+    return replace(model, forward=forward, gradients=True)
+
+
+def _tensor(part: Any) -> Tensor | None:
+    """scikit-learn's exporter gives each sample's probabilities as a mapping, and may give labels as text."""
+    array = np.array([list(row.values()) for row in part]) if isinstance(part, list) else part
+    return torch.from_numpy(array) if array.dtype.kind in "biuf" else None
+
+
+def _named(converted: Forward, names: list[str]) -> Forward:
+    return converted if len(names) == 1 else lambda batch: dict(zip(names, converted(batch), strict=True))
+
+
+def _modernised(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Before opset 13, several operators took as attributes what they now take as inputs."""
+    if all(entry.version >= 13 for entry in proto.opset_import if entry.domain in ("", "ai.onnx")):
+        return proto
+    try:
+        return version_converter.convert_version(proto, 17)
+    except Exception:  # the conversion is checked against onnxruntime either way
+        return proto
 
 
 def _digest(path: Path, proto: onnx.ModelProto) -> str:
@@ -87,15 +131,6 @@ def _open_session(path: Path) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
-def _grouped(batch: Tensor, size: int) -> Tensor:
-    padding = batch[-1:].detach().expand(-len(batch) % size, *batch.shape[1:])
-    return torch.cat([batch, padding]).view(-1, size, *batch.shape[1:])
-
-
-def _in_groups(forward: Forward, size: int) -> Forward:
-    return lambda batch: torch.cat([forward(group) for group in _grouped(batch, size)])[: len(batch)]
-
-
 def _for_any_batch(
     proto: onnx.ModelProto, converted: Forward, judge: Forward, shape: list[int], dtype: torch.dtype
 ) -> Forward:
@@ -105,7 +140,7 @@ def _for_any_batch(
 
     def candidates() -> Iterator[Forward]:
         yield onnx2fx.convert(_with_free_batch_axis(proto, size))
-        yield lambda batch: torch.vmap(converted)(_grouped(batch, size)).flatten(0, 1)[: len(batch)]
+        yield lambda batch: torch.vmap(converted)(grouped(batch, size)).flatten(0, 1)[: len(batch)]
 
     for candidate in candidates():
         try:
@@ -114,7 +149,7 @@ def _for_any_batch(
                 return candidate
         except Exception:  # a shape is baked in somewhere; the next form keeps it
             continue
-    return _in_groups(converted, size)
+    return in_groups(converted, size)
 
 
 def _with_free_batch_axis(proto: onnx.ModelProto, size: int) -> onnx.ModelProto:

@@ -72,7 +72,7 @@ class Oracle:
     ) -> None:
         shard, index = ledger.shard, ledger.shard.index(samples)
         self.classifier, self.ledger, self.samples, self.targets = classifier, ledger, samples, targets
-        self.norm = ledger.norm
+        self.norm, self.domain, self._view = ledger.norm, shard.domain, shard.view_of(index)
         self.clean = shard.clean[index]
         self.box = shard.domain.box(self.clean)
         self._labels, self._tolerance = shard.labels[index], shard.tolerance[index]
@@ -83,7 +83,7 @@ class Oracle:
         self._rows_of_sample = np.bincount(samples, minlength=len(shard))
         self.best = best or Best(torch.full_like(self._tolerance, torch.inf), self.clean.clone())
         self._tallies = {name: torch.zeros_like(self._labels) for name in TALLIES}
-        self._ids = shard.index(shard.ids[samples]).view(-1, 1)
+        self.ids = shard.index(shard.ids[samples]).view(-1, 1)
 
     @cached_property
     def diameter(self) -> Tensor:
@@ -101,13 +101,13 @@ class Oracle:
         `smoothing` is each row's width for `SmoothBackward`. It changes the gradient and nothing else.
         """
         self.ledger.charge(self._rows_of_sample, self._rows_of_sample)
-        point = self.ledger.shard.domain.place(self.clean, delta)
+        point = self.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
         forward = None if smoothing is None else self.classifier.smoothed(smoothing)
-        logits = self.classifier.logits(leaf, forward)
+        logits = self._view(self.classifier.logits(leaf, forward))
         scores = self._scores(logits.detach())
         value, derivative = loss(scores)
-        gradient = self.classifier.gradient(logits, leaf, derivative)
+        gradient = self.domain.pull_back_(self.classifier.gradient(logits, leaf, derivative))
         slope, margin = length(gradient), scores.margin
         sound = not may_hold(_not_finite(total(scores.logits).add_(slope.log())))
         if sound:
@@ -121,12 +121,20 @@ class Oracle:
 
     def look(self, delta: Tensor) -> Tensor:
         """One forward pass: one query for each row. Returns the margins, negative where misclassified."""
-        self.ledger.charge(self._rows_of_sample)
-        point = self.ledger.shard.domain.place(self.clean, delta)
-        with torch.no_grad():
-            margin = self._finite_margin(self._scores(self.classifier.logits(point)))
-        self._record(point, margin)
-        return margin
+        return self._look(delta)[0]
+
+    def leads(self, delta: Tensor) -> Tensor:
+        """Like `look`, but with the true class's lead over each class."""
+        scores = self._look(delta)[1]
+        return (scores.true - scores.logits).nan_to_num_(0.0, 0.0, 0.0)
+
+    def clean_margin(self) -> Tensor:
+        """Known from the clean pass."""
+        return self._scores(self.ledger.shard.logits[self.ledger.shard.index(self.samples)]).margin
+
+    def landing(self, delta: Tensor) -> Tensor:
+        """The valid perturbation that a query of `delta` would evaluate."""
+        return self.domain.offset(self.domain.place(self.clean, delta), self.clean)
 
     def close(self, finder: str) -> None:
         """Enter the rows' best points and faults in the ledger. The host waits for the device here."""
@@ -144,6 +152,14 @@ class Oracle:
         best = Best(self.best.distance[index], self.best.point[index])
         return Oracle(self.classifier, self.ledger, self.samples[rows], targets, best)
 
+    def _look(self, delta: Tensor) -> tuple[Tensor, Scores]:
+        self.ledger.charge(self._rows_of_sample)
+        point = self.domain.place(self.clean, delta)
+        with torch.no_grad():
+            scores = self._scores(self._view(self.classifier.logits(point)))
+        self._record(point, margin := self._finite_margin(scores))
+        return margin, scores
+
     def _scores(self, logits: Tensor) -> Scores:
         wrong = logits.scatter(1, self._labels, -torch.inf)
         true = logits.gather(1, self._labels).add_(self._tolerance)
@@ -158,7 +174,7 @@ class Oracle:
 
     def _record(self, point: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         success = margin < self._zero
-        size = self.norm.size(torch.sub(point, self.clean, out=self._spare))
+        size = self.norm.size(self.domain.offset(point, self.clean, out=self._spare))
         improved = (size < self.best.distance).logical_and_(success)
         self.best.distance = torch.where(improved, size, self.best.distance)
         overwrite_(self.best.point, point, improved)
@@ -178,7 +194,7 @@ class Oracle:
         if self.targets is not None:
             turn += 97 * self.targets
         features = torch.arange(self.clean.shape[1], device=self.clean.device)
-        seed = (40503 * features + (69069 * self._ids + 104729 * turn + 12345)) % _PRIME
+        seed = (40503 * features + (69069 * self.ids + 104729 * turn + 12345)) % _PRIME
         return (seed * seed * seed % _PRIME) / (_PRIME / 2) - 1
 
 

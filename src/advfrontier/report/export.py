@@ -5,11 +5,17 @@ import json
 import math
 import zipfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO, TextIO
 
 import numpy as np
 
+from advfrontier.errors import InputError
+from advfrontier.report.pictures import png
 from advfrontier.run import Run
+from advfrontier.runs.atomic import write_atomically
+from advfrontier.runs.inputs import as_float32
+from advfrontier.runs.problem import channel_axis
 from advfrontier.runs.status import Status
 from advfrontier.runs.table import NO_CLASS
 
@@ -32,7 +38,7 @@ def _rows(run: Run) -> Iterator[list[Cell]]:
                 None if math.isnan(distance) else distance,
                 queries,
                 solver or None,
-                None if predicted == NO_CLASS else predicted,
+                None if predicted < 0 else predicted,
             ]
 
 
@@ -51,14 +57,35 @@ def write_json(run: Run, stream: TextIO) -> None:
     stream.write("\n]\n")
 
 
-def write_npz(run: Run, stream: BinaryIO) -> None:
+def write_pngs(run: Run, folder: Path) -> Iterator[str]:
+    """`NORM/SAMPLE.png` for each point. Yields, for each norm, how many are still a success in 8 bits."""
+    if not run.manifest.data.is_picture:
+        raise InputError("These samples are not grey or RGB images in 0..1. Export them as npz.")
+    channels_first = channel_axis(run.manifest.data.shape) == 0
+    for norm in run.norms:
+        distances = run.column(norm, "distance")
+        found = np.isfinite(distances) & (distances > 0)
+        for rows, points in zip(run.manifest.shards(), run.adversarial_shards(norm), strict=True):
+            for sample in np.flatnonzero(found[rows]):
+                image = np.moveaxis(points[sample], 0, 2) if channels_first else np.atleast_3d(points[sample])
+                write_atomically(folder / norm / f"{rows[sample]:06d}.png", png(image))
+        surviving = sum(int(part.sum()) for part in run.stored(norm, "survives_8_bit") if part is not None)
+        advice = " Evaluate with --8-bit to keep them all." * bool(surviving < found.sum())
+        yield f"{norm}: {surviving} of {found.sum()} images are known to survive rounding to 8 bits.{advice}"
+
+
+def write_npz(run: Run, stream: BinaryIO, with_clean: bool = False) -> None:
     """One array for each norm, written a shard at a time."""
     shape = (run.manifest.data.samples, *run.manifest.data.shape)
+    arrays = {norm: run.adversarial_shards(norm) for norm in run.norms}
+    if with_clean:
+        inputs = map(run.inputs, run.manifest.shards())
+        arrays["clean"] = (raw if raw.dtype == np.float64 else as_float32(raw) for raw in inputs)
     with zipfile.ZipFile(stream, "w") as archive:
-        for norm in run.norms:
-            with archive.open(f"{norm}.npy", "w", force_zip64=True) as member:
+        for name, shards in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 dtype = None
-                for points in run.adversarial_shards(norm):
+                for points in shards:
                     if dtype is None:
                         dtype = points.dtype
                         header = {"descr": dtype.str, "fortran_order": False, "shape": shape}

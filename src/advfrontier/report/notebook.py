@@ -19,7 +19,8 @@ from advfrontier.run import Run
 def run_html(run: Run) -> str:
     clean = run_tables.share(int(run.correct.sum()), run.manifest.data.samples)
     heading = f"{run.manifest.model.name}: {run_tables.effort(run)}. Clean accuracy: {clean}."
-    parts = heading, run_tables.by_norm(run), overview([run]), run_tables.UPPER_BOUNDS
+    parts: list[str | Table | Figure] = [heading, *run_tables.setting(run.manifest), run_tables.by_norm(run)]
+    parts += [overview([run]), run_tables.UPPER_BOUNDS]
     return _joined(parts, run.cautions(), run.faults())
 
 

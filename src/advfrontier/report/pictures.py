@@ -47,13 +47,19 @@ def _blocks(sample: NDArray[Any]) -> NDArray[Any]:
 
 
 def _png_url(image: NDArray[Any]) -> str:
+    zoom = _SIDE // max(image.shape[:2])  # since PDF viewers blur what they enlarge
+    return "data:image/png;base64," + base64.b64encode(png(image.repeat(zoom, 0).repeat(zoom, 1))).decode()
+
+
+def png(image: NDArray[Any]) -> bytes:
+    """Of an image in 0..1 with 1 or 3 channels last."""
+
     def chunk(kind: bytes, body: bytes) -> bytes:
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
-    zoom = _SIDE // max(image.shape[:2])  # since PDF viewers blur what they enlarge
-    pixels = np.rint(255 * image.clip(0, 1)).astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1)
+    pixels = np.rint(255 * image.clip(0, 1)).astype(np.uint8)
     height, width, channels = pixels.shape
     header = struct.pack(">IIBBBBB", width, height, 8, 2 if channels == 3 else 0, 0, 0, 0)
     lines = np.pad(pixels.reshape(height, -1), [(0, 0), (1, 0)])
     chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(lines.tobytes())) + chunk(b"IEND", b"")
-    return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + chunks).decode()
+    return b"\x89PNG\r\n\x1a\n" + chunks

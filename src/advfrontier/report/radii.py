@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from advfrontier.errors import InputError
 from advfrontier.quantities import parse_radius
+from advfrontier.runs.manifest import DataFacts
+from advfrontier.runs.problem import spread
 
-_EXPONENTS = {"l0": 1.0, "l1": 1.0, "l2": 0.5, "linf": 0.0}
-"""A norm's largest distance in the unit box is the number of features to this power."""
+_ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,13 @@ class Radius:
     def applies_to(self, norm: str) -> bool:
         return self.norm in (None, norm)
 
-    def caution(self, norm: str, features: int) -> str | None:
-        if self.value < math.pow(features, _EXPONENTS[norm]):
+    def caution(self, norm: str, widest: float) -> str | None:
+        if self.value < widest:
             return None
-        guess = f"; did you mean {self.text}/255?" if norm == "linf" and "/" not in self.text else "."
-        return f"eps {self.text} covers the whole input range in {norm}{guess}"
+        in_bytes = norm == "linf" and "/" not in self.text and widest == 1
+        return f"eps {self.text} covers the whole input range in {norm}" + (
+            f"; did you mean {self.text}/255?" if in_bytes else "."
+        )
 
 
 def parse_radii(texts: Iterable[str], norms: Sequence[str]) -> list[Radius]:
@@ -33,23 +38,29 @@ def parse_radii(texts: Iterable[str], norms: Sequence[str]) -> list[Radius]:
     radii = []
     for text in texts:
         norm, _, number = (part.strip() for part in text.lower().rpartition("="))
-        allowed = [name.lower() for name in norms] or list(_EXPONENTS)
+        allowed = [name.lower() for name in norms] or list(_ORDERS)
         if norm and norm not in allowed:
             raise InputError(f"eps {text!r} is for a norm that is not being run. Use {', '.join(allowed)}.")
         radii.append(Radius(parse_radius(number), number, norm or None))
     return radii
 
 
-def too_wide(radii: Sequence[Radius], norms: Iterable[str], shape: Sequence[int]) -> list[str]:
-    cautions = (r.caution(norm, math.prod(shape)) for norm in norms for r in radii if r.applies_to(norm))
-    return list(filter(None, cautions))
+def too_wide(radii: Sequence[Radius], norms: Iterable[str], data: DataFacts) -> list[str]:
+    low, high, scale = (
+        spread(values, data.shape, "domain")
+        for values in (data.domain.low, data.domain.high, data.domain.scale)
+    )
+    widest = {norm: float(np.linalg.norm((high - low) / scale, _ORDERS[norm])) for norm in norms}
+    return list(
+        filter(None, (r.caution(norm, widest[norm]) for norm in widest for r in radii if r.applies_to(norm)))
+    )
 
 
 def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str, float]:
     if not radii:
         raise InputError("--focus needs the radius to focus on. Add --eps, as in --eps 8/255.")
     focus = {}
-    for norm in [name.lower() for name in norms] or list(_EXPONENTS):
+    for norm in [name.lower() for name in norms] or list(_ORDERS):
         values = {radius.value for radius in radii if radius.applies_to(norm)}
         if len(values) > 1:
             raise InputError(

@@ -10,6 +10,7 @@ from advfrontier.report.radii import Radius
 from advfrontier.report.table import Cell, Column, Table
 from advfrontier.report.text import duration
 from advfrontier.run import Run
+from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.status import Status
 
 UPPER_BOUNDS = "Distances and robust accuracies are upper bounds, not certificates."
@@ -21,6 +22,11 @@ def effort(run: Run) -> str:
         f"{manifest.data.samples:,} samples; {manifest.settings.ensemble} with a budget of "
         f"{manifest.budget:,} queries for each sample and norm"
     )
+
+
+def setting(manifest: Manifest) -> list[str]:
+    steps = [f"Preprocessing: {'; '.join(manifest.preprocessing)}."] if manifest.preprocessing else []
+    return [f"Domain: {manifest.data.domain.describe()}. A success: {manifest.data.goal.describe()}.", *steps]
 
 
 def share(count: int, samples: int) -> str:

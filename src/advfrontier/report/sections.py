@@ -19,6 +19,7 @@ from advfrontier.report.charts.figure import Figure
 from advfrontier.report.charts.fragile import fragile_samples
 from advfrontier.report.charts.growth import aoi_by_budget
 from advfrontier.report.radii import Radius
+from advfrontier.report.run_tables import setting
 from advfrontier.report.table import Table
 from advfrontier.report.text import printable
 
@@ -47,13 +48,19 @@ class Section:
     title: str
     parts: list[Part] = field(default_factory=list)
     explorer: Explorer | None = None
+    lead: str = ""
 
 
 def model_sections(rankings: Rankings, radii: Sequence[Radius]) -> Iterator[Section]:
     models = list(dict.fromkeys(name for standing in rankings.standings.values() for name in standing.names))
     for norm, standing in rankings.standings.items():
         parts = list(_model_parts(standing, models, radii))
-        yield Section(f"Models in {norm}", parts, _explorer(standing, models, radii))
+        yield Section(
+            f"Models in {norm}",
+            parts,
+            _explorer(standing, models, radii),
+            setting(rankings.runs[0].manifest)[0],
+        )
 
 
 def attack_sections(board: Board) -> Iterator[Section]:

@@ -19,6 +19,8 @@ def print_summary(run: Run, radii: Sequence[Radius]) -> None:
     console, manifest = _console(), run.manifest
     console.print(printable(manifest.model.name), style="bold")
     console.print(printable(run_tables.effort(run)))
+    for line in run_tables.setting(manifest):
+        console.print(printable(line))
     console.print(f"Clean accuracy: {run_tables.share(int(run.correct.sum()), manifest.data.samples)}\n")
     print_tables([run_tables.by_norm(run), *([run_tables.by_radius(run, radii)] if radii else [])])
     overhead = ", ".join(f"{purpose} {passes:,}" for purpose, passes in run.overhead.items())
@@ -26,7 +28,7 @@ def print_summary(run: Run, radii: Sequence[Radius]) -> None:
     console.print("Brackets hold 95% intervals. Medians and queries are of the correctly classified samples.")
     console.print(run_tables.UPPER_BOUNDS)
 
-    print_warnings(run.cautions() + too_wide(radii, run.norms, manifest.data.shape), run.faults())
+    print_warnings(run.cautions() + too_wide(radii, run.norms, manifest.data), run.faults())
 
 
 def print_tables(tables: Sequence[Table]) -> None:

@@ -24,6 +24,18 @@ class RunFolder:
         """The shard's results in one norm."""
         return self.path / "shards" / f"{shard:06d}.{norm}.safetensors"
 
+    def partial_file(self, shard: int, norm: str) -> Path:
+        """What a unit had found when time ran out. It is only ever reported, never continued."""
+        return self.path / "shards" / f"{shard:06d}.{norm}.partial.safetensors"
+
+    def result_file(self, shard: int, norm: str) -> Path:
+        whole = self.unit_file(shard, norm)
+        return (
+            whole
+            if whole.exists() or not self.partial_file(shard, norm).exists()
+            else self.partial_file(shard, norm)
+        )
+
     def owns(self, file: Path) -> bool:
         root, file = self.path.resolve(), file.resolve()
         return file == root / "manifest.json" or file.is_relative_to(root / "shards")

@@ -9,10 +9,12 @@ from pydantic import Field, PositiveInt, ValidationError
 
 from advfrontier.errors import InputError, describe
 from advfrontier.runs.documents import Strict, first_fault
+from advfrontier.runs.problem import Columns, DomainFacts, GoalFacts, channel_axis
 
 FORMAT: Final = "advfrontier-run"
-VERSION: Final = 1
-_MAX_BYTES = 8 << 20
+VERSION: Final = 2
+"""Version 1 lacks some keys, whose defaults say what it meant."""
+_MAX_BYTES = 64 << 20
 
 NormName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,32}$")]
 
@@ -31,6 +33,23 @@ class DataFacts(Strict):
     sha256: str
     samples: Annotated[int, Field(gt=0, le=100_000_000)]
     shape: tuple[PositiveInt, ...]
+    domain: DomainFacts = DomainFacts()
+    goal: GoalFacts = GoalFacts()
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether a sample can be saved as a PNG."""
+        axis = channel_axis(self.shape)
+        colours = len(self.shape) == 2 or (len(self.shape) == 3 and self.shape[axis or 0] in (1, 3))
+        return colours and set(self.domain.low) == {0} and set(self.domain.high) == {1}
+
+    def threat_difference(self, other: "DataFacts") -> str | None:
+        for name in ("domain", "goal"):
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if mine != theirs:
+                keys = ", ".join(key for key, value in mine if value != getattr(theirs, key))
+                return f"the {name}'s {keys} ({mine.describe()}; and {theirs.describe()})"
+        return None
 
 
 class Settings(Strict):
@@ -55,7 +74,7 @@ class Layout(Strict):
 
 class Manifest(Strict):
     format: Literal["advfrontier-run"] = FORMAT
-    version: Literal[1] = VERSION
+    version: Literal[1, 2] = VERSION
     model: ModelFacts
     data: DataFacts
     settings: Settings
@@ -63,6 +82,10 @@ class Manifest(Strict):
     layout: Layout
     environment: dict[str, str]
     notes: tuple[str, ...]
+    doubts: tuple[str, ...] = ()
+    """What was found in the model that makes the results inconclusive."""
+    preprocessing: tuple[str, ...] = ()
+    columns: Columns | None = None
     check_passes: int
     """Passes spent on checking the model, over every start of this run."""
 
@@ -77,6 +100,8 @@ class Manifest(Strict):
             found.append(_changed("the model", self.model.sha256[:12], model.sha256[:12], "sha256 "))
         if data.samples != self.data.samples:
             found.append(_changed("the number of samples in the data", self.data.samples, data.samples))
+        elif difference := self.data.threat_difference(data):
+            found.append(difference)
         elif data != self.data:
             found.append(_changed("the data", self.data.sha256[:12], data.sha256[:12], "sha256 "))
         elif not found and not self._behaves_like(model):
@@ -115,10 +140,10 @@ def read_manifest(path: Path) -> Manifest:
         raise InputError(f"{path} cannot be read ({describe(error)}). {fix}") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f"{path} was not written by advfrontier. Use another folder.")
-    if document.get("version") != VERSION:
+    if document.get("version") not in (1, VERSION):
         raise InputError(
-            f"{path} has format version {document.get('version')!r}, and this release reads version "
-            f"{VERSION}. Upgrade advfrontier."
+            f"{path} has format version {document.get('version')!r}, and this release reads versions "
+            f"up to {VERSION}. Upgrade advfrontier."
         )
     try:
         return Manifest.model_validate(document)

@@ -53,7 +53,7 @@ def read_norm_table(folder: RunFolder, manifest: Manifest, norm: str, clean: Cle
     }
     table = NormTable(columns)
     for shard, samples in enumerate(manifest.shards()):
-        record = Record.read(folder.unit_file(shard, norm), columns.__contains__)
+        record = Record.read(folder.result_file(shard, norm), columns.__contains__)
         if record is None:
             continue
         part = record.arrays

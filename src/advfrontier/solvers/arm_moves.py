@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advfrontier.models.oracle import Oracle, Reply
-from advfrontier.threats.rowwise import TINY, largest_mask, length, peak, total
+from advfrontier.threats.rowwise import TINY, length, peak, total
 
 _FIRST_SHARE = 0.15
 
@@ -148,7 +148,9 @@ class L0Move(_SparseMove):
 
     def slope(self, delta: Tensor, ascent: Tensor, reply: Reply, oracle: Oracle) -> Tensor:
         held = _gain_per_size(delta, ascent, reply)
-        return torch.where(reply.size == 0, peak(oracle.box.corner(ascent).mul_(ascent)), held)
+        return torch.where(
+            reply.size == 0, oracle.norm.best_single(oracle.box.corner(ascent).mul_(ascent)), held
+        )
 
     def take(
         self, motion: Motion, ascent: Tensor, slope: Tensor, reply: Reply, order: Order, oracle: Oracle
@@ -156,12 +158,12 @@ class L0Move(_SparseMove):
         direction = motion.momentum.lerp_(ascent.div_(reply.slope.clamp_min(TINY)), 0.18)
         values = oracle.box.corner(direction)
         # A new feature goes to the box's edge. One that stays may back off, since the edge can overshoot.
-        nudged = oracle.box.clip_(ascent.sign_().mul_(0.15 * oracle.box.width).add_(motion.delta))
+        nudged = oracle.box.clip_(ascent.sign_().mul_(0.15).add_(motion.delta))
         values.lerp_(nudged, motion.delta.mul_(values).gt_(0))
         promise = torch.mul(values, direction, out=nudged).abs_()
         if order.noise is not None:  # the fewer the features, the more of them are worth a try
             promise.addcmul_(promise, order.noise.mul_(order.radius.rsqrt()))
-        motion.delta = values.mul_(largest_mask(promise, order.radius))
+        motion.delta = values.mul_(oracle.norm.leading(promise, order.radius))
 
 
 MOVES: dict[str, Move] = {"l0": L0Move(), "l1": L1Move(), "l2": L2Move(), "linf": LinfMove()}

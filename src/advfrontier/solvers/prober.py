@@ -12,7 +12,7 @@ from torch import Tensor
 
 from advfrontier.models.oracle import Oracle
 from advfrontier.solvers.entrant import Entrant, margin_to, promised
-from advfrontier.threats.rowwise import largest_mask, total
+from advfrontier.threats.rowwise import total
 
 QUERIES_PER_PROBE = 3
 
@@ -55,7 +55,9 @@ class Prober:
 
         moves = oracle.box.corner(state.slopes)
         worth = state.slopes * moves
-        chosen = largest_mask(worth.addcmul(worth, state.draws(self.noise, 2 * index + 1), value=0.2), count)
+        chosen = oracle.norm.leading(
+            worth.addcmul(worth, state.draws(self.noise, 2 * index + 1), value=0.2), count
+        )
         shortfall = oracle.look(moves.mul_(chosen)) / _mean_of(worth, chosen, count)
         state.consider(promised(count, shortfall), moves, None if self.guided else rival)
         state.radius = (count + (0.7 * shortfall).clamp_(-0.3 * count, count)).minimum(oracle.diameter)
@@ -64,7 +66,7 @@ class Prober:
         """Keep most of the leading features, and move the rest and some candidates half-way."""
         moves, draws = oracle.box.corner(state.slopes + state.lean), state.draws(self.noise, 2 * index)
         worth = state.slopes * moves
-        leading = largest_mask(worth, count)
+        leading = oracle.norm.leading(worth, count)
         typical = _mean_of(worth, leading, count)
         doubted = _DOUBTED_SHARE + 0.5 / count if index else torch.ones_like(count)
         kept = torch.gt(draws, torch.special.ndtri(doubted), out=torch.empty_like(draws)).mul_(leading)
@@ -73,7 +75,7 @@ class Prober:
         hope = draws.add_(1).mul_(typical / 2).mul_(moves.square()).add_(worth).div_(3 * state.visits + 1)
         loose = 1 - kept
         priority = hope.addcmul_(leading, typical, value=1e3).mul_(loose)
-        probed = largest_mask(priority, _CANDIDATES + count * doubted)
+        probed = oracle.norm.leading(priority, _CANDIDATES + count * doubted)
         width = state.width(self.smoothing, index / max(self.steps - 1, 1))
         reply = oracle.query(kept.add_(probed, alpha=0.5).mul_(moves), margin_to(self.guided), width)
 

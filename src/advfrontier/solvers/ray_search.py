@@ -24,12 +24,17 @@ class RaySearch:
     """Gallops away from a scale of 1 until the boundary is bracketed, then bisects. A step is one query."""
 
     first_leap: float
+    rounding_down: bool = False
+    """On a grid, no feature then moves farther than the ray does."""
 
     def init(self, start: Tensor, oracle: Oracle) -> State:
         return State(start, per_row(start, 0), per_row(start, torch.inf), per_row(start, 1))
 
     def step(self, state: State, oracle: Oracle, index: int) -> None:
-        success = oracle.look(state.direction * state.scale) < 0
+        delta = state.direction * state.scale
+        if self.rounding_down and oracle.domain.is_discrete:
+            delta = delta.abs().sub_(0.499 * oracle.domain.grain(delta)).clamp_min_(0).copysign_(delta)
+        success = oracle.look(delta) < 0
         state.outside = torch.where(success, state.scale, state.outside)
         state.inside = torch.where(success, state.inside, state.scale)
         leap = 1 + min(self.first_leap * 4**index, 3)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.threats.domain import Box
-from advfrontier.threats.rowwise import TINY, peak
+from advfrontier.threats.rowwise import TINY, largest_mask, peak
 
 
 class Norm(ABC):
@@ -41,6 +41,14 @@ class Norm(ABC):
     @abstractmethod
     def prox_(self, delta: Tensor, weight: Tensor, hint: Tensor | None = None) -> Tensor:
         """The minimiser of `|u - delta|^2 / 2 + weight * penalty(u)`, for this norm's penalty."""
+
+    def leading(self, scores: Tensor, count: Tensor) -> Tensor:
+        """1.0 on the `count` parts with the largest positive scores. A part is what l0 counts."""
+        return largest_mask(scores, count)
+
+    def best_single(self, gains: Tensor) -> Tensor:
+        """The largest gain of any one part."""
+        return peak(gains)
 
     def step_to_plane(self, normal: Tensor, gap: Tensor, box: Box) -> Tensor:
         """The smallest step in the box with `<normal, step> = gap`, or the nearest corner if none exists.

@@ -1,5 +1,6 @@
 """A model's most fragile samples: each one clean, its change, and the adversarial input."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from advfrontier.report.charts.figure import COLOURS, Figure, plot
 from advfrontier.report.pictures import as_image, change_url, image_url
+from advfrontier.report.text import printable
 from advfrontier.run import Run
 from advfrontier.runs.inputs import as_float32
 from advfrontier.runs.status import Status
@@ -32,14 +34,18 @@ def fragile_samples(name: str, model: str, run: Run, norm: str) -> Figure | None
         for k in samples
     ]
     clean, points = as_float32(run.inputs(samples)), run.points(norm, samples)
+    columns, domain = run.manifest.columns, run.manifest.data.domain
     if as_image(clean[0]) is None:
         chart, subtitle = (
-            _as_bars(captions, clean, points),
+            _as_bars(captions, clean, points, columns.features if columns else ()),
             f"Up to {_MOST_FEATURES} values that changed most.",
         )
     else:
         chart, subtitle = (
-            _as_pictures(captions, clean, points),
+            _as_pictures(
+                captions,
+                *((x - min(domain.low)) / (max(domain.high) - min(domain.low)) for x in (clean, points)),
+            ),
             "Each change is scaled up: orange rises, blue falls.",
         )
     return Figure.of(name, chart, f"The most fragile samples of {model} in {norm}", [subtitle])
@@ -72,11 +78,11 @@ def _as_pictures(captions: list[str], clean: NDArray[Any], points: NDArray[Any])
     )
 
 
-def _as_bars(captions: list[str], clean: NDArray[Any], points: NDArray[Any]) -> Any:
+def _as_bars(captions: list[str], clean: NDArray[Any], points: NDArray[Any], names: Sequence[str]) -> Any:
     def panel(caption: str, before: NDArray[Any], after: NDArray[Any]) -> Any:
         largest = np.argsort(-np.abs(after - before), kind="stable")[:_MOST_FEATURES]
         bars = [
-            {"feature": int(k), "view": view, "value": float(value)}
+            {"feature": printable(names[k]) if names else int(k), "view": view, "value": float(value)}
             for k in largest[(after != before)[largest]]
             for view, value in zip(_VIEWS, (before[k], after[k] - before[k], after[k]), strict=True)
         ]
@@ -84,7 +90,7 @@ def _as_bars(captions: list[str], clean: NDArray[Any], points: NDArray[Any]) -> 
             plot(bars, width=340, height=110, title=alt.Title(caption.replace("|", ", "), fontSize=11))
             .mark_bar()
             .encode(
-                x=alt.X("feature:O").axis(labelFontSize=8, labelAngle=0),
+                x=alt.X("feature:O").axis(labelFontSize=8, labelAngle=-45 if names else 0),
                 xOffset=alt.XOffset("view:N").scale(domain=_VIEWS),
                 y="value:Q",
                 color=alt.Color("view:N", title=None).scale(domain=_VIEWS, range=COLOURS),

@@ -1,0 +1,1 @@
+"""Real tables, a hub's model, and the gradient-free solvers beside their peers."""

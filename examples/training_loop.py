@@ -1,0 +1,26 @@
+"""A quick check after each epoch. The model's mode, gradients and random state are left as they were."""
+
+import torch
+from sklearn.datasets import load_digits
+from torch.utils.data import DataLoader, TensorDataset
+
+import advfrontier as af
+
+x, y = map(torch.tensor, load_digits(return_X_y=True))
+x = x.float() / 16
+validation = DataLoader(TensorDataset(x[:100], y[:100]), batch_size=50)
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(
+    torch.nn.Linear(64, 32), torch.nn.ReLU(), torch.nn.Dropout(0.2), torch.nn.Linear(32, 10)
+)
+optimiser = torch.optim.Adam(model.parameters(), 0.01)
+for epoch in range(3):
+    for inputs, labels in DataLoader(TensorDataset(x[100:], y[100:]), batch_size=64, shuffle=True):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimiser.step()
+    result = af.evaluate(model, validation, "linf", budget=100)
+    print(
+        f"Epoch {epoch}: clean {result.clean_accuracy:.0%}, robust at 0.05 {result.robust_accuracy('linf', 0.05):.0%}"
+    )

@@ -1,0 +1,146 @@
+"""The domain of some samples, from the bounds or the schema that was declared, or else from their kind."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from advfrontier.data.samples import Samples
+from advfrontier.data.schema import Rule, Schema
+from advfrontier.errors import InputError, unknown_choice
+from advfrontier.options import Options
+from advfrontier.quantities import parse_numbers
+from advfrontier.runs.problem import Columns, DomainFacts, spread
+
+MAX_LISTED_FEATURES = 1 << 18
+"""For bounds or rules that are given feature by feature, since the manifest lists them."""
+
+_UNBOUNDED_REACH = 100
+
+
+def domain_facts(samples: Samples, options: Options) -> tuple[DomainFacts, list[str]]:
+    """Also returns what the user should know of it."""
+    if options.l0 not in ("values", "pixels"):
+        raise unknown_choice("way to count l0", options.l0, ("values", "pixels"))
+    common: dict[str, Any] = {"l0": options.l0, "eight_bit": bool(options.eight_bit)}
+    if samples.schema is not None or samples.columns is not None:
+        if options.eight_bit:
+            raise InputError("--8-bit is for images. For a table, mark columns as integer in a schema.")
+        return _of_table(samples, samples.schema or Schema(), options)
+    low, high, unit = _declared(samples, options.bounds) or ([samples.bounds[0]], [samples.bounds[1]], None)
+    widths = spread(high, samples.shape, "upper bound") - spread(low, samples.shape, "lower bound")
+    if widths.min() < 0 or not widths.any():
+        raise InputError("A lower bound is above its upper bound, or nothing is between them. Give LOW,HIGH.")
+    unit = unit or float(np.median(widths[widths > 0]))
+    return DomainFacts(low=tuple(low), high=tuple(high), unit=unit, **common), []
+
+
+def _declared(samples: Samples, bounds: Any) -> tuple[list[float], list[float], float | None] | None:
+    if bounds is None:
+        return None
+    if isinstance(bounds, str) and bounds.strip().lower() == "none":
+        low, high = (
+            float(reduce(edge)) for reduce, edge in zip((np.min, np.max), samples.extremes(), strict=True)
+        )
+        span = (high - low) or 1.0
+        return [low - _UNBOUNDED_REACH * span], [high + _UNBOUNDED_REACH * span], span
+    sides = bounds.split(":" if ":" in bounds else ",") if isinstance(bounds, str) else bounds
+    if not hasattr(sides, "__len__") or len(sides) != 2:
+        raise InputError(
+            f"The bounds are {bounds!r:.80}. Give LOW,HIGH, or LOW,LOW,LOW:HIGH,HIGH,HIGH, or none."
+        )
+    low_side, high_side = (parse_numbers(side, "bound") for side in sides)
+    _check_listable(max(len(low_side), len(high_side)))
+    return low_side, high_side, None
+
+
+def _check_listable(features: int) -> None:
+    if features > MAX_LISTED_FEATURES:
+        raise InputError(
+            f"Rules for {features:,} features are over the limit of {MAX_LISTED_FEATURES:,}. Give --bounds."
+        )
+
+
+def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[DomainFacts, list[str]]:
+    count = math.prod(samples.shape)
+    _check_listable(count)
+    columns = samples.columns or Columns(names=schema.names or tuple(map(str, range(count))))
+    _check_schema(schema, columns, count, samples.columns is None)
+    declared = _declared(samples, options.bounds)
+    low, high = (
+        (spread(side, samples.shape, "bound") for side in declared[:2]) if declared else samples.extremes()
+    )
+    scale, guessed = np.full(count, 1.0 if declared else np.nan), []
+    integer, immutable = list[int](), list[int]()
+    groups = [columns.positions(name) for name in columns.categories]
+    groups += [[columns.positions(name)[0] for name in group] for group in schema.one_hot]
+    grouped = {place for group in groups for place in group}
+    for name in columns.names:
+        rule, places = schema.rule_for(name), columns.positions(name)
+        immutable += places * rule.immutable
+        if places[0] in grouped:
+            low[places], high[places], scale[places] = 0, 1, schema.columns.get(name, Rule()).scale or 1
+            continue
+        if rule.range:
+            low[places], high[places], scale[places] = *rule.range, np.nan
+        elif not declared and not rule.immutable:
+            guessed.append(name)
+        if rule.integer:
+            low[places], high[places], integer = (
+                np.ceil(low[places]),
+                np.floor(high[places]),
+                integer + places,
+            )
+        scale[places] = rule.scale or scale[places]
+    if mixed := [group for group in groups if 0 < len(set(group) & set(immutable)) < len(group)]:
+        raise InputError(
+            f"Only a part of the group of {columns.features[mixed[0][0]]} is immutable. Mark all or none."
+        )
+    scale = np.where(np.isnan(scale), np.where(high > low, high - low, 1), scale)
+    widths = np.delete((high - low) / scale, immutable)
+    if not (widths > 0).any():
+        raise InputError("No feature may change. Give some column a range, and do not mark it as immutable.")
+    facts = DomainFacts(
+        low=tuple(low),
+        high=tuple(high),
+        scale=tuple(scale),
+        unit=(declared and declared[2]) or float(np.median(widths[widths > 0])),
+        integer=tuple(integer),
+        immutable=tuple(immutable),
+        one_hot=tuple(map(tuple, groups)),
+        l0="pixels" if options.l0 == "pixels" else "values",
+    )
+    return facts, _notes_on(guessed, columns, high > low)
+
+
+def _check_schema(schema: Schema, columns: Columns, count: int, is_array: bool) -> None:
+    if len(columns.features) != count:
+        raise InputError(
+            f"The schema names {len(columns.names)} columns, but a sample has {count} values. Name each."
+        )
+    grouped = [name for group in schema.one_hot for name in group]
+    for name in [*schema.columns, *grouped]:
+        if name not in columns.names:
+            raise unknown_choice("column in the schema", name, columns.names[:60])
+    if len(set(grouped)) < len(grouped) or set(grouped) & set(columns.categories):
+        raise InputError(
+            "A column is in two one-hot groups, or in one and has categories too. Keep one rule for it."
+        )
+    if is_array and (schema.drop or any(rule.categories for rule in schema.columns.values())):
+        raise InputError(
+            "An array has no columns to drop or to encode. Encode them yourself, and list one_hot groups."
+        )
+
+
+def _notes_on(guessed: list[str], columns: Columns, movable: NDArray[np.bool_]) -> list[str]:
+    if not guessed:
+        return []
+    constant = [name for name in guessed if not movable[columns.positions(name)[0]]]
+    fixed = f" So {', '.join(constant[:5])}{', ...' * (len(constant) > 5)} cannot change at all." * bool(
+        constant
+    )
+    return [
+        f"{len(guessed)} columns have no declared range, and are kept within the least and largest value in the "
+        f"data.{fixed} If they can go farther, the model is less robust than it looks: give ranges in a schema."
+    ]

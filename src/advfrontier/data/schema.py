@@ -1,0 +1,64 @@
+"""What a user says about a table's columns."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, FiniteFloat, NonNegativeInt, model_validator
+
+from advfrontier.options import Options
+from advfrontier.runs.documents import DocumentKind, Strict
+
+
+class _Lenient(Strict):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+
+class Rule(_Lenient):
+    range: tuple[FiniteFloat, FiniteFloat] | None = None
+    scale: Annotated[FiniteFloat, Field(gt=0)] | None = None
+    integer: bool = False
+    immutable: bool = False
+    categories: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.range and self.range[0] > self.range[1]:
+            raise ValueError("a range is [low, high]")
+        if self.categories and (
+            self.range or self.integer or len(set(self.categories)) < len(self.categories)
+        ):
+            raise ValueError("categories are all different, and have neither a range nor whole numbers")
+        return self
+
+
+class Schema(_Lenient):
+    version: Annotated[Literal[1], BeforeValidator(int)] = 1
+    names: tuple[str, ...] = ()
+    label: str | None = None
+    classes: tuple[str, ...] | dict[str, NonNegativeInt] = ()
+    drop: tuple[str, ...] = ()
+    default: Rule = Rule()
+    columns: dict[str, Rule] = {}  # noqa: RUF012
+    one_hot: tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...] = ()
+
+    def rule_for(self, name: str) -> Rule:
+        own = self.columns.get(name, Rule())
+        return self.default.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
+
+    @property
+    def class_indices(self) -> dict[str, int]:
+        return (
+            self.classes
+            if isinstance(self.classes, dict)
+            else {name: k for k, name in enumerate(self.classes)}
+        )
+
+
+_SCHEMA_FILE = DocumentKind("schema", Schema, 1, 8, "See docs/domain.md for its keys.")
+
+
+def schema_of(options: Options) -> Schema | None:
+    if options.schema is None or isinstance(options.schema, Mapping):
+        return None if options.schema is None else _SCHEMA_FILE.validated(options.schema, "given")
+    return _SCHEMA_FILE.read(Path(options.schema).expanduser())

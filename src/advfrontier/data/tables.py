@@ -1,0 +1,139 @@
+"""Tables as samples. A column of text becomes one feature for each of its categories."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from advfrontier.data.delimited import read_sheet
+from advfrontier.data.numerals import decimal_mark, is_missing, is_numeral, value_of
+from advfrontier.data.schema import Schema
+from advfrontier.errors import InputError, needed, refusing, unknown_choice
+from advfrontier.options import Options
+from advfrontier.runs.problem import Columns, label_texts
+
+MAX_CELLS = 200_000_000
+MAX_CATEGORIES = 1000
+_USUAL_LABELS = ("label", "labels", "y", "class", "target")
+
+Table = dict[str, NDArray[Any]]
+"""Columns by name: float64, or text."""
+
+
+def read_table(path: Path, options: Options, schema: Schema) -> Table:
+    if path.suffix.lower() in (".parquet", ".pq"):
+        parquet = needed("pyarrow.parquet", "A Parquet file", "pyarrow")
+        with refusing(f"{path} is not a complete Parquet file", "Copy or save it again."):
+            file = parquet.ParquetFile(path)
+            _check_size(file.metadata.num_rows * file.metadata.num_columns)
+            table = file.read()
+            stored = {
+                name: table[name].to_numpy() for name in table.column_names if not name.startswith("__index_")
+            }
+        return table_of(stored, schema)
+    label = schema.label if options.label is None else str(options.label)
+    sheet = read_sheet(path, [*filter(None, [label]), *_USUAL_LABELS[:2], *schema.names[:1]])
+    if schema.names and len(schema.names) != len(sheet.names):
+        raise InputError(
+            f"The schema names {len(schema.names)} columns, but {path} has {len(sheet.names)}. Name each."
+        )
+    columns = dict(zip(schema.names or sheet.names, sheet.columns, strict=True))
+    unused = _resolved([*schema.drop, *options.drop], list(columns))
+    numeric = [
+        name
+        for name, cells in columns.items()
+        if name not in unused and not schema.rule_for(name).categories and _is_numeric(cells)
+    ]
+    if options.decimal not in (None, ".", ","):
+        raise unknown_choice("decimal mark", options.decimal, ".,")
+    numerals = filter(is_numeral, dict.fromkeys(cell for name in numeric for cell in columns[name]))
+    mark = options.decimal or decimal_mark(numerals, sheet.delimiter, path)
+
+    def numbers(name: str) -> NDArray[Any]:
+        values = {}
+        for cell in dict.fromkeys(columns[name]):
+            try:
+                values[cell] = value_of(cell if is_numeral(cell) else "", mark)
+            except ValueError:
+                raise InputError(
+                    f"Line {sheet.lines[columns[name].index(cell)]} of {path} has {cell!r} in the column {name}, "
+                    "which holds numbers. Fill it in, or remove the row."
+                ) from None
+        return np.array([values[cell] for cell in columns[name]])
+
+    return {
+        name: numbers(name) if name in numeric else np.array(cells, object) for name, cells in columns.items()
+    }
+
+
+def table_of(frame: Any, schema: Schema) -> Table:
+    """From a DataFrame, or columns by name."""
+    columns = {str(name): np.asarray(frame[name]) for name in frame}
+    return {
+        name: values.astype(float)
+        if values.dtype.kind in "biuf" and not schema.rule_for(name).categories
+        else np.array(label_texts(values), object)
+        for name, values in columns.items()
+    }
+
+
+def _is_numeric(cells: Sequence[str]) -> bool:
+    filled = [cell for cell in cells[:: max(1, len(cells) // 500)] if not is_missing(cell)]
+    return 2 * sum(map(is_numeral, filled)) >= len(filled)
+
+
+def _check_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(f"The table has {cells:,} values, over the limit of {MAX_CELLS:,}. Save fewer rows.")
+
+
+def _resolved(wanted: Sequence[object], names: list[str]) -> list[str]:
+    """A column is known by its name, or by its position from 0 or from the end."""
+
+    def one(text: str) -> str:
+        alike = [name for name in names if name.lower() == text.strip().lower()]
+        if text in names or len(alike) == 1:
+            return text if text in names else alike[0]
+        if text.lstrip("-").isdigit() and -len(names) <= int(text) < len(names):
+            return names[int(text)]
+        raise unknown_choice("column", text, names[:60])
+
+    return [one(str(name)) for name in wanted]
+
+
+def label_column(table: Table, options: Options, schema: Schema) -> str | None:
+    given = schema.label if options.label is None else options.label
+    usual = [name for name in table if name.lower() in _USUAL_LABELS]
+    return _resolved([given], list(table))[0] if given is not None else usual[0] if len(usual) == 1 else None
+
+
+def features_of(table: Table, leave_out: Sequence[object], schema: Schema) -> tuple[NDArray[Any], Columns]:
+    unused = _resolved(leave_out, list(table))
+    kept: Mapping[str, NDArray[Any]] = {name: cells for name, cells in table.items() if name not in unused}
+    categories = {
+        name: _categories(name, cells, schema) for name, cells in kept.items() if cells.dtype == object
+    }
+    columns = Columns(names=tuple(kept), categories=categories)
+    _check_size(len(columns.features) * len(next(iter(table.values()), ())))
+    if not kept:
+        raise InputError(
+            "The table has no column left for features. Check its delimiter, and what is dropped."
+        )
+    parts = [
+        cells[:, None] == np.array(categories[name], object) if name in categories else cells[:, None]
+        for name, cells in kept.items()
+    ]
+    return np.hstack(parts, dtype=float), columns
+
+
+def _categories(name: str, cells: NDArray[Any], schema: Schema) -> tuple[str, ...]:
+    present, declared = set(cells), schema.rule_for(name).categories
+    if declared and (strange := present - set(declared)):
+        raise InputError(
+            f"The column {name} has {min(strange)!r}, which is not among its categories. Add it."
+        )
+    if not declared and len(present) > MAX_CATEGORIES:
+        raise InputError(f"The column {name} has {len(present):,} different texts. Leave it out with --drop.")
+    return declared or tuple(sorted(present))

@@ -1,0 +1,116 @@
+"""Forward-only solvers, one after another, each going on from the best point so far."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advfrontier.engine.loop import Batch, advance, in_batches
+from advfrontier.engine.search import Search
+from advfrontier.models.ledger import Indices
+from advfrontier.models.oracle import Best, Oracle
+from advfrontier.solvers.dice import Dice
+from advfrontier.solvers.hop_skip_jump import HopSkipJump
+from advfrontier.solvers.ray_search import RaySearch
+from advfrontier.solvers.secant import Secant
+from advfrontier.solvers.solver import Solver
+from advfrontier.solvers.sparse_rs import SparseRs
+from advfrontier.solvers.square import LinfSquare, MassSquare
+from advfrontier.solvers.whittle import Scatter, Whittle
+
+RAY_LOOKS = 18
+
+
+class Expedition:
+    """Spends at most `queries` on each sample. Each method takes no more than is left."""
+
+    def __init__(self, search: Search, queries: int) -> None:
+        self.search, self.ledger, self.shard, self.left = search, search.ledger, search.ledger.shard, queries
+        rng = np.random.default_rng([search.seed, search.earlier_budget, 1 << 20])
+        self._dice = Dice.cast(rng, self.shard.clean)
+
+    @cached_property
+    def movable(self) -> tuple[int, ...]:
+        return tuple(self.shard.domain.box(self.shard.clean).reach().amax(0).nonzero().view(-1).tolist())
+
+    @property
+    def best(self) -> Tensor:
+        return self.shard.domain.offset(self.ledger.point, self.shard.clean)
+
+    def first_success(self, steps: int) -> None:
+        """For the samples that have none."""
+        for rank in range(2):
+            if np.isinf(self.ledger.distance).any():
+                self._run(RaySearch(1), "donor", 1, self.donors(rank), self._unbroken())
+        if len(unbroken := self._unbroken()):
+            before = self.ledger.spent.copy()
+            left = self.left
+            self._run(Scatter(self._dice), "noise", steps, samples=unbroken)
+            self.left = left - int((self.ledger.spent - before).max())
+
+    def along(self, direction: Tensor, name: str) -> None:
+        self._run(RaySearch(1e-3, self.ledger.norm.name == "linf"), name, RAY_LOOKS, direction)
+
+    def secant(self, stride: float, from_clean: bool) -> None:
+        aims = torch.zeros_like(self.shard.clean)
+        start = aims.clone() if from_clean else None
+        for batch in self._run(Secant(self.movable, stride), "secant", len(self.movable) + 1, start):
+            aims[self.shard.index(batch.rows)] = batch.state.aim
+        self.along(aims, "secant")
+
+    def random_search(self, steps: int, start: Tensor | None = None) -> None:
+        steps, norm, shape = min(steps, self.left), self.ledger.norm.name, self.search.classifier.shape
+        if norm == "l0":
+            self._run(SparseRs(steps, self._dice), "sparse-rs", steps, start)
+        elif norm == "linf":
+            self._run(LinfSquare(steps, self._dice, shape), "square", steps, start)
+        else:
+            self._run(MassSquare(steps, self._dice, shape, int(norm[1])), "square", steps, start)
+
+    def hop_skip_jump(self, steps: int) -> None:
+        solver = HopSkipJump(steps := min(steps, self.left), self._dice, self.ledger.norm.name == "linf")
+        self._run(
+            solver, "hopskipjump", steps, samples=np.setdiff1d(self.ledger.open_samples(), self._unbroken())
+        )
+
+    def whittle(self, steps: int, start: Tensor | None = None) -> None:
+        self._run(Whittle(self._dice), "whittle", steps, start)
+
+    def donors(self, rank: int) -> Tensor:
+        """The change towards a near sample of the shard that has the wanted class, or none if there is none."""
+        clean, domain = self.shard.clean, self.shard.domain
+        places = domain.offset(clean, clean[:1].expand_as(clean))
+        gaps = torch.cdist(places, places).masked_fill_(~self._may_donate, math.inf)
+        turns = rank % self._may_donate.sum(1, keepdim=True).clamp_min_(1)
+        donors = gaps.argsort(dim=1, stable=True).gather(1, turns).view(-1)
+        return domain.offset(clean[donors], clean).mul_(self._may_donate.any(1, keepdim=True))
+
+    @cached_property
+    def _may_donate(self) -> Tensor:
+        goal = self.shard.goal
+        labels = self.shard.labels if goal is None else goal.labels
+        return labels != labels.T if goal is None or goal.targets is None else goal.targets == labels.T
+
+    def _unbroken(self) -> Indices:
+        return np.flatnonzero(np.isinf(self.ledger.distance))
+
+    def _run(
+        self,
+        solver: Solver[Any],
+        name: str,
+        steps: int,
+        start: Tensor | None = None,
+        samples: Indices | None = None,
+    ) -> list[Batch]:
+        steps, start, ledger = min(steps, self.left), self.best if start is None else start, self.ledger
+        self.left, self._dice, batches = self.left - steps, self._dice.after(steps), []
+        for rows in in_batches(ledger.open_samples() if samples is None else samples, self.search.batch_rows):
+            index = self.shard.index(rows)
+            best = Best(ledger.point.new_tensor(ledger.distance[rows]).view(-1, 1), ledger.point[index])
+            oracle = Oracle(self.search.classifier, ledger, rows, best=best)
+            batches.append(Batch(solver, name, solver.init(start[index], oracle), oracle, rows))
+            advance(batches[-1], range(steps))
+        return batches

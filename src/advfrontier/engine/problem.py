@@ -1,0 +1,182 @@
+"""A model and its data, brought together and checked against each other."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advfrontier.data.bounds import domain_facts
+from advfrontier.data.labels import check_label_range, class_indices, indices_by_name
+from advfrontier.data.opening import device_of, open_samples
+from advfrontier.data.samples import InputsOfRun, Samples
+from advfrontier.data.values import ValueCheck
+from advfrontier.engine.goals import Labels, goal_of
+from advfrontier.errors import InputError, ModelError
+from advfrontier.metrics.curves import wilson_interval
+from advfrontier.models.checks import TRIAL_SAMPLES, Trial, examine
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.feed import feed_for
+from advfrontier.models.foreign import in_its_own_terms
+from advfrontier.models.loading import load_model
+from advfrontier.models.model import Model, borrowed, random_state_kept
+from advfrontier.models.reading import Reading
+from advfrontier.options import Options
+from advfrontier.run import Run
+from advfrontier.runs.manifest import DataFacts
+from advfrontier.runs.problem import DomainFacts, label_texts, spread
+from advfrontier.runs.table import NO_CLASS
+from advfrontier.threats.constrained import domain_of
+from advfrontier.threats.domain import Domain
+from advfrontier.threats.goal import Goal
+
+_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Problem:
+    classifier: Classifier
+    trial: Trial
+    samples: Samples
+    labels: Labels
+    targets: Labels | None
+    data: DataFacts
+    domain: Domain
+    notes: tuple[str, ...]
+
+    def classify(self, rows: range, batch_rows: int) -> tuple[Tensor, Labels]:
+        """The clean logits, and the predictions as the goal counts them."""
+        device = self.classifier.model.device
+        logits = self.classifier.true_logits(
+            torch.from_numpy(self.samples.flat(rows)).to(device), batch_rows
+        ).cpu()
+        answers = Goal(self.data.goal, torch.from_numpy(self.labels[rows.start : rows.stop, None])).answers(
+            logits
+        )
+        return logits, torch.where(logits.isfinite().all(1), answers, NO_CLASS).numpy()
+
+    def correct_among(self, count: int) -> int:
+        parts = (range(start, min(start + 4 * _ROWS, count)) for start in range(0, count, 4 * _ROWS))
+        return sum(int(np.sum(self.classify(rows, _ROWS)[1] == self.labels[rows])) for rows in parts)
+
+
+@contextmanager
+def open_problem(source: object, data: object, limit: int | None, options: Options) -> Iterator[Problem]:
+    """Inside, the model is set up for a search. Building it, and reading a loader, may draw random numbers."""
+    with torch.inference_mode(False), random_state_kept():
+        model = load_model(source, options, device_of(data))
+        grey = model.input_shape[0] == 1 if model.crop and model.input_shape else None
+        with open_samples(data, limit, options, model.crop, grey) as samples, borrowed(model) as was_training:
+            notes = {
+                "The model was in training mode, and was evaluated in evaluation mode.": was_training,
+                f"The data has only {len(samples)} samples, so all were used.": len(samples) < (limit or 0),
+            }
+            yield _bring_together(
+                model, samples, options, [note for note, applies in notes.items() if applies]
+            )
+
+
+def _bring_together(model: Model, samples: Samples, options: Options, notes: list[str]) -> Problem:
+    run = samples.source.run if isinstance(samples.source, InputsOfRun) else None
+    facts, domain_notes = (run.manifest.data.domain, []) if run else domain_facts(samples, options)
+    samples = _with_bytes_across(samples, facts, options)
+    check = ValueCheck(facts, samples.shape, samples.columns.features if samples.columns else ())
+    check(first := samples.flat(range(TRIAL_SAMPLES)), 0)
+
+    declared = samples.schema.class_indices if samples.schema else {}
+    labels, names = _given_labels(samples, declared, () if run else model.class_names)
+    classifier = _classifier_for(model, samples, options, names)
+    classifier.reading.known_labels = max(
+        len(model.class_names), 0 if labels is None else int(labels.max()) + 1
+    )
+    domain = domain_of(facts, samples.shape, classifier.model.device)
+    trial = examine(classifier, torch.from_numpy(first).to(classifier.model.device), domain, options)
+    if labels is None:
+        labels = _own_labels(classifier, samples)
+    elif names and not declared and not model.class_names and classifier.reading.kind != "labels":
+        notes.append(_numbering_note(names, trial.classes))
+    check_label_range(labels, trial.classes)
+
+    goal, targets = (
+        (run.manifest.data.goal, _targets_of(run)) if run else goal_of(options, labels, trial.classes)
+    )
+    if classifier.reading.kind == "labels" and (goal.top_k > 1 or goal.abstain_below):
+        raise InputError(
+            "The model gives labels alone, which have no order or confidence. Make it return scores."
+        )
+    digest = samples.check_and_hash(check, labels)
+    data = DataFacts(sha256=digest, samples=len(samples), shape=samples.shape, domain=facts, goal=goal)
+    problem = Problem(classifier, trial, samples, labels, targets, data, domain, (*notes, *domain_notes))
+    if options.expect_accuracy is not None:
+        _check_accuracy(problem, options.expect_accuracy)
+    return problem
+
+
+def _with_bytes_across(samples: Samples, facts: DomainFacts, options: Options) -> Samples:
+    """uint8 spans the bounds that were declared."""
+    if options.bounds is None or str(options.bounds).lower() == "none":
+        return samples
+    low, high = (
+        spread(edge, samples.shape, "bound").reshape(samples.shape) for edge in (facts.low, facts.high)
+    )
+    return replace(samples, bounds=(low, high))
+
+
+def _given_labels(
+    samples: Samples, declared: dict[str, int], models: tuple[str, ...]
+) -> tuple[Labels | None, list[str]]:
+    """The samples' class indices, and the classes' names if the labels were names."""
+    if samples.labels is None:
+        return None, []
+    given, places = samples.labels[: len(samples)], indices_by_name(samples.labels, declared, models)
+    if places is None:
+        return class_indices(given), []
+    names = sorted(declared or places, key=(declared or places).__getitem__)
+    return np.array([places[name] for name in label_texts(given.ravel())], np.int64), names
+
+
+def _classifier_for(model: Model, samples: Samples, options: Options, class_names: list[str]) -> Classifier:
+    model = model.for_columns(samples.columns) if model.for_columns else model
+    feed = feed_for(samples.shape, model.input_shape, options, model.device)
+    batch = torch.from_numpy(samples.flat(range(2))).to(model.device).view(-1, *samples.shape)
+    reading = Reading(None if options.output is None else str(options.output))
+    return Classifier(in_its_own_terms(model, feed(batch), class_names), samples.shape, feed, reading)
+
+
+def _own_labels(classifier: Classifier, samples: Samples) -> Labels:
+    device = classifier.model.device
+    parts = (classifier.true_logits(torch.from_numpy(part).to(device), _ROWS) for _, part in samples.parts())
+    return np.concatenate([logits.argmax(1).cpu().numpy() for logits in parts])
+
+
+def _numbering_note(names: list[str], classes: int) -> str:
+    listed = ", ".join(names[:6]) + ", ..." * (len(names) > 6)
+    if len(names) != classes:
+        raise InputError(
+            f"The labels are {len(names)} names ({listed}), but the model has {classes} outputs. Give class "
+            "indices, or list the classes in a schema."
+        )
+    return f"The classes were numbered in sorted order: {listed}."
+
+
+def _targets_of(run: Run) -> Labels | None:
+    parts = [part for part in run.stored(None, "target") if part is not None]
+    return np.concatenate(parts) if parts else None
+
+
+def _check_accuracy(problem: Problem, expected: float) -> None:
+    if not 0 <= expected <= 1:
+        raise InputError(f"The expected accuracy is {expected}. Give a share from 0 to 1, such as 0.95.")
+    count = len(problem.samples)
+    try:
+        correct = problem.correct_among(count)
+    except ModelError as error:
+        raise InputError(f"The model fails on the clean samples. {error}") from error
+    low, high = wilson_interval(correct, count, 0.999)
+    if not low - 1e-9 <= expected <= high + 1e-9:
+        raise InputError(
+            f"Clean accuracy is {correct / count:.1%} on {count} samples, but {expected:.1%} was expected. Check "
+            "the weights, the labels, and that the inputs are normalised exactly once."
+        )

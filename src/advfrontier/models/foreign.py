@@ -1,0 +1,142 @@
+"""Functions on NumPy, JAX and TensorFlow arrays, as functions on tensors."""
+
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from advfrontier.models.model import Forward, Model
+
+Arrays = dict[str, NDArray[Any]]
+Differentiable = Callable[[NDArray[Any]], tuple[Arrays, Callable[[Sequence[NDArray[Any]]], Any]]]
+"""Gives the outputs by name, and the way back from their derivatives to the input's."""
+
+
+def in_its_own_terms(model: Model, batch: Tensor, class_names: Sequence[str]) -> Model:
+    """A plain function shows which arrays it works on only when it is called."""
+    function: Callable[[Any], Any] = model.original
+    if not model.is_plain_function or _works_in_torch(function, batch):
+        return model
+    try:
+        output = function(batch.cpu().numpy().copy())
+    except Exception:
+        return model  # the checks will quote what it says to a tensor
+    packages = {type(part).__module__.partition(".")[0] for part in _by_name(output).values()}
+    if "torch" in packages:
+        return model
+    if packages & {"jax", "jaxlib"}:
+        forward = through_jax(function)
+    elif "tensorflow" in packages:
+        forward = through_tensorflow(function)
+    else:
+        forward = through_numpy(function, class_names)
+        model = replace(model, gradients=False)
+    return replace(model, forward=forward, original=forward, device=torch.device("cpu"))
+
+
+def _works_in_torch(function: Forward, batch: Tensor) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            output = function(batch.clone().requires_grad_().clone())
+    except Exception:
+        return False
+    return any(isinstance(part, Tensor) for part in _by_name(output).values()) or hasattr(output, "logits")
+
+
+def _by_name(output: Any) -> dict[str, Any]:
+    if isinstance(output, Mapping):
+        return {str(key): part for key, part in output.items()}
+    is_several = isinstance(output, tuple) or (
+        isinstance(output, list) and all(hasattr(part, "shape") and len(part.shape) > 1 for part in output)
+    )
+    return {str(key): part for key, part in enumerate(output)} if is_several else {"": output}
+
+
+def _returned(parts: Mapping[str, Tensor]) -> Any:
+    return next(iter(parts.values())) if len(parts) == 1 else dict(parts)
+
+
+def through_numpy(function: Callable[[Any], Any], class_names: Sequence[str] = ()) -> Forward:
+    """A label that is text becomes its place among `class_names`, and None becomes -1."""
+    places = {"None": -1} | {name: place for place, name in enumerate(class_names)}
+
+    def tensor(part: Any) -> Tensor:
+        array = np.array(part)
+        if array.dtype.kind in "OUS":
+            names = array.astype(str).ravel()
+            array = np.array(
+                [places.get(name, int(name) if name.isdigit() else len(places)) for name in names]
+            )
+        return torch.from_numpy(array.astype(np.int64) if array.dtype.kind in "bu" else array)
+
+    def forward(batch: Tensor) -> Any:
+        output = function(batch.detach().cpu().numpy().copy())
+        return _returned({key: tensor(part) for key, part in _by_name(output).items()})
+
+    return forward
+
+
+def through_jax(function: Callable[[Any], Any]) -> Forward:
+    jax = sys.modules["jax"]
+
+    def differentiable(batch: NDArray[Any]) -> Any:
+        rows = len(batch)
+
+        def padded(array: NDArray[Any], **mode: Any) -> Any:  # JAX compiles for each batch size
+            return np.pad(
+                array, [(0, (1 << (rows - 1).bit_length()) - rows)] + [(0, 0)] * (array.ndim - 1), **mode
+            )
+
+        outputs, pull = jax.vjp(
+            lambda x: _by_name(function(x)), jax.numpy.asarray(padded(batch, mode="edge"))
+        )
+        return (
+            {key: np.array(part)[:rows] for key, part in outputs.items()},
+            lambda slopes: np.array(pull(dict(zip(outputs, map(padded, slopes), strict=True)))[0])[:rows],
+        )
+
+    return _bridged(differentiable)
+
+
+def through_tensorflow(function: Callable[[Any], Any]) -> Forward:
+    tf = sys.modules["tensorflow"]
+
+    def differentiable(batch: NDArray[Any]) -> Any:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(inputs := tf.constant(batch))
+            outputs = {
+                key: part for key, part in _by_name(function(inputs)).items() if part.dtype.is_floating
+            }
+        return (
+            {key: part.numpy() for key, part in outputs.items()},
+            lambda slopes: tape.gradient(
+                list(outputs.values()), inputs, list(map(tf.constant, slopes))
+            ).numpy(),
+        )
+
+    return _bridged(differentiable)
+
+
+def _bridged(differentiable: Differentiable) -> Forward:
+    def forward(batch: Tensor) -> Any:
+        outputs, pull = differentiable(batch.detach().numpy())
+        return _returned(dict(zip(outputs, _Bridge.apply(batch, list(outputs.values()), pull), strict=True)))
+
+    return forward
+
+
+class _Bridge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, batch: Tensor, outputs: list[NDArray[Any]], pull: Any) -> tuple[Tensor, ...]:
+        ctx.pull = pull
+        return tuple(torch.tensor(output) for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        return torch.tensor(ctx.pull([slope.numpy() for slope in slopes])), None, None

@@ -1,0 +1,152 @@
+"""From whatever a model returns to logits for two classes or more."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advfrontier.errors import InputError, unknown_choice
+from advfrontier.options import Options
+
+KINDS = ("logits", "probabilities", "labels")
+
+
+@dataclass
+class Reading:
+    key: str | None = None
+    """Which of several outputs holds the scores."""
+    kind: str = "logits"
+    threshold: float | None = None
+    """Above this, a single output means class 1."""
+    masked: Tensor | None = None
+    """Classes that the model rules out by a huge negative constant, which must not set the logits' scale."""
+    known_labels: int = 0
+    """Labels have two more columns: for any higher label, and for any negative one."""
+
+    def scores(self, output: Any, rows: int) -> Tensor:
+        """As `[rows, columns]`, but otherwise as they were returned."""
+        chosen = output if isinstance(output, Tensor) else self._choose(output, rows)
+        if (scores := _as_rows(chosen, rows)) is None:
+            raise InputError(
+                f"The model returns shape {tuple(chosen.shape)} for {rows} samples. Make it return one row of "
+                "scores, or one label, for each sample."
+            )
+        return scores
+
+    def logits(self, scores: Tensor) -> Tensor:
+        if self.kind == "labels":
+            columns = scores.long().clamp(-1, self.known_labels) % (self.known_labels + 2)
+            return scores.new_zeros(len(scores), self.known_labels + 2, dtype=torch.float32).scatter_(
+                1, columns, 1.0
+            )
+        scores = scores if scores.dtype == torch.float64 else scores.float()
+        tiny = 1e-300 if scores.dtype == torch.float64 else 1e-37
+        if self.threshold is not None:
+            lead = scores - self.threshold
+            if self.kind == "probabilities":
+                odds = scores.clamp_min(tiny).log() - (1 - scores).clamp_min(tiny).log()
+                lead = odds - math.log(self.threshold / (1 - self.threshold))
+            return torch.cat([torch.zeros_like(lead), lead], 1).float()
+        if self.masked is not None:
+            last = scores.detach().masked_fill(self.masked, torch.inf).amin(1, keepdim=True)
+            scores = torch.where(self.masked, last - last.abs() / 2, scores)
+        return (scores.clamp_min(tiny).log() if self.kind == "probabilities" else scores).float()
+
+    def learn(self, scores: Tensor, options: Options, resolution: float, differentiable: bool) -> None:
+        """Decide what these finite scores are, unless the user has said."""
+        single, values = scores.shape[1] == 1, scores.double()
+        shares = bool(values.min() >= 0 and values.max() <= 1 + resolution)
+        if single and (
+            not scores.is_floating_point() or (not differentiable and values.equal(values.round()))
+        ):
+            guess = "labels"
+        elif shares and (single or (values.sum(1) - 1).abs().max() <= max(1e-4, resolution)):
+            guess = "probabilities"
+        else:
+            guess = "logits"
+        self.kind = options.scores or guess
+        if self.kind not in KINDS:
+            raise unknown_choice("kind of scores", self.kind, KINDS)
+        if (self.kind == "labels" and not single) or (self.kind == "probabilities" and not shares):
+            raise InputError(
+                f"The model's {scores.shape[1]} outputs span {values.min():.3g}..{values.max():.3g}, and are no "
+                f"{self.kind}. Leave out --scores."
+            )
+        if self.kind == "labels":
+            self.known_labels = max(self.known_labels, int(values.max()) + 1, 2)
+        if single and self.kind != "labels":
+            default = 0.5 if self.kind == "probabilities" else 0.0
+            self.threshold = default if options.threshold is None else float(options.threshold)
+            if not (0 < self.threshold < 1 if default else math.isfinite(self.threshold)):
+                raise InputError(
+                    f"The threshold {self.threshold} is out of range for {self.kind}. Change it."
+                )
+        elif options.threshold is not None:
+            raise InputError(
+                "--threshold is for a model with a single score. Leave it out, or see --abstain."
+            )
+
+    def describe(self) -> str:
+        single = "one probability" if self.kind == "probabilities" else "one logit"
+        what = self.kind if self.threshold is None else f"{single}, class 1 above {self.threshold:g}"
+        return what if self.key is None else f"{what}, from output {self.key}"
+
+    def _choose(self, output: Any, rows: int) -> Tensor:
+        named = dict(_tensors_in(output))
+        if self.key is None:
+            fitting = [
+                key
+                for key, part in named.items()
+                if part.is_floating_point() and _as_rows(part, rows) is not None
+            ]
+            if "logits" in fitting or len(fitting) == 1:
+                self.key = "logits" if "logits" in fitting else fitting[0]
+        if self.key not in named:
+            held = ", ".join(f"{key} {tuple(part.shape)}" for key, part in named.items())
+            fix = "Name the scores with --output." if named else "Make it return a tensor of scores."
+            raise InputError(f"The model returns a {type(output).__name__} with {held or 'no tensor'}. {fix}")
+        return named[self.key or ""]
+
+
+def _tensors_in(output: Any, path: tuple[str, ...] = ()) -> list[tuple[str, Tensor]]:
+    if isinstance(output, Tensor):
+        return [(".".join(path), output)]
+    if isinstance(output, tuple | list):
+        parts: Any = zip(getattr(output, "_fields", range(len(output))), output, strict=True)
+    elif isinstance(output, Mapping):
+        parts = output.items()
+    else:
+        parts = (
+            [("logits", output.logits)]
+            if hasattr(output, "logits")
+            else getattr(output, "__dict__", {}).items()
+        )
+    return [found for key, part in parts if len(path) < 3 for found in _tensors_in(part, (*path, str(key)))]
+
+
+def _as_rows(scores: Tensor, rows: int) -> Tensor | None:
+    if scores.ndim < 2:  # one score for each sample, or a model that ends in squeeze()
+        return scores.reshape(rows, -1) if rows == 1 or scores.shape == (rows,) else None
+    while scores.ndim > 2 and 1 in scores.shape[1:]:
+        scores = scores.squeeze(scores.shape.index(1, 1))
+    return scores if scores.ndim == 2 and len(scores) == rows and scores.shape[1] else None
+
+
+def masked_classes(scores: Tensor) -> Tensor | None:
+    if scores.shape[1] < 3 or not scores.is_floating_point():
+        return None
+    highest, lowest = scores.amax(0), scores.amin(0)
+    leading = scores.topk(2, dim=1).values.abs().max()
+    masked = (highest < -100 * leading) & (lowest >= 1.01 * highest)
+    return masked if masked.any() else None
+
+
+def saturated_share(scores: Tensor) -> float:
+    """Of the rows of a softmax or a sigmoid that have rounded to exactly 0 or 1 where it matters."""
+    if scores.min() < 0 or scores.max() > 1:
+        return 0.0
+    top = scores.topk(min(2, scores.shape[1]), dim=1).values
+    return float(((top == 0) | (top == 1)).all(1).float().mean())

@@ -1,0 +1,155 @@
+"""Square (Andriushchenko, Croce, Flammarion and Hein, 2020; in l1, Croce and Hein, 2021).
+
+A window is a square of an image, an interval of a signal, or any few features of a vector.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advfrontier.models.oracle import Oracle
+from advfrontier.runs.problem import channel_axis
+from advfrontier.solvers.shrinking import ShrinkingSearch, State
+from advfrontier.threats.rowwise import TINY
+
+_LONGEST_VECTOR = 512
+"""A longer one is taken for a signal."""
+
+
+@dataclass(frozen=True)
+class _Square(ShrinkingSearch):
+    shape: tuple[int, ...]
+
+    @cached_property
+    def grid(self) -> Tensor:
+        """Each feature's position, laid out as channels, height and width."""
+        positions = torch.arange(math.prod(self.shape), device=self.dice.sequence.device).view(self.shape)
+        if (axis := channel_axis(self.shape)) is None:
+            return positions.view(1, -1, self.shape[-1])
+        return positions.movedim(axis, 0).flatten(1, -2).contiguous()
+
+    @property
+    def is_vector(self) -> bool:
+        return len(self.shape) == 1 and self.shape[0] <= _LONGEST_VECTOR
+
+    def resized(self, state: State, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, Tensor]:
+        radius = torch.where(factor < 1, oracle.norm.size(state.delta), state.radius)
+        return oracle.box.clip_(state.delta * factor), (radius * factor).minimum(oracle.diameter)
+
+    def sides(self, index: int, least: int) -> tuple[int, int]:
+        _, height, width = self.grid.shape
+        area = 0.8 * height * width / 2 ** self.stage(index)
+        if self.is_vector:
+            return 1, min(max(round(area), 1 + index % 3), width)
+        side = max(round(math.sqrt(area)), least) | (least > 1)
+        rows = min(side, height)
+        return rows, min(side * side // rows, width)
+
+    def window(self, sides: tuple[int, int], oracle: Oracle, index: int, throw: int) -> Tensor:
+        """`[rows, channels, cells]` positions."""
+        if self.is_vector:
+            luck = self.dice.uniform(oracle, index, throw) * (oracle.box.reach() > 0)
+            return luck.topk(sides[1], dim=1).indices[:, None]
+        _, height, width = self.grid.shape
+        shares = self.dice.uniform(oracle, index, throw, 2)
+        top, left = (
+            (shares[:, 0] * (height - sides[0] + 1)).long(),
+            (shares[:, 1] * (width - sides[1] + 1)).long(),
+        )
+        rows, columns = (torch.arange(side, device=top.device) for side in sides)
+        cells = (top * width + left)[:, None] + (rows[:, None] * width + columns).view(-1)
+        return self.grid.flatten(1)[:, cells].movedim(0, 1)
+
+    def signs(self, window: Tensor, oracle: Oracle, index: int) -> Tensor:
+        if self.is_vector:
+            return self.dice.normal(oracle, index, 2, window.shape[2]).sign_()[:, None]
+        return self.dice.normal(oracle, index, 2, window.shape[1]).sign_()[..., None]
+
+    def tiled(self, cell: Tensor, oracle: Oracle) -> Tensor:
+        """Copies of `cell` over the whole input, with a fair sign for each copy and channel."""
+        channels, height, width = self.grid.shape
+        down, across = -(-height // cell.shape[0]), -(-width // cell.shape[1])
+        signs = (
+            self.dice.normal(oracle, 0, 3, channels * down * across)
+            .sign_()
+            .view(-1, channels, down, 1, across, 1)
+        )
+        image = (signs * cell[:, None].to(signs)).flatten(4).flatten(2, 3)[:, :, :height, :width]
+        return torch.empty_like(oracle.clean).index_copy_(1, self.grid.view(-1), image.flatten(1))
+
+
+class LinfSquare(_Square):
+    def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor:
+        return oracle.box.clip_(self.tiled(torch.ones(self.grid.shape[1], 1), oracle).mul_(radius))
+
+    def propose(self, state: State, oracle: Oracle, index: int) -> Tensor:
+        window = self.window(self.sides(index, 1), oracle, index, 0)
+        cells, radius = window.flatten(1), state.radius[..., None]
+        lower, upper, old = (
+            _at(values, window) for values in (oracle.box.lower, oracle.box.upper, state.delta)
+        )
+        new = self.signs(window, oracle, index) * radius
+        if self.is_vector and index % 4 == 0:  # a tree may want a value between the ends
+            new = new * self.dice.uniform(oracle, index, 4, 1)[..., None]
+        unchanged = (new.clamp(lower, upper) == old).flatten(1).all(1)[:, None, None]
+        return state.delta.scatter(1, cells, torch.where(unchanged, -new, new).clamp(lower, upper).flatten(1))
+
+
+@dataclass(frozen=True)
+class MassSquare(_Square):
+    """Moves the mass of one window into another, in l2 or l1."""
+
+    order: int
+
+    def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor:
+        _, height, width = self.grid.shape
+        cell = _pattern(min(max(height // 5, 2), height), min(max(width // 5, 2), width), self.order)
+        delta = self.tiled(torch.ones(1, 1) if self.is_vector else cell, oracle).mul_(oracle.box.reach() > 0)
+        return oracle.box.clip_(delta.mul_(radius / oracle.norm.size(delta).clamp_min_(TINY)))
+
+    def propose(self, state: State, oracle: Oracle, index: int) -> Tensor:
+        sides, order = self.sides(index, 3), self.order
+        into, out_of = (self.window(sides, oracle, index, throw) for throw in (0, 1))
+        old, channels = _at(state.delta, into), into.shape[1]
+        shape = _pattern(*sides[::-1], order).T if index % 2 else _pattern(*sides, order)
+        shape = (
+            self.dice.normal(oracle, index, 5, sides[1])[:, None]
+            if self.is_vector
+            else shape.reshape(-1).to(old)
+        )
+        new = self.signs(into, oracle, index) * shape + old / _length(old, order)
+
+        cleared = state.delta.scatter(1, into.flatten(1), 0.0)
+        freed = _length(old, order) ** order + _length(_at(cleared, out_of), order) ** order
+        unused = (state.radius**order - oracle.norm.size(state.delta) ** order).clamp_min_(0)[..., None]
+        mass = (freed + unused / channels) ** 0.5 if order == 2 else channels * freed + unused
+        cleared.scatter_(1, out_of.flatten(1), 0.0)
+        cleared.scatter_(1, into.flatten(1), (new * mass / _length(new, order)).flatten(1))
+        return oracle.norm.confine_(cleared, state.radius, oracle.box)
+
+
+def _at(values: Tensor, window: Tensor) -> Tensor:
+    return values.gather(1, window.flatten(1)).view_as(window)
+
+
+def _length(values: Tensor, order: int) -> Tensor:
+    length: Tensor = torch.linalg.vector_norm(values, order, dim=-1, keepdim=True)
+    return length.clamp_min_(1e-12)
+
+
+@cache
+def _pattern(height: int, width: int, order: int) -> Tensor:
+    """A peak above a trough, of norm 1."""
+
+    def mound(rows: int) -> np.ndarray:
+        rings = np.maximum.outer(np.abs(np.arange(rows) - rows // 2), np.abs(np.arange(width) - width // 2))
+        terms = np.arange(1.0, max(rows, width) // 2 + 2) ** (-2 if order == 2 else -4)
+        heights = np.cumsum(terms[::-1])[::-1][rings]
+        return np.asarray(heights / np.linalg.norm(heights.ravel(), order))
+
+    pattern = mound(1) if height == 1 else np.vstack([mound(height // 2), -mound(height - height // 2)])
+    return torch.from_numpy(pattern / np.linalg.norm(pattern.ravel(), order)).float()

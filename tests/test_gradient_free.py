@@ -1,0 +1,107 @@
+"""The searches that need no gradient, against exact distances."""
+
+import numpy as np
+import pytest
+import torch
+from problems import NORMS, affine, assert_points_hold, exact_affine_distances, labelled, reported_passes
+from sklearn.tree import DecisionTreeClassifier
+
+import advfrontier as af
+
+MODEL = affine(3, features=36)
+X, Y = labelled(MODEL, (36,), 12)
+WEIGHT, BIAS = MODEL.weight.detach().numpy(), MODEL.bias.detach().numpy()
+
+
+def scores(x):
+    return np.asarray(x).reshape(len(x), -1) @ WEIGHT.T + BIAS
+
+
+def labels(x):
+    return scores(x).argmax(1)
+
+
+def ratios_of(result, norm):
+    ratios = result.distances(norm) / exact_affine_distances(MODEL, X, Y, norm)
+    assert ratios.min() >= 1 - 1e-6
+    return ratios
+
+
+def test_a_numpy_function_gets_the_exact_distances_and_the_result_says_how():
+    result = af.evaluate(scores, (X, Y), budget=400)
+    assert all(ratios_of(result, norm).max() < 1.002 for norm in NORMS)
+    assert (
+        result.warnings == [result.warnings[0]]
+        and "gradient-free, by the model's scores" in result.warnings[0]
+    )
+    assert_points_hold(result, scores, X, Y)
+
+
+@pytest.mark.parametrize("shape", [(36,), (1, 6, 6), (6, 2, 3)])
+@pytest.mark.parametrize(
+    ("solver", "norm", "most"),
+    [("square", "linf", 1.15), ("square", "l2", 1.6), ("square", "l1", 2), ("sparse-rs", "l0", 1.15)],
+)
+def test_a_random_search_comes_near_the_exact_distance(solver, norm, most, shape):
+    result = af.evaluate(scores, (X.view(-1, *shape), Y), norm, solver=solver, budget=1000)
+    assert np.median(ratios_of(result, norm)) <= most and result.queries(norm).max() == 1000
+
+
+@pytest.mark.parametrize(
+    ("solver", "norm", "most"),
+    [("hopskipjump", "l2", 1.1), ("hopskipjump", "linf", 1.25), (None, "l1", 2), (None, "l0", 2)],
+)
+def test_labels_alone_come_near_the_exact_distance(solver, norm, most):
+    result = af.evaluate(labels, (X, Y), norm, solver=solver, budget=2000)
+    assert np.median(ratios_of(result, norm)) <= most and "by the model's labels" in result.warnings[0]
+    assert_points_hold(result, scores, X, Y)
+
+
+def test_every_pass_is_counted_and_an_extension_never_loosens(tmp_path):
+    class Labeller(torch.nn.Module):
+        passes = 0
+
+        def forward(self, x):
+            self.passes += len(x)
+            return MODEL(x).argmax(1)
+
+    model = Labeller()
+    first = af.evaluate(model, (X, Y), budget=100, out=tmp_path)
+    second = af.evaluate(model, (X, Y), budget=300, out=tmp_path)
+    assert (
+        model.passes == reported_passes(second) and max(second.queries(norm).max() for norm in NORMS) <= 300
+    )
+    assert all(np.all(second.distances(norm) <= first.distances(norm)) for norm in NORMS)
+    with pytest.raises(af.InputError, match="needs scores"):
+        af.evaluate(model, (X, Y), solver="square")
+
+
+def test_a_decision_tree_is_broken_at_its_nearest_wrong_leaf():
+    x = np.random.default_rng(0).random((300, 5), dtype=np.float32)
+    tree = DecisionTreeClassifier(max_depth=4, random_state=0).fit(
+        x, np.where(x[:, :3].sum(1) > 1.5, "high", "low")
+    )
+
+    def leaves(node=0, low=np.zeros(5), high=np.ones(5)):  # noqa: B008
+        feature, cut = np.arange(5) == tree.tree_.feature[node], tree.tree_.threshold[node]
+        if not feature.any():
+            return [(tree.classes_[tree.tree_.value[node].argmax()], low, high)]
+        left = leaves(tree.tree_.children_left[node], low, np.where(feature, cut, high))
+        return left + leaves(tree.tree_.children_right[node], np.where(feature, cut, low), high)
+
+    x, y = x[:24], tree.predict(x[:24])
+    result = af.evaluate(tree, (x, y), budget=1200)
+    for norm in NORMS:
+        exact = [
+            min(
+                np.linalg.norm(row.clip(low, high) - row, float(norm[1:]))
+                for kind, low, high in leaves()
+                if kind != label
+            )
+            for row, label in zip(x, y, strict=True)
+        ]
+        assert np.all(tree.predict(result.adversarials(norm)) != y)
+        assert (
+            np.min(result.distances(norm) / exact) >= 1 - 1e-4
+            and np.mean(result.distances(norm) / exact) < 1.03
+        )
