@@ -21,6 +21,5 @@ for epoch in range(3):
         torch.nn.functional.cross_entropy(model(inputs), labels).backward()
         optimiser.step()
     result = af.evaluate(model, validation, "linf", budget=100)
-    print(
-        f"Epoch {epoch}: clean {result.clean_accuracy:.0%}, robust at 0.05 {result.robust_accuracy('linf', 0.05):.0%}"
-    )
+    robust = result.robust_accuracy("linf", 0.05)
+    print(f"Epoch {epoch}: clean {result.clean_accuracy:.0%}, robust at 0.05 {robust:.0%}")

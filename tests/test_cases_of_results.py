@@ -211,7 +211,8 @@ def test_26_requirements_have_no_upper_pins_and_importing_loads_no_framework_or_
 import sys
 sys.addaudithook(lambda event, _: event.startswith("socket.") and sys.exit(event))
 import advfrontier.cli.app, advfrontier.engine.evaluation
-sys.exit(", ".join({"timm", "transformers", "keras", "jax", "tensorflow", "xgboost", "onnx"} & set(sys.modules)) or 0)
+optional = {"timm", "transformers", "keras", "jax", "tensorflow", "xgboost", "onnx"}
+sys.exit(", ".join(optional & set(sys.modules)) or 0)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

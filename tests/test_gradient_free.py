@@ -76,6 +76,16 @@ def test_every_pass_is_counted_and_an_extension_never_loosens(tmp_path):
         af.evaluate(model, (X, Y), solver="square")
 
 
+def test_a_point_holds_with_the_float64_values_that_it_is_exported_with():
+    """Rounding the fixed feature to float32 moves the score by far more than the tolerance."""
+    x = np.column_stack([1e4 + np.linspace(0, 0.2, 12), np.full(12, 0.1)])
+    schema = {"columns": {0: {"immutable": True}, 1: {"range": [0, 1]}}}
+    points = af.evaluate(
+        lambda x: x.sum(1) - 1e4 - 0.9, (x, [0] * 12), "l1", schema=schema, budget=200
+    ).adversarials("l1")
+    assert np.all(points.sum(1) > 1e4 + 0.9)
+
+
 def test_a_decision_tree_is_broken_at_its_nearest_wrong_leaf():
     x = np.random.default_rng(0).random((300, 5), dtype=np.float32)
     tree = DecisionTreeClassifier(max_depth=4, random_state=0).fit(

@@ -1,4 +1,4 @@
-"""Models trained on the phishing and NSL-KDD files, and a check of every point that shares no code with the search."""
+"""Models trained on the phishing and NSL-KDD files, with every point checked apart from the search."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

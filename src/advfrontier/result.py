@@ -69,7 +69,7 @@ class Result:
         return np.concatenate(list(self._run.adversarial_shards(norm)))
 
     def robust_accuracy(self, norm: str, eps: float | str | ArrayLike) -> float:
-        """The share of all samples that finished with a distance above `eps`, which may be each sample's own."""
+        """The share of all samples that finished with a distance above `eps`, or above their own."""
         if np.ndim(eps):
             is_whole = not (self._run.manifest.settings.focus or {}).get(norm)
             radii, distances = (

@@ -209,8 +209,8 @@ def near_chance(correct: int, samples: int, classes: int) -> str | None:
     if samples < 20 or correct / samples > 1.2 / classes:
         return None
     return (
-        f"Clean accuracy is {correct / samples:.1%}, near chance for {classes} classes. Check the labels, and that "
-        "the inputs are normalised exactly once, by the model or by --mean and --std."
+        f"Clean accuracy is {correct / samples:.1%}, near chance for {classes} classes. Check the labels, "
+        "and that the inputs are normalised exactly once, by the model or by --mean and --std."
     )
 
 

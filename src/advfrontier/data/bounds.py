@@ -141,6 +141,7 @@ def _notes_on(guessed: list[str], columns: Columns, movable: NDArray[np.bool_]) 
         constant
     )
     return [
-        f"{len(guessed)} columns have no declared range, and are kept within the least and largest value in the "
-        f"data.{fixed} If they can go farther, the model is less robust than it looks: give ranges in a schema."
+        f"{len(guessed)} columns have no declared range, and are kept within the least and largest value in "
+        f"the data.{fixed} If they can go farther, the model is less robust than it looks: give ranges in a "
+        "schema."
     ]

@@ -86,7 +86,8 @@ def _without_margins(rows: list[tuple[int, list[str]]], path: Path) -> list[tupl
     for line, row in rows:
         if len(row) < stop or any(row[stop:]) or any(row[:start]):
             raise InputError(
-                f"Line {line} of {path} has {sum(map(bool, row))} values, but most have {usual}. Mend or remove it."
+                f"Line {line} of {path} has {sum(map(bool, row))} values, but most have {usual}. Mend or "
+                "remove it."
             )
     return [(line, row[start:stop]) for line, row in rows]
 

@@ -17,7 +17,7 @@ _DEEPEST = 4
 
 
 def files_and_labels(folder: Path, options: Options) -> tuple[list[Path], NDArray[Any] | None]:
-    """By a labels file, by a folder for each class, or by a number that starts each name, as in 7_jo_1.wav."""
+    """By a labels file, by a folder for each class, or by a number before each name: 7_jo_1.wav."""
     own = [] if options.labels is None or options.own_labels else [Path(options.labels).expanduser()]
     for listing in own or [
         file for name in ("labels.csv", "labels.tsv", "metadata.csv") if (file := folder / name).is_file()
@@ -50,8 +50,8 @@ def _listed(folder: Path, listing: Path, label: str | int | None) -> tuple[list[
     wanted = [name for name in others if name.lower() == str("label" if label is None else label).lower()]
     if paths is None or not (wanted or (len(others) == 1 and label is None)):
         raise InputError(
-            f"{listing} has the columns {', '.join(columns)}. It needs one of file names, and one called label or "
-            "named by --label."
+            f"{listing} has the columns {', '.join(columns)}. It needs one of file names, and one called "
+            "label or named by --label."
         )
     files = [folder / name.replace("\\", "/") for name in columns[paths]]
     for line, file in zip(sheet.lines, files, strict=True):

@@ -77,8 +77,8 @@ class _Opener:
             return self._paired(x if isinstance(x, torch.Tensor) else as_array(x, "inputs x"), y)
         if isinstance(x, dict) or not (isinstance(x, Iterable) or hasattr(x, "__getitem__")):
             raise InputError(
-                f"The data is of type {type(data).__name__}. Give a pair (x, y) of arrays or tensors, a data set, "
-                "a loader, or a file."
+                f"The data is of type {type(data).__name__}. Give a pair (x, y) of arrays or tensors, a data "
+                "set, a loader, or a file."
             )
         return self._stream(x)
 

@@ -49,7 +49,7 @@ class Samples:
     source: Source
     count: int
     labels: NDArray[Any] | None
-    """As they were given, for all the data even if fewer samples are used. None if the model's are to serve."""
+    """As given, for all the data even if fewer samples are used. None if the model's are to serve."""
     bounds: tuple[Any, Any] = (0.0, 1.0)
     """What uint8's 0..255 stands for, and the domain unless one is declared."""
     columns: Columns | None = None
@@ -87,7 +87,7 @@ class Samples:
         return as_float32(self.raw(rows)).reshape(-1, math.prod(self.shape))
 
     def extremes(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Each feature's least and largest finite value, over all the data, so that --samples changes neither."""
+        """Each feature's least and largest finite value, over all the data, whatever --samples is."""
         low, high = np.full(math.prod(self.shape), np.inf), np.full(math.prod(self.shape), -np.inf)
         stride, whole = max(1, _SCAN_VALUES // len(low)), replace(self, count=self.source.shape[0])
         for start in range(0, len(whole), stride):

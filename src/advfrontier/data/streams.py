@@ -55,7 +55,7 @@ def _pair(item: Any, label: object) -> tuple[Any, Any]:
     inputs = [key for key in others if key in _INPUT_KEYS] or others
     if len(inputs) != 1 or (label is not None and label_key is None):
         raise InputError(
-            f"A sample has the keys {', '.join(map(str, item))}. Call its input x or image, and name its label "
-            "with --label."
+            f"A sample has the keys {', '.join(map(str, item))}. Call its input x or image, and name its "
+            "label with --label."
         )
     return item[inputs[0]], item.get(label_key)

@@ -58,8 +58,8 @@ def read_table(path: Path, options: Options, schema: Schema) -> Table:
                 values[cell] = value_of(cell if is_numeral(cell) else "", mark)
             except ValueError:
                 raise InputError(
-                    f"Line {sheet.lines[columns[name].index(cell)]} of {path} has {cell!r} in the column {name}, "
-                    "which holds numbers. Fill it in, or remove the row."
+                    f"Line {sheet.lines[columns[name].index(cell)]} of {path} has {cell!r} in the column "
+                    f"{name}, which holds numbers. Fill it in, or remove the row."
                 ) from None
         return np.array([values[cell] for cell in columns[name]])
 

@@ -59,7 +59,7 @@ class ValueCheck:
         if max((self._low - values).max(), (values - self._high).max()) < 1e-3 * (most - least):
             fix = "That looks like rounding: clip them."
         elif low >= 0 and 2 * most < high <= 255:
-            fix = "They look like 0..255: give --bounds 0,255 if the model takes that, or else divide them by 255."
+            fix = "They look like 0..255: give --bounds 0,255 if the model takes that, or divide them by 255."
         else:
             fix = "They look standardised: give raw inputs with --mean and --std, or declare --bounds."
         raise InputError(

@@ -19,6 +19,7 @@ from advfrontier.solvers.secant import Secant
 from advfrontier.solvers.solver import Solver
 from advfrontier.solvers.sparse_rs import SparseRs
 from advfrontier.solvers.square import LinfSquare, MassSquare
+from advfrontier.solvers.trim import Trim
 from advfrontier.solvers.whittle import Scatter, Whittle
 
 RAY_LOOKS = 18
@@ -45,11 +46,9 @@ class Expedition:
         for rank in range(2):
             if np.isinf(self.ledger.distance).any():
                 self._run(RaySearch(1), "donor", 1, self.donors(rank), self._unbroken())
-        if len(unbroken := self._unbroken()):
-            before = self.ledger.spent.copy()
-            left = self.left
-            self._run(Scatter(self._dice), "noise", steps, samples=unbroken)
-            self.left = left - int((self.ledger.spent - before).max())
+        before, left = self.ledger.spent, self.left
+        self._run(Scatter(self._dice), "noise", steps, samples=self._unbroken())
+        self.left = left - int((self.ledger.spent - before).max())
 
     def along(self, direction: Tensor, name: str) -> None:
         self._run(RaySearch(1e-3, self.ledger.norm.name == "linf"), name, RAY_LOOKS, direction)
@@ -79,8 +78,11 @@ class Expedition:
     def whittle(self, steps: int, start: Tensor | None = None) -> None:
         self._run(Whittle(self._dice), "whittle", steps, start)
 
+    def trim(self, steps: int, start: Tensor | None = None) -> None:
+        self._run(Trim(self._dice), "trim", steps, start)
+
     def donors(self, rank: int) -> Tensor:
-        """The change towards a near sample of the shard that has the wanted class, or none if there is none."""
+        """The change towards a near sample of the shard that has the wanted class, if there is one."""
         clean, domain = self.shard.clean, self.shard.domain
         places = domain.offset(clean, clean[:1].expand_as(clean))
         gaps = torch.cdist(places, places).masked_fill_(~self._may_donate, math.inf)

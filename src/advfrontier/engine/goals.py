@@ -32,8 +32,8 @@ def goal_of(options: Options, labels: Labels, classes: int) -> tuple[GoalFacts, 
         check_label_range(targets, classes)
         if (wrong := (targets == labels) | (targets == abstention.get("abstain_class"))).any():
             raise InputError(
-                f"The target of sample {wrong.argmax()}, {targets[wrong.argmax()]}, is its label or the abstention. "
-                "Leave such samples out, or give each sample its own target."
+                f"The target of sample {wrong.argmax()}, {targets[wrong.argmax()]}, is its label or the "
+                "abstention. Leave such samples out, or give each sample its own target."
             )
     return GoalFacts(target=description, top_k=top_k, own_labels=options.own_labels, **abstention), targets
 

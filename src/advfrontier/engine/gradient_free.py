@@ -18,47 +18,54 @@ _MOST_TABLE_FEATURES = 512
 
 
 def by_scores(trip: Expedition) -> None:
-    queries, cost, norm = trip.left, len(trip.movable) + 1 + RAY_LOOKS, trip.ledger.norm
-    is_table = len(trip.search.classifier.shape) == 1 and len(trip.movable) <= _MOST_TABLE_FEATURES
-    secants = ((1.0, True), *_SECANTS[:-2]) if norm.discrete else _SECANTS
-    affordable = int(
-        (_SECANT_SHARE / 2 if is_table and 3 * cost < queries else _SECANT_SHARE) * queries / cost
-    )
-    for stride, from_clean in secants[:affordable]:
+    queries, cost = trip.left, len(trip.movable) + 1 + RAY_LOOKS
+    secants = ((1.0, True), *_SECANTS[:-2]) if trip.ledger.norm.discrete else _SECANTS
+    share = _SECANT_SHARE / 2 if _is_table(trip) and 4 * cost < queries else _SECANT_SHARE
+    for stride, from_clean in secants[: int(share * queries / cost)]:
         trip.secant(stride, from_clean)
-    if is_table:
-        _on_a_table(trip, trip.random_search)
+    if not _is_table(trip):
+        trip.random_search(trip.left - queries // 20)
+        trip.first_success(queries // 50)
+        trip.whittle(trip.left)
         return
-    trip.random_search(trip.left - queries // 20)
-    trip.first_success(queries // 50)
-    trip.whittle(trip.left)
+    part = trip.left // 24
+    _from_donors(trip, 5, part)
+    for _ in range(3):
+        trip.random_search(2 * part, torch.zeros_like(trip.shard.clean))
+    _improve_in_turns(trip, trip.random_search, part)
 
 
 def by_labels(trip: Expedition) -> None:
+    norm, part = trip.ledger.norm, trip.left // 24
     trip.first_success(trip.left // 5)
-    if len(trip.search.classifier.shape) == 1 and len(trip.movable) <= _MOST_TABLE_FEATURES:
-        _on_a_table(trip, None if trip.ledger.norm.discrete else trip.hop_skip_jump)
+    if _is_table(trip):
+        _from_donors(trip, 18 if norm.discrete else 8, part)
+        _improve_in_turns(trip, trip.whittle if norm.discrete else trip.hop_skip_jump, part)
         return
-    if not trip.ledger.norm.discrete:
-        on_grid_or_sparse = trip.shard.domain.is_discrete or trip.ledger.norm.name == "l1"
-        trip.hop_skip_jump(trip.left // 2 if on_grid_or_sparse else trip.left)
+    if not norm.discrete:
+        trip.hop_skip_jump(
+            trip.left // 2 if trip.shard.domain.is_discrete or norm.name == "l1" else trip.left
+        )
     trip.whittle(trip.left)
 
 
-def _on_a_table(trip: Expedition, improve: Callable[[int], None] | None) -> None:
-    """Trees are flat almost everywhere and have many local optima, so this takes many starts."""
-    part = trip.left // 24
-    trip.first_success(part)
-    for rank in range(5 if improve else 18):
-        trip.whittle(part, trip.donors(rank))
-    if improve == trip.random_search:
-        for _ in range(3):
-            trip.random_search(2 * part, torch.zeros_like(trip.shard.clean))
-    for _ in range(3 if improve else 0):
-        assert improve is not None
+def _is_table(trip: Expedition) -> bool:
+    return len(trip.search.classifier.shape) == 1 and len(trip.movable) <= _MOST_TABLE_FEATURES
+
+
+def _from_donors(trip: Expedition, count: int, steps: int) -> None:
+    """Trees are flat almost everywhere and have many local optima, so a table takes many starts."""
+    trip.first_success(steps)
+    for rank in range(count):
+        (trip.trim if rank % 2 else trip.whittle)(steps, trip.donors(rank))
+
+
+def _improve_in_turns(trip: Expedition, improve: Callable[[int], None], trimming: int) -> None:
+    for _ in range(3):
         improve(trip.left // 4)
-        trip.whittle(part)
-    trip.whittle(trip.left)
+        trip.trim(trimming)
+    trip.whittle(trip.left // 2)
+    trip.trim(trip.left)
 
 
 def _automatic(trip: Expedition) -> None:

@@ -12,7 +12,7 @@ from advfrontier.models.ledger import TALLIES, Ledger
 
 
 def search_on_grid(search: Search, continuous: Callable[[Search], None]) -> None:
-    """Search as if every value were free, then for the nearest valid point along that change, then locally."""
+    """Search as if every value were free, then for a valid point along that change, then locally."""
     ledger, shard = search.ledger, search.ledger.shard
     queries = ledger.budget - search.earlier_budget
     is_table = len(search.classifier.shape) == 1

@@ -143,8 +143,8 @@ def prepare(request: Request, problem: Problem, folder: RunFolder) -> Job:
         f"The model's output was read as {reading.describe()}.": bool(
             reading.key or reading.threshold is not None
         ),
-        f"The search was gradient-free, by the model's {'labels' if reading.kind == 'labels' else 'scores'}. That "
-        "is weaker than one with gradients, the more so the more features there are.": isinstance(
+        f"The search was gradient-free, by the model's {'labels' if reading.kind == 'labels' else 'scores'}. "
+        "That is weaker than one with gradients, the more so the more features there are.": isinstance(
             plan.ensemble, GradientFree
         ),
     }

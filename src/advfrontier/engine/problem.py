@@ -25,6 +25,7 @@ from advfrontier.models.model import Model, borrowed, random_state_kept
 from advfrontier.models.reading import Reading
 from advfrontier.options import Options
 from advfrontier.run import Run
+from advfrontier.runs.inputs import as_float32
 from advfrontier.runs.manifest import DataFacts
 from advfrontier.runs.problem import DomainFacts, label_texts, spread
 from advfrontier.runs.table import NO_CLASS
@@ -48,10 +49,10 @@ class Problem:
 
     def classify(self, rows: range, batch_rows: int) -> tuple[Tensor, Labels]:
         """The clean logits, and the predictions as the goal counts them."""
-        device = self.classifier.model.device
-        logits = self.classifier.true_logits(
-            torch.from_numpy(self.samples.flat(rows)).to(device), batch_rows
-        ).cpu()
+        model, raw = self.classifier.model, self.samples.raw(rows)
+        exact = model.dtype == torch.float64 and raw.dtype == np.float64
+        clean = torch.from_numpy(raw if exact else as_float32(raw)).flatten(1).to(model.device)
+        logits = self.classifier.true_logits(clean, batch_rows).cpu()
         answers = Goal(self.data.goal, torch.from_numpy(self.labels[rows.start : rows.stop, None])).answers(
             logits
         )
@@ -64,7 +65,7 @@ class Problem:
 
 @contextmanager
 def open_problem(source: object, data: object, limit: int | None, options: Options) -> Iterator[Problem]:
-    """Inside, the model is set up for a search. Building it, and reading a loader, may draw random numbers."""
+    """Inside, the model is set up for a search. Building it or reading a loader may draw at random."""
     with torch.inference_mode(False), random_state_kept():
         model = load_model(source, options, device_of(data))
         grey = model.input_shape[0] == 1 if model.crop and model.input_shape else None
@@ -141,8 +142,11 @@ def _classifier_for(model: Model, samples: Samples, options: Options, class_name
     model = model.for_columns(samples.columns) if model.for_columns else model
     feed = feed_for(samples.shape, model.input_shape, options, model.device)
     batch = torch.from_numpy(samples.flat(range(2))).to(model.device).view(-1, *samples.shape)
+    doubles = samples.raw(range(1)).dtype == np.float64
     reading = Reading(None if options.output is None else str(options.output))
-    return Classifier(in_its_own_terms(model, feed(batch), class_names), samples.shape, feed, reading)
+    return Classifier(
+        in_its_own_terms(model, feed(batch), class_names, doubles), samples.shape, feed, reading
+    )
 
 
 def _own_labels(classifier: Classifier, samples: Samples) -> Labels:
@@ -177,6 +181,6 @@ def _check_accuracy(problem: Problem, expected: float) -> None:
     low, high = wilson_interval(correct, count, 0.999)
     if not low - 1e-9 <= expected <= high + 1e-9:
         raise InputError(
-            f"Clean accuracy is {correct / count:.1%} on {count} samples, but {expected:.1%} was expected. Check "
-            "the weights, the labels, and that the inputs are normalised exactly once."
+            f"Clean accuracy is {correct / count:.1%} on {count} samples, but {expected:.1%} was expected. "
+            "Check the weights, the labels, and that the inputs are normalised exactly once."
         )

@@ -27,7 +27,6 @@ MAX_PAUSED_BYTES = 1 << 20
 """For each sample and norm. Larger solver state is not stored, and an extension rebuilds it instead."""
 
 _COUNTS = ("solver", "queries", "backward", "rejected")
-_RELATIVE_TOLERANCE = 64 * torch.finfo(torch.float32).eps
 
 
 class TimeUpError(Exception):
@@ -51,11 +50,12 @@ class Unit:
         self._job, self._inputs, self._norm = job, inputs.arrays, norm
         self._attacked: Indices = np.flatnonzero(self._inputs["predicted"] == self._inputs["label"])
         self._clean = as_float32(self._inputs["x"]).reshape(len(self._inputs["label"]), -1)
+        raw = self._inputs["x"]
         self._unit = 1.0 if norm.discrete else job.domain.unit
         logits, labels = self._on_device(self._inputs["logits"]), self._on_device(self._inputs["label"])
         targets = self._on_device(self._inputs["target"]).view(-1, 1) if "target" in self._inputs else None
         goal = Goal(job.manifest.data.goal, labels.view(-1, 1), targets)
-        tolerance = _RELATIVE_TOLERANCE * logits.abs().amax(1, keepdim=True)
+        tolerance = job.classifier.relative_tolerance * logits.abs().amax(1, keepdim=True)
         self._shard = Shard(
             ids=first_sample + self._attacked,
             clean=self._on_device(self._clean),
@@ -64,6 +64,9 @@ class Unit:
             tolerance=tolerance.clamp_min(job.manifest.model.tolerance),
             domain=job.domain,
             goal=goal,
+            exact=self._on_device(raw).flatten(1)
+            if job.classifier.model.dtype == torch.float64 and raw.dtype == np.float64
+            else None,
         )
 
     def run(
@@ -132,7 +135,8 @@ class Unit:
         ledger.finder = [earlier.facts["solvers"][code] for code in arrays["solver"][attacked]]
         ledger.backward, ledger.milestones = (
             arrays["backward"][attacked],
-            arrays["milestones"][attacked] / np.float32(self._unit),
+            arrays["milestones"][attacked]
+        ledger.milestones /= self._unit,
         )
         ledger.tallies = {name: arrays[name][attacked] for name in TALLIES}
         search = Search(

@@ -29,7 +29,10 @@ def verify(
         rows, tried = index[pending], points[pending]
         if stretch:
             tried = domain.place(tried, stretch * domain.offset(tried, shard.clean[rows]))
-        logits = classifier.true_logits(tried, batch_rows)
+        exported = (
+            tried if shard.exact is None else shard.exact[rows].where(tried == shard.clean[rows], tried)
+        )
+        logits = classifier.true_logits(exported, batch_rows)
         seen = shard.view_of(rows)(logits)
         lead = seen.amax(1, keepdim=True) - seen.gather(1, shard.labels[rows])
         passed = (lead > shard.tolerance[rows] / 2).view(-1) & logits.isfinite().all(1)

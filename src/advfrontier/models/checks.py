@@ -98,7 +98,7 @@ def _examine(classifier: Classifier, clean: Tensor, domain: Domain, options: Opt
             "weights, and the range of inputs that it takes."
         )
     points, outputs = points[finite], outputs[finite]
-    resolution = max(64 * torch.finfo(torch.float32).eps, 2 * torch.finfo(classifier.model.dtype).eps)
+    resolution = max(classifier.relative_tolerance, 2 * torch.finfo(classifier.model.dtype).eps)
     reading.learn(outputs, options, resolution, classifier.model.gradients)
 
     logits = classifier.true_logits(points)
@@ -125,8 +125,8 @@ def _examine(classifier: Classifier, clean: Tensor, domain: Domain, options: Opt
     if classifier.has_gradients:
         if (share := saturated_share(outputs)) >= _MOST_SATURATED:
             doubts.append(
-                f"The model's probabilities are exactly 0 or 1 at {share:.0%} of the points tried, so gradients "
-                "are lost there. Make it return logits."
+                f"The model's probabilities are exactly 0 or 1 at {share:.0%} of the points tried, so "
+                "gradients are lost there. Make it return logits."
             )
         try:
             searched, gradient = _gradient_pass(classifier, points)
@@ -134,9 +134,9 @@ def _examine(classifier: Classifier, clean: Tensor, domain: Domain, options: Opt
             classifier.has_gradients = False
             doubts.append(
                 f"The gradient is zero or missing for {len(points)} of {len(points)} points tried. {error} A "
-                "gradient-free search was run, which may leave the model looking more robust than it is. Remove "
-                "the step that blocks gradients (no_grad, detach, rounding, NumPy), or give it a straight-through "
-                "backward pass."
+                "gradient-free search was run, which may leave the model looking more robust than it is. "
+                "Remove the step that blocks gradients (no_grad, detach, rounding, NumPy), or give it a "
+                "straight-through backward pass."
             )
     converted = change(
         searched,

@@ -31,6 +31,11 @@ class Classifier:
     def __post_init__(self) -> None:
         self.fast = self.fast_eager = self.model.forward
 
+    @property
+    def relative_tolerance(self) -> float:
+        """Of the largest logit. With double precision, only our own rounding of the logits is left."""
+        return (8 if self.model.dtype == torch.float64 else 64) * torch.finfo(torch.float32).eps
+
     def logits(self, points: Tensor, forward: Forward | None = None) -> Tensor:
         """A differentiable pass, through the fast copy unless another form is given."""
         return self.reading.logits(self.scores(points, self.fast if forward is None else forward))

@@ -32,9 +32,7 @@ def from_estimator(estimator: Any) -> Model:
 
     def for_columns(columns: Columns | None) -> Model:
         def taking_arrays(predict: Predict) -> Predict:
-            return through_numpy(
-                lambda x: predict(_as_fitted(x.reshape(len(x), -1).astype(float), names, columns))
-            )
+            return through_numpy(lambda x: predict(_as_fitted(x.reshape(len(x), -1), names, columns)))
 
         _check_columns(names, columns)
         return replace(unbound, forward=taking_arrays(search), original=taking_arrays(judge))
@@ -45,7 +43,7 @@ def from_estimator(estimator: Any) -> Model:
         forward=search,
         original=judge,
         device=torch.device("cpu"),
-        dtype=torch.float32,
+        dtype=torch.float64,
         gradients=False,
         class_names=tuple(label_texts(classes)),
         for_columns=for_columns,
@@ -100,8 +98,8 @@ def _feature_names(estimator: Any) -> list[str] | None:
 def _check_columns(names: list[str] | None, columns: Columns | None) -> None:
     if names and columns and (absent := [n for n in names if n not in {*columns.names, *columns.features}]):
         raise InputError(
-            f"The model was fitted with the columns {', '.join(absent[:5])}, which the data lacks. Rename them, "
-            "or list the missing categories in a schema."
+            f"The model was fitted with the columns {', '.join(absent[:5])}, which the data lacks. Rename "
+            "them, or list the missing categories in a schema."
         )
 
 

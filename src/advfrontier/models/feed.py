@@ -59,7 +59,7 @@ def _listed(values: list[float]) -> str:
 def _arrangement(
     shape: tuple[int, ...], wanted: Sequence[int | None] | None
 ) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
-    """Only what cannot scramble an input: moving the channels, and adding, dropping or flattening axes of one."""
+    """Only what cannot scramble an input: moving the channels, axes of size 1, and flattening one plane."""
 
     def fits(given: Sequence[int]) -> bool:
         return wanted is None or (

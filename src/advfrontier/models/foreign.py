@@ -18,8 +18,8 @@ Differentiable = Callable[[NDArray[Any]], tuple[Arrays, Callable[[Sequence[NDArr
 """Gives the outputs by name, and the way back from their derivatives to the input's."""
 
 
-def in_its_own_terms(model: Model, batch: Tensor, class_names: Sequence[str]) -> Model:
-    """A plain function shows which arrays it works on only when it is called."""
+def in_its_own_terms(model: Model, batch: Tensor, class_names: Sequence[str], doubles: bool) -> Model:
+    """A plain function shows which arrays it works on only when it is called. `doubles` is of the data."""
     function: Callable[[Any], Any] = model.original
     if not model.is_plain_function or _works_in_torch(function, batch):
         return model
@@ -36,7 +36,7 @@ def in_its_own_terms(model: Model, batch: Tensor, class_names: Sequence[str]) ->
         forward = through_tensorflow(function)
     else:
         forward = through_numpy(function, class_names)
-        model = replace(model, gradients=False)
+        model = replace(model, gradients=False, dtype=torch.float64 if doubles else model.dtype)
     return replace(model, forward=forward, original=forward, device=torch.device("cpu"))
 
 

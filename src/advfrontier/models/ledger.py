@@ -38,6 +38,8 @@ class Shard:
     domain: Domain
     goal: Goal | None = None
     """`labels` and `logits` are as this shows them."""
+    exact: Tensor | None = None
+    """The clean inputs in float64, if they were given so and the model takes them so."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -76,8 +76,9 @@ def load_onnx(path: Path) -> Model:
         forward = _named(onnx2fx.convert(proto), names)
     except Exception as error:
         doubt = (
-            f"{path} cannot be converted for gradients ({describe(error)}), so a gradient-free search was run, "
-            "which may leave it looking more robust than it is. Give the torch model as file.py:function."
+            f"{path} cannot be converted for gradients ({describe(error)}), so a gradient-free search was "
+            "run, which may leave it looking more robust than it is. Give the torch model as "
+            "file.py:function."
         )
         return replace(model, doubts=(doubt,))
     if rows is not None:

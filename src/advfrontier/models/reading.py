@@ -31,8 +31,8 @@ class Reading:
         chosen = output if isinstance(output, Tensor) else self._choose(output, rows)
         if (scores := _as_rows(chosen, rows)) is None:
             raise InputError(
-                f"The model returns shape {tuple(chosen.shape)} for {rows} samples. Make it return one row of "
-                "scores, or one label, for each sample."
+                f"The model returns shape {tuple(chosen.shape)} for {rows} samples. Make it return one row "
+                "of scores, or one label, for each sample."
             )
         return scores
 
@@ -72,8 +72,8 @@ class Reading:
             raise unknown_choice("kind of scores", self.kind, KINDS)
         if (self.kind == "labels" and not single) or (self.kind == "probabilities" and not shares):
             raise InputError(
-                f"The model's {scores.shape[1]} outputs span {values.min():.3g}..{values.max():.3g}, and are no "
-                f"{self.kind}. Leave out --scores."
+                f"The model's {scores.shape[1]} outputs span {values.min():.3g}..{values.max():.3g}, and are "
+                f"no {self.kind}. Leave out --scores."
             )
         if self.kind == "labels":
             self.known_labels = max(self.known_labels, int(values.max()) + 1, 2)

@@ -31,8 +31,8 @@ def load_torch_file(path: Path, options: Options) -> Model:
     stored = read_checkpoint(path, options.allow_pickle)
     if not isinstance(stored, nn.Module):
         raise InputError(
-            f"{path} holds weights, but no architecture. Give file.py:function that builds the model, and this "
-            "file as --weights."
+            f"{path} holds weights, but no architecture. Give file.py:function that builds the model, and "
+            "this file as --weights."
         )
     return from_callable(stored)
 

@@ -33,7 +33,8 @@ def check_is_no_impostor(path: Path, expected: str) -> None:
 
 def pickle_refusal(path: Path) -> InputError:
     return InputError(
-        f"{path} holds pickled objects, and loading those can run any code. Add --allow-pickle if you trust it."
+        f"{path} holds pickled objects, and loading those can run any code. Add --allow-pickle if you trust "
+        "it."
     )
 
 
@@ -85,7 +86,8 @@ def load_weights(module: nn.Module, options: Options) -> None:
         )
     if len(fitting) > 1:
         raise InputError(
-            f"{path} has several sets of weights that fit: {', '.join(fitting)}. Save the one that you mean alone."
+            f"{path} has several sets of weights that fit: {', '.join(fitting)}. Save the one that you mean "
+            "alone."
         )
     module.load_state_dict(renamed[fitting[0]])
 

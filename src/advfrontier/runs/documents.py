@@ -57,7 +57,8 @@ class DocumentKind(Generic[SchemaT]):
             return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
         except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
             raise InputError(
-                f"The {self.noun} {path} is not readable {'YAML' if is_yaml else 'JSON'} ({describe(error)}). {self.fix}"
+                f"The {self.noun} {path} is not readable {'YAML' if is_yaml else 'JSON'} "
+                f"({describe(error)}). {self.fix}"
             ) from error
 
 

@@ -1,4 +1,4 @@
-"""Sparse-RS (Croce, Andriushchenko, Singh, Flammarion and Hein, 2022): swap some changed features for others."""
+"""Sparse-RS (Croce, Andriushchenko, Singh, Flammarion and Hein, 2022): swapping changed features."""
 
 import torch
 from torch import Tensor

@@ -44,7 +44,7 @@ class State:
 
 @dataclass(frozen=True)
 class Whittle:
-    """Takes back some of a successful change, wholly or in part, and keeps the result if it still succeeds."""
+    """Takes back some of a successful change, wholly or in part, wherever it still succeeds."""
 
     dice: Dice
 
