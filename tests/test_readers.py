@@ -147,6 +147,7 @@ def test_parquet_frames_and_a_yaml_schema_agree(tmp_path):
         (CLEAN + "1,red\n", "Line 5 .* has 2 values"),
         (CLEAN.replace("count", "size"), "two columns called 'size'"),
         (CLEAN.replace("label", "kind"), "--label"),
+        (CLEAN.replace("7,red", "7,Red"), "both 'Red' and 'red'"),
         ("\n\n", "is empty"),
     ],
 )

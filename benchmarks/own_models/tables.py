@@ -16,7 +16,7 @@ from sklearn.preprocessing import MinMaxScaler
 
 import advfrontier as af
 from benchmarks import zoo
-from benchmarks.measuring import print_table, timed
+from benchmarks.measuring import print_table
 
 SAMPLES = 64
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
@@ -135,9 +135,7 @@ def tables() -> None:
         for name, table in data.items():
             for train in (network, boosted):
                 model, predict = train(table.x.to_numpy()[SAMPLES:], table.y[SAMPLES:])
-                result, seconds = timed(
-                    lambda: af.evaluate(model, table.file, schema=table.schema, samples=SAMPLES)
-                )  # noqa: B023
+                result = af.evaluate(model, table.file, schema=table.schema, samples=SAMPLES)
                 broken = {norm: np.flatnonzero(result.statuses(norm) == "broken") for norm in ORDERS}
                 points = {norm: result.adversarials(norm)[rows] for norm, rows in broken.items()}
                 faults = sum(
@@ -151,7 +149,6 @@ def tables() -> None:
                     f"{sum(map(len, broken.values()))} of {correct}",
                     faults,
                     *means,
-                    f"{seconds:.0f}",
                 ]
 
     def logistic() -> Iterator[list[object]]:
@@ -174,7 +171,5 @@ def tables() -> None:
                 cells.append(f"{gaps.min():.3f} to {gaps.max():.3f}")
             yield [name, *cells]
 
-    print_table(
-        ["table", "model", "points", "faulty", *(f"mean {norm}" for norm in ORDERS), "seconds"], constrained()
-    )
+    print_table(["table", "model", "points", "faulty", *(f"mean {norm}" for norm in ORDERS)], constrained())
     print_table(["logistic regression, % above exact", *ORDERS], logistic())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -136,4 +137,11 @@ def _categories(name: str, cells: NDArray[Any], schema: Schema) -> tuple[str, ..
         )
     if not declared and len(present) > MAX_CATEGORIES:
         raise InputError(f"The column {name} has {len(present):,} different texts. Leave it out with --drop.")
+    spellings: dict[str, str] = {}
+    for text in [] if declared else sorted(present):
+        if (other := spellings.setdefault(normalize("NFKC", text).casefold().rstrip("."), text)) != text:
+            raise InputError(
+                f"The column {name} has both {other!a} and {text!a}. Spell them alike, or list both among its "
+                "categories in a schema."
+            )
     return declared or tuple(sorted(present))

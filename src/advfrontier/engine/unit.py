@@ -133,11 +133,8 @@ class Unit:
         ledger.spent, ledger.point = arrays["queries"][attacked], self._on_device(arrays["point"])
         ledger.distance = self._known(arrays) / self._unit
         ledger.finder = [earlier.facts["solvers"][code] for code in arrays["solver"][attacked]]
-        ledger.backward, ledger.milestones = (
-            arrays["backward"][attacked],
-            arrays["milestones"][attacked]
-        ledger.milestones /= self._unit,
-        )
+        ledger.backward, ledger.milestones = arrays["backward"][attacked], arrays["milestones"][attacked]
+        ledger.milestones /= self._unit
         ledger.tallies = {name: arrays[name][attacked] for name in TALLIES}
         search = Search(
             self._job.classifier,
