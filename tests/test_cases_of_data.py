@@ -50,7 +50,7 @@ def test_1_one_problem_in_any_scale_gives_the_exact_distances(model, x, options,
     assert_exact(af.evaluate(model, (x, Y), budget=500, **options), unit)
 
 
-def test_1_bytes_span_the_declared_bounds_and_an_extension_keeps_the_unit(tmp_path):
+def test_1_bytes_are_themselves_under_declared_bounds_and_an_extension_keeps_the_unit(tmp_path):
     x = (X * 255).to(torch.uint8)
     options = {"bounds": (0, 255), "out": tmp_path, "solver": "ddn", "trajectories": True}
     af.evaluate(lambda x: MODEL(x / 255), (x, Y), budget=100, **options)

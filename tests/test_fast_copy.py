@@ -15,6 +15,8 @@ from advfrontier.models.classifier import Classifier
 from advfrontier.models.fast_copy import compiled, tune
 from advfrontier.models.model import from_callable
 from advfrontier.models.strided_conv import StridedConv
+from advfrontier.options import Options
+from advfrontier.threats.domain import Domain
 
 sides, paddings = st.integers(1, 5), st.integers(0, 3)
 
@@ -54,7 +56,7 @@ class SharedWeights(Branching):
 
 def examined(model):
     classifier = Classifier(from_callable(model.eval()), (3, 8, 8))
-    return classifier, examine(classifier, labelled(model, (3, 8, 8), 8)[0].flatten(1))
+    return classifier, examine(classifier, labelled(model, (3, 8, 8), 8)[0].flatten(1), Domain(), Options())
 
 
 @pytest.mark.parametrize(

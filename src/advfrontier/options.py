@@ -41,7 +41,10 @@ class Options:
         names = [option.name for option in fields(cls)]
         if unknown := [name for name in given if name not in names]:
             raise unknown_choice("option", unknown[0], names)
-        return cls(**{**given, "drop": [drop]} if isinstance(drop := given.get("drop"), str | int) else given)
+        stated = {name: value for name, value in given.items() if value is not None}
+        return cls(
+            **stated | {"drop": [drop]} if isinstance(drop := stated.get("drop"), str | int) else stated
+        )
 
     @property
     def own_labels(self) -> bool:

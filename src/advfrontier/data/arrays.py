@@ -24,10 +24,10 @@ def is_idx(path: Path) -> bool:
     return "idx" in path.name.lower() or "ubyte" in path.name.lower()
 
 
-def read_array(path: Path, limit: int | None, stack: ExitStack) -> Spool | NDArray[Any]:
+def read_array(path: Path, stack: ExitStack) -> Spool | NDArray[Any]:
     if path.suffix.lower() != ".npy":
         with refusing(f"{path} is not a complete IDX file", "Copy it again."):
-            return Spool(_idx_batches(path, limit), stack)
+            return Spool(_idx_batches(path), stack)
     with refusing(
         f"{path} is not a complete .npy file of numbers", "Save it with numpy.save; pickles are not read."
     ):
@@ -40,13 +40,13 @@ def idx_labels_beside(images: Path) -> Path | None:
     return labels if labels != images and labels.is_file() else None
 
 
-def _idx_batches(path: Path, limit: int | None) -> Iterator[NDArray[Any]]:
+def _idx_batches(path: Path) -> Iterator[NDArray[Any]]:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
         zero, code, axes = struct.unpack(">HBB", stream.read(4))
         if zero or code not in _IDX_TYPES:
             raise ValueError("its first four bytes are not those of IDX")
         count, *shape = struct.unpack(f">{axes}I", stream.read(4 * axes))
-        dtype, count = np.dtype(_IDX_TYPES[code]), min(count, limit or count)
+        dtype = np.dtype(_IDX_TYPES[code])
         row_bytes = math.prod(shape) * dtype.itemsize
         if not 0 < math.prod(shape) <= MAX_FEATURES or count * row_bytes > MAX_SPOOL_BYTES:
             raise InputError(

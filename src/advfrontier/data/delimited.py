@@ -25,6 +25,7 @@ class Sheet:
     lines: list[int]
     """Where each row is in the file."""
     delimiter: str
+    has_header: bool
 
 
 def read_sheet(path: Path, expected: Sequence[str] = ()) -> Sheet:
@@ -34,7 +35,7 @@ def read_sheet(path: Path, expected: Sequence[str] = ()) -> Sheet:
         delimiter = max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate))
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         rows = [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
-    rows = _without_margins([(line, row) for line, row in rows if not row[0].startswith("# ")], path)
+    rows = _without_margins(_without_comments(rows), path)
     first, body = rows[0][1], [row for _, row in rows[1:_LOOKED_AT]]
     has_header = any(name in first for name in expected if not is_numeral(name)) or _is_header(first, body)
     names = first if has_header else list(map(str, range(len(first))))
@@ -43,9 +44,8 @@ def read_sheet(path: Path, expected: Sequence[str] = ()) -> Sheet:
         raise InputError(f"{path} has a header, but no rows. Give a table with samples.")
     if twice := [name for name, uses in Counter(names).items() if uses > 1]:
         raise InputError(f"{path} has two columns called {twice[0]!r}. Rename one.")
-    return Sheet(
-        names, list(zip(*(row for _, row in rows), strict=True)), [line for line, _ in rows], delimiter
-    )
+    columns: list[Sequence[str]] = list(zip(*(row for _, row in rows), strict=True))
+    return Sheet(names, columns, [line for line, _ in rows], delimiter, has_header)
 
 
 def _text_of(path: Path) -> str:
@@ -72,6 +72,16 @@ def _regularity(text: str, delimiter: str) -> tuple[bool, float]:
     widths = Counter(map(len, rows))
     width, uses = widths.most_common(1)[0] if widths else (0, 0)
     return width > 1, min(uses / max(widths.total(), 1), 0.6)
+
+
+def _without_comments(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """NumPy writes the header as a comment just above the first row."""
+    kept = [k for k, (_, row) in enumerate(rows) if not row[0].startswith("# ")]
+    if kept and kept[0] and len((above := rows[kept[0] - 1])[1]) == len(rows[kept[0]][1]) > 1:
+        is_all_numbers = all(map(is_numeral, rows[kept[0]][1]))
+        header = [(above[0], [above[1][0][2:], *above[1][1:]])] * is_all_numbers
+        return header + [rows[k] for k in kept]
+    return [rows[k] for k in kept]
 
 
 def _without_margins(rows: list[tuple[int, list[str]]], path: Path) -> list[tuple[int, list[str]]]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,25 +12,45 @@ from advfrontier.errors import InputError, refusing, unknown_choice
 from advfrontier.runs.problem import label_texts
 
 
-def indices_by_name(
-    labels: NDArray[Any], declared: Mapping[str, int], models: Sequence[str]
-) -> dict[str, int] | None:
-    """The index of each label that is a name, by the schema, else by the model, else in sorted order.
+@dataclass(frozen=True)
+class Classes:
+    """How labels, targets and a model's answers become indices."""
 
-    None if the labels are indices already.
-    """
-    if labels.ndim != 1 and labels.shape[1:] != (1,):
-        return None
-    present = sorted(set(label_texts(np.unique(labels) if labels.dtype.kind in "biuf" else labels.ravel())))
-    known = dict(declared) or {name: place for place, name in enumerate(models)}
-    are_numbers = all(re.fullmatch(r"-?\d+(\.\d*)?(e.\d+)?|nan|-?inf", name) for name in present)
-    if "*" in known or set(present) <= known.keys():
-        return {name: known.get(name, known.get("*", 0)) for name in present}
-    if are_numbers and not declared:
-        return None
-    if known:
-        raise unknown_choice("class", min(set(present) - known.keys()), list(known)[:30])
-    return {name: place for place, name in enumerate(present)}
+    places: Mapping[str, int] = field(default_factory=dict)
+    """By name, with "*" for any other. Empty if labels are indices already."""
+    is_guessed: bool = False
+
+    @classmethod
+    def of(cls, labels: NDArray[Any] | None, declared: Mapping[str, int], models: Sequence[str]) -> "Classes":
+        """By the model's own names, else by the schema's, else in sorted order."""
+        own = {name: place for place, name in enumerate(models)}
+        if labels is None or (labels.ndim != 1 and labels.shape[1:] != (1,)):
+            return cls({} if labels is not None else own or declared)
+        present = sorted(
+            set(label_texts(np.unique(labels) if labels.dtype.kind in "biuf" else labels.ravel()))
+        )
+        if set(present) <= own.keys():
+            return cls(own)
+        if declared or not all(re.fullmatch(r"-?\d+(\.\d*)?(e.\d+)?|nan|-?inf", name) for name in present):
+            sorted_names = {name: place for place, name in enumerate(present)}
+            return cls(declared or own or sorted_names, is_guessed=not (declared or own))
+        return cls()
+
+    def indices(self, labels: NDArray[Any]) -> NDArray[np.int64]:
+        if not self.places:
+            return class_indices(labels)
+        names = label_texts(labels.ravel())
+        if "*" not in self.places and (strange := set(names) - self.places.keys()):
+            raise unknown_choice("class", min(strange), list(self.places)[:30])
+        return np.array([self.places.get(name, self.places.get("*")) for name in names], np.int64)
+
+    def indices_of_goal(self, given: NDArray[Any]) -> NDArray[np.int64]:
+        """Where classes are named by words, a number can only be an index."""
+        by_words = not any(name.lstrip("-").isdigit() for name in self.places)
+        is_index = by_words and (
+            given.dtype.kind in "iuf" or all(str(name).isdigit() for name in given.ravel())
+        )
+        return class_indices(given) if is_index else self.indices(given)
 
 
 def class_indices(labels: NDArray[Any]) -> NDArray[np.int64]:

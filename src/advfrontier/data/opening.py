@@ -40,9 +40,16 @@ def open_samples(
         whole_number(options.size, "size", 1)
     schema = schema_of(options)
     with ExitStack() as stack:
-        yield replace(
-            _Opener(limit, options, schema or Schema(), crop, grey, stack).open(data), schema=schema
-        )
+        samples = _Opener(limit, options, schema or Schema(), crop, grey, stack).open(data)
+        yield replace(samples, schema=schema, bytes_are_shares=schema is None and _is_unit(options.bounds))
+
+
+def _is_unit(bounds: Any) -> bool:
+    sides = bounds.split(",") if isinstance(bounds, str) else bounds
+    try:
+        return bounds is None or [float(side) for side in sides] == [0, 1]
+    except (TypeError, ValueError):
+        return False
 
 
 def device_of(data: object) -> torch.device | None:
@@ -96,7 +103,7 @@ class _Opener:
         if suffix == ".npy" or (suffix != ".npz" and arrays.is_idx(path)):
             beside = arrays.idx_labels_beside(path) if self.options.labels is None else None
             return self._paired(
-                arrays.read_array(path, self.limit, self.stack), self._labels_in(beside) if beside else None
+                arrays.read_array(path, self.stack), self._labels_in(beside) if beside else None
             )
         if suffix in (".pt", ".pth", ".pkl", ".xlsx", ".xls", ".json", ".gz", ".h5"):
             raise InputError(f"{path} is not a kind of data file that can be read. {_FORMS}")
@@ -119,7 +126,7 @@ class _Opener:
         if not path.is_file():
             raise InputError(f"The labels file {path} does not exist. Check the path.")
         if path.suffix.lower() not in _TABLE_SUFFIXES:
-            return np.array(arrays.read_array(path, None, self.stack)[:])
+            return np.array(arrays.read_array(path, self.stack)[:])
         table = tables.read_table(path, self.options, Schema())
         name = next(iter(table)) if len(table) == 1 else tables.label_column(table, self.options, Schema())
         if name is None:
@@ -131,9 +138,14 @@ class _Opener:
         leave_out = [*self.schema.drop, *self.options.drop, *([] if label is None else [label])]
         x, columns = tables.features_of(table, leave_out, self.schema)
         steps = [f"one-hot categories for {', '.join(columns.categories)}"] if columns.categories else []
-        return replace(
-            self._paired(x, y if label is None else table[label]), columns=columns, steps=tuple(steps)
+        guessed = [name for name in columns.categories if not self.schema.rule_for(name).categories]
+        note = (
+            f"The categories of {', '.join(guessed[:5])} are those in the data, encoded in place and in "
+            "sorted order. Any other was not tried, so the model may be less robust than it looks: list "
+            "them in a schema."
         )
+        samples = self._paired(x, y if label is None else table[label])
+        return replace(samples, columns=columns, steps=tuple(steps), notes=(note,) * bool(guessed))
 
     def _folder(self, folder: Path) -> Samples:
         files, labels = files_and_labels(folder, self.options)
@@ -147,7 +159,11 @@ class _Opener:
         samples = self._paired(
             Spool(media.images_in(files, self.crop, size, self.grey), self.stack), labels, labels_read=True
         )
-        return replace(samples, steps=(self._picture_step(samples),))
+        by_number = labels is not None and "10" in labels and (folder / "10").is_dir()
+        note = (
+            "Folder names were read as class indices. torchvision's ImageFolder sorts them as text instead."
+        )
+        return replace(samples, steps=(self._picture_step(samples),), notes=(note,) * by_number)
 
     def _picture_step(self, samples: Samples) -> str:
         how = (

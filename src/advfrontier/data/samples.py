@@ -50,12 +50,15 @@ class Samples:
     count: int
     labels: NDArray[Any] | None
     """As given, for all the data even if fewer samples are used. None if the model's are to serve."""
-    bounds: tuple[Any, Any] = (0.0, 1.0)
-    """What uint8's 0..255 stands for, and the domain unless one is declared."""
+    bounds: tuple[float, float] = (0.0, 1.0)
+    """Unless others are declared."""
+    bytes_are_shares: bool = True
+    """Whether uint8's 0..255 stands for 0..1, and not for itself."""
     columns: Columns | None = None
     schema: Schema | None = None
     steps: tuple[str, ...] = ()
     """What was done to the inputs on reading, in words."""
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return self.count
@@ -67,21 +70,14 @@ class Samples:
     def raw(self, rows: range) -> NDArray[Any]:
         """Inputs as uint8 in 0..1, float32 or float64, whichever keeps them as they were given."""
         part = as_array(self.source[rows.start : min(rows.stop, len(self))], "inputs x")
-        if part.dtype == np.uint8 and self.schema is None:
-            low, high = self.bounds
-            return (
-                part
-                if np.all((low == 0) & (high == 1))
-                else (part * (high - low) / 255 + low).astype(np.float32)
-            )
+        if part.dtype == np.uint8 and self.bytes_are_shares:
+            return part
         is_double = part.dtype.kind == "f" and part.dtype.itemsize >= 8
         return part.astype(np.float64 if is_double else np.float32, order="C")
 
-    def parts(self) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """Flat rows, a few at a time, each part with the position of its first."""
+    def parts(self) -> Iterator[range]:
         stride = max(1, _SCAN_VALUES // math.prod(self.shape))
-        for start in range(0, len(self), stride):
-            yield start, self.flat(range(start, start + stride))
+        return (range(start, start + stride) for start in range(0, len(self), stride))
 
     def flat(self, rows: range) -> NDArray[np.float32]:
         return as_float32(self.raw(rows)).reshape(-1, math.prod(self.shape))
@@ -89,9 +85,8 @@ class Samples:
     def extremes(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each feature's least and largest finite value, over all the data, whatever --samples is."""
         low, high = np.full(math.prod(self.shape), np.inf), np.full(math.prod(self.shape), -np.inf)
-        stride, whole = max(1, _SCAN_VALUES // len(low)), replace(self, count=self.source.shape[0])
-        for start in range(0, len(whole), stride):
-            part = whole.raw(range(start, start + stride))
+        whole = replace(self, count=self.source.shape[0])
+        for part in map(whole.raw, whole.parts()):
             part = (as_float32(part) if part.dtype == np.uint8 else part).reshape(-1, len(low)).astype(float)
             low = np.minimum(low, part.min(0, initial=np.inf, where=np.isfinite(part)))
             high = np.maximum(high, part.max(0, initial=-np.inf, where=np.isfinite(part)))
@@ -99,9 +94,9 @@ class Samples:
 
     def check_and_hash(self, check: ValueCheck, labels: NDArray[np.int64]) -> str:
         digest = hashlib.sha256(repr(self.shape).encode() + labels.tobytes())
-        for start, values in self.parts():
-            check(values, start)
-            digest.update(values.data)
+        for rows in self.parts():
+            check(raw := self.raw(rows), rows.start)
+            digest.update(as_float32(raw).data)
         return digest.hexdigest()
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, FiniteFloat, NonNegativeInt, model_validator
+from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt, model_validator
 
 from advfrontier.options import Options
 from advfrontier.runs.documents import DocumentKind, Strict
@@ -33,7 +33,7 @@ class Rule(_Lenient):
 
 
 class Schema(_Lenient):
-    version: Annotated[Literal[1], BeforeValidator(int)] = 1
+    version: Annotated[int, Field(ge=1, le=1)] = 1
     names: tuple[str, ...] = ()
     label: str | None = None
     classes: tuple[str, ...] | dict[str, NonNegativeInt] = ()

@@ -1,6 +1,7 @@
 """Tables as samples. A column of text becomes one feature for each of its categories."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -40,6 +41,8 @@ def read_table(path: Path, options: Options, schema: Schema) -> Table:
         raise InputError(
             f"The schema names {len(schema.names)} columns, but {path} has {len(sheet.names)}. Name each."
         )
+    if sheet.has_header and schema.names and list(schema.names) != sheet.names:
+        raise InputError(f"{path} has a header, which differs from the schema's names. Drop those names.")
     columns = dict(zip(schema.names or sheet.names, sheet.columns, strict=True))
     unused = _resolved([*schema.drop, *options.drop], list(columns))
     numeric = [
@@ -71,13 +74,16 @@ def read_table(path: Path, options: Options, schema: Schema) -> Table:
 
 def table_of(frame: Any, schema: Schema) -> Table:
     """From a DataFrame, or columns by name."""
-    columns = {str(name): np.asarray(frame[name]) for name in frame}
-    return {
-        name: values.astype(float)
-        if values.dtype.kind in "biuf" and not schema.rule_for(name).categories
-        else np.array(label_texts(values), object)
-        for name, values in columns.items()
-    }
+    if len(set(map(str, frame))) < len(list(frame)):
+        raise InputError("The table has two columns of one name. Rename one.")
+
+    def column(name: str, values: NDArray[Any]) -> NDArray[Any]:
+        is_numeric = values.dtype.kind in "biuf" or all(isinstance(value, Number) for value in values)
+        if is_numeric and not schema.rule_for(name).categories:
+            return values.astype(float)
+        return np.array(label_texts(values), object)
+
+    return {str(name): column(str(name), np.asarray(frame[name])) for name in frame}
 
 
 def _is_numeric(cells: Sequence[str]) -> bool:
@@ -141,7 +147,7 @@ def _categories(name: str, cells: NDArray[Any], schema: Schema) -> tuple[str, ..
     for text in [] if declared else sorted(present):
         if (other := spellings.setdefault(normalize("NFKC", text).casefold().rstrip("."), text)) != text:
             raise InputError(
-                f"The column {name} has both {other!a} and {text!a}. Spell them alike, or list both among its "
-                "categories in a schema."
+                f"The column {name} has both {other!a} and {text!a}. Spell them alike, or list both among "
+                "its categories in a schema."
             )
     return declared or tuple(sorted(present))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advfrontier.errors import InputError
+from advfrontier.runs.inputs import as_float32
 from advfrontier.runs.problem import DomainFacts, spread
 
 
@@ -16,8 +17,15 @@ class ValueCheck:
         self._low, self._high = (
             spread(edge, shape, "bound").astype(np.float32) for edge in (domain.low, domain.high)
         )
+        widths = self._high.astype(float) - self._low
+        self._allowed_rounding = 1e-4 * np.minimum(spread(domain.scale, shape, "scale") * domain.unit, widths)
+        self._allowed_rounding[list(domain.immutable)] = np.inf
+        self._allowed_rounding[
+            np.equal(*(spread(edge, shape, "bound") for edge in (domain.low, domain.high)))
+        ] = np.inf
 
-    def __call__(self, values: NDArray[np.float32], first_sample: int) -> None:
+    def __call__(self, raw: NDArray[Any], first_sample: int) -> None:
+        values = as_float32(raw).reshape(len(raw), -1)
         domain, finite = self._domain, np.isfinite(values).all(1)
         if not finite.all():
             where = ", ".join(str(first_sample + row) for row in np.flatnonzero(~finite)[:5])
@@ -42,6 +50,14 @@ class ValueCheck:
             refuse(outside, everywhere, "which is outside its range. Widen the range, or remove the sample.")
         elif outside.any():
             self._refuse_range(values, first_sample + int(outside.any(1).argmax()))
+        if raw.dtype == np.float64 and len(domain.scale) > 1:
+            coarse = np.abs(raw.reshape(values.shape) - values) > self._allowed_rounding
+            refuse(
+                coarse,
+                everywhere,
+                "which the search's float32 rounds too far. Subtract an offset from the column, or mark it "
+                "immutable.",
+            )
         for group in domain.one_hot:
             part = values[:, group]
             broken = (part.sum(1, keepdims=True) != 1) | (part != part.round())

@@ -25,19 +25,19 @@ def by_scores(trip: Expedition) -> None:
         trip.secant(stride, from_clean)
     if not _is_table(trip):
         trip.random_search(trip.left - queries // 20)
-        trip.first_success(queries // 50)
+        trip.first_success(trip.left // 2)
         trip.whittle(trip.left)
         return
-    part = trip.left // 24
-    _from_donors(trip, 5, part)
+    trip.first_success(trip.left // 4)
+    _from_donors(trip, 5, part := trip.left // 24)
     for _ in range(3):
         trip.random_search(2 * part, torch.zeros_like(trip.shard.clean))
     _improve_in_turns(trip, trip.random_search, part)
 
 
 def by_labels(trip: Expedition) -> None:
+    trip.first_success(trip.left // 4)
     norm, part = trip.ledger.norm, trip.left // 24
-    trip.first_success(trip.left // 5)
     if _is_table(trip):
         _from_donors(trip, 18 if norm.discrete else 8, part)
         _improve_in_turns(trip, trip.whittle if norm.discrete else trip.hop_skip_jump, part)
@@ -55,7 +55,6 @@ def _is_table(trip: Expedition) -> bool:
 
 def _from_donors(trip: Expedition, count: int, steps: int) -> None:
     """Trees are flat almost everywhere and have many local optima, so a table takes many starts."""
-    trip.first_success(steps)
     for rank in range(count):
         (trip.trim if rank % 2 else trip.whittle)(steps, trip.donors(rank))
 

@@ -159,6 +159,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder) -> Job:
         doubts=trial.doubts,
         preprocessing=(*problem.samples.steps, *classifier.feed.steps, *model.preprocessing),
         columns=problem.samples.columns,
+        classes=dict(problem.names.places),
         check_passes=classifier.passes + (earlier.check_passes if earlier else 0),
     )
     return Job(classifier, plan.ensemble, manifest, problem.domain, request.extendable)
@@ -171,7 +172,7 @@ def _plan_for(request: Request, problem: Problem) -> Plan:
     ensemble = plan.ensemble
     if isinstance(ensemble, Race | Tiers) and not classifier.has_gradients:
         cause = " ".join(problem.trial.doubts) or "The model gives no gradient."
-        raise InputError(f"{ensemble.name} needs gradients. {cause} Name no search, or name gradient-free.")
+        raise InputError(f"{ensemble.name} needs gradients. {cause} Give --ensemble gradient-free.")
     if isinstance(ensemble, GradientFree) and ensemble.needs_scores and classifier.reading.kind == "labels":
         raise InputError(f"{ensemble.name} needs scores, and the model gives labels. Name no solver.")
     if isinstance(ensemble, Tiers) and problem.domain.is_discrete:

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from advfrontier.data.bounds import domain_facts
-from advfrontier.data.labels import check_label_range, class_indices, indices_by_name
+from advfrontier.data.labels import Classes, check_label_range
 from advfrontier.data.opening import device_of, open_samples
 from advfrontier.data.samples import InputsOfRun, Samples
 from advfrontier.data.values import ValueCheck
-from advfrontier.engine.goals import Labels, goal_of
+from advfrontier.engine.goals import Labels, abstains_by_probability, goal_of
 from advfrontier.errors import InputError, ModelError
 from advfrontier.metrics.curves import wilson_interval
 from advfrontier.models.checks import TRIAL_SAMPLES, Trial, examine
@@ -27,7 +27,6 @@ from advfrontier.options import Options
 from advfrontier.run import Run
 from advfrontier.runs.inputs import as_float32
 from advfrontier.runs.manifest import DataFacts
-from advfrontier.runs.problem import DomainFacts, label_texts, spread
 from advfrontier.runs.table import NO_CLASS
 from advfrontier.threats.constrained import domain_of
 from advfrontier.threats.domain import Domain
@@ -41,6 +40,7 @@ class Problem:
     classifier: Classifier
     trial: Trial
     samples: Samples
+    names: Classes
     labels: Labels
     targets: Labels | None
     data: DataFacts
@@ -82,26 +82,37 @@ def open_problem(source: object, data: object, limit: int | None, options: Optio
 def _bring_together(model: Model, samples: Samples, options: Options, notes: list[str]) -> Problem:
     run = samples.source.run if isinstance(samples.source, InputsOfRun) else None
     facts, domain_notes = (run.manifest.data.domain, []) if run else domain_facts(samples, options)
-    samples = _with_bytes_across(samples, facts, options)
     check = ValueCheck(facts, samples.shape, samples.columns.features if samples.columns else ())
-    check(first := samples.flat(range(TRIAL_SAMPLES)), 0)
+    check(samples.raw(range(TRIAL_SAMPLES)), 0)
 
     declared = samples.schema.class_indices if samples.schema else {}
-    labels, names = _given_labels(samples, declared, () if run else model.class_names)
-    classifier = _classifier_for(model, samples, options, names)
-    classifier.reading.known_labels = max(
-        len(model.class_names), 0 if labels is None else int(labels.max()) + 1
+    names = Classes(run.manifest.classes) if run else Classes.of(samples.labels, declared, model.class_names)
+    labels = (
+        None
+        if samples.labels is None
+        else (Classes() if run else names).indices(samples.labels[: len(samples)])
     )
-    domain = domain_of(facts, samples.shape, classifier.model.device)
-    trial = examine(classifier, torch.from_numpy(first).to(classifier.model.device), domain, options)
+    by_probability = bool(run.manifest.data.goal.abstain_below) if run else abstains_by_probability(options)
+    model = model.for_table(samples.columns, by_probability) if model.for_table else model
+    classifier = _classifier_for(model, samples, options, names)
+    reading, device = classifier.reading, classifier.model.device
+    highest = max([*names.places.values(), *declared.values(), 0 if labels is None else int(labels.max())])
+    reading.known_labels = max(len(model.class_names), highest + 1)
+    domain = domain_of(facts, samples.shape, device)
+    trial = examine(
+        classifier, torch.from_numpy(samples.flat(range(TRIAL_SAMPLES))).to(device), domain, options
+    )
     if labels is None:
         labels = _own_labels(classifier, samples)
-    elif names and not declared and not model.class_names and classifier.reading.kind != "labels":
-        notes.append(_numbering_note(names, trial.classes))
-    check_label_range(labels, trial.classes)
+    elif names.is_guessed and reading.kind != "labels":
+        notes.append(_numbering_note(list(names.places), trial.classes))
+    classes = reading.known_labels if reading.kind == "labels" else trial.classes
+    check_label_range(labels, classes)
 
     goal, targets = (
-        (run.manifest.data.goal, _targets_of(run)) if run else goal_of(options, labels, trial.classes)
+        (run.manifest.data.goal, _targets_of(run))
+        if run
+        else goal_of(options, labels, names, classes, trial.classes)
     )
     if classifier.reading.kind == "labels" and (goal.top_k > 1 or goal.abstain_below):
         raise InputError(
@@ -109,50 +120,44 @@ def _bring_together(model: Model, samples: Samples, options: Options, notes: lis
         )
     digest = samples.check_and_hash(check, labels)
     data = DataFacts(sha256=digest, samples=len(samples), shape=samples.shape, domain=facts, goal=goal)
-    problem = Problem(classifier, trial, samples, labels, targets, data, domain, (*notes, *domain_notes))
+    problem = Problem(
+        classifier,
+        trial,
+        samples,
+        names,
+        labels,
+        targets,
+        data,
+        domain,
+        (*notes, *samples.notes, *domain_notes),
+    )
     if options.expect_accuracy is not None:
         _check_accuracy(problem, options.expect_accuracy)
     return problem
 
 
-def _with_bytes_across(samples: Samples, facts: DomainFacts, options: Options) -> Samples:
-    """uint8 spans the bounds that were declared."""
-    if options.bounds is None or str(options.bounds).lower() == "none":
-        return samples
-    low, high = (
-        spread(edge, samples.shape, "bound").reshape(samples.shape) for edge in (facts.low, facts.high)
-    )
-    return replace(samples, bounds=(low, high))
-
-
-def _given_labels(
-    samples: Samples, declared: dict[str, int], models: tuple[str, ...]
-) -> tuple[Labels | None, list[str]]:
-    """The samples' class indices, and the classes' names if the labels were names."""
-    if samples.labels is None:
-        return None, []
-    given, places = samples.labels[: len(samples)], indices_by_name(samples.labels, declared, models)
-    if places is None:
-        return class_indices(given), []
-    names = sorted(declared or places, key=(declared or places).__getitem__)
-    return np.array([places[name] for name in label_texts(given.ravel())], np.int64), names
-
-
-def _classifier_for(model: Model, samples: Samples, options: Options, class_names: list[str]) -> Classifier:
-    model = model.for_columns(samples.columns) if model.for_columns else model
+def _classifier_for(model: Model, samples: Samples, options: Options, names: Classes) -> Classifier:
     feed = feed_for(samples.shape, model.input_shape, options, model.device)
     batch = torch.from_numpy(samples.flat(range(2))).to(model.device).view(-1, *samples.shape)
     doubles = samples.raw(range(1)).dtype == np.float64
     reading = Reading(None if options.output is None else str(options.output))
     return Classifier(
-        in_its_own_terms(model, feed(batch), class_names, doubles), samples.shape, feed, reading
+        in_its_own_terms(model, feed(batch), names.places, doubles), samples.shape, feed, reading
     )
 
 
 def _own_labels(classifier: Classifier, samples: Samples) -> Labels:
-    device = classifier.model.device
-    parts = (classifier.true_logits(torch.from_numpy(part).to(device), _ROWS) for _, part in samples.parts())
-    return np.concatenate([logits.argmax(1).cpu().numpy() for logits in parts])
+    device, reading = classifier.model.device, classifier.reading
+    parts = (
+        classifier.true_logits(torch.from_numpy(samples.flat(rows)).to(device), _ROWS)
+        for rows in samples.parts()
+    )
+    labels = np.concatenate([logits.argmax(1).cpu().numpy() for logits in parts])
+    if reading.kind == "labels" and labels.max() >= reading.known_labels:
+        raise InputError(
+            "The model gives labels beyond those of the first samples. List its classes in a schema."
+        )
+    return labels
 
 
 def _numbering_note(names: list[str], classes: int) -> str:
@@ -171,8 +176,8 @@ def _targets_of(run: Run) -> Labels | None:
 
 
 def _check_accuracy(problem: Problem, expected: float) -> None:
-    if not 0 <= expected <= 1:
-        raise InputError(f"The expected accuracy is {expected}. Give a share from 0 to 1, such as 0.95.")
+    if not isinstance(expected, int | float) or not 0 <= expected <= 1:
+        raise InputError(f"The expected accuracy is {expected!r}. Give a share from 0 to 1, such as 0.95.")
     count = len(problem.samples)
     try:
         correct = problem.correct_among(count)

@@ -99,7 +99,12 @@ def _examine(classifier: Classifier, clean: Tensor, domain: Domain, options: Opt
         )
     points, outputs = points[finite], outputs[finite]
     resolution = max(classifier.relative_tolerance, 2 * torch.finfo(classifier.model.dtype).eps)
-    reading.learn(outputs, options, resolution, classifier.model.gradients)
+    evidence = outputs
+    if outputs.shape[1] == 1:  # a logit can stay within 0..1 all over the data, but hardly in the corners
+        with torch.no_grad():
+            far = classifier.scores(_corners(clean, domain), classifier.model.original)
+        evidence = torch.cat([outputs, far[far.isfinite().all(1)]])
+    reading.learn(evidence, options, resolution, classifier.model.gradients)
 
     logits = classifier.true_logits(points)
     allowed = max(5e-3, 8 * resolution) * float(logits.abs().max())
@@ -144,6 +149,14 @@ def _examine(classifier: Classifier, clean: Tensor, domain: Domain, options: Opt
         "file, give the torch model as file.py:function instead.",
     )
     return Trial(points, logits, gradient, max(repeated, rebatched, converted), resolution, tuple(doubts))
+
+
+def _corners(clean: Tensor, domain: Domain) -> Tensor:
+    rows = clean[:1].expand(2 * TRIAL_SAMPLES, -1)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (TRIAL_SAMPLES, clean.shape[1]))
+    return domain.place(
+        rows, domain.box(rows).corner(torch.from_numpy(np.vstack([signs, -signs])).to(clean.device))
+    )
 
 
 def _shaken(clean: Tensor, domain: Domain) -> Tensor:

@@ -27,31 +27,31 @@ def from_estimator(estimator: Any) -> Model:
             f"This {type(estimator).__name__} is not a fitted classifier. Fit it, or give another."
         )
     classes = getattr(estimator, "classes_", ())
-    search, judge = _predictors(estimator, np.asarray(classes))
     names = _feature_names(estimator)
 
-    def for_columns(columns: Columns | None) -> Model:
+    def for_table(columns: Columns | None, probabilities: bool) -> Model:
         def taking_arrays(predict: Predict) -> Predict:
             return through_numpy(lambda x: predict(_as_fitted(x.reshape(len(x), -1), names, columns)))
 
         _check_columns(names, columns)
+        search, judge = _predictors(estimator, np.asarray(classes), probabilities)
         return replace(unbound, forward=taking_arrays(search), original=taking_arrays(judge))
 
     unbound = Model(
         name=type(estimator).__name__,
         digest=hashlib.sha256(type(estimator).__name__.encode()).hexdigest(),
-        forward=search,
-        original=judge,
+        forward=estimator.predict,
+        original=estimator.predict,
         device=torch.device("cpu"),
         dtype=torch.float64,
         gradients=False,
         class_names=tuple(label_texts(classes)),
-        for_columns=for_columns,
+        for_table=for_table,
     )
     return unbound
 
 
-def _predictors(estimator: Any, classes: NDArray[Any]) -> tuple[Predict, Predict]:
+def _predictors(estimator: Any, classes: NDArray[Any], probabilities: bool) -> tuple[Predict, Predict]:
     """One for the search, and one for the verdict, in which `predict` has the last word."""
     package = type(estimator).__module__.partition(".")[0]
     if type(estimator).__name__ == "Booster" and package == "xgboost":
@@ -62,11 +62,14 @@ def _predictors(estimator: Any, classes: NDArray[Any]) -> tuple[Predict, Predict
         predict = getattr(estimator, "predict_proba", estimator.predict)
         return predict, predict
 
+    if probabilities and not hasattr(estimator, "predict_proba"):
+        raise InputError("The model has no predict_proba, so it cannot abstain by probability. Calibrate it.")
+
     def labels(x: Any) -> Any:
         return (np.ravel(estimator.predict(x))[:, None] == classes).argmax(1)
 
     def scores(x: Any) -> Any:
-        if hasattr(estimator, "decision_function"):
+        if hasattr(estimator, "decision_function") and not probabilities:
             values = np.asarray(estimator.decision_function(x), float).reshape(len(x), -1)
             return np.hstack([0 * values, values]) if values.shape[1] == 1 else values
         return np.log(np.asarray(estimator.predict_proba(x), float) + 1e-30)

@@ -18,7 +18,7 @@ Differentiable = Callable[[NDArray[Any]], tuple[Arrays, Callable[[Sequence[NDArr
 """Gives the outputs by name, and the way back from their derivatives to the input's."""
 
 
-def in_its_own_terms(model: Model, batch: Tensor, class_names: Sequence[str], doubles: bool) -> Model:
+def in_its_own_terms(model: Model, batch: Tensor, class_names: Mapping[str, int], doubles: bool) -> Model:
     """A plain function shows which arrays it works on only when it is called. `doubles` is of the data."""
     function: Callable[[Any], Any] = model.original
     if not model.is_plain_function or _works_in_torch(function, batch):
@@ -62,17 +62,21 @@ def _returned(parts: Mapping[str, Tensor]) -> Any:
     return next(iter(parts.values())) if len(parts) == 1 else dict(parts)
 
 
-def through_numpy(function: Callable[[Any], Any], class_names: Sequence[str] = ()) -> Forward:
-    """A label that is text becomes its place among `class_names`, and None becomes -1."""
-    places = {"None": -1} | {name: place for place, name in enumerate(class_names)}
+def through_numpy(function: Callable[[Any], Any], class_names: Mapping[str, int] | None = None) -> Forward:
+    """A label that is text becomes its index by `class_names`, or else the next. None becomes -1."""
+    places = {"None": -1, **(class_names or {})}
+
+    def index(name: str) -> int:
+        if name in places or name.isdigit():
+            return places[name] if name in places else int(name)
+        if not class_names:
+            raise ValueError(f"it gives the label {name!r}, but no class has a name. List them in a schema")
+        return places.get("*", max(places.values()) + 1)
 
     def tensor(part: Any) -> Tensor:
         array = np.array(part)
         if array.dtype.kind in "OUS":
-            names = array.astype(str).ravel()
-            array = np.array(
-                [places.get(name, int(name) if name.isdigit() else len(places)) for name in names]
-            )
+            array = np.array([index(name) for name in array.astype(str).ravel().tolist()])
         return torch.from_numpy(array.astype(np.int64) if array.dtype.kind in "bu" else array)
 
     def forward(batch: Tensor) -> Any:

@@ -39,8 +39,8 @@ class Model:
     """Its own way from a Pillow image to uint8 with the channels first."""
     preprocessing: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
-    for_columns: Callable[[Columns | None], "Model"] | None = None
-    """The model as it is to be called on a table with these columns."""
+    for_table: Callable[[Columns | None, bool], "Model"] | None = None
+    """The model as it is called on these columns, and whether its scores must be true probabilities."""
 
 
 def _owner(forward: Forward) -> nn.Module | None:

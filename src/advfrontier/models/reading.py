@@ -37,6 +37,8 @@ class Reading:
         return scores
 
     def logits(self, scores: Tensor) -> Tensor:
+        if scores.shape[1] == 1 and self.kind != "logits" and (scores.is_cpu or not scores.requires_grad):
+            self._check_still_fits(scores.detach())
         if self.kind == "labels":
             columns = scores.long().clamp(-1, self.known_labels) % (self.known_labels + 2)
             return scores.new_zeros(len(scores), self.known_labels + 2, dtype=torch.float32).scatter_(
@@ -59,9 +61,8 @@ class Reading:
         """Decide what these finite scores are, unless the user has said."""
         single, values = scores.shape[1] == 1, scores.double()
         shares = bool(values.min() >= 0 and values.max() <= 1 + resolution)
-        if single and (
-            not scores.is_floating_point() or (not differentiable and values.equal(values.round()))
-        ):
+        whole = not differentiable and not shares and values.equal(values.round()) and values.min() >= 0
+        if single and (whole or not scores.is_floating_point()):
             guess = "labels"
         elif shares and (single or (values.sum(1) - 1).abs().max() <= max(1e-4, resolution)):
             guess = "probabilities"
@@ -87,6 +88,15 @@ class Reading:
         elif options.threshold is not None:
             raise InputError(
                 "--threshold is for a model with a single score. Leave it out, or see --abstain."
+            )
+
+    def _check_still_fits(self, scores: Tensor) -> None:
+        """One score is read by a guess from a few points, and a wrong guess would give false points."""
+        odd = scores.double().frac().abs() > 0 if self.kind == "labels" else (scores < 0) | (scores > 1.001)
+        if odd.any():
+            raise InputError(
+                f"The model's output was read as {self.kind}, but is {float(scores[odd][0]):.4g} for some "
+                "input. Say what it is with --scores, and use a new run folder."
             )
 
     def describe(self) -> str:

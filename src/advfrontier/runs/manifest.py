@@ -86,6 +86,8 @@ class Manifest(Strict):
     """What was found in the model that makes the results inconclusive."""
     preprocessing: tuple[str, ...] = ()
     columns: Columns | None = None
+    classes: dict[str, int] = Field(default_factory=dict)
+    """Each class's index, if the labels were names."""
     check_passes: int
     """Passes spent on checking the model, over every start of this run."""
 

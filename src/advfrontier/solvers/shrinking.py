@@ -15,7 +15,8 @@ from advfrontier.solvers.dice import Dice
 from advfrontier.solvers.solver import per_row
 from advfrontier.threats.rowwise import TINY, overwrite_
 
-_GROW_EVERY = 8
+_MOST_PATIENCE = 8
+"""Steps between two growths of the radius."""
 
 
 @dataclass
@@ -58,8 +59,8 @@ class ShrinkingSearch(ABC):
         overwrite_(state.delta, proposal, margin <= state.margin)
         state.margin = state.margin.minimum(margin)
 
-        success = margin < 0
-        resizing = success | (oracle.best.distance.isinf() & (index % _GROW_EVERY == _GROW_EVERY - 1))
+        success, patience = margin < 0, min(max(self.steps // 30, 2), _MOST_PATIENCE)
+        resizing = success | (oracle.best.distance.isinf() & (index % patience == patience - 1))
         if not state.delta.is_cpu or bool(resizing.any()):
             reached = state.clean_margin / (state.clean_margin - margin).clamp_min(TINY)
             factor = reached.clamp_(0.7, 1) * (0.97 + 0.025 * index / self.steps)
