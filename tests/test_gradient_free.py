@@ -81,7 +81,7 @@ def test_a_point_holds_with_the_float64_values_that_it_is_exported_with():
     x = np.column_stack([1e4 + np.linspace(0, 0.2, 12), np.full(12, 0.1)])
     schema = {"columns": {0: {"immutable": True}, 1: {"range": [0, 1]}}}
     points = af.evaluate(
-        lambda x: x.sum(1) - 1e4 - 0.9, (x, [0] * 12), "l1", schema=schema, budget=200
+        lambda x: np.asarray(x).sum(1) - 1e4 - 0.9, (x, [0] * 12), "l1", schema=schema, budget=200
     ).adversarials("l1")
     assert np.all(points.sum(1) > 1e4 + 0.9)
 

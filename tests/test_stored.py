@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -42,3 +43,19 @@ def test_runs_a_pool_a_benchmark_and_fitted_tiers_make_one_report(stored, comman
     rows = json.loads(command("leaderboard", stored / "bench", "--json")[1])["leaderboards"]["l2"]
     assert [row["aoi"] for row in rows] == pytest.approx([1, 0.998237], abs=1e-6)
     assert af.evaluate(model, DATA, ensemble=stored / "fit/ensemble.json", budget=20).norms == ("linf",)
+
+
+NAMED = pd.DataFrame(DATA[0], columns=list("abcd")).assign(label=["x", "y", "z", "z"])
+TABLE_OPTIONS = {
+    "schema": {"default": {"range": [0, 2]}, "columns": {"a": {"immutable": True}}},
+    "target": "next",
+}
+
+
+def test_a_run_on_a_table_keeps_its_domain_and_goal(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "stored/v2/table", tmp_path / "run")
+    old = af.load(folder)
+    assert old.distances("l1") == pytest.approx(np.abs(old.adversarials("l1") - DATA[0]).sum(1) / 2, abs=1e-6)
+    new = af.evaluate(model, NAMED, "l1", budget=200, out=folder, **TABLE_OPTIONS)
+    assert np.all(new.distances("l1") <= old.distances("l1"))
+    assert model(torch.tensor(new.adversarials("l1")[:3]).float()).argmax(1).tolist() == [1, 2, 0]

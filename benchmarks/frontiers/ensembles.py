@@ -70,7 +70,7 @@ def autoattack() -> None:
         return [norm, *cells]
 
     headings = ["AOI, % (radii won/drawn/lost)", "AutoAttack", "published 12k", "fitted 12k", "race, 1k"]
-    print_table(headings, map(row, ("linf", "l2", "l1")))
+    print_table(headings, map(row, ("linf", "l2")))
 
 
 def _survivor_counts(model: str, norm: str, radii: list[float]) -> list[int]:

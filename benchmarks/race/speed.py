@@ -25,7 +25,7 @@ BESIDE_AUTOATTACK = (  # model, norm, eps, budget, and whether to focus
     ("cifar10-resnet2b-pgd", "linf", "2/255", 250, False),
     ("cifar10-cnna-pgd4", "l2", "0.5", 250, False),
     ("cifar10-cnna-pgd4", "l1", "4", 500, False),
-    ("mnist-fastcnn-fgsm", "linf", "0.3", 1000, True),
+    ("mnist-fastcnn-fgsm", "linf", "0.3", 2000, True),
     ("mnist-smallcnn-trades", "linf", "0.3", 1000, True),
 )
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.io import wavfile
 
 from advfrontier.data.samples import MAX_FEATURES
 from advfrontier.errors import InputError, needed, refusing
@@ -61,6 +60,8 @@ def recordings_in(files: Sequence[Path], length: int | None) -> Iterator[NDArray
 
 
 def _recording(file: Path) -> tuple[int, NDArray[np.float32]]:
+    from scipy.io import wavfile  # slow to import
+
     with refusing(f"The recording {file} cannot be read", "Save it as PCM or float WAV, or remove it."):
         if file.stat().st_size > 8 * MAX_FEATURES:
             raise ValueError(f"it is over the limit of {8 * MAX_FEATURES >> 20} MB")

@@ -52,7 +52,7 @@ def prepared(request: Request) -> Iterator[tuple[Job, Problem]]:
         TemporaryDirectory() as empty,
         open_problem(request.model, request.data, limit, request.options) as problem,
     ):
-        yield prepare(request, problem, RunFolder(Path(empty))), problem
+        yield prepare(request, problem, RunFolder(Path(empty)), will_search=False), problem
 
 
 def _read_or_discard(path: Path, display: Display) -> Record | None:

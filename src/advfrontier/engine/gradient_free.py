@@ -53,10 +53,11 @@ def _is_table(trip: Expedition) -> bool:
     return len(trip.search.classifier.shape) == 1 and len(trip.movable) <= _MOST_TABLE_FEATURES
 
 
-def _from_donors(trip: Expedition, count: int, steps: int) -> None:
+def _from_donors(trip: Expedition, parts: int, part: int) -> None:
     """Trees are flat almost everywhere and have many local optima, so a table takes many starts."""
-    for rank in range(count):
-        (trip.trim if rank % 2 else trip.whittle)(steps, trip.donors(rank))
+    steps = max(1, min(part, 4 * len(trip.movable)))
+    for rank in range(parts * part // steps):
+        (trip.trim if rank % 2 or steps < part else trip.whittle)(steps, trip.donors(rank))
 
 
 def _improve_in_turns(trip: Expedition, improve: Callable[[int], None], trimming: int) -> None:

@@ -115,7 +115,7 @@ def _focus_by_norm(focus: object, norms: tuple[str, ...]) -> dict[str, float] | 
     return {norm: parse_radius(focus[norm]) for norm in norms}
 
 
-def prepare(request: Request, problem: Problem, folder: RunFolder) -> Job:
+def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: bool = True) -> Job:
     classifier, trial, data, model = problem.classifier, problem.trial, problem.data, problem.classifier.model
     plan = _plan_for(request, problem)
     earlier = folder.existing_manifest()
@@ -130,9 +130,10 @@ def prepare(request: Request, problem: Problem, folder: RunFolder) -> Job:
     if earlier is not None:
         _check_continues(earlier, facts, data, plan, folder)
         facts = earlier.model.model_copy(update={"name": facts.name})
-    layout = lay_out(
-        classifier, trial, data.samples * len(plan.settings.norms), earlier.layout if earlier else None
-    )
+    searches = (
+        data.samples * len(plan.settings.norms) if will_search else 1
+    )  # a check must not wait to compile
+    layout = lay_out(classifier, trial, searches, earlier.layout if earlier else None)
 
     reading = classifier.reading
     notes = {

@@ -17,9 +17,11 @@ def resampled_ratios(parts: Floats, whole: Floats) -> Floats:
     by_area = np.argsort(np.sort(table, axis=1).sum(1), kind="stable")
     table = table[:, np.argsort(np.sqrt(np.arange(2, len(table) + 2)) @ table[by_area])]
     rng, samples, sums = np.random.default_rng(0), len(whole), []
+    counts = np.empty((_RESAMPLES_AT_ONCE, samples))
     for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
-        draws = rng.integers(samples, size=(_RESAMPLES_AT_ONCE, samples))
-        sums.append(np.stack([np.bincount(row, minlength=samples) for row in draws]).astype(float) @ table.T)
+        for row in counts:
+            row[:] = np.bincount(rng.integers(samples, size=samples), minlength=samples)
+        sums.append(counts @ table.T)
     totals = np.concatenate(sums)
     ratios: Floats = totals[:, :-1] / np.where(totals[:, -1:] > 0, totals[:, -1:], np.inf)
     return ratios

@@ -30,7 +30,11 @@ class Goal:
 
     def view(self, logits: Tensor) -> Tensor:
         facts, labels = self.facts, self.labels
-        if facts == GoalFacts(own_labels=facts.own_labels):
+        if self.targets is None and (facts.top_k, facts.abstain_class, facts.abstain_below) == (
+            1,
+            None,
+            None,
+        ):
             return logits
         guard, wrong = logits.gather(1, labels), logits
         if facts.abstain_below is not None:
