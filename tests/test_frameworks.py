@@ -102,6 +102,7 @@ def test_a_booster_and_its_file_are_broken_where_the_rule_that_they_learnt_chang
             given, (frame.iloc[:, order] if named else grid, y), "l2", samples=12, budget=200
         )
         assert result.distances("l2") == pytest.approx(np.abs(grid[:12, 1] - 0.45), abs=0.051)
+        assert repr(result).startswith("<Result of 'model'") == (given is file)
         points = pd.DataFrame(result.adversarials("l2")[:, order], columns=frame.columns)
         assert np.all(np.ravel(model.predict(points if named else points.to_numpy())) != y[:12])
 

@@ -111,7 +111,17 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
         one_hot=tuple(map(tuple, groups)),
         l0="pixels" if options.l0 == "pixels" else "values",
     )
-    return facts, _notes_on(guessed, columns, high > low)
+    first = samples.flat(next(samples.parts()))
+    free = [
+        name
+        for name in guessed
+        if (k := columns.positions(name)[0]) not in integer and not np.any(first[:, k] % 1)
+    ]
+    return facts, _notes_on(guessed, columns, high > low) + [
+        f"{len(free)} columns, such as {name}, hold only whole numbers, but may take any value. If they "
+        "cannot, mark them as integer in a schema."
+        for name in free[:1]
+    ]
 
 
 def _check_schema(schema: Schema, columns: Columns, count: int, is_array: bool) -> None:

@@ -135,6 +135,9 @@ class _Opener:
 
     def _table(self, table: tables.Table, y: NDArray[Any] | None) -> Samples:
         label = tables.label_column(table, self.options, self.schema) if y is None else None
+        if label is None and y is None and self.options.labels is None:
+            names = ", ".join(list(table) if len(table) < 9 else [*list(table)[:4], "...", *list(table)[-4:]])
+            raise InputError(f"The table has the columns {names}. Name that of the labels with --label.")
         leave_out = [*self.schema.drop, *self.options.drop, *([] if label is None else [label])]
         x, columns = tables.features_of(table, leave_out, self.schema)
         steps = [f"one-hot categories for {', '.join(columns.categories)}"] if columns.categories else []
@@ -166,13 +169,8 @@ class _Opener:
         return replace(samples, steps=(self._picture_step(samples),), notes=(note,) * by_number)
 
     def _picture_step(self, samples: Samples) -> str:
-        how = (
-            "the model's own resizing and crop"
-            if self.crop
-            else "resized and cropped"
-            if self.options.size
-            else "read"
-        )
+        how = "resized and cropped" if self.options.size or self.crop else "read"
+        how += " in the model's own way" * bool(self.crop)
         return f"images {how} to {samples.shape}, at which distances are measured"
 
     def _stream(self, data: Any) -> Samples:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -93,7 +93,9 @@ def _bring_together(model: Model, samples: Samples, options: Options, notes: lis
         else (Classes() if run else names).indices(samples.labels[: len(samples)])
     )
     by_probability = bool(run.manifest.data.goal.abstain_below) if run else abstains_by_probability(options)
-    model = model.for_table(samples.columns, by_probability) if model.for_table else model
+    if model.for_table is not None:
+        forward, original = model.for_table(samples.columns, by_probability)
+        model = replace(model, forward=forward, original=original)
     classifier = _classifier_for(model, samples, options, names)
     reading, device = classifier.reading, classifier.model.device
     highest = max([*names.places.values(), *declared.values(), 0 if labels is None else int(labels.max())])

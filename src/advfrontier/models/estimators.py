@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from advfrontier.errors import InputError, needed
 from advfrontier.models.foreign import through_numpy
-from advfrontier.models.model import Model
+from advfrontier.models.model import Forward, Model
 from advfrontier.runs.problem import Columns, label_texts
 
 Predict = Callable[[Any], Any]
@@ -29,15 +28,15 @@ def from_estimator(estimator: Any) -> Model:
     classes = getattr(estimator, "classes_", ())
     names = _feature_names(estimator)
 
-    def for_table(columns: Columns | None, probabilities: bool) -> Model:
+    def for_table(columns: Columns | None, probabilities: bool) -> tuple[Forward, Forward]:
         def taking_arrays(predict: Predict) -> Predict:
             return through_numpy(lambda x: predict(_as_fitted(x.reshape(len(x), -1), names, columns)))
 
         _check_columns(names, columns)
         search, judge = _predictors(estimator, np.asarray(classes), probabilities)
-        return replace(unbound, forward=taking_arrays(search), original=taking_arrays(judge))
+        return taking_arrays(search), taking_arrays(judge)
 
-    unbound = Model(
+    return Model(
         name=type(estimator).__name__,
         digest=hashlib.sha256(type(estimator).__name__.encode()).hexdigest(),
         forward=estimator.predict,
@@ -48,7 +47,6 @@ def from_estimator(estimator: Any) -> Model:
         class_names=tuple(label_texts(classes)),
         for_table=for_table,
     )
-    return unbound
 
 
 def _predictors(estimator: Any, classes: NDArray[Any], probabilities: bool) -> tuple[Predict, Predict]:

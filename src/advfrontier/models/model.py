@@ -39,8 +39,8 @@ class Model:
     """Its own way from a Pillow image to uint8 with the channels first."""
     preprocessing: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
-    for_table: Callable[[Columns | None, bool], "Model"] | None = None
-    """The model as it is called on these columns, and whether its scores must be true probabilities."""
+    for_table: Callable[[Columns | None, bool], tuple[Forward, Forward]] | None = None
+    """Gives `forward` and `original` for these columns, and with true probabilities if those are needed."""
 
 
 def _owner(forward: Forward) -> nn.Module | None:

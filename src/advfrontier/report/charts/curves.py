@@ -108,7 +108,7 @@ def _steps(curves: Mapping[str, Curve], norm: str, end: float, rooted: bool = Fa
     axis: dict[str, Any] = {"tickCount": 6, **whole}
     if rooted:
         ticks = {float(f"{end * (k / 6) ** 2:.1g}") for k in range(7)}
-        axis = {"values": sorted(set(map(round, ticks)) if whole else ticks), "format": "~f"}
+        axis = {"values": sorted(set(map(round, ticks)) if whole else ticks), "format": ".2~r"}
     title = f"{norm} radius" + ", on a square-root scale" * rooted
     return plot(points).encode(
         x=alt.X("radius:Q", title=title, axis=axis).scale(

@@ -98,4 +98,4 @@ def _as_bars(captions: list[str], clean: NDArray[Any], points: NDArray[Any], nam
         )
 
     flat = (values.reshape(len(captions), -1) for values in (clean, points))
-    return alt.concat(*map(panel, captions, *flat), columns=2)
+    return alt.concat(*map(panel, captions, *flat), columns=2).resolve_scale(xOffset="independent")
