@@ -71,6 +71,12 @@ def test_each_form_gives_the_same_samples(forms, limit):
         assert y == LABELS[:limit].astype(str).tolist(), name
 
 
+def test_two_pictures_without_labels_are_two_samples():
+    pictures = [Image.fromarray(image[0]) for image in BYTES[:2]]
+    with open_samples(pictures, None, Options(labels="model")) as samples:
+        np.testing.assert_array_equal(samples.raw(range(2)), BYTES[:2])
+
+
 def test_recordings_are_scaled_padded_and_labelled_by_their_names(tmp_path):
     wavfile.write(tmp_path / "3_jo_0.wav", 8000, np.array([-32768, 16384], np.int16))
     wavfile.write(tmp_path / "7_jo_0.wav", 8000, np.array([0, 128, 192], np.uint8))

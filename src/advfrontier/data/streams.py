@@ -27,12 +27,11 @@ def read_stream(
     def batches() -> Iterator[NDArray[Any]]:
         left = limit or np.iinfo(np.int64).max
         for item in map(data.__getitem__, range(len(data))) if by_index else data:
-            x, y = _pair(item, label)
-            x, y = (
-                picture(x) if hasattr(x, "getbands") else as_array(x, "inputs"),
-                None if y is None else as_array(y, "labels"),
-            )
-            if one_by_one or (y is not None and y.ndim == 0):
+            given, y = _pair(item, label)
+            is_picture = hasattr(given, "getbands")
+            x = picture(given) if is_picture else as_array(given, "inputs")
+            y = None if y is None else as_array(y, "labels")
+            if one_by_one or is_picture or (y is not None and y.ndim == 0):
                 x, y = x[None], None if y is None else y[None]
             labels.extend([] if y is None else [y[:left]])
             yield x[:left]
