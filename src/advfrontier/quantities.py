@@ -9,6 +9,8 @@ import numpy as np
 from advfrontier.errors import InputError
 
 MAX_BUDGET = 10_000_000
+ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
+"""Each norm's p."""
 
 
 def whole_number(value: object, what: str, least: int) -> int:

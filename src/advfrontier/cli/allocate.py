@@ -24,9 +24,7 @@ def allocate(
     hold_out: Annotated[
         list[str] | None, typer.Option(help="A model to judge on, likewise. Repeatable.")
     ] = None,
-    data: Annotated[
-        str | None, typer.Option(help="The .npz file for models that have none of their own.")
-    ] = None,
+    data: Annotated[str | None, typer.Option(help="The data for models that have none of their own.")] = None,
     norm: options.Norms = None,
     tier: Annotated[
         list[str] | None, typer.Option(help="A budget. Repeatable. [default: 4k, 8k, 12k]")

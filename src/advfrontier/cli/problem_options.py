@@ -57,9 +57,7 @@ def taking(*groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[
         @wraps(command)
         def with_flags(**arguments: Any) -> None:
             values = {name: arguments.pop(name) for name in kinds}
-            command(
-                **arguments, given=Options(**{k: value for k, value in values.items() if value is not None})
-            )
+            command(**arguments, given=Options.of(values))
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "given"]
         defaults = {name: False if kind.__origin__ is bool else None for name, kind in kinds.items()}

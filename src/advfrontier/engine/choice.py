@@ -46,8 +46,6 @@ def published_tiers() -> TierFile:
 
 def solver_alone(solver: str) -> TierFile:
     """One whole run. A larger budget goes on to the solver's targets and restarts."""
-    if solver not in SOLVERS:
-        raise unknown_choice("solver", solver, SOLVERS)
     whole: tuple[Allocation, ...] = (Allocation(solver=solver, queries=(1000,)),)
     runs = dict.fromkeys(SOLVERS[solver].by_norm, whole)
     return TierFile(format="advfrontier-ensemble", version=1, name=solver, tiers=(1000,), norms=runs)

@@ -84,11 +84,17 @@ class Expedition:
     def donors(self, rank: int) -> Tensor:
         """The change towards a near sample of the shard that has the wanted class, if there is one."""
         clean, domain = self.shard.clean, self.shard.domain
-        places = domain.offset(clean, clean[:1].expand_as(clean))
-        gaps = torch.cdist(places, places).masked_fill_(~self._may_donate, math.inf)
         turns = rank % self._may_donate.sum(1, keepdim=True).clamp_min_(1)
-        donors = gaps.argsort(dim=1, stable=True).gather(1, turns).view(-1)
+        donors = self._nearest_donors.gather(1, turns).view(-1)
         return domain.offset(clean[donors], clean).mul_(self._may_donate.any(1, keepdim=True))
+
+    @cached_property
+    def _nearest_donors(self) -> Tensor:
+        clean = self.shard.clean
+        places = self.shard.domain.offset(clean, clean[:1].expand_as(clean))
+        return (
+            torch.cdist(places, places).masked_fill_(~self._may_donate, math.inf).argsort(dim=1, stable=True)
+        )
 
     @cached_property
     def _may_donate(self) -> Tensor:

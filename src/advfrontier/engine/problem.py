@@ -50,7 +50,7 @@ class Problem:
     def classify(self, rows: range, batch_rows: int) -> tuple[Tensor, Labels]:
         """The clean logits, and the predictions as the goal counts them."""
         model, raw = self.classifier.model, self.samples.raw(rows)
-        exact = model.dtype == torch.float64 and raw.dtype == np.float64
+        exact = self.classifier.takes_exactly(raw)
         clean = torch.from_numpy(raw if exact else as_float32(raw)).flatten(1).to(model.device)
         logits = self.classifier.true_logits(clean, batch_rows).cpu()
         answers = Goal(self.data.goal, torch.from_numpy(self.labels[rows.start : rows.stop, None])).answers(

@@ -64,9 +64,7 @@ class Unit:
             tolerance=tolerance.clamp_min(job.manifest.model.tolerance),
             domain=job.domain,
             goal=goal,
-            exact=self._on_device(raw).flatten(1)
-            if job.classifier.model.dtype == torch.float64 and raw.dtype == np.float64
-            else None,
+            exact=self._on_device(raw).flatten(1) if job.classifier.takes_exactly(raw) else None,
         )
 
     def run(

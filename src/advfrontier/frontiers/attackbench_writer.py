@@ -1,7 +1,6 @@
 """Writing our results as AttackBench's analysis scripts read them. Its JSON has a bare `Infinity`."""
 
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,11 @@ from advfrontier.frontiers.bench_folder import file_name
 from advfrontier.frontiers.entries import Entry
 from advfrontier.frontiers.leaderboard import Board, Field
 from advfrontier.metrics.areas import trapezoid_aoi
+from advfrontier.quantities import ORDERS
 from advfrontier.run import Run
 from advfrontier.runs.atomic import write_atomically
 from advfrontier.runs.inputs import as_float32
 
-_ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
 _PREFIXES = {
     "adv-lib": "adv_lib",
     "foolbox": "fb",
@@ -69,10 +68,10 @@ def _library_and_name(attack: str) -> tuple[str, str]:
 def _info(entry: Entry, run: Run) -> dict[str, Any]:
     """A run keeps only the best point, so that also stands for the returned one."""
     success = np.isfinite(run.column(entry.norm, "distance"))
-    sizes: dict[str, list[float]] = {norm: [] for norm in _ORDERS}
+    sizes: dict[str, list[float]] = {norm: [] for norm in ORDERS}
     for samples in run.manifest.shards():
         delta = run.points(entry.norm, samples).astype(np.float64) - as_float32(run.inputs(samples))
-        for norm, order in _ORDERS.items():
+        for norm, order in ORDERS.items():
             sizes[norm] += np.linalg.norm(delta.reshape(len(delta), -1), order, axis=1).tolist()
     shards = run.manifest.shards()
     stored = zip(run.stored(entry.norm, "backward"), shards, strict=True)

@@ -1,8 +1,11 @@
 """A model as the engine sees it: flat float32 rows in, float32 logits out, every pass counted."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.errors import ModelError, describe
@@ -35,6 +38,10 @@ class Classifier:
     def relative_tolerance(self) -> float:
         """Of the largest logit. With double precision, only our own rounding of the logits is left."""
         return (8 if self.model.dtype == torch.float64 else 64) * torch.finfo(torch.float32).eps
+
+    def takes_exactly(self, raw: NDArray[Any]) -> bool:
+        """Whether these inputs go to the model in float64, as they were given."""
+        return self.model.dtype == torch.float64 and raw.dtype == np.float64
 
     def logits(self, points: Tensor, forward: Forward | None = None) -> Tensor:
         """A differentiable pass, through the fast copy unless another form is given."""

@@ -1,17 +1,14 @@
 """The radii at which a report reads the curves."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from advfrontier.errors import InputError
-from advfrontier.quantities import parse_radius
+from advfrontier.quantities import ORDERS, parse_radius
 from advfrontier.runs.manifest import DataFacts
 from advfrontier.runs.problem import spread
-
-_ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ def parse_radii(texts: Iterable[str], norms: Sequence[str]) -> list[Radius]:
     radii = []
     for text in texts:
         norm, _, number = (part.strip() for part in text.lower().rpartition("="))
-        allowed = [name.lower() for name in norms] or list(_ORDERS)
+        allowed = [name.lower() for name in norms] or list(ORDERS)
         if norm and norm not in allowed:
             raise InputError(f"eps {text!r} is for a norm that is not being run. Use {', '.join(allowed)}.")
         radii.append(Radius(parse_radius(number), number, norm or None))
@@ -50,7 +47,7 @@ def too_wide(radii: Sequence[Radius], norms: Iterable[str], data: DataFacts) -> 
         spread(values, data.shape, "domain")
         for values in (data.domain.low, data.domain.high, data.domain.scale)
     )
-    widest = {norm: float(np.linalg.norm((high - low) / scale, _ORDERS[norm])) for norm in norms}
+    widest = {norm: float(np.linalg.norm((high - low) / scale, ORDERS[norm])) for norm in norms}
     return list(
         filter(None, (r.caution(norm, widest[norm]) for norm in widest for r in radii if r.applies_to(norm)))
     )
@@ -60,7 +57,7 @@ def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str
     if not radii:
         raise InputError("--focus needs the radius to focus on. Add --eps, as in --eps 8/255.")
     focus = {}
-    for norm in [name.lower() for name in norms] or list(_ORDERS):
+    for norm in [name.lower() for name in norms] or list(ORDERS):
         values = {radius.value for radius in radii if radius.applies_to(norm)}
         if len(values) > 1:
             raise InputError(

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from advfrontier.bench.libraries.library import CONVEX, DENSE, ORDERS, Adapter, Library, steps_within
+from advfrontier.bench.libraries.library import CONVEX, DENSE, Adapter, Library, steps_within
 from advfrontier.bench.meter import Meter
+from advfrontier.quantities import ORDERS
 
 _ALPHA = "\N{GREEK SMALL LETTER ALPHA}"
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from advfrontier.bench.libraries.library import CONVEX, DENSE, ORDERS, Adapter, Library, steps_within
+from advfrontier.bench.libraries.library import CONVEX, DENSE, Adapter, Library, steps_within
 from advfrontier.bench.meter import Meter
+from advfrontier.quantities import ORDERS
 
 
 def _run(art: Any, kind: str, model: Meter, x: Tensor, y: Tensor | None, **options: Any) -> Any:

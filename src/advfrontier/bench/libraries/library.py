@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ from typing import Any, NamedTuple
 
 from advfrontier.bench.outside import OutsideAttack
 from advfrontier.errors import InputError, describe, unknown_choice
+from advfrontier.quantities import ORDERS
 
-ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
 DENSE = ("l2", "linf")
 CONVEX = ("l1", *DENSE)
 
