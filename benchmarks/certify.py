@@ -19,7 +19,7 @@ from advfrontier.certify.radius import Claim
 from advfrontier.certify.region import Region
 from advfrontier.certify.smoothing import certify_smoothed
 from advfrontier.engine.evaluation import Request
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.opening import open_problem
 from advfrontier.errors import InputError
 from advfrontier.options import Options
 from advfrontier.report.progress import Display

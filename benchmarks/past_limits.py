@@ -32,7 +32,7 @@ from advfrontier.certify.extraction import extract
 from advfrontier.cli.app import app
 from advfrontier.data.bounds import domain_facts
 from advfrontier.data.opening import open_samples
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.opening import open_problem
 from advfrontier.engine.tier_file import TIER_FILE
 from advfrontier.errors import refusing
 from advfrontier.frontiers.attackbench_reader import read_attackbench

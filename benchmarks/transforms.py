@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from advfrontier import transforms
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.opening import open_problem
 from advfrontier.options import Options
 from advfrontier.plans.transforms import TransformThreats
 from advfrontier.report.progress import Display

@@ -16,7 +16,7 @@ from advfrontier.certify.exact import exact_radius
 from advfrontier.certify.extraction import extract
 from advfrontier.certify.radius import Claim, certified_radius
 from advfrontier.certify.region import Region, scale_of
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.opening import open_problem
 from advfrontier.options import Options
 
 pytestmark = pytest.mark.usefixtures("unchallenged")

@@ -11,7 +11,7 @@ from problems import affine, convnet, labelled, seeded
 from torch import nn
 
 from advfrontier.certify.extraction import extract
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.opening import open_problem
 from advfrontier.errors import InputError
 from advfrontier.options import Options
 

@@ -53,7 +53,7 @@ def test_remedies_wait_for_the_merged_run_and_then_give_the_same_table(tmp_path)
 
 def test_a_check_that_fires_in_one_part_makes_the_whole_inconclusive(tmp_path, monkeypatch):
     first = part(tmp_path / "0", "0/2", remedies=False)
-    monkeypatch.setattr("advfrontier.engine.review.MOST_GAIN", -1)
+    monkeypatch.setattr("advfrontier.engine.challenges.MOST_GAIN", -1)
     second = part(tmp_path / "1", "1/2", remedies=False)
     merge_parts([RunFolder(first), RunFolder(second)], RunFolder(tmp_path / "merged"))
     assert "more-steps" in {finding.check for finding in af.load(tmp_path / "merged").findings}

@@ -1,7 +1,11 @@
 import json
+import math
+import operator
 import pickle
 import sys
 import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,9 +16,12 @@ from worker_kit import Mortal, assert_same_table
 import advfrontier as af
 from advfrontier.metrics.strategy_space import PUBLISHED, STRATEGIES
 from advfrontier.models.python_file import function_in
+from advfrontier.report.progress import Display
 from advfrontier.runs.record import Record
 from advfrontier.solvers.composed.parts import PARTS, add_part, added_parts
+from advfrontier.workers.crew import Crew
 from advfrontier.workers.pickling import pickled
+from advfrontier.workers.tasks import Task
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 SETTINGS = {"norms": ["l2", "linf"], "budget": 100}
@@ -69,6 +76,33 @@ def test_workers_rebuild_the_same_job(linear, office, tmp_path, wrap, options, r
     af.evaluate(model, data, budget=100, **options, out=tmp_path / "two", workers=2)
     assert {place for place, _ in office.sent("perform")} == {0, 1}
     assert_same_table(tmp_path / "one", tmp_path / "two")
+    assert len({(tmp_path / name / "review.json").read_text() for name in ("one", "two")}) == 1
+
+
+def test_the_checks_of_two_norms_go_to_two_workers(linear, office):
+    af.evaluate(*linear, **SETTINGS, workers=2)
+    checks = [(place, work.args[0].norm) for place, (work, _) in office.sent("perform")[-2:]]
+    assert checks == [(0, "l2"), (1, "linf")] or checks == [(0, "linf"), (1, "l2")]
+
+
+@pytest.mark.parametrize(("workers", "chains"), [(2, 3), (2, 7), (3, 4), (3, 10), (4, 13)])
+def test_no_worker_idles_while_the_last_chains_finish(office, workers, chains):
+    """Tasks of equal length end in the order of their start, so each one's round is known."""
+    rounds, free_at = [], [0] * workers
+
+    def chain():
+        ready = 0
+        for _ in range(4):
+            yield Task("", 1, operator.is_)
+            place = office.sent("perform")[len(rounds)][0]
+            ready = free_at[place] = max(ready, free_at[place]) + 1
+            rounds.append(ready)
+
+    briefing = SimpleNamespace(parcel_name="", needs_gpu=False, parcel=dict, opener=lambda: nullcontext)
+    crew = Crew(office(workers, 1))
+    crew.run(briefing, (chain() for _ in range(chains)), Display(), math.inf)
+    crew.dismiss()
+    assert max(rounds) == math.ceil(4 * chains / workers)
 
 
 def test_a_model_in_files_reaches_each_worker_once_and_needs_no_shared_disk(linear, office, tmp_path):
@@ -168,8 +202,9 @@ class Forgetful(torch.nn.Linear):
 
 
 def test_a_model_that_arrives_changed_or_cannot_travel_is_refused(linear, office):
+    (forgetful := Forgetful(24, 4)).load_state_dict(linear[0].state_dict())
     with pytest.raises(af.InputError, match="behaves differently in a worker"):
-        af.evaluate(Forgetful(24, 4), linear[1], **SETTINGS, workers=2)
+        af.evaluate(forgetful, linear[1], **SETTINGS, workers=2)
     linear[0].lock = threading.Lock()
     with pytest.raises(af.InputError, match=r"cannot be sent to a worker.*Give it as a file"):
         af.evaluate(*linear, **SETTINGS, workers=2)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import ndimage
 
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.opening import open_problem
 from advfrontier.options import Options
 from advfrontier.plans.transforms import TransformThreats
 from advfrontier.report.progress import Display

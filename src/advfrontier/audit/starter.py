@@ -7,7 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from advfrontier.engine.problem import Problem, open_problem
+from advfrontier.engine.opening import open_problem
+from advfrontier.engine.problem import Problem
 from advfrontier.options import Options
 from advfrontier.plans.subject import DataPlan, GoalPlan, ModelPlan, located
 from advfrontier.runs.problem import channel_axis

@@ -15,8 +15,9 @@ from advfrontier.certify.keeping import Sheet, among_first, check_same, samples_
 from advfrontier.certify.radius import Claim, certified_radius
 from advfrontier.certify.region import Region, scale_of
 from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.engine.opening import open_problem
 from advfrontier.engine.preparation import make_plan
-from advfrontier.engine.problem import Problem, open_problem
+from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError, check_time
 from advfrontier.report.progress import Display
 from advfrontier.runs.certificates import stamp

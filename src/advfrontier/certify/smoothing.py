@@ -9,8 +9,9 @@ from torch import Tensor
 
 from advfrontier.certify.keeping import Sheet, among_first, check_same, samples_to_open
 from advfrontier.certify.region import scale_of
+from advfrontier.engine.opening import open_problem
 from advfrontier.engine.preparation import Request
-from advfrontier.engine.problem import Problem, open_problem
+from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import seed_models

@@ -10,10 +10,10 @@ import numpy as np
 from advfrontier.diagnostics.binarisation import binarisation
 from advfrontier.diagnostics.stationarity import gradient_indicators
 from advfrontier.diagnostics.transfer import Transfer
+from advfrontier.engine.challenges import MOST_GAIN, challenges
 from advfrontier.engine.evaluation import Request, evaluated
-from advfrontier.engine.probes import Probes
-from advfrontier.engine.problem import open_problem
-from advfrontier.engine.review import MOST_GAIN, challenges
+from advfrontier.engine.opening import open_problem
+from advfrontier.engine.probes import Probes, draw
 from advfrontier.engine.shards import norms_of
 from advfrontier.errors import InputError
 from advfrontier.metrics.separation import rdi
@@ -41,8 +41,8 @@ def run_diagnosis(
             if (review := run.reviews.get(norm.name)) is None or not review.done:
                 continue
             display.say(f"{norm.name}: running every check on up to {_PROBES} samples.")
-            before, probes = job.classifier.passes, Probes(job, run, norm, _PROBES, attempt=_PROBES)
-            found = _on_probes(probes, source) if len(probes.ids) else {}
+            before, drawn = job.classifier.passes, draw(run, norm.name, _PROBES, attempt=_PROBES)
+            found = _on_probes(Probes(job, drawn), source) if len(drawn.ids) else {}
             if (separation := _separation(run)) is not None:
                 found["rdi"] = separation
             passes = review.passes + job.classifier.passes - before

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from advfrontier.engine.layout import lay_out
-from advfrontier.engine.problem import Origin, Problem, Terms, examined
+from advfrontier.engine.opening import examined
+from advfrontier.engine.problem import Origin, Problem, Terms
 from advfrontier.engine.search import Ensemble
 from advfrontier.engine.shards import Job
 from advfrontier.errors import InputError

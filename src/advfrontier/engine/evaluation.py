@@ -8,8 +8,9 @@ from tempfile import TemporaryDirectory
 
 from advfrontier.engine.dispatch import Dispatcher, threads_of
 from advfrontier.engine.first_pass import classify_clean, run_units
+from advfrontier.engine.opening import open_problem
 from advfrontier.engine.preparation import Request, make_plan, prepare
-from advfrontier.engine.problem import Problem, open_problem
+from advfrontier.engine.problem import Problem
 from advfrontier.engine.review import review_all
 from advfrontier.engine.shards import Job
 from advfrontier.errors import InputError, TimeUpError

@@ -15,9 +15,10 @@ from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.models.ledger import Indices, Ledger
 from advfrontier.models.oracle import Oracle
 from advfrontier.run import Run
-from advfrontier.runs.record import Record
+from advfrontier.runs.record import Arrays, Record
 from advfrontier.runs.review import Indicator
 from advfrontier.runs.status import Status
+from advfrontier.threats.catalogue import norms_on
 from advfrontier.threats.norm import Norm
 
 _MOST_LOST_ACCURACY = 0.02
@@ -28,39 +29,50 @@ _MOST_INSTABILITY = 0.1
 
 
 @dataclass(frozen=True)
+class Drawn:
+    """What the run folder holds on the probes, so that a worker can do without it."""
+
+    norm: str
+    attempt: int
+    ids: Indices
+    candidates: int
+    """How many samples they were drawn from."""
+    inputs: Arrays
+    results: Arrays
+
+
+def draw(run: Run, norm: str, most: int, attempt: int) -> Drawn:
+    """From the samples that a focus leaves robust, or else all that have a point. Each attempt draws anew."""
+    if (focus := run.focus(norm)) is None:
+        candidates = np.flatnonzero(run.column(norm, "status") == Status.BROKEN)
+    else:
+        candidates = np.flatnonzero(run.robust_distances(norm) > ON_THE_BALL * focus)
+    ids = np.sort(np.random.default_rng([run.manifest.settings.seed, attempt]).permutation(candidates)[:most])
+    inputs, results = (run.gathered(kind, ids) if len(ids) else {} for kind in (None, norm))
+    return Drawn(norm, attempt, ids, len(candidates), inputs, results)
+
+
+@dataclass(frozen=True)
 class Probes:
     job: Job
-    run: Run
-    norm: Norm
-    most: int
-    attempt: int = 0
-    """Each attempt draws other samples."""
+    drawn: Drawn
+
+    @cached_property
+    def norm(self) -> Norm:
+        return norms_on(self.job.manifest.data)[self.drawn.norm]
 
     @property
     def focus(self) -> float | None:
-        return self.run.focus(self.norm.name)
-
-    @cached_property
-    def _candidates(self) -> Indices:
-        """With a focus, the samples that it leaves robust. Otherwise all that have a point."""
-        if self.focus is None:
-            return np.flatnonzero(self.run.column(self.norm.name, "status") == Status.BROKEN)
-        return np.flatnonzero(self.run.robust_distances(self.norm.name) > ON_THE_BALL * self.focus)
-
-    @cached_property
-    def ids(self) -> Indices:
-        rng = np.random.default_rng([self.run.manifest.settings.seed, self.attempt])
-        return np.sort(rng.permutation(self._candidates)[: self.most])
+        return (self.job.manifest.settings.focus or {}).get(self.drawn.norm)
 
     @cached_property
     def unit(self) -> Unit:
-        return Unit(self.job, Record(self.run.gathered(None, self.ids), {}), self.ids.tolist(), self.norm)
+        return Unit(self.job, Record(self.drawn.inputs, {}), self.drawn.ids.tolist(), self.norm)
 
     @cached_property
     def results(self) -> Record:
-        arrays = self.run.gathered(self.norm.name, self.ids)
         facts = {"budget": self.job.manifest.budget, "solvers": [""], "overhead": {}, "seconds": 0.0}
-        return Record(arrays | {"solver": np.zeros_like(self.ids)}, facts)
+        return Record(self.drawn.results | {"solver": np.zeros_like(self.drawn.ids)}, facts)
 
     @property
     def changes(self) -> Tensor:
@@ -79,15 +91,16 @@ class Probes:
 
     def gain(self, found: Floats, limit: float) -> Indicator:
         """The mean share by which distances shrink, or with a focus the robust accuracy that is lost."""
+        count, candidates = len(self.drawn.ids), self.drawn.candidates
         if self.focus is not None:
             broken = float(np.sum(found <= ON_THE_BALL * self.focus))
             # Of a few probes, one stands for more accuracy than it can vouch for.
-            broken -= 0.5 * (broken > 0 and len(self.ids) < len(self._candidates))
-            lost = broken / len(self.ids) * len(self._candidates) / self.run.manifest.own_samples
-            return Indicator(value=lost, limit=_MOST_LOST_ACCURACY, samples=len(self.ids))
+            broken -= 0.5 * (broken > 0 and count < candidates)
+            lost = broken / count * candidates / self.job.manifest.own_samples
+            return Indicator(value=lost, limit=_MOST_LOST_ACCURACY, samples=count)
         known = self.results.arrays["distance"]
         shrinkage = np.fmax(known - found - self.norm.discrete, 0) / np.fmax(known, 1e-30)
-        return Indicator(value=float(shrinkage.mean()), limit=limit, samples=len(self.ids))
+        return Indicator(value=float(shrinkage.mean()), limit=limit, samples=count)
 
     def instability(self) -> Indicator | None:
         """How far the margin strays when a point trembles, as a share of its fall from the clean input."""

@@ -1,81 +1,48 @@
 """After the search: challenge its results, apply the remedies that this calls for, and challenge again."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from advfrontier.engine.challenges import challenges, is_rough
 from advfrontier.engine.dispatch import Dispatcher
-from advfrontier.engine.probes import Probes
+from advfrontier.engine.probes import Drawn, Probes, draw
 from advfrontier.engine.remedies import REMEDIES, Remedy
 from advfrontier.engine.shards import Job, norms_of
 from advfrontier.engine.sharing import share_points
 from advfrontier.engine.unit import remedy_unit
-from advfrontier.errors import check_time
 from advfrontier.run import Run
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.record import Record
 from advfrontier.runs.review import Indicator, NormReview, read_review, write_review
-from advfrontier.threats.dense import DenseNorm
 from advfrontier.threats.norm import Norm
 from advfrontier.verdict import tallied
-from advfrontier.workers.tasks import Chain, Task
+from advfrontier.workers.tasks import Chain, OnCharge, Task
 
-_FAITHFUL = 0.9
 _MOST_ROUNDS = 2
-MOST_GAIN = 0.1
-_MOST_GAIN_WHERE_ROUGH = 0.03
-"""There a search creeps, so a small gain may be the first of many."""
-_MOST_GAIN_BY_CHANCE = 0.02
-"""On a smooth model, random search adds next to nothing to the race in l2 and linf."""
-
-
-def challenges(
-    probes: Probes, queries: Mapping[str, int], on_charge: Callable[[int], None], thorough: bool = False
-) -> dict[str, Indicator]:
-    """What each remedy that suits the model would gain with so many queries."""
-    classifier, model = probes.job.classifier, probes.job.manifest.model
-    found: dict[str, Indicator] = {}
-
-    def challenge(name: str) -> None:
-        remedy = Remedy(name, queries.get(name, queries["more-steps"]), -1 - probes.attempt)
-        found[name] = probes.challenge(remedy, MOST_GAIN, on_charge)
-
-    challenge("more-steps")
-    if not classifier.has_gradients:
-        return found
-    challenge("gradient-free")
-    if model.has_steps:
-        challenge("steps")
-    if model.fidelity is not None and (instability := probes.instability()):
-        found["instability"] = instability
-    is_rough = _is_rough(probes.job, probes.norm, found)
-    if is_rough or thorough:
-        challenge("averaged-gradients")
-    if is_rough and isinstance(probes.norm, DenseNorm) and probes.focus is None:
-        stricter = {"limit": _MOST_GAIN_WHERE_ROUGH}
-        found |= {name: found[name].model_copy(update=stricter) for name in found.keys() & REMEDIES.keys()}
-    return found
-
-
-def _is_rough(job: Job, norm: Norm, indicators: Mapping[str, Indicator]) -> bool:
-    fidelity, blind = job.manifest.model.fidelity, indicators.get("gradient-free")
-    unstable = "instability" in indicators and indicators["instability"].fires
-    is_default = job.ensemble.shares_points and isinstance(norm, DenseNorm)
-    outdone = is_default and blind is not None and blind.value > _MOST_GAIN_BY_CHANCE
-    return unstable or outdone or (fidelity is not None and fidelity < _FAITHFUL)
 
 
 def review_all(dispatcher: Dispatcher, folder: RunFolder, may_remedy: bool) -> None:
+    """The norms go in step, so that workers can measure them side by side."""
     job = dispatcher.job
-    for norm in norms_of(job):
-        reviewer = Reviewer(dispatcher, folder, norm, may_remedy and job.ensemble.shares_points)
-        if job.manifest.settings.part is None:
-            reviewer.review()
-        else:
-            reviewer.review_part()
+    may_remedy &= job.ensemble.shares_points
+    reviewers = [Reviewer(dispatcher, folder, norm, may_remedy) for norm in norms_of(job)]
+    while reviewers := [reviewer for reviewer in reviewers if reviewer.has_work()]:
+        for reviewer in reviewers:
+            reviewer.apply_remedies()
+        dispatcher.run(reviewer.measuring() for reviewer in reviewers)
+        if job.manifest.settings.part is not None:
+            break
     if any(review.rounds for review in read_review(folder, job.manifest.budget).values()):
         for shard in job.manifest.own_shards():
             share_points(job, folder, shard)
+
+
+def _measure(drawn: Drawn, job: Job, on_charge: OnCharge) -> tuple[dict[str, Indicator], int]:
+    """The indicators, and the passes that they took."""
+    before, manifest = job.classifier.passes, job.manifest
+    steps = min(max(manifest.budget // 4, 100), 250 if manifest.settings.fixed_radius else 1000)
+    queries = {"more-steps": steps, "averaged-gradients": steps, "gradient-free": steps // 2}
+    return challenges(Probes(job, drawn), queries, on_charge), job.classifier.passes - before
 
 
 @dataclass(frozen=True)
@@ -89,41 +56,38 @@ class Reviewer:
     def job(self) -> Job:
         return self.dispatcher.job
 
-    def review(self) -> None:
-        """Every decision is written down before it is carried out, so that a resumed review repeats it."""
-        state = self._stored()
-        while not state.done or self._next_round(state.indicators, state):
-            self._apply(state.remedies)
-            write_review(self.folder, self.norm.name, state := self._measured(state))
+    @property
+    def _is_part(self) -> bool:
+        """Its remedies are left to the merged run, so that every sample gets the same ones."""
+        return self.job.manifest.settings.part is not None
 
-    def review_part(self) -> None:
-        """Remedies are left to the merged run, so that every sample gets the same ones."""
-        if not (state := self._stored()).done:
-            write_review(self.folder, self.norm.name, self._measured(state).model_copy(update={"rounds": ()}))
+    def has_work(self) -> bool:
+        state = self._stored()
+        return not state.done or (not self._is_part and bool(self._next_round(state.indicators, state)))
+
+    def measuring(self) -> Chain:
+        """Every decision is written down before it is carried out, so that a resumed review repeats it."""
+        state, run, name = self._stored(), Run(self.folder), self.norm.name
+        drawn = draw(run, name, min(max(run.manifest.own_samples // 8, 4), 32), attempt=len(state.rounds))
+        indicators: dict[str, Indicator] = {}
+        passes = 0
+        if len(drawn.ids):
+            indicators, passes = yield Task(f"{name}, the checks", 0, partial(_measure, drawn))
+        if (instability := state.indicators.get("instability")) and instability.fires:
+            indicators["instability"] = instability  # no remedy makes the model smooth
+        wanted = self._next_round(indicators, state)
+        measured = NormReview(
+            budget=state.budget,
+            rounds=(*state.rounds, wanted) if wanted and not self._is_part else state.rounds,
+            done=not wanted,
+            indicators=indicators,
+            passes=state.passes + passes,
+        )
+        write_review(self.folder, name, measured)
 
     def _stored(self) -> NormReview:
         budget = self.job.manifest.budget
         return read_review(self.folder, budget).get(self.norm.name) or NormReview(budget=budget)
-
-    def _measured(self, state: NormReview) -> NormReview:
-        classifier, run = self.job.classifier, Run(self.folder)
-        before, count = classifier.passes, min(max(run.manifest.own_samples // 8, 4), 32)
-        probes = Probes(self.job, run, self.norm, count, attempt=len(state.rounds))
-        steps = min(max(state.budget // 4, 100), 250 if run.manifest.settings.fixed_radius else 1000)
-        queries = {"more-steps": steps, "averaged-gradients": steps, "gradient-free": steps // 2}
-        indicators = {}
-        if len(probes.ids):
-            indicators = challenges(probes, queries, lambda queries: check_time(self.dispatcher.deadline))
-        if (instability := state.indicators.get("instability")) and instability.fires:
-            indicators["instability"] = instability  # no remedy makes the model smooth
-        wanted = self._next_round(indicators, state)
-        return NormReview(
-            budget=state.budget,
-            rounds=(*state.rounds, wanted) if wanted else state.rounds,
-            done=not wanted,
-            indicators=indicators,
-            passes=state.passes + classifier.passes - before,
-        )
 
     def _next_round(self, measured: dict[str, Indicator], state: NormReview) -> tuple[str, ...]:
         if not self.may_remedy or len(state.rounds) >= _MOST_ROUNDS:
@@ -133,19 +97,19 @@ class Reviewer:
         fired = {name for name, indicator in indicators.items() if indicator.fires}
         if run.focus(self.norm.name) is not None and not applied:  # a broken probe is counted as robust
             fired |= {name for name in measured.keys() & REMEDIES.keys() if measured[name].value > 0}
-        is_rough, has_steps = _is_rough(self.job, self.norm, indicators), self.job.manifest.model.has_steps
+        rough, has_steps = is_rough(self.job, self.norm, indicators), self.job.manifest.model.has_steps
         first_aid = {
             "unbounded": "unbroken" in indicators and indicators["unbroken"].value > 0,
-            "averaged-gradients": is_rough and not has_steps and not applied,
+            "averaged-gradients": rough and not has_steps and not applied,
             "gradient-free": "dead-gradients" in fired and not applied,
-            "steps": is_rough and has_steps and (not applied or bool(fired & REMEDIES.keys())),
+            "steps": rough and has_steps and (not applied or bool(fired & REMEDIES.keys())),
         }
         return tuple(name for name in REMEDIES if name in fired or first_aid.get(name))
 
-    def _apply(self, remedies: list[str]) -> None:
+    def apply_remedies(self) -> None:
         """Each unit notes how many of the remedies it has had."""
         manifest, display, shards = self.job.manifest, self.dispatcher.display, self.job.manifest.own_shards()
-        for number, name in enumerate(remedies):
+        for number, name in enumerate(self._stored().remedies):
             remedy = Remedy(name, max(manifest.budget, 100), number)
             if owed := [shard for shard in shards if self._remedies_had(shard) <= number]:
                 display.say(f"{self.norm.name}: the checks call for a remedy: {name}.")

@@ -3,7 +3,7 @@
 import pickle
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,10 +36,12 @@ class Agency(Protocol):
     def hire(self, place: int, needs_gpu: bool) -> Worker: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class _Errand:
     chain: Chain
     task: Task
+    turn: int
+    """How many tasks of the chain came before."""
     losses: int = 0
 
 
@@ -65,7 +67,7 @@ class Crew:
     def run(self, briefing: Briefing, chains: Iterable[Chain], display: Display, deadline: float) -> None:
         """After an error nothing more is begun, what is under way is committed, and the error is raised."""
         try:
-            failure = _Shift(self, briefing, iter(chains), display, deadline).work()
+            failure = _Shift(self, briefing, deque(chains), display, deadline).work()
         except BaseException:
             self.dismiss()
             raise
@@ -82,7 +84,7 @@ class Crew:
 class _Shift:
     crew: Crew
     briefing: Briefing
-    chains: Iterator[Chain]
+    unopened: deque[Chain]
     display: Display
     deadline: float
     waiting: deque[_Errand] = field(default_factory=deque)
@@ -94,18 +96,27 @@ class _Shift:
         places = self.crew.agency.places(self.briefing.needs_gpu)
         while True:
             if self.failure is None:
-                # So few chains are open that memory does not grow with the data.
-                while len(self.waiting) < places and (chain := next(self.chains, None)):
-                    self._go_on(chain, None)
+                self._open_chains(places)
                 self._hire(min(places, len(self.waiting) + self.under_way))
                 self._hand_out()
             if not self.under_way and (self.failure is not None or not self.waiting):
                 return self.failure
             self._receive(*self.crew.answers.get())
 
-    def _go_on(self, chain: Chain, result: object) -> None:
+    def _open_chains(self, places: int) -> None:
+        """So few that memory does not grow with the data. The last ones are opened early, and together."""
+        while self.unopened and (len(self.waiting) < places or len(self.unopened) <= places):
+            self._go_on(self.unopened.popleft(), None, 0)
+
+    def _go_on(self, chain: Chain, result: object, turn: int) -> None:
         with suppress(StopIteration):
-            self.waiting.append(_Errand(chain, chain.send(result)))
+            self.waiting.append(_Errand(chain, chain.send(result), turn))
+
+    def _next_errand(self) -> _Errand:
+        """At the end the chains that lag go first, or the last would keep one worker busy alone."""
+        errand = self.waiting[0] if self.unopened else min(self.waiting, key=lambda errand: errand.turn)
+        self.waiting.remove(errand)
+        return errand
 
     def _hire(self, wanted: int) -> None:
         hands = self.crew.hands
@@ -121,7 +132,7 @@ class _Shift:
             if hand.is_busy or not self.waiting:
                 continue
             if hand.briefing is self.briefing:
-                hand.errand, self.under_way = self.waiting.popleft(), self.under_way + 1
+                hand.errand, self.under_way = self._next_errand(), self.under_way + 1
                 self._send(hand, "perform", hand.errand.task.work, self.deadline - time.monotonic())
             else:
                 hand.briefing, files = self.briefing, {} if name in hand.parcels else self.briefing.parcel()
@@ -148,7 +159,7 @@ class _Shift:
                 errand.chain.throw(error)
         else:
             with self.display.part(errand.task.label, errand.task.size):
-                self._go_on(errand.chain, result)
+                self._go_on(errand.chain, result, errand.turn + 1)
 
     def _note_briefing(self, hand: _Hand, error: Any) -> None:
         """It may be an earlier shift's."""

@@ -4,7 +4,7 @@ import pkgutil
 import warnings
 from dataclasses import replace
 
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.opening import open_problem
 from advfrontier.errors import InputError, needed
 from advfrontier.models.model import seed_models
 from advfrontier.risks import Conditions, RiskResult

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from advfrontier.engine.problem import Problem, open_problem
+from advfrontier.engine.opening import open_problem
+from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError, ModelError
 from advfrontier.models.checks import TRIAL_SAMPLES
 from advfrontier.models.layer_inputs import last_layer_input

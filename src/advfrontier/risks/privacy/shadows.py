@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.opening import open_problem
 from advfrontier.errors import InputError
 from advfrontier.models.model import seed_models
 from advfrontier.models.python_file import as_if_run, function_in, names_a_function

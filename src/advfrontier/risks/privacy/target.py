@@ -15,6 +15,7 @@ from advfrontier.data.opening import open_samples
 from advfrontier.data.samples import Samples
 from advfrontier.data.values import ValueCheck
 from advfrontier.engine import problem as engine
+from advfrontier.engine.opening import open_problem
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import wilson_interval
 from advfrontier.models.model import seed_models
@@ -124,7 +125,7 @@ def open_target(
                 "--expect-accuracy on true labels."
             )
         options = replace(options, bounds="none")
-    with engine.open_problem(settings.model, data, None, options) as problem:
+    with open_problem(settings.model, data, None, options) as problem:
         seed_models(conditions.seed)
         yield Target(problem, options, conditions, settings.samples, np.random.default_rng(conditions.seed))
 
