@@ -96,6 +96,15 @@ def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch, office, e
     np.testing.assert_allclose(result.distances("l2"), exact_affine_distances(MODEL, *data, "l2"), rtol=0.01)
 
 
+def test_memory_that_runs_out_before_the_search_is_named(command, files, monkeypatch, tmp_path):
+    def exhaust(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB")
+
+    monkeypatch.setattr("advfrontier.engine.opening.examine", exhaust)
+    code, _, error = command("evaluate", *files, "--out", tmp_path / "run")
+    assert code == 3 and "Memory ran out" in error and "Traceback" not in error
+
+
 def test_memory_that_never_suffices_is_an_error(monkeypatch):
     def exhaust(*arguments):
         raise MemoryError

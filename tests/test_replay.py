@@ -1,5 +1,7 @@
 """Each test runs on a stand-in for CUDA's graphs, and on the real ones where there is a GPU."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,11 @@ from test_devices import needs_cuda
 
 import advfrontier as af
 from advfrontier.engine import layout
+from advfrontier.engine.race import Race
 from advfrontier.models.checks import examine
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import borrowed, from_callable
+from advfrontier.models.replay import _Recording
 from advfrontier.options import Options
 from advfrontier.threats.domain import Domain
 
@@ -152,3 +156,21 @@ def test_a_replayed_race_finds_the_exact_distances(graphs):
     ratios = result.distances("l2") / exact_affine_distances(model, x, y, "l2")
     assert ratios.min() >= 1 and ratios.max() <= 1.02 and graphs.replays > 50
     assert_points_hold(result, model, x, y)
+
+
+def test_running_out_of_memory_frees_the_recordings(graphs, monkeypatch):
+    spend, held = Race.spend, []
+
+    def cramped(*arguments):
+        held.append(sum(type(kept) is _Recording for kept in gc.get_objects()))
+        spend(*arguments)
+        if len(held) == 1:
+            held.append(sum(type(kept) is _Recording for kept in gc.get_objects()))
+            raise MemoryError
+
+    monkeypatch.setattr(Race, "spend", cramped)
+    gc.collect()
+    model = affine(10)
+    data = labelled(model, (24,), 8)
+    assert af.evaluate(model.to(graphs.device), data, "l2", budget=200).verdict == "trusted"
+    assert held[1] > 0 and held[2] == 0

@@ -25,7 +25,7 @@ from advfrontier.cli.report import report
 from advfrontier.cli.risk import PASSING_ON, risk
 from advfrontier.cli.strategies import strategies
 from advfrontier.cli.train import train
-from advfrontier.errors import InputError, ModelError, describe
+from advfrontier.errors import InputError, ModelError, describe, ran_out_of_memory
 from advfrontier.report.text import printable
 
 
@@ -81,7 +81,11 @@ def main() -> None:
         place = f" ({printable(str(error.filename)):.200})" if error.filename else ""
         print(f"Error: {error.strerror or describe(error)}{place}. Check the path.", file=sys.stderr)
         sys.exit(BAD_INPUT)
-    except Exception:  # Python's own exit code would read as a failed gate
-        traceback.print_exc()
-        print("Inconclusive: this is a fault in advfrontier. Please report it.", file=sys.stderr)
+    except Exception as error:  # Python's own exit code would read as a failed gate
+        if ran_out_of_memory(error):
+            cause = f"Memory ran out ({describe(error)}). Free some, then run the same command again."
+        else:
+            traceback.print_exc()
+            cause = "this is a fault in advfrontier. Please report it."
+        print(f"Inconclusive: {printable(cause)}", file=sys.stderr)
         sys.exit(INCONCLUSIVE)

@@ -51,6 +51,7 @@ class Dispatcher:
             self._halve()
 
     def _halve(self) -> None:
+        self.job.classifier.replay = None  # its recordings would keep the memory of the larger batches
         manifest = self.job.manifest
         layout = manifest.layout.model_copy(update={"batch_rows": manifest.layout.batch_rows // 2})
         self.display.say(f"Memory ran out. Going on with batches of {layout.batch_rows}.")
