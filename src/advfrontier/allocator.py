@@ -1,10 +1,19 @@
-"""A setting for processes that are ours. The library never makes it in a caller's process."""
+"""Settings for processes that are ours. The library never makes them in a caller's process."""
 
+import atexit
 import ctypes
+import gc
 import platform
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_YOUNG_SWEEPS_FOR_A_FULL_ONE = 200
+
+
+def sweep_less() -> None:
+    """Python's full collections walk all that torch has imported: a second in all, at start-up and exit."""
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_SWEEPS_FOR_A_FULL_ONE)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from advfrontier import __version__
+from advfrontier.allocator import sweep_less
 from advfrontier.cli.allocate import allocate
 from advfrontier.cli.audit import audit, init
 from advfrontier.cli.bench import bench, leaderboard
@@ -65,6 +66,7 @@ def _overview(
 
 
 def main() -> None:
+    sweep_less()
     try:
         app(prog_name="advfrontier")
     except InputError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from advfrontier.allocator import keep_freed_memory
+from advfrontier.allocator import keep_freed_memory, sweep_less
 from advfrontier.errors import ModelError, OutOfMemoryError, check_time, describe, ran_out_of_memory
 from advfrontier.workers.tasks import Files, OnCharge
 
@@ -16,6 +16,7 @@ from advfrontier.workers.tasks import Files, OnCharge
 class Desk:
     def __init__(self) -> None:
         keep_freed_memory()
+        sweep_less()
         self._scratch = TemporaryDirectory(prefix="advfrontier-worker-", ignore_cleanup_errors=True)
         self._opened = ExitStack()
         self._subject: object = None
