@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 from collections import Counter
@@ -18,6 +19,13 @@ SHARED = TESTS.parents[1] / "shared"
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="Also run the slow tests, and every case.")
+
+
+def pytest_configure(config):
+    """ART writes its settings when it is first imported, and fails if another process is doing so too."""
+    is_first_use = not (Path.home() / ".art" / "config.json").exists()
+    if is_first_use and not hasattr(config, "workerinput") and importlib.util.find_spec("art"):
+        importlib.import_module("art")
 
 
 def pytest_collection_modifyitems(config, items):
