@@ -1,6 +1,6 @@
 """What a few passes reveal about a model, and the faults for which a run must not start."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -136,6 +136,8 @@ def _examine(
     form, lost, searched, gradient = None, None, logits, torch.zeros_like(points)
     if reading.kind == "labels" and surrogate is not None:
         raise InputError("--surrogate needs a model that gives scores. This one gives labels.")
+    if surrogate is None and (approximation := classifier.model.approximation) is not None:
+        surrogate = replace(classifier.model, forward=approximation)
     if reading.kind != "labels":
         try:
             if written is None:

@@ -32,6 +32,11 @@ class Model:
     dtype: torch.dtype
     gradients: bool = True
     """False if it is of a kind that has none."""
+    approximation: Forward | None = None
+    """A differentiable function whose decisions are nearly the model's, such as an int8 graph's float form.
+
+    It takes the model's inputs and returns scores for the same classes, on any scale.
+    """
     is_plain_function: bool = False
     input_shape: tuple[int | None, ...] | None = None
     """Of one sample, if the model declares it."""

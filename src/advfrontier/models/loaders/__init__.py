@@ -1,0 +1,1 @@
+"""Readers of model formats, and their differentiable forms."""

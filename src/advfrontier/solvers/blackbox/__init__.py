@@ -1,0 +1,1 @@
+"""Solvers that need only a model's scores or labels."""
