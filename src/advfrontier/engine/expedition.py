@@ -12,15 +12,15 @@ from advfrontier.engine.loop import Batch, advance, in_batches
 from advfrontier.engine.search import Search
 from advfrontier.models.ledger import Indices
 from advfrontier.models.oracle import Best, Oracle
+from advfrontier.solvers.blackbox.hop_skip_jump import HopSkipJump
+from advfrontier.solvers.blackbox.secant import Secant
+from advfrontier.solvers.blackbox.sparse_rs import SparseRs
+from advfrontier.solvers.blackbox.square import square_in
+from advfrontier.solvers.blackbox.trim import Trim
+from advfrontier.solvers.blackbox.whittle import Scatter, Whittle
 from advfrontier.solvers.dice import Dice
-from advfrontier.solvers.hop_skip_jump import HopSkipJump
 from advfrontier.solvers.ray_search import RaySearch
-from advfrontier.solvers.secant import Secant
 from advfrontier.solvers.solver import Solver
-from advfrontier.solvers.sparse_rs import SparseRs
-from advfrontier.solvers.square import square_in
-from advfrontier.solvers.trim import Trim
-from advfrontier.solvers.whittle import Scatter, Whittle
 
 RAY_LOOKS = 18
 

@@ -11,13 +11,13 @@ from advfrontier.models.ledger import Ledger
 from advfrontier.quantities import ORDERS
 from advfrontier.solvers import losses
 from advfrontier.solvers.apgd import DenseApgd, SparseApgd
+from advfrontier.solvers.blackbox.fixed_square import FixedSquare
+from advfrontier.solvers.blackbox.shrinking import PUBLISHED_STEPS
+from advfrontier.solvers.blackbox.square import square_in
 from advfrontier.solvers.dice import Dice
 from advfrontier.solvers.fab import FullFab
-from advfrontier.solvers.fixed_square import FixedSquare
 from advfrontier.solvers.pgd import Pgd
-from advfrontier.solvers.shrinking import PUBLISHED_STEPS
 from advfrontier.solvers.solver import QUERIES_PER_STEP
-from advfrontier.solvers.square import square_in
 from advfrontier.threats.dense import L2, Linf
 
 _UPDATES = 100

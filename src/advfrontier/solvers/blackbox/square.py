@@ -14,8 +14,8 @@ from torch import Tensor
 
 from advfrontier.models.oracle import Oracle
 from advfrontier.runs.problem import channel_axis
+from advfrontier.solvers.blackbox.shrinking import ShrinkingSearch, State
 from advfrontier.solvers.dice import Dice
-from advfrontier.solvers.shrinking import ShrinkingSearch, State
 from advfrontier.threats.rowwise import TINY
 
 _LONGEST_VECTOR = 512

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from advfrontier.models.oracle import Oracle
-from advfrontier.solvers import shrinking
 from advfrontier.solvers.ball import BallState, ball_around, inner_radius
+from advfrontier.solvers.blackbox import shrinking
+from advfrontier.solvers.blackbox.square import LinfSquare, MassSquare
 from advfrontier.solvers.solver import per_row
-from advfrontier.solvers.square import LinfSquare, MassSquare
 from advfrontier.threats.rowwise import overwrite_
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from advfrontier.models.oracle import Oracle
-from advfrontier.solvers.shrinking import ShrinkingSearch, State
+from advfrontier.solvers.blackbox.shrinking import ShrinkingSearch, State
 
 _FIRST_SHARE = 0.3
 _DIVISORS = (1, 2, 4, 5, 6, 8, 10, 12, 15, 20)
