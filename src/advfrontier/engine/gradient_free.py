@@ -7,6 +7,7 @@ import torch
 
 from advfrontier.engine.expedition import RAY_LOOKS, Expedition
 from advfrontier.engine.search import Search
+from advfrontier.engine.tabular import is_table, search_table
 from advfrontier.errors import InputError
 
 NAME = "gradient-free"
@@ -14,58 +15,32 @@ NAME = "gradient-free"
 _SECANTS = ((0.02, True), (0.02, False), (0.3, True), (0.1, False), (1.0, True), (0.02, False))
 """Each one's stride, and whether it starts from the clean input."""
 _SECANT_SHARE = 0.65
-_MOST_TABLE_FEATURES = 512
 
 
 def by_scores(trip: Expedition) -> None:
+    if is_table(trip):
+        search_table(trip)
+        return
     queries, cost = trip.left, len(trip.movable) + 1 + RAY_LOOKS
     secants = ((1.0, True), *_SECANTS[:-2]) if trip.ledger.norm.discrete else _SECANTS
-    share = _SECANT_SHARE / 2 if _is_table(trip) and 4 * cost < queries else _SECANT_SHARE
-    for stride, from_clean in secants[: int(share * queries / cost)]:
+    for stride, from_clean in secants[: int(_SECANT_SHARE * queries / cost)]:
         trip.secant(stride, from_clean)
-    if not _is_table(trip):
-        trip.random_search(trip.left - queries // 20)
-        trip.first_success(trip.left // 2)
-        trip.whittle(trip.left)
-        return
-    trip.first_success(trip.left // 4)
-    _from_donors(trip, 5, part := trip.left // 24)
-    for _ in range(3):
-        trip.random_search(2 * part, torch.zeros_like(trip.shard.clean))
-    _improve_in_turns(trip, trip.random_search, part)
+    trip.random_search(trip.left - queries // 20)
+    trip.first_success(trip.left // 2)
+    trip.whittle(trip.left)
 
 
 def by_labels(trip: Expedition) -> None:
-    trip.first_success(trip.left // 4)
-    norm, part = trip.ledger.norm, trip.left // 24
-    if _is_table(trip):
-        _from_donors(trip, 18 if norm.discrete else 8, part)
-        _improve_in_turns(trip, trip.whittle if norm.discrete else trip.hop_skip_jump, part)
+    if is_table(trip):
+        search_table(trip)
         return
+    trip.first_success(trip.left // 4)
+    norm = trip.ledger.norm
     if not norm.discrete:
         trip.hop_skip_jump(
             trip.left // 2 if trip.shard.domain.is_discrete or norm.name == "l1" else trip.left
         )
     trip.whittle(trip.left)
-
-
-def _is_table(trip: Expedition) -> bool:
-    return len(trip.search.classifier.shape) == 1 and len(trip.movable) <= _MOST_TABLE_FEATURES
-
-
-def _from_donors(trip: Expedition, parts: int, part: int) -> None:
-    """Trees are flat almost everywhere and have many local optima, so a table takes many starts."""
-    steps = max(1, min(part, 4 * len(trip.movable)))
-    for rank in range(parts * part // steps):
-        (trip.trim if rank % 2 or steps < part else trip.whittle)(steps, trip.donors(rank))
-
-
-def _improve_in_turns(trip: Expedition, improve: Callable[[int], None], trimming: int) -> None:
-    for _ in range(3):
-        improve(trip.left // 4)
-        trip.trim(trimming)
-    trip.whittle(trip.left // 2)
-    trip.trim(trip.left)
 
 
 def _automatic(trip: Expedition) -> None:
