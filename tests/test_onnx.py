@@ -11,6 +11,9 @@ from torch import nn
 
 import advfrontier as af
 from advfrontier.models.converted_graph import Simplifier
+from advfrontier.models.feed import feed_for
+from advfrontier.models.loading import load_model
+from advfrontier.options import Options
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
@@ -103,3 +106,51 @@ def test_onnxruntime_misclassifies_every_exported_point_of_a_real_model(shared, 
             reference = np.mean([float(row["reference"]) for row in csv.DictReader(file)])
         assert distances[distances > 0].mean() == pytest.approx(reference, rel=0.15 if norm == "l0" else 0.06)
     assert_points_hold(af.load(tmp_path), runtime(model), x, y)
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head(x + 0.01 * torch.randn_like(x)) + 0.01 * torch.rand_like(x[:, :3])
+
+
+@pytest.mark.parametrize("axes", [{"x": {0: "batch"}}, None])
+def test_random_nodes_follow_torchs_seed(tmp_path, axes):
+    x, path = torch.rand(4, 6), tmp_path / "noisy.onnx"
+    torch.onnx.export(seeded(Noisy).eval(), x[:2], path, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    model = load_model(path, Options())
+
+    def draws(seed):
+        torch.manual_seed(seed)
+        return torch.stack([model.original(x) for _ in range(3)])
+
+    first = draws(0)
+    assert first.equal(draws(0)) and (first != draws(1)).all() and (first[0] != first[1]).all()
+    assert (model.forward(x) != model.forward(x)).all()
+
+
+class EarlyExit(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.early, self.late = nn.Linear(6, 3), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.early(x) if bool(x[0, 0] > 0.5) else self.late(x)
+
+
+def test_a_graph_that_branches_on_its_one_sample_gives_each_its_own_gradient(tmp_path):
+    module, path = seeded(EarlyExit).eval(), tmp_path / "exits.onnx"
+    x = torch.linspace(0, 1, 24).view(4, 6).requires_grad_()
+    torch.onnx.export(torch.jit.script(module), x[:1].detach(), path, dynamo=False)
+    scores = load_model(path, Options()).forward(x)
+    torch.testing.assert_close(scores, torch.cat([module(row) for row in x.split(1)]))
+    expected = torch.stack([module.late.weight[0]] * 2 + [module.early.weight[0]] * 2)
+    torch.testing.assert_close(torch.autograd.grad(scores[:, 0].sum(), x)[0], expected)
+
+
+def test_a_std_of_one_255th_gives_a_model_its_pixels_exactly():
+    pixels = torch.arange(256.0)[None]
+    assert feed_for((256,), None, Options(std="1/255"), pixels.device)(pixels / 255).equal(pixels)

@@ -3,6 +3,7 @@
 import math
 import re
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -48,8 +49,7 @@ def parse_budget(budget: object) -> int:
 def parse_radius(radius: object) -> float:
     try:
         if isinstance(radius, str):
-            numerator, slash, denominator = radius.partition("/")
-            value = float(numerator) / (float(denominator) if slash else 1)
+            value = _quotient(radius)
         elif isinstance(radius, bool):
             value = math.nan
         else:
@@ -62,15 +62,20 @@ def parse_radius(radius: object) -> float:
 
 
 def parse_numbers(given: object, what: str) -> list[float]:
-    """A number, an array, or text with commas between numbers."""
+    """A number, an array, or text with commas between numbers or fractions."""
     try:
-        parts = given.split(",") if isinstance(given, str) else given
+        parts: Any = [_quotient(part) for part in given.split(",")] if isinstance(given, str) else given
         values = np.asarray(parts.tolist() if hasattr(parts, "tolist") else parts, dtype=float).ravel()
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, ArithmeticError):
         values = np.empty(0)
     if not len(values) or not np.isfinite(values).all():
         raise InputError(f"The {what} is {given!r:.80}. Give finite numbers, with commas between them.")
     return list(values.tolist())
+
+
+def _quotient(text: str) -> float:
+    numerator, slash, denominator = text.partition("/")
+    return float(numerator) / (float(denominator) if slash else 1)
 
 
 def parse_duration(given: object) -> float:

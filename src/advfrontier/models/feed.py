@@ -22,10 +22,12 @@ class Feed:
     shape: tuple[int, ...] | None = None
     steps: tuple[str, ...] = ()
     """In words."""
+    gain: float | None = None
+    """1 / std, if that is one whole number. Multiplying by 255 restores pixels exactly; dividing does not."""
 
     def __call__(self, batch: Tensor) -> Tensor:
         if self.mean is not None and self.std is not None:
-            batch = (batch - self.mean) / self.std
+            batch = (batch - self.mean) / self.std if self.gain is None else (batch - self.mean) * self.gain
         if self.axes is not None:
             batch = batch.permute(self.axes).contiguous()
         return batch if self.shape is None else batch.reshape(-1, *self.shape)
@@ -49,7 +51,9 @@ def feed_for(
         for values, what in ((mean, "mean"), (std, "std"))
     )
     step = f"subtracted {_listed(mean)} and divided by {_listed(std)}"
-    return Feed(next(tensors), next(tensors), axes, reshaped, (step, *steps))
+    gain = float(np.round(1 / std[0]))
+    is_whole = len(set(std)) == 1 and math.isclose(gain * std[0], 1, rel_tol=1e-6)
+    return Feed(next(tensors), next(tensors), axes, reshaped, (step, *steps), gain if is_whole else None)
 
 
 def _listed(values: list[float]) -> str:

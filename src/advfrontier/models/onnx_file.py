@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx2fx
-import onnxruntime
 import torch
 from onnx import external_data_helper, numpy_helper, version_converter
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch import Tensor
 from advfrontier.errors import InputError, describe
 from advfrontier.models.devices import JoinOnDevice
 from advfrontier.models.fixed_batch import grouped, in_groups
+from advfrontier.models.loaders.onnx_runtime import SeededSession, open_session, random_nodes
 from advfrontier.models.model import Forward, Model
 from advfrontier.models.tuned_layers import under
 
@@ -36,7 +36,7 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
         proto = onnx.load(path, load_external_data=False)
         digest = _digest(path, proto)
         external_data_helper.load_external_data_for_model(proto, str(path.parent))
-        session = _open_session(path)
+        session = open_session(path)
     except Exception as error:
         raise InputError(
             f"{path} is not a complete ONNX model ({describe(error)}). Copy or export it again, and keep "
@@ -52,6 +52,8 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
     shape = [size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape]
 
     names = [output.name for output in outputs]
+    if random_nodes(proto):
+        session = SeededSession(proto)
 
     def original(batch: Tensor) -> Any:
         given = {entry.name: batch.detach().cpu().contiguous().numpy()}
@@ -146,16 +148,6 @@ def _digest(path: Path, proto: onnx.ModelProto) -> str:
     return digest.hexdigest()
 
 
-def _open_session(path: Path) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.enable_cpu_mem_arena = False
-    # Its idle threads would otherwise spin on the cores that the search needs.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-
-
 def _for_any_batch(
     proto: onnx.ModelProto,
     converted: Forward,
@@ -169,7 +161,9 @@ def _for_any_batch(
     trial = torch.rand(size + 2, *shape[1:], generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
     def candidates() -> Iterator[Forward]:
-        yield _converted(_with_free_batch_axis(proto, size), device)
+        # A branch that one sample chooses would be taken by the whole batch, and a trial may not show it.
+        if not any(node.op_type in ("If", "Loop") for node in proto.graph.node):
+            yield _converted(_with_free_batch_axis(proto, size), device)
         yield lambda batch: torch.vmap(converted)(grouped(batch, size)).flatten(0, 1)[: len(batch)]
 
     for candidate in candidates():
