@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from advfrontier.engine.expedition import RAY_LOOKS, Expedition
 from advfrontier.engine.search import Search
 from advfrontier.engine.tabular import is_table, search_table
