@@ -264,7 +264,7 @@ def test_inversion_recovers_the_class_means_of_a_linear_model(run, tmp_path, has
     def by_distance(rows):
         return -(rows[:, None] - torch.from_numpy(means)).square().sum(2)
 
-    model = by_distance if has_gradients else LogisticRegression().fit(x, y)
+    model = by_distance if has_gradients else LogisticRegression().fit(x, y).decision_function
     found = by_name(run("inversion", model=model, data=CLASSES, steps=30))
     assert found["likeness"].estimate.low > 0.85
     assert found["recognition"].estimate.low > 0.6

@@ -126,13 +126,28 @@ def examined(
 ) -> tuple[Classifier, Trial, Domain]:
     samples = terms.first
     if model.for_table is not None:
-        forward, original = model.for_table(samples.columns, terms.by_probability)
-        model = replace(model, forward=forward, original=original)
+        model = model.for_table(model, samples.columns, terms.by_probability, _table_points(terms, options))
     classifier = _classifier_for(model, samples, options, terms.names)
     classifier.reading.known_labels = max(len(model.class_names), terms.highest_label + 1)
     domain = domain_of(terms.domain, samples.shape, device := classifier.model.device)
     first = torch.from_numpy(samples.flat(range(TRIAL_SAMPLES))).to(device)
     return classifier, examine(classifier, first, domain, options, surrogate), domain
+
+
+def _table_points(terms: Terms, options: Options) -> Tensor:
+    """The first samples, and points ever further from them, as an estimator is given them."""
+    samples, cpu = terms.first, torch.device("cpu")
+    domain = domain_of(terms.domain, samples.shape, cpu)
+    clean = torch.from_numpy(samples.flat(range(TRIAL_SAMPLES)))
+    box, rng = domain.box(clean), np.random.default_rng(0)
+    points = []
+    for reach in (0, 0.01, 0.1, 0.2, 0.4, 0.7, 1, 1):
+        shares = torch.from_numpy(rng.random(tuple(clean.shape), np.float32))
+        points.append(
+            domain.place(clean, reach * box.lower.clamp_min(-1).lerp(box.upper.clamp_max(1), shares))
+        )
+    batch = feed_for(samples.shape, None, options, cpu)(torch.cat(points).view(-1, *samples.shape))
+    return batch.double() if samples.raw(range(1)).dtype == np.float64 else batch
 
 
 def _classifier_for(model: Model, samples: Samples, options: Options, names: Classes) -> Classifier:

@@ -45,8 +45,8 @@ class Model:
     """Its own way from a Pillow image to uint8 with the channels first."""
     preprocessing: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
-    for_table: Callable[[Columns | None, bool], tuple[Forward, Forward]] | None = None
-    """Gives `forward` and `original` for these columns, and with true probabilities if those are needed."""
+    for_table: Callable[["Model", Columns | None, bool, Tensor], "Model"] | None = None
+    """Adapts it to these columns, with true probabilities if those are needed, checked on these points."""
 
 
 def _owner(forward: Forward) -> nn.Module | None:

@@ -27,11 +27,10 @@ class Attack:
 
     def __init__(self, job: Job) -> None:
         self.job, name = job, job.settings.entry
-        self.is_raw = name == "tree" or ("gradients" in job.entry.needs and not job.classifier.has_gradients)
-        kinds = ["DecisionTreeClassifier"] if name == "tree" else ["LogisticRegression", "SVC", "LinearSVC"]
-        if self.is_raw and name not in ("tree", "newtonfool", "lowprofool"):
-            raise InputError(f"{name} needs a model with gradients in torch. Try newtonfool or lowprofool.")
-        self.estimator = as_scikit_learn(job, *kinds) if self.is_raw else Estimator(View(job, pads=True))
+        self.is_raw = name == "tree"
+        self.estimator = (
+            as_scikit_learn(job, "DecisionTreeClassifier") if self.is_raw else Estimator(View(job, pads=True))
+        )
         self._generate = _RECIPES.get(name, _plain)(self)
 
     def __call__(self, index: Tensor) -> Tensor:

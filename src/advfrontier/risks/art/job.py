@@ -55,12 +55,7 @@ class Job:
         name, needs = self.settings.entry, self.entry.needs
         if "scores" in needs and self.classifier.reading.kind == "labels":
             raise InputError(f"{name} needs scores, and the model gives labels. Try boundary or sign-opt.")
-        has_own = self.entry.runner.startswith("evasion") and needs == ("gradients",)
-        if (
-            "gradients" in needs
-            and not self.classifier.has_gradients
-            and not (has_own and self.is_estimator("LogisticRegression", "SVC", "LinearSVC"))
-        ):
+        if "gradients" in needs and not self.classifier.has_gradients:
             raise InputError(f"{name} needs gradients, and the model has none. Choose an entry without.")
 
     @cached_property
