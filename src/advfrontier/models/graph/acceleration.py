@@ -1,0 +1,142 @@
+"""A faster graph with the same values, for a model whose weights stand still.
+
+Convolutions get private channels-last weights, with a scale before them and a batch norm after them folded
+in. A flatten reads channels-last features as they lie, and a ReLU that is a layer's only reader works in place.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from advfrontier.models.graph.graph import Graph, Node, aten, varies
+from advfrontier.models.graph.strided_conv import StridedConv
+
+BATCH_NORMS = (
+    *("native_batch_norm", "native_batch_norm_legit", "native_batch_norm_legit_no_training"),
+    *("batch_norm_no_update", "cudnn_batch_norm"),
+)
+_THIN_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class _Conv:
+    weight: Tensor
+    bias: Tensor | None
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+    is_folded: bool = False
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return F.conv2d(inputs, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def tuned(self) -> Any:
+        weight = torch.empty_like(self.weight, memory_format=torch.channels_last).copy_(self.weight)
+        is_plain = self.groups == 1 and self.dilation == (1, 1) and self.stride[0] == self.stride[1] > 1
+        if is_plain and weight.is_cpu and weight.shape[1] <= _THIN_CHANNELS:
+            return StridedConv.of(weight, self.bias, self.stride[0], self.padding)
+        return replace(self, weight=weight)
+
+
+def accelerated(graph: Graph) -> tuple[Graph, str]:
+    """With the name of what was done: "folded", "channels-last" or "original"."""
+    graph = graph.rewritten(_merged)
+    convs = [node.op for node in graph.nodes if isinstance(node.op, _Conv)]
+    kind = "folded" if any(conv.is_folded for conv in convs) else "channels-last" if convs else "original"
+    return graph.rewritten(_tuned if convs else _in_place), kind
+
+
+def _only(value: Any, *names: str) -> bool:
+    """Whether this is a call of such an operator, and has no other reader."""
+    return varies(value) and value.readers == 1 and (value.name or type(value.op).__name__) in names
+
+
+def _merged(node: Node) -> Any:
+    name, args = node.name, node.args
+    if not node.varies:
+        return node
+    if name == "mul" and isinstance(args[1], int | float) and args[1] == 1 and args[0].dtype == node.dtype:
+        return args[0]
+    if name == "convolution" and len(node.shape) == 4 and not args[6] and node.sources == [args[0]]:
+        stride, padding, dilation = ((pair[0], pair[-1]) for pair in args[3:6])
+        return _after_scaling(node, _Conv(args[1], args[2], stride, padding, dilation, args[8]))
+    if name == "getitem" and args[0].name in BATCH_NORMS and args[1] == 0:
+        source, weight, bias, mean, variance, *settings = args[0].args
+        is_fixed = args[0].sources == [source] and settings[0] is not True and isinstance(mean, Tensor)
+        if is_fixed and _only(source, "_Conv"):
+            conv = source.op
+            fused = fuse_conv_bn_weights(conv.weight, conv.bias, mean, variance, settings[-1], weight, bias)
+            return node.calling(replace(conv, weight=fused[0].data, bias=fused[1].data, is_folded=True), *source.args)
+    is_bias = name == "add" and isinstance(args[1], Tensor) and args[1].dtype == node.dtype and not node.kwargs
+    if is_bias and _only(args[0], "mm") and args[0].shape == node.shape:
+        return node.calling(aten.addmm.default, args[1], *args[0].args)
+    return node
+
+
+def _after_scaling(node: Node, conv: _Conv) -> Node:
+    """A factor for each channel, as in normalising, moves into the weights. Zero padding is unaffected."""
+    source = node.args[0]
+    if conv.groups == 1 and source.name in ("mul", "div") and not source.kwargs:
+        inputs, factor = source.args
+        is_by_channel = isinstance(factor, Tensor) and factor.ndim > 2 and factor.shape[-2:] == (1, 1)
+        if is_by_channel and factor.numel() == factor.shape[-3] and inputs.dtype == source.dtype:
+            return node.calling(replace(conv, weight=source.op(conv.weight, factor)), inputs)
+    return node.calling(conv, source)
+
+
+def _tuned(node: Node) -> Any:
+    if isinstance(node.op, _Conv):
+        return node.calling(node.op.tuned(), *node.args)
+    if node.name == "reshape" and node.varies and node.is_float and len(node.args[0].shape) == 4:
+        return node.calling(_reshape_maps, *node.args)
+    if node.name in ("mm", "addmm"):
+        *bias, features, matrix = node.args
+        if _only(features, "_reshape_maps") and isinstance(matrix, Tensor):
+            maps = features.args[0]
+            if features.shape[0] == maps.shape[0]:
+                matrix = _flatten_channels_last(matrix.T.reshape(-1, *maps.shape[1:])).T
+                flat = features.calling(_flatten_channels_last, maps)
+                return node.calling(node.op, *bias, flat, matrix, **node.kwargs)
+    return _in_place(node)
+
+
+def _in_place(node: Node) -> Node:
+    if node.op is aten.relu.default and _only(node.args[0], "_Conv", "StridedConv", "addmm", "add"):
+        return node.calling(aten.relu_.default, *node.args)
+    return node
+
+
+def _flatten_channels_last(maps: Tensor) -> Tensor:
+    return maps.permute(0, 2, 3, 1).flatten(1)
+
+
+def _reshape_maps(maps: Tensor, shape: list[int]) -> Tensor:
+    is_channels_last = not maps.is_contiguous() and maps.is_contiguous(memory_format=torch.channels_last)
+    return (_ChannelsFirst.apply(maps) if is_channels_last else maps).reshape(shape)
+
+
+class _ChannelsFirst(torch.autograd.Function):
+    """Hands the gradient back in the layout of the layers before it."""
+
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor) -> Tensor:
+        return maps.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous(memory_format=torch.channels_last)
+
+
+def row_bytes(graph: Graph) -> int:
+    """The memory that one row's activations take."""
+    kept = (
+        node
+        for node in graph.nodes
+        if node.varies and node.dtype and node.sources and not getattr(node.op, "is_view", False)
+    )
+    return sum(node.size * node.dtype.itemsize for node in kept if node.dtype) // graph.rows

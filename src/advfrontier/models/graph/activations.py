@@ -1,0 +1,102 @@
+"""Finding activations that are spelt out, such as `a * sigmoid(a)` or `where(a > 0, a, 0)`.
+
+Smoothing their parts one by one would give a wrong slope, so each becomes one function of one unit.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advfrontier.models.graph.graph import Graph, Node, ancestors, aten, batch
+from advfrontier.models.graph.smoothing import soft_curve
+
+STAIRS = {"round", "floor", "ceil", "trunc", "remainder", "fmod", "frac", "floor_divide"}
+
+_AFFINE = {"add", "sub", "rsub", "neg", "mul", "div", "to_copy"}
+_POINTWISE = {"where", "masked_fill", "to_copy", "hardswish", "hardsigmoid", "hardtanh", "softplus", "elu", "mish"}
+_GRID = torch.linspace(-4.5, 4.5, 1001, dtype=torch.float64).sinh() + 1e-3
+"""Out to 45, beyond which exponentials overflow."""
+_MOST_SLOPE_RATIO = 8
+_MOST_CONSTANTS = 4096
+
+
+def with_activations(graph: Graph, least_width: float) -> Graph:
+    """`least_width` is the smoothing that they get even in an exact pass."""
+    roots: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if node.varies and _is_pointwise(node):
+            sources = {roots.get(source, source) for source in node.sources if not _is_fill(source)}
+            if len(sources) == 1 and (root := sources.pop()).shape == node.shape and root.is_float:
+                roots[node] = root
+    read_outside = {graph.output} | {
+        source for node in graph.nodes for source in node.sources if roots.get(node) is not roots.get(source)
+    }
+    found = {
+        node: activation
+        for node, root in roots.items()
+        if node in read_outside and node.is_float and (activation := _activation(node, root))
+    }
+    if not found:
+        return graph
+    new: dict[Node, Node] = {graph.input: graph.input}
+    for node in graph.nodes:
+        if node in found:
+            units, function = found[node]
+            is_relu = function is torch.relu
+            arguments = (aten.relu.default,) if is_relu else (soft_curve, function, least_width)
+            new[node] = node.calling(*arguments, new[units])
+        elif node is not graph.input:
+            new[node] = node.mapped(lambda part: new[part] if isinstance(part, Node) else part)
+    return graph.ending_at(new[graph.output])
+
+
+def is_affine(node: Node) -> bool:
+    """In the one source that depends on the input, element by element."""
+    varying = [source for source in node.sources if source.varies]
+    is_plain_division = node.name != "div" or (varying == [node.args[0]] and not node.kwargs)
+    return node.name in _AFFINE and len(varying) == 1 and is_plain_division and node.is_float and varying[0].is_float
+
+
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.op, "tags", ()) or node.name in _POINTWISE
+
+
+def _is_fill(node: Node) -> bool:
+    return node.name == "expand" and not node.sources
+
+
+def _activation(output: Node, root: Node) -> tuple[Node, Any] | None:
+    """Its input and its function, if the way from `root` to `output` is more than one known operator."""
+    parts = [node for node in ancestors(output, until=lambda node: node is root) if node.varies][1:]
+    while len(parts) > 1 and is_affine(parts[0]) and not any(root in part.sources for part in parts[1:]):
+        root, parts = parts[0], parts[1:]
+    has_stairs = any(part.name in STAIRS or part.dtype not in (torch.bool, output.dtype) for part in parts)
+    if has_stairs or sum(not is_affine(part) for part in parts) < 2:
+        return None
+    new = {root: root.calling(batch)}
+
+    def inside(part: Any) -> Any:
+        return part if not isinstance(part, Node) else part.args[0] if _is_fill(part) else new[part]
+
+    for part in parts:
+        new[part] = part.mapped(inside)
+    function = Graph(new[root], new[output])
+    constants = [c for part in function.nodes for c in part.args if isinstance(c, Tensor)]
+    shape = torch.broadcast_shapes((1,) * len(root.shape), *(constant.shape for constant in constants))
+    if not shape or shape[0] != 1 or shape.numel() > _MOST_CONSTANTS:
+        return None
+    device = next((constant.device for constant in constants if constant.ndim), None)
+    grid = _GRID.to(device, root.dtype).view(-1, *[1] * (len(shape) - 1)).expand(-1, *shape[1:])
+    values = function(grid)
+    if values.shape != grid.shape or not values.isfinite().all():
+        return None
+    if values.equal(grid.relu()):
+        return root, torch.relu
+    slopes = (values.diff(dim=0) / grid.diff(dim=0)).abs()
+    if any(part.dtype == torch.bool or part.name in ("sign", "sgn") for part in parts):  # it may jump
+        moving = slopes[slopes > 0]
+        if 5 * len(moving) < slopes.numel() or moving.max() > _MOST_SLOPE_RATIO * moving.quantile(0.9):
+            return None
+    grows = slopes[[0, -1]].max() > 4 * slopes[len(slopes) // 4 : -len(slopes) // 4].max()
+    return None if grows else (root, function)

@@ -1,0 +1,176 @@
+"""A backward pass through steps that have none. Their values stay exact.
+
+Rounding gets the identity as its derivative (Bengio, Leonard and Courville, 2013). A single step, such as a
+sign or a comparison, gets a Cauchy kernel, and a one-hot argmax the derivative of a softmax. Booleans and
+integers carry no gradient, so each has a floating-point twin that does.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advfrontier.models.graph.activations import STAIRS
+from advfrontier.models.graph.graph import Graph, Node, aten, mapped, varies
+from advfrontier.models.graph.smoothing import spread, width_for, with_backward_of, with_slope
+
+_LEAST_STEP_WIDTH = 0.1
+_MOST_FILL = 1e4
+_COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
+_CARRIERS = {
+    *("reshape", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze", "slice", "select", "cat"),
+    *("stack", "sum", "add", "sub", "rsub", "mul", "div", "neg", "clamp", "cumsum", "mean"),
+}
+"""The operators that mean the same on a twin."""
+
+
+def step_rounding(values: Tensor, units: Tensor) -> Tensor:
+    """`values` are the units, rounded."""
+    values = values.detach().to(units.dtype)
+    return with_backward_of(values, units) if units.requires_grad else values
+
+
+def step_remainder(values: Tensor) -> Tensor:
+    """What rounding leaves over."""
+    return values.detach()
+
+
+def step_fake_quantisation(call: Any, units: Tensor, *args: Any) -> Tensor:
+    values, inside = call(units.detach(), *args)
+    return with_slope(values, units, inside.to(units)) if units.requires_grad else values
+
+
+def step_threshold(values: Tensor, gap: Tensor, height: float, least: float) -> Tensor:
+    """`values` rises by `height` where `gap` passes 0."""
+    values = values.detach().to(gap.dtype)
+    if (width := width_for(gap, least)) is None:
+        return values
+    plain = gap.detach().nan_to_num(0, 0, 0)
+    scale = spread(plain.abs(), width.clamp_min(_LEAST_STEP_WIDTH)).clamp_min_(1e-12)
+    return with_slope(values, gap, (plain / scale).square_().add_(1).mul_(scale * (math.pi / height)).reciprocal_())
+
+
+def step_one_hot(values: Tensor, scores: Tensor, least: float) -> Tensor:
+    values = values.to(scores.dtype)
+    if (width := width_for(scores, least)) is None:
+        return values
+    plain = scores.detach()
+    temperature = spread((plain - plain.mean(-1, keepdim=True)).abs_(), 1 + width)
+    return with_backward_of(values, (scores / temperature).softmax(-1))
+
+
+def _choosing(values: Tensor, twin: Tensor, first: Any, second: Any) -> Tensor:
+    """`values` are `first` where the condition holds, and else `second`."""
+    if not twin.requires_grad:
+        return values
+    with torch.no_grad():
+        jump = torch.as_tensor(first - second).nan_to_num(0, 0, 0)
+    return values + (twin - twin.detach()) * jump.masked_fill(jump.abs() > _MOST_FILL, 0)
+
+
+def repaired(graph: Graph, least_width: float) -> Graph:
+    """With a `least_width` of 0, single steps have a derivative only while the pass is smoothed."""
+    twins: dict[Node, Node] = {}
+
+    def rule(node: Node) -> Node:
+        if not node.varies or node.dtype is None:
+            return node
+        if node.is_float:
+            return _through(node, twins, least_width) or node
+        if twin := _twin(node, twins, least_width):
+            twins[node] = twin
+        return node
+
+    rewritten = graph.rewritten(rule)
+    return rewritten.ending_at(twins.get(rewritten.output, rewritten.output)) if twins else rewritten
+
+
+def has_steps(graph: Graph) -> bool:
+    return any(node.name.startswith("step_") for node in graph.nodes)
+
+
+def _float(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    return Node(op, args, kwargs, like.shape, torch.float32)
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype)
+
+
+def _through(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
+    """For a node with floating-point values."""
+    name, first = node.name, node.args[0]
+    if name in ("where", "masked_fill"):
+        condition, *choices = node.args if name == "where" else (node.args[1], node.args[2], first)
+        return node.calling(_choosing, node, twins[condition], *choices) if _has(condition, twins) else None
+    if (twin := _carried(node, twins) or _one_hot(node, least)) is not None:
+        return node.calling(_cast, twin, node.dtype)
+    if name == "getitem" and first.name.startswith("fake_quantize") and node.args[1] == 0:
+        return node.calling(step_fake_quantisation, first.op, *first.args)
+    if not varies(first) or not first.is_float:
+        return None
+    if name in ("sign", "sgn", "heaviside"):
+        return node.calling(step_threshold, node, first, 1 if name == "heaviside" else 2, least)
+    if name in ("remainder", "fmod", "frac"):
+        return node.calling(step_remainder, node)
+    if name == "floor_divide" or (name == "div" and node.kwargs.get("rounding_mode")):
+        return node.calling(step_rounding, node, node.calling(torch.div, *node.args))
+    if name in STAIRS:
+        return node.calling(step_rounding, node, first)
+    return None
+
+
+def _twin(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
+    """For a node with booleans or integers."""
+    name, first = node.name, node.args[0]
+    if name in _COMPARISONS:
+        sides = [twins.get(part, part) if isinstance(part, Node) else part for part in node.args]
+        if any(varies(side) and side.is_float for side in sides):
+            gap = _float(node, _difference, *sides[:: _COMPARISONS[name]])
+            return _float(node, step_threshold, node, gap, 1, least)
+    if name == "to_copy" and first.is_float and node.dtype != torch.bool:
+        return _float(node, step_rounding, node, first)
+    if node.dtype == torch.bool and all(_has(part, twins) for part in node.args):
+        if name in ("logical_not", "bitwise_not"):
+            return _float(node, torch.rsub, twins[first], 1)
+        if name in ("logical_and", "bitwise_and", "mul"):
+            return _float(node, torch.mul, *(twins[part] for part in node.args))
+        if name in ("logical_or", "bitwise_or", "add"):
+            return _float(node, _either, *(twins[part] for part in node.args))
+    return _carried(node, twins) or _one_hot(node, least)
+
+
+def _difference(first: Any, second: Any) -> Any:
+    return first - second
+
+
+def _either(first: Tensor, second: Tensor) -> Tensor:
+    return first + second - first * second
+
+
+def _has(value: Any, twins: dict[Node, Node]) -> bool:
+    return isinstance(value, Node) and value in twins
+
+
+def _carried(node: Node, twins: dict[Node, Node]) -> Node | None:
+    """The same call on its sources' twins."""
+    if not any(source in twins for source in node.sources):
+        return None
+    if node.name == "to_copy" and (node.dtype != torch.bool or node.args[0].dtype == torch.bool):
+        return twins[node.args[0]]
+    if node.name not in _CARRIERS or node.kwargs.get("rounding_mode"):
+        return None
+    args = mapped(node.args, lambda part: twins[part] if _has(part, twins) else part)
+    return _float(node, node.op, *args, **{key: part for key, part in node.kwargs.items() if key != "dtype"})
+
+
+def _one_hot(node: Node, least: float) -> Node | None:
+    if node.op is not aten.scatter.value or varies(node.args[0]) or node.args[3] != 1:
+        return None
+    index = node.args[2]
+    while varies(index) and index.name in ("unsqueeze", "reshape", "getitem"):
+        index = index.args[0]
+    if not varies(index) or index.name not in ("argmax", "max") or index.args[0].shape != node.shape:
+        return None
+    return _float(node, step_one_hot, node, index.args[0], least)

@@ -1,0 +1,278 @@
+"""A backward pass that sees past the flat parts of activations and gates. The forward pass stays exact.
+
+A gradient is blind to a ReLU that is just switched off and to a sigmoid that is saturated, though a
+perturbation of the size that an attack needs will move both. So each such operator gets its derivative
+averaged over logistic noise of scale `s = width * mean|a|`, where `a` is its input in one row.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from advfrontier.models.graph.graph import Graph, Node, aten, varies
+
+_WIDTH: ContextVar[Tensor | None] = ContextVar("width", default=None)
+
+_QUOTIENTS = ((1.7, 0.7), (5.0, 0.3))
+"""Half-widths and weights of two uniform kernels, whose mixture has the logistic one's peak and variance."""
+_CURVES = {
+    *("gelu", "silu", "mish", "softplus", "elu", "celu", "hardswish", "hardsigmoid", "log_sigmoid"),
+    *("softshrink", "hardshrink", "threshold", "sin", "cos"),
+}
+_SQUASHERS = {"sigmoid", "tanh", "erf", "atan"}
+
+
+@contextmanager
+def smoothing(width: Tensor | None) -> Iterator[None]:
+    """Inside, softened graphs use this width for each row. Outside, their derivatives are exact."""
+    token = _WIDTH.set(None if width is None else width.view(-1))
+    try:
+        yield
+    finally:
+        _WIDTH.reset(token)
+
+
+def width_for(units: Tensor, least: float = 0.0) -> Tensor | None:
+    """None if the derivative is to be exact."""
+    if not units.requires_grad:
+        return None
+    if (width := _WIDTH.get()) is None:
+        return units.new_full((len(units) if units.ndim else 1,), least) if least else None
+    return width.clamp_min(least) if least else width
+
+
+def spread(magnitudes: Tensor, width: Tensor) -> Tensor:
+    """Each row's mean magnitude times its width. A row may take several places on the first axis."""
+    places, rows = len(magnitudes) if magnitudes.ndim else 1, len(width)
+    if places != rows:
+        width = width.repeat_interleave(places // rows) if places % rows == 0 else width.mean().expand(places)
+    axes = tuple(range(1, magnitudes.ndim))
+    mean = magnitudes.mean(axes, keepdim=True) if axes else magnitudes.clone()
+    return mean.mul_(width.view_as(mean)).clamp_min_(torch.finfo(mean.dtype).tiny)
+
+
+def with_slope(values: Tensor, units: Tensor, slope: Tensor) -> Tensor:
+    """These values, with this derivative in the units."""
+    joined: Tensor = _WithSlope.apply(units, values, slope)
+    return joined
+
+
+def with_backward_of(values: Tensor, stand_in: Tensor) -> Tensor:
+    return with_slope(values, stand_in, stand_in.new_ones(()))
+
+
+class _WithSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, units: Tensor, values: Tensor, slope: Tensor) -> Tensor:
+        ctx.slope = slope
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.slope * gradient, None, None
+
+
+def _gate(units: Tensor, width: Tensor) -> Tensor:
+    gate = units.abs()
+    # Past the clamp the sigmoid would give denormal numbers, which slow every later layer down.
+    return torch.div(units, spread(gate, width), out=gate).clamp_min_(-20).sigmoid_()
+
+
+class _Relu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, units: Tensor, width: Tensor, in_place: bool) -> Tensor:
+        ctx.gate = _gate(units, width)
+        if not in_place:
+            return units.relu()
+        ctx.mark_dirty(units)
+        return units.relu_()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.gate.mul_(gradient), None, None
+
+
+def soft_relu(units: Tensor, in_place: bool) -> Tensor:
+    if (width := width_for(units)) is None:
+        return units.relu_() if in_place else units.relu()
+    rectified: Tensor = _Relu.apply(units, width, in_place)
+    return rectified
+
+
+def soft_kink(op: Any, left: Any, units: Tensor, *args: Any) -> Any:
+    """For a function with the slope `left` below 0, and 1 above."""
+    if (width := width_for(units)) is None:
+        return op(units, *args)
+    plain = units.detach()
+    return with_slope(op(plain, *args), units, _gate(plain, width).mul_(1 - left).add_(left))
+
+
+def soft_clamp(units: Tensor, low: Any, high: Any) -> Tensor:
+    """A limit that no unit of a row passes is only a safeguard, and is not smoothed."""
+    if (width := width_for(units)) is None:
+        return units.clamp(low, high)
+    plain = units.detach()
+    values, axes = plain.clamp(low, high), tuple(range(1, plain.ndim))
+    scale, slope = spread((plain - (high if low is None else low)).abs_(), width), plain.new_ones(())
+    for limit, sign in ((low, 1), (high, -1)):
+        if limit is not None:
+            inside = (plain - limit).mul_(sign)
+            acts = (inside.amin(axes, keepdim=True) if axes else inside) < 0
+            slope = slope * inside.div_(scale).clamp_min_(-20).sigmoid_().clamp_min_(1.0 - acts.to(plain))
+    return with_slope(values, units, slope)
+
+
+def soft_curve(function: Callable[[Tensor], Tensor], least: float, units: Tensor) -> Tensor:
+    """Any function of one unit, by central differences. `least` is a width that always applies."""
+    if (width := width_for(units, least)) is None:
+        return function(units)
+    plain = units.detach()
+    scale, slope = spread(plain.abs(), width).clamp_min_(1e-6), None
+    for reach, weight in _QUOTIENTS:
+        step = reach * scale
+        quotient = (function(plain + step) - function(plain - step)).mul_(weight / 2 / step)
+        slope = quotient if slope is None else slope.add_(quotient)
+    assert slope is not None
+    return with_slope(function(plain), units, slope.nan_to_num_(0, 0, 0))
+
+
+def soft_squash(op: Any, units: Tensor) -> Any:
+    """The derivative of a copy that is stretched by `1 + s / 2`."""
+    if (width := width_for(units)) is None:
+        return op(units)
+    plain = units.detach()
+    return with_backward_of(op(plain), op(units / (1 + spread(plain.abs(), width) / 2)))
+
+
+def _deviation(units: Tensor, axes: Any, width: Tensor) -> Tensor:
+    plain = units.detach().nan_to_num(0, 0, 0)
+    plain = plain.masked_fill(plain < -1e4, 0)  # a mask, as in attention
+    return spread((plain - plain.mean(axes, keepdim=True)).abs_(), width)
+
+
+def soft_softmax(units: Tensor, axis: int) -> Tensor:
+    """Only one that saturates gets a higher temperature."""
+    if (width := width_for(units)) is None:
+        return units.softmax(axis)
+    temperature = _deviation(units, axis, width).clamp_min_(1)
+    return with_backward_of(units.detach().softmax(axis), (units / temperature).softmax(axis))
+
+
+def soft_extreme(sign: int, units: Tensor, axes: Any = (), keep: bool = False) -> Tensor:
+    """The largest or, with a sign of -1, the least value, with the derivative of a log-sum-exp."""
+    axes = [axes] if isinstance(axes, int) else axes or list(range(units.ndim))
+    reduce = torch.amax if sign > 0 else torch.amin
+    if (width := width_for(units)) is None:
+        return reduce(units, axes, keep)
+    plain = units.detach()
+    weights = (plain - reduce(plain, axes, True)).mul_(sign).div_(_deviation(units, axes, width))
+    weights = weights.clamp_min_(-20).exp_().nan_to_num_(0)
+    mean = with_slope(plain, units, weights / weights.sum(axes, keepdim=True)).sum(axes, keep)
+    return with_backward_of(reduce(plain, axes, keep), mean)
+
+
+def soft_maximum(sign: int, first: Tensor, second: Tensor) -> Tensor:
+    op = torch.maximum if sign > 0 else torch.minimum
+    gap = first - second
+    if (width := width_for(gap)) is None:
+        return op(first, second)
+    share = _gate((sign * gap.detach()).nan_to_num_(0, 1e6, -1e6), width)
+    return with_backward_of(op(first, second).detach(), first * share + second * (1 - share))
+
+
+def soft_max_pool(units: Tensor, *settings: Any) -> Tensor:
+    if (width := width_for(units)) is None:
+        return aten.max_pool2d_with_indices(units, *settings)[0]  # type: ignore[no-any-return]
+    pooled: Tensor = _MaxPool.apply(units, width, settings)
+    return pooled
+
+
+class _MaxPool(torch.autograd.Function):
+    """Each window's gradient is shared among its cells by a softmax."""
+
+    @staticmethod
+    def forward(ctx: Any, units: Tensor, width: Tensor, settings: Any) -> Tensor:
+        pooled: Tensor = aten.max_pool2d(units, *settings)
+        given = (*settings, *([], [0], [1])[len(settings) - 1 :])
+        kernel, stride, padding, dilation = ((list(pair or given[0]) * 2)[:2] for pair in given[:4])
+        reach = [dilation[k] * (kernel[k] - 1) + stride[k] * (pooled.shape[k - 2] - 1) + 1 for k in (0, 1)]
+        pads = [pad for k in (1, 0) for pad in (padding[k], reach[k] - padding[k] - units.shape[k - 2])]
+        padded = F.pad(units, pads, value=-torch.inf) if any(pads) else units
+        ctx.cells = [
+            (..., *(slice(at[k] * dilation[k], None, stride[k]) for k in (0, 1)))
+            for at in itertools.product(*map(range, kernel))
+        ]
+        scale, window = spread(units.abs(), width), (..., *map(slice, pooled.shape[-2:]))
+        ctx.weights = [
+            (padded[cell][window] - pooled).div_(scale).clamp_min_(-20).exp_() for cell in ctx.cells
+        ]
+        ctx.padded, ctx.pads, ctx.window = padded, pads, window
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        shared, total = gradient / sum(ctx.weights), torch.zeros_like(ctx.padded)
+        for cell, weight in zip(ctx.cells, ctx.weights, strict=True):
+            total[cell][ctx.window].addcmul_(weight, shared)
+        return F.pad(total, [-pad for pad in ctx.pads]) if any(ctx.pads) else total, None, None
+
+
+def softened(graph: Graph) -> Graph:
+    return graph.rewritten(lambda node: _soft(node) or node if node.varies and node.is_float else node)
+
+
+def _soft(node: Node) -> Node | None:
+    name, (units, *rest) = node.name, node.args or (None,)
+    if node.op is operator.getitem:
+        return _soft_first_output(node, units) if rest == [0] else None
+    if name in ("maximum", "minimum"):
+        sign = 1 if name == "maximum" else -1
+        if all(map(varies, node.args)):
+            return node.calling(soft_maximum, sign, *node.args)
+        units, limit = node.args if varies(units) else node.args[::-1]
+        return node.calling(soft_clamp, units, *(limit, None)[::sign]) if units.shape == node.shape else None
+    if not varies(units) or not units.is_float or any(map(varies, node.sources[1:])):
+        return None
+    if name == "relu":
+        return node.calling(soft_relu, units, node.op is aten.relu_.default)
+    if name in ("leaky_relu", "prelu_kernel", "abs"):
+        return node.calling(soft_kink, node.op, -1 if name == "abs" else (*rest, 0.01)[0], *node.args)
+    if name in ("clamp", "clamp_min", "clamp_max", "hardtanh") and units.shape == node.shape:
+        limits = [None, *rest] if name == "clamp_max" else rest
+        defaults = (-1, 1) if name == "hardtanh" else (None, None)
+        return node.calling(soft_clamp, units, *limits, *defaults[len(limits) :])
+    if name in _CURVES:
+        return node.calling(soft_curve, partial(_call, node.op, rest, node.kwargs), 0.0, units)
+    if name in _SQUASHERS:
+        return node.calling(soft_squash, node.op, units)
+    if name == "softmax":
+        return node.calling(soft_softmax, units, rest[0])
+    if name in ("amax", "amin"):
+        return node.calling(soft_extreme, 1 if name == "amax" else -1, *node.args)
+    return None
+
+
+def _soft_first_output(node: Node, call: Node) -> Node | None:
+    if call.name == "max_pool2d_with_indices":
+        return node.calling(soft_max_pool, *call.args)
+    if call.name in ("max", "min"):
+        return node.calling(soft_extreme, 1 if call.name == "max" else -1, *call.args)
+    if call.name == "log_sigmoid_forward":
+        return node.calling(soft_curve, F.logsigmoid, 0.0, call.args[0])
+    return None
+
+
+def _call(op: Any, args: Any, kwargs: dict[str, Any], units: Tensor) -> Any:
+    return op(units, *args, **kwargs)
+
+
+def is_softened(graph: Graph) -> bool:
+    return any(node.name.startswith("soft_") for node in graph.nodes)
