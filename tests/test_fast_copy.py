@@ -13,8 +13,8 @@ import advfrontier as af
 from advfrontier.models.checks import examine
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.fast_copy import compiled, tune
+from advfrontier.models.graph.strided_conv import StridedConv
 from advfrontier.models.model import from_callable
-from advfrontier.models.strided_conv import StridedConv
 from advfrontier.options import Options
 from advfrontier.threats.domain import Domain
 

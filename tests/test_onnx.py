@@ -6,11 +6,11 @@ import onnx2fx
 import onnxruntime
 import pytest
 import torch
+from advfrontier.models.converted_graph import Simplifier
 from problems import NORMS, assert_points_hold, labelled, seeded, sizes
 from torch import nn
 
 import advfrontier as af
-from advfrontier.models.converted_graph import Simplifier
 from advfrontier.models.feed import feed_for
 from advfrontier.models.loading import load_model
 from advfrontier.options import Options

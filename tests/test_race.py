@@ -20,7 +20,6 @@ from torch import nn
 
 import advfrontier as af
 from advfrontier.engine.race_plan import plan_heat
-from advfrontier.models.smoothing import SmoothBackward
 
 pytestmark = pytest.mark.usefixtures("unchallenged")
 
@@ -143,26 +142,6 @@ def test_a_focused_report_says_that_the_curve_is_loose_and_keeps_its_radius(comm
     }.items():
         code, _, err = command(*words, *options)
         assert code == 2 and cause in err
-
-
-@pytest.mark.parametrize(
-    "relu", [nn.ReLU(), nn.ReLU(inplace=True), torch.relu, torch.relu_, lambda a: a.relu()]
-)
-def test_smoothing_changes_the_backward_pass_alone(relu):
-    units = torch.tensor([[-1.0, 3.0], [-1.0, 3.0]], requires_grad=True)
-    with SmoothBackward(torch.tensor([[0.5], [1e-6]])):
-        output = relu(units * 1)
-    assert output.tolist() == [[0, 3], [0, 3]]
-    expected = torch.stack([torch.tensor([-1.0, 3.0]).sigmoid(), torch.tensor([0.0, 1.0])])
-    torch.testing.assert_close(torch.autograd.grad(output.sum(), units)[0], expected)
-
-
-def test_smoothing_keeps_a_sigmoid_exact_and_widens_its_derivative():
-    units = torch.tensor([[-20.0, 20.0]], requires_grad=True)
-    with SmoothBackward(torch.tensor([[0.9]])):
-        output = nn.Sigmoid()(units)
-    assert torch.equal(output, units.sigmoid())
-    assert torch.autograd.grad(output.sum(), units)[0][0].tolist() == pytest.approx([0.0104994] * 2, rel=1e-4)
 
 
 @pytest.mark.parametrize("model", ["mnist-mlp2x20-standard", "mnist-kwsmall-certified-linf01"])

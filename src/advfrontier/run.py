@@ -21,7 +21,7 @@ from advfrontier.runs.milestones import MILESTONES
 from advfrontier.runs.misfits import REAL, WHOLE, fitting_array
 from advfrontier.runs.problem import ABSTAINED
 from advfrontier.runs.record import Arrays, Record
-from advfrontier.runs.review import Indicator, read_review
+from advfrontier.runs.review import CHALLENGERS, Indicator, read_review
 from advfrontier.runs.status import Status
 from advfrontier.runs.table import NO_CLASS, NormTable, read_clean_table, read_norm_table
 from advfrontier.verdict import (
@@ -216,7 +216,9 @@ class Run:
             yield str(finding_of("unbroken", unbroken, norm, settings)).removeprefix(f"{norm}: ")
         if count := np.count_nonzero(self.column(norm, "non_finite")):
             yield f"the model gave non-finite outputs near {count} samples; none counted."
-        if (review := self.reviews.get(norm)) and review.remedies:
+        if (review := self.reviews.get(norm)) and review.done and review.challengers < CHALLENGERS:
+            yield "an earlier release gave the verdict, by weaker checks. Run the same evaluation again."
+        if review and review.remedies:
             yield f"the checks called for remedies outside the budget: {', '.join(review.remedies)}."
 
     def adversarial_shards(self, norm: str) -> Iterator[NDArray[Any]]:

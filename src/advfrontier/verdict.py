@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advfrontier.runs.manifest import Manifest, Settings
-from advfrontier.runs.review import Indicator, NormReview
+from advfrontier.runs.review import CHALLENGERS, Indicator, NormReview
 from advfrontier.runs.status import Status
 from advfrontier.runs.table import NormTable
+
+ALL_CHALLENGERS = "challengers"
 
 _DEAD_SHARE = 0.5
 
@@ -72,6 +74,21 @@ CHECKS = {
         f"{_STRONGER[:-1]}; or give a --surrogate.",
     ),
     "averaged-gradients": Check("gain from averaged gradients", "averaged gradients {gain}.", _STRONGER),
+    "nearest-class": Check(
+        "gain from the nearest other class", "a search from samples of other classes {gain}.", _STRONGER
+    ),
+    "decisions": Check(
+        "gain from a walk by labels alone",
+        "a search by labels alone {gain}, so the attack is weak or the scores mislead it.",
+        f"{_STRONGER[:-1]}; or give a --surrogate.",
+    ),
+    "restart": Check(
+        "disagreement of a restart",
+        "a search from scratch ended {value:.0%} away from these distances on {samples} samples tried, so "
+        "neither is likely to be near the least.",
+        "Raise --budget, or give a smooth version of the model as --surrogate.",
+    ),
+    ALL_CHALLENGERS: Check("gain from all challengers", "the challengers together {gain}.", _STRONGER),
     "steps": Check(
         "gain from stopping at each step", "moving features only to the next step {gain}.", _STRONGER
     ),
@@ -120,7 +137,8 @@ def tallied(run: Tables, norm: str) -> dict[str, Indicator]:
 
 def indicators(run: Tables, norm: str, review: NormReview | None) -> dict[str, Indicator]:
     found = tallied(run, norm) | (review.indicators | review.diagnosis if review and review.done else {})
-    if run.manifest.model.has_steps and "instability" in found:  # its jumps are known, and were bridged
+    is_earlier = review is not None and review.challengers < CHALLENGERS
+    if is_earlier and run.manifest.model.has_steps and "instability" in found:  # as that release read it
         found["instability"] = found["instability"].model_copy(update={"limit": None})
     return {name: found[name] for name in CHECKS if name in found}
 
@@ -165,8 +183,9 @@ def findings_in(run: Tables, norm: str, review: NormReview | None) -> Iterator[F
             "robust. The model gave them non-finite outputs, no gradient, or another answer on verification.",
             "Check it on those samples.",
         )
-    for name, indicator in indicators(run, norm, review).items():
-        if indicator.fires:
+    fired = {name: one for name, one in indicators(run, norm, review).items() if one.fires}
+    for name, indicator in fired.items():
+        if name != ALL_CHALLENGERS or len(fired) == 1:
             yield finding_of(name, indicator, norm, manifest.settings)
 
 

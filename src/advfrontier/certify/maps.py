@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from advfrontier.models.strided_conv import StridedConv
+from advfrontier.models.graph.strided_conv import StridedConv
 
 _THIN_CHANNELS = 8
 

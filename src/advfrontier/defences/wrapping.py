@@ -10,9 +10,10 @@ from torch import Tensor
 from advfrontier.engine.problem import Problem
 from advfrontier.models.checks import TRIAL_SAMPLES, examine
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.fast_copy import simplified
+from advfrontier.models.fast_copy import tune
 from advfrontier.models.model import Forward
 from advfrontier.models.reading import Logits, Reading
+from advfrontier.models.views import MODEL
 from advfrontier.options import Options
 
 Transform = Callable[[Tensor], Tensor]
@@ -36,10 +37,11 @@ class Defence:
         bare, form = problem.classifier, problem.trial.form
         classifier, options = self._classifier(bare)
         if form is not None:
-            searched = self._defended(bare.logits, simplified(bare, problem.trial))
+            searched = self._defended(bare.logits, tune(bare, problem.trial).forward)
             form = replace(
                 form,
                 forward=lambda batch: Logits(searched(batch)),
+                views=(MODEL,),
                 has_steps=form.has_steps or self.has_steps,
             )
         first = torch.from_numpy(problem.samples.flat(range(TRIAL_SAMPLES))).to(bare.model.device)

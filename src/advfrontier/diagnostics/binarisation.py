@@ -16,6 +16,7 @@ from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.layer_inputs import last_layer_input
 from advfrontier.models.ledger import Ledger, Shard
+from advfrontier.models.views import MODEL
 from advfrontier.runs.problem import GoalFacts
 from advfrontier.runs.review import Indicator
 from advfrontier.threats.goal import Goal
@@ -95,8 +96,8 @@ def binarisation(probes: Probes, radius: float) -> dict[str, Indicator]:
     job, shard, classifier = probes.job, probes.unit.shard, probes.job.classifier
     if classifier.is_random or shard.domain.is_discrete or "surrogate" in job.manifest.model.repairs:
         return {}
-    headless, rows = replace(classifier, passes=0), job.manifest.layout.batch_rows
-    headless.fast = headless.fast_eager = last_layer_input(classifier.fast_eager)
+    headless, rows = replace(classifier, passes=0, views=(MODEL,)), job.manifest.layout.batch_rows
+    headless.fast = headless.fast_eager = last_layer_input(classifier)
     with torch.no_grad():
         features = torch.cat(list(map(headless.logits, shard.clean.split(rows))))
     if not features.shape[1]:

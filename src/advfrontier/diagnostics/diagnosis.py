@@ -10,7 +10,7 @@ import numpy as np
 from advfrontier.diagnostics.binarisation import binarisation
 from advfrontier.diagnostics.stationarity import gradient_indicators
 from advfrontier.diagnostics.transfer import Transfer
-from advfrontier.engine.challenges import MOST_GAIN, challenges
+from advfrontier.engine.challenges import challenges, most_gain
 from advfrontier.engine.evaluation import Request, evaluated
 from advfrontier.engine.opening import open_problem
 from advfrontier.engine.probes import Probes, draw
@@ -24,7 +24,7 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.review import Indicator, write_review
 
 _PROBES = 32
-_QUERIES = {"more-steps": 1000, "averaged-gradients": 500, "gradient-free": 2000}
+_EFFORT = 4
 _MOST_RDI_SHARDS = 32
 
 
@@ -63,8 +63,10 @@ def _source(model: object, request: Request) -> Iterator[Classifier | None]:
 
 
 def _on_probes(probes: Probes, source: Classifier | None) -> dict[str, Indicator]:
-    found = challenges(probes, _QUERIES, lambda queries: None, thorough=True)
-    found["transfer"] = probes.challenge(Transfer(source), MOST_GAIN, lambda queries: None)
+    found = challenges(probes, lambda queries: None, _EFFORT)
+    found["transfer"] = probes.challenge(
+        Transfer(source), most_gain(probes.job, probes.norm), lambda queries: None
+    )
     if probes.job.classifier.has_gradients:
         found |= gradient_indicators(probes)
     sizes = probes.norm.size(probes.changes).median()

@@ -1,53 +1,81 @@
-"""What each remedy would gain on the probes."""
+"""The evidence for a verdict: what searches that fail in other ways take off the probes' results."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from advfrontier.engine.probes import Probes
-from advfrontier.engine.remedies import REMEDIES, Remedy
+from advfrontier.engine.remedies import Remedy, Restart
 from advfrontier.engine.shards import Job
+from advfrontier.models.views import MODEL
 from advfrontier.runs.review import Indicator
 from advfrontier.threats.dense import DenseNorm
 from advfrontier.threats.norm import Norm
+from advfrontier.verdict import ALL_CHALLENGERS
 
 _FAITHFUL = 0.9
-MOST_GAIN = 0.1
-_MOST_GAIN_WHERE_ROUGH = 0.03
-"""There a search creeps, so a small gain may be the first of many."""
-_MOST_GAIN_BY_CHANCE = 0.02
-"""On a smooth model, random search adds next to nothing to the race in l2 and linf."""
+_MOST_DISAGREEMENT = 0.15
+_LEAST_QUERIES = 300
+_QUERIES_PER_VIEW = 150
+_LEAST_BLACK_BOX_QUERIES = 2000
 
 
-def challenges(
-    probes: Probes, queries: Mapping[str, int], on_charge: Callable[[int], None], thorough: bool = False
-) -> dict[str, Indicator]:
-    """What each remedy that suits the model would gain with so many queries."""
-    classifier, model = probes.job.classifier, probes.job.manifest.model
-    found: dict[str, Indicator] = {}
+def most_gain(job: Job, norm: Norm) -> float:
+    """Sparse norms have many local optima of about one size, and a vote places a boundary only roughly."""
+    return 0.08 if job.classifier.is_random else 0.03 if isinstance(norm, DenseNorm) else 0.05
 
-    def challenge(name: str) -> None:
-        remedy = Remedy(name, queries.get(name, queries["more-steps"]), -1 - probes.drawn.attempt)
-        found[name] = probes.challenge(remedy, MOST_GAIN, on_charge)
 
-    challenge("more-steps")
-    if not classifier.has_gradients:
-        return found
-    challenge("gradient-free")
-    if model.has_steps:
-        challenge("steps")
-    if model.fidelity is not None and (instability := probes.instability()):
+def is_plain(job: Job) -> bool:
+    """Whether all of the model was seen, and nothing in it is known to mislead a gradient."""
+    classifier, model = job.classifier, job.manifest.model
+    is_seen = classifier.capture is not None and classifier.capture.is_static
+    return (
+        is_seen
+        and classifier.views == (MODEL,)
+        and not model.has_steps
+        and (model.fidelity or 0) >= _FAITHFUL
+    )
+
+
+def probe_count(job: Job) -> int:
+    samples = job.manifest.own_samples
+    return min(max(samples // 8, 6), 32) if is_plain(job) else min(max(samples // 4, 16), 48)
+
+
+def least_queries(job: Job) -> int:
+    """Of a further search, whatever the run's budget."""
+    if not job.classifier.has_gradients:
+        return _LEAST_BLACK_BOX_QUERIES
+    return _LEAST_QUERIES + (not is_plain(job)) * _QUERIES_PER_VIEW * len(job.classifier.views)
+
+
+def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1) -> dict[str, Indicator]:
+    """What each challenger that suits the model gains, and all together. `effort` scales their queries."""
+    job, classifier, model = probes.job, probes.job.classifier, probes.job.manifest.model
+    limit, found = most_gain(job, probes.norm), {}
+    further = max(
+        least_queries(job), min(job.manifest.budget // 4, 1000) * (not job.manifest.settings.fixed_radius)
+    )
+    brief = 100 if is_plain(job) else 300
+    wanted = {"more-steps": further}
+    if classifier.has_gradients:
+        wanted |= dict.fromkeys(("averaged-gradients", "nearest-class", "gradient-free", "decisions"), brief)
+        wanted |= {"steps": brief} if model.has_steps else {}
+    for name in wanted:
+        found[name] = probes.challenge(
+            Remedy(name, effort * wanted[name], -1 - probes.drawn.attempt), limit, on_charge
+        )
+    if classifier.has_gradients and model.fidelity is not None and (instability := probes.instability()):
         found["instability"] = instability
-    rough = is_rough(probes.job, probes.norm, found)
-    if rough or thorough:
-        challenge("averaged-gradients")
-    if rough and isinstance(probes.norm, DenseNorm) and probes.focus is None:
-        stricter = {"limit": _MOST_GAIN_WHERE_ROUGH}
-        found |= {name: found[name].model_copy(update=stricter) for name in found.keys() & REMEDIES.keys()}
-    return found
+    if classifier.has_gradients and _is_rough(job, found):
+        if "instability" in found:  # the restart decides in its place
+            found["instability"] = found["instability"].model_copy(update={"limit": None})
+        if not job.manifest.settings.fixed_radius:
+            restart = Restart(effort * max(job.manifest.budget, 1000), probes.drawn.attempt)
+            found["restart"] = probes.disagreement(restart, _MOST_DISAGREEMENT, on_charge)
+    return found | {ALL_CHALLENGERS: probes.gain(probes.best["distance"], limit)}
 
 
-def is_rough(job: Job, norm: Norm, indicators: Mapping[str, Indicator]) -> bool:
-    fidelity, blind = job.manifest.model.fidelity, indicators.get("gradient-free")
-    unstable = "instability" in indicators and indicators["instability"].fires
-    is_default = job.ensemble.shares_points and isinstance(norm, DenseNorm)
-    outdone = is_default and blind is not None and blind.value > _MOST_GAIN_BY_CHANCE
-    return unstable or outdone or (fidelity is not None and fidelity < _FAITHFUL)
+def _is_rough(job: Job, found: dict[str, Indicator]) -> bool:
+    """Whether a search may creep, so that a small gain says nothing."""
+    classifier = job.classifier
+    is_unstable = "instability" in found and found["instability"].fires
+    return is_unstable or classifier.capture is None or (job.manifest.model.fidelity or 0) < _FAITHFUL

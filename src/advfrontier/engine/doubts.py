@@ -2,6 +2,7 @@
 
 from advfrontier.engine.gradient_free import GradientFree
 from advfrontier.engine.problem import Problem
+from advfrontier.engine.race import Race
 from advfrontier.engine.search import Ensemble
 from advfrontier.metrics.curves import wilson_interval
 from advfrontier.options import Options
@@ -16,21 +17,26 @@ _MOST_FEATURES_BY_LABELS = 64
 def notes_on(problem: Problem, ensemble: Ensemble) -> list[str]:
     classifier, reading, form = problem.classifier, problem.classifier.reading, problem.trial.form
     repairs, tried = form.repairs if form else (), len(problem.trial.points)
+    views = [
+        view.name for view in classifier.views if view.name not in ("model", "surrogate", "approximation")
+    ]
     low, high = wilson_interval(LEAST_FOOLED, FRESH_DRAWS)
     blocked = (
         "is zero or missing for {0} of {0} points tried" if form and form.was_lost else "is partly blocked"
     )
     notes = {
-        "The model's backward pass cannot be smoothed, so the race is weaker where the model is flat. Turn "
-        "gradient checkpointing off.": not classifier.bears_smoothing,
         "The model returns probabilities, so their logarithms were attacked"
         + (
             ", as read from inside it." if "logits" in repairs else ". Logits keep more of the gradient."
         ): reading.kind == "probabilities" and classifier.has_gradients,
         f"The model's own gradient {blocked.format(tried)}, so the search used a straight-through backward "
         "pass. Every point was judged on the unmodified model.": "straight-through" in repairs,
-        "The search took its gradients from the surrogate. Every point was judged on the unmodified "
+        "The search also took gradients from the surrogate. Every point was judged on the unmodified "
         "model.": "surrogate" in repairs,
+        "The search took its gradients from a differentiable form of the model. Every point was judged on "
+        "the model itself.": "approximation" in repairs,
+        f"The race also searched these views of the model: {', '.join(views)}. Every point was judged on the "
+        "model itself.": bool(views) and isinstance(ensemble, Race),
         f"The model is random, so each query averages {classifier.draws} draws. A sample is correct if most "
         f"of {CLEAN_DRAWS} draws give its label. A point counts if it fools the model on at least "
         f"{LEAST_FOOLED} of {FRESH_DRAWS} fresh draws, a rate of {LEAST_FOOLED / FRESH_DRAWS:.0%} with the "
@@ -69,6 +75,7 @@ def doubts_on(problem: Problem) -> list[str]:
     tried, features = len(trial.points), trial.points.shape[1]
     if form is not None:
         saturated = trial.saturated >= _MOST_SATURATED and "logits" not in form.repairs
+        saturated &= not any(view.has_own_margins for view in form.views)
         doubts = {
             f"The model's probabilities are exactly 0 or 1 at {trial.saturated:.0%} of the points tried, so "
             "gradients are lost there. Make it return logits.": saturated,

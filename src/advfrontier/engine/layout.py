@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from advfrontier.errors import ModelError
-from advfrontier.models.checks import Trial, bears_smoothing
+from advfrontier.models.checks import Trial
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.cuda_graphs import CudaRecorder
 from advfrontier.models.fast_copy import FastCopy, compiled, tune
@@ -38,7 +38,6 @@ def lay_out(
     if classifier.has_gradients:
         fast = tune(classifier, trial)
         classifier.fast_eager = fast.forward
-        classifier.bears_smoothing = bears_smoothing(classifier, trial)
     if earlier is None:
         layout = _choose(classifier, trial, fast, searches, mixed_precision)
     else:

@@ -8,20 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advfrontier.engine.diagnostics.suspects import choose_probes
 from advfrontier.engine.search import Attack
 from advfrontier.engine.shards import Job
 from advfrontier.engine.unit import Unit
-from advfrontier.metrics.curves import ON_THE_BALL, Floats
+from advfrontier.metrics.curves import ON_THE_BALL, Floats, wilson_interval
 from advfrontier.models.ledger import Indices, Ledger
 from advfrontier.models.oracle import Oracle
 from advfrontier.run import Run
 from advfrontier.runs.record import Arrays, Record
 from advfrontier.runs.review import Indicator
-from advfrontier.runs.status import Status
 from advfrontier.threats.catalogue import norms_on
 from advfrontier.threats.norm import Norm
 
+KEPT_COLUMNS = frozenset({"point", "distance", "predicted", "survives_8_bit"})
+
 _MOST_LOST_ACCURACY = 0.02
+_RESAMPLES = 1000
 _TREMOR = 0.03
 """Of the length of a sample's change."""
 _TREMORS = 4
@@ -35,21 +38,16 @@ class Drawn:
     norm: str
     attempt: int
     ids: Indices
-    candidates: int
-    """How many samples they were drawn from."""
+    weights: Floats
+    """How many samples each stands for."""
     inputs: Arrays
     results: Arrays
 
 
 def draw(run: Run, norm: str, most: int, attempt: int) -> Drawn:
-    """From the samples that a focus leaves robust, or else all that have a point. Each attempt draws anew."""
-    if (focus := run.focus(norm)) is None:
-        candidates = np.flatnonzero(run.column(norm, "status") == Status.BROKEN)
-    else:
-        candidates = np.flatnonzero(run.robust_distances(norm) > ON_THE_BALL * focus)
-    ids = np.sort(np.random.default_rng([run.manifest.settings.seed, attempt]).permutation(candidates)[:most])
+    ids, weights = choose_probes(run, norm, most, attempt)
     inputs, results = (run.gathered(kind, ids) if len(ids) else {} for kind in (None, norm))
-    return Drawn(norm, attempt, ids, len(candidates), inputs, results)
+    return Drawn(norm, attempt, ids, weights, inputs, results)
 
 
 @dataclass(frozen=True)
@@ -85,22 +83,60 @@ class Probes:
         shard = self.unit.shard
         return Oracle(self.job.classifier, Ledger(shard, self.norm, budget), np.arange(len(shard)))
 
+    @cached_property
+    def best(self) -> Arrays:
+        """The nearest points that the run or any challenger has found, and who found them."""
+        columns = self.drawn.results.keys() & KEPT_COLUMNS
+        finders = np.full(len(self.drawn.ids), "", object)
+        return {name: self.drawn.results[name].copy() for name in columns} | {"finder": finders}
+
     def challenge(self, attack: Attack, limit: float, on_charge: Callable[[int], None]) -> Indicator:
-        """How much the attack gains on the probes, verified like any result. The run keeps none of it."""
-        return self.gain(self.unit.remedied(self.results, attack, on_charge).arrays["distance"], limit)
+        """How much the attack gains on the probes. Its points are verified like any others."""
+        return self.gain(self._attacked(self.results, attack, on_charge), limit)
+
+    def disagreement(self, attack: Attack, limit: float, on_charge: Callable[[int], None]) -> Indicator:
+        """The mean share by which the attack's distances, found from scratch, differ from the run's."""
+        known, found = self.results.arrays["distance"], self._attacked(None, attack, on_charge)
+        larger, smaller = np.fmax(known, found), np.fmin(known, found)
+        with np.errstate(invalid="ignore"):
+            shares = np.where(larger == smaller, 0, np.fmax(1 - (smaller + self.norm.discrete) / larger, 0))
+        return self._mean(np.where(np.isnan(found), 1, shares), limit)
+
+    def _attacked(self, start: Record | None, attack: Attack, on_charge: Callable[[int], None]) -> Floats:
+        record = self.unit.remedied(start, attack, on_charge)
+        found = record.arrays | {"finder": np.array(record.facts["solvers"], object)[record.arrays["solver"]]}
+        better = found["distance"] < self.best["distance"]
+        for name in self.best.keys() & found.keys():
+            self.best[name][better] = found[name][better]
+        return found["distance"]
+
+    def shrinkage(self, found: Floats) -> Floats:
+        """For each probe, the share that comes off its distance. In l0 the first feature is not counted."""
+        known = self.results.arrays["distance"]
+        with np.errstate(invalid="ignore"):
+            return np.where(found < known, np.fmax(1 - (found + self.norm.discrete) / known, 0), 0)
 
     def gain(self, found: Floats, limit: float) -> Indicator:
         """The mean share by which distances shrink, or with a focus the robust accuracy that is lost."""
-        count, candidates = len(self.drawn.ids), self.drawn.candidates
-        if self.focus is not None:
-            broken = float(np.sum(found <= ON_THE_BALL * self.focus))
-            # Of a few probes, one stands for more accuracy than it can vouch for.
-            broken -= 0.5 * (broken > 0 and count < candidates)
-            lost = broken / count * candidates / self.job.manifest.own_samples
-            return Indicator(value=lost, limit=_MOST_LOST_ACCURACY, samples=count)
-        known = self.results.arrays["distance"]
-        shrinkage = np.fmax(known - found - self.norm.discrete, 0) / np.fmax(known, 1e-30)
-        return Indicator(value=float(shrinkage.mean()), limit=limit, samples=count)
+        if self.focus is None:
+            return self._mean(self.shrinkage(found), limit)
+        broken, weights = found <= ON_THE_BALL * self.focus, self.drawn.weights
+        # Of a few probes, one stands for more accuracy than it can vouch for.
+        lost = (weights @ broken - (weights[broken].max(initial=1) - 1) / 2) / self.job.manifest.own_samples
+        share = weights.sum() / self.job.manifest.own_samples
+        low, high = (share * end for end in wilson_interval(int(broken.sum()), len(broken)))
+        interval = min(low, lost), max(high, lost)
+        return Indicator(value=lost, limit=_MOST_LOST_ACCURACY, samples=len(broken), interval=interval)
+
+    def _mean(self, shares: Floats, limit: float) -> Indicator:
+        """Over all samples, with a 95% bootstrap interval."""
+        weights = self.drawn.weights
+        rows = np.random.default_rng(0).integers(len(shares), size=(_RESAMPLES, len(shares)))
+        low, high = np.quantile(np.average(shares[rows], 1, weights[rows]), [0.025, 0.975])
+        value = float(np.average(shares, weights=weights))
+        return Indicator(
+            value=value, limit=limit, samples=len(shares), interval=(low, high), largest=shares.max()
+        )
 
     def instability(self) -> Indicator | None:
         """How far the margin strays when a point trembles, as a share of its fall from the clean input."""

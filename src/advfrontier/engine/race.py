@@ -1,21 +1,26 @@
 """The race: many cheap arms for each sample, and the rest of its budget for those that lead."""
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.engine.loop import Batch, advance, in_batches, take_rows
 from advfrontier.engine.on_grid import search_on_grid
-from advfrontier.engine.race_plan import FULL_HEAT, Entry, Round, plan_heat
+from advfrontier.engine.race_plan import FULL_HEAT, SCOUTED_CLASSES, Entry, Round, plan_descent, plan_heat
 from advfrontier.engine.search import Lead, Search
 from advfrontier.engine.standings import Standings
+from advfrontier.models.correction import Correction
+from advfrontier.models.ledger import Indices
 from advfrontier.models.oracle import Oracle
+from advfrontier.models.views import MODEL, View
 from advfrontier.solvers.arm import Arm
 from advfrontier.solvers.arm_moves import MOVES
+from advfrontier.solvers.nearest_classes import nearest_classes
 from advfrontier.solvers.prober import Prober
 from advfrontier.solvers.ray_search import RaySearch
 from advfrontier.solvers.solver import Solver
@@ -25,6 +30,11 @@ NAME = "race"
 _NOISE_WINDOWS = 1 << 16
 _LAST_LOOKS = 8
 _KEPT_ARMS = 12
+_SLOPE_PROBES = 24
+_TRIAL_SHARE = 0.12
+_LEAST_TRIAL = 70
+_MOST_TRIAL_SHARE = 0.6
+"""Of the budget: for the trial of one view, and for those of all. In between, the least queries for one."""
 
 
 class Race:
@@ -44,12 +54,51 @@ class Race:
             return
         extra = search.ledger.budget - search.earlier_budget
         heats, champion = max(1, round(extra / FULL_HEAT)), _standing_of(search, search.incumbent)
-        earlier_heats = round(search.earlier_budget / FULL_HEAT)
+        earlier_heats, views = round(search.earlier_budget / FULL_HEAT), search.classifier.views
+        chosen = np.zeros(len(search.ledger.shard), np.int64)
+        if len(views) > 1:
+            chosen, tried, cost = _try_views(search, extra)
+            champion, extra = tried if champion is None else champion.joined(tried).ranked(1), extra - cost
         for number in range(heats):
-            rng = np.random.default_rng([search.seed, search.earlier_budget, number])
             # Each kind of heat breaks samples that the other misses, so a focus takes them in turn.
             hunting = search.ledger.focus is not None and (earlier_heats + number) % 2 == 0
-            champion = _Heat(search, rng).run(extra // heats, champion, hunting)
+            winners = None
+            for place in np.unique(chosen).tolist():
+                rng = np.random.default_rng([search.seed, search.earlier_budget, number])
+                heat = _Heat(search, rng, views[place], chosen == place)
+                won = heat.run(extra // heats, champion, hunting)
+                winners = won if winners is None else won.where(heat.entered, winners)
+            champion = winners
+
+
+def descend_from(search: Search, start: Lead, queries: int) -> None:
+    """One heat without scouting, from these points alone."""
+    rng = np.random.default_rng([search.seed, search.earlier_budget])
+    standings = _standing_of(search, start)
+    assert standings is not None
+    entered = standings.estimate.isfinite().view(-1).cpu().numpy()
+    _Heat(search, rng, search.classifier.views[0], entered).descend(queries, standings)
+
+
+def _try_views(search: Search, queries: int) -> tuple[Indices, Standings, int]:
+    """A short heat in each view that the budget covers.
+
+    Returns the view in which each sample came nearest on the model itself, its arm there, and the cost.
+    """
+    views, everyone = search.classifier.views, np.ones(len(search.ledger.shard), bool)
+    views = views[: max(2, int(_MOST_TRIAL_SHARE * queries) // _LEAST_TRIAL)]
+    each = min(max(int(_TRIAL_SHARE * queries), _LEAST_TRIAL), int(_MOST_TRIAL_SHARE * queries) // len(views))
+    results = []
+    for place, view in enumerate(views):
+        heat = _Heat(
+            search, np.random.default_rng([search.seed, search.earlier_budget, 0, place]), view, everyone
+        )
+        winner = heat.run(each, None, hunting=False)
+        winner.estimate = heat.reached.view(-1, 1, 1).clamp_max(1e30)
+        results.append(winner)
+    joined = reduce(Standings.joined, results)
+    best = joined.estimate[..., 0].argmin(1, keepdim=True)
+    return best.view(-1).cpu().numpy(), joined.picked(best), each * len(views)
 
 
 def _standing_of(search: Search, lead: Lead | None) -> Standings | None:
@@ -58,7 +107,8 @@ def _standing_of(search: Search, lead: Lead | None) -> Standings | None:
     anchor = search.ledger.shard.domain.offset(lead.point, search.ledger.shard.clean)
     size = search.ledger.norm.size(anchor)
     estimate = torch.where(size > 0, size, torch.inf)
-    return Standings(*(part[:, None] for part in (estimate, anchor, lead.predicted, torch.ones_like(size))))
+    parts = estimate, anchor, lead.predicted, torch.ones_like(size), torch.zeros_like(size)
+    return Standings(*(part[:, None] for part in parts))
 
 
 def _by_entry(entries: tuple[Entry, ...], setting: str, standings: Standings) -> Tensor:
@@ -68,8 +118,16 @@ def _by_entry(entries: tuple[Entry, ...], setting: str, standings: Standings) ->
 
 
 class _Heat:
-    def __init__(self, search: Search, rng: np.random.Generator) -> None:
+    """Searches one view, for the samples that `entered` marks."""
+
+    def __init__(
+        self, search: Search, rng: np.random.Generator, view: View, entered: NDArray[np.bool_]
+    ) -> None:
         self._search, self._ledger, self._shard, self._rng = search, search.ledger, search.ledger.shard, rng
+        self._view, self._entered, self.entered = view, entered, self._shard.index(entered)
+        self._name = NAME if view is MODEL else f"{NAME}:{view.name}"
+        self.reached = torch.full_like(self._shard.clean[:, 0], torch.inf)
+        """The least distance that this heat has found on the model itself."""
         draws = rng.standard_normal(_NOISE_WINDOWS + self._shard.clean.shape[1], dtype=np.float32)
         self._noise = torch.from_numpy(draws).to(self._shard.clean.device)
 
@@ -77,9 +135,13 @@ class _Heat:
         """Spend at most so many queries on each sample. Returns each sample's best arm."""
         norm = self._ledger.norm
         looks = 0 if norm.discrete else min(queries, _LAST_LOOKS)
-        rounds = plan_heat(norm.name, self._shard.logits.shape[1], queries - looks, hunting)
+        classes = self._shard.logits.shape[1]
+        probes = min(_SLOPE_PROBES, queries // 12) * (classes - 1 > SCOUTED_CLASSES)
+        rounds = plan_heat(norm.name, classes, queries - looks - probes, hunting)
         scouting = [round_ for round_ in rounds if round_.scouting]
-        standings = self._likeliest_classes(max((len(round_.entries) for round_ in scouting), default=1))
+        standings = self._nearest_classes(
+            max((len(round_.entries) for round_ in scouting), default=1), probes
+        )
         for round_ in scouting:
             standings = self._play(round_, standings)
         if champion is not None:
@@ -91,11 +153,37 @@ class _Heat:
         self._finish(standings, looks)
         return standings
 
-    def _likeliest_classes(self, count: int) -> Standings:
-        clean, targets = self._shard.clean, self._shard.rivals()[:, :count, None]
+    def descend(self, queries: int, standings: Standings) -> None:
+        looks = 0 if self._ledger.norm.discrete else _LAST_LOOKS
+        for round_ in plan_descent(self._ledger.norm.name, queries - looks):
+            standings = self._play(round_, standings)
+        self._finish(standings.ranked(1), looks)
+
+    def _nearest_classes(self, count: int, probes: int) -> Standings:
+        clean, targets = self._shard.clean, self._shard.rivals()
+        for samples in self._batches() if probes > 1 else ():
+            oracle = self._oracle(samples)
+            targets[self._shard.index(samples)] = nearest_classes(oracle, self._noise, probes)
+            oracle.close(self._name)
+        targets = targets[:, :count, None]
         estimate = clean.new_full(targets.shape, torch.finfo(clean.dtype).max)
         anchor = clean.new_zeros(1, 1, 1).expand(len(clean), count, clean.shape[1])
-        return Standings(estimate, anchor, targets, torch.ones_like(estimate))
+        return Standings(estimate, anchor, targets, torch.ones_like(estimate), torch.zeros_like(estimate))
+
+    def _batches(self) -> list[Indices]:
+        return in_batches(np.flatnonzero(self._ledger.still_open & self._entered), self._search.batch_rows)
+
+    def _oracle(
+        self, samples: Indices, targets: Tensor | None = None, offset: Tensor | None = None
+    ) -> Oracle:
+        correction = None if offset is None else Correction.starting_at(offset)
+        with self._search.classifier.through(self._view):
+            return Oracle(self._search.classifier, self._ledger, samples, targets, correction=correction)
+
+    def _advance(self, batch: Batch, steps: int) -> None:
+        advance(batch, range(steps))
+        samples, distances = self._shard.index(batch.oracle.samples), batch.oracle.best.distance.view(-1)
+        self.reached.scatter_reduce_(0, samples, distances, "amin")
 
     def _play(self, round_: Round, standings: Standings, visitor: Standings | None = None) -> Standings:
         """The standings after one round. `visitor` takes the place of the round's last entry."""
@@ -105,7 +193,7 @@ class _Heat:
             for name, values in vars(visitor).items():
                 getattr(arms, name)[:, -1] = values[:, 0]
             wanted[:, -1] = visitor.estimate[:, 0, 0].isfinite()
-        wanted &= self._shard.index(self._ledger.still_open)[:, None]
+        wanted &= self._shard.index(self._ledger.still_open & self._entered)[:, None]
         self._run_arms(round_, arms, self._styles(round_.entries, standings, arms), wanted)
 
         arms.estimate.masked_fill_(~wanted[..., None], torch.inf)
@@ -120,14 +208,14 @@ class _Heat:
         by_row = {name: values.flatten(0, 1) for name, values in (vars(arms) | styles).items()}
         for rows in in_batches(np.flatnonzero(wanted.cpu().numpy()), self._search.batch_rows):
             known, samples = take_rows(by_row, index(rows)), rows // len(entries)
-            oracle = Oracle(self._search.classifier, self._ledger, samples, known.pop("target"))
+            oracle = self._oracle(samples, known.pop("target"), known.pop("offset"))
             state = solver.init(known.pop("anchor"), oracle)
             state = replace(state, **{name: known[name] for name in known.keys() & vars(state)})
-            batch = Batch(solver, NAME, state, oracle, rows)
-            advance(batch, range(round_.steps))
+            self._advance(batch := Batch(solver, self._name, state, oracle, rows), round_.steps)
+            ends = vars(batch.state) | {"offset": batch.oracle.correction.offset}
             reached = index(batch.rows // len(entries)), index(batch.rows % len(entries))
             for name, values in vars(arms).items():
-                values[reached] = getattr(batch.state, name)
+                values[reached] = ends[name]
 
     def _solver(self, round_: Round) -> Solver[Any]:
         entries = round_.entries
@@ -182,7 +270,7 @@ class _Heat:
 
     def _finish(self, winners: Standings, looks: int) -> None:
         solver = RaySearch(first_leap=5e-4)
-        for samples in in_batches(self._ledger.open_samples(), self._search.batch_rows) if looks else []:
+        for samples in self._batches() if looks else []:
             oracle = Oracle(self._search.classifier, self._ledger, samples)
             state = solver.init(winners.anchor[self._shard.index(samples), 0], oracle)
-            advance(Batch(solver, NAME, state, oracle, samples), range(looks))
+            self._advance(Batch(solver, self._name, state, oracle, samples), looks)

@@ -10,6 +10,8 @@ from advfrontier.solvers.solver import QUERIES_PER_STEP
 FULL_HEAT = 1000
 """The rounds below are written for about this many queries."""
 
+SCOUTED_CLASSES = 9
+
 _SCREENED_CLASSES = 32
 _NARROWING = 0.4
 _SCOUT_NARROWING = 0.2
@@ -75,7 +77,7 @@ def _dense_rounds() -> tuple[Round, ...]:
     sifting = (first, second, soft(0), third, noisy(0), fourth, soft(1))
     searching = (first, noisy(0), second, noisy(1), noisy(0, noise=2, softer=0.3), third)
     return (
-        Round(_leaders(9), 5, strides=(1, 0.5), smoothing=(0.3, 0.3), scouting=True),
+        Round(_leaders(SCOUTED_CLASSES), 5, strides=(1, 0.5), smoothing=(0.3, 0.3), scouting=True),
         Round(sifting, 12, strides=(1, 0.2), smoothing=(0.3, 0.1), within=1.6),
         Round(searching, 22, strides=(1, 0.1), smoothing=(0.2, 0.03), within=1.2),
         Round(_leaders(4), 30, strides=(1, 0.05), smoothing=(0.07, 0.01), within=1.05),
@@ -117,7 +119,7 @@ def _l1_rounds() -> tuple[Round, ...]:
         *(shaken(1, 2), third),
     )
     return (
-        Round(_leaders(9), 5, strides=(0.6, 0.3), smoothing=(0.3, 0.3), scouting=True),
+        Round(_leaders(SCOUTED_CLASSES), 5, strides=(0.6, 0.3), smoothing=(0.3, 0.3), scouting=True),
         Round(sifting, 13, strides=(1, 0.4), smoothing=(0.3, 0.1), within=2.5),
         Round(searching, 14, strides=(1, 0.3), smoothing=(0.3, 0.08), within=1.5),
         Round(_leaders(5), 18, strides=(0.35, 0.08), smoothing=(0.15, 0.03), within=1.3),
@@ -136,7 +138,7 @@ def _l0_rounds() -> tuple[Round, ...]:
         *(third, anew(1, 2, softer=2.4), fourth, anew(1, 8, softer=0.3)),
     )
     return (
-        Round(_leaders(9, noise / 2), 5, smoothing=(0.7, 0.7), scouting=True),
+        Round(_leaders(SCOUTED_CLASSES, noise / 2), 5, smoothing=(0.7, 0.7), scouting=True),
         Round(sifting, 15, smoothing=(0.7, 0.35), within=3),
         Round(_leaders(3), 30, smoothing=(0.2, 0.2), within=3, probing=True),
         Round(_leaders(1), 90, smoothing=(0.2, 0.2), probing=True),
@@ -160,7 +162,16 @@ def plan_heat(norm: str, classes: int, queries: int, focused: bool) -> list[Roun
         screening = replace(scouts, entries=_leaders(_SCREENED_CLASSES), steps=1)
         screening = _narrowed(screening, share**0.6, classes - 1)
         rounds[:0] = [screening] if len(screening.entries) > len(rounds[0].entries) else []
+    return _fitted(rounds, queries)
 
+
+def plan_descent(norm: str, queries: int) -> list[Round]:
+    """One arm, from a point that may be far from any optimum."""
+    rounds = [round_ for round_ in ROUNDS[norm] if not round_.scouting and not round_.entries[0].branches_off]
+    return _fitted([replace(round_, entries=round_.entries[:1]) for round_ in rounds], queries)
+
+
+def _fitted(rounds: list[Round], queries: int) -> list[Round]:
     fitted = []
     for position, round_ in enumerate(rounds):
         stretch = queries / sum(rest.queries for rest in rounds[position:])

@@ -6,16 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from advfrontier.engine.expedition import Expedition
 from advfrontier.engine.gradient_free import AUTOMATIC
-from advfrontier.engine.race import Race
+from advfrontier.engine.race import Race, descend_from
 from advfrontier.engine.search import Lead, Search
 from advfrontier.engine.stairs import climb_stairs
 from advfrontier.models.ledger import Ledger
-
-_SHAKEN_DRAWS = 4
+from advfrontier.models.views import NOISY, View
 
 
 def _more_steps(search: Search) -> None:
@@ -23,18 +21,32 @@ def _more_steps(search: Search) -> None:
 
 
 def _averaged_gradients(search: Search) -> None:
-    """The mean gradient over nearby points sees past a rough surface (Tramer et al., 2020)."""
-    shard, domain = search.ledger.shard, search.ledger.shard.domain.relaxed()
-    changes = domain.offset(search.ledger.point, shard.clean).square().mean(1).sqrt()
-    spread = float(changes[changes > 0].median()) if changes.any() else 0.01
-    generator = torch.Generator(shard.clean.device).manual_seed(search.seed)
+    """The mean gradient over nearby points sees past a rough surface (Tramer et al., 2020).
 
-    def shake(points: Tensor) -> Tensor:
-        noise = torch.randn(points.shape, generator=generator, device=points.device)
-        return points + (domain.place(points.detach(), spread * noise) - points.detach())
-
-    with search.classifier.averaging(max(_SHAKEN_DRAWS, search.classifier.draws), shake):
+    It needs no sight of the model's inside, and so shares no fault of the capture.
+    """
+    with search.classifier.through(NOISY):
         Race().spend(search)
+
+
+def _nearest_class(search: Search) -> None:
+    """From the far side: to the boundary on the way to a near sample of another class, then down."""
+    ledger, shard = search.ledger, search.ledger.shard
+    own = Ledger(shard, ledger.norm, ledger.budget, ledger.on_charge, ledger.focus)
+    trip = Expedition(search := replace(search, ledger=own), ledger.budget)
+    trip.along(trip.donors(search.seed % 2), "nearest-class")
+    with torch.no_grad():
+        parts = map(search.classifier.logits, own.point.split(search.batch_rows))
+        logits = shard.view_of(torch.arange(len(shard)))(torch.cat(list(parts)))
+    rivals = logits.scatter(1, shard.labels, -torch.inf).argmax(1, keepdim=True)
+    descend_from(search, Lead(own.point.clone(), rivals), trip.left)
+    ledger.offer(np.arange(len(shard)), torch.from_numpy(own.distance), own.point, "nearest-class")
+
+
+def _decisions(search: Search) -> None:
+    """By the labels of the unmodified model alone."""
+    with search.classifier.through(View("original", search.classifier.model.original)):
+        Expedition(search, search.ledger.budget).whittle(search.ledger.budget)
 
 
 def without_gradients(search: Search) -> None:
@@ -59,7 +71,9 @@ REMEDIES: dict[str, Callable[[Search], None]] = {
     "unbounded": _unbounded,
     "averaged-gradients": _averaged_gradients,
     "more-steps": _more_steps,
+    "nearest-class": _nearest_class,
     "gradient-free": without_gradients,
+    "decisions": _decisions,
     "steps": climb_stairs,
 }
 """In the order in which they are applied."""
@@ -76,6 +90,17 @@ class Remedy:
     def spend(self, search: Search) -> None:
         label = f"{self.name} {self.attempt}"
         search_aside(search, REMEDIES[self.name], self.name, self.queries, label)
+
+
+@dataclass(frozen=True)
+class Restart:
+    """The default search once more, from scratch and with other draws."""
+
+    queries: int
+    attempt: int
+
+    def spend(self, search: Search) -> None:
+        search_aside(search, _more_steps, "restart", self.queries, f"restart {self.attempt}")
 
 
 def search_aside(

@@ -1,9 +1,13 @@
 """After the search: challenge its results, apply the remedies that this calls for, and challenge again."""
 
+import json
 from dataclasses import dataclass
 from functools import partial
 
-from advfrontier.engine.challenges import challenges, is_rough
+import numpy as np
+
+from advfrontier.engine.challenges import challenges, least_queries, most_gain, probe_count
+from advfrontier.engine.diagnostics.adoption import adopt_points, better_points
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.probes import Drawn, Probes, draw
 from advfrontier.engine.remedies import REMEDIES, Remedy
@@ -12,13 +16,20 @@ from advfrontier.engine.sharing import share_points
 from advfrontier.engine.unit import remedy_unit
 from advfrontier.run import Run
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.record import Record
-from advfrontier.runs.review import Indicator, NormReview, read_review, write_review
+from advfrontier.runs.record import DamagedRecordError, Record
+from advfrontier.runs.review import CHALLENGERS, Indicator, NormReview, read_review, write_review
 from advfrontier.threats.norm import Norm
-from advfrontier.verdict import tallied
+from advfrontier.verdict import ALL_CHALLENGERS, tallied
 from advfrontier.workers.tasks import Chain, OnCharge, Task
 
-_MOST_ROUNDS = 2
+_MOST_ROUNDS = 3
+_WORTH_A_REMEDY = 0.5
+"""Of the gain that fails a run."""
+_STRONGER_SEARCH = {"restart"}
+"""The checks, other than gains, that more of the same search may satisfy."""
+_LEAST_GAIN_BY_STEPS = 0.002
+_OUTLIER = 0.3
+"""One probe that loses so much of its distance may be one of many that the probes have missed."""
 
 
 def review_all(dispatcher: Dispatcher, folder: RunFolder, may_remedy: bool) -> None:
@@ -37,12 +48,10 @@ def review_all(dispatcher: Dispatcher, folder: RunFolder, may_remedy: bool) -> N
             share_points(job, folder, shard)
 
 
-def _measure(drawn: Drawn, job: Job, on_charge: OnCharge) -> tuple[dict[str, Indicator], int]:
-    """The indicators, and the passes that they took."""
-    before, manifest = job.classifier.passes, job.manifest
-    steps = min(max(manifest.budget // 4, 100), 250 if manifest.settings.fixed_radius else 1000)
-    queries = {"more-steps": steps, "averaged-gradients": steps, "gradient-free": steps // 2}
-    return challenges(Probes(job, drawn), queries, on_charge), job.classifier.passes - before
+def _measure(drawn: Drawn, job: Job, on_charge: OnCharge) -> tuple[dict[str, Indicator], Record, int]:
+    """The indicators, the points that beat the run's, and the passes that they took."""
+    before, probes = job.classifier.passes, Probes(job, drawn)
+    return challenges(probes, on_charge), better_points(probes), job.classifier.passes - before
 
 
 @dataclass(frozen=True)
@@ -63,54 +72,72 @@ class Reviewer:
 
     def has_work(self) -> bool:
         state = self._stored()
-        return not state.done or (not self._is_part and bool(self._next_round(state.indicators, state)))
+        return not state.done or (not self._is_part and bool(self._next_round(state)))
 
     def measuring(self) -> Chain:
         """Every decision is written down before it is carried out, so that a resumed review repeats it."""
-        state, run, name = self._stored(), Run(self.folder), self.norm.name
-        drawn = draw(run, name, min(max(run.manifest.own_samples // 8, 4), 32), attempt=len(state.rounds))
-        indicators: dict[str, Indicator] = {}
-        passes = 0
-        if len(drawn.ids):
-            indicators, passes = yield Task(f"{name}, the checks", 0, partial(_measure, drawn))
-        if (instability := state.indicators.get("instability")) and instability.fires:
-            indicators["instability"] = instability  # no remedy makes the model smooth
-        wanted = self._next_round(indicators, state)
-        measured = NormReview(
-            budget=state.budget,
-            rounds=(*state.rounds, wanted) if wanted and not self._is_part else state.rounds,
-            done=not wanted,
-            indicators=indicators,
-            passes=state.passes + passes,
-        )
-        write_review(self.folder, name, measured)
+        state, name, path = self._stored(), self.norm.name, self.folder.probes_file(self.norm.name)
+        stamp = self.job.manifest.stamp(len(state.rounds), f"{name} {state.budget} {state.passes}")
+        try:
+            record = Record.read(path, stamp=stamp)
+        except DamagedRecordError:
+            record = None
+        if record is None:
+            drawn = draw(Run(self.folder), name, probe_count(self.job), attempt=len(state.rounds))
+            indicators, record, passes = {}, Record({"id": np.zeros(0, np.int64)}, {}), 0
+            if len(drawn.ids):
+                indicators, record, passes = yield Task(f"{name}, the checks", 0, partial(_measure, drawn))
+            measured = state.model_copy(update={"indicators": indicators, "passes": state.passes + passes})
+            record.facts |= {"stamp": stamp, "review": measured.model_dump(mode="json")}
+            record.write(path)
+        measured = NormReview.model_validate_json(json.dumps(record.facts["review"]))
+        wanted = self._next_round(measured)
+        # A run that needs no remedy stays its budget's own, and so equals the merge of its parts.
+        if self.may_remedy and not self._is_part and (wanted or state.rounds):
+            adopt_points(record, self.folder, self.job.manifest, name)
+        rounds = (*state.rounds, wanted) if wanted and not self._is_part else state.rounds
+        write_review(self.folder, name, measured.model_copy(update={"rounds": rounds, "done": not wanted}))
+        path.unlink()
 
     def _stored(self) -> NormReview:
+        """The checks of an earlier release are run again."""
         budget = self.job.manifest.budget
-        return read_review(self.folder, budget).get(self.norm.name) or NormReview(budget=budget)
+        stored = read_review(self.folder, budget).get(self.norm.name) or NormReview(budget=budget)
+        is_current = stored.challengers == CHALLENGERS
+        return stored if is_current else stored.model_copy(update={"challengers": CHALLENGERS, "done": False})
 
-    def _next_round(self, measured: dict[str, Indicator], state: NormReview) -> tuple[str, ...]:
+    def _next_round(self, state: NormReview) -> tuple[str, ...]:
         if not self.may_remedy or len(state.rounds) >= _MOST_ROUNDS:
             return ()
-        run, applied = Run(self.folder), state.remedies
-        indicators = measured | tallied(run, self.norm.name)
-        fired = {name for name, indicator in indicators.items() if indicator.fires}
-        if run.focus(self.norm.name) is not None and not applied:  # a broken probe is counted as robust
-            fired |= {name for name in measured.keys() & REMEDIES.keys() if measured[name].value > 0}
-        rough, has_steps = is_rough(self.job, self.norm, indicators), self.job.manifest.model.has_steps
-        first_aid = {
-            "unbounded": "unbroken" in indicators and indicators["unbroken"].value > 0,
-            "averaged-gradients": rough and not has_steps and not applied,
-            "gradient-free": "dead-gradients" in fired and not applied,
-            "steps": rough and has_steps and (not applied or bool(fired & REMEDIES.keys())),
-        }
-        return tuple(name for name in REMEDIES if name in fired or first_aid.get(name))
+        run = Run(self.folder)
+        found = state.indicators | tallied(run, self.norm.name)
+        wanted = set()
+        gains = {name: found[name].value for name in found.keys() & REMEDIES.keys()}
+        if (together := found.get(ALL_CHALLENGERS)) and self._calls_for_remedy(together, run, state):
+            wanted = {name for name, gain in gains.items() if gain >= together.value / 2} or {"more-steps"}
+        if any(one.fires and name in _STRONGER_SEARCH for name, one in found.items()):
+            wanted.add("more-steps")
+        if "unbroken" in found and found["unbroken"].value > 0 and "unbounded" not in state.remedies[1:]:
+            wanted.add("unbounded")
+        if found["dead-gradients"].fires and not state.rounds:
+            wanted.add("gradient-free")
+        if gains.get("steps", 0) > _LEAST_GAIN_BY_STEPS and not state.rounds:  # it costs next to nothing
+            wanted.add("steps")
+        return tuple(name for name in REMEDIES if name in wanted)
+
+    def _calls_for_remedy(self, together: Indicator, run: Run, state: NormReview) -> bool:
+        if run.focus(self.norm.name) is not None:  # where one probe was broken, others may be
+            return together.fires or (together.value > 0 and not state.rounds)
+        is_large = together.value > _WORTH_A_REMEDY * most_gain(self.job, self.norm)
+        return is_large or (together.largest or 0) > _OUTLIER
 
     def apply_remedies(self) -> None:
         """Each unit notes how many of the remedies it has had."""
         manifest, display, shards = self.job.manifest, self.dispatcher.display, self.job.manifest.own_shards()
-        for number, name in enumerate(self._stored().remedies):
-            remedy = Remedy(name, max(manifest.budget, 100), number)
+        planned = [(turn, name) for turn, names in enumerate(self._stored().rounds) for name in names]
+        for number, (turn, name) in enumerate(planned):
+            least = max(least_queries(self.job), self.job.ensemble.default_budget * turn)
+            remedy = Remedy(name, max(manifest.budget, least), number)
             if owed := [shard for shard in shards if self._remedies_had(shard) <= number]:
                 display.say(f"{self.norm.name}: the checks call for a remedy: {name}.")
                 display.begin(remedy.queries * sum(len(shards[shard]) for shard in owed))

@@ -36,7 +36,7 @@ def climb_stairs(search: Search) -> None:
 def _seen(classifier: Classifier, points: Tensor) -> Tensor | None:
     """What the first layer receives, if that has a value for each feature."""
     with torch.no_grad():
-        seen = classifier.logits(points, first_layer_input(classifier.model.forward))
+        seen = classifier.logits(points, first_layer_input(classifier))
     return seen if seen.shape == points.shape else None
 
 

@@ -19,6 +19,8 @@ class Standings:
     anchor: Tensor
     target: Tensor
     softness: Tensor
+    offset: Tensor
+    """Of a view's margin from the model's."""
 
     def picked(self, places: Tensor) -> "Standings":
         """The arms at `places`, which has shape `[samples, arms]`."""
@@ -28,6 +30,13 @@ class Standings:
     def joined(self, other: "Standings") -> "Standings":
         return Standings(
             **{name: torch.cat([mine, getattr(other, name)], 1) for name, mine in vars(self).items()}
+        )
+
+    def where(self, samples: Tensor, other: "Standings") -> "Standings":
+        """These arms for the marked samples, and the other's for the rest."""
+        marked = samples.view(-1, 1, 1)
+        return Standings(
+            **{name: mine.where(marked, getattr(other, name)) for name, mine in vars(self).items()}
         )
 
     def ranked(self, most: int) -> "Standings":

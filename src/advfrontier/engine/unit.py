@@ -83,7 +83,7 @@ class Unit:
             raise
         return self._conclude(search, earlier, began)
 
-    def remedied(self, earlier: Record, remedy: Attack, on_charge: Callable[[int], None]) -> Record:
+    def remedied(self, earlier: Record | None, remedy: Attack, on_charge: Callable[[int], None]) -> Record:
         """A finished unit, with whatever the remedy improves."""
         began = time.perf_counter()
         search, earlier = self._resume(earlier, on_charge)

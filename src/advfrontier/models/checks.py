@@ -1,16 +1,19 @@
 """What a few passes reveal about a model, and the faults for which a run must not start."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from advfrontier.errors import InputError, ModelError
 from advfrontier.models.classifier import Classifier
+from advfrontier.models.forms import Form, best_form, measured
 from advfrontier.models.model import Forward, Model, seed_models
 from advfrontier.models.reading import masked_classes, saturated_share
-from advfrontier.models.repairs import Form, best_form, measured
 from advfrontier.options import Options
 from advfrontier.threats.domain import Domain
 
@@ -95,15 +98,6 @@ def examine(
         ) from error
 
 
-def bears_smoothing(classifier: Classifier, trial: Trial) -> bool:
-    """A model that recomputes its activations in the backward pass, for one, does not."""
-    try:
-        smoothed = classifier.smoothed(torch.full_like(trial.logits[:, :1], 0.3))
-        return trial.agrees_with(classifier.both_ways(trial.points, smoothed)[0])
-    except ModelError:
-        return False
-
-
 def _examine(
     classifier: Classifier,
     clean: Tensor,
@@ -115,7 +109,9 @@ def _examine(
     points, reading = torch.cat([clean, _shaken(clean, domain)]), classifier.reading
     outputs = _first_pass(classifier, points)
     reading.masked = masked_classes(outputs)
-    finite = (outputs if reading.masked is None else outputs[:, ~reading.masked]).isfinite().all(1)
+    ranked = outputs if reading.masked is None else outputs[:, ~reading.masked]
+    ruled_out = (ranked == -torch.inf) & ranked.isfinite().any(1, keepdim=True)
+    finite, reading.rules_out = (ranked.isfinite() | ruled_out).all(1), bool(ruled_out.any())
     if not finite[: len(clean)].any():
         raise InputError(
             f"The model's output is NaN or infinite for each of the first {len(clean)} samples. Check its "
@@ -130,25 +126,23 @@ def _examine(
         evidence = torch.cat([outputs, far[far.isfinite().all(1)]])
     reading.learn(evidence, options, resolution, classifier.model.gradients)
 
+    reading.has_ties |= classifier.model.approximation is not None and reading.kind != "labels"
+
     logits, rounding, noise = _steadiness(classifier, points, resolution)
     classifier.is_random = noise > 0
 
     form, lost, searched, gradient = None, None, logits, torch.zeros_like(points)
-    if reading.kind == "labels" and surrogate is not None:
-        raise InputError("--surrogate needs a model that gives scores. This one gives labels.")
-    if surrogate is None and (approximation := classifier.model.approximation) is not None:
-        surrogate = replace(classifier.model, forward=approximation)
-    if reading.kind != "labels":
-        try:
-            if written is None:
-                form = best_form(classifier, points, domain, surrogate)
-            else:
-                form = measured(written, classifier, points, domain)
-        except ModelError as error:
-            lost = str(error) if classifier.model.gradients else None
+    try:
+        if written is None:
+            form = best_form(classifier, points, domain, surrogate)
+        else:
+            form = measured(written, classifier, points, domain)
+    except ModelError as error:
+        lost = str(error) if classifier.model.gradients and reading.kind != "labels" else None
     classifier.has_gradients = form is not None
     if form is not None:
         classifier.searched = classifier.fast = classifier.fast_eager = form.forward
+        classifier.views = form.views
         seen, gradient = _same_draw(classifier, points, form.forward)
         if "logits" in form.repairs:
             searched = seen
@@ -223,12 +217,18 @@ def _shaken(clean: Tensor, domain: Domain) -> Tensor:
 
 
 def _first_pass(classifier: Classifier, points: Tensor) -> Tensor:
-    classifier.overwrites_input = False
-    given = points.clone()
+    model = classifier.model
     try:
         with torch.no_grad():
-            outputs = classifier.scores(given, classifier.model.original)
+            return classifier.scores(points, model.original)
     except ModelError as error:
+        with suppress(ModelError), torch.no_grad():
+            outputs = classifier.scores(points, _with_autograd(model.original))
+            forward = _with_autograd(model.forward)
+            original = forward if model.forward is model.original else _with_autograd(model.original)
+            classifier.model = replace(model, forward=forward, original=original)
+            classifier.searched = classifier.fast = classifier.fast_eager = forward
+            return outputs
         shape = classifier.shape
         channels_last = len(shape) == 3 and shape[2] in (1, 3) and shape[0] > 3
         fix = (
@@ -240,5 +240,16 @@ def _first_pass(classifier: Classifier, points: Tensor) -> Tensor:
             f"The model fails on a {classifier.model.dtype} batch of shape {(len(points), *shape)}. "
             f"{error} {fix}"
         ) from error
-    classifier.overwrites_input = given._version > 0
-    return outputs
+
+
+def _with_autograd(forward: Forward) -> Forward:
+    """For a model that takes gradients in its input without asking for them."""
+
+    def tracking(batch: Tensor) -> Any:
+        if batch.requires_grad:
+            return forward(batch)
+        with torch.enable_grad():
+            output = forward(batch.detach().requires_grad_())
+        return tree_map_only(Tensor, Tensor.detach, output)
+
+    return tracking

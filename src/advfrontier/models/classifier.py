@@ -12,11 +12,12 @@ from torch import Tensor
 
 from advfrontier.errors import ModelError, describe
 from advfrontier.models.feed import Feed
+from advfrontier.models.graph.program import Capture, Program
+from advfrontier.models.graph.smoothing import smoothing
 from advfrontier.models.model import Forward, Model, seed_models
 from advfrontier.models.reading import Logits, Reading
 from advfrontier.models.replay import Replay
-from advfrontier.models.smoothing import SmoothBackward
-from advfrontier.models.tuned_layers import under
+from advfrontier.models.views import MODEL, View
 from advfrontier.runs.manifest import MixedPrecision
 
 
@@ -27,20 +28,22 @@ class Classifier:
     feed: Feed = field(default_factory=Feed)
     reading: Reading = field(default_factory=Reading)
     has_gradients: bool = True
-    overwrites_input: bool = True
-    bears_smoothing: bool = True
     is_random: bool = False
     draws: int = 1
     """Passes that the search averages for each query."""
-    shake: Callable[[Tensor], Tensor] | None = None
-    """If set, a gradient is the mean of those at `draws` shaken copies of the point."""
+    views: tuple[View, ...] = (MODEL,)
+    """What the race searches."""
+    view: View = MODEL
+    """The one that an oracle is to use."""
+    capture: Capture | None = None
+    """None if the model's inside cannot be seen."""
     passes: int = 0
     """Forward and backward passes so far, one for each row."""
     searched: Forward = field(init=False)
     """The model's differentiable form, with any repairs to its backward pass."""
     fast: Forward = field(init=False)
     fast_eager: Forward = field(init=False)
-    """The same, unless that is compiled. Smoothing has to see the model's calls."""
+    """The same, unless that is compiled. A compiled model cannot be smoothed."""
     mixed_precision: MixedPrecision | None = field(init=False, default=None)
     """Of the search's steps, if they have a lower precision than the model."""
     replay: Replay | None = field(init=False, default=None)
@@ -60,20 +63,14 @@ class Classifier:
     def logits(self, points: Tensor, forward: Forward | None = None) -> Tensor:
         """A differentiable pass, through the fast copy unless another form is given."""
         forward = self.fast if forward is None else forward
-        if self.shake is not None and points.requires_grad:
-            with torch.no_grad():
-                exact = self.logits(points.detach())
-            near = sum(self._once(self.shake(points), forward) for _ in range(self.draws)) / self.draws
-            assert isinstance(near, Tensor)
-            return exact + (near - near.detach()).nan_to_num(0, 0, 0)
-        if self.draws == 1 or (self.shake is not None and not self.is_random):
+        if self.draws == 1:
             return self._once(points, forward)
         return torch.stack([self._once(points, forward) for _ in range(self.draws)]).mean(0)
 
     def search_pass(self, points: Tensor, width: Tensor | None = None, mixed: bool = False) -> Tensor:
         """Smoothed by `width`, and replayed if it can be. `mixed` allows the search's lower precision."""
         dtype = getattr(torch, self.mixed_precision.dtype) if mixed and self.mixed_precision else None
-        if self.replay is not None and self.draws == 1 and self.shake is None:
+        if self.replay is not None and self.draws == 1:
             logits = self.replay(points, width, dtype)
             if logits is not None:
                 self.passes += len(points)
@@ -83,7 +80,11 @@ class Classifier:
     def eager_pass(self, points: Tensor, width: Tensor | None, dtype: torch.dtype | None) -> Tensor:
         # A recording cannot use autocast's cache of weights, which is freed on leaving.
         with torch.autocast(points.device.type, dtype, cache_enabled=False) if dtype else nullcontext():
-            return self.logits(points, None if width is None else self.smoothed(width))
+            return self.smoothed_pass(points, width, self.fast if width is None else self.fast_eager)
+
+    def smoothed_pass(self, points: Tensor, width: Tensor | None, forward: Forward) -> Tensor:
+        with smoothing(width):
+            return self.logits(points, forward)
 
     def scores(self, points: Tensor, forward: Forward) -> Tensor:
         return self.reading.scores(self._output(points, forward), len(points))
@@ -95,7 +96,9 @@ class Classifier:
         return self.reading.logits(self.reading.scores(output, len(points)))
 
     def _output(self, points: Tensor, forward: Forward) -> Any:
-        batch = self.feed(points.view(-1, *self.shape)).to(self.model.dtype, copy=self.overwrites_input)
+        # The model's own code may write into its input, by ways that leave no trace.
+        is_own = not isinstance(forward, Program)
+        batch = self.feed(points.view(-1, *self.shape)).to(self.model.dtype, copy=is_own)
         self.passes += len(batch)
         try:
             return forward(batch)
@@ -105,12 +108,28 @@ class Classifier:
             raise ModelError(f"The model raised {describe(error)}.") from error
 
     @contextmanager
-    def averaging(self, draws: int, shake: Callable[[Tensor], Tensor] | None = None) -> Iterator[None]:
-        before, (self.draws, self.shake) = (self.draws, self.shake), (draws, shake)
+    def averaging(self, draws: int) -> Iterator[None]:
+        before, self.draws = self.draws, draws
         try:
             yield
         finally:
-            self.draws, self.shake = before
+            self.draws = before
+
+    @contextmanager
+    def through(self, *views: View) -> Iterator[None]:
+        """Inside, the race searches these views, and any other solver the first."""
+        before, (self.view, self.views) = (self.view, self.views), (views[0], views)
+        try:
+            yield
+        finally:
+            self.view, self.views = before
+
+    def counting(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        def counted(batch: Tensor) -> Tensor:
+            self.passes += len(batch)
+            return function(batch)
+
+        return counted
 
     @contextmanager
     def at_full_precision(self) -> Iterator[None]:
@@ -124,9 +143,6 @@ class Classifier:
         """Makes a random model's next pass comparable with the others that follow this call."""
         if self.is_random:
             seed_models(0)
-
-    def smoothed(self, width: Tensor) -> Forward:
-        return under(SmoothBackward(width), self.fast_eager) if self.bears_smoothing else self.fast
 
     def true_logits(self, points: Tensor, rows: int = 64) -> Tensor:
         """A pass through the user's own unmodified model."""
@@ -146,10 +162,9 @@ class Classifier:
 
     @staticmethod
     def contrast(logits: Tensor) -> Tensor:
-        """The derivative of the first class's lead over the mean logit."""
-        first_against_all = torch.full_like(logits, -1 / logits.shape[1])
-        first_against_all[:, 0] += 1
-        return first_against_all
+        """The derivative of the leading class's margin over the next."""
+        order = logits.detach().argsort(dim=1, descending=True, stable=True)
+        return torch.zeros_like(logits).scatter_(1, order[:, :1], 1.0).scatter_(1, order[:, 1:2], -1.0)
 
     def both_ways(self, points: Tensor, forward: Forward) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of their `contrast`."""

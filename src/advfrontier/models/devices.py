@@ -1,7 +1,7 @@
 """Putting a model on the device that was asked for, and keeping float32 exact there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -53,6 +53,14 @@ def exact_float32(with_cudnn: bool) -> Iterator[None]:
     finally:
         for owner, name, value in before:
             setattr(owner, name, value)
+
+
+def joining_on_device(forward: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    def joined(batch: Tensor) -> Any:
+        with JoinOnDevice():
+            return forward(batch)
+
+    return joined
 
 
 class JoinOnDevice(TorchFunctionMode):

@@ -1,19 +1,20 @@
 """Choosing the fastest form of a model that still gives the original's answers."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from advfrontier.errors import ModelError
 from advfrontier.models.checks import Trial
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.converted_graph import Simplifier, is_converted
+from advfrontier.models.graph.acceleration import accelerated, row_bytes
+from advfrontier.models.graph.program import Program
 from advfrontier.models.model import Forward
-from advfrontier.models.tuned_layers import Survey, TunedLayers, under
+from advfrontier.models.views import Read, View
 
 _REQUIRED_GAIN = 1.15
+_MOST_DRIFT = 1e-3
 
 
 @dataclass(frozen=True)
@@ -26,39 +27,48 @@ class FastCopy:
 
 
 def tune(classifier: Classifier, trial: Trial) -> FastCopy:
-    """The most aggressive rewrite that matches the trial, or else the model as it is."""
-    plain, survey = simplified(classifier, trial), Survey()
-    try:
-        classifier.logits(trial.points.detach().requires_grad_(), under(survey, plain))
-    except ModelError:  # the model does not bear being watched
-        survey = Survey()
-    row_bytes = survey.activation_bytes // len(trial.points)
-    kinds = ["folded"] * any(call.batch_norm for call in survey.convs) + ["channels-last"] * bool(
-        survey.convs
-    )
-    for kind in kinds:
-        candidate = under(TunedLayers(survey.convs, fold=kind == "folded"), plain)
-        if trial.is_matched_by(classifier, candidate):
-            return FastCopy(candidate, kind, row_bytes)
-    return FastCopy(plain, "original", row_bytes)
-
-
-def simplified(classifier: Classifier, trial: Trial) -> Forward:
+    """The accelerated form if it matches the trial, or else the searched one. The views follow it."""
     plain = classifier.searched
-    if not is_converted(plain):
-        return plain
-    simplifier = Simplifier(plain)
-    try:
-        classifier.logits(trial.points[:2], simplifier)
-    except ModelError:
-        return plain
-    forward = simplifier.simplified.forward
-    return forward if trial.is_matched_by(classifier, forward) else plain
+    programs = (_program_in(forward) for forward in (plain, *(view.forward for view in classifier.views)))
+    if (program := next(filter(None, programs), None)) is None:
+        return FastCopy(plain, "original", 0)
+    graph, candidate = program.capture.example, _accelerated(plain)
+    if not program.capture.is_static or not trial.is_matched_by(classifier, candidate):
+        return FastCopy(plain, "original", row_bytes(graph))
+    classifier.views = tuple(_with_fast_copy(view, classifier, trial) for view in classifier.views)
+    return FastCopy(candidate, accelerated(graph)[1], row_bytes(graph))
+
+
+def _program_in(forward: Forward | None) -> Program | None:
+    inner = forward.program if isinstance(forward, Read) else forward
+    return inner if isinstance(inner, Program) else None
+
+
+def _accelerated(forward: Forward) -> Forward:
+    if isinstance(forward, Read):
+        return replace(forward, program=_accelerated(forward.program))
+    return (
+        replace(forward, is_accelerated=forward.capture.is_static)
+        if isinstance(forward, Program)
+        else forward
+    )
+
+
+def _with_fast_copy(view: View, classifier: Classifier, trial: Trial) -> View:
+    if view.forward is None:
+        return view
+    forms, answers = (view.forward, _accelerated(view.forward)), []
+    for forward in forms:
+        classifier.repeat_draw()
+        with torch.no_grad():
+            answers.append(classifier.logits(trial.points[:2], forward))
+    is_same = (answers[0] - answers[1]).abs().max() <= _MOST_DRIFT * answers[0].abs().max()
+    return replace(view, forward=forms[bool(is_same)])
 
 
 def compiled(classifier: Classifier, trial: Trial, eager: FastCopy, rows: int | None) -> FastCopy:
     """The compiled model if it matches the trial and, when `rows` is given, beats `eager` on so many."""
-    candidate = torch.compile(classifier.searched, dynamic=True)
+    candidate = torch.compile(classifier.model.forward, dynamic=True)
     if not trial.is_matched_by(classifier, candidate):  # a missing compiler lands here too
         return eager
     if rows is not None:

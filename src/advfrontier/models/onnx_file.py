@@ -14,11 +14,10 @@ from onnx import external_data_helper, numpy_helper, version_converter
 from torch import Tensor
 
 from advfrontier.errors import InputError, describe
-from advfrontier.models.devices import JoinOnDevice
+from advfrontier.models.devices import joining_on_device
 from advfrontier.models.fixed_batch import grouped, in_groups
 from advfrontier.models.loaders.onnx_runtime import SeededSession, open_session, random_nodes
 from advfrontier.models.model import Forward, Model
-from advfrontier.models.tuned_layers import under
 
 _DTYPES = {
     onnx.TensorProto.FLOAT: torch.float32,
@@ -104,7 +103,7 @@ def _converted(proto: onnx.ModelProto, device: torch.device) -> Forward:
         for weight in module.parameters(recurse=False):
             weight.data = weight.data.to(device)
     uses_host = any(node.op_type.startswith(_USING_THE_HOST) for node in proto.graph.node)
-    return under(JoinOnDevice(), graph) if uses_host else graph
+    return joining_on_device(graph) if uses_host else graph
 
 
 def _tensor(part: Any, device: torch.device) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,15 @@ import torch
 from torch import Tensor
 
 from advfrontier.models.classifier import Classifier
+from advfrontier.models.correction import Correction
+from advfrontier.models.graph.smoothing import with_backward_of
 from advfrontier.models.jacobian import Jacobian
 from advfrontier.models.ledger import TALLIES, Indices, Ledger
+from advfrontier.models.views import MODEL
 from advfrontier.threats.rowwise import length, may_hold, overwrite_, total
 
 _STEPS_PER_DETOUR = 8
+_NOISE_WINDOWS = 1 << 18
 _PRIME = 1_000_037  # cubing permutes its residues, and their cubes fit in 64 bits
 
 
@@ -50,6 +54,8 @@ class Reply(NamedTuple):
     """The distance of the point that was evaluated."""
     improved: Tensor
     """Whether that point is now the row's best."""
+    refuted: Tensor | None = None
+    """Where a view took the point for a success, and the model did not."""
 
 
 @dataclass
@@ -70,18 +76,21 @@ class Oracle:
         samples: Indices,
         targets: Tensor | None = None,
         best: Best | None = None,
+        correction: Correction | None = None,
     ) -> None:
         shard, index = ledger.shard, ledger.shard.index(samples)
         self.classifier, self.ledger, self.samples, self.targets = classifier, ledger, samples, targets
-        self.norm, self.domain, self._view = ledger.norm, shard.domain, shard.view_of(index)
+        self.view = classifier.view
+        self.norm, self.domain, self._goal = ledger.norm, shard.domain, shard.view_of(index)
         self.clean = shard.clean[index]
         self.box = shard.domain.box(self.clean)
         self._labels, self._tolerance = shard.labels[index], shard.tolerance[index]
         # A further lead costs whole features in l0, which verification could not give back.
-        self._mixed = None if self.norm.discrete else classifier.mixed_precision
+        self._mixed = None if self.norm.discrete or self.view is not MODEL else classifier.mixed_precision
         self._step_tolerance = self._tolerance + self._mixed.slack if self._mixed else self._tolerance
         self._true_hot = torch.zeros_like(shard.logits[index]).scatter_(1, self._labels, 1.0)
         self._zero = torch.zeros_like(self._tolerance)
+        self.correction = correction or Correction.starting_at(self._zero)
         self.last_change = torch.empty_like(self.clean)
         """The valid perturbation that was last evaluated, if any row succeeded with it."""
         self._sound_steps = 0
@@ -103,14 +112,16 @@ class Oracle:
     def query(self, delta: Tensor, loss: Loss, smoothing: Tensor | None = None) -> Reply:
         """One forward and one backward pass: two queries for each row.
 
-        `smoothing` is each row's width for `SmoothBackward`. It changes the gradient and nothing else.
+        `smoothing` is each row's width of smoothing. It changes the gradient and nothing else.
         This is the only pass that a mixed-precision search makes in the lower precision.
         """
         self.ledger.charge(self._rows_of_sample, self._rows_of_sample)
         point = self.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
-        logits = self._view(self.classifier.search_pass(leaf, smoothing, mixed=self._mixed is not None))
-        scores = self._scores(logits.detach(), self._step_tolerance)
+        logits, judged = self._both_passes(leaf, smoothing)
+        scores = self._scores(
+            logits.detach(), self._step_tolerance if judged is None else self.correction.offset
+        )
         value, derivative = loss(scores)
         gradient = self.domain.pull_back_(self.classifier.gradient(logits, leaf, derivative))
         slope, margin = length(gradient), scores.margin
@@ -119,10 +130,63 @@ class Oracle:
             self._sound_steps += 1
         else:
             value, margin = value.nan_to_num(0.0, 0.0, 0.0), self._finite_margin(scores)
-        success, size, improved = self._record(point, margin)
+        success, size, improved = self._record(point, margin if judged is None else judged)
         if not sound:
             slope = length(self._revive_(gradient, dead=_not_finite(slope.log())))
-        return Reply(value, gradient, slope, margin, scores.rival, success, size, improved)
+        if judged is None:
+            return Reply(value, gradient, slope, margin, scores.rival, success, size, improved)
+        # A step of 1 then asks for twice the radius, or at the clean input for the logits' whole spread.
+        scale = total(gradient * self.last_change).abs_() + _spread(scores) * torch.where(size > 0, 0.1, 50)
+        change = self.correction.update(margin, success, scale)
+        return Reply(
+            value + change,
+            gradient,
+            slope,
+            margin + change,
+            scores.rival,
+            success,
+            size,
+            improved,
+            change > 0,
+        )
+
+    def _both_passes(self, leaf: Tensor, width: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The logits that steer, and the model's own margins if those are others."""
+        classifier, view = self.classifier, self.view
+        if view.has_own_margins:
+            return self._view_logits(leaf, width), self._finite_margin(self._model_scores(leaf.detach()))
+        if view.noise and width is not None:
+            with torch.no_grad():
+                exact = classifier.search_pass(leaf.detach())
+            near = classifier.smoothed_pass(self._with_noise(leaf, width), width, classifier.fast_eager)
+            near = near.view(view.draws, *exact.shape).mean(0)
+            classifier.passes += (view.draws - 1) * len(leaf) * classifier.draws
+            return self._goal(with_backward_of(exact, near)), None
+        if view.forward is None:
+            return self._goal(classifier.search_pass(leaf, width, mixed=self._mixed is not None)), None
+        return self._goal(classifier.smoothed_pass(leaf, width, view.forward)), None
+
+    def _view_logits(self, point: Tensor, width: Tensor | None) -> Tensor:
+        assert self.view.forward is not None
+        members = self.classifier.smoothed_pass(point, width, self.view.forward)
+        return self.view.combined(torch.stack(list(map(self._goal, members))), self._labels)
+
+    def _model_scores(self, point: Tensor) -> Scores:
+        forward = None if self.view.has_own_margins else self.view.forward
+        with torch.no_grad():
+            logits = self.classifier.logits(point, forward) if forward else self.classifier.search_pass(point)
+        return self._scores(self._goal(logits))
+
+    def _with_noise(self, leaf: Tensor, width: Tensor) -> Tensor:
+        """Copies of the points, in pairs with opposite noise. That follows the sample and its queries."""
+        windows, point = _noise(leaf.shape[1], leaf.device), leaf.detach()
+        turn = self.ledger.shard.index(self.ledger.spent[self.samples]).view(-1, 1)
+        place = 104_729 * self.ids + 7919 * turn + (0 if self.targets is None else 97 * self.targets)
+        spread, free, copies = self.view.noise * width, self.domain.relaxed(), []
+        for draw in range(self.view.draws):
+            noise = windows.index_select(0, (place.view(-1) + 15_485 * (draw // 2)) % len(windows))
+            copies.append(leaf + (free.place(point, noise.mul_(spread * (-1) ** draw)) - point))
+        return torch.cat(copies)
 
     def jacobian(self, delta: Tensor) -> Jacobian:
         """One forward pass, and a backward pass for each gradient that is then asked of it."""
@@ -130,7 +194,7 @@ class Oracle:
         point = self.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
         # A compiled model reuses its buffers, and so bears only one backward pass.
-        logits = self._view(self.classifier.logits(leaf, self.classifier.fast_eager))
+        logits = self._goal(self.classifier.logits(leaf, self.classifier.fast_eager))
         success = self._record(point, self._finite_margin(self._scores(logits.detach())))[0]
         return Jacobian(logits, self._true_hot, success, leaf, self.clean, self.domain, self._charge_backward)
 
@@ -143,12 +207,26 @@ class Oracle:
 
     def look(self, delta: Tensor) -> Tensor:
         """One forward pass: one query for each row. Returns the margins, negative where misclassified."""
-        return self._look(delta)[0]
+        margin, _, point = self._look(delta)
+        if not self.view.has_own_margins:
+            return margin
+        with torch.no_grad():
+            scores = self._scores(self._view_logits(point, None), self.correction.offset)
+        return scores.margin.nan_to_num(0, 0, 0) + self.correction.update(
+            scores.margin, margin < 0, 4 * _spread(scores)
+        )
 
     def leads(self, delta: Tensor) -> Tensor:
         """Like `look`, but with the true class's lead over each class."""
-        scores = self._look(delta)[1]
+        _, scores, point = self._look(delta)
+        if self.view.has_own_margins:
+            with torch.no_grad():
+                scores = self._scores(self._view_logits(point, None))
         return (scores.true - scores.logits).nan_to_num_(0.0, 0.0, 0.0)
+
+    @property
+    def labels(self) -> Tensor:
+        return self._labels
 
     def clean_margin(self) -> Tensor:
         """Known from the clean pass."""
@@ -172,20 +250,21 @@ class Oracle:
         index = self.ledger.shard.index(rows)
         targets = None if self.targets is None else self.targets[index]
         best = Best(self.best.distance[index], self.best.point[index])
-        return Oracle(self.classifier, self.ledger, self.samples[rows], targets, best)
+        with self.classifier.through(self.view):
+            correction = self.correction.of_rows(index)
+            return Oracle(self.classifier, self.ledger, self.samples[rows], targets, best, correction)
 
     def _charge_backward(self) -> None:
         self.ledger.charge(0, self._rows_of_sample)
         self.classifier.passes += len(self.samples) * self.classifier.draws
 
-    def _look(self, delta: Tensor) -> tuple[Tensor, Scores]:
+    def _look(self, delta: Tensor) -> tuple[Tensor, Scores, Tensor]:
         self.ledger.charge(self._rows_of_sample)
         point = self.domain.place(self.clean, delta)
-        with torch.no_grad():
-            scores = self._scores(self._view(self.classifier.search_pass(point)))
+        scores = self._model_scores(point)
         if may_hold((margin := self._finite_margin(scores)) < self._zero):
             self._record(point, margin)
-        return margin, scores
+        return margin, scores, point
 
     def _scores(self, logits: Tensor, tolerance: Tensor | None = None) -> Scores:
         wrong = logits.scatter(1, self._labels, -torch.inf)
@@ -223,6 +302,17 @@ class Oracle:
         features = torch.arange(self.clean.shape[1], device=self.clean.device)
         seed = (40503 * features + (69069 * self.ids + 104729 * turn + 12345)) % _PRIME
         return (seed * seed * seed % _PRIME) / (_PRIME / 2) - 1
+
+
+@lru_cache(maxsize=1)
+def _noise(features: int, device: torch.device) -> Tensor:
+    """Windows on one long normal sequence."""
+    draws = np.random.default_rng(0).standard_normal(_NOISE_WINDOWS + features, dtype=np.float32)
+    return torch.from_numpy(draws).to(device).unfold(0, features, 1)
+
+
+def _spread(scores: Scores) -> Tensor:
+    return scores.logits.std(1, keepdim=True)
 
 
 def _not_finite(values: Tensor) -> Tensor:

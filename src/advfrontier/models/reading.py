@@ -13,6 +13,8 @@ from advfrontier.options import Options
 
 KINDS = ("logits", "probabilities", "labels")
 
+_TIE_LEAD = 1e-3
+
 
 @dataclass(frozen=True)
 class Logits:
@@ -30,6 +32,10 @@ class Reading:
     """Above this, a single output means class 1."""
     masked: Tensor | None = None
     """Classes that the model rules out by a huge negative constant, which must not set the logits' scale."""
+    rules_out: bool = False
+    """Whether it gives minus infinity to some classes, which may differ from sample to sample."""
+    has_ties: bool = False
+    """Whether its scores are so coarse, as with votes or integers, that `argmax` must often break a tie."""
     known_labels: int = 0
     """Labels have two more columns: for any higher label, and for any negative one."""
 
@@ -59,10 +65,26 @@ class Reading:
                 odds = scores.clamp_min(tiny).log() - (1 - scores).clamp_min(tiny).log()
                 lead = odds - math.log(self.threshold / (1 - self.threshold))
             return torch.cat([torch.zeros_like(lead), lead], 1).float()
-        if self.masked is not None:
-            last = scores.detach().masked_fill(self.masked, torch.inf).amin(1, keepdim=True)
-            scores = torch.where(self.masked, last - last.abs() / 2, scores)
-        return (scores.clamp_min(tiny).log() if self.kind == "probabilities" else scores).float()
+        scores = self._without_masked(scores)
+        logits = (scores.clamp_min(tiny).log() if self.kind == "probabilities" else scores).float()
+        return _with_ties_broken(logits) if self.has_ties else logits
+
+    def unsquashed(self, logits: Tensor) -> Tensor:
+        """What `logits` would make of these logits' probabilities, had those not been rounded."""
+        if self.threshold is None:
+            return self._without_masked(logits).float().log_softmax(1)
+        lead = logits.float() - math.log(self.threshold / (1 - self.threshold))
+        return torch.cat([torch.zeros_like(lead), lead], 1)
+
+    def _without_masked(self, scores: Tensor) -> Tensor:
+        """A class that is ruled out comes a little behind the others."""
+        if self.masked is None and not self.rules_out:
+            return scores
+        masked = scores == -torch.inf if self.masked is None else self.masked | (scores == -torch.inf)
+        last = scores.detach().masked_fill(masked, torch.inf).amin(1, keepdim=True)
+        return torch.where(
+            masked, last - last.abs() / 2 - masked.sum(1, True).eq(len(masked.T) - 1).float(), scores
+        )
 
     def learn(self, scores: Tensor, options: Options, resolution: float, differentiable: bool) -> None:
         """Decide what these finite scores are, unless the user has said."""
@@ -83,6 +105,9 @@ class Reading:
                 f"The model's {scores.shape[1]} outputs span {values.min():.3g}..{values.max():.3g}, and are "
                 f"no {self.kind}. Leave out --scores."
             )
+        ranked = values if self.masked is None else values[:, ~self.masked]
+        ranked = ranked[ranked.isfinite()]
+        self.has_ties = not single and 4 * len(ranked.unique()) < 3 * len(ranked)
         if self.kind == "labels":
             self.known_labels = max(self.known_labels, int(values.max()) + 1, 2)
         if single and self.kind != "labels":
@@ -132,6 +157,13 @@ class Reading:
             fix = "Name the scores with --output." if named else "Make it return a tensor of scores."
             raise InputError(f"The model returns a {type(output).__name__} with {held or 'no tensor'}. {fix}")
         return named[self.key or ""]
+
+
+def _with_ties_broken(logits: Tensor) -> Tensor:
+    """The first of the leading classes is the prediction, so it gets a lead that the search can see."""
+    plain = logits.detach()
+    leading, lead = plain.topk(2).values, _TIE_LEAD * plain.abs().amax(1, keepdim=True).clamp_min(1)
+    return logits.scatter_add(1, plain.argmax(1, keepdim=True), lead * (leading[:, :1] == leading[:, 1:]))
 
 
 def _tensors_in(output: Any, path: tuple[str, ...] = ()) -> list[tuple[str, Tensor]]:

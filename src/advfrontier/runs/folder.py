@@ -28,6 +28,10 @@ class RunFolder:
         """What a unit had found when time ran out. It is only ever reported, never continued."""
         return self.path / "shards" / f"{shard:06d}.{norm}.partial.safetensors"
 
+    def probes_file(self, norm: str) -> Path:
+        """What the challengers have found. It is deleted once that has been entered in the units."""
+        return self.path / "shards" / f"probes.{norm}.safetensors"
+
     def result_file(self, shard: int, norm: str) -> Path:
         whole = self.unit_file(shard, norm)
         return (

@@ -128,4 +128,10 @@ def _joined_review(parts: _Parts, norm: str) -> NormReview | None:
         for name, indicator in review.indicators.items():
             worst[name] = max(worst.get(name, indicator), indicator, key=lambda one: (one.fires, one.value))
     passes = sum(review.passes for review in reviews)
-    return NormReview(budget=reviews[0].budget, done=True, indicators=worst, passes=passes)
+    return NormReview(
+        budget=reviews[0].budget,
+        challengers=min(one.challengers for one in reviews),
+        done=True,
+        indicators=worst,
+        passes=passes,
+    )

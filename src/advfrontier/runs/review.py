@@ -8,7 +8,9 @@ from advfrontier.runs.documents import DocumentKind, Sealed, Strict, write_docum
 from advfrontier.runs.folder import RunFolder
 
 _NAME = "review.json"
-_VERSION: Final = 1
+_VERSION: Final = 2
+CHALLENGERS: Final = 2
+"""Numbers the set of challengers that this release uses."""
 
 
 class Indicator(Strict):
@@ -16,6 +18,10 @@ class Indicator(Strict):
     limit: FiniteFloat | None
     """None if it is only shown."""
     samples: NonNegativeInt
+    interval: tuple[FiniteFloat, FiniteFloat] | None = None
+    """At 95%, if the value is a mean over the probes."""
+    largest: FiniteFloat | None = None
+    """On any one probe."""
 
     @property
     def fires(self) -> bool:
@@ -27,6 +33,8 @@ class NormReview(Strict):
     """Of the results that were checked."""
     rounds: tuple[tuple[str, ...], ...] = ()
     """The remedies, in the order in which they were decided on."""
+    challengers: PositiveInt = 1
+    """The set that was used."""
     done: bool = False
     indicators: dict[str, Indicator] = {}  # noqa: RUF012
     """As measured after the last remedy."""
@@ -41,7 +49,7 @@ class NormReview(Strict):
 
 class Review(Sealed):
     format: Literal["advfrontier-review"] = "advfrontier-review"
-    version: Literal[1] = _VERSION
+    version: Literal[1, 2] = _VERSION
     norms: dict[str, NormReview] = {}  # noqa: RUF012
 
 

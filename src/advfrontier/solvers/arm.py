@@ -15,6 +15,8 @@ from advfrontier.solvers.entrant import Entrant, margin_to, promised
 from advfrontier.solvers.solver import cosine, per_row
 from advfrontier.threats.rowwise import may_hold
 
+_PAST_A_FAILURE = 1.1
+
 
 @dataclass
 class State(Motion, Entrant):
@@ -57,6 +59,9 @@ class Arm:
         ascent = reply.gradient.neg_()
         slope = self.move.slope(state.delta, ascent, reply, oracle).clamp_min_(1e-20)
         shortfall = reply.loss / slope
+        if reply.refuted is not None:  # what the view promised up to this size was not so
+            least = torch.minimum(_PAST_A_FAILURE * reply.size, oracle.best.distance)
+            state.estimate = torch.where(reply.refuted, state.estimate.maximum(least), state.estimate)
         state.consider(_estimate(reply, shortfall), state.delta, None if guided else reply.rival)
 
         stride = state.boldness * cosine(*self.strides, progress)

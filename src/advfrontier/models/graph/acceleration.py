@@ -1,7 +1,7 @@
 """A faster graph with the same values, for a model whose weights stand still.
 
 Convolutions get private channels-last weights, with a scale before them and a batch norm after them folded
-in. A flatten reads channels-last features as they lie, and a ReLU that is a layer's only reader works in place.
+in. A flatten reads channels-last features as they lie, and a ReLU overwrites what only it reads.
 """
 
 from dataclasses import dataclass, replace
@@ -71,8 +71,12 @@ def _merged(node: Node) -> Any:
         if is_fixed and _only(source, "_Conv"):
             conv = source.op
             fused = fuse_conv_bn_weights(conv.weight, conv.bias, mean, variance, settings[-1], weight, bias)
-            return node.calling(replace(conv, weight=fused[0].data, bias=fused[1].data, is_folded=True), *source.args)
-    is_bias = name == "add" and isinstance(args[1], Tensor) and args[1].dtype == node.dtype and not node.kwargs
+            return node.calling(
+                replace(conv, weight=fused[0].data, bias=fused[1].data, is_folded=True), *source.args
+            )
+    is_bias = (
+        name == "add" and isinstance(args[1], Tensor) and args[1].dtype == node.dtype and not node.kwargs
+    )
     if is_bias and _only(args[0], "mm") and args[0].shape == node.shape:
         return node.calling(aten.addmm.default, args[1], *args[0].args)
     return node

@@ -5,6 +5,7 @@ Smoothing their parts one by one would give a wrong slope, so each becomes one f
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,17 @@ from advfrontier.models.graph.smoothing import soft_curve
 STAIRS = {"round", "floor", "ceil", "trunc", "remainder", "fmod", "frac", "floor_divide"}
 
 _AFFINE = {"add", "sub", "rsub", "neg", "mul", "div", "to_copy"}
-_POINTWISE = {"where", "masked_fill", "to_copy", "hardswish", "hardsigmoid", "hardtanh", "softplus", "elu", "mish"}
+_POINTWISE = {
+    "where",
+    "masked_fill",
+    "to_copy",
+    "hardswish",
+    "hardsigmoid",
+    "hardtanh",
+    "softplus",
+    "elu",
+    "mish",
+}
 _GRID = torch.linspace(-4.5, 4.5, 1001, dtype=torch.float64).sinh() + 1e-3
 """Out to 45, beyond which exponentials overflow."""
 _MOST_SLOPE_RATIO = 8
@@ -55,7 +66,13 @@ def is_affine(node: Node) -> bool:
     """In the one source that depends on the input, element by element."""
     varying = [source for source in node.sources if source.varies]
     is_plain_division = node.name != "div" or (varying == [node.args[0]] and not node.kwargs)
-    return node.name in _AFFINE and len(varying) == 1 and is_plain_division and node.is_float and varying[0].is_float
+    return (
+        node.name in _AFFINE
+        and len(varying) == 1
+        and is_plain_division
+        and node.is_float
+        and varying[0].is_float
+    )
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -83,7 +100,7 @@ def _activation(output: Node, root: Node) -> tuple[Node, Any] | None:
         new[part] = part.mapped(inside)
     function = Graph(new[root], new[output])
     constants = [c for part in function.nodes for c in part.args if isinstance(c, Tensor)]
-    shape = torch.broadcast_shapes((1,) * len(root.shape), *(constant.shape for constant in constants))
+    shape = torch.Size(np.broadcast_shapes((1,) * len(root.shape), *(part.shape for part in constants)))
     if not shape or shape[0] != 1 or shape.numel() > _MOST_CONSTANTS:
         return None
     device = next((constant.device for constant in constants if constant.ndim), None)

@@ -6,12 +6,14 @@ and checkpointing leave no trace, and a gradient that the model takes itself is 
 
 import inspect
 import operator
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
@@ -19,12 +21,31 @@ from torch.jit._fuser import optimized_execution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from advfrontier.models.graph.graph import Graph, Node, ancestors, aten, batch, is_random, leaves, mapped, name_of, varies
+from advfrontier.models.graph.graph import (
+    Graph,
+    Node,
+    ancestors,
+    aten,
+    batch,
+    is_random,
+    leaves,
+    mapped,
+    name_of,
+    varies,
+)
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 _COPIES = {"detach", "alias", "clone", "lift_fresh_copy"}
-_FILLS = {"zeros_like": 0, "new_zeros": 0, "empty_like": 0, "new_empty": 0, "zero": 0, "ones_like": 1, "new_ones": 1}
+_FILLS = {
+    "zeros_like": 0,
+    "new_zeros": 0,
+    "empty_like": 0,
+    "new_empty": 0,
+    "zero": 0,
+    "ones_like": 1,
+    "new_ones": 1,
+}
 _EXPORTS = {"numpy", "__array__", "tolist", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_"}
 _COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -45,10 +66,18 @@ def record(
     inputs = inputs.detach().clone(memory_format=torch.contiguous_format)
     recorder, source = _Recorder(keeps_draws, modules), Node(batch, (), {}, tuple(inputs.shape), inputs.dtype)
     recorder.write(inputs, source)
+    before = _outside_generators()
     with torch.no_grad(), optimized_execution(False), _Exports(recorder), recorder:
         output = function(inputs)
+    if _outside_generators() != before:
+        recorder.branches = recorder.branches or "draws random numbers"
     graph = Graph(source, recorder.read(output), tuple(recorder.exports))
     return Recording(graph, output.detach(), recorder.branches)
+
+
+def _outside_generators() -> object:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 @dataclass
@@ -86,7 +115,9 @@ class _Recorder(TorchDispatchMode):
         target = kwargs.get("out", args[0] if args else None) if op._schema.is_mutable else None
         if isinstance(target, Tensor) and not changes_view:
             self._claim(target)
-        call = Node(op, mapped(args, self.read), {key: mapped(part, self.read) for key, part in kwargs.items()})
+        call = Node(
+            op, mapped(args, self.read), {key: mapped(part, self.read) for key, part in kwargs.items()}
+        )
         result = op(*args, **kwargs)
         self._note_branch(call, result)
         if self._modules:
@@ -104,7 +135,9 @@ class _Recorder(TorchDispatchMode):
         elif isinstance(result, tuple | list):
             for place, part in enumerate(result):
                 if isinstance(part, Tensor):
-                    item = Node(operator.getitem, (call, place), {}, tuple(part.shape), part.dtype, call.module)
+                    item = Node(
+                        operator.getitem, (call, place), {}, tuple(part.shape), part.dtype, call.module
+                    )
                     self._bind(part, item, args)
         elif target is not None and call.varies:
             raise NotImplementedError(f"it writes in place with {name}")
@@ -139,7 +172,7 @@ class _Recorder(TorchDispatchMode):
 
     def write(self, tensor: Tensor, value: Any) -> None:
         memory, geometry = self._memory(tensor), _geometry(tensor)
-        order = tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+        order = tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
         cells = memory.storage.nbytes() // tensor.element_size()
         if tensor.numel() == cells and tensor.permute(order).is_contiguous():
             memory.whole, memory.order = value, order
@@ -194,7 +227,9 @@ def read_strided(whole: Tensor, order: list[int], *geometry: Any) -> Tensor:
     return whole.permute(order).clone(memory_format=torch.contiguous_format).as_strided(*geometry)
 
 
-def write_strided(whole: Tensor, order: list[int], size: Any, stride: Any, offset: int, part: Tensor) -> Tensor:
+def write_strided(
+    whole: Tensor, order: list[int], size: Any, stride: Any, offset: int, part: Tensor
+) -> Tensor:
     flat = whole.permute(order).clone(memory_format=torch.contiguous_format).view(-1)
     flat.as_strided(size, stride, offset).copy_(part)
     return flat
@@ -207,15 +242,29 @@ def on_a_copy(op: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
 def _out_of_place(call: Node) -> Any:
     op: Any = call.op
     if "out" in call.kwargs:
-        return call.calling(op.overloadpacket, *call.args, **{k: v for k, v in call.kwargs.items() if k != "out"})
+        return call.calling(
+            op.overloadpacket, *call.args, **{k: v for k, v in call.kwargs.items() if k != "out"}
+        )
     if call.name == "copy":
-        cast = Node(aten._to_copy.default, call.args[1:2], {"dtype": call.dtype}, tuple(call.args[1].shape), call.dtype)
+        cast = Node(
+            aten._to_copy.default,
+            call.args[1:2],
+            {"dtype": call.dtype},
+            tuple(call.args[1].shape),
+            call.dtype,
+        )
         return call.calling(aten.expand.default, cast, list(call.shape))
     packet = getattr(getattr(torch.ops, op.namespace), op.overloadpacket.__name__.removesuffix("_"), None)
     twin = getattr(packet, op._overloadname, None)
     types = {part.dtype for part in call.args if isinstance(part, Node | Tensor)}
     is_same = types <= {call.dtype, torch.bool, torch.int64} and (call.is_float or len(types) == 1)
-    if twin is None or is_random(op) or not is_same or _names(twin) != _names(op) or call.name in _COMPARISONS:
+    if (
+        twin is None
+        or is_random(op)
+        or not is_same
+        or _names(twin) != _names(op)
+        or call.name in _COMPARISONS
+    ):
         return call.calling(on_a_copy, op, *call.args, **call.kwargs)
     return call.calling(twin, *call.args, **call.kwargs)
 
@@ -256,8 +305,10 @@ def _names(op: Any) -> list[str]:
 
 @cache
 def _is_composite(op: Any) -> bool:
-    return op.namespace == "aten" and bool(op.has_kernel_for_dispatch_key(_COMPOSITE)) and (
-        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+    return (
+        op.namespace == "aten"
+        and bool(op.has_kernel_for_dispatch_key(_COMPOSITE))
+        and (torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
     )
 
 

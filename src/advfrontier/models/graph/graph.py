@@ -11,10 +11,7 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-LAYERS = {
-    **dict.fromkeys(("convolution", "mm", "bmm", "mv"), 0),
-    "addmm": 1,
-}
+LAYERS = {"convolution": 0, "mm": 0, "bmm": 0, "mv": 0, "addmm": 1}
 """The operators that apply weights, and which of their arguments is the layer's input."""
 
 
@@ -46,7 +43,9 @@ class Node:
     """Known during a rewrite."""
 
     def __post_init__(self) -> None:
-        self.sources = [part for part in leaves((*self.args, *self.kwargs.values())) if isinstance(part, Node)]
+        self.sources = [
+            part for part in leaves((*self.args, *self.kwargs.values())) if isinstance(part, Node)
+        ]
         self.varies = self.op is batch or any(source.varies for source in self.sources)
 
     @property
@@ -137,7 +136,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestors(self.output)
+        return ancestors(*leaves([self.output]))
 
     def ending_at(self, output: Any) -> "Graph":
         return Graph(self.input, output)
@@ -159,6 +158,13 @@ class Graph:
                 result.readers = readers[node] + (result.readers - 1) * (result is not node)
             after(node, result)
         return Graph(self.input, latest(self.output), mapped(self.exports, latest))
+
+    def replacing(self, old: Node, value: Node) -> "Graph":
+        new = {old: value, self.input: self.input}
+        for node in ancestors(self.output, until=new.__contains__):
+            if node not in new:
+                new[node] = node.mapped(lambda part: new[part] if isinstance(part, Node) else part)
+        return self.ending_at(new[self.output])
 
     def folded(self) -> "Graph":
         """With the value in place of each node that is the same on every pass."""
@@ -197,7 +203,8 @@ class Graph:
     @cached_property
     def _schedule(self) -> list[tuple[Node, list[int], set[Node]]]:
         """Each call, its arguments that are not constant, and the values that it is the last to read."""
-        last = {source: node for node in self.nodes for source in node.sources}
+        last: dict[Node, Node | None] = {source: node for node in self.nodes for source in node.sources}
+        last |= dict.fromkeys(part for part in leaves([self.output]) if isinstance(part, Node))
         return [
             (
                 node,

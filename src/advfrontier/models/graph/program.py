@@ -2,14 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from advfrontier.errors import ran_out_of_memory
+from advfrontier.models.graph.acceleration import accelerated
+from advfrontier.models.graph.activations import with_activations
 from advfrontier.models.graph.capture import record
 from advfrontier.models.graph.graph import Graph, Node, Rows
 from advfrontier.models.graph.reentry import Reentries
+from advfrontier.models.graph.repairs import repaired
+from advfrontier.models.graph.smoothing import softened, with_backward_of
 
 Rewrite = Callable[[Graph], Graph]
 
@@ -31,10 +37,10 @@ class Capture:
     reentries: Reentries
 
     @classmethod
-    def of(cls, function: Callable[[Tensor], Tensor], inputs: Tensor) -> "Capture":
+    def of(cls, function: Callable[[Tensor], Tensor], inputs: Tensor, is_random: bool = False) -> "Capture":
         """`inputs` is a varied batch."""
-        reentries = Reentries()
-        if (graph := _for_any_batch(function, inputs)) is not None:
+        reentries, graph = Reentries(), _for_any_batch(function, inputs)
+        if graph is not None and is_random <= any(node.is_random for node in graph.nodes):
             return cls(function, graph, True, reentries)
         recorded = record(function, inputs, keeps_draws=True).graph
         return cls(function, reentries.tied(recorded, inputs, learning=True).folded(), False, reentries)
@@ -47,30 +53,39 @@ class Capture:
 
 @dataclass(frozen=True)
 class Program:
-    """A capture after some rewrites."""
+    """A capture, or a part of it, with a backward pass that passes steps and can be smoothed."""
 
     capture: Capture
-    rewrite: Rewrite
-    graph: Graph
-    keeps_values: bool
-    """Whether the rewrites change only the backward pass."""
+    cut: Rewrite = lambda graph: graph
+    keeps_values: bool = True
+    """Whether the cut changes only the backward pass."""
+    least_width: float = 0.0
+    """The smoothing that steps and spelt-out activations get even in an exact pass."""
+    is_accelerated: bool = False
 
-    @classmethod
-    def of(cls, capture: Capture, rewrite: Rewrite, keeps_values: bool = False) -> "Program":
-        return cls(capture, rewrite, rewrite(capture.example), keeps_values)
+    @cached_property
+    def graph(self) -> Graph:
+        graph = self.cut(self.capture.example)
+        return self._differentiable(accelerated(graph)[0] if self.is_accelerated else graph)
+
+    def _differentiable(self, graph: Graph) -> Graph:
+        return softened(repaired(with_activations(graph, self.least_width), self.least_width))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self.capture.is_static:
+            # A model that splits large batches shows it only now.
             try:
-                if len(output := self.graph(inputs)) == len(inputs):
-                    return output  # type: ignore[no-any-return]
-            except (RuntimeError, IndexError):  # as for a model that splits large batches
-                pass
+                output: Tensor = self.graph(inputs)
+                if len(inputs) in output.shape[:2]:
+                    return output
+            except (IndexError, RuntimeError) as error:
+                if ran_out_of_memory(error):
+                    raise
         if self.keeps_values and not inputs.requires_grad:
             return self.capture.function(inputs.clone())
         graph, exact = self.capture.graph_at(inputs)
-        output = self.rewrite(graph)(inputs)
-        return exact + (output - output.detach()).nan_to_num(0, 0, 0) if self.keeps_values else output
+        output = self._differentiable(self.cut(graph))(inputs)
+        return with_backward_of(exact, output) if self.keeps_values and output.requires_grad else output
 
 
 def _for_any_batch(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Graph | None:

@@ -48,7 +48,9 @@ def step_threshold(values: Tensor, gap: Tensor, height: float, least: float) -> 
         return values
     plain = gap.detach().nan_to_num(0, 0, 0)
     scale = spread(plain.abs(), width.clamp_min(_LEAST_STEP_WIDTH)).clamp_min_(1e-12)
-    return with_slope(values, gap, (plain / scale).square_().add_(1).mul_(scale * (math.pi / height)).reciprocal_())
+    return with_slope(
+        values, gap, (plain / scale).square_().add_(1).mul_(scale * (math.pi / height)).reciprocal_()
+    )
 
 
 def step_one_hot(values: Tensor, scores: Tensor, least: float) -> Tensor:
@@ -86,7 +88,7 @@ def repaired(graph: Graph, least_width: float) -> Graph:
     return rewritten.ending_at(twins.get(rewritten.output, rewritten.output)) if twins else rewritten
 
 
-def has_steps(graph: Graph) -> bool:
+def passes_steps(graph: Graph) -> bool:
     return any(node.name.startswith("step_") for node in graph.nodes)
 
 

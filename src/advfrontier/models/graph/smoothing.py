@@ -210,7 +210,7 @@ class _MaxPool(torch.autograd.Function):
             (..., *(slice(at[k] * dilation[k], None, stride[k]) for k in (0, 1)))
             for at in itertools.product(*map(range, kernel))
         ]
-        scale, window = spread(units.abs(), width), (..., *map(slice, pooled.shape[-2:]))
+        scale, window = spread(units.abs(), width), (..., slice(pooled.shape[-2]), slice(pooled.shape[-1]))
         ctx.weights = [
             (padded[cell][window] - pooled).div_(scale).clamp_min_(-20).exp_() for cell in ctx.cells
         ]

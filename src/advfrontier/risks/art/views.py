@@ -49,7 +49,7 @@ class View(nn.Module):
         job.tick()
         own, rows = job.classifier.model.forward, job.frame.rows(unit)
         if name is None:
-            features = job.classifier.logits(rows, last_layer_input(own))
+            features = job.classifier.logits(rows, last_layer_input(job.classifier))
         else:
             layers = dict(own.named_modules()) if isinstance(own, nn.Module) else {}
             if not name or name not in layers:

@@ -47,7 +47,7 @@ class Trained:
 
     def differentiable_features(self, points: Tensor) -> Tensor:
         """What the last linear layer is given."""
-        return self._classifier.logits(self._sent(points), last_layer_input(self._classifier.fast)).cpu()
+        return self._classifier.logits(self._sent(points), last_layer_input(self._classifier)).cpu()
 
     @cached_property
     def lacks(self) -> dict[str, str]:

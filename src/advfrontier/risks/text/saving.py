@@ -16,7 +16,7 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import DataFacts, Layout, Manifest, ModelFacts, Settings
 from advfrontier.runs.problem import DomainFacts
 from advfrontier.runs.record import Record
-from advfrontier.runs.review import NormReview, write_review
+from advfrontier.runs.review import CHALLENGERS, NormReview, write_review
 from advfrontier.runs.status import Status
 from advfrontier.version import VERSION
 
@@ -120,7 +120,7 @@ def write_run(
     folder.write_manifest(manifest)
     for shard, rows in enumerate(manifest.shards()):
         _write_shard(folder, shard, outcomes[rows.start : rows.stop], width, effort.budget)
-    write_review(folder, "l0", NormReview(budget=effort.budget, done=True))
+    write_review(folder, "l0", NormReview(budget=effort.budget, challengers=CHALLENGERS, done=True))
 
 
 def _write_shard(folder: RunFolder, shard: int, outcomes: Sequence[Outcome], width: int, budget: int) -> None:

@@ -1,0 +1,186 @@
+"""Where a graph can be cut: at the logits before its post-processing, and after its purifier."""
+
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from advfrontier.models.graph.acceleration import BATCH_NORMS
+from advfrontier.models.graph.activations import is_affine
+from advfrontier.models.graph.graph import LAYERS, Graph, Node, ancestors, varies
+from advfrontier.models.graph.reentry import Tie
+
+_MOVES = {"reshape", "squeeze", "unsqueeze", "permute", "transpose", "t", "expand"}
+_POOLS = {"mean", "sum", "avg_pool2d", "adaptive_avg_pool2d"}
+_MOST_MEMBERS = 16
+_SLACK = 1e-2
+
+
+def is_layer(node: Node) -> bool:
+    return node.varies and node.name in LAYERS and sum(map(varies, node.sources)) == 1
+
+
+def _is_linear_step(node: Node) -> bool:
+    name = node.args[0].name if node.op is operator.getitem else node.name
+    return is_affine(node) or name in _MOVES | _POOLS or name in BATCH_NORMS
+
+
+def head_of(graph: Graph) -> list[Node]:
+    """The last layers, and all that follows them."""
+    return [node for node in ancestors(graph.output, until=is_layer) if node.varies]
+
+
+def has_post_processing(graph: Graph) -> bool:
+    """Whether the margins of the output may be other than linear in those of the last layers."""
+
+    def keeps_margins(node: Node) -> bool:
+        is_fixed_mask = node.name in ("masked_fill", "where") and sum(map(varies, node.sources)) == 1
+        is_sum = node.name in ("add", "sub", "stack", "cat", "slice", "select", "index", "log_softmax")
+        return node.is_float and (is_fixed_mask or is_sum)
+
+    head = (node for node in head_of(graph) if node is not graph.input)
+    return not all(is_layer(node) or _is_linear_step(node) or keeps_margins(node) for node in head)
+
+
+def members(graph: Graph, classes: int) -> list[Node]:
+    """The logits of each last layer: one network's, or those of the members or exits of an ensemble.
+
+    They may lack a last class, which the post-processing adds to abstain.
+    """
+    head, readers, found = head_of(graph), defaultdict(list), []
+    for node in head:
+        for source in () if is_layer(node) else node.sources:
+            readers[source].append(node)
+    for node in filter(is_layer, head):
+        chain = [node]
+        while len(after := readers[chain[-1]]) == 1 and _is_linear_step(after[0]):
+            chain.append(after[0])
+        fitting = [part for part in chain if _member_axis(part, graph.rows, classes) is not False]
+        for part in fitting[-1:]:
+            if (axis := _member_axis(part, graph.rows, classes)) is None:
+                found.append(part)
+            else:
+                row = (graph.rows, part.shape[-1])
+                found += (
+                    Node(torch.select, (part, axis, k), {}, row, part.dtype) for k in range(part.shape[axis])
+                )
+    return found[:_MOST_MEMBERS]
+
+
+def _member_axis(node: Node, rows: int, classes: int) -> int | bool | None:
+    """None for one member's logits, and False if these are no logits."""
+    if not node.is_float or not node.shape or node.shape[-1] not in (classes, classes - 1):
+        return False
+    if len(node.shape) == 3 and rows in node.shape[:2]:
+        return int(node.shape[0] == rows)
+    return None if node.shape[:-1] == (rows,) else False
+
+
+def member_logits(classes: int, *parts: Tensor) -> Tensor:
+    """`[members, rows, classes]`. A class that a member lacks comes far behind its others."""
+
+    def completed(logits: Tensor) -> Tensor:
+        if logits.shape[1] == 1:
+            logits = torch.cat([torch.zeros_like(logits), logits], 1)
+        if (missing := classes - logits.shape[1]) <= 0:
+            return logits[:, :classes]
+        lowest = 2 * logits.detach().amin(1, True) - logits.detach().amax(1, True)
+        return torch.cat([logits, lowest.expand(-1, missing)], 1)
+
+    return torch.stack([completed(part.float()) for part in parts])
+
+
+def _shaped_like_output(graph: Graph) -> list[Node]:
+    return [node for node in head_of(graph) if node.is_float and node.shape == graph.output.shape]
+
+
+@dataclass(frozen=True)
+class BeforeSquashing:
+    """Ends a graph at the logits behind its probabilities, which a softmax or sigmoid may round away."""
+
+    place: int
+    """Counted from the end, among the tensors that are shaped like the output."""
+
+    def __call__(self, graph: Graph) -> Graph:
+        candidates = _shaped_like_output(graph)
+        return graph.ending_at(candidates[max(self.place, -len(candidates))])
+
+    @classmethod
+    def of(cls, graph: Graph, inputs: Tensor) -> "BeforeSquashing | None":
+        """Only if nothing between the two can choose by the input, which the trial batch might not show."""
+        candidates = _shaped_like_output(graph) if varies(graph.output) else []
+        *values, shares = graph.ending_at([*candidates, graph.output])(inputs) if candidates else [inputs]
+        for place, (node, logits) in enumerate(zip(candidates, values, strict=True)):
+            squashed = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
+            between = ancestors(graph.output, until=lambda part, end=node: part is end)  # type: ignore[misc]
+            chooses = any(part.varies and part.dtype == torch.bool for part in between)
+            if not chooses and torch.allclose(squashed.float(), shares.float(), _SLACK, 1e-6):
+                return cls(place - len(candidates))
+        return None
+
+
+def _bottlenecks(graph: Graph) -> list[Node]:
+    """The tensors of the input's size that every way to the output passes, last first, and not rescaled."""
+    nodes = [node for node in graph.nodes if node.varies]
+    last_read = {source: place for place, node in enumerate(nodes) for source in node.sources}
+    found, reach = [], 0
+    for place, node in enumerate(nodes[:-1]):
+        is_sized = node.size == graph.input.size and node.shape[:1] == (graph.rows,) and node.is_float
+        is_rescaled = is_affine(node) or (node.name in _MOVES and node.args[0].size == node.size)
+        if reach <= place and is_sized and not is_rescaled and node is not graph.input:
+            found.append(node)
+        reach = max(reach, last_read.get(node, 0))
+    return found[::-1]
+
+
+@dataclass(frozen=True)
+class Front:
+    """The stage before a model's core, whose result still resembles the input: a purifier, or a quantiser."""
+
+    place: int
+    tie: Tie
+
+    @classmethod
+    def of(cls, graph: Graph, inputs: Tensor) -> "Front | None":
+        for place, node in enumerate(_bottlenecks(graph)):
+            if tie := Tie.between(inputs, graph.ending_at(node)(inputs)):
+                return cls(place, tie)
+        return None
+
+    def output_in(self, graph: Graph) -> Node | None:
+        fitting = [node for node in _bottlenecks(graph)[self.place :] if node.shape[1:] == self.tie.shape]
+        return fitting[0] if fitting else None
+
+    def skipped(self, graph: Graph) -> Graph:
+        """The core alone."""
+        end = self.output_in(graph)
+        return graph if end is None else graph.replacing(end, end.calling(self.tie, graph.input))
+
+    def straight_through(self, graph: Graph) -> Graph:
+        """The same values, with a backward pass that goes from the core straight to the input."""
+        if (end := self.output_in(graph)) is None:
+            return graph
+        purified = end.calling(_without_gradient, graph.ending_at(end), graph.input)
+        return graph.replacing(end, end.calling(self.tie.straight_through, purified, graph.input))
+
+
+def _without_gradient(graph: Graph, inputs: Tensor) -> Tensor:
+    with torch.no_grad():
+        output: Tensor = graph(inputs.detach())
+    return output
+
+
+def layer_input(graph: Graph, last: bool) -> Graph:
+    """Ends at what the first layer, or the last linear one, is given. That is empty if none can be seen."""
+    layers = (node for node in graph.nodes if is_layer(node) and not (last and node.name == "convolution"))
+    given = [part for node in layers if varies(part := node.args[LAYERS[node.name]])]
+    given = [part for part in given if part.shape[:1] == (graph.rows,)]
+    if not given:
+        return graph.ending_at(Node(_no_columns, (graph.input,)))
+    return graph.ending_at(given[-1 if last else 0])
+
+
+def _no_columns(inputs: Tensor) -> Tensor:
+    return inputs.flatten(1)[:, :0]
