@@ -7,6 +7,13 @@ from problems import NORMS, affine, assert_points_hold, exact_affine_distances, 
 from sklearn.tree import DecisionTreeClassifier
 
 import advfrontier as af
+from advfrontier.engine.gradient_free import boundary_walk
+from advfrontier.engine.search import Search
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.ledger import Ledger, Shard
+from advfrontier.models.model import from_callable
+from advfrontier.threats.catalogue import NORMS as NORM_OBJECTS
+from advfrontier.threats.domain import Domain
 
 pytestmark = pytest.mark.usefixtures("unchallenged")
 MODEL = affine(3, features=36)
@@ -117,3 +124,34 @@ def test_a_decision_tree_is_broken_at_its_nearest_wrong_leaf():
             np.min(result.distances(norm) / exact) >= 1 - 1e-4
             and np.mean(result.distances(norm) / exact) < 1.03
         )
+
+
+def walked(model, norm, shape, budget, batch_rows=12):
+    shard = Shard(np.arange(12), X, Y[:, None], MODEL(X).detach(), torch.full((12, 1), 1e-4), Domain())
+    ledger = Ledger(shard, NORM_OBJECTS[norm], budget)
+    classifier = Classifier(from_callable(lambda x: model(x.flatten(1))), shape)
+    boundary_walk(Search(classifier, ledger, 0, batch_rows))
+    assert classifier.passes == ledger.spent.sum() and ledger.spent.max() <= budget
+    return ledger.distance
+
+
+@pytest.mark.parametrize("shape", [(36,), (1, 6, 6), (6, 2, 3), (2, 18)])
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.sampled(3)
+def test_the_boundary_walk_comes_near_the_exact_distance(norm, shape):
+    ratios = walked(MODEL, norm, shape, 600) / exact_affine_distances(MODEL, X, Y, norm)
+    assert ratios.min() >= 1 - 1e-6 and np.median(ratios) <= 1.15
+
+
+@pytest.mark.parametrize("norm", ["l2", "l0"])
+def test_the_boundary_walk_depends_on_neither_the_scores_nor_the_batch(norm):
+    def misleading(x):
+        decision = torch.nn.functional.one_hot(MODEL(x).argmax(1), 3)
+        return decision * (2 + x.sum(1, keepdim=True).mul(50).sin())
+
+    def plain(x):
+        return torch.nn.functional.one_hot(MODEL(x).argmax(1), 3).float()
+
+    np.testing.assert_allclose(
+        walked(misleading, norm, (1, 6, 6), 120, batch_rows=6), walked(plain, norm, (1, 6, 6), 120), rtol=1e-4
+    )

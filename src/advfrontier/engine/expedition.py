@@ -1,6 +1,8 @@
 """Forward-only solvers, one after another, each going on from the best point so far."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +12,10 @@ from torch import Tensor
 
 from advfrontier.engine.loop import Batch, advance, in_batches
 from advfrontier.engine.search import Search
-from advfrontier.models.ledger import Indices
+from advfrontier.models.ledger import Indices, Ledger
 from advfrontier.models.oracle import Best, Oracle
+from advfrontier.solvers.blackbox.evolution_strategy import EvolutionStrategy
+from advfrontier.solvers.blackbox.noise import AdaptiveNoise
 from advfrontier.solvers.blackbox.hop_skip_jump import HopSkipJump
 from advfrontier.solvers.blackbox.secant import Secant
 from advfrontier.solvers.blackbox.sparse_rs import SparseRs
@@ -21,8 +25,10 @@ from advfrontier.solvers.blackbox.whittle import Scatter, Whittle
 from advfrontier.solvers.dice import Dice
 from advfrontier.solvers.ray_search import RaySearch
 from advfrontier.solvers.solver import Solver
+from advfrontier.threats.norm import Norm
 
 RAY_LOOKS = 18
+DONOR_LOOKS = 5
 
 
 class Expedition:
@@ -69,9 +75,43 @@ class Expedition:
 
     def hop_skip_jump(self, steps: int) -> None:
         solver = HopSkipJump(steps := min(steps, self.left), self._dice, self.ledger.norm.name == "linf")
-        self._run(
-            solver, "hopskipjump", steps, samples=np.setdiff1d(self.ledger.open_samples(), self._unbroken())
-        )
+        self._run(solver, "hopskipjump", steps, samples=self._improvable())
+
+    def evolve(self, steps: int, start: Tensor | None = None, by_scores: bool = False) -> None:
+        """For the samples that have a success."""
+        noise = AdaptiveNoise(self._dice, self.search.classifier.shape)
+        solver = EvolutionStrategy(steps := min(steps, self.left), noise, by_scores)
+        self._run(solver, "evolution-strategy", steps, start, self._improvable())
+
+    def to_boundary(self) -> None:
+        """Roughly, along each best point's own ray."""
+        self._run(RaySearch(0.1), "bisection", 8, self.best.mul_(0.95), self._improvable())
+
+    def towards_donors(self, count: int) -> None:
+        """Bisects the way to each of the nearest, from the distance to beat."""
+        norm = self.ledger.norm
+        for rank in range(count):
+            direction = self.donors(rank)
+            share = (norm.size(self.best) / norm.size(direction)).nan_to_num_(1.0).clamp_max_(1)
+            self._run(RaySearch(0.3), "donor", DONOR_LOOKS, direction.mul_(share), self._improvable())
+
+    def in_norm(self, norm: Norm, queries: int, plan: Callable[["Expedition"], None]) -> Tensor:
+        """Follow `plan` from the best points as if `norm` measured them. Returns the changes that it finds."""
+        ledger, queries = self.ledger, min(queries, self.left)
+        other = Ledger(self.shard, norm, queries, ledger.on_charge)
+        other.point = ledger.point.clone()
+        sizes = np.where(np.isinf(ledger.distance), np.inf, norm.size(self.best).view(-1).cpu().numpy())
+        other.distance = np.where(ledger.still_open, sizes.astype(np.float64), 0)
+        trip = Expedition(replace(self.search, ledger=other), queries)
+        trip._dice = self._dice
+        plan(trip)
+        self.left, self._dice = self.left - queries + trip.left, trip._dice
+        ledger.spent = ledger.spent + other.spent
+        ledger.tallies["non_finite"] += other.tallies["non_finite"]
+        found = np.flatnonzero([bool(finder) for finder in other.finder])
+        index = self.shard.index(found)
+        ledger.offer(found, ledger.norm.size(trip.best[index]).view(-1), other.point[index], "evolution-strategy")
+        return trip.best
 
     def whittle(self, steps: int, start: Tensor | None = None) -> None:
         self._run(Whittle(self._dice), "whittle", steps, start)
@@ -103,6 +143,9 @@ class Expedition:
     def _unbroken(self) -> Indices:
         return np.flatnonzero(np.isinf(self.ledger.distance))
 
+    def _improvable(self) -> Indices:
+        return np.setdiff1d(self.ledger.open_samples(), self._unbroken())
+
     def _run(
         self,
         solver: Solver[Any],
@@ -111,7 +154,7 @@ class Expedition:
         start: Tensor | None = None,
         samples: Indices | None = None,
     ) -> list[Batch]:
-        steps, start, ledger = min(steps, self.left), self.best if start is None else start, self.ledger
+        steps, start, ledger = max(min(steps, self.left), 0), self.best if start is None else start, self.ledger
         self.left, self._dice, batches = self.left - steps, self._dice.after(steps), []
         for rows in in_batches(ledger.open_samples() if samples is None else samples, self.search.batch_rows):
             index = self.shard.index(rows)

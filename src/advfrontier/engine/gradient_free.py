@@ -7,12 +7,14 @@ from advfrontier.engine.expedition import RAY_LOOKS, Expedition
 from advfrontier.engine.search import Search
 from advfrontier.engine.tabular import is_table, search_table
 from advfrontier.errors import InputError
+from advfrontier.threats.catalogue import NORMS
 
 NAME = "gradient-free"
 
 _SECANTS = ((0.02, True), (0.02, False), (0.3, True), (0.1, False), (1.0, True), (0.02, False))
 """Each one's stride, and whether it starts from the clean input."""
 _SECANT_SHARE = 0.65
+_MOST_DONORS = 8
 
 
 def by_scores(trip: Expedition) -> None:
@@ -32,13 +34,32 @@ def by_labels(trip: Expedition) -> None:
     if is_table(trip):
         search_table(trip)
         return
+    _by_decisions(trip)
+
+
+def boundary_walk(search: Search) -> None:
+    """Improve the ledger's best points from the model's decisions alone, whatever else it gives."""
+    _by_decisions(Expedition(search, search.ledger.budget - search.earlier_budget))
+
+
+def _by_decisions(trip: Expedition) -> None:
     trip.first_success(trip.left // 4)
-    norm = trip.ledger.norm
-    if not norm.discrete:
-        trip.hop_skip_jump(
-            trip.left // 2 if trip.shard.domain.is_discrete or norm.name == "l1" else trip.left
-        )
+    # Noise moves a whole number or a tree's input too seldom or too far, so those end feature by feature.
+    last = trip.left // (4 if is_table(trip) else 10 if trip.shard.domain.is_discrete else 40)
+    if trip.ledger.norm.discrete:
+        sparse = trip.in_norm(NORMS["l1"], 2 * (trip.left - last) // 5, _from_nearest_start)
+        trip.evolve(trip.left - last, sparse)
+    else:
+        _from_nearest_start(trip, last)
+    if is_table(trip):
+        trip.trim(trip.left // 2)
     trip.whittle(trip.left)
+
+
+def _from_nearest_start(trip: Expedition, spare: int = 0) -> None:
+    trip.to_boundary()
+    trip.towards_donors(min(trip.left // 100, _MOST_DONORS))
+    trip.evolve(trip.left - spare)
 
 
 def _automatic(trip: Expedition) -> None:

@@ -22,6 +22,10 @@ _LONGEST_VECTOR = 512
 """A longer one is taken for a signal."""
 
 
+def is_vector(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 1 and shape[0] <= _LONGEST_VECTOR
+
+
 @dataclass(frozen=True)
 class _Square(ShrinkingSearch):
     shape: tuple[int, ...]
@@ -36,7 +40,7 @@ class _Square(ShrinkingSearch):
 
     @property
     def is_vector(self) -> bool:
-        return len(self.shape) == 1 and self.shape[0] <= _LONGEST_VECTOR
+        return is_vector(self.shape)
 
     def resized(self, state: State, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, Tensor]:
         radius = torch.where(factor < 1, oracle.norm.size(state.delta), state.radius)
