@@ -15,8 +15,8 @@ from advfrontier.engine.search import Search
 from advfrontier.models.ledger import Indices, Ledger
 from advfrontier.models.oracle import Best, Oracle
 from advfrontier.solvers.blackbox.evolution_strategy import EvolutionStrategy
-from advfrontier.solvers.blackbox.noise import AdaptiveNoise
 from advfrontier.solvers.blackbox.hop_skip_jump import HopSkipJump
+from advfrontier.solvers.blackbox.noise import AdaptiveNoise
 from advfrontier.solvers.blackbox.secant import Secant
 from advfrontier.solvers.blackbox.sparse_rs import SparseRs
 from advfrontier.solvers.blackbox.square import square_in
@@ -96,7 +96,7 @@ class Expedition:
             self._run(RaySearch(0.3), "donor", DONOR_LOOKS, direction.mul_(share), self._improvable())
 
     def in_norm(self, norm: Norm, queries: int, plan: Callable[["Expedition"], None]) -> Tensor:
-        """Follow `plan` from the best points as if `norm` measured them. Returns the changes that it finds."""
+        """Follow `plan` from the best points as if `norm` measured them. Returns the changes found."""
         ledger, queries = self.ledger, min(queries, self.left)
         other = Ledger(self.shard, norm, queries, ledger.on_charge)
         other.point = ledger.point.clone()
@@ -110,7 +110,9 @@ class Expedition:
         ledger.tallies["non_finite"] += other.tallies["non_finite"]
         found = np.flatnonzero([bool(finder) for finder in other.finder])
         index = self.shard.index(found)
-        ledger.offer(found, ledger.norm.size(trip.best[index]).view(-1), other.point[index], "evolution-strategy")
+        ledger.offer(
+            found, ledger.norm.size(trip.best[index]).view(-1), other.point[index], "evolution-strategy"
+        )
         return trip.best
 
     def whittle(self, steps: int, start: Tensor | None = None) -> None:
@@ -154,7 +156,11 @@ class Expedition:
         start: Tensor | None = None,
         samples: Indices | None = None,
     ) -> list[Batch]:
-        steps, start, ledger = max(min(steps, self.left), 0), self.best if start is None else start, self.ledger
+        steps, start, ledger = (
+            max(min(steps, self.left), 0),
+            self.best if start is None else start,
+            self.ledger,
+        )
         self.left, self._dice, batches = self.left - steps, self._dice.after(steps), []
         for rows in in_batches(ledger.open_samples() if samples is None else samples, self.search.batch_rows):
             index = self.shard.index(rows)

@@ -52,7 +52,9 @@ def _to_l2(direction: Tensor, state: State, oracle: Oracle, progress: float) -> 
 
 def _to_linf(direction: Tensor, state: State, oracle: Oracle, progress: float) -> Tensor:
     """Ever more of the features reach the radius."""
-    return oracle.box.clip_(direction.mul_(_geometric(_LINF_SCALE, progress)).clamp_(-1, 1).mul_(state.radius))
+    return oracle.box.clip_(
+        direction.mul_(_geometric(_LINF_SCALE, progress)).clamp_(-1, 1).mul_(state.radius)
+    )
 
 
 def _to_l1(direction: Tensor, state: State, oracle: Oracle, progress: float) -> Tensor:
@@ -102,7 +104,9 @@ class EvolutionStrategy:
         probes = self.steps - min(_BISECTIONS, self.steps // 4)
         if index >= probes:
             success = oracle.look(to_sphere(state.direction.clone(), state, oracle, 1)) < 0
-            state.radius = state.radius * torch.where(success, -0.1, 0.1).mul_(0.55 ** (index - probes)).exp_()
+            state.radius = (
+                state.radius * torch.where(success, -0.1, 0.1).mul_(0.55 ** (index - probes)).exp_()
+            )
             return
         spread = _geometric(spreads, progress := index / probes)
         noisy = self.noise.draw(state, oracle, index).mul_(spread).add_(state.direction)

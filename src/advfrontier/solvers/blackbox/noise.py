@@ -108,7 +108,9 @@ class AdaptiveNoise:
     @cached_property
     def _grey(self) -> Tensor:
         axis = channel_axis(self.shape)
-        return torch.ones_like(self._frequencies[0]) if axis is None else self._frequencies[axis].eq(0).float()
+        return (
+            torch.ones_like(self._frequencies[0]) if axis is None else self._frequencies[axis].eq(0).float()
+        )
 
     def _squared_distance(self, along: Callable[[Tensor, int], Tensor]) -> Tensor:
         """Over the spatial axes, from a function of each one's frequencies and size."""
