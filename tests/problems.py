@@ -130,6 +130,15 @@ def assert_points_hold(result, forward, x, y):
             assert logits.max() > logits[label]
 
 
+def assert_float_form_is_near(form, source, x):
+    """In its scores, and in the gradient of the typical sample: a unit near its kink may switch."""
+    x = x.clone().requires_grad_()
+    found, expected = form(x), source(x)
+    gradients = [torch.autograd.grad(scores[:, 0].sum(), x)[0].flatten(1) for scores in (found, expected)]
+    assert (found - expected).abs().max() < 0.05 * expected.abs().max()
+    assert ((gradients[0] - gradients[1]).norm(dim=1) / gradients[1].norm(dim=1)).median() < 0.25
+
+
 class Threshold(nn.Module):
     """Says class 1 once one feature passes a half."""
 

@@ -19,7 +19,7 @@ from advfrontier.errors import InputError, ModelError
 from advfrontier.metrics.curves import wilson_interval
 from advfrontier.models.checks import TRIAL_SAMPLES, Trial, examine
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.feed import feed_for
+from advfrontier.models.feed import feed_for, keeps_units
 from advfrontier.models.foreign import in_its_own_terms
 from advfrontier.models.loading import leaves_a_gpu_idle, load_model
 from advfrontier.models.model import Model, borrowed, random_state_kept, seed_models
@@ -157,6 +157,9 @@ def _classifier_for(model: Model, samples: Samples, options: Options, names: Cla
     reading = Reading(None if options.output is None else str(options.output))
     model = in_its_own_terms(model, feed(batch), names.places, doubles)  # which may return it to the CPU
     feed = feed_for(samples.shape, model.input_shape, options, model.device)
+    if model.check_inputs is not None and not keeps_units(options):
+        first = torch.from_numpy(samples.flat(range(TRIAL_SAMPLES))).to(model.device)
+        model.check_inputs(feed(first.view(-1, *samples.shape)))
     return Classifier(model, samples.shape, feed, reading)
 
 

@@ -56,6 +56,11 @@ def feed_for(
     return Feed(next(tensors), next(tensors), axes, reshaped, (step, *steps), gain if is_whole else None)
 
 
+def keeps_units(options: Options) -> bool:
+    """Whether the user has said, by a std of 1, that the data is in the model's own units."""
+    return options.std is not None and parse_numbers(options.std, "std") == [1]
+
+
 def _listed(values: list[float]) -> str:
     return ", ".join(f"{value:g}" for value in values[:4]) + ", ..." * (len(values) > 4)
 

@@ -20,3 +20,8 @@ def in_groups(forward: Forward, size: int) -> Forward:
         return tree_map(lambda *parts: torch.cat(parts)[: len(batch)], *outputs)
 
     return for_any
+
+
+def row_by_row(forward: Forward) -> Forward:
+    """For a model whose answer depends on the rest of the batch, as with dynamic quantisation."""
+    return in_groups(forward, 1)

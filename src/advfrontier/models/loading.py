@@ -14,7 +14,8 @@ from advfrontier.models.devices import device_named
 from advfrontier.models.estimators import from_estimator, is_estimator
 from advfrontier.models.hubs import HUBS, load_from_hub
 from advfrontier.models.keras_and_tensorflow import from_keras, is_keras, load_keras, load_saved_model
-from advfrontier.models.model import Model, from_callable, moved, name_of
+from advfrontier.models.loaders.quantised_torch import from_torch
+from advfrontier.models.model import Model, moved, name_of
 from advfrontier.models.python_file import as_if_run, function_in, names_a_function
 from advfrontier.models.torch_files import load_torch_file
 from advfrontier.models.weights import check_is_no_impostor, check_model_size, load_weights, pickle_refusal
@@ -70,7 +71,7 @@ def default_name(source: object) -> str:
 def _from_object(given: object, device: torch.device | None = None) -> Model:
     if is_keras(given):
         return from_keras(given)
-    return from_estimator(given) if is_estimator(given) else from_callable(given, device=device)
+    return from_estimator(given) if is_estimator(given) else from_torch(given, device)
 
 
 def _from_python(text: str, options: Options, device: torch.device | None) -> Model:
@@ -111,11 +112,24 @@ def _onnx(path: Path, options: Options) -> Model:
     try:
         from advfrontier.models.onnx_file import load_onnx
     except ImportError as error:
-        raise InputError(
-            f"Reading ONNX needs an extra ({describe(error)}). Install it with "
-            "`pip install 'advfrontier[onnx]'`, or `pip install '.[onnx]'` in a checkout."
-        ) from error
+        raise _missing_extra("ONNX", error) from error
     return load_onnx(path, device_named(options.device))
+
+
+def _tflite(path: Path, options: Options) -> Model:
+    try:
+        from advfrontier.models.loaders.tflite import load_tflite
+    except ImportError as error:
+        raise _missing_extra("TFLite", error) from error
+    return load_tflite(path)
+
+
+def _missing_extra(kind: str, error: ImportError) -> InputError:
+    extra = kind.lower()
+    return InputError(
+        f"Reading {kind} needs an extra ({describe(error)}). Install it with "
+        f"`pip install 'advfrontier[{extra}]'`, or `pip install '.[{extra}]'` in a checkout."
+    )
 
 
 def _hashed(read: Callable[[Path, Options], object]) -> Callable[[Path, Options], Model]:
@@ -148,6 +162,7 @@ def _catboost(path: Path, options: Options) -> object:
 
 _LOADERS: dict[str, Callable[[Path, Options], Model]] = {
     ".onnx": _onnx,
+    ".tflite": _tflite,
     **dict.fromkeys((".pt2", ".pt", ".pth", ".ts", ".ckpt", ".safetensors"), load_torch_file),
     ".keras": load_keras,
     **dict.fromkeys((".json", ".ubj"), _hashed(_xgboost)),
@@ -156,7 +171,7 @@ _LOADERS: dict[str, Callable[[Path, Options], Model]] = {
     **dict.fromkeys((".joblib", ".pkl", ".pickle"), _hashed(_pickled)),
 }
 _FORMS = (
-    "Give an .onnx, .pt2, TorchScript or .keras file, a .safetensors file from `advfrontier train`, a "
-    "SavedModel, a saved booster, timm:NAME, hf:NAME, or file.py:function for a function that returns the "
+    "Give an .onnx, .tflite, .pt2, TorchScript or .keras file, a .safetensors file from `advfrontier train`, "
+    "a SavedModel, a saved booster, timm:NAME, hf:NAME, or file.py:function for a function that returns the "
     "model."
 )

@@ -37,6 +37,8 @@ class Model:
 
     It takes the model's inputs and returns scores for the same classes, on any scale.
     """
+    check_inputs: Callable[[Tensor], None] | None = None
+    """Raises `InputError` for a batch, as the model would get it, that is plainly in the wrong units."""
     is_plain_function: bool = False
     input_shape: tuple[int | None, ...] | None = None
     """Of one sample, if the model declares it."""
@@ -96,7 +98,7 @@ def from_callable(forward: object, name: str | None = None, device: torch.device
 
 def moved(model: Model, device: torch.device | None) -> Model:
     """Moves the module itself, so it is only for one that we have built."""
-    if device is None or (module := _owner(model.forward)) is None:
+    if device is None or not model.gradients or (module := _owner(model.forward)) is None:
         return model
     module.to(device)
     return replace(model, device=device)

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from advfrontier.errors import InputError, describe
 from advfrontier.models.devices import joining_on_device
-from advfrontier.models.fixed_batch import grouped, in_groups
+from advfrontier.models.fixed_batch import grouped, in_groups, row_by_row
 from advfrontier.models.loaders.onnx_runtime import SeededSession, open_session, random_nodes
+from advfrontier.models.loaders.quantisation import without_gradients
+from advfrontier.models.loaders.quantised_onnx import float_form, is_dynamic, is_quantised
 from advfrontier.models.model import Forward, Model
 
 _DTYPES = {
@@ -65,6 +67,8 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
 
     rows = shape[0] if shape else None
     judge = original if rows is None else in_groups(original, rows)
+    if is_dynamic(proto):
+        judge = row_by_row(judge)
     model = Model(
         path.stem,
         digest,
@@ -77,6 +81,12 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
     )
     if any(node.domain == "ai.onnx.ml" for node in proto.graph.node):
         return model
+    trial_shape = [size or 32 for size in shape]
+    if is_quantised(proto):
+        try:
+            return _with_float_form(model, proto, entry.name, names, rows, trial_shape)
+        except Exception as error:
+            return replace(model, doubts=(without_gradients(path, describe(error)),))
     try:
         proto = _modernised(proto)
         forward = _named(_converted(proto, device), names)
@@ -88,8 +98,21 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
         )
         return replace(model, doubts=(doubt,))
     if rows is not None:
-        forward = _for_any_batch(proto, forward, judge, [size or 32 for size in shape], dtype, device)
+        forward = _for_any_batch(proto, forward, judge, trial_shape, dtype, device)
     return replace(model, forward=forward, device=device, gradients=True)
+
+
+def _with_float_form(
+    model: Model, proto: onnx.ModelProto, entry: str, names: list[str], rows: int | None, shape: list[int]
+) -> Model:
+    proto, quantiser = float_form(proto, entry)
+    proto = _modernised(proto)
+    form = _named(_converted(proto, model.device), names)
+    if model.input_shape and None not in model.input_shape:  # some operators fail only when they run
+        form(torch.zeros(rows or 1, *shape[1:], dtype=model.dtype))
+    if rows is not None:
+        form = _for_any_batch(proto, form, in_groups(form, rows), shape, model.dtype, model.device)
+    return replace(model, approximation=form, check_inputs=quantiser.check_inputs if quantiser else None)
 
 
 def _converted(proto: onnx.ModelProto, device: torch.device) -> Forward:
@@ -155,7 +178,7 @@ def _for_any_batch(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Forward:
-    """The fastest form of a fixed-batch graph that agrees with onnxruntime on another batch size."""
+    """The fastest form of a fixed-batch graph that agrees with `judge` on another batch size."""
     size = shape[0]
     trial = torch.rand(size + 2, *shape[1:], generator=torch.Generator().manual_seed(0)).to(device, dtype)
 

@@ -1,8 +1,10 @@
 """Whole models as torch saves them: exported programs, TorchScript, and pickled modules."""
 
+import importlib
 import json
 import warnings
 import zipfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from torch import nn
 
 from advfrontier.errors import InputError
 from advfrontier.models.devices import device_named
-from advfrontier.models.fixed_batch import in_groups
+from advfrontier.models.loaders.quantised_torch import from_torch
 from advfrontier.models.model import Model, from_callable, moved
 from advfrontier.models.trained import load_network
 from advfrontier.models.weights import pickle_refusal, read_checkpoint, without_pickle
@@ -32,20 +34,22 @@ def load_torch_file(path: Path, options: Options) -> Model:
         return _exported(path, options, device)
     if any(name.endswith("/constants.pkl") for name in members):
         with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
-            return from_callable(torch.jit.load(path, map_location=device or "cpu"), device=device)
+            return from_torch(torch.jit.load(path, map_location=device or "cpu"), device)
     stored = read_checkpoint(path, options.allow_pickle)
     if not isinstance(stored, nn.Module):
         raise InputError(
             f"{path} holds weights, but no architecture. Give file.py:function that builds the model, and "
             "this file as --weights."
         )
-    return moved(from_callable(stored), device)
+    return moved(from_torch(stored), device)
 
 
 def _exported(path: Path, options: Options, device: torch.device | None) -> Model:
     if not options.allow_pickle and _holds_more_than_tensors(path):
         raise pickle_refusal(path)
     with without_pickle(options), path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
+        with suppress(ImportError):
+            importlib.import_module("torch.ao.quantization.fx._decomposed")  # registers PT2E's operators
         program = torch.export.load(stream)
     inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     if len(inputs) != 1:
@@ -55,9 +59,7 @@ def _exported(path: Path, options: Options, device: torch.device | None) -> Mode
         from torch.export.passes import move_to_device_pass
 
         program = move_to_device_pass(program, device)  # the graph names devices too
-    model = from_callable(program.module(), device=device)
-    forward = model.forward if rows is None else in_groups(model.forward, rows)
-    return replace(model, forward=forward, original=forward, input_shape=tuple(sample))
+    return replace(from_torch(program.module(), device, rows), input_shape=tuple(sample))
 
 
 def _holds_more_than_tensors(path: Path) -> bool:

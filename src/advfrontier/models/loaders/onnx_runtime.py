@@ -30,9 +30,13 @@ def nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeP
                 yield from nodes_in(attribute.g)
 
 
+def is_random(node: onnx.NodeProto) -> bool:
+    return node.op_type.startswith(_RANDOM)
+
+
 def random_nodes(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
     graphs: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
-    return [node for graph in graphs for node in nodes_in(graph) if node.op_type.startswith(_RANDOM)]
+    return [node for graph in graphs for node in nodes_in(graph) if is_random(node)]
 
 
 class SeededSession:

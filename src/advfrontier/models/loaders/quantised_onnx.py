@@ -1,0 +1,244 @@
+"""The float form of a quantised ONNX graph, as another ONNX graph.
+
+It reads what `onnxruntime.quantization` writes: QDQ, QOperator, dynamic and weight-only graphs.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import NodeProto, helper, numpy_helper
+
+from advfrontier.models.loaders.onnx_runtime import is_random, nodes_in, open_session
+from advfrontier.models.loaders.quantisation import Quantiser
+
+_SIGNS = ("uantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
+_REGULAR = ("Add", "Mul", "MatMul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
+"""Their QLinear forms take each input with its scale and zero point, and then those of the output."""
+_WITHIN_RANGE = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity")
+
+
+def is_quantised(proto: onnx.ModelProto) -> bool:
+    return any(map(_is_quantised, nodes_in(proto.graph)))
+
+
+def _is_quantised(node: NodeProto) -> bool:
+    return any(sign in node.op_type for sign in _SIGNS)
+
+
+def is_dynamic(proto: onnx.ModelProto) -> bool:
+    """Whether it takes the range of an activation from the whole batch."""
+    return any(node.op_type.startswith("DynamicQuantize") for node in nodes_in(proto.graph))
+
+
+def float_form(proto: onnx.ModelProto, entry: str) -> tuple[onnx.ModelProto, Quantiser | None]:
+    """Also gives the quantiser of the input `entry`, if that is quantised as it comes."""
+    rewriter = _Rewriter(proto)
+    return rewriter.rewritten(), rewriter.quantisers.get(entry)
+
+
+class _Rewriter:
+    """Each quantised activation keeps its name, and holds its integers unrounded, as floats.
+
+    Where those are dequantised at once, as nearly all are, the two conversions cancel and are pruned.
+    """
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        self.quantisers: dict[str, Quantiser] = {}
+        """By the name of the float tensor that they read."""
+        self._proto = proto
+        self._nodes: list[NodeProto] = []
+        self._names = (f"float_form_{number}" for number in count())
+        self._constants, self._varying = _folded(proto)
+        self._sources: dict[str, tuple[str, Quantiser]] = {}
+        self._saturated: dict[str, Quantiser] = {}
+        self._softmaxes: set[str] = set()
+
+    def rewritten(self) -> onnx.ModelProto:
+        for node in self._varying:
+            if any(map(_is_quantised, _inside(node))):
+                raise NotImplementedError(f"quantised operators inside {node.op_type}")
+            if _is_quantised(node):
+                self._rewrite(node)
+            else:
+                self._append(node)
+        graph = self._proto.graph
+        needed, kept = {output.name for output in graph.output}, []
+        for node in reversed(self._nodes):
+            if needed.intersection(node.output):
+                kept.append(node)
+                needed.update(name for part in (node, *_inside(node)) for name in part.input)
+        weights = [numpy_helper.from_array(v, name) for name, v in self._constants.items() if name in needed]
+        inputs = [value for value in graph.input if value.name not in self._constants]
+        return _model_like(self._proto, helper.make_graph(kept[::-1], "float", inputs, graph.output, weights))
+
+    def _rewrite(self, node: NodeProto) -> None:
+        given, output = [*node.input, *[""] * 12], node.output[0]
+        settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        if settings.pop("channels_last", 0):
+            raise NotImplementedError(f"{node.op_type} with channels last")
+        settings.pop("opset", None)
+        real, plain = self._dequantised, node.op_type.removeprefix("QLinear")
+        match node.op_type:
+            case "QuantizeLinear":
+                self._quantise(given[0], given[1], given[2], output, settings.get("output_dtype"))
+            case "DequantizeLinear":
+                self._add("Identity", [real(*given[:3])], output)
+            case "QLinearConv":
+                bias = self._bias(given[8], given[1], given[4])
+                result = self._add("Conv", [real(*given[:3]), real(*given[3:6], axis=0), *bias], **settings)
+                self._quantise(result, given[6], given[7], output)
+            case "QGemm":
+                weight = real(*given[3:6], axis=0 if settings.get("transB") else 1)
+                bias = self._bias(given[6], given[1], given[4])
+                operands, beta = [real(*given[:3]), weight, *bias], settings.get("alpha", 1.0)
+                result = self._add("Gemm", operands, "" if given[7] else output, beta=beta, **settings)
+                if given[7]:
+                    self._quantise(result, given[7], given[8], output)
+            case "QLinearConcat":
+                parts = [real(*given[start : start + 3]) for start in range(2, len(node.input), 3)]
+                self._quantise(self._add("Concat", parts, **settings), given[0], given[1], output)
+            case "QLinearWhere":
+                result = self._add("Where", [given[0], real(*given[1:4]), real(*given[4:7])])
+                self._quantise(result, given[7], given[8], output)
+            case _ if plain in _REGULAR:
+                end = 6 if plain in ("Add", "Mul", "MatMul") else 3
+                parts = [real(*given[start : start + 3]) for start in range(0, end, 3)]
+                self._quantise(self._add(plain, parts, **settings), given[end], given[end + 1], output)
+            case "DynamicQuantizeLinear":  # its range is that of its input, so nothing saturates
+                self._add("Identity", given[:1], output)
+                self._constants |= {node.output[1]: np.ones((), "f"), node.output[2]: np.zeros((), "f")}
+            case "MatMulInteger":
+                self._add("MatMul", [real(given[0], "", given[2]), real(given[1], "", given[3])], output)
+            case "ConvInteger":
+                operands = [real(given[0], "", given[2]), real(given[1], "", given[3], axis=0)]
+                self._add("Conv", operands, output, **settings)
+            case "DynamicQuantizeMatMul":
+                self._add_affine(given[0], real(*given[1:4]), given[4], output)
+            case "MatMulIntegerToFloat":
+                self._add_affine(real(*given[0:6:2]), real(*given[1:6:2]), given[6], output)
+            case "MatMulNBits":
+                self._add_affine(given[0], self._unpacked(node, settings), given[5], output)
+            case "DynamicQuantizeLSTM":
+                weights = [self._recurrent(given[1], *given[8:10]), self._recurrent(given[2], *given[10:12])]
+                self._append(
+                    helper.make_node("LSTM", [given[0], *weights, *given[3:8]], node.output, **settings)
+                )
+            case _:
+                raise NotImplementedError(f"the operator {node.op_type}")
+
+    def _append(self, node: NodeProto) -> None:
+        self._nodes.append(node)
+        if node.op_type in _WITHIN_RANGE and node.input[0] in self._saturated:
+            self._saturated[node.output[0]] = self._saturated[node.input[0]]
+        elif node.op_type == "Softmax":
+            self._softmaxes.add(node.output[0])
+
+    def _add(self, operator: str, inputs: Sequence[str], output: str = "", **settings: Any) -> str:
+        output = output or next(self._names)
+        self._append(helper.make_node(operator, inputs, [output], **settings))
+        return output
+
+    def _add_affine(self, features: str, weight: str, bias: str, output: str) -> None:
+        product = self._add("MatMul", [features, weight], "" if bias else output)
+        if bias:
+            self._add("Add", [product, bias], output)
+
+    def _constant(self, value: Any, dtype: Any = np.float32) -> str:
+        self._constants[name := next(self._names)] = np.asarray(value, dtype)
+        return name
+
+    def _value(self, name: str, default: Any = None) -> NDArray[Any]:
+        if name and name not in self._constants:
+            raise NotImplementedError(f"{name} is not a constant")
+        return self._constants[name] if name else np.asarray(default)
+
+    def _quantise(
+        self, values: str, scale: str, zero_point: str, output: str, onnx_type: int | None = None
+    ) -> None:
+        default = np.zeros((), helper.tensor_dtype_to_np_dtype(onnx_type or onnx.TensorProto.UINT8))
+        step, zero = self._value(scale), self._value(zero_point, default)
+        integers = np.iinfo(zero.dtype)
+        quantiser = self.quantisers[values] = Quantiser(step.item(), zero.item(), integers.min, integers.max)
+        # A softmax's range ends one level short of 1, and a clamp there would flatten every sure answer.
+        if values not in self._softmaxes and self._saturated.get(values) != quantiser:
+            values = self._add(
+                "Clip", [values, *(self._constant(end, step.dtype) for end in quantiser.limits)]
+            )
+            self._saturated[values] = quantiser
+        self._add("Add", [self._add("Div", [values, scale]), self._constant(zero, step.dtype)], output)
+        self._sources[output] = values, quantiser
+
+    def _dequantised(self, integers: str, scale: str, zero_point: str, axis: int = -1) -> str:
+        step, zero = self._value(scale, np.float32(1)), self._value(zero_point, 0)
+        if integers in self._constants:
+            weight = self._constants[integers].astype(np.float64)
+            shape = [-1 if place == axis % weight.ndim else 1 for place in range(weight.ndim)]
+            return self._constant((weight - zero.reshape(shape)) * step.reshape(shape), step.dtype)
+        values, quantiser = self._sources.get(integers, ("", None))
+        if quantiser and (quantiser.scale, quantiser.zero_point) == (step.item(), zero.item()):
+            return values
+        if zero.item():
+            integers = self._add("Sub", [integers, self._constant(zero.item(), step.dtype)])
+        return self._add("Mul", [integers, self._constant(step.item(), step.dtype)]) if scale else integers
+
+    def _bias(self, integers: str, input_scale: str, weight_scale: str) -> list[str]:
+        if not integers:
+            return []
+        return [self._constant(self._value(integers) * self._value(input_scale) * self._value(weight_scale))]
+
+    def _recurrent(self, integers: str, scale: str, zero_point: str) -> str:
+        weight = self._value(integers).astype(np.float32).transpose(0, 2, 1)
+        step, zero = (self._value(name).reshape(len(weight), -1, 1) for name in (scale, zero_point))
+        return self._constant((weight - zero) * step)
+
+    def _unpacked(self, node: NodeProto, settings: dict[str, Any]) -> str:
+        """The matrix of a MatMulNBits is its product with the identity, however it is packed."""
+        dtype = self._value(node.input[2]).dtype
+        inputs = [self._constant(np.eye(settings["K"]), dtype), *node.input[1:5]]
+        exact = settings | {"accuracy_level": 0}
+        product = helper.make_node(node.op_type, inputs, ["matrix"], domain=node.domain, **exact)
+        weights = [numpy_helper.from_array(self._value(name), name) for name in inputs if name]
+        return self._constant(_evaluated(self._proto, [product], weights, ["matrix"])["matrix"], dtype)
+
+
+def _inside(node: NodeProto) -> list[NodeProto]:
+    return [part for attribute in node.attribute if attribute.HasField("g") for part in nodes_in(attribute.g)]
+
+
+def _folded(proto: onnx.ModelProto) -> tuple[dict[str, NDArray[Any]], list[NodeProto]]:
+    """The constants, among them the dequantised weights of a QDQ graph, and the other nodes."""
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
+    known, fixed, varying = {"", *constants}, [], []
+    for node in proto.graph.node:
+        if known.issuperset(node.input) and not is_random(node) and not _inside(node):
+            known.update(node.output)
+            fixed.append(node)
+        else:
+            varying.append(node)
+    read = {name for node in varying for part in (node, *_inside(node)) for name in part.input}
+    wanted = [name for node in fixed for name in node.output if name and name in read]
+    if wanted:
+        constants |= _evaluated(proto, fixed, proto.graph.initializer, wanted)
+    return constants, varying
+
+
+def _evaluated(
+    proto: onnx.ModelProto, nodes: list[NodeProto], weights: Sequence[onnx.TensorProto], names: list[str]
+) -> dict[str, NDArray[Any]]:
+    outputs = [helper.make_empty_tensor_value_info(name) for name in names]
+    model = _model_like(proto, helper.make_graph(nodes, "constants", [], outputs, weights))
+    return dict(zip(names, open_session(model.SerializeToString()).run(names, {}), strict=True))
+
+
+def _model_like(proto: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:
+    # Before version 4, each initializer had to be an input too.
+    return helper.make_model(
+        graph,
+        opset_imports=proto.opset_import,
+        ir_version=max(proto.ir_version, 4),
+        functions=proto.functions,
+    )
