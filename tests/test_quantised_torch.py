@@ -15,6 +15,7 @@ from torch import nn
 from torch.ao import quantization as ao
 from torch.ao.nn import quantized
 from torch.ao.quantization import quantize_fx
+from worker_kit import assert_same_table
 
 import advfrontier as af
 from advfrontier.models.loaders import quantised_operators
@@ -189,3 +190,13 @@ def test_an_unknown_operator_leaves_the_runtime_and_a_doubt(monkeypatch):
 
 def test_a_float_model_that_is_only_ready_for_quantisation_keeps_its_gradients():
     assert load_model(Residual().eval(), Options()).gradients
+
+
+@pytest.mark.parametrize("quantise", [eager, by_fx, dynamic])
+def test_a_quantised_module_reaches_the_workers(tmp_path, office, small_shards, quantise):
+    module = quantise(seeded(Residual).eval())
+    for workers in (1, 2):
+        af.evaluate(
+            module, (X, module(X).argmax(1)), "l2", budget=100, out=tmp_path / str(workers), workers=workers
+        )
+    assert_same_table(tmp_path / "1", tmp_path / "2")

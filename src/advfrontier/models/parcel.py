@@ -8,6 +8,7 @@ from pathlib import Path
 
 from advfrontier.errors import InputError, describe
 from advfrontier.models.hubs import HUBS
+from advfrontier.models.loaders.quantised_torch import picklable
 from advfrontier.models.loading import load_model
 from advfrontier.models.model import Model
 from advfrontier.models.python_file import names_a_function
@@ -37,7 +38,8 @@ class Label:
         if (path := _file_of(source)) is not None:
             return {f"{self.folder}/{name}": file.read_bytes() for name, file in self._files(path).items()}
         try:
-            return {f"{self.folder}/{_PICKLE}": pickled(model, with_own_code=True)}
+            with picklable(model):
+                return {f"{self.folder}/{_PICKLE}": pickled(model, with_own_code=True)}
         except Exception as error:
             if self.name is None:
                 raise InputError(

@@ -172,7 +172,7 @@ class _Rewriter:
         self._add("Add", [self._add("Div", [values, scale]), self._constant(zero, step.dtype)], output)
         self._sources[output] = values, quantiser
 
-    def _dequantised(self, integers: str, scale: str, zero_point: str, axis: int = -1) -> str:
+    def _dequantised(self, integers: str, scale: str, zero_point: str, *, axis: int = -1) -> str:
         step, zero = self._value(scale, np.float32(1)), self._value(zero_point, 0)
         if integers in self._constants:
             weight = self._constants[integers].astype(np.float64)
@@ -199,7 +199,7 @@ class _Rewriter:
         """The matrix of a MatMulNBits is its product with the identity, however it is packed."""
         dtype = self._value(node.input[2]).dtype
         inputs = [self._constant(np.eye(settings["K"]), dtype), *node.input[1:5]]
-        exact = settings | {"accuracy_level": 0}
+        exact: dict[str, Any] = settings | {"accuracy_level": 0}
         product = helper.make_node(node.op_type, inputs, ["matrix"], domain=node.domain, **exact)
         weights = [numpy_helper.from_array(self._value(name), name) for name in inputs if name]
         return self._constant(_evaluated(self._proto, [product], weights, ["matrix"])["matrix"], dtype)

@@ -46,7 +46,7 @@ class FloatForm:
             # The quantised pass is no part of this function, so a capture of its operators must not see it.
             with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
                 recorder = _Recorder(given := batch.detach().clone(), self._weights)
-                with recorder, torch.jit.optimized_execution(False):
+                with recorder, torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                     output = self._module(given)
                 recording = recorder.finished(output)
             if not recorder.reads_values and len(self._recordings) < _MOST_RECORDINGS:

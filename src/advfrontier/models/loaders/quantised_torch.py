@@ -1,8 +1,10 @@
 """Models from `torch.ao.quantization`: eager, FX, TorchScript and exported, static or dynamic."""
 
+import copyreg
 import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -80,6 +82,26 @@ class _Rebatched(nn.Module):
             return (row_by_row(forward) if self.is_dynamic else forward)(batch.detach())
 
 
+@contextmanager
+def picklable(model: Model) -> Iterator[None]:
+    """torch's own way to pickle a quantised convolution drops what makes it a module."""
+    parts = model.original.modules() if isinstance(model.original, _Rebatched) else ()
+    kinds = {type(part) for part in parts if "_packed_params" in vars(part)} - set(copyreg.dispatch_table)
+    for kind in kinds:
+        copyreg.pickle(kind, lambda part: (_rebuilt, (type(part), vars(part))))
+    try:
+        yield
+    finally:
+        for kind in kinds:
+            del copyreg.dispatch_table[kind]
+
+
+def _rebuilt(kind: type[nn.Module], attributes: dict[str, Any]) -> nn.Module:
+    module = object.__new__(kind)
+    vars(module).update(attributes)
+    return module
+
+
 def _digest(module: nn.Module) -> str:
     """Packed weights are neither parameters nor buffers, and TorchScript may hold them as constants."""
     digest = hashlib.sha256()
@@ -95,7 +117,7 @@ def _script_values(module: nn.Module) -> Iterator[Any]:
     """The constants and attributes that a scripted module's `forward` reads."""
     if not isinstance(module, torch.jit.ScriptModule) or not module._c._has_method("forward"):
         return
-    graph = module.inlined_graph
+    graph: Any = module.inlined_graph
     yield from (node.output().toIValue() for node in graph.findAllNodes("prim::Constant"))
     owners = {next(graph.inputs()).unique(): module._c}
     for node in graph.findAllNodes("prim::GetAttr"):
@@ -109,7 +131,7 @@ def _script_values(module: nn.Module) -> Iterator[Any]:
 
 def _pieces(value: Any) -> Iterator[bytes]:
     for leaf in tree_leaves(value):
-        if isinstance(leaf, torch.ScriptObject) and leaf._has_method("__getstate__"):
+        if isinstance(leaf, torch.ScriptObject) and leaf._has_method("__getstate__"):  # type: ignore[attr-defined]
             yield from _pieces(leaf.__getstate__())
         elif isinstance(leaf, Tensor):
             values = leaf.dequantize() if leaf.is_quantized else leaf.detach()

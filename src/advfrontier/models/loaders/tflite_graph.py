@@ -50,7 +50,7 @@ class FloatForm(nn.Module):
         graph = model.subgraphs[0]
         self._input, self._outputs = int(graph.inputs[0]), dict(zip(output_names, graph.outputs, strict=True))
         quantisers = [_quantiser(tensor) for tensor in graph.tensors]
-        self._input_limits = quantisers[self._input] and quantisers[self._input].limits
+        self._input_limits = entry.limits if (entry := quantisers[self._input]) else None
         self.is_quantised = any(quantisers)
         self.input_quantiser: Quantiser | None = None
         """If it takes floats, and quantises them at once."""
