@@ -209,3 +209,9 @@ def sign_network(judge: Judge) -> None:
         narrow = models.SoftSigns((widths[0] / 4, widths[1] / 2))
         for form in (soft, exact):
             _multi_targeted(judge, _margin_of(form), exact, _margin_of(narrow), restarts=2)
+
+
+def int8(judge: Judge) -> None:
+    """The float form's margin. The runtime judges every step, so that its rounding errors count too."""
+    network = models.float_form()
+    _multi_targeted(judge, _margin_of(network), network, _margin_of(network), restarts=8)

@@ -46,7 +46,7 @@ ENSEMBLE = Case("cifar10-ensemble-dverge", "linf", 0.02)
 MULTI_EXIT = Case("cifar10-multiexit-pgd8", "linf", 8 / 255)
 BINARISED_INPUT = Case("mnist-binarised-input", "l2", 1.5)
 SIGN_NETWORK = Case("gtsrb-binarised", "linf", 1.0, high=255.0)
-INT8 = Case("cifar10-mlperf-int8", "linf", 1 / 255, suffix=".tflite")
+INT8 = Case("cifar10-mlperf-int8", "linf", 1.0, high=255.0, suffix=".tflite")
 
 
 def _onnx_runtime(file: Path) -> Scores:
@@ -66,7 +66,7 @@ def _litert_runtime(file: Path) -> Scores:
     source, result = interpreter.get_input_details()[0]["index"], interpreter.get_output_details()[0]["index"]
 
     def scores(image: Tensor) -> Tensor:
-        levels = (image.permute(1, 2, 0)[None] * 255).round() - 128
+        levels = image.permute(1, 2, 0)[None].round() - 128
         interpreter.set_tensor(source, levels.to(torch.int8).contiguous().numpy())
         interpreter.invoke()
         return torch.from_numpy(interpreter.get_tensor(result)[0]).float()
@@ -147,6 +147,14 @@ def after_binarisation() -> Scores:
 def straight_through_binarisation() -> Scores:
     network = after_binarisation()
     return lambda x: network((x >= 0.5).float() + (x - x.detach()))
+
+
+def float_form() -> Scores:
+    """The int8 network's log-probabilities. Only the reading of the file is the product's."""
+    from advfrontier.models.loaders.tflite import load_tflite
+
+    network = load_tflite(INT8.file).approximation
+    return lambda x: network(x.permute(0, 2, 3, 1)).clamp_min(1e-38).log()
 
 
 class SoftSigns(nn.Module):
