@@ -1,14 +1,36 @@
 """The search on tables for models that give no gradient. docs/gradient-free.md explains it."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from advfrontier.engine.expedition import RAY_LOOKS, Expedition
+from advfrontier.engine.multistart import Starts
+from advfrontier.engine.search import Search
+from advfrontier.models.ledger import Indices
+from advfrontier.solvers.blackbox.annealing import Annealing
+from advfrontier.solvers.blackbox.cutting_planes import CuttingPlanes
+from advfrontier.solvers.blackbox.sparse_rs import SparseRs
+from advfrontier.solvers.blackbox.square import square_in
+from advfrontier.solvers.blackbox.trim import Trim
+from advfrontier.solvers.blackbox.whittle import Whittle
+from advfrontier.solvers.dice import Dice
+from advfrontier.solvers.ray_search import RaySearch
+from advfrontier.solvers.solver import Solver
 
 _MOST_FEATURES = 512
 _SECANTS = ((0.02, True), (0.02, False), (0.3, True), (0.1, False), (1.0, True), (0.02, False))
-_SECANT_SHARE = 0.65
+"""Each one's step size, and whether it starts from the clean input."""
+_LEAST_QUERIES = 150
+"""For more than one start."""
+_MOST_RAYS, _RAY_STEPS = 48, 7
+_EDGE_STEPS, _AXIS_TESTS = 19, 5
+_MOST_PLANES, _PLANE_RAY_STEPS = 12, 10
+_GENERATIONS = 3
 
 
 def is_table(trip: Expedition) -> bool:
@@ -16,39 +38,188 @@ def is_table(trip: Expedition) -> bool:
 
 
 def search_table(trip: Expedition) -> None:
-    (_by_labels if trip.search.classifier.reading.kind == "labels" else _by_scores)(trip)
-
-
-def _by_scores(trip: Expedition) -> None:
-    queries, cost = trip.left, len(trip.movable) + 1 + RAY_LOOKS
-    secants = ((1.0, True), *_SECANTS[:-2]) if trip.ledger.norm.discrete else _SECANTS
-    share = _SECANT_SHARE / 2 if 4 * cost < queries else _SECANT_SHARE
-    for stride, from_clean in secants[: int(share * queries / cost)]:
-        trip.secant(stride, from_clean)
+    search, ledger = trip.search, trip.ledger
+    rng = np.random.default_rng([search.seed, search.earlier_budget, 1 << 21])
+    table = _Table(search, Dice.cast(rng, trip.shard.clean), max(len(trip.movable), 1))
+    secants = _affordable_secants(trip) if table.by_scores else ()
+    at_once = 1 if trip.left >= 10 * _LEAST_QUERIES else len(secants)
+    for secant in secants[:at_once]:
+        trip.secant(*secant)
     trip.first_success(trip.left // 4)
-    _from_donors(trip, 5, part := trip.left // 24)
-    for _ in range(3):
-        trip.random_search(2 * part, torch.zeros_like(trip.shard.clean))
-    _improve_in_turns(trip, trip.random_search, part)
 
-
-def _by_labels(trip: Expedition) -> None:
-    trip.first_success(trip.left // 4)
-    norm, part = trip.ledger.norm, trip.left // 24
-    _from_donors(trip, 18 if norm.discrete else 8, part)
-    _improve_in_turns(trip, trip.whittle if norm.discrete else trip.hop_skip_jump, part)
-
-
-def _from_donors(trip: Expedition, parts: int, part: int) -> None:
-    """Trees are flat almost everywhere and have many local optima, so a table takes many starts."""
-    steps = max(1, min(part, 4 * len(trip.movable)))
-    for rank in range(parts * part // steps):
-        (trip.trim if rank % 2 or steps < part else trip.whittle)(steps, trip.donors(rank))
-
-
-def _improve_in_turns(trip: Expedition, improve: Callable[[int], None], trimming: int) -> None:
-    for _ in range(3):
-        improve(trip.left // 4)
-        trip.trim(trimming)
-    trip.whittle(trip.left // 2)
+    found = np.flatnonzero(ledger.still_open & np.isfinite(ledger.distance))
+    if trip.left >= _LEAST_QUERIES and len(found):
+        before = ledger.spent
+        starts = _survey(trip, found, min(_MOST_RAYS, trip.left // 60))
+        axis_shares = table.axis_shares(starts)
+        trip.left -= int((ledger.spent - before).max())
+        if axis_shares.mean() < 0.75:
+            for secant in secants[at_once:]:
+                trip.secant(*secant)
+        before, queries = ledger.spent, trip.left - trip.left // 25
+        if table.by_scores and len(missing := np.flatnonzero(np.isinf(ledger.distance))):
+            table.random_search(Starts.unbroken(search, missing, 1), queries)
+        for share in np.unique(axis_shares):
+            group = starts.of(axis_shares == share)
+            if share < 1:
+                table.follow_planes(group, int((1 - share) * queries))
+            if share > 0:
+                table.search_along_axes(group, int(share * queries))
+        trip.left -= int((ledger.spent - before).max())
+    elif table.by_scores:
+        trip.random_search(trip.left * 2 // 3)
+    trip.whittle(trip.left // 3)
     trip.trim(trip.left)
+
+
+def _affordable_secants(trip: Expedition) -> tuple[tuple[float, bool], ...]:
+    cost = len(trip.movable) + 1 + RAY_LOOKS
+    secants = ((1.0, True), *_SECANTS[:-2]) if trip.ledger.norm.discrete else _SECANTS
+    return secants[: int((0.33 if 4 * cost < trip.left else 0.65) * trip.left / cost)]
+
+
+def _survey(trip: Expedition, samples: Indices, rays: int) -> Starts:
+    """Where the boundary is met on the way to samples of other classes, to corners and to random points."""
+    shard, search = trip.shard, trip.search
+    index, box = shard.index(samples), shard.domain.box(shard.clean)
+    streams = (search.random_stream(f"survey {search.earlier_budget}", sample) for sample in samples)
+    draws = [stream.random((3, rays, shard.clean.shape[1]), np.float32) for stream in streams]
+    place, luck, density = torch.from_numpy(np.stack(draws, 1)).to(shard.clean)
+    lower, upper = box.lower[index, None], box.upper[index, None]
+    directions = torch.where(place < 0.5, lower, upper) * (luck < density[..., :1].sqrt())
+    directions[:, 3::4] = torch.lerp(lower, upper, place)[:, 3::4]
+
+    donors = torch.stack([trip.donors(rank)[index] for rank in range((rays + 1) // 2)], 1)
+    repeated = (donors[:, 1:] == donors[:, :1]).all(2, keepdim=True).cumsum(1) > 0
+    donors[:, 1:] *= torch.where(repeated, 1.5 * (luck[:, 2::2] < 0.7), 1)
+    directions[:, ::2] = donors.where(donors.any(2, keepdim=True), directions[:, ::2])
+
+    starts = Starts.unbroken(search, samples, rays)
+    starts.run(RaySearch(1), "ray", _RAY_STEPS, directions.flatten(0, 1))
+    starts.offer_incumbent()
+    return starts
+
+
+@dataclass
+class _Table:
+    """Each method that takes `queries` spends at most that many on a sample, over all its rows."""
+
+    search: Search
+    dice: Dice
+    features: int
+
+    @property
+    def by_scores(self) -> bool:
+        return self.search.classifier.reading.kind != "labels"
+
+    def axis_shares(self, starts: Starts) -> NDArray[np.float64]:
+        """For each sample, the share of the queries that goes to moves of single features."""
+        ledger = self.search.ledger
+        if ledger.shard.domain.is_discrete:  # every boundary is then a staircase
+            return np.full(len(starts.samples) // starts.width, 0.5)
+        return np.where(self._runs_along_axes(starts), 1.0, 0.25 * ledger.norm.discrete)
+
+    def _runs_along_axes(self, starts: Starts) -> NDArray[np.bool_]:
+        """Whether one feature alone decides at a point of the boundary, as it does on a tree.
+
+        Then, of two halves of the change, exactly one cannot be shortened, and both can be lengthened.
+        """
+        changed = starts.delta.count_nonzero(1).view(-1, 1)
+        starts = starts.leading(1, torch.where(starts.best.distance.isfinite(), -changed, torch.inf))
+        ray = starts.run(RaySearch(0.1), "ray", _EDGE_STEPS)
+        edges, passed = ray.direction * ray.outside.nan_to_num(posinf=1), []
+        for rows in starts.batches():
+            oracle, edge, answers = starts.oracle(rows), edges[rows], []
+            for turn in range(_AXIS_TESTS):
+                luck = self.dice.uniform(oracle, turn, 0).masked_fill_(edge == 0, torch.nan)
+                half = luck <= luck.nanmedian(1, keepdim=True).values
+                moves = [edge * (1 + step * part) for step in (-3e-4, 3e-4) for part in (half, ~half)]
+                first, second, third, fourth = (oracle.look(move) < 0 for move in moves)
+                answers.append((first != second) & third & fourth)
+            oracle.close("ray")
+            passed.append(torch.cat(answers, 1).sum(1) >= _AXIS_TESTS - 1)
+        return torch.cat(passed).cpu().numpy()
+
+    def follow_planes(self, starts: Starts, queries: int) -> None:
+        """Cutting planes, with successive halving. Each class that was met gets a row before any gets two."""
+        starts.offer_incumbent()
+        starts = starts.leading(max(queries // 30, 1))
+        delta = starts.delta
+        leads = torch.cat([starts.oracle(rows).leads(delta[rows]) for rows in starts.batches()])
+        starts.targets, queries = leads.argmin(1, keepdim=True), queries - starts.width
+        classes = starts.targets.view(-1, starts.width)
+        nearer_of_class = (classes[:, :, None] == classes[:, None]).tril_(-1).sum(2)
+        most = min(max(int(0.4 * queries) // (2 * self.features + 40), 1), _MOST_PLANES)
+        starts = starts.leading(most, nearer_of_class)
+
+        most = starts.width
+        rounds = ((0.4, most), (0.25, (most + 2) // 3), (0.2, (most + 5) // 6), (0.15, 1))
+        plan = [
+            (width, max(int(share * queries) // width - 2 * _PLANE_RAY_STEPS, 0))
+            for share, width in (rounds if most > 1 else ((1, 1),))
+        ]
+        solver, done = CuttingPlanes(sum(steps for _, steps in plan), self.dice, self.features), 0
+        starts.state = starts.begun(solver, starts.delta)
+        for width, steps in plan:
+            starts = starts.leading(width)
+            starts.advance(solver, "cutting-planes", starts.state, range(done, done := done + steps))
+            for direction in (starts.state.aim, starts.state.anchor):
+                starts.run(RaySearch(0.02), "cutting-planes", _PLANE_RAY_STEPS, direction)
+
+    def search_along_axes(self, surveyed: Starts, queries: int) -> None:
+        """Trees have many local optima, so much goes to starts that owe nothing to each other."""
+
+        def rows_and_steps(share: float, least_steps: int) -> tuple[int, int]:
+            width = min(max(int(share * queries) // least_steps, 1), surveyed.width)
+            return width, int(share * queries) // width
+
+        surveyed.offer_incumbent()
+        width, steps = rows_and_steps(0.08 if self.by_scores else 0.25, 2 * self.features + 10)
+        starts, left = surveyed.leading(width), queries - width * steps
+        self._sparsify(starts, steps)
+        for _ in range(_GENERATIONS if self.by_scores else 0):
+            width, steps = rows_and_steps(0.5 / _GENERATIONS, self.features * 5 // 4 + 70)
+            # A row that has a point keeps its radius, and the farthest points are the easiest to improve on.
+            fresh = surveyed.leading(width, -surveyed.best.distance.nan_to_num(posinf=-torch.inf))
+            self.random_search(fresh, steps, self._noise(fresh))
+            starts, left = starts.joined(fresh), left - width * steps
+
+        most = min(max(left // (12 * (self.features + 15)), 2), starts.width)
+        cubic = self.search.ledger.norm.name == "linf"
+        for round_, (share, width) in enumerate(
+            ((0.5, most), (0.3, (most + 1) // 2), (0.2, (most + 3) // 4))
+        ):
+            starts, steps = starts.leading(width), int(share * left) // width
+            if self.by_scores and cubic and round_:
+                self.random_search(starts, steps)
+                continue
+            moves = steps - steps // 12
+            solver = Annealing(moves, self._new_dice(moves), self.features, self.by_scores, cubic)
+            starts.run(solver, "annealing", moves)
+            starts.run(Trim(self._new_dice(steps)), "trim", steps - moves)
+
+    def random_search(self, starts: Starts, steps: int, delta: Tensor | None = None) -> None:
+        norm, shape = self.search.ledger.norm, self.search.classifier.shape
+        moves, dice = steps - steps // (8 if norm.name == "linf" else 3), self._new_dice(steps)
+        solver: Solver[Any] = (
+            SparseRs(moves, dice) if norm.discrete else square_in(norm.name, moves, dice, shape)
+        )
+        starts.run(solver, "sparse-rs" if norm.discrete else "square", moves, delta)
+        self._sparsify(starts, steps - moves)
+
+    def _sparsify(self, starts: Starts, steps: int) -> None:
+        starts.run(Whittle(self._new_dice(steps)), "whittle", steps - steps // 3)
+        starts.run(Trim(self._new_dice(steps)), "trim", steps // 3)
+
+    def _noise(self, starts: Starts) -> Tensor:
+        """A random change of twice the size of the sample's best."""
+        ledger, oracle = self.search.ledger, starts.oracle(np.arange(len(starts.samples)))
+        radius = 2 * oracle.clean.new_tensor(ledger.distance[starts.samples]).view(-1, 1)
+        dice = self._new_dice(1)
+        signs = oracle.box.corner(dice.normal(oracle, 0, 0)).sign_()
+        noise = signs * (dice.uniform(oracle, 0, 1) if ledger.norm.discrete else radius)
+        return oracle.box.clip_(ledger.norm.project_(noise, radius))
+
+    def _new_dice(self, steps: int) -> Dice:
+        dice, self.dice = self.dice, self.dice.after(steps)
+        return dice
