@@ -113,8 +113,11 @@ def reported_passes(result):
     return sum(int(result.queries(norm).sum()) for norm in result.norms) + sum(result.overhead.values())
 
 
-def assert_points_hold(result, forward, x, y):
-    """Each stored point is in the box, at its distance, and misclassified when run alone."""
+def assert_points_hold(result, forward, x, y, ties=False):
+    """Each stored point is in the box, at its distance, and misclassified when run alone.
+
+    With `ties`, as among integer scores, the first of the highest classes is the prediction.
+    """
     x, y = np.asarray(x), np.asarray(y)
     for norm in result.norms:
         points, distances = result.adversarials(norm), result.distances(norm)
@@ -127,7 +130,7 @@ def assert_points_hold(result, forward, x, y):
         )
         for point, label in zip(points[broken], y[broken], strict=True):
             logits = np.asarray(torch.as_tensor(forward(torch.from_numpy(point[None]))).detach())[0]
-            assert logits.max() > logits[label]
+            assert logits.argmax() != label if ties else logits.max() > logits[label]
 
 
 def assert_float_form_is_near(form, source, x):

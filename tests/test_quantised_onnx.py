@@ -1,6 +1,5 @@
 import logging
 
-import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -130,8 +129,8 @@ def test_an_int8_linear_model_has_nearly_its_sources_distances(tmp_path, quantis
     path = quantise(exported(module, x, tmp_path), x)
     result = af.evaluate(path, (x[:8], y[:8]), "l2", budget=300)
     exact = exact_affine_distances(module, x[:8], y[:8], "l2")
-    assert np.median(abs(result.distances("l2") - exact)) < 0.02
-    assert_points_hold(result, runtime(path), x[:8], y[:8])
+    assert abs(result.distances("l2") - exact).max() < 0.03
+    assert_points_hold(result, runtime(path), x[:8], y[:8], ties=True)
 
 
 def test_data_in_other_units_than_the_calibrations_is_refused(tmp_path):

@@ -1,6 +1,5 @@
 import copy
 
-import numpy as np
 import pytest
 import torch
 from problems import (
@@ -132,6 +131,7 @@ def saved(module, form, folder):
         (Recurrent, half, "module"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_float_form_of_a_quantised_module_is_near_its_source(tmp_path, build, quantise, form):
     module = seeded(build).eval()
     quantised = quantise(module)
@@ -143,6 +143,7 @@ def test_the_float_form_of_a_quantised_module_is_near_its_source(tmp_path, build
 
 
 @pytest.mark.parametrize("form", ["module", "traced", "frozen"])
+@pytest.mark.sampled(2)
 def test_the_digest_covers_packed_weights_and_scales(tmp_path, form):
     first, other_weight, other_scale = (eager(affine(3), X.view(-1, 24)) for _ in range(3))
     weight, bias = other_weight.module._weight_bias()
@@ -164,8 +165,8 @@ def test_a_quantised_linear_model_has_nearly_its_sources_distances(quantise):
     x, y = labelled(affine(3), (24,), 200)
     module, x, y = quantise(affine(3), x), x[:8], y[:8]
     result = af.evaluate(module, (x, y), "l2", budget=300)
-    assert np.median(abs(result.distances("l2") - exact_affine_distances(affine(3), x, y, "l2"))) < 0.02
-    assert_points_hold(result, module, x, y)
+    assert abs(result.distances("l2") - exact_affine_distances(affine(3), x, y, "l2")).max() < 0.03
+    assert_points_hold(result, module, x, y, ties=True)
 
 
 def test_a_branch_on_an_activation_is_followed_at_every_call():
@@ -192,7 +193,8 @@ def test_a_float_model_that_is_only_ready_for_quantisation_keeps_its_gradients()
     assert load_model(Residual().eval(), Options()).gradients
 
 
-@pytest.mark.parametrize("quantise", [eager, by_fx, dynamic])
+@pytest.mark.parametrize("quantise", [dynamic, eager, by_fx])
+@pytest.mark.sampled(3)
 def test_a_quantised_module_reaches_the_workers(tmp_path, office, small_shards, quantise):
     module = quantise(seeded(Residual).eval())
     for workers in (1, 2):

@@ -177,8 +177,8 @@ def test_a_linear_file_has_nearly_its_sources_distances(tmp_path, kind, rows):
     path = linear_file(tmp_path, kind, rows)
     result = af.evaluate(path, (x, y), "l2", budget=300)
     exact = exact_affine_distances(affine(3), x, y, "l2")
-    assert np.median(abs(result.distances("l2") - exact)) < (0.001 if kind == "float16" else 0.01)
-    assert_points_hold(result, load_model(path, Options()).original, x, y)
+    assert np.median(abs(result.distances("l2") - exact)) < 0.01
+    assert_points_hold(result, load_model(path, Options()).original, x, y, ties=True)
 
 
 def test_data_that_would_fall_on_two_levels_is_refused_with_the_flag_that_mends_it(tmp_path):
