@@ -292,15 +292,18 @@ def distance_to_another_cell(point, own, others):
 
 
 @pytest.mark.usefixtures("unchallenged")
-def test_the_nearest_neighbours_distances_are_those_of_a_quadratic_program():
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("k", [1, 2])
+def test_the_nearest_neighbours_distances_are_those_of_a_quadratic_program(k):
+    """Weighted by distance, the nearer of two neighbours always wins."""
     train, classes = noisy_classes(3, 40)
-    fitted, x = KNeighborsClassifier(1).fit(train, classes), POINTS[:12].numpy()
+    fitted, x = KNeighborsClassifier(k, weights="distance").fit(train, classes), POINTS[:12].numpy()
     y = fitted.predict(x)
     exact = [
         distance_to_another_cell(point, train[classes == label], train[classes != label])
         for point, label in zip(x, y, strict=True)
     ]
-    result = af.evaluate(opened(fitted).approximation, (x, y), "l2")
+    result = af.evaluate(fitted, (x, y), "l2")
     ratios = result.distances("l2") / exact
     assert (fitted.predict(result.adversarials("l2")) != y).all()
     assert ratios.min() > 0.9999 and ratios.mean() < 1.02
@@ -321,6 +324,12 @@ def test_a_tie_on_whole_numbers_is_a_success_for_a_linear_model():
     column = {"range": [0, 9], "scale": 1, "integer": True}
     result = af.evaluate(fitted, table, "l1", schema={"columns": {"a": column, "b": column}}, budget=300)
     assert result.distances("l1").tolist() == [3, 3]
+
+
+def test_a_lead_that_float32_would_lose_is_kept():
+    fitted = KNeighborsClassifier(2, weights="distance").fit([[0.0], [1.0]], [0, 1])
+    points = torch.tensor([[0.5 - 1e-10], [0.5 + 1e-10]], dtype=torch.float64)
+    assert opened(fitted, points).original(points).float().argmax(1).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("classes", [3, 4])

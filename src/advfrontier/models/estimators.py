@@ -23,8 +23,8 @@ from advfrontier.models.loaders.sklearn_votes import against_others
 from advfrontier.models.model import Model
 from advfrontier.runs.problem import Columns, label_texts
 
-_TIE = 1e-12
-"""Scores that differ by less than this share of the largest are equal but for rounding."""
+_TIE = 2 * torch.finfo(torch.float32).eps
+"""Scores that differ by less than this share of their size may be equal as the engine's logits."""
 _LEAD_OF_A_TIE = 1e-3
 """What the predicted class is given, so that its lead is beyond the tolerance that a point must clear."""
 _LEAST_PROBABILITY = 1e-30
@@ -146,20 +146,17 @@ def _may_overrule(part: Any) -> bool:
 
 
 def _is_tied(scores: Tensor) -> Tensor:
-    return (scores >= scores.amax(1, keepdim=True) - _TIE * _largest(scores)).sum(1) > 1
-
-
-def _largest(scores: Tensor) -> Tensor:
-    return scores.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    best = scores.amax(1, keepdim=True)
+    return (scores >= best - _TIE * best.abs()).sum(1) > 1
 
 
 def _led_by(scores: Tensor, labels: Tensor) -> Tensor:
     """The scores, with those of `labels` raised where they do not lead."""
     values, labels = scores.detach(), labels[:, None]
-    largest = _largest(values)
-    behind = values.scatter(1, labels, -torch.inf).amax(1, keepdim=True) - values.gather(1, labels)
+    own, largest = values.gather(1, labels), values.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    behind = values.scatter(1, labels, -torch.inf).amax(1, keepdim=True) - own
     lead = behind.maximum(_LEAD_OF_A_TIE * largest.clamp_min(1))
-    return scores.scatter_add(1, labels, (behind + lead).where(behind >= -_TIE * largest, 0))
+    return scores.scatter_add(1, labels, (behind + lead).where(behind >= -_TIE * own.abs(), 0))
 
 
 def _as_black_box(model: Model, answers: _Answers, points: Tensor) -> Model:

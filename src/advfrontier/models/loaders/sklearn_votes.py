@@ -158,9 +158,10 @@ def _weighted_scores(distances: Tensor) -> Tensor:
     nearest points of c outweigh the n nearest of the winner.
     """
     support, k = _support(distances), distances.shape[2]
-    weights = distances.reciprocal().cumsum(2)
-    winner = (weights.detach() * (support.detach() > 0)).amax(2).argmax(1, keepdim=True)
-    own = weights.reciprocal()  # on the scale of a distance, as the support is
+    # The reciprocal of the m nearest points' weight, which is on the scale of a distance as the support is.
+    # It is spelt with ratios, since smoothing a plain reciprocal would reach across its pole.
+    own = distances[..., :1] / (distances[..., :1] / distances).cumsum(2)
+    winner = own.detach().masked_fill(support.detach() <= 0, torch.inf).amin(2).argmin(1, keepdim=True)
     far = 2 * distances.detach().amax((1, 2), keepdim=True)
     held = torch.cat([far, _of(own, winner)], 2)
     lacking = torch.cat([-_of(support, winner), far], 2)
