@@ -13,7 +13,7 @@ from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.quantities import parse_radius
 from advfrontier.run import Run, open_run
 from advfrontier.runs.status import Status
-from advfrontier.verdict import Finding
+from advfrontier.verdict import ALL_CHALLENGERS, Finding
 
 
 class Result:
@@ -63,6 +63,14 @@ class Result:
     def warnings(self) -> list[str]:
         """What the command prints below its table: why the run is inconclusive, and then any cautions."""
         return self._run.faults() + self._run.cautions()
+
+    def gain(self, norm: str) -> tuple[float, float, float] | None:
+        """What the verdict's challengers took off the results, and the two ends of its 95% interval.
+
+        That is the mean share of the distances or, with a focus, the robust accuracy. None if none ran.
+        """
+        found = self._run.indicators(norm).get(ALL_CHALLENGERS)
+        return (found.value, *found.interval) if found and found.interval else None
 
     def distances(self, norm: str) -> NDArray[np.float64]:
         """The smallest change found: 0 if misclassified when clean, infinite if the search found none.

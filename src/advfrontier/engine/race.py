@@ -55,10 +55,10 @@ class Race:
         extra = search.ledger.budget - search.earlier_budget
         heats, champion = max(1, round(extra / FULL_HEAT)), _standing_of(search, search.incumbent)
         earlier_heats, views = round(search.earlier_budget / FULL_HEAT), search.classifier.views
-        chosen = np.zeros(len(search.ledger.shard), np.int64)
+        chosen, tried = np.zeros(len(search.ledger.shard), np.int64), None
         if len(views) > 1:
             chosen, tried, cost = _try_views(search, extra)
-            champion, extra = tried if champion is None else champion.joined(tried).ranked(1), extra - cost
+            extra -= cost
         for number in range(heats):
             # Each kind of heat breaks samples that the other misses, so a focus takes them in turn.
             hunting = search.ledger.focus is not None and (earlier_heats + number) % 2 == 0
@@ -66,9 +66,9 @@ class Race:
             for place in np.unique(chosen).tolist():
                 rng = np.random.default_rng([search.seed, search.earlier_budget, number])
                 heat = _Heat(search, rng, views[place], chosen == place)
-                won = heat.run(extra // heats, champion, hunting)
+                won = heat.run(extra // heats, champion, hunting, tried)
                 winners = won if winners is None else won.where(heat.entered, winners)
-            champion = winners
+            champion, tried = winners, None
 
 
 def descend_from(search: Search, start: Lead, queries: int) -> None:
@@ -131,8 +131,11 @@ class _Heat:
         draws = rng.standard_normal(_NOISE_WINDOWS + self._shard.clean.shape[1], dtype=np.float32)
         self._noise = torch.from_numpy(draws).to(self._shard.clean.device)
 
-    def run(self, queries: int, champion: Standings | None, hunting: bool) -> Standings:
-        """Spend at most so many queries on each sample. Returns each sample's best arm."""
+    def run(self, queries: int, champion: Standings | None, hunting: bool, tried: Standings | None = None) -> Standings:
+        """Spend at most so many queries on each sample. Returns each sample's best arm.
+
+        `tried` joins only after the last branches, since its short run should not crowd out other classes.
+        """
         norm = self._ledger.norm
         looks = 0 if norm.discrete else min(queries, _LAST_LOOKS)
         classes = self._shard.logits.shape[1]
@@ -148,6 +151,8 @@ class _Heat:
             standings = champion.joined(standings).ranked(_KEPT_ARMS)
         visitor = _standing_of(self._search, self._search.visitor)
         for round_ in rounds[len(scouting) :]:
+            if tried is not None and not any(entry.branches_off for entry in round_.entries):
+                standings, tried = tried.joined(standings).ranked(_KEPT_ARMS), None
             standings, visitor = self._play(round_, standings, visitor), None
         standings = standings.ranked(1)
         self._finish(standings, looks)

@@ -51,7 +51,7 @@ class View:
 
 
 MODEL = View("model")
-NOISY = View("noisy-gradients", noise=1.0)
+NOISY = View("noisy-gradients", noise=2.0, draws=2)
 
 
 def views_inside(

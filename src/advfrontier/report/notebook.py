@@ -13,7 +13,7 @@ from advfrontier.report.charts.figure import Figure
 from advfrontier.report.ranking_tables import ranking_table
 from advfrontier.report.table import Table
 from advfrontier.report.text import printable
-from advfrontier.report.verdicts import verdict_line
+from advfrontier.report.verdicts import gain_lines, verdict_line
 from advfrontier.run import Run
 
 
@@ -22,6 +22,7 @@ def run_html(run: Run) -> str:
     heading = f"{run.manifest.model.name}: {run_tables.effort(run)}. Clean accuracy: {clean}."
     parts: list[str | Table | Figure] = [
         verdict_line(run.verdict()),
+        *gain_lines(run),
         heading,
         *run_tables.setting(run.manifest),
     ]

@@ -11,7 +11,7 @@ from advfrontier.report import run_tables
 from advfrontier.report.radii import Radius, too_wide
 from advfrontier.report.table import Table
 from advfrontier.report.text import printable
-from advfrontier.report.verdicts import verdict_line
+from advfrontier.report.verdicts import gain_lines, verdict_line
 from advfrontier.run import Run
 
 _UNLIMITED = 10_000
@@ -31,6 +31,8 @@ def print_summary(run: Run, radii: Sequence[Radius]) -> None:
     console.print(run_tables.UPPER_BOUNDS)
 
     print_warnings(run.cautions() + too_wide(radii, run.norms, manifest.data), run.faults(), run.verdict())
+    for line in gain_lines(run):
+        plain_console().print(line)
 
 
 def print_tables(tables: Sequence[Table]) -> None:

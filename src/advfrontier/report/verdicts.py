@@ -6,7 +6,7 @@ from typing import Any
 from advfrontier.report.table import Cell, Column, Table
 from advfrontier.run import Run
 from advfrontier.runs.review import Indicator
-from advfrontier.verdict import CHECKS
+from advfrontier.verdict import ALL_CHALLENGERS, CHECKS
 
 _NOTE = "Rates are shares of the samples searched. A gain is how much a challenger took off the result."
 
@@ -16,6 +16,20 @@ def verdict_line(verdict: str) -> str:
         "every check for a failed attack passed" if verdict == "trusted" else "do not rely on these numbers"
     )
     return f"Verdict: {verdict} ({meaning})."
+
+
+def gain_lines(run: Run) -> list[str]:
+    """What the challengers took off the results in each norm, to stand beside the verdict."""
+    lines = []
+    for norm in run.norms:
+        if (gain := run.indicators(norm).get(ALL_CHALLENGERS)) and gain.interval:
+            low, high = (f"{100 * end:.1f}" for end in gain.interval)
+            what = " points off robust accuracy" if run.focus(norm) is not None else "% off the distances"
+            lines.append(
+                f"{norm}: the challengers took {100 * gain.value:.1f}{what} (95% interval {low} to {high}; "
+                f"{gain.samples} samples tried)."
+            )
+    return lines
 
 
 def _outcome(indicator: Indicator) -> str:

@@ -137,7 +137,8 @@ class Manifest(Strict):
     def differences(self, model: ModelFacts, data: DataFacts, settings: Settings) -> list[str]:
         """How a request differs from this run, in the user's terms."""
         found = subject_differences(self.model, self.data, model, data)
-        if self.version >= 3 and model.repairs != self.model.repairs:
+        # Other repairs are the release's own choice, and leave every stored point as good as it was.
+        if self.version >= 3 and ("surrogate" in model.repairs) != ("surrogate" in self.model.repairs):
             repairs = (" and ".join(facts.repairs) or "its own" for facts in (self.model, model))
             found.append(_changed("the model's backward pass", *repairs))
         old = self.settings
