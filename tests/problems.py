@@ -1,5 +1,8 @@
 """Small models, and answers that owe nothing to the code under test."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
 from scipy.optimize import brentq, linprog
@@ -41,14 +44,30 @@ def convnet(seed=0):
     return seeded(build, seed)
 
 
+class _Outside(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, function):
+        def run():
+            ctx.input = torch.tensor(values, requires_grad=True)
+            ctx.output = function(ctx.input.clone())
+            return ctx.output.detach().numpy()
+
+        values = x.detach().numpy()
+        return torch.tensor(_OTHER_THREAD.submit(run).result())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if not ctx.output.requires_grad:
+            return 0 * ctx.input.detach(), None
+        return torch.autograd.grad(ctx.output, ctx.input, gradient, retain_graph=True)[0], None
+
+
+_OTHER_THREAD = ThreadPoolExecutor(1)
+
+
 def opaque(function):
-    """The same function, with its calls hidden from every repair, as compiled code hides them."""
-
-    def hidden(x):
-        with torch._C.DisableTorchFunction():
-            return function(x)
-
-    return hidden
+    """The same function and gradient, with an inside that cannot be seen, as in another framework."""
+    return lambda x: _Outside.apply(x, function)
 
 
 def labelled(model, shape, count, seed=1):
@@ -91,22 +110,35 @@ def exact_affine_distances(model, x, y, norm):
     return np.array(distances)
 
 
+_COUNTERS = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("advfrontier_tests::counted", mutates_args=())
+def _counted(x: torch.Tensor, counter: int) -> torch.Tensor:
+    if counter in _COUNTERS:
+        _COUNTERS[counter].passes += len(x)
+    return x.clone()
+
+
+def _count_backward(ctx, gradient):
+    return _counted(gradient, ctx.counter), None
+
+
+_counted.register_autograd(
+    _count_backward, setup_context=lambda ctx, inputs, output: setattr(ctx, "counter", inputs[1])
+)
+
+
 class Counted(nn.Module):
-    """Counts passes from outside the oracle, one for each row."""
+    """Counts passes from outside the oracle, one for each row. It is an operator, so a capture keeps it."""
 
     def __init__(self, model):
         super().__init__()
         self.model, self.passes = model, 0
+        _COUNTERS[id(self)] = self
 
     def forward(self, x):
-        self.passes += len(x)
-        logits = self.model(x)
-        if logits.requires_grad:
-            logits.register_hook(self._backward)
-        return logits
-
-    def _backward(self, gradient):
-        self.passes += len(gradient)
+        return self.model(_counted(x, id(self)))
 
 
 def reported_passes(result):

@@ -131,7 +131,9 @@ class _Heat:
         draws = rng.standard_normal(_NOISE_WINDOWS + self._shard.clean.shape[1], dtype=np.float32)
         self._noise = torch.from_numpy(draws).to(self._shard.clean.device)
 
-    def run(self, queries: int, champion: Standings | None, hunting: bool, tried: Standings | None = None) -> Standings:
+    def run(
+        self, queries: int, champion: Standings | None, hunting: bool, tried: Standings | None = None
+    ) -> Standings:
         """Spend at most so many queries on each sample. Returns each sample's best arm.
 
         `tried` joins only after the last branches, since its short run should not crowd out other classes.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from advfrontier.engine.expedition import Expedition
-from advfrontier.engine.gradient_free import AUTOMATIC
+from advfrontier.engine.gradient_free import AUTOMATIC, boundary_walk
 from advfrontier.engine.race import Race, descend_from
 from advfrontier.engine.search import Lead, Search
 from advfrontier.engine.stairs import climb_stairs
@@ -46,7 +46,7 @@ def _nearest_class(search: Search) -> None:
 def _decisions(search: Search) -> None:
     """By the labels of the unmodified model alone."""
     with search.classifier.through(View("original", search.classifier.model.original)):
-        Expedition(search, search.ledger.budget).whittle(search.ledger.budget)
+        boundary_walk(search)
 
 
 def without_gradients(search: Search) -> None:

@@ -1,6 +1,6 @@
 """A model as the engine sees it: flat float32 rows in, float32 logits out, every pass counted."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -123,13 +123,6 @@ class Classifier:
             yield
         finally:
             self.view, self.views = before
-
-    def counting(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        def counted(batch: Tensor) -> Tensor:
-            self.passes += len(batch)
-            return function(batch)
-
-        return counted
 
     @contextmanager
     def at_full_precision(self) -> Iterator[None]:

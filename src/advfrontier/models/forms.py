@@ -1,31 +1,28 @@
 """Choosing the form of a model whose gradient best tells where its answers change, and its other views."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advfrontier.errors import InputError, ModelError, ran_out_of_memory
+from advfrontier.errors import InputError, ModelError
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.fidelity import Gradients
-from advfrontier.models.graph.cuts import BeforeSquashing, Front, member_logits
-from advfrontier.models.graph.graph import varies
-from advfrontier.models.graph.program import Capture, Program
-from advfrontier.models.graph.repairs import passes_steps
+from advfrontier.models.graph.cuts import member_logits
+from advfrontier.models.inside import STRAIGHT_THROUGH, Inside
 from advfrontier.models.model import Forward, Model
 from advfrontier.models.surrogate import surrogate_classifier, with_gradient_of
-from advfrontier.models.views import MODEL, NOISY, Read, View, views_inside
+from advfrontier.models.views import MODEL, NOISY, Read, View
 from advfrontier.threats.domain import Domain
 
+_OWN = "own-gradient"
 _WORTH_A_CHANGE = 0.05
 _LEAST_FIDELITY = 0.8
 _LEAST_USEFUL_FIDELITY = 0.3
 _LEAST_AGREEMENT = 0.5
-_STEP_WIDTH = 0.3
 
 
 @dataclass(frozen=True)
@@ -41,12 +38,12 @@ class Form:
     fidelity: float | None = None
     """None if the model is random, and its draws cannot be repeated."""
     misleads: bool = False
-    """Whether no view has a gradient that tells how its margins change."""
+    """Whether its gradient does not tell how its margins change, and no view makes up for that."""
     was_lost: bool = False
     """Whether the model as it is has no gradient at all."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Candidate:
     name: str
     gradients: Gradients
@@ -57,55 +54,86 @@ class _Candidate:
         return 1.0 if self.fidelity is None else self.fidelity
 
 
+@dataclass(frozen=True)
+class _Trial:
+    classifier: Classifier
+    points: Tensor
+    domain: Domain
+
+    def candidates(self, forms: Iterable[tuple[str, Forward]]) -> tuple[list[_Candidate], str]:
+        """The forms that have a gradient, and why the last without one has none."""
+        found: list[_Candidate] = []
+        failure = "It has no backward pass."
+        for name, forward in forms:
+            try:
+                gradients = Gradients.of(self.classifier, forward, self.points)
+                twin = next((one for one in found if one.gradients.point_like(gradients, 1)), None)
+                fidelity = twin.fidelity if twin else gradients.fidelity(self.domain)
+                found.append(_Candidate(name, gradients, fidelity))
+            except (ModelError, InputError) as error:
+                failure = str(error)
+        return found, failure
+
+    def passes(self, candidate: _Candidate, least: float) -> bool:
+        """A codec drops most of a random nudge, but not one along the gradient."""
+        if candidate.score >= least:
+            return True
+        return (candidate.gradients.fidelity(self.domain, along_gradient=True) or 0) >= _LEAST_FIDELITY
+
+    def agrees(self, view: View) -> bool:
+        """Whether the view mostly gives the model's decisions."""
+        with torch.no_grad():
+            own = self.classifier.logits(self.points, view.mean).argmax(1)
+        same = own == self.classifier.true_logits(self.points).argmax(1)
+        return float(same.float().mean()) >= _LEAST_AGREEMENT
+
+    def differs(self, view: View, searched: Gradients) -> bool:
+        """Raises `ModelError` if the view has no gradient."""
+        gradients = Gradients.of(self.classifier, view.mean, self.points)
+        logits = (F.normalize(z - z.mean(1, True)) for z in (gradients.logits, searched.logits))
+        return not (gradients.point_like(searched, 1) and next(logits).allclose(next(logits), atol=1e-3))
+
+
 def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate: Model | None) -> Form:
     """Raises `ModelError` if no form has a gradient."""
-    model, classes = classifier.model, classifier.true_logits(points[:1]).shape[1]
-    inside = _Inside(classifier, points) if model.approximation is None else None
-    views = inside.views(classes) if inside else []
-    for name, stand_in in (("surrogate", surrogate), ("approximation", _approximation_of(model))):
-        if stand_in is not None:
-            views.insert(0, _view_of_stand_in(name, classifier, stand_in, points, domain, classes))
+    model, trial = classifier.model, _Trial(classifier, points, domain)
+    classes = classifier.true_logits(points[:1]).shape[1]
+    stand_ins = [_view_of(name, one, trial, classes) for name, one in _stand_ins(model, surrogate)]
+    inside = Inside.of(classifier, points) if model.approximation is None else None
+    classifier.capture = inside.capture if inside else None
+    inner = inside.views(classes) if inside else []
 
-    candidates: list[_Candidate] = []
-    failures = {}
-    for name, forward in inside.forms() if inside and classifier.reading.kind != "labels" else ():
-        try:
-            candidates.append(_candidate(name, classifier, forward, points, domain, candidates))
-        except (ModelError, InputError) as error:
-            failures[name] = error
-    for view in views[:1] if not candidates or (views[:1] and views[0].name == "surrogate") else ():
-        with suppress(ModelError):
-            forward = with_gradient_of(classifier, view.mean, points)
-            candidates.append(_candidate(view.name, classifier, forward, points, domain, candidates))
-    if not candidates:
-        raise ModelError(str(failures.get("own") or "It has no backward pass."))
-
-    best = candidates[0]
-    for candidate in candidates:
+    forms = [*(inside.forms() if inside else ()), *[(_OWN, model.forward)] * model.gradients]
+    candidates, failure = trial.candidates(forms if classifier.reading.kind != "labels" else ())
+    own = next((one for one in candidates if one.name == _OWN), None)
+    # Solvers other than the race take one form, so that may have to borrow a view's gradient.
+    lenders = stand_ins or ([] if candidates else list(filter(trial.agrees, inner))[:1])
+    borrowed = ((view.name, with_gradient_of(classifier, view.mean, points)) for view in lenders)
+    if not (everyone := candidates + trial.candidates(borrowed)[0]):
+        raise ModelError(failure)
+    best = everyone[0]  # the capture, which also passes what the trial points do not show
+    for candidate in everyone:
         best = candidate if candidate.score > best.score + _WORTH_A_CHANGE else best
-    own = next((one for one in candidates if one.name == "own"), None)
-    is_stand_in = any(best.name == view.name for view in views)
-    is_repaired = not is_stand_in and not (own and own.gradients.point_like(best.gradients))
+
+    may_hide, has_steps = (inside.chooses, inside.has_steps) if inside else (False, False)
+    steering = [*stand_ins, *_distinct_views(inner, best, may_hide, trial)]
+    others = _other_backward_passes(candidates, best, may_hide, trial)
     is_unsaturated = isinstance(best.gradients.forward, Read)
-    has_steps = inside is not None and inside.has_steps()
+    is_changed = best in candidates and not (own and own.gradients.point_like(best.gradients))
     repairs = {
-        "straight-through": is_repaired and (has_steps or not is_unsaturated),
+        STRAIGHT_THROUGH: is_changed and (has_steps or not is_unsaturated),
         "logits": is_unsaturated,
-        "surrogate": surrogate is not None,
-        "approximation": model.approximation is not None,
+        **{view.name: True for view in stand_ins},
     }
-    views = _distinct(best, candidates, views, inside, domain)
-    is_useless = best.score < _LEAST_USEFUL_FIDELITY and any(view.has_own_margins for view in views)
-    is_faithful = best.score >= _LEAST_FIDELITY or _passes_along_gradient(best.gradients, domain)
-    is_opaque = not isinstance(getattr(best.gradients.forward, "program", best.gradients.forward), Program)
+    searched = [MODEL] if best.score >= _LEAST_USEFUL_FIDELITY or not steering else []
+    searched += [NOISY] if best is own else []  # nothing inside it is smoothed
     return Form(
         best.gradients.forward,
         tuple(name for name, applies in repairs.items() if applies),
-        (*[MODEL] * (not is_useless), *[NOISY] * (is_opaque and not is_stand_in), *views),
-        has_steps=has_steps,
-        fidelity=best.fidelity,
-        misleads=not is_faithful
-        and not any(_agrees(classifier, v, points) for v in views if v.has_own_margins),
+        (*searched, *steering[:1], *others, *steering[1:]),
+        has_steps,
+        best.fidelity,
+        misleads=not trial.passes(best, _LEAST_FIDELITY) and not any(map(trial.agrees, steering)),
         was_lost=own is None,
     )
 
@@ -114,152 +142,45 @@ def measured(form: Form, classifier: Classifier, points: Tensor, domain: Domain)
     """A form whose backward pass is a stand-in that was written for the model, with its fidelity."""
     gradients = Gradients.of(classifier, form.forward, points)
     fidelity = gradients.fidelity(domain)
-    misleads = fidelity is not None and (
-        max(fidelity, gradients.fidelity(domain, along_gradient=True) or 0) < _LEAST_USEFUL_FIDELITY
-    )
+    misleads = fidelity is not None and fidelity < _LEAST_USEFUL_FIDELITY
+    misleads = misleads and (gradients.fidelity(domain, along_gradient=True) or 0) < _LEAST_USEFUL_FIDELITY
     return replace(form, fidelity=fidelity, misleads=form.misleads or misleads)
 
 
-def _candidate(
-    name: str,
-    classifier: Classifier,
-    forward: Forward,
-    points: Tensor,
-    domain: Domain,
-    others: list[_Candidate],
-) -> _Candidate:
-    gradients = Gradients.of(classifier, forward, points)
-    twin = next((one for one in others if one.gradients.point_like(gradients, 1)), None)
-    return _Candidate(name, gradients, twin.fidelity if twin else gradients.fidelity(domain))
-
-
-def _passes_along_gradient(gradients: Gradients, domain: Domain) -> bool:
-    """A codec drops most of a random nudge, but not one that matters."""
-    return (gradients.fidelity(domain, along_gradient=True) or 0) >= _LEAST_FIDELITY
-
-
-def _agrees(classifier: Classifier, view: View, points: Tensor) -> bool:
-    with torch.no_grad():
-        same = classifier.logits(points, view.mean).argmax(1) == classifier.true_logits(points).argmax(1)
-    return float(same.float().mean()) >= _LEAST_AGREEMENT
-
-
-def _distinct(
-    best: _Candidate,
-    candidates: list[_Candidate],
-    views: list[View],
-    inside: "_Inside | None",
-    domain: Domain,
-) -> list[View]:
-    """The views that differ from the searched form, or that may do so at points which were not tried."""
-    classifier, points, may_hide = (
-        best.gradients.classifier,
-        best.gradients.points,
-        inside and inside.chooses(),
-    )
-    kept, seen = [], [best.gradients]
+def _distinct_views(views: list[View], best: _Candidate, may_hide: bool, trial: _Trial) -> Iterator[View]:
+    """Those that differ from the searched form, or that may do so at points which were not tried."""
     for view in views:
         with suppress(ModelError):
-            gradients = Gradients.of(classifier, view.mean, points)
-            own, searched = (
-                F.normalize(z - z.mean(1, True)) for z in (gradients.logits, best.gradients.logits)
-            )
-            is_same = gradients.point_like(best.gradients, 1) and torch.allclose(own, searched, atol=1e-3)
-            is_given = view.name in ("surrogate", "approximation")
-            if is_given or ((may_hide or not is_same) and _agrees(classifier, view, points)):
-                kept.append(view)
+            if (trial.differs(view, best.gradients) or may_hide) and trial.agrees(view):
+                yield view
+
+
+def _other_backward_passes(
+    candidates: list[_Candidate], best: _Candidate, may_hide: bool, trial: _Trial
+) -> list[View]:
+    seen, views = [best.gradients], []
     for one in candidates:
-        is_new = not any(one.gradients.point_like(other) for other in seen)
-        is_useful = is_new and (
-            one.score >= _LEAST_USEFUL_FIDELITY or _passes_along_gradient(one.gradients, domain)
-        )
-        if one is not best and (is_useful or (may_hide and one.name == "straight-through")):
-            name = "own-gradient" if one.name == "own" else one.name
-            if all(view.name != name for view in kept):
-                kept.insert(min(len(kept), 1), View(name, one.gradients.forward))
+        is_new = not any(map(one.gradients.point_like, seen))
+        is_precaution = may_hide and one.name == STRAIGHT_THROUGH and one is not best
+        if is_precaution or (is_new and trial.passes(one, _LEAST_USEFUL_FIDELITY)):
+            views.append(View(one.name, one.gradients.forward))
             seen.append(one.gradients)
-    return kept
+    return views
 
 
-def _approximation_of(model: Model) -> Model | None:
-    return model.approximation and replace(model, forward=model.approximation)
+def _stand_ins(model: Model, surrogate: Model | None) -> Iterator[tuple[str, Model]]:
+    if model.approximation is not None:
+        yield "approximation", replace(model, forward=model.approximation)
+    if surrogate is not None:
+        yield "surrogate", replace(surrogate, forward=surrogate.approximation or surrogate.forward)
 
 
-def _view_of_stand_in(
-    name: str, classifier: Classifier, surrogate: Model, points: Tensor, domain: Domain, classes: int
-) -> View:
-    stand_in = surrogate_classifier(classifier, surrogate, points, classes)
+def _view_of(name: str, stand_in: Model, trial: _Trial, classes: int) -> View:
+    """The stand-in is captured and repaired like any model."""
+    classifier = surrogate_classifier(trial.classifier, stand_in, trial.points, classes)
     try:
-        forward = best_form(stand_in, points, domain, None).forward
+        forward = best_form(classifier, trial.points, trial.domain, None).forward
     except ModelError as error:
         raise InputError(f"The {name} gives no gradient. {error} Give one that does.") from error
-    classifier.passes += stand_in.passes
-    inner = forward if isinstance(forward, Read) else Read(forward, stand_in.reading.logits)
-    read = Read(inner.program, lambda scores: member_logits(classes, inner.logits(scores)))
-    return View(name, read, has_own_margins=True)
-
-
-class _Inside:
-    """What can be seen of a model in its capture."""
-
-    def __init__(self, classifier: Classifier, points: Tensor) -> None:
-        self._classifier, self._points, reading = classifier, points, classifier.reading
-        self._capture: Capture | None = None
-        self._front: Front | None = None
-        self._unsquash: BeforeSquashing | None = None
-        inputs = classifier.feed(points.view(-1, *classifier.shape)).to(classifier.model.dtype)
-
-        def scores(batch: Tensor) -> Any:
-            return reading.scores(classifier.model.forward(batch), len(batch))
-
-        try:
-            capture = Capture.of(classifier.counting(scores), inputs, classifier.is_random)
-            if varies(capture.example.output):
-                with torch.no_grad():
-                    self._front = Front.of(capture.example, inputs)
-                    if reading.kind == "probabilities":
-                        self._unsquash = BeforeSquashing.of(capture.example, inputs)
-                self._capture = classifier.capture = replace(capture, function=scores)
-        except Exception as error:  # the model is then searched as it is, with noise in place of smoothing
-            if ran_out_of_memory(error):
-                raise
-
-    def forms(self) -> Iterator[tuple[str, Forward]]:
-        """With the model's values. The first is preferred, since it passes what the trial may not show."""
-        if self._capture is not None:
-            yield "captured", self._form()
-            if passes_steps(Program(self._capture).graph):
-                yield "soft-steps", self._form(least_width=_STEP_WIDTH)
-            if self._front is not None:
-                yield "straight-through", self._form(self._front.straight_through, _STEP_WIDTH)
-        if self._classifier.model.gradients:
-            yield "own", self._classifier.model.forward
-
-    def _form(self, cut: Any = lambda graph: graph, least_width: float = 0.0) -> Forward:
-        assert self._capture is not None
-        if (unsquash := self._unsquash) is None:
-            return Program(self._capture, cut, True, least_width)
-        program = Program(self._capture, lambda graph: unsquash(cut(graph)), False, least_width)
-        return Read(program, self._classifier.reading.unsquashed)
-
-    def views(self, classes: int) -> list[View]:
-        if self._capture is None:
-            return []
-        graph, reading = self._capture.example, self._classifier.reading
-        graph = self._unsquash(graph) if self._unsquash else graph
-        return views_inside(self._capture, graph, self._front, reading, classes)
-
-    def has_steps(self) -> bool:
-        return self._capture is not None and (
-            passes_steps(Program(self._capture).graph) or bool(self._capture.reentries.ties)
-        )
-
-    def chooses(self) -> bool:
-        """Whether it may treat some inputs in another way than those that were tried."""
-        return self._capture is not None and (
-            not self._capture.is_static
-            or any(
-                node.varies and node.dtype in (torch.bool, torch.int64)
-                for node in self._capture.example.nodes
-            )
-        )
+    read = forward if isinstance(forward, Read) else Read(forward, classifier.reading.logits)
+    return View(name, Read(read.program, lambda scores: member_logits(classes, read.logits(scores))), True)

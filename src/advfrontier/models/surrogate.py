@@ -21,7 +21,7 @@ def surrogate_classifier(
         return reading.scores(output, len(batch)).to(batch.device)
 
     model = Model(surrogate.name, surrogate.digest, forward, forward, points.device, classifier.model.dtype)
-    stand_in = Classifier(model, classifier.shape, classifier.feed, reading, is_random=False)
+    stand_in = Classifier(model, classifier.shape, classifier.feed, reading)
     try:
         with torch.no_grad():
             scores = stand_in.scores(points, forward)

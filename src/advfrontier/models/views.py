@@ -3,14 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from advfrontier.models.graph.cuts import Front, has_post_processing, member_logits, members
-from advfrontier.models.graph.graph import Graph, Node
-from advfrontier.models.graph.program import Capture, Program
 from advfrontier.models.model import Forward
-from advfrontier.models.reading import Logits, Reading
+from advfrontier.models.reading import Logits
 
 
 @dataclass(frozen=True)
@@ -52,34 +48,3 @@ class View:
 
 MODEL = View("model")
 NOISY = View("noisy-gradients", noise=2.0, draws=2)
-
-
-def views_inside(
-    capture: Capture, searched: Graph, front: Front | None, reading: Reading, classes: int
-) -> list[View]:
-    """Those with margins of their own, the most promising first. `searched` ends where the search reads."""
-    known = reading.known_labels if reading.kind == "labels" else classes
-
-    def view(
-        name: str, pick: slice = slice(None), quantile: float | None = None, skip: Front | None = None
-    ) -> View:
-        def cut(graph: Graph) -> Graph:
-            graph = skip.skipped(graph) if skip else graph
-            found = members(graph, known)
-            parts = found[pick] or found or [Node(reading.logits, (graph.output,))]
-            shape = (len(parts), graph.rows, classes)
-            return graph.ending_at(Node(member_logits, (classes, *parts), {}, shape, torch.float32))
-
-        return View(name, Read(Program(capture, cut, keeps_values=False)), True, quantile)
-
-    is_processed = not capture.is_static or has_post_processing(searched) or reading.kind == "labels"
-    count = len(members(capture.example, known)) if is_processed else 0
-    found = [view("core", skip=front)] if front else []
-    if count == 1:
-        found.append(view("logits"))
-    if count > 1:
-        found.append(view("mean"))
-        found += [view("majority", quantile=0.5)] if count > 2 else []
-        found.append(view("all-members", quantile=1))
-        found += (view(f"member-{k + 1}", slice(k, k + 1)) for k in range(count))
-    return found

@@ -28,6 +28,8 @@ _POINTWISE = {
 }
 _GRID = torch.linspace(-4.5, 4.5, 1001, dtype=torch.float64).sinh() + 1e-3
 """Out to 45, beyond which exponentials overflow."""
+_LOOKUPS = {"index", "take", "bucketize", "searchsorted"}
+_LEAST_TABLE_WIDTH = 0.1
 _MOST_SLOPE_RATIO = 8
 _MOST_CONSTANTS = 4096
 
@@ -55,7 +57,9 @@ def with_activations(graph: Graph, least_width: float) -> Graph:
         if node in found:
             units, function = found[node]
             is_relu = function is torch.relu
-            arguments = (aten.relu.default,) if is_relu else (soft_curve, function, least_width)
+            is_table = not is_relu and any(part.name in _LOOKUPS for part in function.nodes)
+            least = max(least_width, _LEAST_TABLE_WIDTH * is_table)
+            arguments = (aten.relu.default,) if is_relu else (soft_curve, function, least)
             new[node] = node.calling(*arguments, new[units])
         elif node is not graph.input:
             new[node] = node.mapped(lambda part: new[part] if isinstance(part, Node) else part)
@@ -76,6 +80,8 @@ def is_affine(node: Node) -> bool:
 
 
 def _is_pointwise(node: Node) -> bool:
+    if node.name in _LOOKUPS:
+        return [part.ndim for part in node.args if isinstance(part, Tensor)] == [1]
     return torch.Tag.pointwise in getattr(node.op, "tags", ()) or node.name in _POINTWISE
 
 
@@ -89,7 +95,8 @@ def _activation(output: Node, root: Node) -> tuple[Node, Any] | None:
     while len(parts) > 1 and is_affine(parts[0]) and not any(root in part.sources for part in parts[1:]):
         root, parts = parts[0], parts[1:]
     has_stairs = any(part.name in STAIRS or part.dtype not in (torch.bool, output.dtype) for part in parts)
-    if has_stairs or sum(not is_affine(part) for part in parts) < 2:
+    is_table = any(part.name in _LOOKUPS for part in parts)
+    if (has_stairs and not is_table) or sum(not is_affine(part) for part in parts) < 2:
         return None
     new = {root: root.calling(batch)}
 
@@ -99,21 +106,30 @@ def _activation(output: Node, root: Node) -> tuple[Node, Any] | None:
     for part in parts:
         new[part] = part.mapped(inside)
     function = Graph(new[root], new[output])
-    constants = [c for part in function.nodes for c in part.args if isinstance(c, Tensor)]
-    shape = torch.Size(np.broadcast_shapes((1,) * len(root.shape), *(part.shape for part in constants)))
-    if not shape or shape[0] != 1 or shape.numel() > _MOST_CONSTANTS:
+    if (table := _on_a_grid(function)) is None:
         return None
-    device = next((constant.device for constant in constants if constant.ndim), None)
-    grid = _GRID.to(device, root.dtype).view(-1, *[1] * (len(shape) - 1)).expand(-1, *shape[1:])
-    values = function(grid)
-    if values.shape != grid.shape or not values.isfinite().all():
-        return None
+    grid, values = table
     if values.equal(grid.relu()):
         return root, torch.relu
-    slopes = (values.diff(dim=0) / grid.diff(dim=0)).abs()
-    if any(part.dtype == torch.bool or part.name in ("sign", "sgn") for part in parts):  # it may jump
-        moving = slopes[slopes > 0]
-        if 5 * len(moving) < slopes.numel() or moving.max() > _MOST_SLOPE_RATIO * moving.quantile(0.9):
-            return None
-    grows = slopes[[0, -1]].max() > 4 * slopes[len(slopes) // 4 : -len(slopes) // 4].max()
-    return None if grows else (root, function)
+    slopes = (values.diff(dim=0) / grid.diff(dim=0)).abs().float()
+    moving, middle = slopes[slopes > 0], slopes[len(slopes) // 4 : -len(slopes) // 4]
+    jumps = 5 * len(moving) < slopes.numel() or moving.max() > _MOST_SLOPE_RATIO * moving.quantile(0.9)
+    grows = slopes[[0, -1]].max() > 4 * middle.max()
+    return (root, function) if is_table or not (jumps or grows) else None
+
+
+def _on_a_grid(function: Graph) -> tuple[Tensor, Tensor] | None:
+    """Inputs along the first axis, and their values. None unless it is finite everywhere."""
+    constants = [arg for node in function.nodes for arg in node.args if isinstance(arg, Tensor)]
+    tables = {id(arg) for node in function.nodes if node.name in _LOOKUPS for arg in node.args}
+    shapes = (constant.shape for constant in constants if id(constant) not in tables)
+    shape = np.broadcast_shapes((1,) * len(function.input.shape), *shapes)
+    if not shape or shape[0] != 1 or np.prod(shape) > _MOST_CONSTANTS:
+        return None
+    device = next((constant.device for constant in constants if constant.ndim), None)
+    grid = _GRID.to(device, function.input.dtype).view(-1, *[1] * (len(shape) - 1)).expand(-1, *shape[1:])
+    try:
+        values = function(grid.contiguous())
+    except (IndexError, RuntimeError):  # a table that does not reach so far
+        return None
+    return (grid, values) if values.shape == grid.shape and values.isfinite().all() else None

@@ -110,6 +110,8 @@ def _through(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
         return node.calling(_cast, twin, node.dtype)
     if name == "getitem" and first.name.startswith("fake_quantize") and node.args[1] == 0:
         return node.calling(step_fake_quantisation, first.op, *first.args)
+    if name == "dequantize" and varies(first) and first.name.startswith("quantize_per"):
+        return node.calling(step_rounding, node, first.args[0])
     if not varies(first) or not first.is_float:
         return None
     if name in ("sign", "sgn", "heaviside"):

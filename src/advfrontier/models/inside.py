@@ -1,0 +1,105 @@
+"""What can be seen of a model in its capture, and the forms and views that follow from that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from advfrontier.errors import ran_out_of_memory
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.graph.cuts import BeforeSquashing, Front, has_post_processing, member_logits, members
+from advfrontier.models.graph.graph import Graph, Node, varies
+from advfrontier.models.graph.program import Capture, Program, Rewrite
+from advfrontier.models.graph.repairs import passes_steps
+from advfrontier.models.model import Forward
+from advfrontier.models.reading import Reading
+from advfrontier.models.views import Read, View
+
+STRAIGHT_THROUGH = "straight-through"
+
+_STEP_WIDTH = 0.3
+
+
+@dataclass(frozen=True)
+class Inside:
+    capture: Capture
+    reading: Reading
+    front: Front | None
+    unsquash: BeforeSquashing | None
+
+    @classmethod
+    def of(cls, classifier: Classifier, points: Tensor) -> "Inside | None":
+        """None if no way from the input to the output can be seen."""
+        reading, model = classifier.reading, classifier.model
+        inputs = classifier.feed(points.view(-1, *classifier.shape)).to(model.dtype)
+
+        def scores(batch: Tensor) -> Tensor:
+            return reading.scores(model.forward(batch), len(batch))
+
+        try:
+            capture = Capture.of(scores, inputs, classifier.is_random)
+            if not varies((graph := capture.example).output):
+                return None
+            with torch.no_grad():
+                unsquash = BeforeSquashing.of(graph, inputs) if reading.kind == "probabilities" else None
+                return cls(capture, reading, Front.of(graph, inputs), unsquash)
+        except Exception as error:  # the model is then searched as it is, with noise in place of smoothing
+            if ran_out_of_memory(error):
+                raise
+            return None
+
+    @cached_property
+    def has_steps(self) -> bool:
+        return bool(self.capture.reentries.ties) or passes_steps(Program(self.capture).graph)
+
+    @property
+    def chooses(self) -> bool:
+        """Whether it may treat some inputs in another way than those that were tried."""
+        nodes = self.capture.example.nodes
+        choices = (node.varies and node.dtype in (torch.bool, torch.int64) for node in nodes)
+        return not self.capture.is_static or any(choices)
+
+    def forms(self) -> Iterator[tuple[str, Forward]]:
+        """They have the model's decisions, and differ in their backward pass."""
+        yield "captured", self._form(lambda graph: graph, 0.0)
+        if self.has_steps or any(node.name == "soft_curve" for node in Program(self.capture).graph.nodes):
+            yield "soft-steps", self._form(lambda graph: graph, _STEP_WIDTH)
+        if self.front is not None:
+            yield STRAIGHT_THROUGH, self._form(self.front.straight_through, 0.0)
+
+    def _form(self, cut: Rewrite, least_width: float) -> Forward:
+        if (unsquash := self.unsquash) is None:
+            return Program(self.capture, cut, least_width=least_width)
+        program = Program(self.capture, lambda graph: unsquash(cut(graph)), False, least_width)
+        return Read(program, self.reading.unsquashed)
+
+    def views(self, classes: int) -> list[View]:
+        """Those with margins of their own, the most promising first."""
+        graph = self.capture.example
+        is_processed = has_post_processing(self.unsquash(graph) if self.unsquash else graph)
+        count = len(members(graph, self._width(classes))) if is_processed or not self.capture.is_static else 0
+        found = [self._view("core", classes, skips_front=True)] if self.front else []
+        if count == 1:
+            found.append(self._view("logits", classes))
+        if count > 1:
+            found.append(self._view("mean", classes))
+            found += [replace(found[-1], name="majority", quantile=0.5)] if count > 2 else []
+            found.append(replace(found[-1], name="all-members", quantile=1))
+            found += (self._view(f"member-{k + 1}", classes, slice(k, k + 1)) for k in range(count))
+        return found
+
+    def _width(self, classes: int) -> int:
+        """Of a layer's logits. Labels are read with further columns."""
+        return self.reading.known_labels if self.reading.kind == "labels" else classes
+
+    def _view(self, name: str, classes: int, pick: slice = slice(None), skips_front: bool = False) -> View:
+        def cut(graph: Graph) -> Graph:
+            graph = self.front.skipped(graph) if skips_front and self.front else graph
+            found = members(graph, self._width(classes))
+            parts = found[pick] or found or [Node(self.reading.logits, (graph.output,))]
+            shape = (len(parts), graph.rows, classes)
+            return graph.ending_at(Node(member_logits, (classes, *parts), {}, shape, torch.float32))
+
+        return View(name, Read(Program(self.capture, cut, False, _STEP_WIDTH)), has_own_margins=True)
