@@ -14,7 +14,7 @@ class Correction:
     """Each row's offset, which is added to the view's margin so that it is 0 at the model's own boundary.
 
     Where the two disagree, the offset moves the margin one step to the model's side. The step doubles while
-    they keep disagreeing in one direction, and halves otherwise.
+    they keep disagreeing in one direction, and halves once the model's boundary has been crossed.
     """
 
     offset: Tensor
@@ -30,7 +30,8 @@ class Correction:
         direction = torch.where(success, -1.0, 1.0) * (success != (margin < 0))
         size = self.step.abs() * torch.where(self.step * direction > 0, 2, 0.5)
         size = torch.where(self.step == 0, _FIRST_STEP, size).clamp_(*_STEPS)
-        self.step = torch.where(direction != 0, direction * size, self.step / 2)
+        is_across = success == (self.step > 0)
+        self.step = torch.where(direction != 0, direction * size, self.step / (1 + is_across.float()))
         change = (direction * size * scale - margin).mul_(direction.abs()).nan_to_num_(0, 0, 0)
         self.offset = self.offset + change
         return change

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from advfrontier.errors import ran_out_of_memory
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.graph.cuts import BeforeSquashing, Front, has_post_processing, member_logits, members
+from advfrontier.models.graph.cuts import (
+    BeforeSquashing,
+    Front,
+    bottlenecks,
+    has_post_processing,
+    member_logits,
+    members,
+)
 from advfrontier.models.graph.graph import Graph, Node, varies
 from advfrontier.models.graph.program import Capture, Program, Rewrite
 from advfrontier.models.graph.repairs import passes_steps
@@ -42,9 +49,15 @@ class Inside:
             capture = Capture.of(scores, inputs, classifier.is_random)
             if not varies((graph := capture.example).output):
                 return None
+            is_squashed = reading.kind == "probabilities"
+            classifier.passes += capture.passes + len(inputs) * (is_squashed + bool(bottlenecks(graph)))
             with torch.no_grad():
-                unsquash = BeforeSquashing.of(graph, inputs) if reading.kind == "probabilities" else None
-                return cls(capture, reading, Front.of(graph, inputs), unsquash)
+                front = Front.of(graph, inputs)
+                inside = cls(
+                    capture, reading, front, BeforeSquashing.of(graph, inputs) if is_squashed else None
+                )
+            is_idle = front and front.tie.fit > 1 - 1e-9 and not (inside.chooses or inside.has_steps)
+            return replace(inside, front=None) if is_idle else inside
         except Exception as error:  # the model is then searched as it is, with noise in place of smoothing
             if ran_out_of_memory(error):
                 raise

@@ -121,7 +121,7 @@ class BeforeSquashing:
         return None
 
 
-def _bottlenecks(graph: Graph) -> list[Node]:
+def bottlenecks(graph: Graph) -> list[Node]:
     """The tensors of the input's size that every way to the output passes, last first, and not rescaled."""
     nodes = [node for node in graph.nodes if node.varies]
     last_read = {source: place for place, node in enumerate(nodes) for source in node.sources}
@@ -144,13 +144,13 @@ class Front:
 
     @classmethod
     def of(cls, graph: Graph, inputs: Tensor) -> "Front | None":
-        for place, node in enumerate(_bottlenecks(graph)):
-            if tie := Tie.between(inputs, graph.ending_at(node)(inputs)):
+        for place, values in enumerate(graph.ending_at(bottlenecks(graph))(inputs)):
+            if tie := Tie.between(inputs, values):
                 return cls(place, tie)
         return None
 
     def output_in(self, graph: Graph) -> Node | None:
-        fitting = [node for node in _bottlenecks(graph)[self.place :] if node.shape[1:] == self.tie.shape]
+        fitting = [node for node in bottlenecks(graph)[self.place :] if node.shape[1:] == self.tie.shape]
         return fitting[0] if fitting else None
 
     def skipped(self, graph: Graph) -> Graph:

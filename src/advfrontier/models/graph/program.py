@@ -35,15 +35,19 @@ class Capture:
     is_static: bool
     """Whether the same operators run for every input. The model's own code then need not run again."""
     reentries: Reentries
+    passes: int
+    """Those that it took, one for each row."""
 
     @classmethod
     def of(cls, function: Callable[[Tensor], Tensor], inputs: Tensor, is_random: bool = False) -> "Capture":
         """`inputs` is a varied batch."""
-        reentries, graph = Reentries(), _for_any_batch(function, inputs)
+        reentries, sizes = Reentries(), list[int]()
+        graph = _for_any_batch(function, inputs, sizes.append)
         if graph is not None and is_random <= any(node.is_random for node in graph.nodes):
-            return cls(function, graph, True, reentries)
+            return cls(function, graph, True, reentries, sum(sizes))
         recorded = record(function, inputs, keeps_draws=True).graph
-        return cls(function, reentries.tied(recorded, inputs, learning=True).folded(), False, reentries)
+        graph = reentries.tied(recorded, inputs, learning=True).folded()
+        return cls(function, graph, False, reentries, sum(sizes) + len(inputs))
 
     def graph_at(self, inputs: Tensor) -> tuple[Graph, Tensor]:
         """For these inputs alone, with the model's own output."""
@@ -88,11 +92,14 @@ class Program:
         return with_backward_of(exact, output) if self.keeps_values and output.requires_grad else output
 
 
-def _for_any_batch(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Graph | None:
+def _for_any_batch(
+    function: Callable[[Tensor], Tensor], inputs: Tensor, count: Callable[[int], None]
+) -> Graph | None:
     """Two passes on other inputs and batch sizes must differ in sizes alone, and then foretell two more."""
     recordings = []
     for start, rows in zip((0, _SIZES[0]), _SIZES, strict=True):
         recordings.append(record(function, inputs[torch.arange(start, start + rows) % len(inputs)]))
+        count(rows)
         if recordings[-1].branches:
             return None
     first, second = (replace(recording.graph, exports=()) for recording in recordings)
@@ -102,6 +109,7 @@ def _for_any_batch(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Grap
         return None
     is_random = any(node.is_random for node in graph.nodes)
     for part in (inputs, inputs[-1:]):
+        count(2 * len(part))
         with torch.no_grad():
             expected = function(part.clone())
             try:

@@ -138,10 +138,8 @@ def _twin(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
     if node.dtype == torch.bool and all(_has(part, twins) for part in node.args):
         if name in ("logical_not", "bitwise_not"):
             return _float(node, torch.rsub, twins[first], 1)
-        if name in ("logical_and", "bitwise_and", "mul"):
-            return _float(node, torch.mul, *(twins[part] for part in node.args))
-        if name in ("logical_or", "bitwise_or", "add"):
-            return _float(node, _either, *(twins[part] for part in node.args))
+        if name in ("logical_and", "bitwise_and", "mul", "logical_or", "bitwise_or", "add"):
+            return _float(node, _joined, node, *(twins[part] for part in node.args))
     return _carried(node, twins) or _one_hot(node, least)
 
 
@@ -149,8 +147,9 @@ def _difference(first: Any, second: Any) -> Any:
     return first - second
 
 
-def _either(first: Tensor, second: Tensor) -> Tensor:
-    return first + second - first * second
+def _joined(values: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """A conjunction or disjunction rises with each side, even where neither alone could turn it."""
+    return step_rounding(values, (first + second) / 2)
 
 
 def _has(value: Any, twins: dict[Node, Node]) -> bool:

@@ -121,12 +121,16 @@ def soft_clamp(units: Tensor, low: Any, high: Any) -> Tensor:
         return units.clamp(low, high)
     plain = units.detach()
     values, axes = plain.clamp(low, high), tuple(range(1, plain.ndim))
-    scale, slope = spread((plain - (high if low is None else low)).abs_(), width), plain.new_ones(())
-    for limit, sign in ((low, 1), (high, -1)):
-        if limit is not None:
-            inside = (plain - limit).mul_(sign)
-            acts = (inside.amin(axes, keepdim=True) if axes else inside) < 0
-            slope = slope * inside.div_(scale).clamp_min_(-20).sigmoid_().clamp_min_(1.0 - acts.to(plain))
+    scale = spread((plain - plain.new_zeros(()).clamp(low, high)).abs_(), width)
+
+    def share_above(limit: Any, sign: int) -> Tensor:
+        above = plain - limit
+        farthest = (above.amin if sign > 0 else above.amax)(axes, keepdim=True) if axes else above
+        passed = sign * farthest < 0
+        return above.div_(scale).clamp_min_(-20).sigmoid_().where(passed, float(sign > 0))
+
+    slope = plain.new_ones(()) if low is None else share_above(low, 1)
+    slope = slope if high is None else slope - share_above(high, -1)
     return with_slope(values, units, slope)
 
 
