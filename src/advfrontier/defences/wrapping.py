@@ -13,7 +13,7 @@ from advfrontier.models.classifier import Classifier
 from advfrontier.models.fast_copy import tune
 from advfrontier.models.model import Forward
 from advfrontier.models.reading import Logits, Reading
-from advfrontier.models.views import MODEL
+from advfrontier.models.views import MODEL, Read, View
 from advfrontier.options import Options
 
 Transform = Callable[[Tensor], Tensor]
@@ -41,7 +41,7 @@ class Defence:
             form = replace(
                 form,
                 forward=lambda batch: Logits(searched(batch)),
-                views=(MODEL,),
+                views=self._views(bare),
                 has_steps=form.has_steps or self.has_steps,
             )
         first = torch.from_numpy(problem.samples.flat(range(TRIAL_SAMPLES))).to(bare.model.device)
@@ -56,6 +56,16 @@ class Defence:
             trial=replace(trial, lost=trial.lost or problem.trial.lost, saturated=problem.trial.saturated),
             data=problem.data.model_copy(update={"goal": goal}),
         )
+
+    def _views(self, bare: Classifier) -> tuple[View, ...]:
+        """A defence that decides by itself needs the model's own logits, and so has no other view."""
+
+        def defended(view: View) -> View:
+            if view.forward is None:
+                return view
+            return replace(view, forward=Read(self._defended(bare.logits, view.forward)))
+
+        return (MODEL,) if self.decides else tuple(map(defended, bare.views))
 
     def _classifier(self, bare: Classifier) -> tuple[Classifier, Options]:
         """The bare one's normalisation runs inside the defence, so this one has none of its own."""

@@ -54,7 +54,7 @@ def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1
     further = max(
         least_queries(job), min(job.manifest.budget // 4, 1000) * (not job.manifest.settings.fixed_radius)
     )
-    brief = 100 if is_plain(job) else 300
+    brief = 100 if is_plain(job) else 200
     wanted = {"more-steps": further}
     if classifier.has_gradients:
         wanted |= dict.fromkeys(("averaged-gradients", "nearest-class", "gradient-free", "decisions"), brief)

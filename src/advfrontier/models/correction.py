@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_FIRST_STEP = 0.01
+_FIRST_STEP = 0.03
 _STEPS = (0.002, 0.5)
 
 

@@ -98,7 +98,7 @@ def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate:
     """Raises `ModelError` if no form has a gradient."""
     model, trial = classifier.model, _Trial(classifier, points, domain)
     classes = classifier.true_logits(points[:1]).shape[1]
-    stand_ins = [_view_of(name, one, trial, classes) for name, one in _stand_ins(model, surrogate)]
+    stand_ins = list(_stand_ins(model, surrogate, trial, classes))
     inside = Inside.of(classifier, points) if model.approximation is None else None
     classifier.capture = inside.capture if inside else None
     inner = inside.views(classes) if inside else []
@@ -168,11 +168,13 @@ def _other_backward_passes(
     return views
 
 
-def _stand_ins(model: Model, surrogate: Model | None) -> Iterator[tuple[str, Model]]:
+def _stand_ins(model: Model, surrogate: Model | None, trial: _Trial, classes: int) -> Iterator[View]:
     if model.approximation is not None:
-        yield "approximation", replace(model, forward=model.approximation)
+        with suppress(InputError):  # the model is then a black box
+            yield _view_of("approximation", replace(model, forward=model.approximation), trial, classes)
     if surrogate is not None:
-        yield "surrogate", replace(surrogate, forward=surrogate.approximation or surrogate.forward)
+        forward = surrogate.approximation or surrogate.forward
+        yield _view_of("surrogate", replace(surrogate, forward=forward), trial, classes)
 
 
 def _view_of(name: str, stand_in: Model, trial: _Trial, classes: int) -> View:

@@ -135,8 +135,8 @@ class Oracle:
             slope = length(self._revive_(gradient, dead=_not_finite(slope.log())))
         if judged is None:
             return Reply(value, gradient, slope, margin, scores.rival, success, size, improved)
-        # A step of 1 then asks for twice the radius, or at the clean input for the logits' whole spread.
-        scale = total(gradient * self.last_change).abs_() + _spread(scores) * torch.where(size > 0, 0.1, 50)
+        # A step of 1 then asks for twice the radius. At the clean input only the logits give a scale.
+        scale = total(gradient * self.last_change).abs_() + _spread(scores) * torch.where(size > 0, 0.1, 2)
         change = self.correction.update(margin, success, scale)
         return Reply(
             value + change,

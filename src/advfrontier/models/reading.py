@@ -67,7 +67,7 @@ class Reading:
             return torch.cat([torch.zeros_like(lead), lead], 1).float()
         scores = self._without_masked(scores)
         logits = (scores.clamp_min(tiny).log() if self.kind == "probabilities" else scores).float()
-        return _with_ties_broken(logits) if self.has_ties else logits
+        return _with_ties_broken(logits, scores.argmax(1, keepdim=True)) if self.has_ties else logits
 
     def unsquashed(self, logits: Tensor) -> Tensor:
         """What `logits` would make of these logits' probabilities, had those not been rounded."""
@@ -159,11 +159,11 @@ class Reading:
         return named[self.key or ""]
 
 
-def _with_ties_broken(logits: Tensor) -> Tensor:
+def _with_ties_broken(logits: Tensor, winners: Tensor) -> Tensor:
     """The first of the leading classes is the prediction, so it gets a lead that the search can see."""
     plain = logits.detach()
     leading, lead = plain.topk(2).values, _TIE_LEAD * plain.abs().amax(1, keepdim=True).clamp_min(1)
-    return logits.scatter_add(1, plain.argmax(1, keepdim=True), lead * (leading[:, :1] == leading[:, 1:]))
+    return logits.scatter_add(1, winners, lead * (leading[:, :1] == leading[:, 1:]))
 
 
 def _tensors_in(output: Any, path: tuple[str, ...] = ()) -> list[tuple[str, Tensor]]:

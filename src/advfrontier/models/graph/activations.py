@@ -93,7 +93,12 @@ def _activation(output: Node, root: Node) -> tuple[Node, Any] | None:
     """Its input and its function, if the way from `root` to `output` is more than one known operator."""
     parts = [node for node in ancestors(output, until=lambda node: node is root) if node.varies][1:]
     is_table = any(part.name in _LOOKUPS for part in parts)
-    while not is_table and parts[1:] and is_affine(parts[0]) and not any(root in part.sources for part in parts[1:]):
+    while (
+        not is_table
+        and parts[1:]
+        and is_affine(parts[0])
+        and not any(root in part.sources for part in parts[1:])
+    ):
         root, parts = parts[0], parts[1:]
     has_stairs = any(part.name in STAIRS or part.dtype not in (torch.bool, output.dtype) for part in parts)
     if (has_stairs and not is_table) or sum(not is_affine(part) for part in parts) < 2:
