@@ -88,6 +88,12 @@ CHECKS = {
         "neither is likely to be near the least.",
         "Raise --budget, or give a smooth version of the model as --surrogate.",
     ),
+    "control": Check(
+        "excess on a substitute with known distances",
+        "on a substitute for the model, the search without gradients ended {value:.0%} farther out than one "
+        "with them, so it is too weak for this input and norm.",
+        "Raise --budget, or give the model in a differentiable form or a stand-in as --surrogate.",
+    ),
     ALL_CHALLENGERS: Check("gain from all challengers", "the challengers together {gain}.", _STRONGER),
     "steps": Check(
         "gain from stopping at each step", "moving features only to the next step {gain}.", _STRONGER

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from advfrontier.engine.diagnostics.black_box import black_box_checks
 from advfrontier.engine.probes import Probes
 from advfrontier.engine.remedies import Remedy, Restart
 from advfrontier.engine.shards import Job
@@ -71,6 +72,8 @@ def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1
         if not job.manifest.settings.fixed_radius:
             restart = Restart(effort * max(job.manifest.budget, 1000), probes.drawn.attempt)
             found["restart"] = probes.disagreement(restart, _MOST_DISAGREEMENT, on_charge)
+    if not classifier.has_gradients:
+        found |= black_box_checks(probes, on_charge)
     return found | {ALL_CHALLENGERS: probes.gain(probes.best["distance"], limit)}
 
 

@@ -10,8 +10,6 @@ from advfrontier.runs.draws import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED
 from advfrontier.runs.manifest import Layout
 
 _MOST_SATURATED = 0.125
-_MOST_FEATURES_BY_SCORES = 512
-_MOST_FEATURES_BY_LABELS = 64
 
 
 def notes_on(problem: Problem, ensemble: Ensemble) -> list[str]:
@@ -72,7 +70,7 @@ def notes_on_precision(layout: Layout, options: Options) -> list[str]:
 def doubts_on(problem: Problem) -> list[str]:
     """The last sentence of each is the next step."""
     classifier, trial, form = problem.classifier, problem.trial, problem.trial.form
-    tried, features = len(trial.points), trial.points.shape[1]
+    tried = len(trial.points)
     if form is not None:
         saturated = trial.saturated >= _MOST_SATURATED and "logits" not in form.repairs
         saturated &= not any(view.has_own_margins for view in form.views)
@@ -96,11 +94,4 @@ def doubts_on(problem: Problem) -> list[str]:
         ]
     if classifier.is_random:
         return ["The model is random and gives no gradient, which misleads any search. Give it in torch."]
-    if features > (
-        _MOST_FEATURES_BY_LABELS if classifier.reading.kind == "labels" else _MOST_FEATURES_BY_SCORES
-    ):
-        return [
-            f"The model gives no gradient, and a search without one in {features:,} features can overstate "
-            "distances by half or more. Give it in a differentiable form, or a stand-in as --surrogate."
-        ]
     return []

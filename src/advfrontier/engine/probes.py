@@ -102,6 +102,10 @@ class Probes:
             shares = np.where(larger == smaller, 0, np.fmax(1 - (smaller + self.norm.discrete) / larger, 0))
         return self._mean(np.where(np.isnan(found), 1, shares), limit)
 
+    def from_scratch(self, attack: Attack, on_charge: Callable[[int], None]) -> Floats:
+        """The attack's own distances."""
+        return self._attacked(None, attack, on_charge)
+
     def _attacked(self, start: Record | None, attack: Attack, on_charge: Callable[[int], None]) -> Floats:
         record = self.unit.remedied(start, attack, on_charge)
         found = record.arrays | {"finder": np.array(record.facts["solvers"], object)[record.arrays["solver"]]}

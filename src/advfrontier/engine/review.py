@@ -25,7 +25,7 @@ from advfrontier.workers.tasks import Chain, OnCharge, Task
 _MOST_ROUNDS = 3
 _WORTH_A_REMEDY = 0.5
 """Of the gain that fails a run."""
-_STRONGER_SEARCH = {"restart"}
+_STRONGER_SEARCH = {"restart", "control"}
 """The checks, other than gains, that more of the same search may satisfy."""
 _LEAST_GAIN_BY_STEPS = 0.002
 _OUTLIER = 0.3

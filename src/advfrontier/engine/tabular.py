@@ -13,6 +13,7 @@ from advfrontier.engine.multistart import Starts
 from advfrontier.engine.search import Search
 from advfrontier.models.ledger import Indices
 from advfrontier.solvers.blackbox.annealing import Annealing
+from advfrontier.solvers.blackbox.ball_sampling import BallSampling
 from advfrontier.solvers.blackbox.cutting_planes import CuttingPlanes
 from advfrontier.solvers.blackbox.sparse_rs import SparseRs
 from advfrontier.solvers.blackbox.square import square_in
@@ -70,6 +71,15 @@ def search_table(trip: Expedition) -> None:
         trip.random_search(trip.left * 2 // 3)
     trip.whittle(trip.left // 3)
     trip.trim(trip.left)
+
+
+def has_axis_aligned_boundary(trip: Expedition) -> bool:
+    """Whether the model is like a tree around most of the samples. Takes up to 100 queries."""
+    trip.first_success(30)
+    if not len(found := np.flatnonzero(trip.ledger.still_open & np.isfinite(trip.ledger.distance))):
+        return True
+    table = _Table(trip.search, Dice.cast(np.random.default_rng(0), trip.shard.clean), len(trip.movable))
+    return bool(table.axis_shares(_survey(trip, found, 4)).mean() >= 0.5)
 
 
 def _affordable_secants(trip: Expedition) -> tuple[tuple[float, bool], ...]:
@@ -174,14 +184,19 @@ class _Table:
             return width, int(share * queries) // width
 
         surveyed.offer_incumbent()
-        width, steps = rows_and_steps(0.08 if self.by_scores else 0.25, 2 * self.features + 10)
+        width, steps = rows_and_steps(0.08 if self.by_scores else 0.2, 2 * self.features + 10)
         starts, left = surveyed.leading(width), queries - width * steps
         self._sparsify(starts, steps)
+        for _ in range(0 if self.by_scores else 2):
+            width, steps = rows_and_steps(0.12, 40)
+            fresh = surveyed.leading(width, -surveyed.best.distance.nan_to_num(posinf=-torch.inf))
+            fresh.run(BallSampling(self._new_dice(steps)), "ball-sampling", steps, self._noise(fresh, 1))
+            starts, left = starts.joined(fresh), left - width * steps
         for _ in range(_GENERATIONS if self.by_scores else 0):
             width, steps = rows_and_steps(0.5 / _GENERATIONS, self.features * 5 // 4 + 70)
             # A row that has a point keeps its radius, and the farthest points are the easiest to improve on.
             fresh = surveyed.leading(width, -surveyed.best.distance.nan_to_num(posinf=-torch.inf))
-            self.random_search(fresh, steps, self._noise(fresh))
+            self.random_search(fresh, steps, self._noise(fresh, 2))
             starts, left = starts.joined(fresh), left - width * steps
 
         most = min(max(left // (12 * (self.features + 15)), 2), starts.width)
@@ -211,10 +226,10 @@ class _Table:
         starts.run(Whittle(self._new_dice(steps)), "whittle", steps - steps // 3)
         starts.run(Trim(self._new_dice(steps)), "trim", steps // 3)
 
-    def _noise(self, starts: Starts) -> Tensor:
-        """A random change of twice the size of the sample's best."""
+    def _noise(self, starts: Starts, scale: float) -> Tensor:
+        """A random change of `scale` times the size of the sample's best."""
         ledger, oracle = self.search.ledger, starts.oracle(np.arange(len(starts.samples)))
-        radius = 2 * oracle.clean.new_tensor(ledger.distance[starts.samples]).view(-1, 1)
+        radius = scale * oracle.clean.new_tensor(ledger.distance[starts.samples]).view(-1, 1)
         dice = self._new_dice(1)
         signs = oracle.box.corner(dice.normal(oracle, 0, 0)).sign_()
         noise = signs * (dice.uniform(oracle, 0, 1) if ledger.norm.discrete else radius)

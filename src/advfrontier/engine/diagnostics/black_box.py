@@ -1,0 +1,125 @@
+"""The evidence for a verdict on a model without gradients, beyond what a further search gains.
+
+A search that has stopped gaining may sit in a local optimum, which restarts show. Or it may lack the power
+for so many features, and then its restarts agree with it; a control with known distances shows that.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from advfrontier.engine.diagnostics.substitute import fit_substitute
+from advfrontier.engine.expedition import Expedition
+from advfrontier.engine.gradient_free import AUTOMATIC
+from advfrontier.engine.probes import Probes
+from advfrontier.engine.race import Race
+from advfrontier.engine.remedies import Remedy, Restart
+from advfrontier.engine.search import Search
+from advfrontier.engine.tabular import has_axis_aligned_boundary
+from advfrontier.metrics.curves import Floats
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.ledger import Ledger, Shard
+from advfrontier.models.model import from_callable
+from advfrontier.models.reading import Reading
+from advfrontier.runs.review import Indicator
+
+OnCharge = Callable[[int], None]
+
+_BRIEF = 1000
+"""Queries. Where so few are enough, the checks end early."""
+_MOST_BRIEF_DISAGREEMENT = 0.004
+_MOST_DISAGREEMENT = 0.03
+_MOST_ON_TREES, _MOST_ON_TREES_BY_LABELS = 0.015, 0.01
+"""Restarts there tend to miss the same small regions: distances were too long by 3 to 4 times as much."""
+_MOST_EXCESS = 0.05
+_RACE_QUERIES = 400
+
+
+def black_box_checks(probes: Probes, on_charge: OnCharge) -> dict[str, Indicator]:
+    """The control is left out once the restarts have failed the run."""
+    found = {} if probes.job.manifest.settings.fixed_radius else {"restart": _restarts(probes, on_charge)}
+    if any(indicator.fires for indicator in found.values()):
+        return found
+    control = _control(probes, on_charge)
+    return found if control is None else found | {"control": control}
+
+
+def _full_effort(probes: Probes) -> int:
+    return max(probes.job.manifest.budget, AUTOMATIC.default_budget)
+
+
+def _headroom(probes: Probes) -> float:
+    """With a focus, the share that could come off every probe's distance without breaking one."""
+    nearest = float(probes.best["distance"].min())
+    return 0.0 if probes.focus is None or not 0 < nearest < np.inf else 1 - probes.focus / nearest
+
+
+def _restarts(probes: Probes, on_charge: OnCharge) -> Indicator:
+    """The mean share by which two searches from scratch differ from the run."""
+    known, rounds, spare = probes.results.arrays["distance"], probes.drawn.attempt, _headroom(probes) / 4
+
+    def apart(found: Floats) -> float:
+        with np.errstate(invalid="ignore"):
+            shares = np.where(found == known, 0, 1 - np.minimum(known, found) / np.maximum(known, found))
+        return float(np.average(np.nan_to_num(shares, nan=1), weights=probes.drawn.weights))
+
+    def disagreement(queries: int, attempt: int, limit: float, jointly: bool = False) -> Indicator:
+        first, limit = probes.from_scratch(Restart(queries, attempt), on_charge), max(limit, spare)
+        if (value := apart(first)) <= (4 if jointly else 2) * limit:
+            second = probes.from_scratch(Restart(queries, attempt + 1), on_charge)
+            value = apart(np.fmin(first, second)) if jointly else (value + apart(second)) / 2
+        return Indicator(value=value, limit=limit, samples=len(known))
+
+    if not (brief := disagreement(_BRIEF, 4 * rounds, _MOST_BRIEF_DISAGREEMENT)).fires:
+        return brief
+    classifier, queries = probes.job.classifier, _full_effort(probes)
+    trip = Expedition(_search(probes, classifier, probes.unit.shard, 100, on_charge), 100)
+    # After a remedy the run is the best of several searches, so one alone falls farther short of it.
+    if probes.norm.discrete or not has_axis_aligned_boundary(trip):
+        return disagreement(queries, 4 * rounds + 2, _MOST_DISAGREEMENT, jointly=rounds > 0)
+    limit = _MOST_ON_TREES_BY_LABELS if classifier.reading.kind == "labels" else _MOST_ON_TREES
+    return disagreement(queries, 4 * rounds + 2, limit * (4 / 3 if rounds else 1))
+
+
+def _control(probes: Probes, on_charge: OnCharge) -> Indicator | None:
+    """By how much the search exceeds the race on a substitute, seeing of it what it sees of the model.
+
+    It gets the effort that the run has had, with its remedies. None if the substitute has one answer only.
+    """
+    classifier, shard, rows = probes.job.classifier, probes.unit.shard, probes.job.manifest.layout.batch_rows
+    points = torch.from_numpy(probes.best["point"]).to(shard.clean)
+    substitute = fit_substitute(classifier, shard, rows, shard.domain.offset(points, shard.clean))
+
+    def check_time(queries: int) -> None:
+        on_charge(0)
+
+    def search_of(model: Classifier, queries: int) -> Search:
+        logits = model.true_logits(shard.clean, rows)
+        tolerance = model.relative_tolerance * logits.abs().amax(1, keepdim=True)
+        own = Shard(shard.ids, shard.clean, logits.argmax(1, keepdim=True), logits, tolerance, shard.domain)
+        return _search(probes, model, own, queries, check_time)
+
+    Race().spend(race := search_of(substitute, _RACE_QUERIES))
+    if not (broken := np.isfinite(race.ledger.distance)).any():
+        return None
+    hidden = replace(substitute, has_gradients=False)
+    if classifier.reading.kind == "labels":
+        model = from_callable(lambda x: substitute.model.original(x).argmax(1), device=shard.clean.device)
+        reading = Reading(kind="labels", known_labels=race.ledger.shard.logits.shape[1])
+        hidden = Classifier(model, classifier.shape, reading=reading, has_gradients=False)
+
+    search, limit = search_of(hidden, _BRIEF), max(_MOST_EXCESS, _headroom(probes))
+    for attempt, queries in enumerate([_BRIEF] + [_full_effort(probes)] * (1 + probes.drawn.attempt)):
+        Remedy("more-steps", queries, attempt).spend(search)
+        ratios = (search.ledger.distance[broken] / race.ledger.distance[broken]).clip(1, 10)
+        if (excess := float(ratios.mean() - 1)) <= limit:
+            break
+    return Indicator(value=excess, limit=limit, samples=int(broken.sum()))
+
+
+def _search(probes: Probes, model: Classifier, shard: Shard, queries: int, on_charge: OnCharge) -> Search:
+    manifest = probes.job.manifest
+    ledger = Ledger(shard, probes.norm, queries, on_charge)
+    return Search(model, ledger, manifest.settings.seed, manifest.layout.batch_rows)
