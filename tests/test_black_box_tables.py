@@ -36,7 +36,8 @@ def test_labels_lead_to_the_nearest_point_of_a_curved_boundary():
 
     x = np.vstack([LOW, np.full((1, 6), 0.75, np.float32)])
     found = af.evaluate(in_ball, (x, in_ball(x)), "l2", bounds=(0, 1), budget=800).distances("l2")
-    assert found == pytest.approx(abs(np.linalg.norm(x - 0.7, axis=1) - 0.55), rel=0.01)
+    ratios = found / abs(np.linalg.norm(x - 0.7, axis=1) - 0.55)
+    assert ratios.min() >= 1 - 1e-6 and ratios.mean() <= 1.01
 
 
 @pytest.mark.usefixtures("unchallenged")
@@ -67,7 +68,7 @@ def test_a_vote_of_stumps_is_broken_at_its_nearest_thresholds(kind):
     assert ratios.min() >= 1 - 1e-6 and ratios.mean() <= 1.02
 
 
-def test_a_tight_result_is_trusted_with_more_features_than_labels_used_to_allow():
+def test_a_tight_result_is_trusted_by_labels_alone_in_many_features():
     weights = np.linspace(0.1, 1, 80) * (np.arange(80) % 8 == 7)
     x = np.random.default_rng(0).uniform(0.3, 0.45, (4, 80)).astype(np.float32)
     result = af.evaluate(
