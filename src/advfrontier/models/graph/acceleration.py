@@ -88,7 +88,8 @@ def _after_scaling(node: Node, conv: _Conv) -> Node:
     if conv.groups == 1 and source.name in ("mul", "div") and not source.kwargs:
         inputs, factor = source.args
         is_by_channel = isinstance(factor, Tensor) and factor.ndim > 2 and factor.shape[-2:] == (1, 1)
-        if is_by_channel and factor.numel() == factor.shape[-3] and inputs.dtype == source.dtype:
+        is_alike = is_by_channel and (inputs.dtype, inputs.shape) == (source.dtype, source.shape)
+        if is_alike and factor.numel() == factor.shape[-3]:
             return node.calling(replace(conv, weight=source.op(conv.weight, factor)), inputs)
     return node.calling(conv, source)
 
