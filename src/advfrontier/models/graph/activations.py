@@ -89,6 +89,13 @@ def _is_fill(node: Node) -> bool:
     return node.name == "expand" and not node.sources
 
 
+def _has_limits(function: Graph) -> bool:
+    """Whether it has a number that no spelling of a ReLU needs, which may act beyond the grid."""
+    arguments = (part for node in function.nodes for part in (*node.args, *node.kwargs.values()))
+    numbers = (torch.as_tensor(part) for part in arguments if isinstance(part, int | float | Tensor))
+    return not all(set(part.flatten().tolist()) <= {-1, 0, 0.5, 1, 2} for part in numbers)
+
+
 def _activation(output: Node, root: Node) -> tuple[Node, Any] | None:
     """Its input and its function, if the way from `root` to `output` is more than one known operator."""
     parts = [node for node in ancestors(output, until=lambda node: node is root) if node.varies][1:]
@@ -114,7 +121,7 @@ def _activation(output: Node, root: Node) -> tuple[Node, Any] | None:
     if (table := _on_a_grid(function)) is None:
         return None
     grid, values = table
-    if values.equal(grid.relu()):
+    if values.equal(grid.relu()) and not _has_limits(function):
         return root, torch.relu
     slopes = (values.diff(dim=0) / grid.diff(dim=0)).abs().float()
     moving, middle = slopes[slopes > 0], slopes[len(slopes) // 4 : -len(slopes) // 4]
