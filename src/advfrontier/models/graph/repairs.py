@@ -96,8 +96,9 @@ def _float(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     return Node(op, args, kwargs, like.shape, torch.float32)
 
 
-def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values.to(dtype)
+def _with_twin(values: Tensor, twin: Tensor) -> Tensor:
+    """A twin's own values may differ, since integers overflow."""
+    return with_backward_of(values.detach(), twin.to(values.dtype)) if twin.requires_grad else values
 
 
 def _through(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
@@ -107,7 +108,7 @@ def _through(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
         condition, *choices = node.args if name == "where" else (node.args[1], node.args[2], first)
         return node.calling(_choosing, node, twins[condition], *choices) if _has(condition, twins) else None
     if (twin := _carried(node, twins) or _one_hot(node, least)) is not None:
-        return node.calling(_cast, twin, node.dtype)
+        return node.calling(_with_twin, node, twin)
     if name == "getitem" and first.name.startswith("fake_quantize") and node.args[1] == 0:
         return node.calling(step_fake_quantisation, first.op, *first.args)
     if name == "dequantize" and varies(first) and first.name.startswith("quantize_per"):
