@@ -80,7 +80,7 @@ class Program:
             # A model that splits large batches shows it only now.
             try:
                 output: Tensor = self.graph(inputs)
-                if len(inputs) in output.shape[:2]:
+                if len(inputs) in output.shape[: 1 + (output.ndim > 2)]:
                     return output
             except (IndexError, RuntimeError) as error:
                 if ran_out_of_memory(error):
@@ -108,6 +108,10 @@ def _for_any_batch(
     except _DiffersError:
         return None
     is_random = any(node.is_random for node in graph.nodes)
+    if is_random:  # unless the model sets its own seed, which is no operator
+        count(2 * len(inputs))
+        with torch.no_grad():
+            is_random = not function(inputs.clone()).equal(function(inputs.clone()))
     for part in (inputs, inputs[-1:]):
         count(2 * len(part))
         with torch.no_grad():
