@@ -7,7 +7,10 @@ and checkpointing leave no trace, and a gradient that the model takes itself is 
 import inspect
 import operator
 import random
+import sys
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from numbers import Number
@@ -21,6 +24,7 @@ from torch.jit._fuser import optimized_execution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from advfrontier.models.graph.decompositions import decomposition
 from advfrontier.models.graph.graph import (
     Graph,
     Node,
@@ -47,8 +51,21 @@ _FILLS = {
     "new_ones": 1,
 }
 _EXPORTS = {"numpy", "__array__", "tolist", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_"}
-_COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_CONVERSIONS = {"__float__", "__int__", "__index__", "__bool__", "__complex__"}
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_PREDICATES = {"gt", "ge", "lt", "le", "eq", "ne", "logical_and", "logical_or", "logical_xor", "logical_not"}
+_ADDRESSING = {"as_strided", "reshape_alias", "set", "resize", "resize_as"}
+"""They name cells of memory, and not elements of their argument."""
+_NEEDS_LAYOUT = ("native_group_norm", "mkldnn_rnn", "view_as_complex", "scaled_dot_product", "cdist", "pdist")
+_CONTROL_FLOW = "has control flow that depends on its input, or takes a Python number from it"
+
+
+class CaptureError(NotImplementedError):
+    """The model does something that no graph can hold."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"it {cause}")
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -57,6 +74,10 @@ class Recording:
     output: Tensor
     branches: str | None
     """How the operators that ran may depend on the input, in words. Another input then needs another pass."""
+    calls: list[Node]
+    """Every operator as it was called, whether or not the output needs it."""
+    values: int
+    """How many cells of memory came to depend on the input."""
 
 
 def record(
@@ -67,12 +88,29 @@ def record(
     recorder, source = _Recorder(keeps_draws, modules), Node(batch, (), {}, tuple(inputs.shape), inputs.dtype)
     recorder.write(inputs, source)
     before = _outside_generators()
-    with torch.no_grad(), optimized_execution(False), _Exports(recorder), recorder:
+    with torch.no_grad(), optimized_execution(False), _uncompiled(), _Exports(recorder), recorder:
         output = function(inputs)
+    recorder.note_script()
     if _outside_generators() != before:
-        recorder.branches = recorder.branches or "draws random numbers"
+        recorder.note("draws random numbers")
     graph = Graph(source, recorder.read(output), tuple(recorder.exports))
-    return Recording(graph, output.detach(), recorder.branches)
+    if recorder.failure:  # not raised inside, where the model might catch it
+        raise CaptureError(recorder.failure)
+    return Recording(graph, output.detach(), recorder.branches, recorder.calls, recorder.values)
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Nothing has been compiled unless the compiler was imported, which takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@cache
+def _empty_script() -> Any:
+    return torch.jit.CompilationUnit("def nothing():\n    return 0\n").nothing
+
+
+def _last_script() -> Any:
+    return torch._C._last_executed_optimized_graph()
 
 
 def _outside_generators() -> object:
@@ -82,21 +120,36 @@ def _outside_generators() -> object:
 
 @dataclass
 class _Memory:
-    storage: torch.UntypedStorage
+    owner: torch.UntypedStorage | Tensor
     """Kept, so that its address is not reused."""
     whole: Any = None
     """The value that fills it, with its axes' order in memory."""
     order: tuple[int, ...] = (0,)
-    views: dict[tuple[Geometry, torch.dtype], Any] = field(default_factory=dict)
+    views: dict[Any, Any] = field(default_factory=dict)
+    has_varied: bool = False
+
+    @property
+    def is_shared(self) -> bool:
+        """With NumPy or the like, which reads and writes it unseen."""
+        return not isinstance(self.owner, Tensor) and not self.owner.resizable()
 
 
 class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, keeps_draws: bool, modules: bool) -> None:
         super().__init__()
         self.exports: list[Any] = []
+        self.calls: list[Node] = []
+        self.values = 0
         self.branches: str | None = None
+        self.failure: str | None = None
         self._keeps_draws, self._modules = keeps_draws, modules
         self._memories: dict[int, _Memory] = {}
+        self._constants: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._varying_pointers: set[int] = set()
+        _empty_script()()  # so that the last script to have run is not from an earlier pass
+        self._script = _last_script()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -104,34 +157,64 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_composite(op):  # in inference mode, nothing has taken it apart yet
-            with self:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+        self.note_script()
         with torch._C.DisableTorchFunction():
+            if (parts := decomposition(op, args)) is not None:
+                with self:
+                    return parts(*args, **kwargs)
+            if not hasattr(op, "_schema"):
+                self.fail(f"uses the operator {op}")
+                return op(*args, **kwargs)
             return self._record(op, args, kwargs)
+
+    def note(self, branch: str) -> None:
+        self.branches = self.branches or branch
+
+    def fail(self, cause: str) -> None:
+        self.failure = self.failure or cause
+
+    def note_script(self) -> None:
+        """TorchScript's `tolist` reads memory without an operator or a call from Python."""
+        script = _last_script()
+        if script is not None and script is not self._script:
+            self._script = script
+            if script.findNode("prim::tolist") is not None:
+                self.note(_outside_torch("tolist"))
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, changes_view = name_of(op), torch.Tag.inplace_view in op.tags
-        target = kwargs.get("out", args[0] if args else None) if op._schema.is_mutable else None
-        if isinstance(target, Tensor) and not changes_view:
-            self._claim(target)
-        call = Node(
-            op, mapped(args, self.read), {key: mapped(part, self.read) for key, part in kwargs.items()}
-        )
+        if name in _ADDRESSING or (name == "lift_fresh" and _address(args[0]) in self._memories):
+            return op(*args, **kwargs)
+        written = [] if changes_view else _written(op, args, kwargs)
+        for tensor in written:
+            self._claim(tensor)
+        is_raw = op.namespace != "aten" or name.startswith(_NEEDS_LAYOUT) or op is aten.view.dtype
+        read = self._read_with_layout if is_raw else self.read
+        call = Node(op, mapped(args, read), {key: mapped(part, read) for key, part in kwargs.items()})
         result = op(*args, **kwargs)
+        self.calls.append(call)
         self._note_branch(call, result)
         if self._modules:
             call.module = _innermost_module()
-        if isinstance(result, Tensor):
+        is_in_place = (
+            len(written) == 1 and isinstance(result, Tensor) and bool(args) and written[0] is args[0]
+        )
+        # What torch's own operators update on the side is running statistics.
+        if written and not is_in_place and (result is None or op.namespace != "aten" or _has_out(op)):
+            if call.varies or _is_drawn(call):
+                self.fail(f"writes in place with {name}")
+            for tensor in written:
+                self.write(tensor, _snapshot(tensor))
+        elif isinstance(result, Tensor):
             call.shape, call.dtype = tuple(result.shape), result.dtype
-            value = result.clone() if self._keeps_draws and is_random(op) and not _draws_from(call) else None
-            if name == "lift_fresh":
-                self.write(result, result.clone())
-            elif target is not None and not changes_view:
-                self.write(result, _plain(_out_of_place(call), result) if value is None else value)
+            if name == "lift_fresh" or (self._keeps_draws and is_random(op) and not _draws_from(call)):
+                self.write(result, _snapshot(result))
+            elif is_in_place:
+                self.write(result, _plain(_out_of_place(call, result), result))
             else:
-                call = _out_of_place(call) if changes_view else call
-                self._bind(result, _plain(call, result) if value is None else value, args)
+                self._bind(
+                    result, _plain(_out_of_place(call, result) if changes_view else call, result), args
+                )
         elif isinstance(result, tuple | list):
             for place, part in enumerate(result):
                 if isinstance(part, Tensor):
@@ -139,65 +222,112 @@ class _Recorder(TorchDispatchMode):
                         operator.getitem, (call, place), {}, tuple(part.shape), part.dtype, call.module
                     )
                     self._bind(part, item, args)
-        elif target is not None and call.varies:
-            raise NotImplementedError(f"it writes in place with {name}")
         return result
 
     def _note_branch(self, call: Node, result: Any) -> None:
         if not call.sources:
             return
-        if isinstance(result, Number) and not call.name.startswith("sym_"):
-            if call.varies or _is_drawn(call):
-                self.branches = "has control flow that depends on its input, or takes a Python number from it"
-        elif torch.Tag.dynamic_output_shape in call.op.tags:  # type: ignore[attr-defined]
-            masks = [part for part in call.sources if part.dtype == torch.bool and part is not call.args[0]]
-            if any(map(varies, masks if call.name == "index" else call.sources)):
-                self.branches = f"has shapes that depend on its input, by {call.name}"
+        name = call.name
+        # A model may catch the error that a failed factorisation raises.
+        if (isinstance(result, Number) and not name.startswith("sym_")) or name == "linalg_check_errors":
+            if _is_unknown(call):
+                self.note(_CONTROL_FLOW)
+            return
+        deciding: Any = ()
+        if name == "index":
+            deciding = [
+                part for part in call.args[1] if getattr(part, "dtype", 0) in (torch.bool, torch.uint8)
+            ]
+        elif name == "pack_padded_sequence":
+            deciding = call.args[1:]
+        elif torch.Tag.dynamic_output_shape in call.op.tags or name.startswith("to_sparse"):  # type: ignore[attr-defined]
+            deciding = call.sources
+        if any(map(_is_unknown, deciding)):
+            self.note(f"has shapes that depend on its input, by {name}")
 
     def read(self, value: Any) -> Any:
         """The node or constant that an argument stands for."""
         if not isinstance(value, Tensor):
             return value
-        if (memory := self._memories.get(_address(value))) is None or not value.numel():
-            return _constant(value)
-        key = _geometry(value), value.dtype
-        if key not in memory.views:
-            if memory.whole is None:
-                return _constant(value)
-            if memory.whole.dtype != value.dtype:
-                raise NotImplementedError(f"it reinterprets its values as {value.dtype}")
-            arguments = (memory.whole, memory.order, *key[0])
-            memory.views[key] = Node(read_strided, arguments, {}, tuple(value.shape), value.dtype)
+        shape, memory = tuple(value.shape), self._memories.get(_address(value))
+        if value.layout != torch.strided:
+            return _constant(value) if memory is None else memory.whole
+        if not value.numel() and not value.is_quantized:
+            return Node(aten.expand.default, (_scalar(value, 0), list(shape)), {}, shape, value.dtype)
+        if memory is None or memory.whole is None:
+            view = None if memory is None else memory.views.get(_key(value))
+            return self._read_constant(value) if view is None else view
+        if memory.is_shared and not _is_unknown(memory.whole):
+            return _snapshot(value)
+        if (key := _key(value)) not in memory.views:
+            if memory.whole.dtype != value.dtype or value.is_conj() or value.is_neg():
+                self.fail(f"reinterprets its values as {value.dtype}")
+            arguments = (memory.whole, memory.order, *_geometry(value))
+            memory.views[key] = Node(read_strided, arguments, {}, shape, value.dtype)
         return memory.views[key]
 
+    def _read_constant(self, tensor: Tensor) -> Tensor:
+        if tensor.untyped_storage().data_ptr() in self._varying_pointers:
+            self.note(_outside_torch("to_dlpack"))
+        self._constants[_address(tensor)].append(constant := _constant(tensor))
+        return constant
+
+    def _read_with_layout(self, value: Any) -> Any:
+        """A graph leaves copies out, and some kernels rely on the one that made their argument contiguous."""
+        node = self.read(value)
+        is_dense = isinstance(node, Node) and value.layout == torch.strided
+        if is_dense and (value.is_contiguous() or value.stride(-1) == 1):
+            return node.calling(aten.contiguous.default, node)
+        return node
+
     def write(self, tensor: Tensor, value: Any) -> None:
-        memory, geometry = self._memory(tensor), _geometry(tensor)
+        memory = self._memory(tensor)
+        if isinstance(memory.owner, Tensor):
+            memory.whole = value
+            if tensor.is_mkldnn and varies(value):
+                self.fail("computes in oneDNN's own layout")
+            return
         order = tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
-        cells = memory.storage.nbytes() // tensor.element_size()
+        cells = memory.owner.nbytes() // tensor.element_size()
+        if varies(value) and cells and not memory.has_varied:
+            memory.has_varied, self.values = True, self.values + cells
+            self._varying_pointers.add(memory.owner.data_ptr())
         if tensor.numel() == cells and tensor.permute(order).is_contiguous():
             memory.whole, memory.order = value, order
         else:
-            whole = tensor.new_zeros(cells) if memory.whole is None else memory.whole
-            arguments = (whole, memory.order, *geometry, value)
+            whole = _scalar(tensor, 0).expand(cells) if memory.whole is None else memory.whole
+            if whole.dtype != tensor.dtype:
+                self.fail(f"reinterprets its values as {tensor.dtype}")
+            arguments = (whole, memory.order, *_geometry(tensor), value)
             memory.whole, memory.order = Node(write_strided, arguments, {}, (cells,), tensor.dtype), (0,)
-        memory.views = {(geometry, tensor.dtype): value}
+        memory.views = {_key(tensor): value}
+        if memory.is_shared and _is_unknown(value):
+            self.note(_outside_torch("numpy"))
 
     def _bind(self, tensor: Tensor, value: Any, args: Any) -> None:
         address = _address(tensor)
-        if any(isinstance(part, Tensor) and _address(part) == address for part in leaves(args)):
-            self._memory(tensor).views[_geometry(tensor), tensor.dtype] = value
+        is_view = any(isinstance(part, Tensor) and _address(part) == address for part in leaves(args))
+        if is_view and tensor.layout == torch.strided:
+            self._memory(tensor).views[_key(tensor)] = value
         else:
             self.write(tensor, value)
 
     def _claim(self, tensor: Tensor) -> None:
-        """Before a write to memory that the model brought with it, take a copy of what is there."""
-        if (memory := self._memory(tensor)).whole is None:
-            cells = memory.storage.nbytes() // tensor.element_size()
-            memory.whole, memory.views = tensor.detach().as_strided((cells,), (1,), 0).clone(), {}
+        """Before a write to memory that the model brought with it or shares, take a copy of what is there."""
+        memory = self._memory(tensor)
+        if isinstance(memory.owner, Tensor):
+            memory.whole = _snapshot(tensor) if memory.whole is None else memory.whole
+        elif memory.whole is None or (memory.is_shared and not _is_unknown(memory.whole)):
+            cells = memory.owner.nbytes() // tensor.element_size()
+            memory.whole = _snapshot(tensor.detach().as_strided((cells,), (1,), 0))
+            memory.order, memory.views = (0,), {}
+            for constant in self._constants.pop(_address(tensor), ()):
+                constant.data = _snapshot(constant)
 
     def _memory(self, tensor: Tensor) -> _Memory:
         if (address := _address(tensor)) not in self._memories:
-            self._memories[address] = _Memory(tensor.untyped_storage())
+            is_dense = tensor.layout == torch.strided
+            self._memories[address] = _Memory(tensor.untyped_storage() if is_dense else tensor)
         return self._memories[address]
 
 
@@ -213,14 +343,34 @@ class _Exports(TorchFunctionMode):
         if function is F.one_hot and (classes := (*args[1:], *kwargs.values(), -1)[0]) > 0:
             # Its own check of the indices would pass for control flow.
             return args[0].new_zeros(*args[0].shape, classes).scatter(-1, args[0].unsqueeze(-1), 1)
-        if name in _EXPORTS:
-            with torch._C._DisableTorchDispatch():
-                value = self._recorder.read(args[0])
-            if isinstance(value, Node):
-                self._recorder.exports.append(value)
-                if value.varies or _is_drawn(value):
-                    self._recorder.branches = f"computes outside torch, after `{name}` (as for a NumPy stage)"
+        if name == "__deepcopy__":
+            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
+        if name in _EXPORTS and isinstance(value := self._read(args[0]), Node):
+            self._recorder.exports.append(value)
+            if _is_unknown(value):
+                self._recorder.note(_outside_torch(name))
+        if any(_is_unknown(self._read(part)) for part in leaves(_read_as_numbers(name, args, kwargs))):
+            self._recorder.note(_CONTROL_FLOW)
         return function(*args, **kwargs)
+
+    def _read(self, value: Any) -> Any:
+        with torch._C._DisableTorchDispatch():
+            return self._recorder.read(value)
+
+
+def _read_as_numbers(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The arguments from which torch may take numbers without an operator, as in `torch.tensor([a, b])`."""
+    if name in _CONVERSIONS:
+        return args
+    if name in _CONSTRUCTORS:
+        return [part for part in (*args, *kwargs.values()) if isinstance(part, list | tuple)]
+    if name in ("__getitem__", "__setitem__") and isinstance(args[1], list | tuple):
+        return [part for part in args[1] if isinstance(part, list | tuple)]
+    return (*args[1:], *kwargs.values()) if name == "tensor_split" else ()
+
+
+def _outside_torch(export: str) -> str:
+    return f"computes outside torch, after `{export}` (as for a NumPy stage)"
 
 
 def read_strided(whole: Tensor, order: list[int], *geometry: Any) -> Tensor:
@@ -239,32 +389,21 @@ def on_a_copy(op: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     return op(target.clone(memory_format=torch.contiguous_format), *args, **kwargs)
 
 
-def _out_of_place(call: Node) -> Any:
+def _out_of_place(call: Node, result: Tensor) -> Any:
     op: Any = call.op
-    if "out" in call.kwargs:
-        return call.calling(
-            op.overloadpacket, *call.args, **{k: v for k, v in call.kwargs.items() if k != "out"}
-        )
-    if call.name == "copy":
-        cast = Node(
-            aten._to_copy.default,
-            call.args[1:2],
-            {"dtype": call.dtype},
-            tuple(call.args[1].shape),
-            call.dtype,
-        )
+    if call.name in ("copy", "fill"):
+        source = call.args[1] if isinstance(call.args[1], Node | Tensor) else _scalar(result, call.args[1])
+        options = {"dtype": call.dtype, "device": result.device}
+        cast = Node(aten._to_copy.default, (source,), options, tuple(source.shape), call.dtype, call.module)
         return call.calling(aten.expand.default, cast, list(call.shape))
     packet = getattr(getattr(torch.ops, op.namespace), op.overloadpacket.__name__.removesuffix("_"), None)
     twin = getattr(packet, op._overloadname, None)
+    if call.name in _PREDICATES and twin is not None:
+        truth = Node(twin, call.args, call.kwargs, call.shape, torch.bool, call.module)
+        return call.calling(aten._to_copy.default, truth, dtype=call.dtype)
     types = {part.dtype for part in call.args if isinstance(part, Node | Tensor)}
     is_same = types <= {call.dtype, torch.bool, torch.int64} and (call.is_float or len(types) == 1)
-    if (
-        twin is None
-        or is_random(op)
-        or not is_same
-        or _names(twin) != _names(op)
-        or call.name in _COMPARISONS
-    ):
+    if twin is None or is_random(op) or not is_same or _names(twin) != _names(op):
         return call.calling(on_a_copy, op, *call.args, **call.kwargs)
     return call.calling(twin, *call.args, **call.kwargs)
 
@@ -276,11 +415,13 @@ def _plain(call: Node, result: Tensor) -> Any:
         return call.args[0]
     if name in ("view", "unsafe_view") and not isinstance(call.args[1], torch.dtype):
         return call.calling(aten.reshape.default, *call.args)
-    if name in _FILLS or name in ("full_like", "new_full", "empty", "empty_strided"):
+    if result.is_quantized or result.layout != torch.strided:
+        return call
+    if name in _FILLS or name in ("full_like", "new_full", "empty", "empty_strided", "new_empty_strided"):
         value = call.args[-1] if "full" in name else _FILLS.get(name, 0)
-        return call.calling(aten.expand.default, result.new_full((), value), shape)
+        return call.calling(aten.expand.default, _scalar(result, value), shape)
     if name.endswith("_like"):
-        blank = call.calling(aten.expand.default, result.new_zeros(()), shape)
+        blank = call.calling(aten.expand.default, _scalar(result, 0), shape)
         return call.calling(call.op, blank, *call.args[1:], **call.kwargs)
     return call
 
@@ -294,22 +435,41 @@ def _is_drawn(node: Node) -> bool:
     return any(part.is_random for part in ancestors(node))
 
 
+def _is_unknown(value: Any) -> bool:
+    """Whether it may differ on another pass."""
+    return isinstance(value, Node) and (value.varies or _is_drawn(value))
+
+
 def _constant(tensor: Tensor) -> Tensor:
     with torch.inference_mode(False):
         return tensor.clone() if tensor.is_inference() else tensor.detach()
 
 
+def _snapshot(tensor: Tensor) -> Tensor:
+    """Autograd cannot keep a constant that was made in inference mode."""
+    plain = tensor.detach()
+    with torch.inference_mode(False):
+        return plain.clone()
+
+
+def _scalar(like: Tensor, value: Any) -> Tensor:
+    return _constant(like.new_full((), value))
+
+
+def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip(_names(op), args, strict=False)) | kwargs
+    parts = (given.get(argument.name) for argument in op._schema.arguments if argument.is_write)
+    return [part for part in leaves(parts) if isinstance(part, Tensor)]
+
+
+def _has_out(op: Any) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
+
+
 def _names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
-
-
-@cache
-def _is_composite(op: Any) -> bool:
-    return (
-        op.namespace == "aten"
-        and bool(op.has_kernel_for_dispatch_key(_COMPOSITE))
-        and (torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
-    )
 
 
 def _address(tensor: Tensor) -> int:
@@ -320,6 +480,10 @@ def _address(tensor: Tensor) -> int:
 
 def _geometry(tensor: Tensor) -> Geometry:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+def _key(tensor: Tensor) -> object:
+    return _geometry(tensor), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def _innermost_module() -> str:
