@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -59,6 +60,16 @@ def writing_in_place(x):
     return buffer.transpose(1, 3).reshape(len(x), -1)
 
 
+def writing_elsewhere(x):
+    factors = torch.zeros(6)
+    factors.numpy()[:] = np.arange(6) / 6
+    out = torch.mul(x.data, factors, out=torch.empty(0)).add_(x.detach().double())
+    first, second = out.chunk(2, 1)
+    first.diagonal(0, 2, 3).fill_(0.5)
+    second.unbind(2)[1].copy_(first[:, :, 0]).clamp_(max=0.2)
+    return out
+
+
 STAGES = {
     "strides": lambda x: F.conv2d(x, KERNEL, KERNEL[0, :, 0, 0], 2, (2, 0)).relu(),
     "dilation and groups": lambda x: F.conv2d(x, KERNEL[:, :2], None, 1, "same", 2, 2).abs(),
@@ -76,6 +87,7 @@ STAGES = {
     ),
     "products": lambda x: torch.einsum("nchw,dc->ndhw", x, KERNEL[..., 0, 0]) @ X[0, 0],
     "in place": writing_in_place,
+    "out= and parts": writing_elsewhere,
 }
 
 
@@ -122,6 +134,24 @@ def swallowing_errors(x):
         return x
 
 
+def truncating(x):
+    with suppress(RuntimeError):
+        x.data.view(torch.int32).bitwise_and_(-2)
+        return x + 0
+    return x
+
+
+def watching_a_buffer(x):
+    array = (buffer := torch.zeros(x.shape)).numpy()
+    buffer.copy_(x.detach())
+    return -x if array.max() > 50 else x
+
+
+LIBRARY = torch.library.Library("certify_test", "DEF")
+LIBRARY.define("peek(Tensor x) -> Tensor")
+LIBRARY.impl("peek", torch.clone, "CPU")
+SCRIPT = "def stage(x):\n    far: bool = (x.max() > 50).tolist()\n    return -x if far else x\n"
+
 REFUSED = {
     "unsupported layer: GELU": nn.GELU(),
     "unsupported layer: .*LayerNorm": seeded(lambda: nn.LayerNorm(6)),
@@ -139,6 +169,13 @@ REFUSED = {
     "random": lambda x: x + 1e-9 * torch.randn_like(x),
     "is random": lambda x: x + 0.1 * torch.rand_like(x),
     "draws random numbers": lambda x: -x if random.random() < 1e-9 else x,
+    "draws random numbers, in Rand": lambda x: (torch.rand(1), x)[1],
+    "takes a Python number": lambda x: x * (1 + torch.tensor([x.max() > 50])),
+    "outside torch, after `numpy`": watching_a_buffer,
+    "outside torch, after `tolist`": torch.jit.CompilationUnit(SCRIPT).stage,
+    "reinterprets its values as torch.int32": lambda x: (x.detach().view(torch.int32), x)[1],
+    "reinterprets its values": truncating,
+    "custom operator": lambda x: (torch.ops.certify_test.peek(x.detach()), x)[1],
     "on each pass|random": lambda x: x + 1e-9 * GENERATOR.random(),
 }
 
@@ -147,6 +184,13 @@ REFUSED = {
 def test_anything_else_is_refused_by_name(cause):
     with pytest.raises(InputError, match=cause):
         extracted(around(REFUSED[cause]))
+
+
+def test_values_that_the_scores_do_not_need_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr("advfrontier.certify.tracing.MOST_VALUES", 1000)
+    extracted(around(torch.relu))
+    with pytest.raises(InputError, match="over 1,000 values"):
+        extracted(around(lambda x: (x.repeat(1, 9, 1, 1), x)[1]))
 
 
 def test_a_model_that_its_layers_do_not_explain_is_refused():

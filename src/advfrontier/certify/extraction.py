@@ -1,10 +1,8 @@
 """From the user's model to a network that can be bounded, checked against the model itself."""
 
 import math
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor
 from advfrontier.certify.maps import Selection
 from advfrontier.certify.network import INPUT, Affine, Network, Relu
 from advfrontier.certify.symbols import Opaque, Symbol
-from advfrontier.certify.tracing import Tracer
+from advfrontier.certify.tracing import RefusalError, traced
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError, describe
 from advfrontier.models.classifier import Classifier
@@ -82,13 +80,6 @@ def _refusal(cause: str) -> InputError:
 
 def _check_kind(classifier: Classifier) -> None:
     model = classifier.model
-    scripts = [
-        part.inlined_graph
-        for part in (
-            model.forward.modules() if isinstance(model.forward, torch.nn.Module) else [model.forward]
-        )
-        if hasattr(part, "inlined_graph")
-    ]
     causes = {
         "is random": classifier.is_random,
         "gives labels, not scores": classifier.reading.kind == "labels",
@@ -96,7 +87,6 @@ def _check_kind(classifier: Classifier) -> None:
         f"computes in {model.dtype}, which rounds too coarsely": torch.finfo(model.dtype).bits < 32,
         f"takes over {MOST_FEATURES:,} features, which is the limit": math.prod(classifier.shape)
         > MOST_FEATURES,
-        "computes outside torch, after `tolist`": any("prim::tolist" in str(graph) for graph in scripts),
     }
     for cause, applies in causes.items():
         if applies:
@@ -113,18 +103,12 @@ def _trial_points(problem: Problem) -> Tensor:
 
 
 def _traced(classifier: Classifier, point: Tensor) -> Symbol:
-    def random_state() -> Any:
-        state: Any = np.random.get_state()
-        return random.getstate(), state[1].tobytes(), state[2:]
-
-    tracer, before = Tracer(), random_state()
     try:
-        scores = tracer.trace(lambda x: classifier.scores(x, classifier.model.forward), point[None].clone())
+        return traced(lambda x: classifier.scores(x, classifier.model.forward), point[None])
+    except RefusalError as error:
+        raise _refusal(str(error)) from error
     except Exception as error:
-        raise _refusal(tracer.refusal or f"cannot be traced ({describe(error)})") from error
-    if tracer.refusal or random_state() != before:
-        raise _refusal(tracer.refusal or "draws random numbers")
-    return scores
+        raise _refusal(f"cannot be traced ({describe(error)})") from error
 
 
 def _without_heads(scores: Symbol) -> tuple[Symbol, tuple[str, ...]]:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from advfrontier.certify.arithmetic import ARITHMETIC, Call, UnsupportedError, constant, maximum
 from advfrontier.certify.maps import Convolution, Pooling
 from advfrontier.certify.symbols import Operand, Symbol
+from advfrontier.models.graph.acceleration import BATCH_NORMS
 
 
 def _by_channel(values: Operand, call: Call) -> Tensor:
@@ -88,8 +89,10 @@ def _pad(call: Call, x: Symbol, widths: list[int], value: float = 0) -> Symbol:
     return x.with_names(F.pad(x.names, widths, value=int(call.graph.lifted(value).names)))
 
 
-def _copy(call: Call, target: Operand, source: Operand, *_: Any) -> Symbol:
-    return Symbol(call.graph, call.graph.lifted(source).names.expand(call.shape))
+def _write(call: Call, whole: Operand, *settings: Any) -> Symbol:
+    *geometry, part = settings
+    names = call.operator(call.graph.lifted(whole).names, *geometry, call.graph.lifted(part).names)
+    return Symbol(call.graph, names)
 
 
 _MOVES = (
@@ -97,14 +100,10 @@ _MOVES = (
     *("pixel_unshuffle", "channel_shuffle", "upsample_nearest1d", "upsample_nearest2d"),
     *(f"{kind}_pad{axes}d" for kind in ("reflection", "replication") for axes in (1, 2, 3)),
 )
-_BATCH_NORMS = (
-    *("native_batch_norm", "native_batch_norm_legit", "native_batch_norm_legit_no_training"),
-    *("batch_norm_no_update", "cudnn_batch_norm"),
-)
 RULES: dict[str, Callable[..., Symbol]] = {
     **ARITHMETIC,
     "convolution": _convolution,
-    **dict.fromkeys(_BATCH_NORMS, _batch_norm),
+    **dict.fromkeys(BATCH_NORMS, _batch_norm),
     **dict.fromkeys(("avg_pool2d", "avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"), _pool),
     "upsample_bilinear2d": _pool,
     "sum": _sum,
@@ -112,7 +111,7 @@ RULES: dict[str, Callable[..., Symbol]] = {
     "max_pool2d_with_indices": _max_pool,
     **dict.fromkeys(_MOVES, _move),
     "constant_pad_nd": _pad,
-    "copy": _copy,
-    **dict.fromkeys(("clone", "to_copy", "lift_fresh_copy"), lambda call, x, **_: x),
+    "write_strided": _write,
+    "to_copy": lambda call, x, **_: x,
 }
 """By the operator's name, without the underscores around it."""
