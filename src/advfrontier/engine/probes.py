@@ -15,6 +15,7 @@ from advfrontier.engine.unit import Unit
 from advfrontier.metrics.curves import ON_THE_BALL, Floats, wilson_interval
 from advfrontier.models.ledger import Indices, Ledger
 from advfrontier.models.oracle import Oracle
+from advfrontier.models.views import View
 from advfrontier.run import Run
 from advfrontier.runs.record import Arrays, Record
 from advfrontier.runs.review import Indicator
@@ -141,6 +142,18 @@ class Probes:
         return Indicator(
             value=value, limit=limit, samples=len(shares), interval=(low, high), largest=shares.max()
         )
+
+    def boundary_gap(self, view: View) -> float:
+        """The view's margin at the run's points, as a share of its fall from the clean input: the median.
+
+        Near 0, the view's boundary is the model's, so that its gradient can vouch for those points.
+        """
+        changes = self.changes
+        with self.job.classifier.through(view):
+            oracle = self.oracle(1)
+        clean, there = oracle.view_margins(torch.zeros_like(changes)), oracle.view_margins(changes)
+        gaps = (there / (clean - there)).abs().nan_to_num(1, 1).clamp_max(1)[changes.any(1)]
+        return float(gaps.median()) if len(gaps) else 0.0
 
     def instability(self) -> Indicator | None:
         """How far the margin strays when a point trembles, as a share of its fall from the clean input."""

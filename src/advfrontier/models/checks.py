@@ -142,7 +142,7 @@ def _examine(
     classifier.has_gradients = form is not None
     if form is not None:
         classifier.searched = classifier.fast = classifier.fast_eager = form.forward
-        classifier.views = form.views
+        classifier.views, classifier.misleads = form.views, form.misleads
         seen, gradient = _same_draw(classifier, points, form.forward)
         if "logits" in form.repairs:
             searched = seen

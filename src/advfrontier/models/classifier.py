@@ -28,6 +28,8 @@ class Classifier:
     feed: Feed = field(default_factory=Feed)
     reading: Reading = field(default_factory=Reading)
     has_gradients: bool = True
+    misleads: bool = False
+    """Whether the searched form's gradient does not tell how its margins change."""
     is_random: bool = False
     draws: int = 1
     """Passes that the search averages for each query."""
@@ -123,6 +125,14 @@ class Classifier:
             yield
         finally:
             self.view, self.views = before
+
+    @contextmanager
+    def as_black_box(self) -> Iterator[None]:
+        before, self.has_gradients = self.has_gradients, False
+        try:
+            yield
+        finally:
+            self.has_gradients = before
 
     @contextmanager
     def at_full_precision(self) -> Iterator[None]:

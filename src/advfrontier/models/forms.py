@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advfrontier.errors import InputError, ModelError
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.fidelity import Gradients
+from advfrontier.models.fidelity import EXACT, Gradients
 from advfrontier.models.graph.cuts import member_logits
 from advfrontier.models.inside import STRAIGHT_THROUGH, Inside
 from advfrontier.models.model import Forward, Model
@@ -38,7 +38,7 @@ class Form:
     fidelity: float | None = None
     """None if the model is random, and its draws cannot be repeated."""
     misleads: bool = False
-    """Whether its gradient does not tell how its margins change, and no view makes up for that."""
+    """Whether its gradient does not tell how its margins change."""
     was_lost: bool = False
     """Whether the model as it is has no gradient at all."""
 
@@ -87,6 +87,10 @@ class _Trial:
         same = own == self.classifier.true_logits(self.points).argmax(1)
         return float(same.float().mean()) >= _LEAST_AGREEMENT
 
+    def is_faithful(self, view: View) -> bool:
+        found = self.candidates([(view.name, view.mean)])[0]
+        return any(self.passes(one, _LEAST_FIDELITY) for one in found)
+
     def differs(self, view: View, searched: Gradients) -> bool:
         """Raises `ModelError` if the view has no gradient."""
         gradients = Gradients.of(self.classifier, view.mean, self.points)
@@ -117,6 +121,7 @@ def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate:
 
     may_hide, has_steps = (inside.chooses, inside.has_steps) if inside else (False, False)
     steering = [*stand_ins, *_distinct_views(inner, best, may_hide, trial)]
+    steering = [replace(view, is_faithful=trial.is_faithful(view)) for view in steering]
     others = _other_backward_passes(candidates, best, may_hide, trial)
     is_unsaturated = isinstance(best.gradients.forward, Read)
     is_changed = best in candidates and not (own and own.gradients.point_like(best.gradients))
@@ -133,7 +138,7 @@ def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate:
         (*searched, *steering[:1], *others, *steering[1:]),
         has_steps,
         best.fidelity,
-        misleads=not trial.passes(best, _LEAST_FIDELITY) and not any(map(trial.agrees, steering)),
+        misleads=not trial.passes(best, _LEAST_FIDELITY) if best in candidates else best.score < EXACT,
         was_lost=own is None,
     )
 

@@ -216,6 +216,13 @@ class Oracle:
             scores.margin, margin < 0, 4 * _spread(scores)
         )
 
+    def view_margins(self, delta: Tensor) -> Tensor:
+        """In a view with margins of its own, without the correction. The model is not asked."""
+        with torch.no_grad():
+            return self._scores(
+                self._view_logits(self.domain.place(self.clean, delta), None), self._zero
+            ).margin
+
     def leads(self, delta: Tensor) -> Tensor:
         """Like `look`, but with the true class's lead over each class."""
         _, scores, point = self._look(delta)

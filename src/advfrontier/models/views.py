@@ -27,6 +27,8 @@ class View:
     """None for the searched form of the model."""
     has_own_margins: bool = False
     """If so, `forward` gives `[members, rows, classes]` logits, whose boundary is not quite the model's."""
+    is_faithful: bool = False
+    """Whether its gradient tells how its own margins change."""
     quantile: float | None = None
     """Of the members' margins: 0.5 for a majority, and 1 to fool all. None is their mean."""
     noise: float = 0.0
