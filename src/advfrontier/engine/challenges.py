@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from advfrontier.engine.diagnostics.black_box import black_box_checks
 from advfrontier.engine.probes import Probes
+from advfrontier.engine.race_plan import FULL_HEAT
 from advfrontier.engine.remedies import Remedy, Restart
 from advfrontier.engine.shards import Job
 from advfrontier.models.views import MODEL
@@ -14,6 +15,7 @@ from advfrontier.verdict import ALL_CHALLENGERS
 
 _FAITHFUL = 0.9
 _MOST_DISAGREEMENT = 0.15
+_MOST_BOUNDARY_GAP = 0.1
 _LEAST_QUERIES = 300
 _QUERIES_PER_VIEW = 150
 _LEAST_BLACK_BOX_QUERIES = 2000
@@ -50,31 +52,46 @@ def least_queries(job: Job) -> int:
 
 def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1) -> dict[str, Indicator]:
     """What each challenger that suits the model gains, and all together. `effort` scales their queries."""
-    job, classifier, model = probes.job, probes.job.classifier, probes.job.manifest.model
-    limit, found = most_gain(job, probes.norm), {}
-    further = max(
-        least_queries(job), min(job.manifest.budget // 4, 1000) * (not job.manifest.settings.fixed_radius)
+    job, classifier, limit = probes.job, probes.job.classifier, most_gain(probes.job, probes.norm)
+    found = {
+        name: probes.challenge(Remedy(name, effort * queries, -1 - probes.drawn.attempt), limit, on_charge)
+        for name, queries in _challengers(job).items()
+    }
+    if classifier.has_gradients and job.manifest.model.fidelity is not None:
+        found |= {"instability": one for one in [probes.instability()] if one}
+    if not classifier.has_gradients or _is_misled(probes):
+        with classifier.as_black_box():
+            agreement = black_box_checks(probes, on_charge)
+    elif _is_rough(job, found) and not job.manifest.settings.fixed_radius:
+        restart = Restart(effort * max(job.manifest.budget, FULL_HEAT), probes.drawn.attempt)
+        allowed = max(_MOST_DISAGREEMENT, probes.headroom / 2)
+        agreement = {"restart": probes.disagreement(restart, allowed, on_charge)}
+    else:
+        agreement = {}
+    together = probes.gain(probes.best["distance"], limit)
+    # At one radius there is no distance to agree on, so there the challengers must break nothing.
+    if "instability" in found and (agreement or (probes.focus is not None and not together.value)):
+        found["instability"] = found["instability"].model_copy(update={"limit": None})
+    return found | agreement | {ALL_CHALLENGERS: together}
+
+
+def _challengers(job: Job) -> dict[str, int]:
+    """With their queries for each probe."""
+    share = 0 if job.manifest.settings.fixed_radius else min(job.manifest.budget // 4, FULL_HEAT)
+    others = ["averaged-gradients", "nearest-class", "gradient-free", "decisions"]
+    others += ["steps"] if job.manifest.model.has_steps else []
+    brief = dict.fromkeys(others if job.classifier.has_gradients else (), 100 if is_plain(job) else 200)
+    return {"more-steps": max(least_queries(job), share)} | brief
+
+
+def _is_misled(probes: Probes) -> bool:
+    """Whether no gradient is known to describe the model at the points that were found."""
+    classifier = probes.job.classifier
+    return classifier.misleads and not any(
+        view.name == "approximation" or probes.boundary_gap(view) <= _MOST_BOUNDARY_GAP
+        for view in classifier.views
+        if view.is_faithful
     )
-    brief = 100 if is_plain(job) else 200
-    wanted = {"more-steps": further}
-    if classifier.has_gradients:
-        wanted |= dict.fromkeys(("averaged-gradients", "nearest-class", "gradient-free", "decisions"), brief)
-        wanted |= {"steps": brief} if model.has_steps else {}
-    for name in wanted:
-        found[name] = probes.challenge(
-            Remedy(name, effort * wanted[name], -1 - probes.drawn.attempt), limit, on_charge
-        )
-    if classifier.has_gradients and model.fidelity is not None and (instability := probes.instability()):
-        found["instability"] = instability
-    if classifier.has_gradients and _is_rough(job, found):
-        if "instability" in found:  # the restart decides in its place
-            found["instability"] = found["instability"].model_copy(update={"limit": None})
-        if not job.manifest.settings.fixed_radius:
-            restart = Restart(effort * max(job.manifest.budget, 1000), probes.drawn.attempt)
-            found["restart"] = probes.disagreement(restart, _MOST_DISAGREEMENT, on_charge)
-    if not classifier.has_gradients:
-        found |= black_box_checks(probes, on_charge)
-    return found | {ALL_CHALLENGERS: probes.gain(probes.best["distance"], limit)}
 
 
 def _is_rough(job: Job, found: dict[str, Indicator]) -> bool:

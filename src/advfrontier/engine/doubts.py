@@ -9,8 +9,6 @@ from advfrontier.options import Options
 from advfrontier.runs.draws import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED
 from advfrontier.runs.manifest import Layout
 
-_MOST_SATURATED = 0.125
-
 
 def notes_on(problem: Problem, ensemble: Ensemble) -> list[str]:
     classifier, reading, form = problem.classifier, problem.classifier.reading, problem.trial.form
@@ -51,7 +49,7 @@ def notes_on(problem: Problem, ensemble: Ensemble) -> list[str]:
             ensemble, GradientFree
         ),
     }
-    return [*problem.notes, *(note for note, applies in notes.items() if applies)]
+    return [*problem.notes, *why_no_gradient(problem), *(note for note, applies in notes.items() if applies)]
 
 
 def notes_on_precision(layout: Layout, options: Options) -> list[str]:
@@ -68,30 +66,26 @@ def notes_on_precision(layout: Layout, options: Options) -> list[str]:
 
 
 def doubts_on(problem: Problem) -> list[str]:
-    """The last sentence of each is the next step."""
-    classifier, trial, form = problem.classifier, problem.trial, problem.trial.form
-    tried = len(trial.points)
-    if form is not None:
-        saturated = trial.saturated >= _MOST_SATURATED and "logits" not in form.repairs
-        saturated &= not any(view.has_own_margins for view in form.views)
-        doubts = {
-            f"The model's probabilities are exactly 0 or 1 at {trial.saturated:.0%} of the points tried, so "
-            "gradients are lost there. Make it return logits.": saturated,
-            f"The gradient does not tell how the model's output changes (a correlation of "
-            f"{form.fidelity or 0:.2f}), so the search may have been misled. Give a smooth version of the "
-            "model as --surrogate.": form.misleads,
-            "The model is random and seeding does not repeat its draws, so its gradient cannot be checked. "
-            "Let it draw from the global generator of torch, NumPy or Python.": form.fidelity is None,
-        }
-        return [doubt for doubt, applies in doubts.items() if applies]
-    if classifier.model.doubts:
-        return list(classifier.model.doubts)
-    if trial.lost:
+    """What no check can lift. The last sentence of each is the next step."""
+    form = problem.trial.form
+    if form is not None and form.fidelity is None:
         return [
-            f"The gradient is zero or missing for {tried} of {tried} points tried. {trial.lost} A "
-            "search without it may leave the model looking more robust than it is. "
-            "Remove the step that blocks gradients, or give a differentiable stand-in as --surrogate."
+            "The model is random and seeding does not repeat its draws, so its gradient cannot be checked. "
+            "Let it draw from the global generator of torch, NumPy or Python."
         ]
-    if classifier.is_random:
-        return ["The model is random and gives no gradient, which misleads any search. Give it in torch."]
+    if problem.classifier.is_random and (form is None or form.misleads):
+        return [
+            "The model is random and gives no usable gradient, which misleads any search. Give it in torch."
+        ]
     return []
+
+
+def why_no_gradient(problem: Problem) -> list[str]:
+    """For a model of a kind that should have one."""
+    tried, lost = len(problem.trial.points), problem.trial.lost
+    if problem.classifier.has_gradients or problem.classifier.model.doubts or not lost:
+        return list(problem.classifier.model.doubts)
+    return [
+        f"The gradient is zero or missing for {tried} of {tried} points tried. {lost} For a stronger search, "
+        "remove the step that blocks gradients, or give a differentiable stand-in as --surrogate."
+    ]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from advfrontier.engine.choice import choose_ensemble
-from advfrontier.engine.doubts import doubts_on, notes_on, notes_on_precision
+from advfrontier.engine.doubts import doubts_on, notes_on, notes_on_precision, why_no_gradient
 from advfrontier.engine.fixed_radius import FixedRadius
 from advfrontier.engine.gradient_free import AUTOMATIC, GradientFree
 from advfrontier.engine.layout import for_survivors, lay_out
@@ -156,7 +156,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
         layout=layout,
         environment=earlier.environment if earlier else _environment(model),
         notes=(*notes_on(problem, plan.ensemble), *notes_on_precision(layout, request.options)),
-        doubts=tuple(doubts_on(problem)) or (earlier.doubts if earlier else ()),
+        doubts=tuple(doubts_on(problem)),
         reviewed=request.reviewed or bool(earlier and earlier.reviewed),
         preprocessing=(*problem.samples.steps, *classifier.feed.steps, *model.preprocessing),
         columns=problem.samples.columns,
@@ -175,7 +175,7 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
     plan = make_plan(request if named or with_gradients else replace(request, attack=AUTOMATIC))
     ensemble = plan.ensemble
     if isinstance(ensemble, Race | Tiers | FixedRadius) and not classifier.has_gradients:
-        cause = " ".join(doubts_on(problem)) or "The model gives no gradient."
+        cause = " ".join(why_no_gradient(problem)) or "The model gives no gradient."
         raise InputError(f"{ensemble.name} needs gradients. {cause} Give --ensemble gradient-free.")
     if isinstance(ensemble, GradientFree) and ensemble.needs_scores and classifier.reading.kind == "labels":
         raise InputError(f"{ensemble.name} needs scores, and the model gives labels. Name no solver.")

@@ -91,6 +91,12 @@ class Probes:
         finders = np.full(len(self.drawn.ids), "", object)
         return {name: self.drawn.results[name].copy() for name in columns} | {"finder": finders}
 
+    @property
+    def headroom(self) -> float:
+        """With a focus, the share that could come off every probe's distance without breaking one."""
+        nearest = float(self.best["distance"].min())
+        return 0.0 if self.focus is None or not 0 < nearest < np.inf else 1 - self.focus / nearest
+
     def challenge(self, attack: Attack, limit: float, on_charge: Callable[[int], None]) -> Indicator:
         """How much the attack gains on the probes. Its points are verified like any others."""
         return self.gain(self._attacked(self.results, attack, on_charge), limit)

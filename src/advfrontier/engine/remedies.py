@@ -74,6 +74,7 @@ REMEDIES: dict[str, Callable[[Search], None]] = {
     "nearest-class": _nearest_class,
     "gradient-free": without_gradients,
     "decisions": _decisions,
+    "black-box": AUTOMATIC.spend,
     "steps": climb_stairs,
 }
 """In the order in which they are applied."""

@@ -9,6 +9,7 @@ import numpy as np
 from advfrontier.engine.challenges import challenges, least_queries, most_gain, probe_count
 from advfrontier.engine.diagnostics.adoption import adopt_points, better_points
 from advfrontier.engine.dispatch import Dispatcher
+from advfrontier.engine.gradient_free import AUTOMATIC
 from advfrontier.engine.probes import Drawn, Probes, draw
 from advfrontier.engine.remedies import REMEDIES, Remedy
 from advfrontier.engine.shards import Job, norms_of
@@ -27,6 +28,8 @@ _WORTH_A_REMEDY = 0.5
 """Of the gain that fails a run."""
 _STRONGER_SEARCH = {"restart", "control"}
 """The checks, other than gains, that more of the same search may satisfy."""
+_HOPELESS = 3
+"""A check that still exceeds its limit so many times after a remedy gets no further one."""
 _LEAST_GAIN_BY_STEPS = 0.002
 _OUTLIER = 0.3
 """One probe that loses so much of its distance may be one of many that the probes have missed."""
@@ -115,8 +118,10 @@ class Reviewer:
         gains = {name: found[name].value for name in found.keys() & REMEDIES.keys()}
         if (together := found.get(ALL_CHALLENGERS)) and self._calls_for_remedy(together, run, state):
             wanted = {name for name, gain in gains.items() if gain >= together.value / 2} or {"more-steps"}
-        if any(one.fires and name in _STRONGER_SEARCH for name, one in found.items()):
-            wanted.add("more-steps")
+        for check in found.keys() & _STRONGER_SEARCH:
+            is_in_reach = not state.rounds or found[check].value < _HOPELESS * (found[check].limit or 0)
+            if found[check].fires and is_in_reach:
+                wanted |= {"more-steps", "black-box"} if self.job.classifier.misleads else {"more-steps"}
         if "unbroken" in found and found["unbroken"].value > 0 and "unbounded" not in state.remedies[1:]:
             wanted.add("unbounded")
         if found["dead-gradients"].fires and not state.rounds:
@@ -137,6 +142,7 @@ class Reviewer:
         planned = [(turn, name) for turn, names in enumerate(self._stored().rounds) for name in names]
         for number, (turn, name) in enumerate(planned):
             least = max(least_queries(self.job), self.job.ensemble.default_budget * turn)
+            least = AUTOMATIC.default_budget if name == "black-box" else least
             remedy = Remedy(name, max(manifest.budget, least), number)
             if owed := [shard for shard in shards if self._remedies_had(shard) <= number]:
                 display.say(f"{self.norm.name}: the checks call for a remedy: {name}.")

@@ -20,6 +20,7 @@ from advfrontier.threats.domain import Domain
 TRIAL_SAMPLES = 8
 _SIGNATURE_CLASSES = 16
 _NOISE_DRAWS = 16
+_MOST_SATURATED = 0.125
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,8 @@ def _examine(
             form = measured(written, classifier, points, domain)
     except ModelError as error:
         lost = str(error) if classifier.model.gradients and reading.kind != "labels" else None
+    if form and not form.misleads and "logits" not in form.repairs and written is None:
+        form = replace(form, misleads=saturated_share(outputs) >= _MOST_SATURATED)
     classifier.has_gradients = form is not None
     if form is not None:
         classifier.searched = classifier.fast = classifier.fast_eager = form.forward

@@ -50,15 +50,9 @@ def _full_effort(probes: Probes) -> int:
     return max(probes.job.manifest.budget, AUTOMATIC.default_budget)
 
 
-def _headroom(probes: Probes) -> float:
-    """With a focus, the share that could come off every probe's distance without breaking one."""
-    nearest = float(probes.best["distance"].min())
-    return 0.0 if probes.focus is None or not 0 < nearest < np.inf else 1 - probes.focus / nearest
-
-
 def _restarts(probes: Probes, on_charge: OnCharge) -> Indicator:
     """The mean share by which two searches from scratch differ from the run."""
-    known, rounds, spare = probes.results.arrays["distance"], probes.drawn.attempt, _headroom(probes) / 4
+    known, rounds, spare = probes.results.arrays["distance"], probes.drawn.attempt, probes.headroom / 4
 
     def apart(found: Floats) -> float:
         with np.errstate(invalid="ignore"):
@@ -110,7 +104,7 @@ def _control(probes: Probes, on_charge: OnCharge) -> Indicator | None:
         reading = Reading(kind="labels", known_labels=race.ledger.shard.logits.shape[1])
         hidden = Classifier(model, classifier.shape, reading=reading, has_gradients=False)
 
-    search, limit = search_of(hidden, _BRIEF), max(_MOST_EXCESS, _headroom(probes))
+    search, limit = search_of(hidden, _BRIEF), max(_MOST_EXCESS, probes.headroom)
     for attempt, queries in enumerate([_BRIEF] + [_full_effort(probes)] * (1 + probes.drawn.attempt)):
         Remedy("more-steps", queries, attempt).spend(search)
         ratios = (search.ledger.distance[broken] / race.ledger.distance[broken]).clip(1, 10)
