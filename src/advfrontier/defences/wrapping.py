@@ -53,7 +53,7 @@ class Defence:
         return replace(
             problem,
             classifier=classifier,
-            trial=replace(trial, lost=trial.lost or problem.trial.lost, saturated=problem.trial.saturated),
+            trial=replace(trial, lost=trial.lost or problem.trial.lost),
             data=problem.data.model_copy(update={"goal": goal}),
         )
 

@@ -57,8 +57,8 @@ def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1
         name: probes.challenge(Remedy(name, effort * queries, -1 - probes.drawn.attempt), limit, on_charge)
         for name, queries in _challengers(job).items()
     }
-    if classifier.has_gradients and job.manifest.model.fidelity is not None:
-        found |= {"instability": one for one in [probes.instability()] if one}
+    if job.manifest.model.fidelity is not None and (instability := probes.instability()):
+        found["instability"] = instability
     if not classifier.has_gradients or _is_misled(probes):
         with classifier.as_black_box():
             agreement = black_box_checks(probes, on_charge)

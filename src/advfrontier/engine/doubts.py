@@ -10,7 +10,7 @@ from advfrontier.runs.draws import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED
 from advfrontier.runs.manifest import Layout
 
 
-def notes_on(problem: Problem, ensemble: Ensemble) -> list[str]:
+def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> list[str]:
     classifier, reading, form = problem.classifier, problem.classifier.reading, problem.trial.form
     repairs, tried = form.repairs if form else (), len(problem.trial.points)
     views = [
@@ -49,7 +49,8 @@ def notes_on(problem: Problem, ensemble: Ensemble) -> list[str]:
             ensemble, GradientFree
         ),
     }
-    return [*problem.notes, *why_no_gradient(problem), *(note for note, applies in notes.items() if applies)]
+    causes = why_no_gradient(problem) if reviewed else []
+    return [*problem.notes, *causes, *(note for note, applies in notes.items() if applies)]
 
 
 def notes_on_precision(layout: Layout, options: Options) -> list[str]:
@@ -65,17 +66,23 @@ def notes_on_precision(layout: Layout, options: Options) -> list[str]:
     return [declined] if options.mixed_precision else []
 
 
-def doubts_on(problem: Problem) -> list[str]:
-    """What no check can lift. The last sentence of each is the next step."""
-    form = problem.trial.form
-    if form is not None and form.fidelity is None:
+def doubts_on(problem: Problem, reviewed: bool = False) -> list[str]:
+    """The last sentence of each is the next step. A review's own evidence decides most of them."""
+    form, is_random = problem.trial.form, problem.classifier.is_random
+    if form is None and is_random:
+        return ["The model is random and gives no gradient, which misleads any search. Give it in torch."]
+    if form is None:
+        return [] if reviewed else why_no_gradient(problem)
+    if form.fidelity is None:
         return [
             "The model is random and seeding does not repeat its draws, so its gradient cannot be checked. "
             "Let it draw from the global generator of torch, NumPy or Python."
         ]
-    if problem.classifier.is_random and (form is None or form.misleads):
+    if form.misleads and (is_random or not reviewed):
         return [
-            "The model is random and gives no usable gradient, which misleads any search. Give it in torch."
+            f"The gradient does not tell how the model's output changes (a correlation of "
+            f"{form.fidelity:.2f}), so the search may have been misled. Give a smooth version of the model "
+            "that returns logits as --surrogate."
         ]
     return []
 

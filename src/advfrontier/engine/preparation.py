@@ -147,7 +147,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
     if earlier is None and plan.settings.fixed_radius:
         layout = for_survivors(layout)
 
-    classifier.draws = facts.draws
+    classifier.draws, reviewed = facts.draws, request.reviewed or bool(earlier and earlier.reviewed)
     manifest = Manifest(
         model=facts,
         data=data,
@@ -155,9 +155,9 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
         budget=plan.budget,
         layout=layout,
         environment=earlier.environment if earlier else _environment(model),
-        notes=(*notes_on(problem, plan.ensemble), *notes_on_precision(layout, request.options)),
-        doubts=tuple(doubts_on(problem)),
-        reviewed=request.reviewed or bool(earlier and earlier.reviewed),
+        notes=(*notes_on(problem, plan.ensemble, reviewed), *notes_on_precision(layout, request.options)),
+        doubts=tuple(doubts_on(problem, reviewed)),
+        reviewed=reviewed,
         preprocessing=(*problem.samples.steps, *classifier.feed.steps, *model.preprocessing),
         columns=problem.samples.columns,
         classes=dict(problem.names.places),

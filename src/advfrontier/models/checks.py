@@ -42,8 +42,6 @@ class Trial:
     """None if there is no gradient."""
     lost: str | None
     """Why a model of a kind that has gradients gave none."""
-    saturated: float
-    """The share of the points at which probabilities are exactly 0 or 1."""
 
     @property
     def classes(self) -> int:
@@ -160,9 +158,7 @@ def _examine(
             "file, give the torch model as file.py:function instead.",
         )
         rounding = max(rounding, 0 if noise else converted)
-    return Trial(
-        points, logits, searched, gradient, rounding, resolution, noise, form, lost, saturated_share(outputs)
-    )
+    return Trial(points, logits, searched, gradient, rounding, resolution, noise, form, lost)
 
 
 def _steadiness(classifier: Classifier, points: Tensor, resolution: float) -> tuple[Tensor, float, float]:
