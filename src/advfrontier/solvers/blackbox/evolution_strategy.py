@@ -20,10 +20,10 @@ from advfrontier.solvers.solver import per_row
 from advfrontier.threats.rowwise import TINY, length, total
 
 _BISECTIONS = 10
-_LINF_SCALE, _L1_SCALE = (1, 2), (1.5, 4)
-_GAIN = (1.2, 0.8)
+_LINF_SCALE, _L1_SCALE = (0.8, 1.4), (1.5, 4)
+_GAIN = (2.0, 0.8)
 _LARGEST_RATE = 0.12
-_ALTERNATION = 0.6
+_ALTERNATION = 0.56
 """The share of answers that should differ from the one before."""
 
 
@@ -70,7 +70,7 @@ def _to_l0(direction: Tensor, state: State, oracle: Oracle, progress: float) -> 
 
 _SPHERES: dict[str, tuple[Callable[[Tensor, State, Oracle, float], Tensor], tuple[float, float]]] = {
     "l2": (_to_l2, (0.4, 0.2)),
-    "linf": (_to_linf, (0.7, 0.3)),
+    "linf": (_to_linf, (0.5, 0.25)),
     "l1": (_to_l1, (0.8, 0.4)),
     "l0": (_to_l0, (1.0, 0.5)),
 }
@@ -117,8 +117,10 @@ class EvolutionStrategy:
             state.mean_margin.lerp_(margin.abs(), max(0.1, 1 / (index + 1)))
             weight = (margin / state.mean_margin.clamp_min(TINY)).neg_().clamp_(-3, 3)
         # The radius's step settles at the scatter of the probes' own radii. Over the spread, that is the
-        # slope of the radius in the direction, so a point far from its optimum turns fast.
-        rate = (state.radius_step * (_geometric(_GAIN, progress) / spread)).clamp_max_(_LARGEST_RATE)
+        # slope of the radius in the direction, so a point far from its optimum turns fast. That estimate is
+        # noisy, so the rate is its geometric mean with the rate of a plain average.
+        gain = _geometric(_GAIN, progress) / spread / math.sqrt(index + 30)
+        rate = (state.radius_step * gain).sqrt_().clamp_max_(_LARGEST_RATE)
         self._turn(state, oracle.landing(probe) if oracle.domain.is_discrete else probe, weight, rate)
         self._resize(state, weight, sign, oracle)
 

@@ -20,12 +20,12 @@ from advfrontier.threats.rowwise import TINY, length
 
 _CUTOFF = 0.15
 """In cycles per pixel, of the smooth part of the prior."""
-_WHITE_SHARE = 0.3
+_WHITE_SHARE = 0.2
 _GREY_POWER = 4.0
 """Of what the channels have in common, over that of their differences."""
 _LAG, _BLUR = 1.5, 3.0
 """In pixels: how far the fitted correlations reach, and over what area the mask is averaged."""
-_FEEDBACK = 0.8
+_FEEDBACK = 0.7
 """At 1 or more, chance alone would collapse the covariance."""
 _STEPS_PER_FIELD, _STEPS_PER_FIT = 8, 40
 _MEMORY = 0.9
