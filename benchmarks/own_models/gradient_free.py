@@ -1,9 +1,9 @@
-"""Each gradient-free solver beside a peer's, under one meter and one cap."""
+"""Each gradient-free solver beside a peer's, and the ensemble beside HopSkipJump and the race."""
 
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 import advfrontier as af
 from advfrontier.bench.libraries import foolbox
@@ -13,6 +13,7 @@ from benchmarks.measuring import CACHE, print_table
 
 BUDGET = 2000
 MODELS = ("mnist-convsmall-standard", "cifar10-convsmall-pgd")
+HELD_OUT = ("mnist-mlp6x100-standard", "cifar10-cnna-mix2")
 FOLDER = BenchFolder(CACHE / "gradient-free")
 
 
@@ -29,27 +30,56 @@ def foolbox_hop_skip_jump(model: Any, x: Tensor, y: Tensor, norm: str) -> Tensor
 PAIRS = [
     *(("square", norm, "autoattack:square") for norm in ("linf", "l2", "l1")),
     *(("hopskipjump", norm, foolbox_hop_skip_jump) for norm in ("linf", "l2")),
-    ("sparse-rs", "l0", None),
 ]
 
 
 def gradient_free() -> None:
     def cell(model: str, solver: str, norm: str, peer: Any) -> str:
-        attacks = {name: name for name in (solver, "gradient-free", "race")} | (
-            {f"peer of {solver}": peer} if peer else {}
-        )
+        attacks = {solver: solver, f"peer of {solver}": peer}
         af.benchmark(
             zoo.model_file(model), zoo.samples(model, 64), attacks, norm, budget=BUDGET, out=FOLDER.path
         )
-        ours, automatic, race, *theirs = (
-            af.load(FOLDER.run_of(model, norm, name).path).distances(norm) for name in attacks
+        ours, theirs = (af.load(FOLDER.run_of(model, norm, name).path).distances(norm) for name in attacks)
+        both = np.isfinite([ours, theirs]).all(0) & (ours > 0)
+        return (
+            f"{ours[both].mean() / theirs[both].mean():.2f} ({np.isinf(ours).sum()}/{np.isinf(theirs).sum()})"
         )
-        both = np.isfinite([ours, *theirs]).all(0) & (race > 0)
-        against = f"{ours[both].mean() / theirs[0][both].mean():.2f}" if peer else "-"
-        unbroken = "/".join(str(np.isinf(found).sum()) for found in (ours, *theirs))
-        return f"{against} ({unbroken}); {np.median(automatic[race > 0] / race[race > 0]):.2f}"
 
     rows = (
         [solver, norm, *(cell(model, solver, norm, peer) for model in MODELS)] for solver, norm, peer in PAIRS
     )
-    print_table(["ours / peer (unbroken); automatic / race", "", *MODELS], rows)
+    print_table(["ours / peer (unbroken)", "", *MODELS], rows)
+
+
+class Labels(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x).argmax(1)
+
+
+def black_box() -> None:
+    """Ratios of median distances, on samples that the search was not developed on."""
+
+    def row(name: str, norm: str) -> list[str]:
+        model, (x, y) = zoo.module(name), zoo.samples(name, 128)
+        x, y = x[64:], y[64:]
+        chosen = (model(x).argmax(1) == y).nonzero().view(-1)[:32]
+
+        def median(given: nn.Module, solver: str | None = None, budget: int = BUDGET) -> float:
+            data = x[chosen], y[chosen]
+            result = af.evaluate(given, data, norm, solver=solver, budget=budget, remedies=False)
+            return float(np.median(result.distances(norm)))
+
+        race, scores, labels = (
+            median(model, budget=1000),
+            median(model, "gradient-free"),
+            median(Labels(model)),
+        )
+        against = f"{labels / median(Labels(model), 'hopskipjump'):.2f}" if norm in ("linf", "l2") else ""
+        return [name, norm, f"{scores / race:.2f}", f"{labels / race:.2f}", against]
+
+    rows = (row(name, norm) for name in (*MODELS, *HELD_OUT) for norm in zoo.NORMS)
+    print_table(["model", "norm", "scores / race", "labels / race", "labels / hopskipjump"], rows)

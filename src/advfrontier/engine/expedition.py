@@ -28,7 +28,6 @@ from advfrontier.solvers.solver import Solver
 from advfrontier.threats.norm import Norm
 
 RAY_LOOKS = 18
-DONOR_LOOKS = 5
 
 
 class Expedition:
@@ -83,9 +82,16 @@ class Expedition:
         solver = EvolutionStrategy(steps := min(steps, self.left), noise, by_scores)
         self._run(solver, "evolution-strategy", steps, start, self._improvable())
 
-    def to_boundary(self) -> None:
-        """Roughly, along each best point's own ray."""
-        self._run(RaySearch(0.1), "bisection", 8, self.best.mul_(0.95), self._improvable())
+    def to_boundary(self, start: Tensor) -> Tensor:
+        """For the samples that have a success: roughly where the ray through `start` crosses the boundary.
+
+        Where it is not seen to cross, the best point stands in.
+        """
+        crossing = self.best
+        for batch in self._run(RaySearch(0.2), "bisection", 7, start, self._improvable()):
+            index, scale = self.shard.index(batch.rows), batch.state.outside
+            crossing[index] = torch.where(scale.isfinite(), batch.state.direction * scale, crossing[index])
+        return crossing
 
     def towards_donors(self, count: int) -> None:
         """Bisects the way to each of the nearest, from the distance to beat."""
@@ -93,7 +99,7 @@ class Expedition:
         for rank in range(count):
             direction = self.donors(rank)
             share = (norm.size(self.best) / norm.size(direction)).nan_to_num_(1.0).clamp_max_(1)
-            self._run(RaySearch(0.3), "donor", DONOR_LOOKS, direction.mul_(share), self._improvable())
+            self._run(RaySearch(0.3), "donor", 5, direction.mul_(share), self._improvable())
 
     def in_norm(self, norm: Norm, queries: int, plan: Callable[["Expedition"], None]) -> Tensor:
         """Follow `plan` from the best points as if `norm` measured them. Returns the changes found."""
@@ -121,11 +127,14 @@ class Expedition:
     def trim(self, steps: int, start: Tensor | None = None) -> None:
         self._run(Trim(self._dice), "trim", steps, start)
 
-    def donors(self, rank: int) -> Tensor:
-        """The change towards a near sample of the shard that has the wanted class, if there is one."""
+    def donors(self, rank: int, varied: bool = False) -> Tensor:
+        """The change towards a near sample of the shard that has the wanted class, if there is one.
+
+        If `varied`, the nearest of each class comes before the second of any.
+        """
         clean, domain = self.shard.clean, self.shard.domain
         turns = rank % self._may_donate.sum(1, keepdim=True).clamp_min_(1)
-        donors = self._nearest_donors.gather(1, turns).view(-1)
+        donors = (self._varied_donors if varied else self._nearest_donors).gather(1, turns).view(-1)
         return domain.offset(clean[donors], clean).mul_(self._may_donate.any(1, keepdim=True))
 
     @cached_property
@@ -137,9 +146,19 @@ class Expedition:
         )
 
     @cached_property
+    def _varied_donors(self) -> Tensor:
+        ranks, count = self._nearest_donors.argsort(dim=1), len(self.shard)
+        classes = self._labels.view(-1).unique(return_inverse=True)[1].expand(count, -1)
+        first = torch.full_like(ranks, count).scatter_reduce_(1, classes, ranks, "amin").gather(1, classes)
+        return (ranks + count * ((ranks > first) | ~self._may_donate)).argsort(dim=1)
+
+    @property
+    def _labels(self) -> Tensor:
+        return self.shard.labels if self.shard.goal is None else self.shard.goal.labels
+
+    @cached_property
     def _may_donate(self) -> Tensor:
-        goal = self.shard.goal
-        labels = self.shard.labels if goal is None else goal.labels
+        goal, labels = self.shard.goal, self._labels
         return labels != labels.T if goal is None or goal.targets is None else goal.targets == labels.T
 
     def _unbroken(self) -> Indices:

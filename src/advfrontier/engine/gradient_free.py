@@ -12,29 +12,31 @@ from advfrontier.threats.catalogue import NORMS
 NAME = "gradient-free"
 
 _SECANTS = ((0.02, True), (0.02, False), (0.3, True), (0.1, False), (1.0, True), (0.02, False))
-"""Each one's stride, and whether it starts from the clean input."""
-_SECANT_SHARE = 0.65
+"""Each one's step size, and whether it starts from the clean input."""
 _MOST_DONORS = 8
+_TRIAL_STEPS, _MOST_TRIALS = 120, 9
+"""Of the short runs from different classes, the best of which goes on."""
 
 
 def by_scores(trip: Expedition) -> None:
     if is_table(trip):
         search_table(trip)
         return
-    queries, cost = trip.left, len(trip.movable) + 1 + RAY_LOOKS
-    secants = ((1.0, True), *_SECANTS[:-2]) if trip.ledger.norm.discrete else _SECANTS
-    for stride, from_clean in secants[: int(_SECANT_SHARE * queries / cost)]:
+    queries, sparse = trip.left, trip.ledger.norm.discrete
+    share = (len(trip.movable) + 1 + RAY_LOOKS) / max(queries, 1)
+    secants = ((1.0, True), *_SECANTS[:-2]) if sparse else _SECANTS
+    # The first settles a linear model, and so may take more of the budget than the others.
+    for stride, from_clean in secants[: 1 if 0.3 < share <= 0.65 else int(0.3 / share)]:
         trip.secant(stride, from_clean)
-    trip.random_search(trip.left - queries // 20)
-    trip.first_success(trip.left // 2)
+    trip.random_search(queries // 10)
+    trip.first_success(trip.left // 4)
+    _evolve(trip, spare=trip.left // (3 if sparse else 8), by_scores=True)
+    trip.random_search(trip.left - queries // 40)
     trip.whittle(trip.left)
 
 
 def by_labels(trip: Expedition) -> None:
-    if is_table(trip):
-        search_table(trip)
-        return
-    _by_decisions(trip)
+    (search_table if is_table(trip) else _by_decisions)(trip)
 
 
 def boundary_walk(search: Search) -> None:
@@ -44,22 +46,30 @@ def boundary_walk(search: Search) -> None:
 
 def _by_decisions(trip: Expedition) -> None:
     trip.first_success(trip.left // 4)
-    # Noise moves a whole number or a tree's input too seldom or too far, so those end feature by feature.
-    last = trip.left // (4 if is_table(trip) else 10 if trip.shard.domain.is_discrete else 40)
-    if trip.ledger.norm.discrete:
-        sparse = trip.in_norm(NORMS["l1"], 2 * (trip.left - last) // 5, _from_nearest_start)
-        trip.evolve(trip.left - last, sparse)
-    else:
-        _from_nearest_start(trip, last)
+    # Noise leaves small changes that a tree or a grid ignores, so those end feature by feature.
+    _evolve(trip, spare=trip.left // (4 if is_table(trip) else 10 if trip.shard.domain.is_discrete else 40))
     if is_table(trip):
         trip.trim(trip.left // 2)
     trip.whittle(trip.left)
 
 
-def _from_nearest_start(trip: Expedition, spare: int = 0) -> None:
-    trip.to_boundary()
+def _evolve(trip: Expedition, spare: int, by_scores: bool = False) -> None:
+    """Spends all but `spare` queries. A count of features has no slope, so l0 starts from a search in l1."""
+    if trip.ledger.norm.discrete:
+        queries = 2 * (trip.left - spare) // 5
+        start = trip.in_norm(NORMS["l1"], queries, lambda in_l1: _evolve(in_l1, 0, by_scores))
+        trip.evolve(trip.left - spare, start, by_scores)
+        return
+    # With fewer queries than features, one run needs them all.
+    share = min(0.27, 0.15 * trip.left / max(len(trip.movable), 1))
+    trials = min(int(share * (trip.left - spare) / _TRIAL_STEPS), _MOST_TRIALS)
     trip.towards_donors(min(trip.left // 100, _MOST_DONORS))
-    trip.evolve(trip.left - spare)
+    if trials > 1:
+        trip.evolve(_TRIAL_STEPS, trip.to_boundary(trip.best), by_scores)
+        for rank in range(1, trials):
+            trip.evolve(_TRIAL_STEPS, trip.to_boundary(trip.donors(rank, varied=True)), by_scores)
+    start = trip.to_boundary(trip.best)
+    trip.evolve(trip.left - spare, start, by_scores)
 
 
 def _automatic(trip: Expedition) -> None:

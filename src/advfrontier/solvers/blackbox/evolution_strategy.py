@@ -10,6 +10,7 @@ to bisection until the last few, and every probe is itself a candidate.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from advfrontier.solvers.solver import per_row
 from advfrontier.threats.rowwise import TINY, length, total
 
 _BISECTIONS = 10
-_LINF_SCALE, _L1_SCALE = (0.8, 1.4), (1.5, 4)
+_LINF_SCALE, _L1_SCALE = (0.8, 1.3), (1.5, 4)
 _GAIN = (2.0, 0.8)
 _LARGEST_RATE = 0.12
 _ALTERNATION = 0.56
@@ -68,13 +69,20 @@ def _to_l0(direction: Tensor, state: State, oracle: Oracle, progress: float) -> 
     return corner.mul_(oracle.norm.leading(direction.mul_(corner), state.radius.round().clamp_min_(1)))
 
 
-_SPHERES: dict[str, tuple[Callable[[Tensor, State, Oracle, float], Tensor], tuple[float, float]]] = {
-    "l2": (_to_l2, (0.4, 0.2)),
-    "linf": (_to_linf, (0.5, 0.25)),
-    "l1": (_to_l1, (0.8, 0.4)),
-    "l0": (_to_l0, (1.0, 0.5)),
+class _Geometry(NamedTuple):
+    to_sphere: Callable[[Tensor, State, Oracle, float], Tensor]
+    spread: tuple[float, float]
+    """Of the noise, at the first step and the last."""
+    noise_share: float = 0.0
+    """Of an update, what follows the noise and not the probe. It frees features that stick at a limit."""
+
+
+_GEOMETRIES = {
+    "l2": _Geometry(_to_l2, (0.4, 0.2)),
+    "linf": _Geometry(_to_linf, (0.5, 0.25), 0.45),
+    "l1": _Geometry(_to_l1, (0.8, 0.4), 0.3),
+    "l0": _Geometry(_to_l0, (1.0, 0.5)),
 }
-"""For each norm, the mapping to its sphere, and the first and last spread of the noise."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,7 @@ class EvolutionStrategy:
         )
 
     def step(self, state: State, oracle: Oracle, index: int) -> None:
-        to_sphere, spreads = _SPHERES[oracle.norm.name]
+        to_sphere, spreads, noise_share = _GEOMETRIES[oracle.norm.name]
         probes = self.steps - min(_BISECTIONS, self.steps // 4)
         if index >= probes:
             success = oracle.look(to_sphere(state.direction.clone(), state, oracle, 1)) < 0
@@ -109,8 +117,8 @@ class EvolutionStrategy:
             )
             return
         spread = _geometric(spreads, progress := index / probes)
-        noisy = self.noise.draw(state, oracle, index).mul_(spread).add_(state.direction)
-        probe = to_sphere(noisy, state, oracle, progress)
+        noise = self.noise.draw(state, oracle, index)
+        probe = to_sphere(state.direction.add(noise, alpha=spread), state, oracle, progress)
         margin = oracle.look(probe)
         sign = weight = torch.where(margin < 0, 1.0, -1.0)
         if self.by_scores:
@@ -121,11 +129,14 @@ class EvolutionStrategy:
         # noisy, so the rate is its geometric mean with the rate of a plain average.
         gain = _geometric(_GAIN, progress) / spread / math.sqrt(index + 30)
         rate = (state.radius_step * gain).sqrt_().clamp_max_(_LARGEST_RATE)
-        self._turn(state, oracle.landing(probe) if oracle.domain.is_discrete else probe, weight, rate)
+        if noise_share:
+            state.direction.addcmul_(noise, weight * rate, value=noise_share)
+        probe = oracle.landing(probe) if oracle.domain.is_discrete else probe
+        self._turn(state, probe, weight, rate * (1 - noise_share))
         self._resize(state, weight, sign, oracle)
 
     def _turn(self, state: State, probe: Tensor, weight: Tensor, rate: Tensor) -> None:
-        """Only what survived the box and the norm's projection is credited with the answer."""
+        """Credits the answer to what is left of the noise after the box and the projection."""
         move = probe.div_(state.radius).sub_(state.mean_probe)
         state.mean_probe.add_(move, alpha=0.1)
         state.path += move.mul_(weight / root_mean_square(move))
