@@ -72,7 +72,7 @@ def test_every_pass_is_counted_and_an_extension_never_loosens(tmp_path):
 
         def forward(self, x):
             self.passes += len(x)
-            return MODEL(x).argmax(1)
+            return torch.from_numpy(labels(x.detach().numpy()))
 
     model = Labeller()
     first = af.evaluate(model, (X, Y), budget=100, out=tmp_path)
@@ -155,3 +155,22 @@ def test_the_boundary_walk_depends_on_neither_the_scores_nor_the_batch(norm):
     np.testing.assert_allclose(
         walked(misleading, norm, (1, 6, 6), 120, batch_rows=6), walked(plain, norm, (1, 6, 6), 120), rtol=1e-4
     )
+
+
+@pytest.mark.parametrize(("output", "norm", "most"), [("scores", "l1", 1.2), ("labels", "l2", 1.45)])
+@pytest.mark.filterwarnings("ignore:The model gives no gradient")
+def test_an_image_with_more_pixels_than_queries_comes_near_the_exact_distance(output, norm, most):
+    """The weights lie on every second pixel of one corner. Labels and white noise would end near 1.5."""
+    generator, model = torch.Generator().manual_seed(0), torch.nn.Linear(1024, 2).requires_grad_(False)
+    model.weight.zero_().view(2, 32, 32)[0, :12:2, :12:2] = torch.randn(6, 6, generator=generator)
+    model.bias.copy_(-0.5 * model.weight.sum(1))
+    x = 0.3 + 0.4 * torch.rand(8, 1024, generator=generator)
+    y = model(x).argmax(1)
+
+    def black_box(images):
+        logits = model(torch.as_tensor(images).flatten(1)).numpy()
+        return logits if output == "scores" else logits.argmax(1)
+
+    result = af.evaluate(black_box, (x.view(-1, 1, 32, 32), y), norm, budget=900, remedies=False)
+    ratios = result.distances(norm) / exact_affine_distances(model, x, y, norm)
+    assert ratios.min() >= 1 - 1e-5 and np.median(ratios) <= most

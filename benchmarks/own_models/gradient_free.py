@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 import advfrontier as af
 from advfrontier.bench.libraries import foolbox
@@ -51,15 +53,6 @@ def gradient_free() -> None:
     print_table(["ours / peer (unbroken)", "", *MODELS], rows)
 
 
-class Labels(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).argmax(1)
-
-
 def black_box() -> None:
     """Ratios of median distances, on samples that the search was not developed on."""
 
@@ -68,18 +61,22 @@ def black_box() -> None:
         x, y = x[64:], y[64:]
         chosen = (model(x).argmax(1) == y).nonzero().view(-1)[:32]
 
-        def median(given: nn.Module, solver: str | None = None, budget: int = BUDGET) -> float:
+        # NumPy functions, so that nothing of the network can be captured.
+        def scores(images: NDArray[np.float32]) -> NDArray[np.float32]:
+            with torch.no_grad():
+                return np.asarray(model(torch.from_numpy(np.asarray(images))).numpy())
+
+        def labels(images: NDArray[np.float32]) -> NDArray[np.int64]:
+            return np.asarray(scores(images).argmax(1))
+
+        def median(given: Any, solver: str | None = None, budget: int = BUDGET) -> float:
             data = x[chosen], y[chosen]
             result = af.evaluate(given, data, norm, solver=solver, budget=budget, remedies=False)
             return float(np.median(result.distances(norm)))
 
-        race, scores, labels = (
-            median(model, budget=1000),
-            median(model, "gradient-free"),
-            median(Labels(model)),
-        )
-        against = f"{labels / median(Labels(model), 'hopskipjump'):.2f}" if norm in ("linf", "l2") else ""
-        return [name, norm, f"{scores / race:.2f}", f"{labels / race:.2f}", against]
+        race, by_scores, by_labels = median(model, budget=1000), median(scores), median(labels)
+        against = f"{by_labels / median(labels, 'hopskipjump'):.2f}" if norm in ("linf", "l2") else ""
+        return [name, norm, f"{by_scores / race:.2f}", f"{by_labels / race:.2f}", against]
 
     rows = (row(name, norm) for name in (*MODELS, *HELD_OUT) for norm in zoo.NORMS)
     print_table(["model", "norm", "scores / race", "labels / race", "labels / hopskipjump"], rows)
