@@ -5,7 +5,7 @@ for so many features, and then its restarts agree with it; a control with known 
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from advfrontier.engine.expedition import Expedition
 from advfrontier.engine.gradient_free import AUTOMATIC
 from advfrontier.engine.probes import Probes
 from advfrontier.engine.race import Race
-from advfrontier.engine.remedies import Remedy, Restart
+from advfrontier.engine.remedies import Remedy, search_aside
 from advfrontier.engine.search import Search
 from advfrontier.engine.tabular import has_axis_aligned_boundary
 from advfrontier.metrics.curves import Floats
@@ -35,6 +35,31 @@ _MOST_ON_TREES, _MOST_ON_TREES_BY_LABELS = 0.015, 0.01
 """Restarts there tend to miss the same small regions: distances were too long by 3 to 4 times as much."""
 _MOST_EXCESS = 0.05
 _RACE_QUERIES = 400
+
+
+class _FromTheFarSide(Expedition):
+    def secant(self, stride: float, from_clean: bool) -> None:
+        super().secant(stride, from_clean=False)
+
+
+@dataclass(frozen=True)
+class _Restart:
+    """The default search from scratch, begun at the boundary on the way to a sample of another class.
+
+    Secants from the clean input draw nothing at random, and would only repeat the run's.
+    """
+
+    queries: int
+    attempt: int
+
+    def spend(self, search: Search) -> None:
+        search_aside(search, self._search, "restart", self.queries, f"restart {self.attempt}")
+
+    def _search(self, search: Search) -> None:
+        trip = _FromTheFarSide(search, self.queries)
+        trip.along(trip.donors(self.attempt % 2), "donor")
+        trip.first_success(trip.left // 10)
+        AUTOMATIC.plan(trip)
 
 
 def black_box_checks(probes: Probes, on_charge: OnCharge) -> dict[str, Indicator]:
@@ -60,9 +85,9 @@ def _restarts(probes: Probes, on_charge: OnCharge) -> Indicator:
         return float(np.average(np.nan_to_num(shares, nan=1), weights=probes.drawn.weights))
 
     def disagreement(queries: int, attempt: int, limit: float, jointly: bool = False) -> Indicator:
-        first, limit = probes.from_scratch(Restart(queries, attempt), on_charge), max(limit, spare)
+        first, limit = probes.from_scratch(_Restart(queries, attempt), on_charge), max(limit, spare)
         if (value := apart(first)) <= (4 if jointly else 2) * limit:
-            second = probes.from_scratch(Restart(queries, attempt + 1), on_charge)
+            second = probes.from_scratch(_Restart(queries, attempt + 1), on_charge)
             value = apart(np.fmin(first, second)) if jointly else (value + apart(second)) / 2
         return Indicator(value=value, limit=limit, samples=len(known))
 
