@@ -96,9 +96,9 @@ def _row(case: Case, samples: int = models.SAMPLES) -> list[object]:
         run, seconds = our_run(case, samples)
     except ChildProcessError as failure:
         return [title, "", *theirs, failure, "", "", ""]
-    is_robust = run.robust_distances(case.norm) > case.eps
-    ours = set(is_robust.nonzero()[0].tolist())
-    broken = (run.correct & run.finished(case.norm) & ~is_robust).nonzero()[0].tolist()
+    # A sample that ended in an error was not broken, so it counts against us.
+    is_broken = run.correct & run.finished(case.norm) & (run.robust_distances(case.norm) <= case.eps)
+    ours, broken = set((run.correct & ~is_broken).nonzero()[0].tolist()), is_broken.nonzero()[0].tolist()
     missed = ", ".join(map(str, sorted(ours - (adaptive & autoattack))))
     return [
         title,
