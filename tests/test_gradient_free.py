@@ -67,18 +67,17 @@ def test_labels_alone_come_near_the_exact_distance(solver, norm, most):
 
 
 def test_every_pass_is_counted_and_an_extension_never_loosens(tmp_path):
-    class Labeller(torch.nn.Module):
-        passes = 0
+    batches = []
 
-        def forward(self, x):
-            self.passes += len(x)
-            return torch.from_numpy(labels(x.detach().numpy()))
+    def model(x):
+        predicted = labels(x)
+        batches.append(len(x))
+        return predicted
 
-    model = Labeller()
     first = af.evaluate(model, (X, Y), budget=100, out=tmp_path)
     second = af.evaluate(model, (X, Y), budget=300, out=tmp_path)
     assert (
-        model.passes == reported_passes(second) and max(second.queries(norm).max() for norm in NORMS) <= 300
+        sum(batches) == reported_passes(second) and max(second.queries(norm).max() for norm in NORMS) <= 300
     )
     assert all(np.all(second.distances(norm) <= first.distances(norm)) for norm in NORMS)
     with pytest.raises(af.InputError, match="needs scores"):
@@ -171,6 +170,7 @@ def test_an_image_with_more_pixels_than_queries_comes_near_the_exact_distance(ou
         logits = model(torch.as_tensor(images).flatten(1)).numpy()
         return logits if output == "scores" else logits.argmax(1)
 
-    result = af.evaluate(black_box, (x.view(-1, 1, 32, 32), y), norm, budget=900, remedies=False)
+    data = x.view(-1, 1, 32, 32), y
+    result = af.evaluate(black_box, data, norm, solver="gradient-free", budget=900, remedies=False)
     ratios = result.distances(norm) / exact_affine_distances(model, x, y, norm)
     assert ratios.min() >= 1 - 1e-5 and np.median(ratios) <= most

@@ -1,5 +1,6 @@
 """Each gradient-free solver beside a peer's, and the ensemble beside HopSkipJump and the race."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -53,30 +54,36 @@ def gradient_free() -> None:
     print_table(["ours / peer (unbroken)", "", *MODELS], rows)
 
 
+@cache
+def median_distance(name: str, norm: str, access: str, solver: str | None = "gradient-free") -> float:
+    """Of 32 correct samples that the search was not developed on."""
+    model, (x, y) = zoo.module(name), zoo.samples(name, 128)
+    x, y = x[64:], y[64:]
+    chosen = (model(x).argmax(1) == y).nonzero().view(-1)[:32]
+
+    def labels(images: NDArray[np.float32]) -> NDArray[np.int64]:
+        with torch.no_grad():
+            return np.asarray(model(torch.from_numpy(np.asarray(images))).numpy().argmax(1))
+
+    given, budget = labels if access == "labels" else model, 1000 if access == "gradients" else BUDGET
+    result = af.evaluate(given, (x[chosen], y[chosen]), norm, solver=solver, budget=budget, remedies=False)
+    return float(np.median(result.distances(norm)))
+
+
 def black_box() -> None:
-    """Ratios of median distances, on samples that the search was not developed on."""
+    def over_hop_skip_jump(name: str, norm: str) -> str:
+        ratio = median_distance(name, norm, "labels") / median_distance(name, norm, "labels", "hopskipjump")
+        return f"{ratio:.2f}"
 
-    def row(name: str, norm: str) -> list[str]:
-        model, (x, y) = zoo.module(name), zoo.samples(name, 128)
-        x, y = x[64:], y[64:]
-        chosen = (model(x).argmax(1) == y).nonzero().view(-1)[:32]
+    def over_race(name: str, norm: str, access: str) -> str:
+        return f"{median_distance(name, norm, access) / median_distance(name, norm, 'gradients', None):.2f}"
 
-        # NumPy functions, so that nothing of the network can be captured.
-        def scores(images: NDArray[np.float32]) -> NDArray[np.float32]:
-            with torch.no_grad():
-                return np.asarray(model(torch.from_numpy(np.asarray(images))).numpy())
-
-        def labels(images: NDArray[np.float32]) -> NDArray[np.int64]:
-            return np.asarray(scores(images).argmax(1))
-
-        def median(given: Any, solver: str | None = None, budget: int = BUDGET) -> float:
-            data = x[chosen], y[chosen]
-            result = af.evaluate(given, data, norm, solver=solver, budget=budget, remedies=False)
-            return float(np.median(result.distances(norm)))
-
-        race, by_scores, by_labels = median(model, budget=1000), median(scores), median(labels)
-        against = f"{by_labels / median(labels, 'hopskipjump'):.2f}" if norm in ("linf", "l2") else ""
-        return [name, norm, f"{by_scores / race:.2f}", f"{by_labels / race:.2f}", against]
-
-    rows = (row(name, norm) for name in (*MODELS, *HELD_OUT) for norm in zoo.NORMS)
-    print_table(["model", "norm", "scores / race", "labels / race", "labels / hopskipjump"], rows)
+    dense = ("linf", "l2")
+    rows = ([name, *(over_hop_skip_jump(name, norm) for norm in dense)] for name in (*MODELS, *HELD_OUT))
+    print_table(["by labels / hopskipjump", *dense], rows)
+    rows = (
+        [name, access, *(over_race(name, norm, access) for norm in zoo.NORMS)]
+        for name in MODELS
+        for access in ("scores", "labels")
+    )
+    print_table(["gradient-free / race", "by", *zoo.NORMS], rows)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from advfrontier.engine.expedition import RAY_LOOKS, Expedition
 from advfrontier.engine.search import Search
 from advfrontier.engine.tabular import is_table, search_table
@@ -28,10 +30,13 @@ def by_scores(trip: Expedition) -> None:
     # The first settles a linear model, and so may take more of the budget than the others.
     for stride, from_clean in secants[: 1 if 0.3 < share <= 0.65 else int(0.3 / share)]:
         trip.secant(stride, from_clean)
-    trip.random_search(queries // 10)
-    trip.first_success(trip.left // 4)
-    _evolve(trip, spare=trip.left // (3 if sparse else 8), by_scores=True)
-    trip.random_search(trip.left - queries // 40)
+    trip.first_success(trip.left // 20)
+    # A random search's point is a worse start than a donor's, even where it is nearer.
+    if np.isinf(trip.ledger.distance).any():
+        trip.random_search(trip.left // 4)
+        trip.first_success(trip.left // 10)
+    _evolve(trip, spare=trip.left // (5 if sparse else 12), by_scores=True)
+    trip.random_search(trip.left - queries // 50)
     trip.whittle(trip.left)
 
 
