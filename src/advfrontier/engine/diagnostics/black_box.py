@@ -30,7 +30,8 @@ OnCharge = Callable[[int], None]
 _BRIEF = 1000
 """Queries. Where so few are enough, the checks end early."""
 _MOST_BRIEF_DISAGREEMENT = 0.004
-_MOST_DISAGREEMENT = 0.03
+_MOST_DISAGREEMENT, _MOST_JOINT_DISAGREEMENT = 0.025, 0.015
+"""Of each restart, and of the better of two."""
 _MOST_ON_TREES, _MOST_ON_TREES_BY_LABELS = 0.015, 0.01
 """Restarts there tend to miss the same small regions: distances were too long by 3 to 4 times as much."""
 _MOST_EXCESS = 0.05
@@ -86,7 +87,7 @@ def _restarts(probes: Probes, on_charge: OnCharge) -> Indicator:
 
     def disagreement(queries: int, attempt: int, limit: float, jointly: bool = False) -> Indicator:
         first, limit = probes.from_scratch(_Restart(queries, attempt), on_charge), max(limit, spare)
-        if (value := apart(first)) <= (4 if jointly else 2) * limit:
+        if (value := apart(first)) <= (6 if jointly else 2) * limit:
             second = probes.from_scratch(_Restart(queries, attempt + 1), on_charge)
             value = apart(np.fmin(first, second)) if jointly else (value + apart(second)) / 2
         return Indicator(value=value, limit=limit, samples=len(known))
@@ -97,7 +98,8 @@ def _restarts(probes: Probes, on_charge: OnCharge) -> Indicator:
     trip = Expedition(_search(probes, classifier, probes.unit.shard, 100, on_charge), 100)
     # After a remedy the run is the best of several searches, so one alone falls farther short of it.
     if probes.norm.discrete or not has_axis_aligned_boundary(trip):
-        return disagreement(queries, 4 * rounds + 2, _MOST_DISAGREEMENT, jointly=rounds > 0)
+        limit = _MOST_JOINT_DISAGREEMENT if rounds else _MOST_DISAGREEMENT
+        return disagreement(queries, 4 * rounds + 2, limit, jointly=rounds > 0)
     limit = _MOST_ON_TREES_BY_LABELS if classifier.reading.kind == "labels" else _MOST_ON_TREES
     return disagreement(queries, 4 * rounds + 2, limit * (4 / 3 if rounds else 1))
 
