@@ -1,6 +1,7 @@
 """The search on tables for models that give no gradient. docs/gradient-free.md explains it."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,8 @@ def search_table(trip: Expedition) -> None:
     search, ledger = trip.search, trip.ledger
     rng = np.random.default_rng([search.seed, search.earlier_budget, 1 << 21])
     table = _Table(search, Dice.cast(rng, trip.shard.clean), max(len(trip.movable), 1))
+    if ledger.norm.discrete and 8 * len(trip.movable) <= trip.left:
+        _try_single_features(trip)
     secants = _affordable_secants(trip) if table.by_scores else ()
     at_once = 1 if trip.left >= 10 * _LEAST_QUERIES else len(secants)
     for secant in secants[:at_once]:
@@ -80,6 +83,18 @@ def has_axis_aligned_boundary(trip: Expedition) -> bool:
         return True
     table = _Table(trip.search, Dice.cast(np.random.default_rng(0), trip.shard.clean), len(trip.movable))
     return bool(table.axis_shares(_survey(trip, found, 4)).mean() >= 0.5)
+
+
+def _try_single_features(trip: Expedition) -> None:
+    """Each at either end of its range. On a table, that is often all that l0 needs."""
+    starts = Starts.unbroken(trip.search, trip.ledger.open_samples(), 1)
+    for oracle in map(starts.oracle, starts.batches()):
+        for feature, end in product(trip.movable, (oracle.box.lower, oracle.box.upper)):
+            delta = torch.zeros_like(end)
+            delta[:, feature] = end[:, feature]
+            oracle.look(delta)
+        oracle.close("single-features")
+    trip.left -= 2 * len(trip.movable)
 
 
 def _affordable_secants(trip: Expedition) -> tuple[tuple[float, bool], ...]:
