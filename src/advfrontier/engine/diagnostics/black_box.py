@@ -27,13 +27,15 @@ from advfrontier.runs.review import Indicator
 
 OnCharge = Callable[[int], None]
 
-_BRIEF = 1000
-"""Queries. Where so few are enough, the checks end early."""
+_BRIEF = 5
+"""A brief search has this many times fewer queries. Where it is enough, the checks end early."""
 _MOST_BRIEF_DISAGREEMENT = 0.004
 _MOST_DISAGREEMENT, _MOST_JOINT_DISAGREEMENT = 0.025, 0.015
 """Of each restart, and of the better of two."""
 _MOST_ON_TREES, _MOST_ON_TREES_BY_LABELS = 0.015, 0.01
 """Restarts there tend to miss the same small regions: distances were too long by 3 to 4 times as much."""
+_MOST_BRIEF_ON_TREES = 0.15
+"""Where a search needs all its effort to come near, it has none to spare for those regions."""
 _MOST_EXCESS = 0.05
 _RACE_QUERIES = 400
 
@@ -92,14 +94,16 @@ def _restarts(probes: Probes, on_charge: OnCharge) -> Indicator:
             value = apart(np.fmin(first, second)) if jointly else (value + apart(second)) / 2
         return Indicator(value=value, limit=limit, samples=len(known))
 
-    if not (brief := disagreement(_BRIEF, 4 * rounds, _MOST_BRIEF_DISAGREEMENT)).fires:
-        return brief
     classifier, queries = probes.job.classifier, _full_effort(probes)
+    if not (brief := disagreement(queries // _BRIEF, 4 * rounds, _MOST_BRIEF_DISAGREEMENT)).fires:
+        return brief
     trip = Expedition(_search(probes, classifier, probes.unit.shard, 100, on_charge), 100)
     # After a remedy the run is the best of several searches, so one alone falls farther short of it.
     if probes.norm.discrete or not has_axis_aligned_boundary(trip):
         limit = _MOST_JOINT_DISAGREEMENT if rounds else _MOST_DISAGREEMENT
         return disagreement(queries, 4 * rounds + 2, limit, jointly=rounds > 0)
+    if brief.value > (limit := max(_MOST_BRIEF_ON_TREES, spare)):
+        return brief.model_copy(update={"limit": limit})
     limit = _MOST_ON_TREES_BY_LABELS if classifier.reading.kind == "labels" else _MOST_ON_TREES
     return disagreement(queries, 4 * rounds + 2, limit * (4 / 3 if rounds else 1))
 
@@ -131,8 +135,9 @@ def _control(probes: Probes, on_charge: OnCharge) -> Indicator | None:
         reading = Reading(kind="labels", known_labels=race.ledger.shard.logits.shape[1])
         hidden = Classifier(model, classifier.shape, reading=reading, has_gradients=False)
 
-    search, limit = search_of(hidden, _BRIEF), max(_MOST_EXCESS, probes.headroom)
-    for attempt, queries in enumerate([_BRIEF] + [_full_effort(probes)] * (1 + probes.drawn.attempt)):
+    effort, limit = _full_effort(probes), max(_MOST_EXCESS, probes.headroom)
+    search = search_of(hidden, effort)
+    for attempt, queries in enumerate([effort // _BRIEF] + [effort] * (1 + probes.drawn.attempt)):
         Remedy("more-steps", queries, attempt).spend(search)
         ratios = (search.ledger.distance[broken] / race.ledger.distance[broken]).clip(1, 10)
         if (excess := float(ratios.mean() - 1)) <= limit:
