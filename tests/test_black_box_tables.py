@@ -92,7 +92,11 @@ def search_with(monkeypatch, plan):
 
 
 def test_the_control_fails_a_weak_search_that_always_agrees_with_itself(monkeypatch):
-    result = search_with(monkeypatch, lambda trip: trip.along(trip.donors(0), "donor"))
+    def two_donors(trip):
+        for rank in range(2):
+            trip.along(trip.donors(rank), "donor")
+
+    result = search_with(monkeypatch, two_donors)
     assert result.verdict == "inconclusive" and failed(result) == {"control"}
 
 

@@ -36,7 +36,8 @@ _MOST_ON_TREES, _MOST_ON_TREES_BY_LABELS = 0.015, 0.01
 """Restarts there tend to miss the same small regions: distances were too long by 3 to 4 times as much."""
 _MOST_BRIEF_ON_TREES = 0.15
 """Where a search needs all its effort to come near, it has none to spare for those regions."""
-_MOST_EXCESS = 0.05
+_MOST_EXCESS = 0.03
+"""In the median. A lack of power shows in most samples, and a few misses may be the substitute's own."""
 _RACE_QUERIES = 400
 
 
@@ -140,7 +141,7 @@ def _control(probes: Probes, on_charge: OnCharge) -> Indicator | None:
     for attempt, queries in enumerate([effort // _BRIEF] + [effort] * (1 + probes.drawn.attempt)):
         Remedy("more-steps", queries, attempt).spend(search)
         ratios = (search.ledger.distance[broken] / race.ledger.distance[broken]).clip(1, 10)
-        if (excess := float(ratios.mean() - 1)) <= limit:
+        if (excess := float(np.median(ratios) - 1)) <= limit:
             break
     return Indicator(value=excess, limit=limit, samples=int(broken.sum()))
 
