@@ -29,13 +29,18 @@ def adopt_points(points: Record, folder: RunFolder, manifest: Manifest, norm: st
         unit = Record.read(path := folder.unit_file(shard, norm))
         assert unit is not None
         arrays, solvers = unit.arrays, unit.facts["solvers"]
-        for place in np.flatnonzero(shards == shard):
-            if points.arrays["distance"][place] < arrays["distance"][row := rows[place]]:
-                for name in arrays.keys() & points.arrays.keys():
-                    arrays[name][row] = points.arrays[name][place]
-                if (finder := points.facts["finders"][place]) not in solvers:
-                    solvers.append(finder)
-                arrays["solver"][row] = solvers.index(finder)
-                if arrays["status"][row] == Status.UNBROKEN:
-                    arrays["status"][row] = Status.BROKEN
-        unit.write(path)
+        places = [
+            place
+            for place in np.flatnonzero(shards == shard)
+            if points.arrays["distance"][place] < arrays["distance"][rows[place]]
+        ]
+        for place, row in zip(places, rows[places], strict=True):
+            for name in arrays.keys() & points.arrays.keys():
+                arrays[name][row] = points.arrays[name][place]
+            if (finder := points.facts["finders"][place]) not in solvers:
+                solvers.append(finder)
+            arrays["solver"][row] = solvers.index(finder)
+            if arrays["status"][row] == Status.UNBROKEN:
+                arrays["status"][row] = Status.BROKEN
+        if places:
+            unit.write(path)
