@@ -41,10 +41,11 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in left_out]
 
 
-@pytest.fixture
-def unchallenged(monkeypatch):
-    """For tests of a search. On a tiny model, the verdict's own searches would take as long again."""
-    monkeypatch.setattr("advfrontier.engine.review.challenges", lambda *arguments: {})
+@pytest.fixture(autouse=True)
+def challenges_where_marked(request, monkeypatch):
+    """On a tiny model, the verdict's own searches take several times as long as the run."""
+    if not request.node.get_closest_marker("challenged"):
+        monkeypatch.setattr("advfrontier.engine.review.challenges", lambda *arguments: {})
 
 
 @pytest.fixture

@@ -21,7 +21,6 @@ def failed(result):
     return {finding.check for finding in result.findings}
 
 
-@pytest.mark.usefixtures("unchallenged")
 @pytest.mark.parametrize("norm", NORMS)
 def test_labels_give_the_exact_distances_of_a_linear_model(norm):
     found = af.evaluate(linear, (X, Y), norm, budget=1500).distances(norm)
@@ -29,7 +28,6 @@ def test_labels_give_the_exact_distances_of_a_linear_model(norm):
     assert ratios.min() >= 1 - 1e-6 and ratios.mean() <= 1.01
 
 
-@pytest.mark.usefixtures("unchallenged")
 def test_labels_lead_to_the_nearest_point_of_a_curved_boundary():
     def in_ball(x):
         return (np.linalg.norm(np.asarray(x) - 0.7, axis=1) < 0.55).astype(int)
@@ -40,7 +38,6 @@ def test_labels_lead_to_the_nearest_point_of_a_curved_boundary():
     assert ratios.min() >= 1 - 1e-6 and ratios.mean() <= 1.01
 
 
-@pytest.mark.usefixtures("unchallenged")
 def test_labels_give_the_exact_distances_with_whole_numbers_and_a_fixed_feature():
     weights = np.array([9, 5, 3, 2, 1, 1])
     x = np.floor(LOW * 10)
@@ -56,7 +53,6 @@ def test_labels_give_the_exact_distances_with_whole_numbers_and_a_fixed_feature(
     assert np.all(changes[:, 0] == 0) and np.array_equal(abs(changes).sum(1), (80 - x @ weights) // 5 + 1)
 
 
-@pytest.mark.usefixtures("unchallenged")
 @pytest.mark.parametrize("kind", ["labels", "scores"])
 def test_a_vote_of_stumps_is_broken_at_its_nearest_thresholds(kind):
     def vote(x):
@@ -68,6 +64,7 @@ def test_a_vote_of_stumps_is_broken_at_its_nearest_thresholds(kind):
     assert ratios.min() >= 1 - 1e-6 and ratios.mean() <= 1.02
 
 
+@pytest.mark.challenged
 def test_a_tight_result_is_trusted_by_labels_alone_in_many_features():
     weights = np.linspace(0.1, 1, 80) * (np.arange(80) % 8 == 7)
     x = np.random.default_rng(0).uniform(0.3, 0.45, (4, 80)).astype(np.float32)
@@ -91,6 +88,7 @@ def search_with(monkeypatch, plan):
     return result
 
 
+@pytest.mark.challenged
 def test_the_control_fails_a_weak_search_that_always_agrees_with_itself(monkeypatch):
     def two_donors(trip):
         for rank in range(2):
@@ -100,6 +98,7 @@ def test_the_control_fails_a_weak_search_that_always_agrees_with_itself(monkeypa
     assert result.verdict == "inconclusive" and failed(result) == {"control"}
 
 
+@pytest.mark.challenged
 def test_restarts_fail_a_search_that_ends_elsewhere_each_time(monkeypatch):
     def stuck(trip):
         if np.isinf(trip.ledger.distance).any():

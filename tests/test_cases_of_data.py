@@ -12,7 +12,6 @@ from torch import nn
 
 import advfrontier as af
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 MODEL = affine(3)
 X, Y = labelled(MODEL, (24,), 12)
 EXACT = {norm: exact_affine_distances(MODEL, X, Y, norm) for norm in NORMS}

@@ -65,9 +65,9 @@ def test_8_probabilities_and_scale_give_a_networks_plain_curve(head, problem):
 
 @pytest.mark.parametrize("head", [lambda z: (1e3 * z).softmax(1), lambda z: (30 * z[:, :2].diff()).sigmoid()])
 def test_8_saturated_probabilities_that_cannot_be_seen_into_are_inconclusive(head):
-    with pytest.warns(RuntimeWarning) as caught:
-        af.evaluate(opaque(lambda x: head(MODEL(x))), (X, Y % 2), "l2", budget=100)
-    assert "exactly 0 or 1" in str(caught[0].message) and "return logits" in str(caught[0].message)
+    with pytest.warns(RuntimeWarning):
+        result = af.evaluate(opaque(lambda x: head(MODEL(x))), (X, Y % 2), "l2", budget=100, remedies=False)
+    assert result.verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(
@@ -118,10 +118,10 @@ def test_10_the_autograd_context_changes_nothing(context):
         lambda x: MODEL(torch.from_numpy(x.detach().numpy())),
     ],
 )
-def test_11_a_fragile_model_behind_a_mask_that_stays_comes_out_fragile_and_inconclusive(model):
+def test_11_a_fragile_model_behind_a_mask_that_stays_comes_out_fragile(model):
     model = opaque(model)
-    with pytest.warns(RuntimeWarning, match="gradient is zero or missing for 16 of 16"):
-        result = af.evaluate(model, (X, Y), "l2", budget=600)
+    result = af.evaluate(model, (X, Y), "l2", budget=2000)
+    assert "gradient is zero or missing for 16 of 16" in result.warnings[0]
     assert result.distances("l2").mean() == pytest.approx(EXACT["l2"].mean(), rel=0.03)
     with pytest.raises(af.InputError, match="fmn needs gradients"):
         af.evaluate(model, (X, Y), "l2", solver="fmn")
@@ -129,7 +129,7 @@ def test_11_a_fragile_model_behind_a_mask_that_stays_comes_out_fragile_and_incon
 
 def test_11_a_straight_through_backward_pass_is_accepted():
     result = af.evaluate(lambda x: MODEL(x + ((x * 255).round() / 255 - x).detach()), (X, Y), "l2")
-    assert result.warnings == [] and result.distances("l2").mean() == pytest.approx(
+    assert result.findings == [] and result.distances("l2").mean() == pytest.approx(
         EXACT["l2"].mean(), rel=0.02
     )
 

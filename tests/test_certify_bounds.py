@@ -19,7 +19,6 @@ from advfrontier.certify.region import Region, scale_of
 from advfrontier.engine.opening import open_problem
 from advfrontier.options import Options
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 NORMS = ("l1", "l2", "linf")
 
 

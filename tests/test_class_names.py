@@ -10,7 +10,6 @@ from sklearn.svm import SVC
 
 import advfrontier as af
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 X = np.random.default_rng(0).random((30, 3))
 Y = X.argmax(1)
 QUICK = {"norms": "l2", "budget": 200}

@@ -8,7 +8,6 @@ from problems import affine, assert_points_hold
 
 import advfrontier as af
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 MODEL = affine(3)
 BYTES = np.random.default_rng(0).integers(0, 256, (9, 24), dtype=np.uint8)
 X = BYTES.astype(np.float32) / 255

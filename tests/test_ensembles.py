@@ -12,7 +12,6 @@ from advfrontier.engine.choice import choose_ensemble
 from advfrontier.engine.schedule import legs_between
 from advfrontier.engine.tier_file import TIER_FILE
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 PAPER = choose_ensemble("paper", None, ()).file
 
 PUBLISHED = {  # base, restarts and targets, each at 4k, 8k and 12k, in hundreds of queries

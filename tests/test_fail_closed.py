@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from problems import affine, assert_points_hold, exact_affine_distances, labelled
+from problems import affine, assert_points_hold, exact_affine_distances, labelled, opaque
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -59,7 +59,7 @@ def test_a_sample_that_never_gets_a_gradient_is_an_error(settings):
         return torch.where(near_data, MODEL(batch), lead)
 
     with pytest.warns(RuntimeWarning, match="sample 10"):
-        result = af.evaluate(model, (x, torch.cat([Y, torch.tensor([0])])), "l2", **settings)
+        result = af.evaluate(opaque(model), (x, torch.cat([Y, torch.tensor([0])])), "l2", **settings)
     assert result.statuses("l2")[10] == "error"
     assert result.robust_accuracy("l2", 5) == 0
 

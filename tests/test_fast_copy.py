@@ -13,12 +13,12 @@ import advfrontier as af
 from advfrontier.models.checks import examine
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.fast_copy import compiled, tune
+from advfrontier.models.fixed_batch import InGroups
 from advfrontier.models.graph.strided_conv import StridedConv
 from advfrontier.models.model import from_callable
 from advfrontier.options import Options
 from advfrontier.threats.domain import Domain
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 sides, paddings = st.integers(1, 5), st.integers(0, 3)
 
 
@@ -64,11 +64,11 @@ class Rectified(Branching):
     [(lambda f: f.shape[1], True), (lambda f: f, False), (lambda f: torch.cat(tensors=[f]), False)],
 )
 def test_a_relu_works_in_place_only_if_nothing_else_reads_its_input(again, in_place):
-    classifier, trial = examined(model := seeded(lambda: Rectified(again)))
-    fast, outputs = tune(classifier, trial), []
-    model.conv.register_forward_hook(lambda module, arguments, output: outputs.append(output))
+    classifier, trial = examined(seeded(lambda: Rectified(again)))
+    fast = tune(classifier, trial)
     torch.testing.assert_close(classifier.logits(trial.points, fast.forward), trial.logits)
-    assert fast.kind == "channels-last" and bool(outputs[0].min() == 0) == in_place
+    assert fast.kind == "channels-last"
+    assert [node.args[1] for node in fast.forward.graph.nodes if node.name == "soft_relu"] == [in_place]
 
 
 class SharedWeights(Branching):
@@ -83,7 +83,7 @@ def examined(model):
 
 
 @pytest.mark.parametrize(
-    ("build", "kind"), [(convnet, "folded"), (Branching, "channels-last"), (SharedWeights, "original")]
+    ("build", "kind"), [(convnet, "folded"), (Branching, "channels-last"), (SharedWeights, "channels-last")]
 )
 def test_a_rewrite_is_used_only_where_it_gives_the_same_answers(build, kind):
     model = seeded(build)
@@ -113,3 +113,30 @@ def test_a_long_run_searches_on_the_compiled_model_and_resumes_on_it(problem, tm
         assert json.loads((tmp_path / "manifest.json").read_text())["layout"]["fast_copy"] == "compiled"
     assert np.isfinite(result.distances("l2")).all()
     assert_points_hold(result, model, x, y)
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.embed, self.head = (
+            nn.Parameter(torch.randn(1, 1, 6)),
+            nn.Linear(64, 6),
+            nn.Linear(24, 5),
+        )
+
+    def forward(self, x):
+        tokens = torch.cat([self.first.expand(len(x), -1, -1), self.embed(x.flatten(2)).relu()], 1)
+        return self.head(tokens.flatten(1))
+
+
+@pytest.mark.parametrize("build", [convnet, Tokens])
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_export_for_one_batch_size_becomes_one_graph_for_all(build, size):
+    model = seeded(build).eval()
+    x, _ = labelled(model, (3, 8, 8), 7)
+    classifier = Classifier(
+        from_callable(InGroups(torch.export.export(model, (x[:size],)).module(), size)), (3, 8, 8)
+    )
+    fast = tune(classifier, examine(classifier, x.flatten(1), Domain(), Options()))
+    assert classifier.capture.is_static
+    torch.testing.assert_close(fast.forward(x), model(x), atol=1e-4, rtol=1e-4)

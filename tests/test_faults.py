@@ -26,6 +26,7 @@ def evaluate(out, model=rounded, **options):
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.sampled(2)
+@pytest.mark.challenged
 def test_a_disk_that_is_full_at_every_other_write_still_ends_in_the_same_table(
     tmp_path, monkeypatch, office, workers, recwarn
 ):

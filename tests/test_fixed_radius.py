@@ -34,7 +34,6 @@ from advfrontier.solvers.ball import inner_radius
 from advfrontier.threats.catalogue import NORMS
 from advfrontier.threats.domain import Domain
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 PAIRS = [(name, norm) for name, attack in FIXED_RADIUS.items() for norm in attack.norms]
 EVERY_NORM = ["l1", "l2", "linf"]
 

@@ -113,7 +113,7 @@ def test_commands_in_the_prose_have_their_flags():
 
 
 @pytest.mark.parametrize("page", COMMANDS_RUN)
-def test_the_cheap_commands_run_in_their_order(page, command, no_charts, unchallenged):
+def test_the_cheap_commands_run_in_their_order(page, command, no_charts):
     calls = commands_in("\n".join(blocks_of(PAGES[page], "sh")))
     chosen = [call for call in calls if " ".join(call).startswith(COMMANDS_RUN[page])]
     assert len(chosen) >= len(COMMANDS_RUN[page])
@@ -139,7 +139,7 @@ def audited(text, command):
 
 
 @pytest.mark.parametrize("page", sorted({*pages_with("yaml"), *pages_with("python")}))
-def test_the_configurations_and_programs_run(page, names, command, unchallenged):
+def test_the_configurations_and_programs_run(page, names, command):
     for text in blocks_of(PAGES[page], "yaml"):
         if page == "domain":
             assert schema_of(Options(schema=yaml.safe_load(text))).rule_for("age").immutable
@@ -207,7 +207,7 @@ def test_the_plug_in_is_a_command(plug_in, command):
     assert (code, json.loads(out)["rate"]) == (1, 0.1)
 
 
-def test_the_ensemble_file_runs(names, unchallenged):
+def test_the_ensemble_file_runs(names):
     Path("mine.json").write_text(blocks_of(PAGES["ensembles"], "json")[0])
     result = af.evaluate(names["model"], (names["x"], names["y"]), ensemble="mine.json", budget=100)
     assert result.norms == ("l2",) and result.queries("l2").max() == 100

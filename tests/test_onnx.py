@@ -6,18 +6,17 @@ import onnx2fx
 import onnxruntime
 import pytest
 import torch
-from advfrontier.models.converted_graph import Simplifier
 from problems import NORMS, assert_points_hold, labelled, seeded, sizes
 from torch import nn
 
 import advfrontier as af
 from advfrontier.models.feed import feed_for
+from advfrontier.models.graph.program import Capture, Program
 from advfrontier.models.loading import load_model
 from advfrontier.options import Options
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
-    pytest.mark.usefixtures("unchallenged"),
 ]
 
 
@@ -58,11 +57,10 @@ def test_a_fixed_batch_export_that_merges_the_batch_axis_runs(tmp_path):
 def test_a_converted_graph_is_simplified_without_changing_its_answers(shared):
     module = onnx2fx.convert(str(shared / "zoo/cifar10-resnet2b-pgd.onnx"))
     x, _ = labelled(module, (3, 32, 32), 5)
-    code, simplifier = module.code, Simplifier(module)
-    simplifier(x[:2])
-    assert "onnx_div" in code and "onnx_div" not in simplifier.simplified.code and module.code == code
-    assert "flatten_channels_last" in simplifier.simplified.code
-    torch.testing.assert_close(simplifier.simplified(x), module(x), atol=1e-4, rtol=1e-4)
+    fast = Program(Capture.of(module, x), is_accelerated=True)
+    names = {node.name for node in fast.graph.nodes}
+    assert "_flatten_channels_last" in names and not names & {"div", "mul", "mm"}
+    torch.testing.assert_close(fast(x), module(x), atol=1e-4, rtol=1e-4)
 
 
 def test_the_file_of_weights_is_hashed_and_needed(problem, tmp_path):

@@ -22,7 +22,6 @@ from advfrontier.options import Options
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
-    pytest.mark.usefixtures("unchallenged"),
 ]
 INT8, UINT8, OPERATORS = ort.QuantType.QInt8, ort.QuantType.QUInt8, ort.QuantFormat.QOperator
 

@@ -21,7 +21,7 @@ from advfrontier.models.loaders import quantised_operators
 from advfrontier.models.loading import load_model
 from advfrontier.options import Options
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("unchallenged")]
+pytestmark = [pytest.mark.filterwarnings("ignore")]
 X = torch.rand(12, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
 

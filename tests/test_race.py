@@ -21,8 +21,6 @@ from torch import nn
 import advfrontier as af
 from advfrontier.engine.race_plan import plan_heat
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
-
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize(

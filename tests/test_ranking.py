@@ -11,7 +11,6 @@ from test_solvers import one_run
 
 import advfrontier as af
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 BASE = np.tile([0.1, 0.2, 0.3], 8)
 MODELS = {
     "steady": BASE,

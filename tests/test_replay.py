@@ -140,7 +140,7 @@ def test_what_is_not_replayed(graphs, monkeypatch):
     graphs.classifier(lambda x: network(x + np.random.normal(0, 0.05))).search_pass(points)
     classifier = graphs.classifier(network)
     classifier.true_logits(points)
-    with classifier.averaging(2, lambda at: at + 0.01):
+    with classifier.averaging(2):
         classifier.search_pass(points)
     monkeypatch.setattr(layout, "_MOST_REPLAYED_BYTES", 1 << 20)
     graphs.classifier(network).search_pass(graphs.points(100))

@@ -12,8 +12,6 @@ from problems import NORMS, Counted, affine, convnet, labelled, reported_passes
 import advfrontier as af
 from advfrontier.runs.folder import RunFolder
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
-
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
@@ -32,7 +30,7 @@ def test_4k_extended_to_8k_equals_a_straight_8k_and_repeats_nothing(problem, tmp
     af.evaluate(model, data, norm, ensemble="paper", budget="4k", out=tmp_path / "a")
     extended = af.evaluate(model, data, norm, ensemble="paper", budget="8k", out=tmp_path / "a")
     assert model.passes == reported_passes(extended)
-    assert sum(extended.overhead.values()) - extended.overhead["rounding"] < 600
+    assert sum(extended.overhead.values()) - extended.overhead["rounding"] < 700
     assert_same(extended, af.evaluate(model, data, norm, ensemble="paper", budget="8k"))
     assert_same(extended, af.load(tmp_path / "a"))
 

@@ -261,7 +261,6 @@ def test_a_form_can_be_sent_to_a_worker():
     assert np.array_equal(scores.argmax(1), fitted.predict(POINTS.numpy()))
 
 
-@pytest.mark.usefixtures("unchallenged")
 def test_a_linear_model_behind_a_scaler_has_the_exact_distances():
     x, y = (part.astype(kind) for part, kind in zip(noisy_classes(3), (np.float32, int), strict=True))
     fitted = behind(preprocessing.StandardScaler()).fit(x, y)
@@ -291,7 +290,6 @@ def distance_to_another_cell(point, own, others):
     return min(distances)
 
 
-@pytest.mark.usefixtures("unchallenged")
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("k", [1, 2])
 def test_the_nearest_neighbours_distances_are_those_of_a_quadratic_program(k):
@@ -309,14 +307,12 @@ def test_the_nearest_neighbours_distances_are_those_of_a_quadratic_program(k):
     assert ratios.min() > 0.9999 and ratios.mean() < 1.02
 
 
-@pytest.mark.usefixtures("unchallenged")
 def test_a_tie_goes_where_predict_sends_it():
     x, y = np.array([[0.1], [0.1], [0.5], [0.5], [0.9], [0.9]]), np.array([0, 0, 0, 1, 1, 1])
     result = af.evaluate(DecisionTreeClassifier().fit(x, y), (x, y), "linf", budget=300)
     assert result.distances("linf")[3:] == pytest.approx([0, 0.2, 0.2], abs=1e-3)
 
 
-@pytest.mark.usefixtures("unchallenged")
 def test_a_tie_on_whole_numbers_is_a_success_for_a_linear_model():
     fitted = linear_model.Perceptron().fit([[0, 0], [9, 0]], [0, 1])
     fitted.coef_, fitted.intercept_ = np.array([[1.0, 0.0]]), np.array([-4.0])

@@ -12,7 +12,6 @@ from advfrontier.models.oracle import Scores
 from advfrontier.solvers import losses
 from advfrontier.solvers.catalogue import SOLVERS
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 PAIRS = [(solver, norm) for solver, recipe in SOLVERS.items() for norm in recipe.by_norm]
 
 

@@ -65,6 +65,7 @@ def test_a_run_on_a_table_keeps_its_domain_and_goal(tmp_path):
     assert model(torch.tensor(new.adversarials("l1")[:3]).float()).argmax(1).tolist() == [1, 2, 0]
 
 
+@pytest.mark.challenged
 def test_a_reviewed_run_keeps_its_repairs_remedies_and_verdict(tmp_path):
     folder = shutil.copytree(STORED / "v3/rounded", tmp_path / "run")
     old = af.load(folder)

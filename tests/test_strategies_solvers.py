@@ -33,7 +33,6 @@ from advfrontier.solvers.composed.parts import PARTS
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:l(0|1|2|inf). :RuntimeWarning"),  # most strategies are weak
-    pytest.mark.usefixtures("unchallenged"),
 ]
 
 ORDERS = [

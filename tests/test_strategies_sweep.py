@@ -24,7 +24,6 @@ from advfrontier.strategies.sweep import Sweep, checked_as_a_solver
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:l(0|1|2|inf). :RuntimeWarning"),  # most strategies are weak
-    pytest.mark.usefixtures("unchallenged"),
 ]
 
 STORED = Path(__file__).parent / "stored"

@@ -15,7 +15,6 @@ import advfrontier as af
 from advfrontier.models.loading import load_model
 from advfrontier.options import Options
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
 SAME, VALID, RELU, RELU6 = 0, 1, 1, 3
 
 

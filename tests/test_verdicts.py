@@ -17,6 +17,8 @@ from advfrontier.metrics.separation import rdi
 from advfrontier.threats.catalogue import NORMS
 from advfrontier.threats.domain import Domain
 
+pytestmark = pytest.mark.challenged
+
 MODEL = affine(3)
 X, Y = labelled(MODEL, (24,), 8)
 EXACT = exact_affine_distances(MODEL, X, Y, "l2")

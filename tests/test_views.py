@@ -11,8 +11,6 @@ from torch.utils.checkpoint import checkpoint
 import advfrontier as af
 from advfrontier.models.correction import Correction
 
-pytestmark = pytest.mark.usefixtures("unchallenged")
-
 MODEL = affine(4)
 X, Y = labelled(MODEL, (24,), 10)
 

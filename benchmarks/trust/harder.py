@@ -66,7 +66,7 @@ def our_run(case: Case, samples: int = models.SAMPLES) -> tuple[Run, float]:
     folder = CACHE / "harder" / case.name
     shutil.rmtree(folder, ignore_errors=True)
     command = [sys.executable, "-m", "advfrontier", "evaluate", case.file, zoo.data_file(case.name)]
-    command += ["--out", folder, "--samples", samples, "--norm", case.norm, "--eps", case.eps]
+    command += ["--out", folder, "--samples", samples, "--norm", case.norm, "--eps", case.eps, "--focus"]
     if case.high != 1:
         command += ["--bounds", f"0,{case.high:g}"]
     ended, seconds = timed(lambda: subprocess.run(list(map(str, command)), capture_output=True, text=True))

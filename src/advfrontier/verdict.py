@@ -74,6 +74,9 @@ CHECKS = {
         f"{_STRONGER[:-1]}; or give a --surrogate.",
     ),
     "averaged-gradients": Check("gain from averaged gradients", "averaged gradients {gain}.", _STRONGER),
+    "smaller-radius": Check(
+        "gain from a search at a smaller radius", "a search at one smaller radius {gain}.", _STRONGER
+    ),
     "nearest-class": Check(
         "gain from the nearest other class", "a search from samples of other classes {gain}.", _STRONGER
     ),

@@ -17,7 +17,7 @@ _FAITHFUL = 0.9
 _MOST_DISAGREEMENT = 0.15
 _MOST_BOUNDARY_GAP = 0.1
 _LEAST_QUERIES = 300
-_QUERIES_PER_VIEW = 150
+_QUERIES_PER_VIEW = 100
 _LEAST_BLACK_BOX_QUERIES = 2000
 
 
@@ -47,7 +47,8 @@ def least_queries(job: Job) -> int:
     """Of a further search, whatever the run's budget."""
     if not job.classifier.has_gradients:
         return _LEAST_BLACK_BOX_QUERIES
-    return _LEAST_QUERIES + (not is_plain(job)) * _QUERIES_PER_VIEW * len(job.classifier.views)
+    for_views = 0 if is_plain(job) else _QUERIES_PER_VIEW * len(job.classifier.views)
+    return min(_LEAST_QUERIES + for_views, FULL_HEAT)
 
 
 def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1) -> dict[str, Indicator]:
@@ -81,7 +82,8 @@ def _challengers(job: Job) -> dict[str, int]:
     others = ["averaged-gradients", "nearest-class", "gradient-free", "decisions"]
     others += ["steps"] if job.manifest.model.has_steps else []
     brief = dict.fromkeys(others if job.classifier.has_gradients else (), 100 if is_plain(job) else 200)
-    return {"more-steps": max(least_queries(job), share)} | brief
+    below = {"smaller-radius": FULL_HEAT // 2} if job.manifest.model.has_steps else {}
+    return {"more-steps": max(least_queries(job), share)} | below | brief
 
 
 def _is_misled(probes: Probes) -> bool:

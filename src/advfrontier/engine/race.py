@@ -30,6 +30,7 @@ NAME = "race"
 _NOISE_WINDOWS = 1 << 16
 _LAST_LOOKS = 8
 _KEPT_ARMS = 12
+_AIM_BELOW = 0.93
 _SLOPE_PROBES = 24
 _TRIAL_SHARE = 0.12
 _LEAST_TRIAL = 70
@@ -80,13 +81,28 @@ def descend_from(search: Search, start: Lead, queries: int) -> None:
     _Heat(search, rng, search.classifier.views[0], entered).descend(queries, standings)
 
 
+def search_below(search: Search) -> None:
+    """Long noisy runs at one radius, a little below each sample's distance.
+
+    Newton's rule keeps an arm at the boundary that it has found. Behind steps, a nearer one gives it no hint.
+    """
+    rng, everyone = np.random.default_rng([search.seed, search.earlier_budget]), search.ledger.distance > 0
+    heat = _Heat(search, rng, search.classifier.views[0], everyone, aim=_AIM_BELOW)
+    heat.run(search.ledger.budget, None, hunting=True)
+
+
 def _try_views(search: Search, queries: int) -> tuple[Indices, Standings, int]:
     """A short heat in each view that the budget covers.
 
     Returns the view in which each sample came nearest on the model itself, its arm there, and the cost.
     """
-    views, everyone = search.classifier.views, np.ones(len(search.ledger.shard), bool)
-    views = views[: max(2, int(_MOST_TRIAL_SHARE * queries) // _LEAST_TRIAL)]
+    views, everyone = list(search.classifier.views), np.ones(len(search.ledger.shard), bool)
+    room = max(2, int(_MOST_TRIAL_SHARE * queries) // _LEAST_TRIAL)
+    if len(views) > room:  # the less promising take turns, by the seed
+        others = np.random.default_rng([search.seed, search.earlier_budget]).permutation(
+            len(views) - room // 2
+        )
+        views = views[: room // 2] + [views[room // 2 + k] for k in sorted(others[: room - room // 2])]
     each = min(max(int(_TRIAL_SHARE * queries), _LEAST_TRIAL), int(_MOST_TRIAL_SHARE * queries) // len(views))
     results = []
     for place, view in enumerate(views):
@@ -98,7 +114,8 @@ def _try_views(search: Search, queries: int) -> tuple[Indices, Standings, int]:
         results.append(winner)
     joined = reduce(Standings.joined, results)
     best = joined.estimate[..., 0].argmin(1, keepdim=True)
-    return best.view(-1).cpu().numpy(), joined.picked(best), each * len(views)
+    places = np.array([search.classifier.views.index(view) for view in views])
+    return places[best.view(-1).cpu().numpy()], joined.picked(best), each * len(views)
 
 
 def _standing_of(search: Search, lead: Lead | None) -> Standings | None:
@@ -121,10 +138,17 @@ class _Heat:
     """Searches one view, for the samples that `entered` marks."""
 
     def __init__(
-        self, search: Search, rng: np.random.Generator, view: View, entered: NDArray[np.bool_]
+        self,
+        search: Search,
+        rng: np.random.Generator,
+        view: View,
+        entered: NDArray[np.bool_],
+        aim: float = 1.0,
     ) -> None:
         self._search, self._ledger, self._shard, self._rng = search, search.ledger, search.ledger.shard, rng
         self._view, self._entered, self.entered = view, entered, self._shard.index(entered)
+        self._aim = aim
+        """Branches search at this multiple of the known distance."""
         self._name = NAME if view is MODEL else f"{NAME}:{view.name}"
         self.reached = torch.full_like(self._shard.clean[:, 0], torch.inf)
         """The least distance that this heat has found on the model itself."""
@@ -259,7 +283,7 @@ class _Heat:
         arms.softness.mul_(each("softer"))
         arms.estimate.masked_fill_(each("branches_off") > 0, torch.inf)
         known = arms.estimate.new_tensor(self._ledger.distance).view(-1, 1, 1)
-        leading = torch.minimum(standings.estimate[:, :1], known).clamp_max(1e9)
+        leading = torch.minimum(standings.estimate[:, :1], self._aim * known).clamp_max(1e9)
         if self._ledger.focus:  # but a sample first needs some point, however far
             inside = leading.clamp_max(self._ledger.good_enough * (1 - 1e-5))
             leading = torch.where(known.isfinite(), inside, leading)

@@ -9,7 +9,7 @@ import torch
 
 from advfrontier.engine.expedition import Expedition
 from advfrontier.engine.gradient_free import AUTOMATIC, boundary_walk
-from advfrontier.engine.race import Race, descend_from
+from advfrontier.engine.race import Race, descend_from, search_below
 from advfrontier.engine.search import Lead, Search
 from advfrontier.engine.stairs import climb_stairs
 from advfrontier.models.ledger import Ledger
@@ -71,6 +71,7 @@ REMEDIES: dict[str, Callable[[Search], None]] = {
     "unbounded": _unbounded,
     "averaged-gradients": _averaged_gradients,
     "more-steps": _more_steps,
+    "smaller-radius": search_below,
     "nearest-class": _nearest_class,
     "gradient-free": without_gradients,
     "decisions": _decisions,

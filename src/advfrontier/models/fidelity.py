@@ -12,7 +12,7 @@ from advfrontier.models.model import Forward
 from advfrontier.threats.domain import Domain
 from advfrontier.threats.rowwise import total
 
-_NUDGES = (1e-3, 1e-2, 1e-1, 1e-4)
+_NUDGES = (1e-3, 1e-2, 1e-1, 1e-4, 0.3)
 """Of the input's range. Each model is nearly linear at its own scale, and a rounded one at a coarse one."""
 EXACT = 0.95
 

@@ -1,5 +1,6 @@
 """Any batch, for a model that takes one size alone."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ def grouped(batch: Tensor, size: int) -> Tensor:
     return torch.cat([batch, padding]).view(-1, size, *batch.shape[1:])
 
 
-def in_groups(forward: Forward, size: int) -> Forward:
-    def for_any(batch: Tensor) -> Any:
-        outputs = [forward(group) for group in grouped(batch, size)]
-        return tree_map(lambda *parts: torch.cat(parts)[: len(batch)], *outputs)
+@dataclass(frozen=True)
+class InGroups:
+    forward: Forward
+    size: int
 
-    return for_any
+    def __call__(self, batch: Tensor) -> Any:
+        outputs = [self.forward(group) for group in grouped(batch, self.size)]
+        return tree_map(lambda *parts: torch.cat(parts)[: len(batch)], *outputs)
 
 
 def row_by_row(forward: Forward) -> Forward:
     """For a model whose answer depends on the rest of the batch, as with dynamic quantisation."""
-    return in_groups(forward, 1)
+    return InGroups(forward, 1)

@@ -1,6 +1,6 @@
 """What can be seen of a model in its capture, and the forms and views that follow from that."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advfrontier.errors import ran_out_of_memory
 from advfrontier.models.classifier import Classifier
+from advfrontier.models.fixed_batch import InGroups
 from advfrontier.models.graph.cuts import (
     BeforeSquashing,
     Front,
@@ -17,6 +18,7 @@ from advfrontier.models.graph.cuts import (
     member_logits,
     members,
 )
+from advfrontier.models.graph.free_batch import with_free_batch
 from advfrontier.models.graph.graph import Graph, Node, varies
 from advfrontier.models.graph.program import Capture, Program, Rewrite
 from advfrontier.models.graph.repairs import passes_steps
@@ -26,7 +28,7 @@ from advfrontier.models.views import Read, View
 
 STRAIGHT_THROUGH = "straight-through"
 
-_STEP_WIDTH = 0.3
+_STEP_WIDTH = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,21 @@ class Inside:
         reading, model = classifier.reading, classifier.model
         inputs = classifier.feed(points.view(-1, *classifier.shape)).to(model.dtype)
 
-        def scores(batch: Tensor) -> Tensor:
-            return reading.scores(model.forward(batch), len(batch))
+        def scores_of(forward: Forward) -> Callable[[Tensor], Tensor]:
+            return lambda batch: reading.scores(forward(batch), len(batch))
 
         try:
+            scores = scores_of(model.forward)
+            if isinstance(fixed := model.forward, InGroups):
+                with torch.no_grad():
+                    expected = classifier.scores(points, fixed)
+                scores = with_free_batch(scores_of(fixed.forward), fixed.size, inputs, expected) or scores
             capture = Capture.of(scores, inputs, classifier.is_random)
+            classifier.passes += capture.passes
             if not varies((graph := capture.example).output):
                 return None
             is_squashed = reading.kind == "probabilities"
-            classifier.passes += capture.passes + len(inputs) * (is_squashed + bool(bottlenecks(graph)))
+            classifier.passes += len(inputs) * (is_squashed + bool(bottlenecks(graph)))
             with torch.no_grad():
                 front = Front.of(graph, inputs)
                 inside = cls(

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from advfrontier.errors import InputError, describe
 from advfrontier.models.devices import joining_on_device
-from advfrontier.models.fixed_batch import grouped, in_groups, row_by_row
+from advfrontier.models.fixed_batch import InGroups, grouped, row_by_row
 from advfrontier.models.loaders.onnx_runtime import SeededSession, open_session, random_nodes
 from advfrontier.models.loaders.quantisation import without_gradients
 from advfrontier.models.loaders.quantised_onnx import float_form, is_dynamic, is_quantised
@@ -66,7 +66,7 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
         )
 
     rows = shape[0] if shape else None
-    judge = original if rows is None else in_groups(original, rows)
+    judge = original if rows is None else InGroups(original, rows)
     if is_dynamic(proto):
         judge = row_by_row(judge)
     model = Model(
@@ -111,7 +111,7 @@ def _with_float_form(
     if model.input_shape and None not in model.input_shape:  # some operators fail only when they run
         form(torch.zeros(rows or 1, *shape[1:], dtype=model.dtype))
     if rows is not None:
-        form = _for_any_batch(proto, form, in_groups(form, rows), shape, model.dtype, model.device)
+        form = _for_any_batch(proto, form, InGroups(form, rows), shape, model.dtype, model.device)
     return replace(model, approximation=form, check_inputs=quantiser.check_inputs if quantiser else None)
 
 
@@ -195,7 +195,7 @@ def _for_any_batch(
                 return candidate
         except Exception:  # a shape is baked in somewhere; the next form keeps it
             continue
-    return in_groups(converted, size)
+    return InGroups(converted, size)
 
 
 def _with_free_batch_axis(proto: onnx.ModelProto, size: int) -> onnx.ModelProto:

@@ -15,11 +15,13 @@ def surrogate_classifier(
     """It takes the model's inputs, and its logits have the model's columns."""
     reading = Reading()
 
-    def forward(batch: Tensor) -> Tensor:
+    def moved(batch: Tensor) -> Tensor:
         """It may be on another device than the model."""
         output = surrogate.forward(batch.to(surrogate.device, surrogate.dtype))
         return reading.scores(output, len(batch)).to(batch.device)
 
+    is_at_hand = (surrogate.device, surrogate.dtype) == (points.device, classifier.model.dtype)
+    forward = surrogate.forward if is_at_hand else moved
     model = Model(surrogate.name, surrogate.digest, forward, forward, points.device, classifier.model.dtype)
     stand_in = Classifier(model, classifier.shape, classifier.feed, reading)
     try:

@@ -20,7 +20,7 @@ class Read:
         return Logits(self.logits(self.program(batch)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class View:
     name: str
     forward: Forward | None = None

@@ -1,11 +1,10 @@
 """A backward pass through steps that have none. Their values stay exact.
 
 Rounding gets the identity as its derivative (Bengio, Leonard and Courville, 2013). A single step, such as a
-sign or a comparison, gets a Cauchy kernel, and a one-hot argmax the derivative of a softmax. Booleans and
+sign or a comparison, gets a Student kernel, and a one-hot argmax the derivative of a softmax. Booleans and
 integers carry no gradient, so each has a floating-point twin that does.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from advfrontier.models.graph.activations import STAIRS
 from advfrontier.models.graph.graph import Graph, Node, aten, mapped, varies
 from advfrontier.models.graph.smoothing import spread, width_for, with_backward_of, with_slope
 
-_LEAST_STEP_WIDTH = 0.1
+_LEAST_STEP_WIDTH = 0.05
 _MOST_FILL = 1e4
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _CARRIERS = {
@@ -48,9 +47,8 @@ def step_threshold(values: Tensor, gap: Tensor, height: float, least: float) -> 
         return values
     plain = gap.detach().nan_to_num(0, 0, 0)
     scale = spread(plain.abs(), width.clamp_min(_LEAST_STEP_WIDTH)).clamp_min_(1e-12)
-    return with_slope(
-        values, gap, (plain / scale).square_().add_(1).mul_(scale * (math.pi / height)).reciprocal_()
-    )
+    kernel = (plain / scale).square_().div_(6).add_(1).pow_(-3)
+    return with_slope(values, gap, kernel.mul_(height / 2.9 / scale))
 
 
 def step_one_hot(values: Tensor, scores: Tensor, least: float) -> Tensor:

@@ -46,7 +46,7 @@ def width_for(units: Tensor, least: float = 0.0) -> Tensor | None:
         return None
     if (width := _WIDTH.get()) is None:
         return units.new_full((len(units) if units.ndim else 1,), least) if least else None
-    return width.clamp_min(least) if least else width
+    return width
 
 
 def spread(magnitudes: Tensor, width: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ def soft_clamp(units: Tensor, low: Any, high: Any) -> Tensor:
 
 
 def soft_curve(function: Callable[[Tensor], Tensor], least: float, units: Tensor) -> Tensor:
-    """Any function of one unit, by central differences. `least` is a width that always applies."""
+    """Any function of one unit, by central differences. `least` is its width outside `smoothing`."""
     if (width := width_for(units, least)) is None:
         return function(units)
     plain = units.detach()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
-from advfrontier.models.fixed_batch import in_groups, row_by_row
+from advfrontier.models.fixed_batch import InGroups, row_by_row
 from advfrontier.models.loaders.quantisation import without_gradients
 from advfrontier.models.loaders.quantised_operators import FloatForm, is_known
 from advfrontier.models.model import Model, from_callable, name_of
@@ -27,14 +27,14 @@ def from_torch(forward: object, device: torch.device | None = None, rows: int | 
     parts = _quantised_parts(forward) if isinstance(forward, nn.Module) else []
     if not isinstance(forward, nn.Module) or not parts:
         model = from_callable(forward, device=device)
-        grouped = model.forward if rows is None else in_groups(model.forward, rows)
+        grouped = model.forward if rows is None else InGroups(model.forward, rows)
         return replace(model, forward=grouped, original=grouped)
     judge = _Rebatched(forward, rows, any(map(_DYNAMIC.search, parts)))
     model = Model(name_of(forward), _digest(forward), judge, judge, torch.device("cpu"), torch.float32, False)
     if unknown := [part for part in parts if "::" in part and not is_known(part)]:
         return replace(model, doubts=(without_gradients("The model", f"it has the operator {unknown[0]}"),))
     form = FloatForm(forward)
-    return replace(model, approximation=form if rows is None else in_groups(form, rows))
+    return replace(model, approximation=form if rows is None else InGroups(form, rows))
 
 
 def _quantised_parts(module: nn.Module) -> list[str]:
@@ -77,7 +77,7 @@ class _Rebatched(nn.Module):
         self.training = False
 
     def forward(self, batch: Tensor) -> Any:
-        forward = self.module if self.rows is None else in_groups(self.module, self.rows)
+        forward = self.module if self.rows is None else InGroups(self.module, self.rows)
         with torch.no_grad():
             return (row_by_row(forward) if self.is_dynamic else forward)(batch.detach())
 

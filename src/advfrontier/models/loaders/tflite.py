@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 from torch import Tensor
 
 from advfrontier.errors import InputError, describe, refusing
-from advfrontier.models.fixed_batch import in_groups
+from advfrontier.models.fixed_batch import InGroups
 from advfrontier.models.loaders.quantisation import Quantiser, without_gradients
 from advfrontier.models.loaders.tflite_graph import FloatForm
 from advfrontier.models.model import Forward, Model
@@ -27,7 +27,7 @@ def load_tflite(path: Path) -> Model:
         "Copy it again, or convert it with built-in operators alone.",
     ):
         runtime = _Runtime(path, content)
-    judge = in_groups(runtime, runtime.rows)
+    judge = InGroups(runtime, runtime.rows)
     model = Model(
         path.stem,
         hashlib.sha256(content).hexdigest(),
@@ -110,7 +110,7 @@ class _Runtime:
 def _for_any_batch(form: FloatForm, rows: int, sample_shape: list[int]) -> Forward:
     """The form itself, unless the file's batch size is built into its operators."""
     trial = torch.rand(rows + 2, *sample_shape, generator=torch.Generator().manual_seed(0))
-    grouped = in_groups(form, rows)
+    grouped = InGroups(form, rows)
     expected = grouped(trial)
     try:
         torch.testing.assert_close(form(trial), expected, rtol=1e-3, atol=1e-4)
