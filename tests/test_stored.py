@@ -74,6 +74,13 @@ def test_a_reviewed_run_keeps_its_repairs_remedies_and_verdict(tmp_path):
     assert np.all(new.distances("l2") <= old.distances("l2")) and new.verdict == "trusted"
 
 
+def test_a_review_keeps_its_gain_and_only_an_earlier_releases_is_called_weaker():
+    run, earlier = af.load(STORED / "review-2"), af.load(STORED / "v3/rounded")
+    assert (run.verdict, run.gain("l2"), earlier.gain("l2")) == ("trusted", (0, 0, 0), None)
+    assert run.distances("l2") == pytest.approx([0.553399, 0.276134, 0.180278, 0], abs=1e-6)
+    assert [any("weaker checks" in line for line in one.warnings) for one in (run, earlier)] == [False, True]
+
+
 def rounded(x):
     return model((4 * x).round() / 4)
 

@@ -47,6 +47,7 @@ MULTI_EXIT = Case("cifar10-multiexit-pgd8", "linf", 8 / 255)
 BINARISED_INPUT = Case("mnist-binarised-input", "l2", 1.5)
 SIGN_NETWORK = Case("gtsrb-binarised", "linf", 1.0, high=255.0)
 INT8 = Case("cifar10-mlperf-int8", "linf", 1.0, high=255.0, suffix=".tflite")
+HARDER = (RESNET, NOISY, ENSEMBLE, MULTI_EXIT, BINARISED_INPUT, SIGN_NETWORK, INT8)
 
 
 def _onnx_runtime(file: Path) -> Scores:

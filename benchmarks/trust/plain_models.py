@@ -11,6 +11,7 @@ from advfrontier.run import open_run
 from advfrontier.runs.folder import RunFolder
 from benchmarks import zoo
 from benchmarks.measuring import CACHE, print_table, timed
+from benchmarks.trust.harder_models import HARDER
 
 SAMPLES = 32
 TIMED = (
@@ -21,7 +22,8 @@ TIMED = (
 
 
 def all_models() -> list[str]:
-    return sorted(file.stem for file in zoo.shared("zoo").glob("*.onnx"))
+    files = zoo.shared("zoo").glob("*.onnx")
+    return sorted({file.stem for file in files} - {case.name for case in HARDER})
 
 
 def default_run(model: str) -> Path:

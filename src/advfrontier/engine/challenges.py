@@ -64,7 +64,9 @@ def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1
         with classifier.as_black_box():
             agreement = black_box_checks(probes, on_charge)
     elif _is_rough(job, found) and not job.manifest.settings.fixed_radius:
-        restart = Restart(effort * max(job.manifest.budget, FULL_HEAT), probes.drawn.attempt)
+        restart = Restart(
+            effort * max(job.manifest.budget, FULL_HEAT), probes.drawn.attempt, job.manifest.model.has_steps
+        )
         allowed = max(_MOST_DISAGREEMENT, probes.headroom / 2)
         agreement = {"restart": probes.disagreement(restart, allowed, on_charge)}
     else:

@@ -100,9 +100,12 @@ class Restart:
 
     queries: int
     attempt: int
+    has_steps: bool = False
 
     def spend(self, search: Search) -> None:
         search_aside(search, _more_steps, "restart", self.queries, f"restart {self.attempt}")
+        if self.has_steps:
+            search_aside(search, climb_stairs, "restart", self.queries, "")
 
 
 def search_aside(

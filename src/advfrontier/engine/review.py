@@ -24,6 +24,8 @@ from advfrontier.verdict import ALL_CHALLENGERS, tallied
 from advfrontier.workers.tasks import Chain, OnCharge, Task
 
 _MOST_ROUNDS = 3
+_MOST_REMEDIES = 2
+"""Of the challengers, in one round."""
 _WORTH_A_REMEDY = 0.5
 """Of the gain that fails a run."""
 _STRONGER_SEARCH = {"restart", "control"}
@@ -117,7 +119,8 @@ class Reviewer:
         wanted = set()
         gains = {name: found[name].value for name in found.keys() & REMEDIES.keys()}
         if (together := found.get(ALL_CHALLENGERS)) and self._calls_for_remedy(together, run, state):
-            wanted = {name for name, gain in gains.items() if gain >= together.value / 2} or {"more-steps"}
+            leading = sorted(gains, key=lambda name: (-gains[name], name))[:_MOST_REMEDIES]
+            wanted = {name for name in leading if gains[name] >= together.value / 2} or {"more-steps"}
         for check in found.keys() & _STRONGER_SEARCH:
             is_in_reach = not state.rounds or found[check].value < _HOPELESS * (found[check].limit or 0)
             if found[check].fires and is_in_reach:
@@ -126,7 +129,7 @@ class Reviewer:
             wanted.add("unbounded")
         if found["dead-gradients"].fires and not state.rounds:
             wanted.add("gradient-free")
-        if gains.get("steps", 0) > _LEAST_GAIN_BY_STEPS and not state.rounds:  # it costs next to nothing
+        if gains.get("steps", 0) > _LEAST_GAIN_BY_STEPS and (wanted or not state.rounds):  # it is cheap
             wanted.add("steps")
         return tuple(name for name in REMEDIES if name in wanted)
 
