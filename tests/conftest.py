@@ -49,6 +49,19 @@ def challenges_where_marked(request, monkeypatch):
 
 
 @pytest.fixture
+def brief_challenges(monkeypatch):
+    """For tests of what a review writes, and not of what it finds."""
+    patches = {
+        "challenges._challengers": lambda job: {"more-steps": 100, "steps": 100},
+        "challenges._is_rough": lambda job, found: False,
+        "review.least_queries": lambda job: 100,
+        "review._MOST_ROUNDS": 1,
+    }
+    for name, value in patches.items():
+        monkeypatch.setattr(f"advfrontier.engine.{name}", value)
+
+
+@pytest.fixture
 def shared():
     if not (SHARED / "zoo").is_dir():
         pytest.skip("needs the third-party models and data in ../shared")

@@ -61,7 +61,7 @@ class Rectified(Branching):
 
 @pytest.mark.parametrize(
     ("again", "in_place"),
-    [(lambda f: f.shape[1], True), (lambda f: f, False), (lambda f: torch.cat(tensors=[f]), False)],
+    [(lambda f: f.shape[1], True), (lambda f: f.flip(1), False), (lambda f: torch.cat(tensors=[f]), False)],
 )
 def test_a_relu_works_in_place_only_if_nothing_else_reads_its_input(again, in_place):
     classifier, trial = examined(seeded(lambda: Rectified(again)))

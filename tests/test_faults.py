@@ -28,9 +28,9 @@ def evaluate(out, model=rounded, **options):
 @pytest.mark.sampled(2)
 @pytest.mark.challenged
 def test_a_disk_that_is_full_at_every_other_write_still_ends_in_the_same_table(
-    tmp_path, monkeypatch, office, workers, recwarn
+    tmp_path, monkeypatch, office, workers, recwarn, brief_challenges
 ):
-    evaluate(tmp_path / "whole")
+    assert "remedies" in evaluate(tmp_path / "whole").warnings[-1]
     room, failures = 0, 0
 
     def fsync(descriptor):

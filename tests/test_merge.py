@@ -37,7 +37,8 @@ def test_merged_parts_are_the_whole_run_with_its_verdict(command, files, tmp_pat
     assert "--shard (was 1/4, now none)" in command(*evaluate, tmp_path / "1")[2]
 
 
-def test_remedies_wait_for_the_merged_run_and_then_give_the_same_table(tmp_path):
+@pytest.mark.challenged
+def test_remedies_wait_for_the_merged_run_and_then_give_the_same_table(tmp_path, brief_challenges):
     def rounded(batch):
         return MODEL((batch * 16).round() / 16)
 
@@ -51,9 +52,10 @@ def test_remedies_wait_for_the_merged_run_and_then_give_the_same_table(tmp_path)
     assert_same_table(tmp_path / "whole", tmp_path / "merged")
 
 
+@pytest.mark.challenged
 def test_a_check_that_fires_in_one_part_makes_the_whole_inconclusive(tmp_path, monkeypatch):
     first = part(tmp_path / "0", "0/2", remedies=False)
-    monkeypatch.setattr("advfrontier.engine.challenges.MOST_GAIN", -1)
+    monkeypatch.setattr("advfrontier.engine.challenges.most_gain", lambda job, norm: -1)
     second = part(tmp_path / "1", "1/2", remedies=False)
     merge_parts([RunFolder(first), RunFolder(second)], RunFolder(tmp_path / "merged"))
     assert "more-steps" in {finding.check for finding in af.load(tmp_path / "merged").findings}

@@ -140,6 +140,7 @@ def test_it_is_declined_where_it_would_mislead_or_do_nothing(build, settings):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.challenged
 def test_the_checks_run_in_full_precision_and_catch_what_it_lost(monkeypatch):
     monkeypatch.setattr(layout, "mixed_precision_for", lambda *_: HOPELESS)
     model = affine(4)

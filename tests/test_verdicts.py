@@ -32,6 +32,12 @@ def test_a_sound_run_is_trusted_and_its_checks_are_counted_outside_the_budget():
     assert reported_passes(result) == counted.passes and not result.overhead.get("remedies")
 
 
+def test_scores_that_round_coarsely_beside_their_margins_are_inconclusive():
+    with pytest.warns(RuntimeWarning, match="round so coarsely"):
+        result = af.evaluate(lambda x: MODEL(x) - 1e5, (X, Y), "l2", budget=100)
+    assert result.distances("l2").mean() > 1.05 * EXACT.mean() and result.verdict == "inconclusive"
+
+
 def test_a_named_search_that_is_too_weak_is_flagged_and_left_as_it_is(problem):
     with pytest.warns(RuntimeWarning, match="a further search shortened the distances"):
         result = af.evaluate(*problem, "l2", **WEAK)

@@ -125,6 +125,27 @@ def test_an_early_exit_is_taken_where_it_is_the_nearer_way():
     assert_exact(model, "l2", exact, (x, LOW[1]), budget=1000)
 
 
+def by_index(x, gate, experts):
+    return torch.stack(experts, 1)[torch.arange(len(x)), gate.argmax(1)]
+
+
+def by_a_rule(x, gate, experts):
+    logits = experts[0].clone()
+    logits[gate[:, 1] > gate[:, 0], 0] = -1e9
+    return logits
+
+
+@pytest.mark.parametrize("routed", [by_index, by_a_rule])
+def test_a_gate_is_crossed_where_another_route_gives_another_answer(routed):
+    """Past a half in feature 0, the route says class 1. The usual route does so only far away."""
+    gate, far = thresholds(0, 1)
+
+    def model(x):
+        return routed(x, gate(x), [far(x / 2) + torch.tensor([0, 0.1]), far(x) + torch.tensor([0, 9.0])])
+
+    assert_exact(model, "l2", 0.5 - LOW[0][:, 0], LOW)
+
+
 def test_a_poor_surrogate_does_not_displace_the_models_own_gradient():
     result = assert_exact(MODEL, surrogate=affine(4, seed=5))
     assert any("surrogate" in note for note in result.warnings)

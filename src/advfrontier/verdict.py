@@ -85,6 +85,12 @@ CHECKS = {
         "a search by labels alone {gain}, so the attack is weak or the scores mislead it.",
         f"{_STRONGER[:-1]}; or give a --surrogate.",
     ),
+    "rounding": Check(
+        "share of the margin kept against rounding",
+        "the model's scores round so coarsely that a point needs a further {value:.0%} of its margin to "
+        "count, so distances are about that much too large.",
+        "Evaluate the model in a higher precision, or without a large offset in its scores.",
+    ),
     "restart": Check(
         "disagreement of a restart",
         "a search from scratch ended {value:.0%} away from these distances on {samples} samples tried, so "

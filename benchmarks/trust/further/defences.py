@@ -251,7 +251,7 @@ def output_codes() -> Problem:
 CASES = (
     Case(adversarial_gelu, "l1", quick=False),
     Case(adversarial_silu, "l2", quick=False),
-    Case(spiking_network, "linf", quick=True),
+    Case(spiking_network, "linf", quick=False),
     Case(diffusion_purifier, "l2", quick=False),
     Case(thermometer_code, "linf", quick=False),
     Case(total_variation, "linf", quick=False),

@@ -16,6 +16,7 @@ from advfrontier.verdict import ALL_CHALLENGERS
 _FAITHFUL = 0.9
 _MOST_DISAGREEMENT = 0.15
 _MOST_BOUNDARY_GAP = 0.1
+_MOST_ROUNDING = 0.05
 _LEAST_QUERIES = 300
 _QUERIES_PER_VIEW = 100
 _LEAST_BLACK_BOX_QUERIES = 2000
@@ -60,6 +61,8 @@ def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1
     }
     if job.manifest.model.fidelity is not None and (instability := probes.instability()):
         found["instability"] = instability
+    if not classifier.is_random and not job.manifest.settings.fixed_radius:
+        found["rounding"] = probes.rounding_share(_MOST_ROUNDING)
     if not classifier.has_gradients or _is_misled(probes):
         with classifier.as_black_box():
             agreement = black_box_checks(probes, on_charge)

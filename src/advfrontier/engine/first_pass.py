@@ -93,8 +93,15 @@ def _units_of(job: Job, folder: RunFolder, shard: int, rows: range, owed: Mappin
                 label = f"{norm.name}, samples {rows.start}-{rows.stop - 1}"
                 (yield Task(label, owed[norm.name], work)).write(path)
         before = folder.unit_file(shard, norm.name)
-    if job.ensemble.shares_points and len(job.manifest.settings.norms) > 1:
+    # Once the review has begun, it shares the points itself, at its end.
+    norms = job.manifest.settings.norms
+    if job.ensemble.shares_points and len(norms) > 1 and (owed or not _is_under_review(job, folder)):
         share_points(job, folder, shard)
+
+
+def _is_under_review(job: Job, folder: RunFolder) -> bool:
+    has_rounds = any(review.rounds for review in read_review(folder, job.manifest.budget).values())
+    return has_rounds or any(folder.probes_file(norm).exists() for norm in job.manifest.settings.norms)
 
 
 @contextmanager

@@ -149,6 +149,12 @@ class Probes:
             value=value, limit=limit, samples=len(shares), interval=(low, high), largest=shares.max()
         )
 
+    def rounding_share(self, limit: float) -> Indicator:
+        """The lead that a point needs against rounding, as a share of the whole fall from the clean input."""
+        shares = (self.unit.shard.tolerance / self.oracle(1).clean_margin()).nan_to_num(1).clamp(0, 1)
+        value = float(np.average(shares.view(-1).cpu().numpy(), weights=self.drawn.weights))
+        return Indicator(value=value, limit=max(limit, self.headroom), samples=len(shares))
+
     def boundary_gap(self, view: View) -> float:
         """The view's margin at the run's points, as a share of its fall from the clean input: the median.
 

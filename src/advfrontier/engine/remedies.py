@@ -15,6 +15,8 @@ from advfrontier.engine.stairs import climb_stairs
 from advfrontier.models.ledger import Ledger
 from advfrontier.models.views import NOISY, View
 
+NEAR_THE_RADIUS = 1.05
+
 
 def _more_steps(search: Search) -> None:
     (Race() if search.classifier.has_gradients else AUTOMATIC).spend(search)
@@ -67,10 +69,18 @@ def _unbounded(search: Search) -> None:
     _more_steps(replace(search, earlier_budget=spent, incumbent=Lead(ledger.point.clone(), rivals)))
 
 
+def _near_the_radius(search: Search) -> None:
+    """For the survivors of a focus that a slightly better search would break."""
+    ledger = search.ledger
+    ledger.distance[ledger.distance > NEAR_THE_RADIUS * ledger.good_enough] = 0
+    _more_steps(search)
+
+
 REMEDIES: dict[str, Callable[[Search], None]] = {
     "unbounded": _unbounded,
     "averaged-gradients": _averaged_gradients,
     "more-steps": _more_steps,
+    "near-the-radius": _near_the_radius,
     "smaller-radius": search_below,
     "nearest-class": _nearest_class,
     "gradient-free": without_gradients,

@@ -11,10 +11,11 @@ from advfrontier.engine.diagnostics.adoption import adopt_points, better_points
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.gradient_free import AUTOMATIC
 from advfrontier.engine.probes import Drawn, Probes, draw
-from advfrontier.engine.remedies import REMEDIES, Remedy
+from advfrontier.engine.remedies import NEAR_THE_RADIUS, REMEDIES, Remedy
 from advfrontier.engine.shards import Job, norms_of
 from advfrontier.engine.sharing import share_points
 from advfrontier.engine.unit import remedy_unit
+from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.run import Run
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.record import DamagedRecordError, Record
@@ -33,6 +34,7 @@ _STRONGER_SEARCH = {"restart", "control"}
 _HOPELESS = 3
 """A check that still exceeds its limit so many times after a remedy gets no further one."""
 _LEAST_GAIN_BY_STEPS = 0.002
+_OWN_QUERIES = {"black-box": AUTOMATIC.default_budget, "near-the-radius": 4000}
 _OUTLIER = 0.3
 """One probe that loses so much of its distance may be one of many that the probes have missed."""
 
@@ -131,7 +133,16 @@ class Reviewer:
             wanted.add("gradient-free")
         if gains.get("steps", 0) > _LEAST_GAIN_BY_STEPS and (wanted or not state.rounds):  # it is cheap
             wanted.add("steps")
+        if not state.rounds and self._has_close_calls(run):
+            wanted.add("near-the-radius")
         return tuple(name for name in REMEDIES if name in wanted)
+
+    def _has_close_calls(self, run: Run) -> bool:
+        """Trying several views takes much of a budget, and so leaves less for the last per cent."""
+        if (focus := run.focus(self.norm.name)) is None or len(self.job.classifier.views) == 1:
+            return False
+        distances = run.robust_distances(self.norm.name)
+        return bool(np.any((distances > ON_THE_BALL * focus) & (distances < NEAR_THE_RADIUS * focus)))
 
     def _calls_for_remedy(self, together: Indicator, run: Run, state: NormReview) -> bool:
         if run.focus(self.norm.name) is not None:  # where one probe was broken, others may be
@@ -145,8 +156,7 @@ class Reviewer:
         planned = [(turn, name) for turn, names in enumerate(self._stored().rounds) for name in names]
         for number, (turn, name) in enumerate(planned):
             least = max(least_queries(self.job), self.job.ensemble.default_budget * turn)
-            least = AUTOMATIC.default_budget if name == "black-box" else least
-            remedy = Remedy(name, max(manifest.budget, least), number)
+            remedy = Remedy(name, max(manifest.budget, _OWN_QUERIES.get(name, least)), number)
             if owed := [shard for shard in shards if self._remedies_had(shard) <= number]:
                 display.say(f"{self.norm.name}: the checks call for a remedy: {name}.")
                 display.begin(remedy.queries * sum(len(shards[shard]) for shard in owed))

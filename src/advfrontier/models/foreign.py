@@ -14,8 +14,8 @@ from torch import Tensor
 from advfrontier.models.model import Forward, Model
 
 Arrays = dict[str, NDArray[Any]]
-Differentiable = Callable[[NDArray[Any]], tuple[Arrays, Callable[[Sequence[NDArray[Any]]], Any]]]
-"""Gives the outputs by name, and the way back from their derivatives to the input's."""
+Differentiable = Callable[[NDArray[Any], bool], tuple[Arrays, Callable[[Sequence[NDArray[Any]]], Any]]]
+"""Gives the outputs by name, and if asked the way back from their derivatives to the input's."""
 
 
 def in_its_own_terms(model: Model, batch: Tensor, class_names: Mapping[str, int], doubles: bool) -> Model:
@@ -89,7 +89,7 @@ def through_numpy(function: Callable[[Any], Any], class_names: Mapping[str, int]
 def through_jax(function: Callable[[Any], Any]) -> Forward:
     jax = sys.modules["jax"]
 
-    def differentiable(batch: NDArray[Any]) -> Any:
+    def differentiable(batch: NDArray[Any], differentiates: bool) -> Any:
         rows = len(batch)
 
         def padded(array: NDArray[Any], **mode: Any) -> Any:  # JAX compiles for each batch size
@@ -97,6 +97,9 @@ def through_jax(function: Callable[[Any], Any]) -> Forward:
                 array, [(0, (1 << (rows - 1).bit_length()) - rows)] + [(0, 0)] * (array.ndim - 1), **mode
             )
 
+        if not differentiates:
+            outputs = _by_name(function(jax.numpy.asarray(padded(batch, mode="edge"))))
+            return {key: np.array(part)[:rows] for key, part in outputs.items()}, None
         outputs, pull = jax.vjp(
             lambda x: _by_name(function(x)), jax.numpy.asarray(padded(batch, mode="edge"))
         )
@@ -111,7 +114,7 @@ def through_jax(function: Callable[[Any], Any]) -> Forward:
 def through_tensorflow(function: Callable[[Any], Any]) -> Forward:
     tf = sys.modules["tensorflow"]
 
-    def differentiable(batch: NDArray[Any]) -> Any:
+    def differentiable(batch: NDArray[Any], differentiates: bool) -> Any:
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(inputs := tf.constant(batch))
             outputs = {
@@ -129,7 +132,7 @@ def through_tensorflow(function: Callable[[Any], Any]) -> Forward:
 
 def _bridged(differentiable: Differentiable) -> Forward:
     def forward(batch: Tensor) -> Any:
-        outputs, pull = differentiable(batch.detach().numpy())
+        outputs, pull = differentiable(batch.detach().numpy(), batch.requires_grad)
         return _returned(dict(zip(outputs, _Bridge.apply(batch, list(outputs.values()), pull), strict=True)))
 
     return forward

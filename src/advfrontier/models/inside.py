@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from advfrontier.models.graph.free_batch import with_free_batch
 from advfrontier.models.graph.graph import Graph, Node, varies
 from advfrontier.models.graph.program import Capture, Program, Rewrite
 from advfrontier.models.graph.repairs import passes_steps
+from advfrontier.models.graph.routes import routes
 from advfrontier.models.model import Forward
 from advfrontier.models.reading import Reading
 from advfrontier.models.views import Read, View
@@ -34,6 +35,8 @@ _STEP_WIDTH = 0.1
 @dataclass(frozen=True)
 class Inside:
     capture: Capture
+    inputs: Tensor
+    """The trial batch, as the model takes it."""
     reading: Reading
     front: Front | None
     unsquash: BeforeSquashing | None
@@ -62,7 +65,11 @@ class Inside:
             with torch.no_grad():
                 front = Front.of(graph, inputs)
                 inside = cls(
-                    capture, reading, front, BeforeSquashing.of(graph, inputs) if is_squashed else None
+                    capture,
+                    inputs,
+                    reading,
+                    front,
+                    BeforeSquashing.of(graph, inputs) if is_squashed else None,
                 )
             is_idle = front and front.tie.fit > 1 - 1e-9 and not (inside.chooses or inside.has_steps)
             return replace(inside, front=None) if is_idle else inside
@@ -111,6 +118,28 @@ class Inside:
             found += (self._view(f"member-{k + 1}", classes, slice(k, k + 1)) for k in range(count))
         return found
 
+    def route_views(self, classes: int) -> list[View]:
+        """One for each way that a gate can send a sample. Both margins are brought to a usual size of 1."""
+        graph, views = self.capture.example, []
+        found = routes(graph, self._width(classes)) if self.capture.is_static else []
+        if not found or self.reading.kind == "labels":
+            return []
+        with torch.no_grad():
+            scores, *gaps = graph.ending_at([graph.output, *(route.shortfall() for route in found)])(
+                self.inputs
+            )
+        margin = _usual(self.reading.logits(scores).topk(2).values.diff())
+        for number, (route, gap) in enumerate(zip(found, gaps, strict=True), 1):
+            join = partial(self._route_logits, margin, _usual(gap))
+            taken = graph.ending_at(Node(join, (route.taken(graph).output, route.shortfall())))
+            program = Program(self.capture, partial(_instead, taken), False, _STEP_WIDTH)
+            views.append(View(f"route-{number}", Read(program), has_own_margins=True, is_route=True))
+        return views
+
+    def _route_logits(self, margin: float, gap: float, scores: Tensor, shortfall: Tensor) -> Tensor:
+        logits = self.reading.logits(scores) / margin
+        return torch.stack([logits, (shortfall / gap).expand_as(logits)])
+
     def _width(self, classes: int) -> int:
         """Of a layer's logits. Labels are read with further columns."""
         return self.reading.known_labels if self.reading.kind == "labels" else classes
@@ -124,3 +153,11 @@ class Inside:
             return graph.ending_at(Node(member_logits, (classes, *parts), {}, shape, torch.float32))
 
         return View(name, Read(Program(self.capture, cut, False, _STEP_WIDTH)), has_own_margins=True)
+
+
+def _usual(values: Tensor) -> float:
+    return float(values.abs().median().clamp_min(1e-12))
+
+
+def _instead(graph: Graph, captured: Graph) -> Graph:
+    return graph

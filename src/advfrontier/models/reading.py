@@ -105,9 +105,9 @@ class Reading:
                 f"The model's {scores.shape[1]} outputs span {values.min():.3g}..{values.max():.3g}, and are "
                 f"no {self.kind}. Leave out --scores."
             )
-        ranked = values if self.masked is None else values[:, ~self.masked]
-        ranked = ranked[ranked.isfinite()]
-        self.has_ties = not single and 4 * len(ranked.unique()) < 3 * len(ranked)
+        varying = values[:, values.amax(0) > values.amin(0)]
+        varying = varying[varying.isfinite()]
+        self.has_ties = not single and 4 * len(varying.unique()) <= 3 * len(varying)
         if self.kind == "labels":
             self.known_labels = max(self.known_labels, int(values.max()) + 1, 2)
         if single and self.kind != "labels":

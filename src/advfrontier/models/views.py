@@ -8,6 +8,9 @@ from torch import Tensor
 from advfrontier.models.model import Forward
 from advfrontier.models.reading import Logits
 
+_MOST_ROUTE_MARGIN = 100
+"""In units of the usual margin."""
+
 
 @dataclass(frozen=True)
 class Read:
@@ -31,6 +34,8 @@ class View:
     """Whether its gradient tells how its own margins change."""
     quantile: float | None = None
     """Of the members' margins: 0.5 for a majority, and 1 to fool all. None is their mean."""
+    is_route: bool = False
+    """If so, the second of two members holds by how much a gate falls short of choosing the first."""
     noise: float = 0.0
     """If above 0, gradients are taken at points with noise on them, of this multiple of the width."""
     draws: int = 1
@@ -42,6 +47,10 @@ class View:
 
     def combined(self, logits: Tensor, labels: Tensor) -> Tensor:
         """From the members' logits to one set, whose margins to the label are the wanted ones."""
+        if self.is_route:
+            margins = (logits[0].gather(1, labels) - logits[0]).maximum(logits[1, :, :1])
+            # A class that the route rules out would otherwise set the scale.
+            return -margins.clamp_max(_MOST_ROUTE_MARGIN).scatter(1, labels, 0)
         if self.quantile is None:
             return logits.mean(0)
         margins = logits.gather(2, labels.expand(len(logits), -1, -1)) - logits

@@ -54,7 +54,9 @@ class Header(Strict):
 
     def differences(self, other: "Header") -> list[str]:
         found = subject_differences(self.model, self.data, other.model, other.data)
-        found += ["the model's backward pass"] * (self.model.repairs != other.model.repairs)
+        found += ["the model's backward pass"] * (
+            ("surrogate" in self.model.repairs) != ("surrogate" in other.model.repairs)
+        )
         names = ("threat", "seed", "tier", "preprocessing")
         return found + [f"the {name}" for name in names if getattr(self, name) != getattr(other, name)]
 
