@@ -15,7 +15,7 @@ from advfrontier.engine.stairs import climb_stairs
 from advfrontier.models.ledger import Ledger
 from advfrontier.models.views import NOISY, View
 
-NEAR_THE_RADIUS = 1.05
+NEAR_THE_RADIUS = 1.1
 
 
 def _more_steps(search: Search) -> None:

@@ -122,6 +122,9 @@ def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate:
     may_hide, has_steps = (inside.chooses, inside.has_steps) if inside else (False, False)
     steering = [*stand_ins, *_distinct_views(inner, best, may_hide, trial)]
     steering = [replace(view, is_faithful=trial.is_faithful(view)) for view in steering]
+    routes = inside.route_views(classes) if inside else []
+    if len(routes) > 2:  # each exit or expert is then searched on its own route
+        steering = [view for view in steering if not view.name.startswith(("member", "majority"))]
     others = _other_backward_passes(candidates, best, may_hide, trial)
     is_unsaturated = isinstance(best.gradients.forward, Read)
     is_changed = best in candidates and not (own and own.gradients.point_like(best.gradients))
@@ -135,7 +138,7 @@ def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate:
     return Form(
         best.gradients.forward,
         tuple(name for name, applies in repairs.items() if applies),
-        (*searched, *steering[:1], *others, *(inside.route_views(classes) if inside else ()), *steering[1:]),
+        (*searched, *steering[:1], *others, *routes, *steering[1:]),
         has_steps,
         best.fidelity,
         misleads=not trial.passes(best, _LEAST_FIDELITY) if best in candidates else best.score < EXACT,

@@ -125,20 +125,20 @@ class Inside:
         if not found or self.reading.kind == "labels":
             return []
         with torch.no_grad():
-            scores, *gaps = graph.ending_at([graph.output, *(route.shortfall() for route in found)])(
+            scores, *gaps = graph.ending_at([graph.output, *(route.shortfalls() for route in found)])(
                 self.inputs
             )
         margin = _usual(self.reading.logits(scores).topk(2).values.diff())
         for number, (route, gap) in enumerate(zip(found, gaps, strict=True), 1):
             join = partial(self._route_logits, margin, _usual(gap))
-            taken = graph.ending_at(Node(join, (route.taken(graph).output, route.shortfall())))
+            taken = graph.ending_at(Node(join, (route.output_in(graph), route.shortfalls())))
             program = Program(self.capture, partial(_instead, taken), False, _STEP_WIDTH)
             views.append(View(f"route-{number}", Read(program), has_own_margins=True, is_route=True))
         return views
 
-    def _route_logits(self, margin: float, gap: float, scores: Tensor, shortfall: Tensor) -> Tensor:
+    def _route_logits(self, margin: Tensor, gaps: Tensor, scores: Tensor, shortfalls: Tensor) -> Tensor:
         logits = self.reading.logits(scores) / margin
-        return torch.stack([logits, (shortfall / gap).expand_as(logits)])
+        return torch.cat([logits[None], (shortfalls / gaps).T[..., None].expand(-1, *logits.shape)])
 
     def _width(self, classes: int) -> int:
         """Of a layer's logits. Labels are read with further columns."""
@@ -155,8 +155,8 @@ class Inside:
         return View(name, Read(Program(self.capture, cut, False, _STEP_WIDTH)), has_own_margins=True)
 
 
-def _usual(values: Tensor) -> float:
-    return float(values.abs().median().clamp_min(1e-12))
+def _usual(columns: Tensor) -> Tensor:
+    return columns.abs().median(0).values.clamp_min(1e-12)
 
 
 def _instead(graph: Graph, captured: Graph) -> Graph:

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from advfrontier.models.graph.smoothing import with_backward_of
 from advfrontier.models.model import Forward
 from advfrontier.models.reading import Logits
 
+_ROUTE_TEMPERATURE = 0.15
 _MOST_ROUTE_MARGIN = 100
-"""In units of the usual margin."""
+"""Both in units of the usual margin."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class View:
     quantile: float | None = None
     """Of the members' margins: 0.5 for a majority, and 1 to fool all. None is their mean."""
     is_route: bool = False
-    """If so, the second of two members holds by how much a gate falls short of choosing the first."""
+    """If so, each member after the first holds by how much one gate falls short of choosing that."""
     noise: float = 0.0
     """If above 0, gradients are taken at points with noise on them, of this multiple of the width."""
     draws: int = 1
@@ -48,9 +51,12 @@ class View:
     def combined(self, logits: Tensor, labels: Tensor) -> Tensor:
         """From the members' logits to one set, whose margins to the label are the wanted ones."""
         if self.is_route:
-            margins = (logits[0].gather(1, labels) - logits[0]).maximum(logits[1, :, :1])
             # A class that the route rules out would otherwise set the scale.
-            return -margins.clamp_max(_MOST_ROUTE_MARGIN).scatter(1, labels, 0)
+            margins = (logits[0].gather(1, labels) - logits[0]).clamp(-_MOST_ROUTE_MARGIN, _MOST_ROUTE_MARGIN)
+            conditions = torch.cat([margins[None], logits[1:]])
+            # Following the worst alone would zigzag between conditions that all have to hold.
+            soft = _ROUTE_TEMPERATURE * (conditions / _ROUTE_TEMPERATURE).logsumexp(0)
+            return -with_backward_of(conditions.detach().amax(0), soft).scatter(1, labels, 0)
         if self.quantile is None:
             return logits.mean(0)
         margins = logits.gather(2, labels.expand(len(logits), -1, -1)) - logits
