@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from problems import NORMS, affine, assert_points_hold, exact_affine_distances, labelled
+from problems import NORMS, affine, assert_points_hold, exact_affine_distances, labelled, opaque
 
 import advfrontier as af
 from advfrontier.models.oracle import Scores
@@ -76,7 +76,7 @@ def test_a_restart_depends_on_the_seed_and_the_sample_but_not_on_the_batch(solve
                 seen.append(batch.detach().clone())
             return model(batch)
 
-        af.evaluate(watched, (x, labels), norm, ensemble=ensemble, budget=20, seed=seed)
+        af.evaluate(opaque(watched), (x, labels), norm, ensemble=ensemble, budget=20, seed=seed)
         return seen[-10]  # the first of the ten steps that the budget pays for
 
     together = starts(y, seed=0)

@@ -121,14 +121,13 @@ def test_one_step_at_one_radius_is_caught_and_answers_for_no_other():
         af.evaluate(model, (x, y), "linf", solver="pgd")
 
 
-@pytest.mark.parametrize(("features", "shown"), [(600, np.asarray), (65, lambda scores: scores.argmax(1))])
-def test_a_search_without_gradients_in_many_features_is_not_vouched_for(features, shown):
+@pytest.mark.parametrize(("features", "shown"), [(600, np.asarray), (8, lambda scores: scores.argmax(1))])
+@pytest.mark.sampled(2)
+def test_a_black_box_that_was_searched_too_briefly_is_inconclusive_in_any_dimension(features, shown):
     weight = np.random.default_rng(0).normal(size=(features, 2))
     x = np.random.default_rng(1).random((8, features), np.float32)
-    with pytest.warns(RuntimeWarning, match=f"{features} features"):
-        af.evaluate(
-            lambda x: shown((x - 0.5) @ weight), x, "linf", budget=100, labels="model", remedies=False
-        )
+    with pytest.warns(RuntimeWarning, match="from scratch|further search"):
+        af.evaluate(lambda x: shown((x - 0.5) @ weight), x, "l1", budget=100, labels="model", remedies=False)
 
 
 def test_the_verdict_reaches_the_terminal_the_exit_code_and_every_report(command, files, tmp_path):

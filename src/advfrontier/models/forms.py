@@ -138,7 +138,14 @@ def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate:
     return Form(
         best.gradients.forward,
         tuple(name for name, applies in repairs.items() if applies),
-        (*searched, *steering[:1], *others, *routes, *steering[1:]),
+        (
+            *searched,
+            *(inside.step_views(classes) if inside else ()),
+            *steering[:1],
+            *others,
+            *routes,
+            *steering[1:],
+        ),
         has_steps,
         best.fidelity,
         misleads=not trial.passes(best, _LEAST_FIDELITY) if best in candidates else best.score < EXACT,

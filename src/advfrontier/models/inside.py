@@ -21,7 +21,7 @@ from advfrontier.models.graph.cuts import (
 from advfrontier.models.graph.free_batch import with_free_batch
 from advfrontier.models.graph.graph import Graph, Node, varies
 from advfrontier.models.graph.program import Capture, Program, Rewrite
-from advfrontier.models.graph.repairs import passes_steps
+from advfrontier.models.graph.repairs import passes_steps, step_threshold
 from advfrontier.models.graph.routes import routes
 from advfrontier.models.model import Forward
 from advfrontier.models.reading import Reading
@@ -117,6 +117,22 @@ class Inside:
             found.append(replace(found[-1], name="all-members", quantile=1))
             found += (self._view(f"member-{k + 1}", classes, slice(k, k + 1)) for k in range(count))
         return found
+
+    def step_views(self, classes: int) -> list[View]:
+        """For layers of steps, whose inputs an attack may move by far less than their size."""
+        graph = Program(self.capture).graph
+        layers = (
+            node for node in graph.nodes if node.op is step_threshold and node.size > classes * graph.rows
+        )
+        if not self.capture.is_static or self.reading.kind == "labels" or not any(layers):
+            return []
+        form = self._form(lambda graph: graph, _STEP_WIDTH)
+        read = form if isinstance(form, Read) else Read(form, self.reading.logits)
+        relaxed = Read(read.program, lambda scores: read.logits(scores)[None])
+        return [
+            View("relaxed-steps", relaxed, has_own_margins=True, follows_change=True),
+            View("narrow-steps", form, follows_change=True),
+        ]
 
     def route_views(self, classes: int) -> list[View]:
         """One for each way that a gate can send a sample. Both margins are brought to a usual size of 1."""

@@ -1,6 +1,7 @@
 """The only way from a solver to the model. It counts, decides success, and keeps the best point."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.correction import Correction
+from advfrontier.models.graph.repairs import CleanGaps
 from advfrontier.models.graph.smoothing import with_backward_of
 from advfrontier.models.jacobian import Jacobian
 from advfrontier.models.ledger import TALLIES, Indices, Ledger
@@ -118,7 +120,9 @@ class Oracle:
         self.ledger.charge(self._rows_of_sample, self._rows_of_sample)
         point = self.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
-        logits, judged = self._both_passes(leaf, smoothing)
+        with self._clean_gaps.in_use() if self.view.follows_change else nullcontext():
+            logits = self._steering_logits(leaf, smoothing)
+        judged = self._finite_margin(self._model_scores(point)) if self.view.has_own_margins else None
         scores = self._scores(
             logits.detach(), self._step_tolerance if judged is None else self.correction.offset
         )
@@ -150,21 +154,26 @@ class Oracle:
             change > 0,
         )
 
-    def _both_passes(self, leaf: Tensor, width: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The logits that steer, and the model's own margins if those are others."""
+    @cached_property
+    def _clean_gaps(self) -> CleanGaps:
+        with torch.no_grad(), (gaps := CleanGaps(self.view.has_own_margins)).in_use():
+            self.classifier.logits(self.clean, self.view.forward)
+        return gaps
+
+    def _steering_logits(self, leaf: Tensor, width: Tensor | None) -> Tensor:
         classifier, view = self.classifier, self.view
         if view.has_own_margins:
-            return self._view_logits(leaf, width), self._finite_margin(self._model_scores(leaf.detach()))
+            return self._view_logits(leaf, width)
         if view.noise and width is not None:
             with torch.no_grad():
                 exact = classifier.search_pass(leaf.detach())
             near = classifier.smoothed_pass(self._with_noise(leaf, width), width, classifier.fast_eager)
             near = near.view(view.draws, *exact.shape).mean(0)
             classifier.passes += (view.draws - 1) * len(leaf) * classifier.draws
-            return self._goal(with_backward_of(exact, near)), None
+            return self._goal(with_backward_of(exact, near))
         if view.forward is None:
-            return self._goal(classifier.search_pass(leaf, width, mixed=self._mixed is not None)), None
-        return self._goal(classifier.smoothed_pass(leaf, width, view.forward)), None
+            return self._goal(classifier.search_pass(leaf, width, mixed=self._mixed is not None))
+        return self._goal(classifier.smoothed_pass(leaf, width, view.forward))
 
     def _view_logits(self, point: Tensor, width: Tensor | None) -> Tensor:
         assert self.view.forward is not None

@@ -39,6 +39,8 @@ class View:
     """Of the members' margins: 0.5 for a majority, and 1 to fool all. None is their mean."""
     is_route: bool = False
     """If so, each member after the first holds by how much one gate falls short of choosing that."""
+    follows_change: bool = False
+    """Whether its steps are smoothed by as much as the perturbation has moved their inputs."""
     noise: float = 0.0
     """If above 0, gradients are taken at points with noise on them, of this multiple of the width."""
     draws: int = 1

@@ -5,16 +5,21 @@ sign or a comparison, gets a Student kernel, and a one-hot argmax the derivative
 integers carry no gradient, so each has a floating-point twin that does.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from advfrontier.models.graph.activations import STAIRS
+from advfrontier.models.graph.activations import STAIRS, is_affine
 from advfrontier.models.graph.graph import Graph, Node, aten, mapped, varies
 from advfrontier.models.graph.smoothing import spread, width_for, with_backward_of, with_slope
 
 _LEAST_STEP_WIDTH = 0.05
+_SHARE_OF_CHANGE = 0.4
 _MOST_FILL = 1e4
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _CARRIERS = {
@@ -22,6 +27,40 @@ _CARRIERS = {
     *("stack", "sum", "add", "sub", "rsub", "mul", "div", "neg", "clamp", "cumsum", "mean"),
 }
 """The operators that mean the same on a twin."""
+
+
+@dataclass
+class CleanGaps:
+    """What each step was given for the clean inputs, in the order of the calls.
+
+    With these, a step is smoothed by as much as the perturbation has moved its inputs.
+    """
+
+    relaxes: bool
+    """Whether the values are smoothed too."""
+    gaps: list[Tensor] = field(default_factory=list)
+    turn: int | None = None
+    """None during the clean pass."""
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The first pass inside must be the clean one."""
+        token = _REFERENCE.set(self)
+        try:
+            yield
+        finally:
+            _REFERENCE.reset(token)
+            self.turn = 0
+
+    def next_gap(self, gap: Tensor) -> Tensor | None:
+        if self.turn is None:
+            self.gaps.append(gap)
+            return None
+        self.turn += 1
+        return self.gaps[self.turn - 1]
+
+
+_REFERENCE: ContextVar[CleanGaps | None] = ContextVar("reference", default=None)
 
 
 def step_rounding(values: Tensor, units: Tensor) -> Tensor:
@@ -42,11 +81,16 @@ def step_fake_quantisation(call: Any, units: Tensor, *args: Any) -> Tensor:
 
 def step_threshold(values: Tensor, gap: Tensor, height: float, least: float) -> Tensor:
     """`values` rises by `height` where `gap` passes 0."""
-    values = values.detach().to(gap.dtype)
+    values, plain = values.detach().to(gap.dtype), gap.detach().nan_to_num(0, 0, 0)
+    clean = reference.next_gap(plain) if (reference := _REFERENCE.get()) else None
     if (width := width_for(gap, least)) is None:
         return values
-    plain = gap.detach().nan_to_num(0, 0, 0)
     scale = spread(plain.abs(), width.clamp_min(_LEAST_STEP_WIDTH)).clamp_min_(1e-12)
+    if clean is not None:
+        moved = spread((plain - clean).abs_(), torch.full_like(width, _SHARE_OF_CHANGE))
+        scale = moved.where(moved > 1e-4 * scale, scale)
+    if reference and reference.relaxes and clean is not None:
+        return values + height * ((gap / scale).sigmoid() - (plain > 0).to(gap))
     kernel = (plain / scale).square_().div_(6).add_(1).pow_(-3)
     return with_slope(values, gap, kernel.mul_(height / 2.9 / scale))
 
@@ -114,6 +158,8 @@ def _through(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
     if not varies(first) or not first.is_float:
         return None
     if name in ("sign", "sgn", "heaviside"):
+        if (first.sources[0] if is_affine(first) else first).op is step_threshold:  # it only settles a 0
+            return node.calling(step_rounding, node, first)
         return node.calling(step_threshold, node, first, 1 if name == "heaviside" else 2, least)
     if name in ("remainder", "fmod", "frac"):
         return node.calling(step_remainder, node)
