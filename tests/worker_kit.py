@@ -63,7 +63,7 @@ class Mortal(nn.Module):
 
     def forward(self, batch):
         if os.getpid() != self.driver:
-            self.calls += 1
+            self.calls += 1 + 0 * int(batch.sum())  # a number from the input, or the capture would stand in
             print("A model may print.")
             if self.calls > 150 and not Path(self.grave).exists():
                 Path(self.grave).touch()

@@ -24,7 +24,7 @@ def race(
 ) -> af.Result:
     """Every point is checked again here, in a separate onnxruntime session at another batch size."""
     x, y = zoo.samples(model, count, variant)
-    result = af.evaluate(zoo.model_file(model), (x, y), norms, **options)
+    result = af.evaluate(zoo.model_file(model), (x, y), norms, remedies=False, **options)
     session = onnxruntime.InferenceSession(zoo.model_file(model))
     for norm in result.norms:
         found = np.isfinite(result.distances(norm))

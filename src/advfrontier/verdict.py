@@ -74,6 +74,7 @@ CHECKS = {
         f"{_STRONGER[:-1]}; or give a --surrogate.",
     ),
     "averaged-gradients": Check("gain from averaged gradients", "averaged gradients {gain}.", _STRONGER),
+    "other-views": Check("gain from other views", "other views of the model {gain}.", _STRONGER),
     "smaller-radius": Check(
         "gain from a search at a smaller radius", "a search at one smaller radius {gain}.", _STRONGER
     ),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from advfrontier.engine.diagnostics.black_box import black_box_checks
 from advfrontier.engine.probes import Probes
 from advfrontier.engine.race_plan import FULL_HEAT
-from advfrontier.engine.remedies import Remedy, Restart
+from advfrontier.engine.remedies import LEAST_DESCENT, Remedy, Restart
 from advfrontier.engine.shards import Job
 from advfrontier.models.views import MODEL
 from advfrontier.runs.review import Indicator
@@ -87,8 +87,10 @@ def _challengers(job: Job) -> dict[str, int]:
     others = ["averaged-gradients", "nearest-class", "gradient-free", "decisions"]
     others += ["steps"] if job.manifest.model.has_steps else []
     brief = dict.fromkeys(others if job.classifier.has_gradients else (), 100 if is_plain(job) else 200)
+    count = len(job.classifier.views)
+    views = {"other-views": min(LEAST_DESCENT * count, FULL_HEAT)} if count > 1 else {}
     below = {"smaller-radius": FULL_HEAT // 2} if job.manifest.model.has_steps else {}
-    return {"more-steps": max(least_queries(job), share)} | below | brief
+    return {"more-steps": max(least_queries(job), share)} | views | below | brief
 
 
 def _is_misled(probes: Probes) -> bool:

@@ -16,6 +16,7 @@ from advfrontier.models.ledger import Ledger
 from advfrontier.models.views import NOISY, View
 
 NEAR_THE_RADIUS = 1.1
+LEAST_DESCENT = 60
 
 
 def _more_steps(search: Search) -> None:
@@ -37,12 +38,24 @@ def _nearest_class(search: Search) -> None:
     own = Ledger(shard, ledger.norm, ledger.budget, ledger.on_charge, ledger.focus)
     trip = Expedition(search := replace(search, ledger=own), ledger.budget)
     trip.along(trip.donors(search.seed % 2), "nearest-class")
-    with torch.no_grad():
-        parts = map(search.classifier.logits, own.point.split(search.batch_rows))
-        logits = shard.view_of(torch.arange(len(shard)))(torch.cat(list(parts)))
-    rivals = logits.scatter(1, shard.labels, -torch.inf).argmax(1, keepdim=True)
-    descend_from(search, Lead(own.point.clone(), rivals), trip.left)
+    descend_from(search, _best_so_far(search), trip.left)
     ledger.offer(np.arange(len(shard)), torch.from_numpy(own.distance), own.point, "nearest-class")
+
+
+def _other_views(search: Search) -> None:
+    """Each view goes on from the best point, since a short trial may have chosen the wrong one."""
+    views = search.classifier.views[: max(1, search.ledger.budget // LEAST_DESCENT)]
+    for view in views:
+        with search.classifier.through(view):
+            descend_from(search, _best_so_far(search), search.ledger.budget // len(views))
+
+
+def _best_so_far(search: Search) -> Lead:
+    shard, points = search.ledger.shard, search.ledger.point.clone()
+    with torch.no_grad():
+        logits = torch.cat(list(map(search.classifier.logits, points.split(search.batch_rows))))
+    wrong = shard.view_of(torch.arange(len(shard)))(logits).scatter(1, shard.labels, -torch.inf)
+    return Lead(points, wrong.argmax(1, keepdim=True))
 
 
 def _decisions(search: Search) -> None:
@@ -80,6 +93,7 @@ REMEDIES: dict[str, Callable[[Search], None]] = {
     "unbounded": _unbounded,
     "averaged-gradients": _averaged_gradients,
     "more-steps": _more_steps,
+    "other-views": _other_views,
     "near-the-radius": _near_the_radius,
     "smaller-radius": search_below,
     "nearest-class": _nearest_class,

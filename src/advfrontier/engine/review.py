@@ -133,7 +133,7 @@ class Reviewer:
             wanted.add("gradient-free")
         if gains.get("steps", 0) > _LEAST_GAIN_BY_STEPS and (wanted or not state.rounds):  # it is cheap
             wanted.add("steps")
-        if not state.rounds and self._has_close_calls(run):
+        if "near-the-radius" not in state.remedies and self._has_close_calls(run):
             wanted.add("near-the-radius")
         return tuple(name for name in REMEDIES if name in wanted)
 

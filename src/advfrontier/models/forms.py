@@ -134,13 +134,15 @@ def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate:
         **{view.name: True for view in stand_ins},
     }
     searched = [MODEL] if best.score >= _LEAST_USEFUL_FIDELITY or not steering else []
+    step_views = inside.step_views(classes) if inside else []
+    searched = [] if step_views and best.score < _LEAST_FIDELITY else searched  # those are its better forms
     searched += [NOISY] if best is own else []  # nothing inside it is smoothed
     return Form(
         best.gradients.forward,
         tuple(name for name, applies in repairs.items() if applies),
         (
             *searched,
-            *(inside.step_views(classes) if inside else ()),
+            *step_views,
             *steering[:1],
             *others,
             *routes,

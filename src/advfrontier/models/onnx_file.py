@@ -66,7 +66,7 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
         )
 
     rows = shape[0] if shape else None
-    judge = original if rows is None else InGroups(original, rows)
+    judge: Forward = original if rows is None else InGroups(original, rows)
     if is_dynamic(proto):
         judge = row_by_row(judge)
     model = Model(

@@ -127,7 +127,8 @@ def soft_clamp(units: Tensor, low: Any, high: Any) -> Tensor:
         above = plain - limit
         farthest = (above.amin if sign > 0 else above.amax)(axes, keepdim=True) if axes else above
         passed = sign * farthest < 0
-        return above.div_(scale).clamp_min_(-20).sigmoid_().where(passed, float(sign > 0))
+        share: Tensor = above.div_(scale).clamp_min_(-20).sigmoid_()
+        return share.where(passed, float(sign > 0))
 
     slope = plain.new_ones(()) if low is None else share_above(low, 1)
     slope = slope if high is None else slope - share_above(high, -1)
