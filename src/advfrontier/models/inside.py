@@ -126,7 +126,7 @@ class Inside:
         )
         if not self.capture.is_static or self.reading.kind == "labels" or not any(layers):
             return []
-        form = self._form(lambda graph: graph, _STEP_WIDTH)
+        form = self._form(lambda graph: graph, _STEP_WIDTH / 4)
         read = form if isinstance(form, Read) else Read(form, self.reading.logits)
         relaxed = Read(read.program, lambda scores: read.logits(scores)[None])
         return [

@@ -19,7 +19,7 @@ from advfrontier.models.graph.graph import Graph, Node, aten, mapped, varies
 from advfrontier.models.graph.smoothing import spread, width_for, with_backward_of, with_slope
 
 _LEAST_STEP_WIDTH = 0.05
-_SHARE_OF_CHANGE = 0.4
+_WIDTHS_OF_CHANGE = (0.025, 0.7)
 _MOST_FILL = 1e4
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _CARRIERS = {
@@ -86,8 +86,8 @@ def step_threshold(values: Tensor, gap: Tensor, height: float, least: float) -> 
     if (width := width_for(gap, least)) is None:
         return values
     scale = spread(plain.abs(), width.clamp_min(_LEAST_STEP_WIDTH)).clamp_min_(1e-12)
-    if clean is not None:
-        moved = spread((plain - clean).abs_(), torch.full_like(width, _SHARE_OF_CHANGE))
+    if clean is not None:  # about half of the change at first, and less as the width falls
+        moved = spread((plain - clean).abs_(), width.clamp(*_WIDTHS_OF_CHANGE).sqrt())
         scale = moved.where(moved > 1e-4 * scale, scale)
     if reference and reference.relaxes and clean is not None:
         return values + height * ((gap / scale).sigmoid() - (plain > 0).to(gap))
