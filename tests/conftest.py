@@ -54,7 +54,7 @@ def brief_challenges(monkeypatch):
     patches = {
         "challenges._challengers": lambda job: {"more-steps": 100, "steps": 100},
         "challenges._is_rough": lambda job, found: False,
-        "review.least_queries": lambda job: 100,
+        "race.Race.default_budget": 100,
         "review._MOST_ROUNDS": 1,
     }
     for name, value in patches.items():

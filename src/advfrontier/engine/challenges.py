@@ -39,12 +39,14 @@ def is_plain(job: Job) -> bool:
     )
 
 
-def probe_count(job: Job) -> int:
+def probe_count(job: Job, has_failed: bool) -> int:
     samples = job.manifest.own_samples
-    return min(max(samples // 8, 6), 32) if is_plain(job) else min(max(samples // 4, 16), 48)
+    return (
+        min(max(samples // 8, 6), 32) if is_plain(job) and not has_failed else min(max(samples // 4, 16), 48)
+    )
 
 
-def least_queries(job: Job) -> int:
+def _least_queries(job: Job) -> int:
     """Of a further search, whatever the run's budget."""
     if not job.classifier.has_gradients:
         return _LEAST_BLACK_BOX_QUERIES
@@ -90,7 +92,7 @@ def _challengers(job: Job) -> dict[str, int]:
     count = len(job.classifier.views)
     views = {"other-views": min(LEAST_DESCENT * count, FULL_HEAT)} if count > 1 else {}
     below = {"smaller-radius": FULL_HEAT // 2} if job.manifest.model.has_steps else {}
-    return {"more-steps": max(least_queries(job), share)} | views | below | brief
+    return {"more-steps": max(_least_queries(job), share)} | views | below | brief
 
 
 def _is_misled(probes: Probes) -> bool:

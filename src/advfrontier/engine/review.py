@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from advfrontier.engine.challenges import challenges, least_queries, most_gain, probe_count
+from advfrontier.engine.challenges import challenges, most_gain, probe_count
 from advfrontier.engine.diagnostics.adoption import adopt_points, better_points
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.gradient_free import AUTOMATIC
@@ -90,7 +90,9 @@ class Reviewer:
         except DamagedRecordError:
             record = None
         if record is None:
-            drawn = draw(Run(self.folder), name, probe_count(self.job), attempt=len(state.rounds))
+            drawn = draw(
+                Run(self.folder), name, probe_count(self.job, bool(state.rounds)), attempt=len(state.rounds)
+            )
             indicators, record, passes = {}, Record({"id": np.zeros(0, np.int64)}, {}), 0
             if len(drawn.ids):
                 indicators, record, passes = yield Task(f"{name}, the checks", 0, partial(_measure, drawn))
@@ -153,10 +155,9 @@ class Reviewer:
     def apply_remedies(self) -> None:
         """Each unit notes how many of the remedies it has had."""
         manifest, display, shards = self.job.manifest, self.dispatcher.display, self.job.manifest.own_shards()
-        planned = [(turn, name) for turn, names in enumerate(self._stored().rounds) for name in names]
-        for number, (turn, name) in enumerate(planned):
-            least = max(least_queries(self.job), self.job.ensemble.default_budget * turn)
-            remedy = Remedy(name, max(manifest.budget, _OWN_QUERIES.get(name, least)), number)
+        for number, name in enumerate(self._stored().remedies):
+            least = _OWN_QUERIES.get(name, self.job.ensemble.default_budget)
+            remedy = Remedy(name, max(manifest.budget, least), number)
             if owed := [shard for shard in shards if self._remedies_had(shard) <= number]:
                 display.say(f"{self.norm.name}: the checks call for a remedy: {name}.")
                 display.begin(remedy.queries * sum(len(shards[shard]) for shard in owed))
