@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
-from problems import NORMS, affine, assert_points_hold, exact_affine_distances, labelled, opaque
+from problems import NORMS, affine, assert_points_hold, exact_affine_distances, labelled
 
 import advfrontier as af
+from advfrontier.models.classifier import Classifier
 from advfrontier.models.oracle import Scores
 from advfrontier.solvers import losses
 from advfrontier.solvers.catalogue import SOLVERS
@@ -63,20 +64,25 @@ def test_a_guided_run_reaches_a_class_that_the_base_run_overlooks(solver, norm, 
 
 
 @pytest.mark.parametrize(("solver", "norm"), [pair for pair in PAIRS if SOLVERS[pair[0]].restarts])
-def test_a_restart_depends_on_the_seed_and_the_sample_but_not_on_the_batch(solver, norm, tmp_path):
+def test_a_restart_depends_on_the_seed_and_the_sample_but_not_on_the_batch(
+    solver, norm, tmp_path, monkeypatch
+):
     model = affine(4)
     x, y = labelled(model, (24,), 6)
     ensemble = one_run(tmp_path / "e.json", norm, solver=solver, restart=1)
 
+    once = Classifier._once
+
     def starts(labels, seed):
         seen = []
 
-        def watched(batch):
-            if batch.requires_grad:
-                seen.append(batch.detach().clone())
-            return model(batch)
+        def watched(self, points, forward):
+            if points.requires_grad:
+                seen.append(points.detach().clone())
+            return once(self, points, forward)
 
-        af.evaluate(opaque(watched), (x, labels), norm, ensemble=ensemble, budget=20, seed=seed)
+        monkeypatch.setattr(Classifier, "_once", watched)
+        af.evaluate(model, (x, labels), norm, ensemble=ensemble, budget=20, seed=seed)
         return seen[-10]  # the first of the ten steps that the budget pays for
 
     together = starts(y, seed=0)
