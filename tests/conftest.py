@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import shutil
@@ -118,7 +119,8 @@ def office(monkeypatch):
     from worker_kit import Office
 
     monkeypatch.setattr("advfrontier.workers.hiring.LocalAgency", office := Office())
-    return office
+    yield office
+    gc.collect()  # or a lost worker would restore torch's modes in the middle of a later test
 
 
 @pytest.fixture

@@ -62,8 +62,9 @@ class Mortal(nn.Module):
         self.model, self.grave, self.driver, self.calls = model, str(grave), os.getpid(), 0
 
     def forward(self, batch):
+        float(batch.detach().sum())  # a number from the input, or the search would run a graph in its place
         if os.getpid() != self.driver:
-            self.calls += 1 + 0 * int(batch.sum())  # a number from the input, or the capture would stand in
+            self.calls += 1
             print("A model may print.")
             if self.calls > 150 and not Path(self.grave).exists():
                 Path(self.grave).touch()

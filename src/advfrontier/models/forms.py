@@ -80,6 +80,14 @@ class _Trial:
             return True
         return (candidate.gradients.fidelity(self.domain, along_gradient=True) or 0) >= _LEAST_FIDELITY
 
+    def runs(self, view: View) -> bool:
+        points = self.points[:2].detach().requires_grad_()
+        try:
+            logits = self.classifier.logits(points, view.forward)
+            return bool(self.classifier.gradient(logits, points, torch.ones_like(logits)).isfinite().any())
+        except ModelError:
+            return False
+
     def agrees(self, view: View) -> bool:
         """Whether the view mostly gives the model's decisions."""
         with torch.no_grad():
@@ -122,7 +130,7 @@ def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate:
     may_hide, has_steps = (inside.chooses, inside.has_steps) if inside else (False, False)
     steering = [*stand_ins, *_distinct_views(inner, best, may_hide, trial)]
     steering = [replace(view, is_faithful=trial.is_faithful(view)) for view in steering]
-    routes = inside.route_views(classes) if inside else []
+    routes = list(filter(trial.runs, inside.route_views(classes))) if inside else []
     if len(routes) > 2:  # each exit or expert is then searched on its own route
         steering = [view for view in steering if not view.name.startswith(("member", "majority"))]
     others = _other_backward_passes(candidates, best, may_hide, trial)

@@ -153,7 +153,9 @@ class Inside:
         return views
 
     def _route_logits(self, margin: Tensor, gaps: Tensor, scores: Tensor, shortfalls: Tensor) -> Tensor:
-        logits = self.reading.logits(scores) / margin
+        """A route may give what the model never does, where its gate is there to prevent just that."""
+        scores = scores.clamp(0, 1) if self.reading.kind == "probabilities" else scores
+        logits = (self.reading.logits(scores) / margin).nan_to_num(0, 1e6, -1e6)
         return torch.cat([logits[None], (shortfalls / gaps).T[..., None].expand(-1, *logits.shape)])
 
     def _width(self, classes: int) -> int:
