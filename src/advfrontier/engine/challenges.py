@@ -42,7 +42,7 @@ def is_plain(job: Job) -> bool:
 def probe_count(job: Job, has_failed: bool) -> int:
     samples = job.manifest.own_samples
     return (
-        min(max(samples // 8, 6), 32) if is_plain(job) and not has_failed else min(max(samples // 4, 16), 48)
+        min(max(samples // 32, 6), 32) if is_plain(job) and not has_failed else min(max(samples // 4, 16), 48)
     )
 
 
