@@ -125,6 +125,9 @@ class Reviewer:
         if (together := found.get(ALL_CHALLENGERS)) and self._calls_for_remedy(together, run, state):
             leading = sorted(gains, key=lambda name: (-gains[name], name))[:_MOST_REMEDIES]
             wanted = {name for name in leading if gains[name] >= together.value / 2} or {"more-steps"}
+            # A second failure suggests that the smoothing misleads, which a brief challenge may not show.
+            if state.rounds and "averaged-gradients" in gains.keys() - set(state.remedies):
+                wanted.add("averaged-gradients")
         for check in found.keys() & _STRONGER_SEARCH:
             is_in_reach = not state.rounds or found[check].value < _HOPELESS * (found[check].limit or 0)
             if found[check].fires and is_in_reach:
