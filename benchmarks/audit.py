@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from advfrontier.audit.pipeline import run_audit
-from advfrontier.audit.record import AuditRecord
-from advfrontier.plans.audit import read_configuration
-from advfrontier.report.progress import Display
+from advfrontier.config.audit import read_configuration
+from advfrontier.reporting.progress import Display
+from advfrontier.runs.audit import AuditRecord
+from advfrontier.tasks.audit.pipeline import run_audit
 from benchmarks import zoo
 from benchmarks.measuring import CACHE, print_table
 from benchmarks.parts import run_parts

@@ -13,19 +13,17 @@ import torch
 from onnx import numpy_helper
 
 import advfrontier as af
-from advfrontier.certify.certification import certify_run
-from advfrontier.certify.extraction import extract
-from advfrontier.certify.radius import Claim
-from advfrontier.certify.region import Region
-from advfrontier.certify.smoothing import certify_smoothed
+from advfrontier.config.problem import Options
 from advfrontier.engine.evaluation import Request
-from advfrontier.engine.opening import open_problem
+from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
-from advfrontier.options import Options
-from advfrontier.report.progress import Display
-from advfrontier.runs.certificates import method_column
+from advfrontier.reporting.progress import Display
+from advfrontier.runs.certificates import Noise, Smoothed, method_column
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.smoothing import Noise, Smoothed
+from advfrontier.tasks.certify.bounds import Claim, Region
+from advfrontier.tasks.certify.certification import certify_run
+from advfrontier.tasks.certify.extraction import extract
+from advfrontier.tasks.certify.smoothing import certify_smoothed
 from benchmarks import zoo
 from benchmarks.exact import exact_distance
 from benchmarks.measuring import CACHE, cached, print_table

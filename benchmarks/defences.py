@@ -9,15 +9,16 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from advfrontier import defences
 from advfrontier.allocator import keep_freed_memory
+from advfrontier.config.defences import Defences
+from advfrontier.config.quantities import parse_radius
+from advfrontier.engine.defended import defended_request
 from advfrontier.engine.evaluation import Request, prepared, run_evaluation
 from advfrontier.metrics.curves import ON_THE_BALL
-from advfrontier.plans.defences import Defences
-from advfrontier.quantities import parse_radius
-from advfrontier.report.progress import Display
-from advfrontier.run import Run
+from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.run import Run
+from advfrontier.tasks.audit.defences import naive_survivors
 from benchmarks import zoo
 from benchmarks.defences_reference import pgd_survivors, reference_for
 from benchmarks.measuring import cached, hardware, print_table
@@ -61,10 +62,10 @@ def _rows(case: str, names: list[str], scratch: Path) -> Iterator[list[str]]:
     for name in names:
         began = time.process_time()
         with prepared(request) as (_, problem):
-            behind = defences.defended(request, name, SPECS[name], problem)
+            behind = defended_request(request, name, SPECS[name], problem)
         run = _run(behind, scratch / name)
         with prepared(behind) as (_, problem):
-            naive = defences.naive_survivors(problem, bare, norm, eps)
+            naive = naive_survivors(problem, bare, norm, eps)
         adaptive = naive & (run.robust_distances(norm) > ON_THE_BALL * eps)
         seconds = time.process_time() - began
         pgd = cached(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import advfrontier as af
-from advfrontier.quantities import parse_radius
+from advfrontier.config.quantities import parse_radius
 from benchmarks import peers, zoo
 from benchmarks.measuring import cached, print_table, timed
 from benchmarks.parts import run_parts

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from advfrontier.runs.atomic import write_atomically
+from advfrontier.files import write_atomically
 
 CACHE = Path(__file__).parent / "cache"
 

@@ -25,39 +25,36 @@ from torch import nn
 from typer.main import get_command
 
 import advfrontier as af
-from advfrontier.audit.baseline import read_baseline
-from advfrontier.audit.memory import Memory
-from advfrontier.certify.exact import check_fits_milp
-from advfrontier.certify.extraction import extract
 from advfrontier.cli.app import app
-from advfrontier.data.bounds import domain_facts
+from advfrontier.config.audit import read_configuration
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import parse_budget
+from advfrontier.data.bounds import domain_spec
 from advfrontier.data.opening import open_samples
-from advfrontier.engine.opening import open_problem
-from advfrontier.engine.tier_file import TIER_FILE
+from advfrontier.engine.ensembles.tiers import TIER_FILE
+from advfrontier.engine.problem import open_problem
 from advfrontier.errors import refusing
-from advfrontier.frontiers.attackbench_reader import read_attackbench
-from advfrontier.frontiers.fit_scores import SCORES_FILE
-from advfrontier.frontiers.pool import POOL_FILE
+from advfrontier.metrics.allocation import SCORES_FILE
+from advfrontier.metrics.attackbench import read_attackbench
+from advfrontier.metrics.ranking import POOL_FILE
+from advfrontier.models.loaders.torch_files import read_checkpoint
 from advfrontier.models.loading import load_model
-from advfrontier.models.weights import read_checkpoint
-from advfrontier.options import Options
-from advfrontier.plans.audit import read_configuration
-from advfrontier.quantities import parse_budget
 from advfrontier.risks import Conditions
-from advfrontier.risks.llm import trials
-from advfrontier.risks.llm.endpoint import Endpoint
-from advfrontier.risks.llm.meter import Key, Meter
-from advfrontier.risks.llm.settings import Settings
-from advfrontier.risks.privacy.records import read_rows
-from advfrontier.risks.text.corpus import read_corpus, read_synonyms
+from advfrontier.risks.llm import Settings, trials
+from advfrontier.risks.llm.targets import Endpoint, Key, Meter
+from advfrontier.risks.privacy.target import read_rows
+from advfrontier.risks.text.classifiers import read_corpus, read_synonyms
+from advfrontier.runs.certificates import SETTINGS_FILE
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.record import Record
-from advfrontier.runs.review import read_review
-from advfrontier.runs.smoothing import SETTINGS_FILE
-from advfrontier.strategies.folder import SWEEP
-from advfrontier.training import tables
-from advfrontier.training.images import read_mnist
-from advfrontier.training.splits import Source
+from advfrontier.runs.store import Record
+from advfrontier.runs.verdict import read_review
+from advfrontier.tasks.audit.baseline import read_baseline
+from advfrontier.tasks.audit.opening import Memory
+from advfrontier.tasks.certify.extraction import extract
+from advfrontier.tasks.certify.milp import check_fits_milp
+from advfrontier.tasks.strategies.results import SWEEP
+from advfrontier.tasks.train import datasets
+from advfrontier.tasks.train.datasets import Source, read_mnist
 
 MB, GB = 1 << 20, 1 << 30
 Work = Callable[[Path], object]
@@ -141,7 +138,7 @@ def network(text: str) -> Work:
     return lambda path: safetensors.numpy.save_file({"a": np.zeros(1)}, path, metadata)
 
 
-def read_data(data: object, then: Callable[..., object] = domain_facts, **options: Any) -> None:
+def read_data(data: object, then: Callable[..., object] = domain_spec, **options: Any) -> None:
     with open_samples(data, None, given := Options(**options)) as samples:
         samples.raw(range(1))
         then(samples, given)
@@ -311,7 +308,7 @@ _DATA = {
         lambda path: read_mnist(Source(path.parent), "mnist"),
         "1 GB",
     ),
-    "training: ARFF": too_large("a.arff", 512, lambda path: tables._read(path, "label")),
+    "training: ARFF": too_large("a.arff", 512, lambda path: datasets._read(path, "label")),
     "privacy: values": given(
         lambda path: unlabelled(repeated(1025, MB), then=lambda samples, _: read_rows(samples, None, None)),
         "1,073,741,824",

@@ -6,17 +6,21 @@ from itertools import groupby
 
 import numpy as np
 
+from advfrontier.config.strategies import PUBLISHED
+from advfrontier.config.training import RECIPES
 from advfrontier.engine.evaluation import Request, prepared
-from advfrontier.metrics.envelope import MEASURES
-from advfrontier.metrics.strategy_space import PUBLISHED
-from advfrontier.report.progress import Display
-from advfrontier.runs.record import Record
-from advfrontier.strategies.running import inputs_of, run_stacked, search_of
-from advfrontier.strategies.sweep import checked_as_a_solver
-from advfrontier.strategies.timing import seconds_per_step
-from advfrontier.training.datasets import read_dataset
-from advfrontier.training.fit import Training, test_file_of
-from advfrontier.training.recipes import RECIPES
+from advfrontier.metrics.strategies import MEASURES
+from advfrontier.reporting.progress import Display
+from advfrontier.runs.store import Record
+from advfrontier.tasks.strategies.sweep import (
+    checked_as_a_solver,
+    inputs_of,
+    run_stacked,
+    search_of,
+    seconds_per_step,
+)
+from advfrontier.tasks.train.datasets import read_dataset
+from advfrontier.tasks.train.fit import Training, test_file_of
 from benchmarks.measuring import CACHE, print_table
 from benchmarks.parts import run_parts
 from benchmarks.zoo import shared

@@ -7,15 +7,14 @@ from pathlib import Path
 import numpy as np
 
 import advfrontier as af
-from advfrontier.metrics.envelope import MEASURES, Threat
-from advfrontier.metrics.strategy_space import solver_name
-from advfrontier.metrics.sweeps import Outcome
-from advfrontier.strategies.results import read_results
-from advfrontier.training.fit import test_file_of
+from advfrontier.config.strategies import solver_name
+from advfrontier.metrics.strategies import MEASURES, SweepResult, Threat
+from advfrontier.tasks.strategies.results import read_results
+from advfrontier.tasks.train.fit import test_file_of
 from benchmarks.measuring import print_table
 
 
-def _row(study: Path, outcome: Outcome) -> list[str]:
+def _row(study: Path, outcome: SweepResult) -> list[str]:
     (model,) = study.glob(f"models/{outcome.dataset}-{'pgd' if outcome.robust else 'plain'}-*.safetensors")
     correct, cells = outcome.trials[0].correct, [outcome.title]
     for norm in MEASURES:

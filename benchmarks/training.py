@@ -12,18 +12,17 @@ import numpy as np
 import torch
 
 import advfrontier as af
-from advfrontier.certify.certification import certify_run
+from advfrontier.config.training import RECIPES, TAKES, Choices
 from advfrontier.engine.evaluation import Request
-from advfrontier.frontiers.ranking import rank_runs
-from advfrontier.models.trained import load_network
-from advfrontier.report.progress import Display, progress_display
-from advfrontier.run import open_run
+from advfrontier.metrics.ranking import rank_runs
+from advfrontier.models.loaders.torch_files import load_network
+from advfrontier.reporting.progress import Display, progress_display
 from advfrontier.runs.folder import RunFolder
-from advfrontier.training.ball import balls
-from advfrontier.training.datasets import read_dataset
-from advfrontier.training.fit import Training, test_file_of
-from advfrontier.training.recipes import RECIPES
-from advfrontier.training.settings import TAKES, Choices
+from advfrontier.runs.run import open_run
+from advfrontier.tasks.certify.certification import certify_run
+from advfrontier.tasks.train.adversarial import balls
+from advfrontier.tasks.train.datasets import read_dataset
+from advfrontier.tasks.train.fit import Training, test_file_of
 from benchmarks.measuring import CACHE, cached, print_table
 from benchmarks.parts import run_parts
 from benchmarks.zoo import samples, shared

@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from advfrontier import transforms
-from advfrontier.engine.opening import open_problem
-from advfrontier.options import Options
-from advfrontier.plans.transforms import TransformThreats
-from advfrontier.report.progress import Display
-from advfrontier.runs.status import Status
+from advfrontier.config.problem import Options
+from advfrontier.config.threats import TransformThreats
+from advfrontier.engine import transforms
+from advfrontier.engine.problem import open_problem
+from advfrontier.reporting.progress import Display
+from advfrontier.runs.table import Status
 from benchmarks import zoo
 from benchmarks.measuring import print_table
 from benchmarks.parts import run_parts

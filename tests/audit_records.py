@@ -2,12 +2,12 @@
 
 from typing import get_args
 
-from advfrontier.audit import record as r
-from advfrontier.audit.evidence import evidence_for
+from advfrontier.reporting.audit.evidence import evidence_for
+from advfrontier.runs import audit as r
 
 FRAMEWORKS = get_args(r.Framework)
-CRASH = r.Problem(check="crash", message="The attack raised RuntimeError: boom.", next_step="Fix the model.")
-MASKED = r.Problem(check="dead-gradients", message="Most gradients were zero.", next_step="Give a surrogate.")
+CRASH = r.Finding(check="crash", message="The attack raised RuntimeError: boom.", next_step="Fix the model.")
+MASKED = r.Finding(check="dead-gradients", message="Most gradients were zero.", next_step="Give a surrogate.")
 
 
 def changed(item, **fields):

@@ -46,17 +46,17 @@ def pytest_collection_modifyitems(config, items):
 def challenges_where_marked(request, monkeypatch):
     """On a tiny model, the verdict's own searches take several times as long as the run."""
     if not request.node.get_closest_marker("challenged"):
-        monkeypatch.setattr("advfrontier.engine.review.challenges", lambda *arguments: {})
+        monkeypatch.setattr("advfrontier.engine.diagnostics.review.challenges", lambda *arguments: {})
 
 
 @pytest.fixture
 def brief_challenges(monkeypatch):
     """For tests of what a review writes, and not of what it finds."""
     patches = {
-        "challenges._challengers": lambda job: {"more-steps": 100, "steps": 100},
-        "challenges._is_rough": lambda job, found: False,
-        "race.Race.default_budget": 100,
-        "review._MOST_ROUNDS": 1,
+        "diagnostics.challenges._challengers": lambda job: {"more-steps": 100, "steps": 100},
+        "diagnostics.challenges._is_rough": lambda job, found: False,
+        "ensembles.race.Race.default_budget": 100,
+        "diagnostics.review._MOST_ROUNDS": 1,
     }
     for name, value in patches.items():
         monkeypatch.setattr(f"advfrontier.engine.{name}", value)
@@ -105,12 +105,12 @@ def command(monkeypatch, capsys):
 @pytest.fixture
 def small_shards(monkeypatch):
     """Of 16 samples."""
-    monkeypatch.setattr("advfrontier.engine.layout._CPU_WORKING_BYTES", 1)
+    monkeypatch.setattr("advfrontier.engine.preparation._CPU_WORKING_BYTES", 1)
 
 
 @pytest.fixture
 def no_charts(monkeypatch):
-    monkeypatch.setattr("advfrontier.report.charts.curves.write_curves", lambda runs, folder: folder)
+    monkeypatch.setattr("advfrontier.reporting.charts.write_curves", lambda runs, folder: folder)
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def office(monkeypatch):
     """Takes the place of worker processes."""
     from worker_kit import Office
 
-    monkeypatch.setattr("advfrontier.workers.hiring.LocalAgency", office := Office())
+    monkeypatch.setattr("advfrontier.engine.executor.LocalAgency", office := Office())
     yield office
     gc.collect()  # or a lost worker would restore torch's modes in the middle of a later test
 

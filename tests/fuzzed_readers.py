@@ -17,39 +17,36 @@ from PIL import Image
 from scipy.io import wavfile
 
 import advfrontier as af
-from advfrontier.audit.baseline import read_baseline
-from advfrontier.audit.memory import Memory
-from advfrontier.data.bounds import domain_facts
+from advfrontier.config.audit import read_configuration
+from advfrontier.config.documents import write_document
+from advfrontier.config.problem import Options
+from advfrontier.data.bounds import domain_spec
 from advfrontier.data.labels import Classes
 from advfrontier.data.opening import open_samples
-from advfrontier.data.values import ValueCheck
-from advfrontier.engine.tier_file import TIER_FILE
-from advfrontier.frontiers.attackbench_writer import write_attackbench
-from advfrontier.frontiers.fit_scores import SCORES_FILE
-from advfrontier.frontiers.leaderboard import Board, read_entries
-from advfrontier.frontiers.pool import POOL_FILE
-from advfrontier.metrics.envelope import Threat
+from advfrontier.data.samples import ValueCheck
+from advfrontier.engine.ensembles.tiers import TIER_FILE
+from advfrontier.engine.transforms.store import read_file
+from advfrontier.metrics.allocation import SCORES_FILE
+from advfrontier.metrics.leaderboard import Board, read_entries
+from advfrontier.metrics.ranking import POOL_FILE
+from advfrontier.metrics.strategies import Threat
+from advfrontier.models.loaders.torch_files import load_weights
 from advfrontier.models.loading import load_model
-from advfrontier.models.weights import load_weights
-from advfrontier.options import Options
-from advfrontier.plans.audit import read_configuration
-from advfrontier.report import run_tables
-from advfrontier.report.export import run_rows, smoothed_rows
+from advfrontier.reporting import run_tables
+from advfrontier.reporting.attackbench import write_attackbench
+from advfrontier.reporting.export import run_rows, smoothed_rows
 from advfrontier.risks import Conditions
-from advfrontier.risks.llm import endpoint
-from advfrontier.risks.llm.meter import Key, Meter
-from advfrontier.risks.llm.replies import NoReplyError
-from advfrontier.risks.llm.settings import Settings
-from advfrontier.risks.text.corpus import read_corpus, read_synonyms
-from advfrontier.run import open_run
-from advfrontier.runs.documents import write_document
+from advfrontier.risks.llm import Settings, targets
+from advfrontier.risks.llm.targets import Key, Meter, NoReplyError
+from advfrontier.risks.text.classifiers import read_corpus, read_synonyms
+from advfrontier.runs.certificates import SETTINGS_FILE, Smoothed
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.review import read_review, write_review
-from advfrontier.runs.smoothing import SETTINGS_FILE, Smoothed
-from advfrontier.strategies.results import read_results
-from advfrontier.training.images import read_mnist
-from advfrontier.training.splits import Source
-from advfrontier.transforms.store import read_file
+from advfrontier.runs.run import open_run
+from advfrontier.runs.verdict import read_review, write_review
+from advfrontier.tasks.audit.baseline import read_baseline
+from advfrontier.tasks.audit.opening import Memory
+from advfrontier.tasks.strategies.results import read_results
+from advfrontier.tasks.train.datasets import Source, read_mnist
 
 STORED = Path(__file__).parent / "stored"
 X = np.random.default_rng(0).integers(0, 256, (4, 6, 5), dtype=np.uint8)
@@ -134,7 +131,7 @@ def samples_in(name, **options):
         given = Options(**{option: folder / file for option, file in options.items()})
         with open_samples(folder / name, None, given) as samples:
             features = samples.columns.features if samples.columns else ()
-            check = ValueCheck(domain_facts(samples, given)[0], samples.shape, features)
+            check = ValueCheck(domain_spec(samples, given)[0], samples.shape, features)
             classes = Classes.of(samples.labels, samples.schema.class_indices if samples.schema else {}, ())
             samples.check_and_hash(check, classes.indices(samples.labels))
 
@@ -201,9 +198,9 @@ def read_scores(folder):
 
 
 def read_reply(folder):
-    class Replayed(endpoint.Endpoint):
+    class Replayed(targets.Endpoint):
         def _post(self, request):
-            return endpoint._Response(200, b"".join(map(Path.read_bytes, folder.iterdir())), "")
+            return targets._Response(200, b"".join(map(Path.read_bytes, folder.iterdir())), "")
 
     conditions = Conditions(folder)
     chat = Replayed(Settings(target="http://127.0.0.1/v1"), conditions, Meter(1, conditions), Key(None))

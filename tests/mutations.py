@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 import yaml
 
-from advfrontier.runs.record import Record
+from advfrontier.runs.store import Record
 
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 3, 0.5, 10**6, 10**8, 2**63 - 1, 2**64, 10**400, 1e308, 5e-324),
@@ -57,7 +57,7 @@ def forge(path, rng):
     """Change a record, and give it the right checksums, as a file from another run would have."""
     record = Record.read(path)
     if rng.random() < 0.5:
-        record.facts = _tree(record.facts, rng)
+        record.metadata = _tree(record.metadata, rng)
     else:
         record.arrays = _arrays(record.arrays, rng)
     with contextlib.suppress(ValueError, TypeError, safetensors.SafetensorError):  # it cannot be stored

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from advfrontier.options import Options
+from advfrontier.config.problem import Options
 from advfrontier.risks import Conditions
 from advfrontier.risks.catalogue import risk_named
 

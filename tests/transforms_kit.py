@@ -5,12 +5,12 @@ import math
 import numpy as np
 from scipy import ndimage
 
-from advfrontier.engine.opening import open_problem
-from advfrontier.options import Options
-from advfrontier.plans.transforms import TransformThreats
-from advfrontier.report.progress import Display
-from advfrontier.transforms import attack
-from advfrontier.transforms.catalogue import family_of
+from advfrontier.config.problem import Options
+from advfrontier.config.threats import TransformThreats
+from advfrontier.engine.problem import open_problem
+from advfrontier.engine.transforms import attack
+from advfrontier.engine.transforms.catalogue import family_of
+from advfrontier.reporting.progress import Display
 
 
 def spec(name, budget=""):

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from advfrontier.run import open_run
-from advfrontier.workers.desk import Desk
+from advfrontier.engine.executor import Desk
+from advfrontier.runs.run import open_run
 
 
 class Office:

@@ -3,10 +3,9 @@
 import numpy as np
 
 import advfrontier as af
-from advfrontier.frontiers.ranking import rank_runs
-from advfrontier.frontiers.standing import Standing
-from advfrontier.metrics.pairs import kendall_tau, places
-from advfrontier.run import open_run
+from advfrontier.metrics.ranking import Standing, rank_runs
+from advfrontier.metrics.statistics import kendall_tau, places
+from advfrontier.runs.run import open_run
 from benchmarks import zoo
 from benchmarks.measuring import CACHE, print_table
 

@@ -7,13 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from advfrontier.engine.choice import published_tiers
-from advfrontier.engine.tier_file import TIER_FILE
-from advfrontier.fitting.study import ENSEMBLE_NAME
-from advfrontier.fitting.trajectories import Trajectories
-from advfrontier.frontiers.fit_scores import SCORES_FILE, SCORES_NAME
+from advfrontier.engine.ensembles.catalogue import published_tiers
+from advfrontier.engine.ensembles.tiers import TIER_FILE
 from advfrontier.metrics import areas
-from advfrontier.run import open_run
+from advfrontier.metrics.allocation import SCORES_FILE, SCORES_NAME
+from advfrontier.runs.run import open_run
+from advfrontier.tasks.allocate import ENSEMBLE_NAME, Trajectories
 from benchmarks import peers, zoo
 from benchmarks.measuring import CACHE, cached, print_table
 

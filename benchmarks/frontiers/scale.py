@@ -9,7 +9,7 @@ import numpy as np
 
 import advfrontier as af
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.record import Record
+from advfrontier.runs.store import Record
 from benchmarks.measuring import print_table, timed
 
 RUNS = 100
@@ -69,4 +69,6 @@ def _write_runs(root: Path, samples: int) -> list[Path]:
 
 
 def _repeated(record: Record, count: int, **columns: np.ndarray) -> Record:
-    return Record({name: row.repeat(count, 0) for name, row in record.arrays.items()} | columns, record.facts)
+    return Record(
+        {name: row.repeat(count, 0) for name, row in record.arrays.items()} | columns, record.metadata
+    )

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import advfrontier as af
-from advfrontier.bench.libraries import foolbox
-from advfrontier.frontiers.bench_folder import BenchFolder
+from advfrontier.metrics.entries import BenchFolder
+from advfrontier.tasks.bench import libraries
 from benchmarks import zoo
 from benchmarks.measuring import CACHE, print_table
 
@@ -22,7 +22,7 @@ FOLDER = BenchFolder(CACHE / "gradient-free")
 
 def foolbox_hop_skip_jump(model: Any, x: Tensor, y: Tensor, norm: str) -> Tensor:
     """It gets the start that ours finds for itself: the nearest sample of another class, free of charge."""
-    library = foolbox.LIBRARY.load()
+    library = libraries.FOOLBOX.load()
     starts = x[
         (x.flatten(1)[:, None] - x.flatten(1)).norm(dim=2).masked_fill(y[:, None] == y, np.inf).argmin(1)
     ]

@@ -10,8 +10,8 @@ import onnxruntime
 import torch
 
 import advfrontier as af
+from advfrontier.config.problem import Options
 from advfrontier.models.loading import load_model
-from advfrontier.options import Options
 from benchmarks import zoo
 from benchmarks.measuring import CACHE, print_table, timed
 

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import numpy as np
 
-from advfrontier.engine import race_plan
-from advfrontier.engine.race_plan import Entry, Round
+from advfrontier.engine.ensembles import race_plan
+from advfrontier.engine.ensembles.race_plan import Entry, Round
 from benchmarks import zoo
 from benchmarks.measuring import print_table
 from benchmarks.race.trials import TUNING, excess, race, signed
@@ -42,7 +42,7 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "probers": lambda: _each_round(
         lambda r: replace(r, probing=False, entries=race_plan.ROUNDS["l0"][-1].entries) if r.probing else r
     ),
-    "the last bisection": lambda: patch("advfrontier.engine.race._LAST_LOOKS", 0),
+    "the last bisection": lambda: patch("advfrontier.engine.ensembles.race._LAST_LOOKS", 0),
 }
 
 

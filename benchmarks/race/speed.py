@@ -11,8 +11,8 @@ import torch
 import vl_convert
 
 import advfrontier as af
-from advfrontier.quantities import parse_radius
-from advfrontier.report.charts.figure import COLOURS
+from advfrontier.config.quantities import parse_radius
+from advfrontier.reporting.charts import COLOURS
 from benchmarks import baselines, zoo
 from benchmarks.measuring import cached, print_table, timed
 from benchmarks.race.trials import excess

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from advfrontier.reporting.risks import shown
 from advfrontier.risks import Conditions
 from advfrontier.risks.art import RISK
-from advfrontier.risks.judging import shown
 from benchmarks import zoo
 
 MODEL = "mnist-mlp2x20-standard"

@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
+from advfrontier.reporting.risks import tables_of
 from advfrontier.risks import Conditions, RiskResult
-from advfrontier.risks.llm.local import LocalModel
-from advfrontier.risks.llm.settings import GUARDS, RISK, Settings
-from advfrontier.risks.tables import tables_of
+from advfrontier.risks.llm import GUARDS, RISK, Settings
+from advfrontier.risks.llm.targets import LocalModel
 from benchmarks.measuring import CACHE, cached, print_table
 from benchmarks.parts import run_parts
 

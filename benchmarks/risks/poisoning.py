@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from advfrontier.config.problem import Options
 from advfrontier.models.model import seed_models
-from advfrontier.options import Options
 from advfrontier.risks import Conditions, RiskResult, share
-from advfrontier.risks.poisoning.settings import DETECTORS, RISK, Settings
-from advfrontier.risks.poisoning.splits import read_splits
-from advfrontier.risks.poisoning.trigger import trigger_for
+from advfrontier.risks.poisoning import DETECTORS, RISK, Settings
+from advfrontier.risks.poisoning.attacks import trigger_for
+from advfrontier.risks.poisoning.learner import read_splits
 from benchmarks.measuring import cached, hardware, print_table
 from benchmarks.risks import poisoning_learners as learners
 from benchmarks.zoo import shared

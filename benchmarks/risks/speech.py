@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from advfrontier.options import Options
+from advfrontier.config.problem import Options
 from advfrontier.risks import Conditions, RiskResult
 from advfrontier.risks.catalogue import risk_named
 from benchmarks.measuring import CACHE, hardware, print_table

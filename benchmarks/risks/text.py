@@ -10,7 +10,7 @@ import json
 from collections import Counter
 
 import advfrontier as af
-from advfrontier.options import Options
+from advfrontier.config.problem import Options
 from benchmarks.measuring import CACHE
 from benchmarks.risks.speech import run
 

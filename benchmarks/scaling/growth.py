@@ -9,12 +9,11 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from advfrontier.engine.evaluation import Request, evaluated
-from advfrontier.engine.first_pass import run_units
-from advfrontier.engine.search import Search
-from advfrontier.report.progress import Display
+from advfrontier.engine.evaluation import Request, evaluated, run_units
+from advfrontier.engine.executor import hired
+from advfrontier.engine.loop import Search
+from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
-from advfrontier.workers.hiring import hired
 from benchmarks import zoo
 from benchmarks.measuring import print_table
 from benchmarks.scaling.commands import evaluation, run

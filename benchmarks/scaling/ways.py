@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from advfrontier.workers.on_ray import kept_private
+from advfrontier.engine.executor import kept_private
 from benchmarks.measuring import print_table
 from benchmarks.scaling.commands import evaluation, exported, run, start
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from advfrontier.run import Run, open_run
+from advfrontier.runs.run import Run, open_run
 from benchmarks import zoo
 from benchmarks.measuring import CACHE, cached, print_table, timed
 from benchmarks.trust import harder_attacks as attacks

@@ -6,9 +6,9 @@ from tempfile import TemporaryDirectory
 
 import advfrontier as af
 from advfrontier.engine.evaluation import Request, run_evaluation
-from advfrontier.report.progress import Display
-from advfrontier.run import open_run
+from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.run import open_run
 from benchmarks import zoo
 from benchmarks.measuring import CACHE, print_table, timed
 from benchmarks.trust.harder_models import HARDER

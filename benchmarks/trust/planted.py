@@ -3,11 +3,11 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from advfrontier.diagnostics.diagnosis import run_diagnosis
 from advfrontier.engine.evaluation import Request
-from advfrontier.report.progress import Display
-from advfrontier.run import open_run
+from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.run import open_run
+from advfrontier.tasks.diagnose import run_diagnosis
 from benchmarks import zoo
 from benchmarks.measuring import print_table
 

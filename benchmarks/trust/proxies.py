@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 import advfrontier as af
-from advfrontier.metrics.pairs import kendall_tau
-from advfrontier.metrics.separation import rdi
+from advfrontier.metrics.statistics import kendall_tau, rdi
 from benchmarks import zoo
 from benchmarks.measuring import CACHE, cached, print_table
 from benchmarks.trust.plain_models import all_models

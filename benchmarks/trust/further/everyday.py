@@ -17,7 +17,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint_sequential
 
-from advfrontier.runs.atomic import write_atomically
+from advfrontier.files import write_atomically
 from benchmarks import zoo
 from benchmarks.trust.further.case import FOLDER, Case, Problem, correctly_classified, with_gradient_of
 from benchmarks.trust.further.networks import around_relu, convnet, from_zoo, mnist

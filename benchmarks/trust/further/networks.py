@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advfrontier.runs.atomic import write_atomically
+from advfrontier.files import write_atomically
 from benchmarks import zoo
 from benchmarks.trust.further.case import FOLDER, Logits, with_gradient_of
 

@@ -10,7 +10,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor
 
 import advfrontier as af
-from advfrontier.runs.atomic import write_atomically
+from advfrontier.files import write_atomically
 from benchmarks.trust.further.case import FOLDER, Case, Logits, Problem, sizes
 
 _BUDGET = 2000

@@ -9,10 +9,10 @@ import typer
 
 from advfrontier.cli import options
 from advfrontier.cli.output import Format, Json, Style, conclude, searching_with
+from advfrontier.config.quantities import parse_budget
 from advfrontier.errors import InputError
-from advfrontier.quantities import parse_budget
-from advfrontier.report.attack_tables import fit_table
-from advfrontier.report.text import printable
+from advfrontier.reporting.ranking_tables import fit_table
+from advfrontier.reporting.table import printable
 
 
 def allocate(
@@ -47,7 +47,7 @@ def allocate(
     fitting, held_out = ([_with_data(text, data) for text in texts or []] for texts in (fit, hold_out))
 
     from advfrontier.engine.evaluation import Request
-    from advfrontier.fitting.study import ENSEMBLE_NAME, Study
+    from advfrontier.tasks.allocate import ENSEMBLE_NAME, Study
 
     with searching_with(workers, ray) as (display, crew):
         request = partial(Request, norms=norm or None, seed=seed, samples=samples, crew=crew)

@@ -17,17 +17,17 @@ from advfrontier.cli.compare import compare
 from advfrontier.cli.demo import demo
 from advfrontier.cli.diagnose import diagnose
 from advfrontier.cli.evaluate import evaluate
-from advfrontier.cli.exits import BAD_INPUT, INCONCLUSIVE
 from advfrontier.cli.export import export
 from advfrontier.cli.list import list_catalogue
 from advfrontier.cli.merge import merge
+from advfrontier.cli.options import BAD_INPUT, INCONCLUSIVE
 from advfrontier.cli.rank import rank
 from advfrontier.cli.report import report
 from advfrontier.cli.risk import PASSING_ON, risk
 from advfrontier.cli.strategies import strategies
 from advfrontier.cli.train import train
 from advfrontier.errors import InputError, ModelError, describe, ran_out_of_memory
-from advfrontier.report.text import printable
+from advfrontier.reporting.table import printable
 
 
 def _summary(command: object) -> str:

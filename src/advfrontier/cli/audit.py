@@ -7,19 +7,18 @@ from typing import Annotated
 import typer
 
 from advfrontier.cli import options
-from advfrontier.cli.exits import GATE_FAILED, INCONCLUSIVE
+from advfrontier.cli.options import DATA, GATE_FAILED, INCONCLUSIVE, MODEL, SEARCH, THREAT, taking
 from advfrontier.cli.output import searching, searching_with
-from advfrontier.cli.problem_options import DATA, MODEL, SEARCH, THREAT, taking
+from advfrontier.config.audit import read_configuration
+from advfrontier.config.problem import Options
 from advfrontier.errors import InputError
-from advfrontier.options import Options
-from advfrontier.plans.audit import read_configuration
-from advfrontier.report.text import printable
-from advfrontier.runs.atomic import write_atomically
+from advfrontier.files import write_atomically
+from advfrontier.reporting.table import printable
 
 
 def _print_schema(asked: bool) -> None:
     if asked:
-        from advfrontier.audit.risks import json_schema
+        from advfrontier.tasks.audit.risks import json_schema
 
         print(json.dumps(json_schema(), indent=1))
         raise typer.Exit
@@ -40,8 +39,8 @@ def audit(
     """
     configuration = read_configuration(config.expanduser())
 
-    from advfrontier.audit.pipeline import run_audit
-    from advfrontier.audit.reports.terminal import show
+    from advfrontier.reporting.audit.terminal import show
+    from advfrontier.tasks.audit.pipeline import run_audit
 
     with searching_with(workers, ray) as (display, crew):
         record = run_audit(configuration, out.expanduser(), display, crew)
@@ -65,7 +64,7 @@ def init(
     if out.exists():
         raise InputError(f"{out} exists, and is left as it is. Give another file as --out.")
 
-    from advfrontier.audit.starter import starter_for
+    from advfrontier.tasks.audit.starter import starter_for
 
     with searching():
         text = starter_for(model, data, given, out.parent)

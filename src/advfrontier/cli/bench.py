@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from advfrontier.cli import options
+from advfrontier.cli.options import DATA, MODEL, taking
 from advfrontier.cli.output import Format, Json, Style, conclude, searching_with
-from advfrontier.cli.problem_options import DATA, MODEL, taking
-from advfrontier.frontiers.attackbench_writer import write_attackbench
-from advfrontier.frontiers.leaderboard import Board, read_entries
-from advfrontier.options import Options
-from advfrontier.report.attack_tables import leaderboard_table
+from advfrontier.config.problem import Options
+from advfrontier.metrics.leaderboard import Board, read_entries
+from advfrontier.reporting.attackbench import write_attackbench
+from advfrontier.reporting.ranking_tables import leaderboard_table
 
 _ATTACK_HELP = (
     "race, paper, a solver, an ensemble file, file.py:function, or LIBRARY:NAME from adv-lib, foolbox, "
@@ -39,8 +39,8 @@ def bench(
     given: Options,
 ) -> None:
     """Run attacks under one query cap, and rank them."""
-    from advfrontier.bench.running import run_attacks
     from advfrontier.engine.evaluation import Request
+    from advfrontier.tasks.bench.running import run_attacks
 
     with searching_with(workers, ray) as (display, crew):
         request = Request(

@@ -7,18 +7,16 @@ from typing import Annotated
 import typer
 
 from advfrontier.cli import options
-from advfrontier.cli.exits import INCONCLUSIVE
+from advfrontier.cli.options import DATA, INCONCLUSIVE, MODEL, THREAT, taking
 from advfrontier.cli.output import searching
-from advfrontier.cli.problem_options import DATA, MODEL, THREAT, taking
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import ORDERS, parse_duration, parse_radius, whole_number
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.options import Options
-from advfrontier.quantities import ORDERS, parse_duration, parse_radius, whole_number
-from advfrontier.report.certificates import Band, print_bands, print_smoothed
-from advfrontier.report.radii import parse_radii
-from advfrontier.report.text import printable
-from advfrontier.run import Run
+from advfrontier.reporting.certificates import Band, print_bands, print_smoothed
+from advfrontier.reporting.table import parse_radii, printable
+from advfrontier.runs.certificates import Noise, Smoothed
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.smoothing import Noise, Smoothed
+from advfrontier.runs.run import Run
 
 _MOST_DRAWS = 10**9
 
@@ -80,10 +78,10 @@ def certify(
     if samples is not None:
         whole_number(samples, "number of samples", 1)
 
-    from advfrontier.certify.certification import certify_run
-    from advfrontier.certify.smoothing import certify_smoothed
     from advfrontier.engine.evaluation import Request
-    from advfrontier.report.charts.curves import write_curves
+    from advfrontier.reporting.charts import write_curves
+    from advfrontier.tasks.certify.certification import certify_run
+    from advfrontier.tasks.certify.smoothing import certify_smoothed
 
     request = Request(model, data, norms, seed=seed, samples=samples, options=given, reviewed=True)
     if method is Method.SMOOTHING:

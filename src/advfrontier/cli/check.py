@@ -1,9 +1,9 @@
 """advfrontier check"""
 
 from advfrontier.cli import options
+from advfrontier.cli.options import DATA, MODEL, SEARCH, THREAT, taking
 from advfrontier.cli.output import Format, Json, Style, conclude, searching
-from advfrontier.cli.problem_options import DATA, MODEL, SEARCH, THREAT, taking
-from advfrontier.options import Options
+from advfrontier.config.problem import Options
 
 
 @taking(MODEL, SEARCH, DATA, THREAT)
@@ -20,7 +20,7 @@ def check(
 ) -> None:
     """Show how a model and its data are understood, and how long a run would take."""
     from advfrontier.engine.evaluation import Request
-    from advfrontier.engine.inspection import inspect
+    from advfrontier.tasks.check import inspect
 
     with searching():
         found = inspect(Request(model, data, norm or None, budget, samples=samples, options=given))

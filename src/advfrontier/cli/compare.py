@@ -7,16 +7,16 @@ from typing import Annotated
 import typer
 
 from advfrontier.cli import options
+from advfrontier.cli.options import MODEL, taking
 from advfrontier.cli.output import Format, Json, Style, conclude, searching
-from advfrontier.cli.problem_options import MODEL, taking
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import parse_budget
 from advfrontier.errors import InputError
-from advfrontier.frontiers.comparison import verdicts
-from advfrontier.frontiers.ranking import rank_runs
-from advfrontier.options import Options
-from advfrontier.quantities import parse_budget
-from advfrontier.report.ranking_tables import comparison_table
-from advfrontier.run import open_run
+from advfrontier.metrics.comparison import verdicts
+from advfrontier.metrics.ranking import rank_runs
+from advfrontier.reporting.ranking_tables import comparison_table
 from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.run import open_run
 
 
 @taking(MODEL)
@@ -52,7 +52,7 @@ def compare(
                 f"{candidate} is no run folder. If it is a model, give it a run folder of its own as --out."
             )
         from advfrontier.engine.evaluation import Request
-        from advfrontier.engine.staged import compare_in_tiers
+        from advfrontier.tasks.compare import compare_in_tiers
 
         request = Request(candidate, None, norms, ensemble=ensemble, name=name, options=given, reviewed=True)
         with searching() as display:

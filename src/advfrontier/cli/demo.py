@@ -6,11 +6,10 @@ from typing import Annotated
 import typer
 
 from advfrontier.allocator import keep_freed_memory
-from advfrontier.cli.exits import INCONCLUSIVE
-from advfrontier.report.radii import parse_radii
-from advfrontier.report.text import printable
-from advfrontier.run import Run
+from advfrontier.cli.options import INCONCLUSIVE
+from advfrontier.reporting.table import parse_radii, printable
 from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.run import Run
 
 _RADII = ("l0=2", "l1=1.5", "l2=0.5", "linf=0.1")
 _TRAINING_RADII = {"plain": 0.0, "adversarially-trained": 0.12}
@@ -22,11 +21,11 @@ def demo(
     """Train two small digit classifiers and evaluate them. Works offline."""
     keep_freed_memory()
 
-    from advfrontier.cli.demo_models import digits, trained_network
     from advfrontier.engine.evaluation import Request, run_evaluation
-    from advfrontier.report.charts.curves import write_curves
-    from advfrontier.report.progress import progress_display
-    from advfrontier.report.terminal import print_summary
+    from advfrontier.reporting.charts import write_curves
+    from advfrontier.reporting.progress import progress_display
+    from advfrontier.reporting.terminal import print_summary
+    from advfrontier.tasks.demo import digits, trained_network
 
     out = out.expanduser()
     RunFolder(out).existing_manifest()

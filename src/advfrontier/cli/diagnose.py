@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 from advfrontier.cli import options
+from advfrontier.cli.options import DATA, MODEL, SEARCH, THREAT, taking
 from advfrontier.cli.output import Format, Json, Style, conclude, searching
-from advfrontier.cli.problem_options import DATA, MODEL, SEARCH, THREAT, taking
+from advfrontier.config.problem import Options
 from advfrontier.errors import InputError
-from advfrontier.options import Options
-from advfrontier.report.radii import one_for_each_norm, parse_radii
-from advfrontier.report.verdicts import checks_table, verdict_json
-from advfrontier.run import Run, open_run
+from advfrontier.reporting.run_tables import checks_table, verdict_json
+from advfrontier.reporting.table import one_for_each_norm, parse_radii
 from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.run import Run, open_run
 
 
 @taking(MODEL, SEARCH, DATA, THREAT)
@@ -42,10 +42,10 @@ def diagnose(
     """Evaluate, run every check for a failed attack, and say whether the result can be trusted."""
     radii = parse_radii(eps or [], norm or [])
 
-    from advfrontier.diagnostics.diagnosis import run_diagnosis
+    from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS
     from advfrontier.engine.evaluation import Request
-    from advfrontier.engine.fixed_radius import FIXED_RADIUS
-    from advfrontier.engine.repeating import request_for
+    from advfrontier.engine.preparation import request_for
+    from advfrontier.tasks.diagnose import run_diagnosis
 
     request = Request(model, data, norm or None, budget, ensemble, solver, seed, samples, options=given)
     if (Path(data).expanduser() / "manifest.json").is_file():

@@ -8,16 +8,14 @@ from typing import Annotated
 import typer
 
 from advfrontier.cli import options
-from advfrontier.cli.exits import INCONCLUSIVE
+from advfrontier.cli.options import DATA, INCONCLUSIVE, MODEL, SEARCH, THREAT, taking
 from advfrontier.cli.output import searching_with
-from advfrontier.cli.problem_options import DATA, MODEL, SEARCH, THREAT, taking
-from advfrontier.options import Options
-from advfrontier.report.radii import Radius, one_for_each_norm, parse_radii
-from advfrontier.report.terminal import print_summary
-from advfrontier.report.text import printable
-from advfrontier.run import Run
+from advfrontier.config.problem import Options
+from advfrontier.reporting.table import Radius, one_for_each_norm, parse_radii, printable
+from advfrontier.reporting.terminal import print_summary
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.status import Status
+from advfrontier.runs.run import Run
+from advfrontier.runs.table import Status
 
 
 @taking(MODEL, SEARCH, DATA, THREAT)
@@ -54,8 +52,8 @@ def evaluate(
     """Find the smallest change that fools the model, for each sample."""
     radii = parse_radii(eps or [], norm or [])
 
+    from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS
     from advfrontier.engine.evaluation import Request, run_evaluation
-    from advfrontier.engine.fixed_radius import FIXED_RADIUS
 
     at_one_radius = (solver or ensemble) in FIXED_RADIUS
     request = Request(
@@ -88,7 +86,7 @@ def evaluate(
 def conclude_run(run: Run, radii: Sequence[Radius]) -> None:
     print_summary(run, radii)
     if not run.manifest.settings.fixed_radius:
-        from advfrontier.report.charts.curves import write_curves
+        from advfrontier.reporting.charts import write_curves
 
         print(f"Chart: {printable(str(write_curves([run], run.folder.path)))}")
     if run.faults():

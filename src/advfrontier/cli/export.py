@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from advfrontier.errors import InputError
-from advfrontier.report.export import (
+from advfrontier.files import replacing
+from advfrontier.reporting.export import (
     Cell,
     run_rows,
     smoothed_rows,
@@ -19,11 +20,10 @@ from advfrontier.report.export import (
     write_npz,
     write_pngs,
 )
-from advfrontier.report.text import printable
-from advfrontier.run import Run
-from advfrontier.runs.atomic import replacing
+from advfrontier.reporting.table import printable
+from advfrontier.runs.certificates import Smoothed
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.smoothing import Smoothed
+from advfrontier.runs.run import Run
 
 
 class Format(StrEnum):

@@ -6,8 +6,8 @@ import typer
 
 from advfrontier.cli.output import Format, Json, Style, conclude
 from advfrontier.errors import InputError
-from advfrontier.plans.catalogue import CATALOGUE, How
-from advfrontier.report.table import Column, Table
+from advfrontier.reporting.catalogue import CATALOGUE, How
+from advfrontier.reporting.table import Column, Table
 
 _COLUMNS = [Column(heading) for heading in ("name", "how", "use", "note")]
 

@@ -7,10 +7,10 @@ import typer
 
 from advfrontier.cli import options
 from advfrontier.cli.evaluate import conclude_run
-from advfrontier.report.radii import parse_radii
-from advfrontier.run import Run
+from advfrontier.reporting.table import parse_radii
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.merging import merge_parts
+from advfrontier.runs.run import Run
 
 
 def merge(

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from advfrontier.allocator import keep_freed_memory, release_freed_memory
-from advfrontier.cli.exits import INCONCLUSIVE, INTERRUPTED
+from advfrontier.cli.options import INCONCLUSIVE, INTERRUPTED
 from advfrontier.errors import ModelError, describe
-from advfrontier.report.progress import Display, progress_display
-from advfrontier.report.table import Table
-from advfrontier.report.terminal import print_tables, print_warnings
+from advfrontier.reporting.progress import Display, progress_display
+from advfrontier.reporting.table import Table
+from advfrontier.reporting.terminal import print_tables, print_warnings
 
 if TYPE_CHECKING:
-    from advfrontier.workers.crew import Crew
+    from advfrontier.engine.executor import Crew
 
 
 class Style(StrEnum):
@@ -51,7 +51,7 @@ def searching() -> Iterator[Display]:
 
 @contextlib.contextmanager
 def searching_with(workers: int | None, ray: str | None) -> Iterator[tuple[Display, "Crew | None"]]:
-    from advfrontier.workers.hiring import hired
+    from advfrontier.engine.executor import hired
 
     with searching() as display, hired(workers, ray) as crew:
         yield display, crew

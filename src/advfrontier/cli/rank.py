@@ -7,10 +7,10 @@ import typer
 
 from advfrontier.cli import options
 from advfrontier.cli.output import Format, Json, Style, conclude
-from advfrontier.frontiers.ranking import rank_runs
-from advfrontier.report.radii import parse_radii, too_wide
-from advfrontier.report.ranking_tables import ranking_table
-from advfrontier.run import open_run
+from advfrontier.metrics.ranking import rank_runs
+from advfrontier.reporting.ranking_tables import ranking_table
+from advfrontier.reporting.table import parse_radii, too_wide
+from advfrontier.runs.run import open_run
 
 
 def rank(

@@ -6,15 +6,14 @@ from typing import Annotated
 import typer
 
 from advfrontier.cli import options
-from advfrontier.cli.exits import INCONCLUSIVE
+from advfrontier.cli.options import INCONCLUSIVE
 from advfrontier.errors import InputError
-from advfrontier.frontiers.fit_scores import SCORES_FILE, SCORES_NAME
-from advfrontier.frontiers.leaderboard import Board, holds_attacks, read_entries
-from advfrontier.frontiers.ranking import rank_runs
-from advfrontier.report.radii import parse_radii, too_wide
-from advfrontier.report.terminal import print_warnings
-from advfrontier.report.text import printable
-from advfrontier.run import open_run
+from advfrontier.metrics.allocation import SCORES_FILE, SCORES_NAME
+from advfrontier.metrics.leaderboard import Board, holds_attacks, read_entries
+from advfrontier.metrics.ranking import rank_runs
+from advfrontier.reporting.table import parse_radii, printable, too_wide
+from advfrontier.reporting.terminal import print_warnings
+from advfrontier.runs.run import open_run
 
 
 def report(
@@ -51,22 +50,22 @@ def report(
     def is_wanted(name: str) -> bool:
         return not norm or name in map(str.lower, norm)
 
-    from advfrontier.report import sections
-    from advfrontier.report.page import write_files, write_page
+    from advfrontier.reporting import page
+    from advfrontier.reporting.page import write_files, write_page
 
-    content, cautions, faults, verdict = list[sections.Section](), [], [], None
+    content, cautions, faults, verdict = list[page.Section](), [], [], None
     if runs:  # one run alone is not ranked, so it may be partial or focused
         rankings = rank_runs(runs, norm or [], pool and pool.expanduser(), whole=len(runs) > 1 or bool(pool))
-        content += sections.model_sections(rankings, radii)
+        content += page.model_sections(rankings, radii)
         cautions = rankings.cautions + too_wide(radii, rankings.standings, runs[0].manifest.data)
         faults, verdict = rankings.faults, rankings.verdict
     if benches:
         board = Board([entry for entry in read_entries(benches) if is_wanted(entry.norm)], trapezoid)
-        content += sections.attack_sections(board)
+        content += page.attack_sections(board)
         cautions, faults = cautions + board.cautions, faults + board.faults
     for folder in fits:
         scores = SCORES_FILE.read(folder / SCORES_NAME)
-        content += [sections.fit_section(scores, name) for name in scores.norms if is_wanted(name)]
+        content += [page.fit_section(scores, name) for name in scores.norms if is_wanted(name)]
     if not content:
         raise InputError(f"These folders have no results in {', '.join(norm or [])}. Leave out --norm.")
     verdict = "inconclusive" if faults else verdict

@@ -14,18 +14,18 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from advfrontier.cli import options
-from advfrontier.cli.exits import GATE_FAILED
+from advfrontier.cli.options import DATA, GATE_FAILED, MODEL, THREAT, taking
 from advfrontier.cli.output import Format, Json, Style, conclude, searching
-from advfrontier.cli.problem_options import DATA, MODEL, THREAT, taking
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import parse_duration, whole_number
+from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError
-from advfrontier.options import Options
-from advfrontier.quantities import parse_duration, whole_number
-from advfrontier.risks import Conditions, Risk, RiskResult, RiskSettings
+from advfrontier.files import write_atomically
+from advfrontier.reporting.risks import judgements, tables_of
 from advfrontier.risks.catalogue import risk_named, risk_names
-from advfrontier.risks.judging import judgements
-from advfrontier.risks.tables import tables_of
-from advfrontier.runs.atomic import write_atomically
+from advfrontier.risks.risk import Conditions, Risk
 from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.risks import RiskResult
 
 PASSING_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 

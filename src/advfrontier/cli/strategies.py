@@ -9,17 +9,16 @@ from typing import Annotated
 import typer
 
 from advfrontier.cli import options
+from advfrontier.cli.options import DATA, MODEL, THREAT, taking
 from advfrontier.cli.output import Format, Json, Style, conclude, searching_with
-from advfrontier.cli.problem_options import DATA, MODEL, THREAT, taking
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import whole_number
+from advfrontier.config.strategies import select
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.metrics.envelope import MEASURES, Threat
-from advfrontier.metrics.strategy_space import select
-from advfrontier.options import Options
-from advfrontier.quantities import whole_number
-from advfrontier.report.strategy_list import listing
-from advfrontier.report.table import Table
-from advfrontier.report.text import printable
-from advfrontier.strategies.folder import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS
+from advfrontier.metrics.strategies import MEASURES, Threat
+from advfrontier.reporting.catalogue import listing
+from advfrontier.reporting.table import Table, printable
+from advfrontier.tasks.strategies.results import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS
 
 _Texts = list[str] | None
 _DOMAIN = {name: THREAT[name] for name in ("bounds", "schema")}
@@ -80,13 +79,13 @@ def strategies(
 
     with searching_with(workers, ray) as (display, crew):
         if study is not None:
-            from advfrontier.strategies.study import Study
+            from advfrontier.tasks.strategies.study import Study
 
             Study(study.expanduser(), numbers, steps, seed, samples, trials, digest, crew).run(out, display)
         elif model is not None:
             from advfrontier.engine.evaluation import Request
             from advfrontier.models.loading import default_name
-            from advfrontier.strategies.sweep import Sweep
+            from advfrontier.tasks.strategies.sweep import Sweep
 
             request = Request(
                 model, data, seed=seed, samples=samples or _USUAL_SAMPLES, options=given, crew=crew
@@ -97,8 +96,8 @@ def strategies(
 
 
 def _report(out: Path, threats: list[Threat], figures: Path | None, style: Style) -> None:
-    from advfrontier.strategies.reporting import PAGE_NAME, write_report
-    from advfrontier.strategies.results import read_results
+    from advfrontier.tasks.strategies.results import read_results
+    from advfrontier.tasks.strategies.study import PAGE_NAME, write_report
 
     results = read_results(out)
     tables = write_report(results, threats, out, figures)
@@ -121,7 +120,7 @@ def _threats(norms: list[str], thetas: list[float]) -> list[Threat]:
 
 def _add_parts(text: str) -> str:
     """Returns the digest of the file."""
-    from advfrontier.models.python_file import as_if_run, function_in, names_a_function
+    from advfrontier.models.loaders.torch_files import as_if_run, function_in, names_a_function
 
     if not names_a_function(text):
         raise InputError(f"--parts is {text}. Name the function that adds the parts, as in parts.py:add.")

@@ -9,11 +9,10 @@ import typer
 
 from advfrontier.cli import options
 from advfrontier.cli.output import searching
+from advfrontier.config.quantities import whole_number
+from advfrontier.config.training import RECIPES, TAKES, Choices, recipe_named
 from advfrontier.errors import InputError
-from advfrontier.quantities import whole_number
-from advfrontier.report.text import printable
-from advfrontier.training.recipes import RECIPES, recipe_named
-from advfrontier.training.settings import TAKES, Choices
+from advfrontier.reporting.table import printable
 
 _DEFAULTS = "; ".join(
     f"{method}: {', '.join(f'{name}={one.default:g}' for name, one in takes.parameters.items())}"
@@ -58,8 +57,8 @@ def train(
     choices = Choices(method.lower(), norm or (), eps or (), pgd_steps, parameters or ())
     seed = whole_number(seed, "seed", 0)
 
-    from advfrontier.training.datasets import read_dataset
-    from advfrontier.training.fit import Training, test_file_of
+    from advfrontier.tasks.train.datasets import read_dataset
+    from advfrontier.tasks.train.fit import Training, test_file_of
 
     if not overwrite and (taken := [file for file in (out, test_file_of(out)) if file.exists()]):
         raise InputError(f"{taken[0]} exists already. Give another --out, or add --overwrite.")

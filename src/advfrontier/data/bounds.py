@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import parse_numbers
 from advfrontier.data.samples import Samples
 from advfrontier.data.schema import Rule, Schema
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.options import Options
-from advfrontier.quantities import parse_numbers
-from advfrontier.runs.problem import Columns, DomainFacts, spread
+from advfrontier.runs.manifest import Columns, DomainSpec, spread
 
 MAX_LISTED_FEATURES = 1 << 18
 """For bounds or rules that are given feature by feature, since the manifest lists them."""
@@ -19,7 +19,7 @@ MAX_LISTED_FEATURES = 1 << 18
 _UNBOUNDED_REACH = 100
 
 
-def domain_facts(samples: Samples, options: Options) -> tuple[DomainFacts, list[str]]:
+def domain_spec(samples: Samples, options: Options) -> tuple[DomainSpec, list[str]]:
     """Also returns what the user should know of it."""
     if options.l0 not in ("values", "pixels"):
         raise unknown_choice("way to count l0", options.l0, ("values", "pixels"))
@@ -33,7 +33,7 @@ def domain_facts(samples: Samples, options: Options) -> tuple[DomainFacts, list[
     if widths.min() < 0 or not widths.any():
         raise InputError("A lower bound is above its upper bound, or nothing is between them. Give LOW,HIGH.")
     unit = unit or float(np.median(widths[widths > 0]))
-    return DomainFacts(low=tuple(low), high=tuple(high), unit=unit, **common), []
+    return DomainSpec(low=tuple(low), high=tuple(high), unit=unit, **common), []
 
 
 def _declared(samples: Samples, bounds: Any) -> tuple[list[float], list[float], float | None] | None:
@@ -62,7 +62,7 @@ def _check_listable(features: int) -> None:
         )
 
 
-def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[DomainFacts, list[str]]:
+def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[DomainSpec, list[str]]:
     count = math.prod(samples.shape)
     _check_listable(count)
     columns = samples.columns or Columns(names=schema.names or tuple(map(str, range(count))))
@@ -98,7 +98,7 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
     widths = np.delete((high - low) / scale, immutable)
     if not (widths > 0).any():
         raise InputError("No feature may change. Give some column a range, and do not mark it as immutable.")
-    facts = DomainFacts(
+    metadata = DomainSpec(
         low=tuple(low),
         high=tuple(high),
         scale=tuple(scale),
@@ -115,7 +115,7 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
         for name in guessed
         if (k := columns.positions(name)[0]) not in whole and not np.any(first[:, k] % 1)
     ]
-    return facts, _notes_on(guessed, columns, high > low) + [
+    return metadata, _notes_on(guessed, columns, high > low) + [
         f"{len(free)} columns, such as {name}, hold only whole numbers, but may take any value. If they "
         "cannot, mark them as integer in a schema."
         for name in free[:1]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advfrontier.errors import InputError, refusing, unknown_choice
-from advfrontier.runs.problem import label_texts
+from advfrontier.runs.manifest import label_texts
 
 
 @dataclass(frozen=True)

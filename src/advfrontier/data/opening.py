@@ -11,18 +11,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import whole_number
 from advfrontier.data import arrays, media, tables
-from advfrontier.data.folders import files_and_labels
-from advfrontier.data.limits import check_sample_shape
-from advfrontier.data.npz import open_npz
-from advfrontier.data.samples import InputsOfRun, Samples, as_array, paired
+from advfrontier.data.arrays import as_array, open_npz
+from advfrontier.data.media import files_and_labels
+from advfrontier.data.samples import InputsOfRun, Samples, paired
 from advfrontier.data.schema import Schema, schema_of
-from advfrontier.data.spool import Spool
+from advfrontier.data.spool import Spool, check_sample_shape
 from advfrontier.data.streams import read_stream
 from advfrontier.errors import InputError, needed, refusing
-from advfrontier.options import Options
-from advfrontier.quantities import whole_number
-from advfrontier.run import Run
+from advfrontier.runs.run import Run
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".data", ".parquet", ".pq"}
 _FORMS = "Give .npz, .npy, safetensors, IDX, CSV, TSV or Parquet, or a folder of images or WAV files."

@@ -6,8 +6,8 @@ from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt, model_validator
 
-from advfrontier.options import Options
-from advfrontier.runs.documents import DocumentKind, Strict
+from advfrontier.config.documents import DocumentKind, Strict
+from advfrontier.config.problem import Options
 
 
 class _Lenient(Strict):

@@ -1,7 +1,7 @@
-"""Samples that come one after another, kept in a temporary file so that they can be read again."""
+"""The limits on the size of samples, and a temporary file for those that come one after another."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from tempfile import TemporaryFile
 from typing import Any
@@ -9,8 +9,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from advfrontier.data.limits import check_sample_shape, check_spool_size
 from advfrontier.errors import InputError, refusing
+
+MAX_FEATURES = 1 << 24
+"""Counts of features are kept in float32, which is exact up to here."""
+MAX_SAMPLES = 100_000_000
+MAX_WHOLE_BYTES = 2 << 30
+"""The most that is read in one piece: the labels, or an array stored in Fortran order."""
+MAX_SPOOL_BYTES = 64 << 30
+
+
+def check_sample_shape(shape: Sequence[int]) -> None:
+    if math.prod(shape) > MAX_FEATURES:
+        raise InputError(
+            f"A sample has shape {tuple(shape)}, over the limit of {MAX_FEATURES:,} values. Shrink it."
+        )
+
+
+def check_whole_size(size: int, what: object, fix: str = "Save fewer samples.") -> None:
+    if size > MAX_WHOLE_BYTES:
+        raise InputError(
+            f"{what} would have to be read whole, and is over the limit of {MAX_WHOLE_BYTES >> 30} GB. {fix}"
+        )
+
+
+def check_spool_size(size: int) -> None:
+    if size > MAX_SPOOL_BYTES:
+        raise InputError(f"The data is over the limit of {MAX_SPOOL_BYTES >> 30} GB. Give --samples.")
 
 
 class Spool:

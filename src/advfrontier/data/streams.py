@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from advfrontier.data.samples import as_array
+from advfrontier.data.arrays import as_array
 from advfrontier.data.spool import Spool
 from advfrontier.errors import InputError, refusing
 

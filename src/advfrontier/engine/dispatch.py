@@ -1,20 +1,203 @@
-"""Getting a job's tasks done, here or by workers, with smaller batches if memory runs out."""
+"""Getting a job's tasks done, here or by workers, which rebuild the job and never see the data set."""
 
+import hashlib
 import math
+import os
+import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+import numpy as np
 import torch
 
-from advfrontier.engine.briefing import JobBriefing
-from advfrontier.engine.problem import Origin
-from advfrontier.engine.shards import Job
-from advfrontier.errors import OutOfMemoryError, describe, ran_out_of_memory
-from advfrontier.report.progress import Display
-from advfrontier.runs.manifest import Manifest
-from advfrontier.workers.crew import Crew
-from advfrontier.workers.tasks import Chain, run_here
+from advfrontier.config.problem import Options
+from advfrontier.engine.executor import Chain, Crew, Files, pickled, run_here
+from advfrontier.engine.loop import Ensemble
+from advfrontier.engine.preparation import lay_out
+from advfrontier.engine.problem import DataSpec, Origin, Problem, examined
+from advfrontier.engine.unit import Job
+from advfrontier.errors import InputError, OutOfMemoryError, describe, ran_out_of_memory
+from advfrontier.models.loaders.hubs import HUBS
+from advfrontier.models.loaders.quantised_torch import picklable
+from advfrontier.models.loaders.torch_files import names_a_function
+from advfrontier.models.loading import load_model
+from advfrontier.models.model import Model, evaluation_mode
+from advfrontier.reporting.progress import Display
+from advfrontier.runs.manifest import DataMetadata, Manifest
+from advfrontier.solvers.composed.parts import PARTS, add_part, added_parts
+from advfrontier.version import VERSION
+
+_PICKLE = "model.pickle"
+
+
+@dataclass(frozen=True)
+class Label:
+    """Says where in a parcel the model is."""
+
+    folder: str
+    file: str | None
+    """If it was given as a file."""
+    name: str | None
+    """If it was given as file.py:function or a hub's name. That serves where it cannot be pickled."""
+
+    @classmethod
+    def of(cls, source: object, folder: str) -> "Label":
+        if (path := _file_of(source)) is not None:
+            return cls(folder, path.absolute().name, None)
+        return cls(folder, None, str(source) if isinstance(source, str | os.PathLike) else None)
+
+    def packed(self, source: object, model: Model) -> dict[str, bytes]:
+        if (path := _file_of(source)) is not None:
+            return {f"{self.folder}/{name}": file.read_bytes() for name, file in self._files(path).items()}
+        try:
+            with picklable(model):
+                return {f"{self.folder}/{_PICKLE}": pickled(model, with_own_code=True)}
+        except Exception as error:
+            if self.name is None:
+                raise InputError(
+                    f"The model cannot be sent to a worker ({describe(error)}). Give it as a file, or as "
+                    "file.py:function."
+                ) from error
+            return {}
+
+    def unpacked(self, parcel: Path, options: Options) -> Model:
+        folder = parcel / self.folder
+        if self.file is not None:
+            return load_model(folder / self.file, options)
+        with suppress(*[Exception] * (self.name is not None)):
+            model: Model = pickle.loads((folder / _PICKLE).read_bytes())
+            return model
+        return load_model(self.name, options)
+
+    def _files(self, path: Path) -> dict[str, Path]:
+        if path.is_dir():
+            inside = (file for file in path.rglob("*") if file.is_file())
+            return {f"{self.file}/{file.relative_to(path).as_posix()}": file for file in inside}
+        names = [path.name]
+        if path.suffix.lower() == ".onnx":
+            from advfrontier.models.loaders.onnx_file import weights_beside
+
+            names += weights_beside(path)
+        return {name: path.parent / name for name in names}
+
+
+def _file_of(source: object) -> Path | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    text = os.fspath(source)
+    return None if names_a_function(text) or text.partition(":")[0] in HUBS else Path(text).expanduser()
+
+
+@dataclass(frozen=True, eq=False)
+class JobBriefing:
+    job: Job
+    origin: Origin
+
+    @property
+    def parcel_name(self) -> str:
+        sources = (self.origin.source, self.origin.options.surrogate)
+        names = [str(one) if isinstance(one, str | Path) else id(one) for one in sources]
+        return hashlib.sha256(repr((names, self.origin.model.digest)).encode()).hexdigest()[:16]
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.origin.model.device.type == "cuda"
+
+    def parcel(self) -> Files:
+        origin, (model, surrogate) = self.origin, self._labels()
+        files = model.packed(origin.source, origin.model)
+        if origin.surrogate is not None and surrogate is not None:
+            files |= surrogate.packed(origin.options.surrogate, origin.surrogate)
+        return files
+
+    def opener(self) -> Callable[[Path], AbstractContextManager[Job]]:
+        origin, job = self.origin, self.job
+        return _Opener(
+            *self._labels(),
+            replace(origin.options, surrogate=None, labels=None, target=None),
+            origin.terms,
+            origin.data,
+            origin.wraps,
+            job.ensemble,
+            job.manifest,
+            job.extendable,
+            job.classifier.has_gradients,
+            added_parts(),
+            torch.get_num_threads(),
+            VERSION,
+        )
+
+    def _labels(self) -> tuple[Label, Label | None]:
+        surrogate = self.origin.options.surrogate
+        return (
+            Label.of(self.origin.source, "model"),
+            None if surrogate is None else Label.of(surrogate, "surrogate"),
+        )
+
+
+@dataclass(frozen=True)
+class _Opener:
+    model: Label
+    surrogate: Label | None
+    options: Options
+    terms: DataSpec
+    data: DataMetadata
+    wraps: tuple[Callable[[Problem], Problem], ...]
+    ensemble: Ensemble
+    manifest: Manifest
+    extendable: bool
+    has_gradients: bool
+    parts: list[tuple[str, str, object]]
+    threads: int
+    version: str
+
+    @contextmanager
+    def __call__(self, parcel: Path) -> Iterator[Job]:
+        if self.version != VERSION:
+            raise InputError(f"A worker has advfrontier {VERSION}. Install {self.version} on every node.")
+        torch.set_num_threads(self.threads)
+        for family, name, part in self.parts:
+            if name not in PARTS[family]:
+                add_part(family, name, part)
+        with ExitStack() as stack:
+            problem = self._problem(parcel, stack)
+            self._check_is_same(problem)
+            lay_out(problem.classifier, problem.calibration, 1, self.manifest.layout)
+            problem.classifier.draws = self.manifest.model.draws
+            yield Job(problem.classifier, self.ensemble, self.manifest, problem.domain, self.extendable)
+
+    def _problem(self, parcel: Path, stack: ExitStack) -> Problem:
+        options, terms = self.options, self.terms
+        model = self.model.unpacked(parcel, options)
+        stack.enter_context(evaluation_mode(model))
+        surrogate = None
+        if self.surrogate is not None:
+            surrogate = self.surrogate.unpacked(parcel, options.for_surrogate())
+            stack.enter_context(evaluation_mode(surrogate))
+        origin = Origin(self.model, model, surrogate, options, terms, self.data)
+        classifier, trial, domain = examined(model, surrogate, terms, options)
+        no_labels = np.empty(0, np.int64)
+        problem = Problem(
+            classifier, trial, terms.first, terms.names, no_labels, None, self.data, domain, (), origin
+        )
+        for wrap in self.wraps:
+            problem = wrap(problem)
+        return problem
+
+    def _check_is_same(self, problem: Problem) -> None:
+        metadata, expected = problem.model_metadata(), self.manifest.model
+        if not (
+            self.manifest.is_of(metadata)
+            and metadata.repairs == expected.repairs
+            and problem.classifier.is_random == (expected.draws > 1)
+            and problem.classifier.has_gradients == self.has_gradients
+        ):
+            raise InputError(
+                "The model behaves differently in a worker. Give it as a file, install the same packages on "
+                "every node, or leave out --workers and --ray."
+            )
 
 
 @dataclass
@@ -37,7 +220,7 @@ class Dispatcher:
             self._briefing = JobBriefing(self.job, self.origin)
         self.crew.run(self._briefing, chains, self.display, self.deadline)
 
-    def persevere(self, resumable: Callable[[], None]) -> None:
+    def retry_on_oom(self, resumable: Callable[[], None]) -> None:
         while True:
             try:
                 return resumable()

@@ -1,22 +1,122 @@
-"""A whole evaluation: prepare it, run the units that are missing, and review the results."""
+"""A whole evaluation: classify the clean samples, run the units that are missing, and review the results."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+
+from advfrontier.engine.diagnostics.review import review_all
 from advfrontier.engine.dispatch import Dispatcher, threads_of
-from advfrontier.engine.first_pass import classify_clean, run_units
-from advfrontier.engine.opening import open_problem
+from advfrontier.engine.executor import Chain, Task
 from advfrontier.engine.preparation import Request, make_plan, prepare
-from advfrontier.engine.problem import Problem
-from advfrontier.engine.review import review_all
-from advfrontier.engine.shards import Job
+from advfrontier.engine.problem import Problem, open_problem
+from advfrontier.engine.unit import Job, norms_of, run_unit, share_points
 from advfrontier.errors import InputError, TimeUpError
-from advfrontier.report.progress import Display
+from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
+from advfrontier.runs.run import near_chance
+from advfrontier.runs.store import DamagedRecordError, Record
+from advfrontier.runs.verdict import read_review, write_review
+
+
+def classify_clean(job: Job, problem: Problem, folder: RunFolder, display: Display) -> dict[int, int]:
+    """Store each shard's inputs with the model's answers. Returns how many of each shard are correct."""
+    correct, manifest = {}, job.manifest
+    for shard, rows in manifest.own_shards().items():
+        stamp = manifest.stamp(rows.start, "inputs")
+        if (record := _read_whole(folder.inputs_file(shard), stamp, display)) is None:
+            logits, predicted = problem.classify(rows, manifest.layout.batch_rows)
+            arrays = {"x": problem.samples.raw(rows), "label": problem.labels[rows], "logits": logits.numpy()}
+            targets = {} if problem.targets is None else {"target": problem.targets[rows]}
+            record = Record(arrays | targets | {"predicted": predicted}, {"stamp": stamp})
+            record.write(folder.inputs_file(shard))
+        correct[shard] = int(np.sum(record.arrays["predicted"] == record.arrays["label"]))
+    if count := manifest.own_samples:
+        display.say(f"Clean accuracy: {sum(correct.values()) / count:.1%} of {count} samples.")
+    if warning := near_chance(sum(correct.values()), count, manifest.model.classes):
+        display.say(f"Warning: {warning}")
+    return correct
+
+
+def run_units(dispatcher: Dispatcher, correct: Mapping[int, int], folder: RunFolder) -> None:
+    job, display, owed = dispatcher.job, dispatcher.display, {}
+    budget, shards = job.manifest.budget, job.manifest.own_shards()
+    for shard, samples in correct.items():
+        spent = _budgets_spent(job, folder, shard, shards[shard], display)
+        owed[shard] = {norm: (budget - had) * samples for norm, had in spent.items() if had != budget}
+    for name, review in read_review(folder, budget).items():
+        if review.done and any(name in norms for norms in owed.values()):  # its remedies are owed again
+            write_review(folder, name, review.model_copy(update={"done": False}))
+    display.begin(sum(sum(norms.values()) for norms in owed.values()))
+
+    if job.ensemble.shares_points:
+        groups = list(owed.items())
+    else:
+        groups = [(shard, {norm: size}) for shard, norms in owed.items() for norm, size in norms.items()]
+    dispatcher.run(_units_of(job, folder, shard, shards[shard], norms) for shard, norms in groups)
+
+
+def _read_whole(path: Path, stamp: str, display: Display) -> Record | None:
+    try:
+        return Record.read(path, stamp=stamp)
+    except DamagedRecordError:
+        display.say(f"{path} is damaged, and will be recomputed.")
+        return None
+
+
+def _budgets_spent(job: Job, folder: RunFolder, shard: int, rows: range, display: Display) -> dict[str, int]:
+    """By norm. Units that have traded points are redone together, since each depends on the others."""
+    files = {norm.name: folder.unit_file(shard, norm.name) for norm in norms_of(job)}
+    spent = {}
+    for norm, file in files.items():
+        unit = _read_whole(file, job.manifest.stamp(rows.start, norm), display)
+        spent[norm] = unit.metadata["budget"] if unit else 0
+    damaged = [norm for norm, file in files.items() if not spent[norm] and file.exists()]
+    sound = [norm for norm in files if spent[norm]] if damaged and job.ensemble.shares_points else []
+    for norm in (*sound, *damaged):
+        files[norm].unlink()
+        spent[norm] = 0
+    return spent
+
+
+def _units_of(job: Job, folder: RunFolder, shard: int, rows: range, owed: Mapping[str, int]) -> Chain:
+    before = None
+    for norm in norms_of(job):
+        if norm.name in owed:
+            inputs, path = Record.read(folder.inputs_file(shard)), folder.unit_file(shard, norm.name)
+            assert inputs is not None
+            neighbour = Record.read(before) if before and job.ensemble.shares_points else None
+            work = partial(run_unit, inputs, rows, norm.name, Record.read(path), neighbour)
+            with _keeping(folder.partial_file(shard, norm.name)):
+                label = f"{norm.name}, samples {rows.start}-{rows.stop - 1}"
+                (yield Task(label, owed[norm.name], work)).write(path)
+        before = folder.unit_file(shard, norm.name)
+    # Once the review has begun, it shares the points itself, at its end.
+    norms = job.manifest.settings.norms
+    if job.ensemble.shares_points and len(norms) > 1 and (owed or not _is_under_review(job, folder)):
+        share_points(job, folder, shard)
+
+
+def _is_under_review(job: Job, folder: RunFolder) -> bool:
+    has_rounds = any(review.rounds for review in read_review(folder, job.manifest.budget).values())
+    return has_rounds or any(folder.probes_file(norm).exists() for norm in job.manifest.settings.norms)
+
+
+@contextmanager
+def _keeping(partial_file: Path) -> Iterator[None]:
+    try:
+        yield
+    except TimeUpError as error:
+        if error.partial is not None:
+            error.partial.write(partial_file)
+        raise
+    partial_file.unlink(missing_ok=True)
+
 
 __all__ = ["Request", "check_request", "evaluated", "prepared", "run_evaluation"]
 
@@ -48,7 +148,7 @@ def evaluated(request: Request, folder: RunFolder, display: Display) -> Iterator
                 raise InputError(f"Another process has just written to {folder.path}. Try again.")
             folder.write_manifest(job.manifest)
             try:
-                dispatcher.persevere(finish)
+                dispatcher.retry_on_oom(finish)
             except TimeUpError:
                 display.say("The time limit has passed, so the results are partial.")
             yield dispatcher

@@ -1,15 +1,20 @@
-"""The one loop that drives every solver."""
+"""The one loop that drives every solver, and what an ensemble is given to work with."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from advfrontier.models.ledger import Indices
-from advfrontier.models.oracle import Oracle
+from advfrontier.models.classifier import Classifier
+from advfrontier.solvers.composed.parts import Scatter
+from advfrontier.solvers.ledger import Indices, Ledger
+from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import Solver
 
 
@@ -65,3 +70,79 @@ def stack_rows(parts: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
 def in_batches(rows: Indices, most: int) -> list[Indices]:
     """Split into the fewest batches that fit, of nearly equal size."""
     return np.array_split(rows, -(-len(rows) // most)) if len(rows) else []
+
+
+class KnownPoint(NamedTuple):
+    """A known point for each sample, and its class. The clean input stands where there is none."""
+
+    point: Tensor
+    predicted: Tensor
+
+
+@dataclass
+class Search:
+    """The work on one shard in one norm."""
+
+    classifier: Classifier
+    ledger: Ledger
+    seed: int
+    batch_rows: int
+    earlier_budget: int = 0
+    """The budget that this unit has had already, if it is being extended."""
+    incumbent: KnownPoint | None = None
+    """What that earlier budget found."""
+    warm_start: KnownPoint | None = None
+    """What the search in the neighbouring norm found."""
+    paused: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    """The state of each run that a larger budget would continue."""
+    trajectories: dict[str, Tensor] | None = None
+    overhead: Counter[str] = field(default_factory=Counter)
+
+    def random_stream(self, run: str, sample: int) -> np.random.Generator:
+        return np.random.default_rng(
+            [self.seed, zlib.crc32(run.encode()), int(self.ledger.shard.ids[sample])]
+        )
+
+    @contextmanager
+    def outside_budget(self, purpose: str) -> Iterator[None]:
+        before = self.classifier.passes
+        yield
+        self.overhead[purpose] += self.classifier.passes - before
+
+
+class Attack(Protocol):
+    def spend(self, search: Search) -> None: ...
+
+
+class Ensemble(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def norms(self) -> tuple[str, ...]: ...
+
+    @property
+    def least_budget(self) -> int: ...
+
+    @property
+    def default_budget(self) -> int: ...
+
+    @property
+    def shares_points(self) -> bool:
+        """Whether the norms of one run may use each other's points."""
+
+    def definition(self, norm: str) -> str:
+        """Runs with the same text may be continued. Raises `InputError` for a norm not covered."""
+
+    def spend(self, search: Search) -> None:
+        """Go on from `search.earlier_budget` to the ledger's budget."""
+
+
+def scattered(search: Search, scatter: Scatter | None, samples: Indices, start: Tensor) -> Tensor:
+    """`start` plus each sample's draw, in the box. All strategies draw alike, which pairs their results."""
+    if scatter is None:
+        return start
+    shard = search.ledger.shard
+    draws = [scatter(search.random_stream("scatter", sample), start.shape[1]) for sample in samples.tolist()]
+    moved = start + torch.from_numpy(np.array(draws, np.float32)).to(start.device)
+    return shard.domain.box(shard.clean[shard.index(samples)]).clip_(moved)

@@ -1,37 +1,166 @@
-"""Everything that can be refused is refused here, before the run folder is touched."""
+"""Checking a request and laying out its run. All that can be refused is, before the run folder is touched.
+
+How a run is cut up, and which form of the model it searches on.
+
+Nothing here looks at the budget, so that a run that is extended is laid out like one that was not.
+"""
 
 import hashlib
 import math
 import os
 import platform
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from advfrontier.engine.choice import choose_ensemble
-from advfrontier.engine.doubts import doubts_on, notes_on, notes_on_precision, why_no_gradient
-from advfrontier.engine.fixed_radius import FixedRadius
-from advfrontier.engine.gradient_free import AUTOMATIC, GradientFree
-from advfrontier.engine.layout import for_survivors, lay_out
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import parse_budget, parse_duration, parse_part, parse_radius, whole_number
+from advfrontier.engine.diagnostics.model_checks import (
+    doubts_on,
+    notes_on,
+    notes_on_precision,
+    why_no_gradient,
+)
+from advfrontier.engine.ensembles.catalogue import choose_ensemble
+from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS, FixedRadius
+from advfrontier.engine.ensembles.gradient_free import AUTOMATIC, GRADIENT_FREE, GradientFree
+from advfrontier.engine.ensembles.race import Race
+from advfrontier.engine.ensembles.tiers import Tiers
+from advfrontier.engine.executor import Crew
+from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.problem import Problem
-from advfrontier.engine.race import Race
-from advfrontier.engine.search import Ensemble
-from advfrontier.engine.shards import Job
-from advfrontier.engine.tiers import Tiers
-from advfrontier.errors import InputError
+from advfrontier.engine.unit import Job
+from advfrontier.errors import InputError, ModelError
+from advfrontier.models.checks import Calibration
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.fast_copy import FastCopy, check_repeats, compiled, mixed_precision_for, tune
 from advfrontier.models.model import Model
-from advfrontier.options import Options
-from advfrontier.quantities import parse_budget, parse_duration, parse_part, parse_radius, whole_number
+from advfrontier.models.replay import CudaRecorder, Recorder, Replay
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import MOST_PARTS, DataFacts, Manifest, ModelFacts, Settings
-from advfrontier.runs.problem import DomainFacts, GoalFacts
-from advfrontier.runs.record import DamagedRecordError, Record
-from advfrontier.threats.catalogue import norm_named
+from advfrontier.runs.manifest import (
+    MOST_PARTS,
+    DataMetadata,
+    DomainSpec,
+    GoalSpec,
+    Layout,
+    Manifest,
+    ModelMetadata,
+    Settings,
+)
+from advfrontier.runs.run import Run
+from advfrontier.runs.store import DamagedRecordError, Record
+from advfrontier.solvers.catalogue import is_solver
+from advfrontier.threats.norms import norm_named
 from advfrontier.version import VERSION
-from advfrontier.workers.crew import Crew
+
+_SOLVER_VECTORS = 12
+_CPU_WORKING_BYTES = 32 << 20
+_ACCELERATOR_WORKING_BYTES = 2 << 30
+_MOST_REPLAYED_BYTES = 512 << 20
+"""A larger batch should keep a GPU busy without help, and padding it would only cost time and memory."""
+_NOMINAL_BUDGET = 1000
+_FLOPS_THAT_REPAY_COMPILING = {"cpu": 1e14, "cuda": 2e15}
+"""Each is about a quarter of an hour on two cores, or some minutes on a GPU; compiling takes about one."""
+
+
+def lay_out(
+    classifier: Classifier,
+    trial: Calibration,
+    searches: int,
+    earlier: Layout | None,
+    mixed_precision: bool = False,
+) -> Layout:
+    """Choose a layout for so many (sample, norm) pairs, or repeat one. Sets the classifier up for it."""
+    classifier.mixed_precision = None
+    fast = FastCopy(classifier.searched, "original", 0)
+    if classifier.has_gradients:
+        fast = tune(classifier, trial)
+        classifier.fast_eager = fast.forward
+    if earlier is None:
+        layout = _choose(classifier, trial, fast, searches, mixed_precision)
+    else:
+        layout = _repeat(classifier, trial, fast, earlier)
+    classifier.mixed_precision = layout.mixed_precision
+    classifier.replay = _replay_for(classifier, trial, fast.row_bytes)
+    return layout
+
+
+def _repeat(classifier: Classifier, trial: Calibration, fast: FastCopy, earlier: Layout) -> Layout:
+    if earlier.fast_copy == "compiled":
+        fast = compiled(classifier, trial, fast, rows=None)
+    classifier.fast = fast.forward
+    if earlier.mixed_precision is not None:
+        check_repeats(classifier, trial, earlier.mixed_precision)
+    return earlier.model_copy(update={"fast_copy": fast.kind})
+
+
+def _choose(classifier: Classifier, trial: Calibration, fast: FastCopy, searches: int, mixed: bool) -> Layout:
+    features = math.prod(classifier.shape)
+    # Activations outside torch cannot be seen, and are taken to be those of a usual network.
+    unseen = 64 * features * (len(classifier.shape) > 2)
+    row_bytes = (fast.row_bytes or unseen) + 4 * _SOLVER_VECTORS * features
+    if classifier.model.device.type == "cpu":
+        batch_rows = _power_of_two(_CPU_WORKING_BYTES / row_bytes, 8, 512)
+        shard_samples = _power_of_two(min(2 * batch_rows, 2**19 / features), 16, 256)
+    else:
+        batch_rows = _power_of_two(_ACCELERATOR_WORKING_BYTES / row_bytes, 8, 4096)
+        shard_samples = min(batch_rows, 1024)
+    if _repays_compiling(classifier, trial, searches, fast.row_bytes):
+        fast = compiled(classifier, trial, fast, batch_rows)
+    classifier.fast = fast.forward
+    return Layout(
+        shard_samples=shard_samples,
+        batch_rows=batch_rows,
+        fast_copy=fast.kind,
+        mixed_precision=mixed_precision_for(classifier, trial) if mixed else None,
+    )
+
+
+def _replay_for(classifier: Classifier, trial: Calibration, row_bytes: int) -> Replay | None:
+    """A recording would freeze a random model's draws from NumPy and Python."""
+    is_wanted = os.environ.get("ADVFRONTIER_GRAPH_REPLAY") != "0"
+    if not is_wanted or not classifier.has_gradients or classifier.is_random:
+        return None
+    if (recorder := _recorder_on(classifier.model.device)) is None:
+        return None
+    # The copy keeps alive the weights that the recordings read, and takes the count of their passes.
+    private = copy(classifier)
+    private.replay = None
+    most_rows = _MOST_REPLAYED_BYTES // max(row_bytes, 64 * trial.points.shape[1])
+    return Replay(private.eager_pass, recorder, trial.points, most_rows)
+
+
+def _recorder_on(device: torch.device) -> Recorder | None:
+    return CudaRecorder(device) if device.type == "cuda" else None
+
+
+def for_survivors(layout: Layout) -> Layout:
+    """At one radius most samples drop out at once, and what is left of a shard should still fill a batch."""
+    return layout.model_copy(update={"shard_samples": 2 * layout.shard_samples})
+
+
+def _power_of_two(near: float, least: int, most: int) -> int:
+    return min(max(1 << max(round(math.log2(near)), 0), least), most)
+
+
+def _repays_compiling(classifier: Classifier, trial: Calibration, searches: int, row_bytes: int) -> bool:
+    needed = _FLOPS_THAT_REPAY_COMPILING.get(classifier.model.device.type, math.inf) / (
+        searches * _NOMINAL_BUDGET
+    )
+    if 2000 * row_bytes < needed:  # no usual layer does more for each byte, and counting is slow to start
+        return False
+    counter = FlopCounterMode(display=False)
+    try:
+        with counter, torch.no_grad():
+            classifier.logits(trial.points[:1], classifier.model.forward)
+    except ModelError:
+        return False
+    return counter.get_total_flops() >= needed
 
 
 @dataclass(frozen=True)
@@ -130,14 +259,19 @@ def _focus_by_norm(focus: object, norms: tuple[str, ...]) -> dict[str, float] | 
 
 
 def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: bool = True) -> Job:
-    classifier, trial, data, model = problem.classifier, problem.trial, problem.data, problem.classifier.model
+    classifier, trial, data, model = (
+        problem.classifier,
+        problem.calibration,
+        problem.data,
+        problem.classifier.model,
+    )
     earlier = folder.existing_manifest()
     plan = _plan_for(request, problem, earlier)
     draws = plan.ensemble.draws if isinstance(plan.ensemble, FixedRadius) else 1
-    facts = problem.model_facts(request.name or (earlier and earlier.model.name), draws)
+    metadata = problem.model_metadata(request.name or (earlier and earlier.model.name), draws)
     if earlier is not None:
-        _check_continues(earlier, facts, data, plan, folder)
-        facts = facts.model_copy(update=earlier.model.model_dump(include={"signature", "tolerance"}))
+        _check_continues(earlier, metadata, data, plan, folder)
+        metadata = metadata.model_copy(update=earlier.model.model_dump(include={"signature", "tolerance"}))
     searches = (
         data.samples * len(plan.settings.norms) if will_search else 1
     )  # a check must not wait to compile
@@ -147,9 +281,9 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
     if earlier is None and plan.settings.fixed_radius:
         layout = for_survivors(layout)
 
-    classifier.draws, reviewed = facts.draws, request.reviewed or bool(earlier and earlier.reviewed)
+    classifier.draws, reviewed = metadata.draws, request.reviewed or bool(earlier and earlier.reviewed)
     manifest = Manifest(
-        model=facts,
+        model=metadata,
         data=data,
         settings=earlier.settings if earlier else plan.settings,
         budget=plan.budget,
@@ -158,7 +292,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
         notes=(*notes_on(problem, plan.ensemble, reviewed), *notes_on_precision(layout, request.options)),
         doubts=tuple(doubts_on(problem, reviewed)),
         reviewed=reviewed,
-        preprocessing=(*problem.samples.steps, *classifier.feed.steps, *model.preprocessing),
+        preprocessing=(*problem.samples.steps, *classifier.preprocessing.steps, *model.preprocessing),
         columns=problem.samples.columns,
         classes=dict(problem.names.places),
         check_passes=classifier.passes + (earlier.check_passes if earlier else 0),
@@ -177,11 +311,11 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
     if isinstance(ensemble, Race | Tiers | FixedRadius) and not classifier.has_gradients:
         cause = " ".join(why_no_gradient(problem)) or "The model gives no gradient."
         raise InputError(f"{ensemble.name} needs gradients. {cause} Give --ensemble gradient-free.")
-    if isinstance(ensemble, GradientFree) and ensemble.needs_scores and classifier.reading.kind == "labels":
+    if isinstance(ensemble, GradientFree) and ensemble.needs_scores and classifier.adapter.kind == "labels":
         raise InputError(f"{ensemble.name} needs scores, and the model gives labels. Name no solver.")
     if isinstance(ensemble, Tiers | FixedRadius) and problem.domain.is_discrete:
         raise InputError(f"{ensemble.name} cannot keep to whole numbers, categories or 8 bits. Use the race.")
-    is_plain = (problem.data.domain, problem.data.goal) == (DomainFacts(), GoalFacts())
+    is_plain = (problem.data.domain, problem.data.goal) == (DomainSpec(), GoalSpec())
     if not isinstance(ensemble, Race | Tiers | GradientFree | FixedRadius) and not is_plain:
         raise InputError(
             f"The outside attack {ensemble.name} takes inputs in 0..1 alone. Give an array in 0..1."
@@ -190,7 +324,7 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
 
 
 def _check_continues(
-    earlier: Manifest, model: ModelFacts, data: DataFacts, plan: Plan, folder: RunFolder
+    earlier: Manifest, model: ModelMetadata, data: DataMetadata, plan: Plan, folder: RunFolder
 ) -> None:
     if differences := earlier.differences(model, data, plan.settings):
         raise folder.differing(differences)
@@ -209,7 +343,7 @@ def _largest_budget_spent(manifest: Manifest, folder: RunFolder) -> int:
                 record = Record.read(folder.unit_file(shard, norm), "status".__eq__)
             except DamagedRecordError:
                 continue
-            largest = max(largest, record.facts["budget"] if record else 0)
+            largest = max(largest, record.metadata["budget"] if record else 0)
     return largest
 
 
@@ -224,3 +358,28 @@ def _environment(model: Model) -> dict[str, str]:
         "dtype": str(model.dtype),
         "threads": str(torch.get_num_threads()),
     }
+
+
+def with_search_of(run: Run, request: Request) -> Request:
+    """The run's samples and seed, and its search unless the request names an ensemble."""
+    name = run.manifest.settings.ensemble
+    request = replace(request, data=run, seed=run.manifest.settings.seed)
+    if request.ensemble is not None:
+        return request
+    if is_solver(name) or name in GRADIENT_FREE or name in FIXED_RADIUS:
+        return replace(request, solver=name)
+    if name not in ("race", "paper"):
+        raise InputError(f"{run.folder.path} used the ensemble {name}. Give its file as --ensemble.")
+    return replace(request, ensemble=name)
+
+
+def request_for(run: Run, request: Request) -> Request:
+    """One that resumes the run."""
+    settings = run.manifest.settings
+    return replace(
+        with_search_of(run, request),
+        norms=settings.norms,
+        budget=run.manifest.budget,
+        focus=settings.focus,
+        trajectories=settings.trajectories,
+    )

@@ -1,37 +1,118 @@
-"""A model with its data, ready for a search."""
+"""A model with its data and goal, checked against each other and ready for a search."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from advfrontier.data.labels import Classes
-from advfrontier.data.samples import Samples
-from advfrontier.engine.goals import Labels
-from advfrontier.engine.votes import majority_answers
-from advfrontier.models.checks import Trial
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import whole_number
+from advfrontier.data.arrays import as_array
+from advfrontier.data.bounds import domain_spec
+from advfrontier.data.labels import Classes, check_label_range
+from advfrontier.data.opening import device_of, open_samples
+from advfrontier.data.samples import InputsOfRun, Samples, ValueCheck
+from advfrontier.engine.verification import majority_answers
+from advfrontier.errors import InputError, ModelError, refusing
+from advfrontier.metrics.curves import wilson_interval
+from advfrontier.models.checks import CALIBRATION_SAMPLES, Calibration, examine
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.model import Model, seed_models
-from advfrontier.options import Options
-from advfrontier.runs.inputs import as_float32
-from advfrontier.runs.manifest import DataFacts, ModelFacts
-from advfrontier.runs.problem import DomainFacts
-from advfrontier.runs.table import NO_CLASS
-from advfrontier.threats.domain import Domain
+from advfrontier.models.loaders.frameworks import in_its_own_terms
+from advfrontier.models.loading import leaves_a_gpu_idle, load_model
+from advfrontier.models.model import Model, evaluation_mode, random_state_kept, seed_models
+from advfrontier.models.outputs import OutputAdapter
+from advfrontier.models.preprocessing import keeps_units, preprocessing_for
+from advfrontier.runs.manifest import CLEAN_DRAWS, DataMetadata, DomainSpec, GoalSpec, ModelMetadata
+from advfrontier.runs.run import Run
+from advfrontier.runs.table import NO_CLASS, as_float32
+from advfrontier.threats.domain import Domain, domain_of
 from advfrontier.threats.goal import Goal
+
+Labels = NDArray[np.int64]
+
+
+def goal_of(
+    options: Options, labels: Labels, names: Classes, classes: int, columns: int
+) -> tuple[GoalSpec, Labels | None]:
+    """A model of labels has more `columns` than real `classes`."""
+    top_k = whole_number(options.top_k, "top-k", 1)
+    if top_k > 1 and (top_k >= classes or options.target is not None or options.abstain is not None):
+        raise InputError(
+            f"--top-k must be below the {classes} classes, and takes neither --target nor --abstain."
+        )
+    abstention = _abstention(options, labels, names, columns)
+    description, targets = (
+        (None, None) if options.target is None else _targets(options.target, labels, names, classes)
+    )
+    if targets is not None:
+        if (outside := (targets < 0) | (targets >= classes)).any():
+            raise InputError(
+                f"The target {targets[outside][0]} is not among the known classes, 0..{classes - 1}. Give "
+                "one of those; for a model of labels, list all its classes in a schema."
+            )
+        if (wrong := (targets == labels) | (targets == abstention.get("abstain_class"))).any():
+            raise InputError(
+                f"The target of sample {wrong.argmax()}, {targets[wrong.argmax()]}, is its label or the "
+                "abstention. Leave such samples out, or give each sample its own target."
+            )
+    return GoalSpec(target=description, top_k=top_k, own_labels=options.own_labels, **abstention), targets
+
+
+def abstains_by_probability(options: Options) -> bool:
+    try:
+        return 0 < float(str(options.abstain)) < 1
+    except ValueError:
+        return False
+
+
+def _abstention(options: Options, labels: Labels, names: Classes, columns: int) -> dict[str, Any]:
+    given = options.abstain
+    if given is None or abstains_by_probability(options):
+        return {} if given is None else {"abstain_below": float(given)}
+    with refusing(f"--abstain is {given!r}", "Give a class, or a probability between 0 and 1."):
+        place = range(columns)[names.places[str(given)] if str(given) in names.places else int(str(given))]
+    if place in labels:
+        raise InputError(f"Class {place} is both the abstention and a label. Leave those samples out.")
+    return {"abstain_class": place}
+
+
+def _targets(given: Any, labels: Labels, names: Classes, classes: int) -> tuple[str, Labels]:
+    if isinstance(given, str) and given == "next":
+        return "the class after the label", (labels + 1) % classes
+    if isinstance(given, Real) or (
+        isinstance(given, str) and (given in names.places or given.lstrip("-").isdigit())
+    ):
+        return f"class {given}", names.indices_of_goal(np.array([given])).repeat(len(labels))
+    if isinstance(given, str | os.PathLike):
+        with refusing(
+            f"The target {given} cannot be read", "Give a class, next, or an .npy file of classes."
+        ):
+            given = np.lib.format.open_memmap(Path(given).expanduser(), mode="r")
+    targets = names.indices_of_goal(as_array(given, "targets"))[: len(labels)]
+    if len(targets) < len(labels):
+        raise InputError(f"There are {len(targets)} targets for {len(labels)} samples. Give one for each.")
+    return f"each sample's target (sha256 {hashlib.sha256(targets.tobytes()).hexdigest()[:12]})", targets
+
 
 CLEAN_ROWS = 16
 _LEAST_DRAWS = 8
 
 
 @dataclass(frozen=True)
-class Terms:
+class DataSpec:
     """As much of the data as examining a model takes."""
 
     first: Samples
-    domain: DomainFacts
+    domain: DomainSpec
     names: Classes
     highest_label: int
     by_probability: bool
@@ -45,28 +126,28 @@ class Origin:
     model: Model
     surrogate: Model | None
     options: Options
-    terms: Terms
-    data: DataFacts
+    terms: DataSpec
+    data: DataMetadata
     wraps: tuple[Callable[["Problem"], "Problem"], ...] = ()
 
 
 @dataclass(frozen=True)
 class Problem:
     classifier: Classifier
-    trial: Trial
+    calibration: Calibration
     samples: Samples
     names: Classes
     labels: Labels
     targets: Labels | None
-    data: DataFacts
+    data: DataMetadata
     domain: Domain
     notes: tuple[str, ...]
     origin: Origin
 
-    def model_facts(self, name: object = None, draws: int = 1) -> ModelFacts:
+    def model_metadata(self, name: object = None, draws: int = 1) -> ModelMetadata:
         """`draws` is how many the search asks for, should the model be random."""
-        model, trial, form = self.classifier.model, self.trial, self.trial.form
-        return ModelFacts(
+        model, trial, form = self.classifier.model, self.calibration, self.calibration.form
+        return ModelMetadata(
             name=str(name or model.name).encode(errors="replace").decode(),
             sha256=model.digest,
             classes=trial.classes,
@@ -104,3 +185,182 @@ class Wrapped:
 
     source: object
     wrap: Callable[[Problem], Problem]
+
+
+@contextmanager
+def open_problem(source: object, data: object, limit: int | None, options: Options) -> Iterator[Problem]:
+    """Inside, the model is set up for a search. Building it or reading a loader may draw at random."""
+    if isinstance(source, Wrapped):
+        with open_problem(source.source, data, limit, options) as bare:
+            origin = replace(bare.origin, wraps=(*bare.origin.wraps, source.wrap))
+            yield replace(source.wrap(bare), origin=origin)
+        return
+    with torch.inference_mode(False), random_state_kept():
+        model = load_model(source, options, device_of(data))
+        grey = model.input_shape[0] == 1 if model.crop and model.input_shape else None
+        with ExitStack() as stack:
+            samples = stack.enter_context(open_samples(data, limit, options, model.crop, grey))
+            was_training, surrogate = stack.enter_context(evaluation_mode(model)), None
+            if options.surrogate is not None:
+                surrogate = load_model(options.surrogate, options.for_surrogate(), model.device)
+                stack.enter_context(evaluation_mode(surrogate))
+            notes = {
+                "The model was in training mode, and was evaluated in evaluation mode.": was_training,
+                f"The data has only {len(samples)} samples, so all were used.": len(samples) < (limit or 0),
+                "The model ran on the CPU. To use the GPU, give --device cuda.": leaves_a_gpu_idle(
+                    source, model, options
+                ),
+            }
+            applying = [note for note, applies in notes.items() if applies]
+            yield _bring_together(source, model, surrogate, samples, options, applying)
+
+
+def _bring_together(
+    source: object,
+    model: Model,
+    surrogate: Model | None,
+    samples: Samples,
+    options: Options,
+    notes: list[str],
+) -> Problem:
+    run = samples.source.run if isinstance(samples.source, InputsOfRun) else None
+    metadata, domain_notes = (run.manifest.data.domain, []) if run else domain_spec(samples, options)
+    check = ValueCheck(metadata, samples.shape, samples.columns.features if samples.columns else ())
+    check(first := samples.raw(range(CALIBRATION_SAMPLES)), 0)
+
+    declared = samples.schema.class_indices if samples.schema else {}
+    names = Classes(run.manifest.classes) if run else Classes.of(samples.labels, declared, model.class_names)
+    labels = (
+        None
+        if samples.labels is None
+        else (Classes() if run else names).indices(samples.labels[: len(samples)])
+    )
+    by_probability = bool(run.manifest.data.goal.abstain_below) if run else abstains_by_probability(options)
+    highest = max([*names.places.values(), *declared.values(), 0 if labels is None else int(labels.max())])
+    excerpt = replace(samples, source=first, count=len(first), labels=None)
+    terms = DataSpec(excerpt, metadata, names, highest, by_probability)
+    classifier, trial, domain = examined(model, surrogate, terms, options)
+    reading = classifier.adapter
+    if labels is None:
+        labels = _own_labels(classifier, samples)
+    elif names.is_guessed and reading.kind != "labels":
+        notes.append(_numbering_note(list(names.places), trial.classes))
+    classes = reading.known_labels if reading.kind == "labels" else trial.classes
+    check_label_range(labels, classes)
+
+    goal, targets = (
+        (run.manifest.data.goal, _targets_of(run))
+        if run
+        else goal_of(options, labels, names, classes, trial.classes)
+    )
+    if classifier.adapter.kind == "labels" and (goal.top_k > 1 or goal.abstain_below):
+        raise InputError(
+            "The model gives labels alone, which have no order or confidence. Make it return scores."
+        )
+    digest = samples.check_and_hash(check, labels)
+    data = DataMetadata(sha256=digest, samples=len(samples), shape=samples.shape, domain=metadata, goal=goal)
+    problem = Problem(
+        classifier,
+        trial,
+        samples,
+        names,
+        labels,
+        targets,
+        data,
+        domain,
+        (*notes, *samples.notes, *domain_notes),
+        Origin(source, model, surrogate, options, terms, data),
+    )
+    if options.expect_accuracy is not None:
+        _check_accuracy(problem, options.expect_accuracy)
+    return problem
+
+
+def examined(
+    model: Model, surrogate: Model | None, terms: DataSpec, options: Options
+) -> tuple[Classifier, Calibration, Domain]:
+    samples = terms.first
+    if model.for_table is not None:
+        model = model.for_table(model, samples.columns, terms.by_probability, _table_points(terms, options))
+    classifier = _classifier_for(model, samples, options, terms.names)
+    classifier.adapter.known_labels = max(len(model.class_names), terms.highest_label + 1)
+    domain = domain_of(terms.domain, samples.shape, device := classifier.model.device)
+    first = torch.from_numpy(samples.flat(range(CALIBRATION_SAMPLES))).to(device)
+    return classifier, examine(classifier, first, domain, options, surrogate), domain
+
+
+def _table_points(terms: DataSpec, options: Options) -> Tensor:
+    """The first samples, and points ever further from them, as an estimator is given them."""
+    samples, cpu = terms.first, torch.device("cpu")
+    domain = domain_of(terms.domain, samples.shape, cpu)
+    clean = torch.from_numpy(samples.flat(range(CALIBRATION_SAMPLES)))
+    box, rng = domain.box(clean), np.random.default_rng(0)
+    points = []
+    for reach in (0, 0.01, 0.1, 0.2, 0.4, 0.7, 1, 1):
+        shares = torch.from_numpy(rng.random(tuple(clean.shape), np.float32))
+        points.append(
+            domain.place(clean, reach * box.lower.clamp_min(-1).lerp(box.upper.clamp_max(1), shares))
+        )
+    batch = preprocessing_for(samples.shape, None, options, cpu)(torch.cat(points).view(-1, *samples.shape))
+    return batch.double() if samples.raw(range(1)).dtype == np.float64 else batch
+
+
+def _classifier_for(model: Model, samples: Samples, options: Options, names: Classes) -> Classifier:
+    feed = preprocessing_for(samples.shape, model.input_shape, options, model.device)
+    batch = torch.from_numpy(samples.flat(range(2))).to(model.device).view(-1, *samples.shape)
+    doubles = samples.raw(range(1)).dtype == np.float64
+    reading = OutputAdapter(None if options.output is None else str(options.output))
+    model = in_its_own_terms(model, feed(batch), names.places, doubles)  # which may return it to the CPU
+    feed = preprocessing_for(samples.shape, model.input_shape, options, model.device)
+    if model.check_inputs is not None and not keeps_units(options):
+        first = torch.from_numpy(samples.flat(range(CALIBRATION_SAMPLES))).to(model.device)
+        model.check_inputs(feed(first.view(-1, *samples.shape)))
+    return Classifier(model, samples.shape, feed, reading)
+
+
+def _own_labels(classifier: Classifier, samples: Samples) -> Labels:
+    device, reading = classifier.model.device, classifier.adapter
+    draws = range(CLEAN_DRAWS if classifier.is_random else 1)
+    seed_models(0)
+
+    def commonest(points: Tensor) -> Tensor:
+        return torch.stack([classifier.true_logits(points, CLEAN_ROWS).argmax(1) for _ in draws]).mode(0)[0]
+
+    parts = (torch.from_numpy(samples.flat(rows)).to(device) for rows in samples.parts())
+    labels = np.concatenate([commonest(points).cpu().numpy() for points in parts])
+    if reading.kind == "labels" and labels.max() >= reading.known_labels:
+        raise InputError(
+            "The model gives labels beyond those of the first samples. List its classes in a schema."
+        )
+    return labels
+
+
+def _numbering_note(names: list[str], classes: int) -> str:
+    listed = ", ".join(names[:6]) + ", ..." * (len(names) > 6)
+    if len(names) != classes:
+        raise InputError(
+            f"The labels are {len(names)} names ({listed}), but the model has {classes} outputs. Give class "
+            "indices, or list the classes in a schema."
+        )
+    return f"The classes were numbered in sorted order: {listed}."
+
+
+def _targets_of(run: Run) -> Labels | None:
+    parts = [part for part in run.stored(None, "target") if part is not None]
+    return np.concatenate(parts) if parts else None
+
+
+def _check_accuracy(problem: Problem, expected: float) -> None:
+    if not isinstance(expected, int | float) or not 0 <= expected <= 1:
+        raise InputError(f"The expected accuracy is {expected!r}. Give a share from 0 to 1, such as 0.95.")
+    count = len(problem.samples)
+    try:
+        correct = problem.correct_among(count)
+    except ModelError as error:
+        raise InputError(f"The model fails on the clean samples. {error}") from error
+    low, high = wilson_interval(correct, count, 0.999)
+    if not low - 1e-9 <= expected <= high + 1e-9:
+        raise InputError(
+            f"Clean accuracy is {correct / count:.1%} on {count} samples, but {expected:.1%} was expected. "
+            "Check the weights, the labels, and that the inputs are normalised exactly once."
+        )

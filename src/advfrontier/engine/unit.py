@@ -4,26 +4,147 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from advfrontier.engine.search import Attack, Lead, Search
-from advfrontier.engine.shards import Job, shard_of
-from advfrontier.engine.unit_records import assign_statuses, completed, extras_of, restore_extras
-from advfrontier.engine.verification import survives_rounding, verify
+from advfrontier.engine.executor import OnCharge
+from advfrontier.engine.loop import Attack, Ensemble, KnownPoint, Search
+from advfrontier.engine.verification import leads_over_draws, survives_rounding, verify
 from advfrontier.errors import TimeUpError
 from advfrontier.metrics.curves import ON_THE_BALL
-from advfrontier.models.ledger import TALLIES, Indices, Ledger
+from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import seed_models
-from advfrontier.runs.inputs import as_float32
-from advfrontier.runs.record import Arrays, Record
-from advfrontier.runs.status import Status
-from advfrontier.runs.table import NO_CLASS
-from advfrontier.threats.catalogue import norms_on
-from advfrontier.threats.norm import Norm
-from advfrontier.workers.tasks import OnCharge
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.manifest import Manifest
+from advfrontier.runs.store import Arrays, Record
+from advfrontier.runs.table import MILESTONES, NO_CLASS, Status, as_float32
+from advfrontier.solvers.ledger import TALLIES, Indices, Ledger, Shard
+from advfrontier.threats.domain import Domain
+from advfrontier.threats.goal import Goal
+from advfrontier.threats.norms import Norm, norms_on
+
+_NOISE_DRAWS = 24
+
+
+@dataclass(frozen=True)
+class Job:
+    classifier: Classifier
+    ensemble: Ensemble
+    manifest: Manifest
+    domain: Domain
+    extendable: bool
+
+
+def norms_of(job: Job) -> list[Norm]:
+    """From dense to sparse, whatever order was asked for, so that each norm can start from the last."""
+    by_name = norms_on(job.manifest.data)
+    return [norm for name, norm in reversed(by_name.items()) if name in job.manifest.settings.norms]
+
+
+def shard_of(job: Job, inputs: Arrays, rows: Indices, ids: Indices) -> Shard:
+    """These rows of an inputs file, whose positions in the data are `ids`."""
+    classifier, raw = job.classifier, inputs["x"][rows]
+
+    def column(name: str) -> Tensor:
+        return torch.from_numpy(inputs[name][rows]).to(classifier.model.device)
+
+    targets = column("target").view(-1, 1) if "target" in inputs else None
+    goal = Goal(job.manifest.data.goal, column("label").view(-1, 1), targets)
+    clean, logits = torch.from_numpy(as_float32(raw)).flatten(1).to(goal.labels.device), column("logits")
+    largest = logits.abs().amax(1, keepdim=True)
+    if "logits" in job.manifest.model.repairs and len(rows):
+        with torch.no_grad():
+            logits = torch.cat(list(map(classifier.logits, clean.split(job.manifest.layout.batch_rows))))
+        largest = largest.maximum(logits.abs().amax(1, keepdim=True))
+    shard = Shard(
+        ids=ids,
+        clean=clean,
+        labels=goal.defended,
+        logits=goal.view(logits),
+        tolerance=(classifier.relative_tolerance * largest).clamp_min(job.manifest.model.tolerance),
+        domain=job.domain,
+        goal=goal,
+        exact=column("x").flatten(1) if classifier.takes_exactly(raw) else None,
+    )
+    return _allowing_for_luck(shard, job) if classifier.is_random and len(rows) else shard
+
+
+def _allowing_for_luck(shard: Shard, job: Job) -> Shard:
+    """The search keeps the luckiest of many noisy answers, so it must ask for a lead that luck cannot give.
+
+    Verification then draws the point back in. At one radius there is no room for that, so less is asked.
+    """
+    everyone = torch.arange(len(shard), device=shard.clean.device)
+    rows = job.manifest.layout.batch_rows
+    leads = leads_over_draws(job.classifier, shard, everyone, shard.clean, _NOISE_DRAWS, rows)
+    noise = leads.std(1, keepdim=True)
+    luck = noise / job.classifier.draws**0.5
+    wanted = noise / 4 + (1 if job.manifest.settings.fixed_radius else 3) * luck
+    never_when_clean = 6 * luck + leads.mean(1, keepdim=True)
+    return replace(shard, tolerance=shard.tolerance.maximum(wanted).maximum(never_when_clean))
+
+
+MAX_PAUSED_BYTES = 1 << 20
+"""For each sample and norm. Larger solver state is not stored, and an extension rebuilds it instead."""
+
+_COUNTS = ("solver", "queries", "backward", "rejected", "stretched")
+
+
+def completed(earlier: Record | None, inputs: Arrays, clean: np.ndarray) -> Record:
+    """With the optional arrays that its writer left out. None is a unit that was never begun."""
+    predicted = inputs["predicted"]
+    wrong = (predicted != inputs["label"]) & (predicted != NO_CLASS)
+    blank: Arrays = {
+        "status": np.where(wrong, Status.MISCLASSIFIED, Status.ERROR).astype(np.int8),
+        "distance": np.where(wrong, 0.0, np.nan),
+        "point": clean,
+        "predicted": predicted,
+        "milestones": np.where(wrong, 0, np.inf).astype(np.float32)[:, None].repeat(len(MILESTONES), 1),
+        **{name: np.zeros(len(wrong), np.int64) for name in (*_COUNTS, *TALLIES)},
+    }
+    if earlier is None:
+        return Record(blank, {"budget": 0, "solvers": [""], "overhead": {}, "seconds": 0.0})
+    unknown = earlier.metadata["budget"] > MILESTONES
+    blank["milestones"] = np.where(unknown, np.nan, earlier.arrays["distance"][:, None]).astype("f4")
+    return Record(blank | earlier.arrays, earlier.metadata)
+
+
+def assign_statuses(arrays: Arrays, attacked: Indices) -> None:
+    """An attack that could not do its work is an error, and never passes for robustness."""
+    found = np.isfinite(arrays["distance"])
+    failed = (
+        (arrays["rejected"] > 0) | (arrays["live_gradients"] == 0) | (~found & (arrays["non_finite"] > 0))
+    )
+    status = np.select([failed, found], [Status.ERROR, Status.BROKEN], Status.UNBROKEN)
+    distance = np.select([found, failed], [arrays["distance"], np.nan], np.inf)
+    arrays["status"][attacked], arrays["distance"][attacked] = status[attacked], distance[attacked]
+
+
+def extras_of(search: Search, unit: float, extendable: bool) -> Arrays:
+    """The trajectories, and the paused state if it is wanted and small enough."""
+    extras = {f"trajectory/{run}": marks * unit for run, marks in (search.trajectories or {}).items()}
+    paused = {
+        f"paused/{run}/{key}": value for run, state in search.paused.items() for key, value in state.items()
+    }
+    size = sum(tensor.nbytes for tensor in paused.values())
+    if extendable and size <= MAX_PAUSED_BYTES * len(search.ledger.shard):
+        extras |= paused
+    return {name: tensor.cpu().numpy() for name, tensor in extras.items()}
+
+
+def restore_extras(search: Search, arrays: Arrays, unit: float) -> None:
+    device = search.ledger.point.device
+    for name, array in arrays.items():
+        kind, *path = name.split("/")
+        if kind == "paused":
+            search.paused.setdefault(path[0], {})[path[1]] = torch.tensor(array).to(device)
+        elif kind == "trajectory" and search.trajectories is not None:
+            search.trajectories[path[0]] = torch.tensor(array).to(device) / unit
+
 
 _STRETCHED = 1.01
 _DRIFT_PER_FEATURE = 2e-9
@@ -71,7 +192,7 @@ class Unit:
         """
         began = time.perf_counter()
         search, earlier = self._resume(earlier, on_charge)
-        search.visitor = self._lead(neighbour)
+        search.warm_start = self._lead(neighbour)
         try:
             if len(self._attacked):
                 self._job.ensemble.spend(search)
@@ -79,7 +200,7 @@ class Unit:
             search.paused, search.trajectories = {}, None
             error.partial = self._conclude(search, earlier, began)
             error.partial.arrays["status"][self._attacked] = Status.UNFINISHED
-            error.partial.facts["budget"] = 0
+            error.partial.metadata["budget"] = 0
             raise
         return self._conclude(search, earlier, began)
 
@@ -94,13 +215,13 @@ class Unit:
     def _on_device(self, column: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(column[self._attacked]).to(self._job.classifier.model.device)
 
-    def _lead(self, unit: Record | None) -> Lead | None:
+    def _lead(self, unit: Record | None) -> KnownPoint | None:
         if unit is None:
             return None
         rivals = self._on_device(unit.arrays["predicted"]).view(-1, 1)
         if "target" in self._inputs:
             rivals = torch.ones_like(rivals)
-        return Lead(self._on_device(unit.arrays["point"]), rivals)
+        return KnownPoint(self._on_device(unit.arrays["point"]), rivals)
 
     def _resume(self, stored: Record | None, on_charge: Callable[[int], None]) -> tuple[Search, Record]:
         earlier = completed(stored, self._inputs, self._clean)
@@ -110,7 +231,7 @@ class Unit:
         ledger = Ledger(self.shard, self._norm, manifest.budget, on_charge, focus)
         ledger.spent, ledger.point = arrays["queries"][attacked], self._on_device(arrays["point"])
         ledger.distance = self._known(arrays) / self.unit
-        ledger.finder = [earlier.facts["solvers"][code] for code in arrays["solver"][attacked]]
+        ledger.finder = [earlier.metadata["solvers"][code] for code in arrays["solver"][attacked]]
         ledger.backward, ledger.milestones = arrays["backward"][attacked], arrays["milestones"][attacked]
         ledger.milestones /= self.unit
         ledger.tallies = {name: arrays[name][attacked] for name in TALLIES}
@@ -119,10 +240,10 @@ class Unit:
             ledger,
             manifest.settings.seed,
             manifest.layout.batch_rows,
-            earlier_budget=earlier.facts["budget"],
+            earlier_budget=earlier.metadata["budget"],
             incumbent=self._lead(stored),
             trajectories={} if manifest.settings.trajectories else None,
-            overhead=Counter(earlier.facts["overhead"]),
+            overhead=Counter(earlier.metadata["overhead"]),
         )
         restore_extras(search, arrays, self.unit)
         return search, earlier
@@ -130,7 +251,7 @@ class Unit:
     def _conclude(self, search: Search, earlier: Record, began: float) -> Record:
         ledger, attacked = search.ledger, self._attacked
         arrays = {name: array.copy() for name, array in earlier.arrays.items() if "/" not in name}
-        solvers = np.array(earlier.facts["solvers"], dtype=object)[arrays["solver"]]
+        solvers = np.array(earlier.metadata["solvers"], dtype=object)[arrays["solver"]]
         accounts = {
             "queries": ledger.spent,
             "backward": ledger.backward,
@@ -175,20 +296,52 @@ class Unit:
             search.overhead["remedies"] += self._unaccounted(search, earlier)
         assign_statuses(arrays, attacked)
         names, arrays["solver"] = np.unique(solvers.astype(str), return_inverse=True)
-        facts = {
+        metadata = {
             "stamp": self._stamp,
             "budget": ledger.budget,
             "solvers": names.tolist(),
             "overhead": dict(search.overhead),
-            "seconds": earlier.facts["seconds"] + time.perf_counter() - began,
+            "seconds": earlier.metadata["seconds"] + time.perf_counter() - began,
         }
-        return Record(arrays | extras_of(search, self.unit, self._job.extendable), facts)
+        return Record(arrays | extras_of(search, self.unit, self._job.extendable), metadata)
 
     def _unaccounted(self, search: Search, earlier: Record) -> int:
         """The passes that averaging over draws and preparing the shard added."""
         queries = search.ledger.spent.sum() - earlier.arrays["queries"].sum()
-        overhead = search.overhead.total() - sum(earlier.facts["overhead"].values())
+        overhead = search.overhead.total() - sum(earlier.metadata["overhead"].values())
         return max(0, int(search.classifier.passes - self._passes_before - queries - overhead))
 
     def _known(self, arrays: Arrays) -> NDArray[np.float64]:
         return np.nan_to_num(arrays["distance"][self._attacked], nan=np.inf, posinf=np.inf)
+
+
+def share_points(job: Job, folder: RunFolder, shard: int) -> None:
+    """Among a shard's finished units. Repeating this changes nothing, so it may be interrupted."""
+    by_name, inputs = {norm.name: norm for norm in norms_of(job)}, Record.read(folder.inputs_file(shard))
+    units = {name: unit for name in by_name if (unit := Record.read(folder.unit_file(shard, name)))}
+    assert inputs is not None
+    for name, unit in units.items():
+        others = {other: record for other, record in units.items() if other != name}
+        if _adopt_better_points(unit, by_name[name], others, inputs, job.domain, job.ensemble.name):
+            unit.write(folder.unit_file(shard, name))
+
+
+def _adopt_better_points(
+    unit: Record, norm: Norm, others: dict[str, Record], inputs: Record, domain: Domain, ensemble: str
+) -> bool:
+    """Give `unit` those of the other norms' points that are nearer than its own. Returns whether any was."""
+    arrays, changed = unit.arrays, False
+    clean = as_float32(inputs.arrays["x"]).reshape(arrays["point"].shape)
+    for name, other in others.items():
+        distance = norm.size(domain.change(other.arrays["point"], clean)).view(-1).numpy()
+        better = (other.arrays["status"] == Status.BROKEN) & ~(distance >= arrays["distance"])
+        if not better.any():
+            continue
+        changed = True
+        for column in {"point", "predicted", "survives_8_bit"} & arrays.keys() & other.arrays.keys():
+            arrays[column][better] = other.arrays[column][better]
+        arrays["distance"][better] = distance[better]
+        arrays["status"][better & (arrays["status"] == Status.UNBROKEN)] = Status.BROKEN
+        arrays["solver"][better] = len(unit.metadata["solvers"])
+        unit.metadata["solvers"].append(f"{ensemble}:{name}")
+    return changed

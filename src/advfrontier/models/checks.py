@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from advfrontier.config.problem import Options
 from advfrontier.errors import InputError, ModelError
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.forms import Form, best_form, measured
 from advfrontier.models.model import Forward, Model, seed_models
-from advfrontier.models.reading import masked_classes, saturated_share
-from advfrontier.options import Options
+from advfrontier.models.outputs import masked_classes, saturated_share
+from advfrontier.models.variants import Variant, best_form, measured
 from advfrontier.threats.domain import Domain
 
-TRIAL_SAMPLES = 8
+CALIBRATION_SAMPLES = 8
 _SIGNATURE_CLASSES = 16
 _NOISE_DRAWS = 16
 _MOST_SATURATED = 0.125
 
 
 @dataclass(frozen=True)
-class Trial:
+class Calibration:
     """The model's own answers on a few points, against which any other form of it is checked."""
 
     points: Tensor
@@ -38,7 +38,7 @@ class Trial:
     """The relative error in a logit that the model's precision allows."""
     noise: float
     """The typical deviation of a margin from one pass to the next. 0 unless the model is random."""
-    form: Form | None
+    form: Variant | None
     """None if there is no gradient."""
     lost: str | None
     """Why a model of a kind that has gradients gave none."""
@@ -83,8 +83,8 @@ def examine(
     domain: Domain,
     options: Options,
     surrogate: Model | None = None,
-    written: Form | None = None,
-) -> Trial:
+    written: Variant | None = None,
+) -> Calibration:
     """Learn how the model behaves, set `classifier` up to match, and refuse what cannot be evaluated.
 
     `written` is a form whose backward pass was written for this model. No other is then tried.
@@ -103,9 +103,9 @@ def _examine(
     domain: Domain,
     options: Options,
     surrogate: Model | None,
-    written: Form | None,
-) -> Trial:
-    points, reading = torch.cat([clean, _shaken(clean, domain)]), classifier.reading
+    written: Variant | None,
+) -> Calibration:
+    points, reading = torch.cat([clean, _shaken(clean, domain)]), classifier.adapter
     outputs = _first_pass(classifier, points)
     reading.masked = masked_classes(outputs)
     ranked = outputs if reading.masked is None else outputs[:, ~reading.masked]
@@ -158,14 +158,14 @@ def _examine(
             "file, give the torch model as file.py:function instead.",
         )
         rounding = max(rounding, 0 if noise else converted)
-    return Trial(points, logits, searched, gradient, rounding, resolution, noise, form, lost)
+    return Calibration(points, logits, searched, gradient, rounding, resolution, noise, form, lost)
 
 
 def _steadiness(classifier: Classifier, points: Tensor, resolution: float) -> tuple[Tensor, float, float]:
     """The logits, how much other batches change them, and the noise in a random model's margins."""
     logits = classifier.true_logits(points)
     allowed, noise, draws = _allowed(logits, resolution), 0.0, 1
-    repeats = _NOISE_DRAWS if classifier.reading.kind == "labels" else 1  # a label seldom shows the noise
+    repeats = _NOISE_DRAWS if classifier.adapter.kind == "labels" else 1  # a label seldom shows the noise
     rounding = max(float((classifier.true_logits(points) - logits).abs().max()) for _ in range(repeats))
     if not rounding <= (least := max(1e-4, 8 * resolution) * float(logits.abs().max())):
         draws = _NOISE_DRAWS
@@ -200,8 +200,10 @@ def _gap(logits: Tensor, expected: Tensor, allowed: float, cause: str) -> float:
 
 
 def _corners(clean: Tensor, domain: Domain) -> Tensor:
-    rows = clean[:1].expand(2 * TRIAL_SAMPLES, -1)
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (TRIAL_SAMPLES, clean.shape[1]))
+    rows = clean[:1].expand(2 * CALIBRATION_SAMPLES, -1)
+    signs = np.random.default_rng(0).choice(
+        np.array([-1, 1], np.float32), (CALIBRATION_SAMPLES, clean.shape[1])
+    )
     return domain.place(
         rows, domain.box(rows).corner(torch.from_numpy(np.vstack([signs, -signs])).to(clean.device))
     )

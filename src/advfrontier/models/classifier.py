@@ -1,6 +1,6 @@
 """A model as the engine sees it: flat float32 rows in, float32 logits out, every pass counted."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,22 +11,79 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.errors import ModelError, describe
-from advfrontier.models.feed import Feed
 from advfrontier.models.graph.program import Capture, Program
-from advfrontier.models.graph.smoothing import smoothing
+from advfrontier.models.graph.smoothing import smoothing, with_backward_of
 from advfrontier.models.model import Forward, Model, seed_models
-from advfrontier.models.reading import Logits, Reading
+from advfrontier.models.outputs import Logits, OutputAdapter
+from advfrontier.models.preprocessing import Preprocessing
 from advfrontier.models.replay import Replay
-from advfrontier.models.views import MODEL, View
 from advfrontier.runs.manifest import MixedPrecision
+
+_ROUTE_TEMPERATURE = 0.15
+_MOST_ROUTE_MARGIN = 100
+"""Both in units of the usual margin."""
+
+
+@dataclass(frozen=True)
+class Read:
+    """A function whose output is read in another way than the model's."""
+
+    program: Forward
+    logits: Callable[[Tensor], Tensor] = lambda logits: logits
+
+    def __call__(self, batch: Tensor) -> Logits:
+        return Logits(self.logits(self.program(batch)))
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    name: str
+    forward: Forward | None = None
+    """None for the searched form of the model."""
+    has_own_margins: bool = False
+    """If so, `forward` gives `[members, rows, classes]` logits, whose boundary is not quite the model's."""
+    is_faithful: bool = False
+    """Whether its gradient tells how its own margins change."""
+    quantile: float | None = None
+    """Of the members' margins: 0.5 for a majority, and 1 to fool all. None is their mean."""
+    is_route: bool = False
+    """If so, each member after the first holds by how much one gate falls short of choosing that."""
+    follows_change: bool = False
+    """Whether its steps are smoothed by as much as the perturbation has moved their inputs."""
+    noise: float = 0.0
+    """If above 0, gradients are taken at points with noise on them, of this multiple of the width."""
+    draws: int = 1
+
+    def mean(self, batch: Tensor) -> Logits:
+        """Of the members, for a view with margins of its own."""
+        assert self.forward is not None
+        return Logits(self.forward(batch).values.mean(0))
+
+    def combined(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """From the members' logits to one set, whose margins to the label are the wanted ones."""
+        if self.is_route:
+            # A class that the route rules out would otherwise set the scale.
+            margins = (logits[0].gather(1, labels) - logits[0]).clamp(-_MOST_ROUTE_MARGIN, _MOST_ROUTE_MARGIN)
+            conditions = torch.cat([margins[None], logits[1:]])
+            # Following the worst alone would zigzag between conditions that all have to hold.
+            soft = _ROUTE_TEMPERATURE * (conditions / _ROUTE_TEMPERATURE).logsumexp(0)
+            return -with_backward_of(conditions.detach().amax(0), soft).scatter(1, labels, 0)
+        if self.quantile is None:
+            return logits.mean(0)
+        margins = logits.gather(2, labels.expand(len(logits), -1, -1)) - logits
+        return -margins.kthvalue(min(int(self.quantile * len(logits)) + 1, len(logits)), 0).values
+
+
+MODEL = View("model")
+NOISY = View("noisy-gradients", noise=2.0, draws=2)
 
 
 @dataclass
 class Classifier:
     model: Model
     shape: tuple[int, ...]
-    feed: Feed = field(default_factory=Feed)
-    reading: Reading = field(default_factory=Reading)
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    adapter: OutputAdapter = field(default_factory=OutputAdapter)
     has_gradients: bool = True
     misleads: bool = False
     """Whether the searched form's gradient does not tell how its margins change."""
@@ -89,18 +146,18 @@ class Classifier:
             return self.logits(points, forward)
 
     def scores(self, points: Tensor, forward: Forward) -> Tensor:
-        return self.reading.scores(self._output(points, forward), len(points))
+        return self.adapter.scores(self._output(points, forward), len(points))
 
     def _once(self, points: Tensor, forward: Forward) -> Tensor:
         output = self._output(points, forward)
         if isinstance(output, Logits):
             return output.values
-        return self.reading.logits(self.reading.scores(output, len(points)))
+        return self.adapter.logits(self.adapter.scores(output, len(points)))
 
     def _output(self, points: Tensor, forward: Forward) -> Any:
         # The model's own code may write into its input, by ways that leave no trace.
         is_own = not isinstance(forward, Program)
-        batch = self.feed(points.view(-1, *self.shape)).to(self.model.dtype, copy=is_own)
+        batch = self.preprocessing(points.view(-1, *self.shape)).to(self.model.dtype, copy=is_own)
         self.passes += len(batch)
         try:
             return forward(batch)

@@ -1,4 +1,7 @@
-"""What can be seen of a model in its capture, and the forms and views that follow from that."""
+"""What can be seen of a model in its capture, and the forms and views that follow from that.
+
+Reading off what a model hands to its first and its last layer.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,24 +11,22 @@ import torch
 from torch import Tensor
 
 from advfrontier.errors import ran_out_of_memory
-from advfrontier.models.classifier import Classifier
-from advfrontier.models.fixed_batch import InGroups
+from advfrontier.models.classifier import Classifier, Read, View
 from advfrontier.models.graph.cuts import (
     BeforeSquashing,
     Front,
     bottlenecks,
     has_post_processing,
+    layer_input,
     member_logits,
     members,
 )
-from advfrontier.models.graph.free_batch import with_free_batch
 from advfrontier.models.graph.graph import Graph, Node, varies
-from advfrontier.models.graph.program import Capture, Program, Rewrite
+from advfrontier.models.graph.program import Capture, Program, Rewrite, with_free_batch
 from advfrontier.models.graph.repairs import passes_steps, step_threshold
 from advfrontier.models.graph.routes import routes
-from advfrontier.models.model import Forward
-from advfrontier.models.reading import Reading
-from advfrontier.models.views import Read, View
+from advfrontier.models.model import Forward, InGroups
+from advfrontier.models.outputs import Logits, OutputAdapter
 
 STRAIGHT_THROUGH = "straight-through"
 
@@ -37,15 +38,15 @@ class Inside:
     capture: Capture
     inputs: Tensor
     """The trial batch, as the model takes it."""
-    reading: Reading
+    adapter: OutputAdapter
     front: Front | None
     unsquash: BeforeSquashing | None
 
     @classmethod
     def of(cls, classifier: Classifier, points: Tensor) -> "Inside | None":
         """None if no way from the input to the output can be seen."""
-        reading, model = classifier.reading, classifier.model
-        inputs = classifier.feed(points.view(-1, *classifier.shape)).to(model.dtype)
+        adapter, model = classifier.adapter, classifier.model
+        inputs = classifier.preprocessing(points.view(-1, *classifier.shape)).to(model.dtype)
 
         def scores_of(forward: Forward) -> Callable[[Tensor], Tensor]:
             return lambda batch: reading.scores(forward(batch), len(batch))
@@ -67,7 +68,7 @@ class Inside:
                 inside = cls(
                     capture,
                     inputs,
-                    reading,
+                    adapter,
                     front,
                     BeforeSquashing.of(graph, inputs) if is_squashed else None,
                 )
@@ -101,7 +102,7 @@ class Inside:
         if (unsquash := self.unsquash) is None:
             return Program(self.capture, cut, least_width=least_width)
         program = Program(self.capture, lambda graph: unsquash(cut(graph)), False, least_width)
-        return Read(program, self.reading.unsquashed)
+        return Read(program, self.adapter.unsquashed)
 
     def views(self, classes: int) -> list[View]:
         """Those with margins of their own, the most promising first."""
@@ -124,10 +125,10 @@ class Inside:
         layers = (
             node for node in graph.nodes if node.op is step_threshold and node.size > classes * graph.rows
         )
-        if not self.capture.is_static or self.reading.kind == "labels" or not any(layers):
+        if not self.capture.is_static or self.adapter.kind == "labels" or not any(layers):
             return []
         form = self._form(lambda graph: graph, _STEP_WIDTH / 4)
-        read = form if isinstance(form, Read) else Read(form, self.reading.logits)
+        read = form if isinstance(form, Read) else Read(form, self.adapter.logits)
         relaxed = Read(read.program, lambda scores: read.logits(scores)[None])
         return [
             View("relaxed-steps", relaxed, has_own_margins=True, follows_change=True),
@@ -138,13 +139,13 @@ class Inside:
         """One for each way that a gate can send a sample. Both margins are brought to a usual size of 1."""
         graph, views = self.capture.example, []
         found = routes(graph, self._width(classes)) if self.capture.is_static else []
-        if not found or self.reading.kind == "labels":
+        if not found or self.adapter.kind == "labels":
             return []
         with torch.no_grad():
             scores, *gaps = graph.ending_at([graph.output, *(route.shortfalls() for route in found)])(
                 self.inputs
             )
-        margin = _usual(self.reading.logits(scores).topk(2).values.diff())
+        margin = _usual(self.adapter.logits(scores).topk(2).values.diff())
         for number, (route, gap) in enumerate(zip(found, gaps, strict=True), 1):
             join = partial(self._route_logits, margin, _usual(gap))
             taken = graph.ending_at(Node(join, (route.output_in(graph), route.shortfalls())))
@@ -154,19 +155,19 @@ class Inside:
 
     def _route_logits(self, margin: Tensor, gaps: Tensor, scores: Tensor, shortfalls: Tensor) -> Tensor:
         """A route may give what the model never does, where its gate is there to prevent just that."""
-        scores = scores.clamp(0, 1) if self.reading.kind == "probabilities" else scores
-        logits = (self.reading.logits(scores) / margin).nan_to_num(0, 1e6, -1e6)
+        scores = scores.clamp(0, 1) if self.adapter.kind == "probabilities" else scores
+        logits = (self.adapter.logits(scores) / margin).nan_to_num(0, 1e6, -1e6)
         return torch.cat([logits[None], (shortfalls / gaps).T[..., None].expand(-1, *logits.shape)])
 
     def _width(self, classes: int) -> int:
         """Of a layer's logits. Labels are read with further columns."""
-        return self.reading.known_labels if self.reading.kind == "labels" else classes
+        return self.adapter.known_labels if self.adapter.kind == "labels" else classes
 
     def _view(self, name: str, classes: int, pick: slice = slice(None), skips_front: bool = False) -> View:
         def cut(graph: Graph) -> Graph:
             graph = self.front.skipped(graph) if skips_front and self.front else graph
             found = members(graph, self._width(classes))
-            parts = found[pick] or found or [Node(self.reading.logits, (graph.output,))]
+            parts = found[pick] or found or [Node(self.adapter.logits, (graph.output,))]
             shape = (len(parts), graph.rows, classes)
             return graph.ending_at(Node(member_logits, (classes, *parts), {}, shape, torch.float32))
 
@@ -179,3 +180,19 @@ def _usual(columns: Tensor) -> Tensor:
 
 def _instead(graph: Graph, captured: Graph) -> Graph:
     return graph
+
+
+def first_layer_input(classifier: Classifier) -> Forward:
+    return _reading_off(classifier, last=False)
+
+
+def last_layer_input(classifier: Classifier) -> Forward:
+    return _reading_off(classifier, last=True)
+
+
+def _reading_off(classifier: Classifier, last: bool) -> Forward:
+    """With no column if no such layer can be seen."""
+    if classifier.capture is None:
+        return lambda batch: Logits(batch.flatten(1)[:, :0].float())
+    program = Program(classifier.capture, partial(layer_input, last=last), keeps_values=False)
+    return lambda batch: Logits(program(batch).flatten(1).float())

@@ -9,17 +9,23 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from advfrontier.config.problem import Options
 from advfrontier.errors import InputError, describe, needed, refusing
-from advfrontier.models.devices import device_named
-from advfrontier.models.estimators import from_estimator, is_estimator
-from advfrontier.models.hubs import HUBS, load_from_hub
-from advfrontier.models.keras_and_tensorflow import from_keras, is_keras, load_keras, load_saved_model
+from advfrontier.models.loaders.estimators import from_estimator, is_estimator
+from advfrontier.models.loaders.frameworks import from_keras, is_keras, load_keras, load_saved_model
+from advfrontier.models.loaders.hubs import HUBS, load_from_hub
 from advfrontier.models.loaders.quantised_torch import from_torch
-from advfrontier.models.model import Model, moved, name_of
-from advfrontier.models.python_file import as_if_run, function_in, names_a_function
-from advfrontier.models.torch_files import load_torch_file
-from advfrontier.models.weights import check_is_no_impostor, check_model_size, load_weights, pickle_refusal
-from advfrontier.options import Options
+from advfrontier.models.loaders.torch_files import (
+    as_if_run,
+    check_is_no_impostor,
+    check_model_size,
+    function_in,
+    load_torch_file,
+    load_weights,
+    names_a_function,
+    pickle_refusal,
+)
+from advfrontier.models.model import Model, device_named, moved, name_of
 
 
 def load_model(source: object, options: Options, device: torch.device | None = None) -> Model:
@@ -110,7 +116,7 @@ def _from_file(path: Path, options: Options) -> Model:
 
 def _onnx(path: Path, options: Options) -> Model:
     try:
-        from advfrontier.models.onnx_file import load_onnx
+        from advfrontier.models.loaders.onnx_file import load_onnx
     except ImportError as error:
         raise _missing_extra("ONNX", error) from error
     return load_onnx(path, device_named(options.device))

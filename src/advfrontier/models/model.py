@@ -1,7 +1,8 @@
-"""A user's model, whatever it was loaded from."""
+"""A user's model, whatever it was loaded from, on its device."""
 
 import hashlib
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
@@ -12,10 +13,74 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from advfrontier.errors import InputError
-from advfrontier.models.devices import exact_float32
-from advfrontier.runs.problem import Columns
+from advfrontier.runs.manifest import Columns
+
+
+def device_named(name: object) -> torch.device | None:
+    """With its index, as the tensors on it will give it."""
+    if name is None:
+        return None
+    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", str(name))):
+        raise InputError(f"The device is {name!r}. Give cpu, cuda, or cuda:N for the GPU of that number.")
+    if match[0] == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        fix = "Check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "Install its CUDA build"
+        raise InputError(f"The device is {name}, but torch sees no GPU. {fix}, or leave out --device.")
+    index = torch.cuda.current_device() if match[1] is None else int(match[1])
+    if index >= (count := torch.cuda.device_count()):
+        raise InputError(f"There is no device {name}. The last that torch sees is cuda:{count - 1}.")
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def exact_float32(with_cudnn: bool) -> Iterator[None]:
+    """By default cuDNN convolves float32 with 10 bits of mantissa, and may sum in any order.
+
+    A point that was found so need not fool the model anywhere else, and a resumed run would differ.
+    """
+    cudnn: Any = torch.backends.cudnn
+    wanted: list[tuple[object, str, object]] = [
+        (cudnn, "enabled", cudnn.enabled and with_cudnn),
+        (cudnn, "benchmark", False),
+        (cudnn, "deterministic", True),
+    ]
+    with suppress(RuntimeError):  # torch refuses to read its older switch while the newer ones disagree
+        wanted += [(cudnn, "allow_tf32", False)] * cudnn.allow_tf32
+    wanted += [(layers, "fp32_precision", "ieee") for layers in (cudnn.conv, cudnn.rnn)]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
+    try:
+        for owner, name, value in wanted:
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner, name, value in before:
+            setattr(owner, name, value)
+
+
+def joining_on_device(forward: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    def joined(batch: Tensor) -> Any:
+        with JoinOnDevice():
+            return forward(batch)
+
+    return joined
+
+
+class JoinOnDevice(TorchFunctionMode):
+    """A tensor on the host that meets one on an accelerator is sent there."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        away = [tensor.device for tensor in tensors if not tensor.is_cpu]
+        if 0 < len(away) < len(tensors):
+            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(away[0]), (args, kwargs))
+        return func(*args, **kwargs)
+
 
 Forward = Callable[[Tensor], Any]
 
@@ -125,7 +190,7 @@ def seed_models(seed: int) -> None:
 
 
 @contextmanager
-def borrowed(model: Model) -> Iterator[bool]:
+def evaluation_mode(model: Model) -> Iterator[bool]:
     """Set the model and torch up for a search, and put everything back afterwards.
 
     Yields whether any part of the model was in training mode.
@@ -164,3 +229,23 @@ def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
             with suppress(NotImplementedError):  # exported programs refuse
                 part.train(training)
             part.training = training
+
+
+def grouped(batch: Tensor, size: int) -> Tensor:
+    padding = batch[-1:].detach().expand(-len(batch) % size, *batch.shape[1:])
+    return torch.cat([batch, padding]).view(-1, size, *batch.shape[1:])
+
+
+@dataclass(frozen=True)
+class InGroups:
+    forward: Forward
+    size: int
+
+    def __call__(self, batch: Tensor) -> Any:
+        outputs = [self.forward(group) for group in grouped(batch, self.size)]
+        return tree_map(lambda *parts: torch.cat(parts)[: len(batch)], *outputs)
+
+
+def row_by_row(forward: Forward) -> Forward:
+    """For a model whose answer depends on the rest of the batch, as with dynamic quantisation."""
+    return InGroups(forward, 1)

@@ -1,10 +1,14 @@
-"""Replaying a pass from its recorded kernels, which spares the host from launching each of them.
+"""Replaying a pass as a CUDA graph, which spares the host from launching each kernel.
+
+Replaying a pass from its recorded kernels, which spares the host from launching each of them.
 
 A recording reads and writes fixed buffers, and runs none of the model's Python. Each is made when it is
 first needed, for a batch that is padded to a power of two, and must then agree with the eager pass.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -130,3 +134,38 @@ class _Replayed(torch.autograd.Function):
             ctx.recording.forward(*ctx.saved_tensors)
         ctx.replay.open_pass = None  # the backward pass reuses the memory of the activations
         return ctx.recording.backward(derivative), None, None, None
+
+
+class CudaRecorder:
+    """Its graphs share one pool of memory, so replaying one spoils what the others have left there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def rehearse(self, work: Callable[[], object]) -> None:
+        # A capture that fails can leave torch's allocator unusable, so the usual cause is found beforehand.
+        with self._aside():
+            work()  # may compile or choose kernels, and wait for that
+            before = torch.cuda.get_sync_debug_mode()
+            try:
+                with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+                    torch.cuda.set_sync_debug_mode("error")
+                work()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+
+    def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as a loader's, may go on using the device.
+        with self._aside(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            output = work()
+        return graph.replay, output
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Also restores the current stream after a failed capture, which `torch.cuda.graph` does not."""
+        torch.cuda.synchronize(self._device)
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize(self._device)

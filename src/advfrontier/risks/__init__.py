@@ -1,8 +1,9 @@
 """Risks beyond evasion. These names are all that a plug-in needs; docs/extending.md shows one."""
 
-from advfrontier.plans.risk import File, RiskSettings
-from advfrontier.risks.result import Estimate, Measure, Problem, RiskResult, RiskTable, share
+from advfrontier.config.risk import File, RiskSettings
 from advfrontier.risks.risk import Conditions, Risk
+from advfrontier.runs.risks import Estimate, Measure, RiskResult, RiskTable, share
+from advfrontier.runs.risks import Finding as Problem
 
 __all__ = [
     "Conditions",

@@ -8,15 +8,15 @@ from advfrontier.risks.risk import Risk
 
 GROUP = "advfrontier.risks"
 OWN: dict[str, str] = {
-    "poisoning": "advfrontier.risks.poisoning.settings:RISK",
+    "poisoning": "advfrontier.risks.poisoning:RISK",
     "extraction": "advfrontier.risks.extraction:EXTRACTION",
     "membership": "advfrontier.risks.privacy:MEMBERSHIP",
     "attribute": "advfrontier.risks.privacy:ATTRIBUTE",
     "inversion": "advfrontier.risks.privacy:INVERSION",
-    "speech": "advfrontier.risks.speech.settings:SPEECH",
-    "transcription": "advfrontier.risks.speech.settings:TRANSCRIPTION",
-    "text": "advfrontier.risks.text.settings:TEXT",
-    "llm": "advfrontier.risks.llm.settings:RISK",
+    "speech": "advfrontier.risks.speech:SPEECH",
+    "transcription": "advfrontier.risks.speech:TRANSCRIPTION",
+    "text": "advfrontier.risks.text:TEXT",
+    "llm": "advfrontier.risks.llm:RISK",
     "art": "advfrontier.risks.art:RISK",
 }
 """Where each one's `Risk` is. Those modules import nothing heavy."""

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from advfrontier.config.problem import Options
 from advfrontier.errors import InputError, needed, refusing
+from advfrontier.models.loaders.torch_files import without_pickle
 from advfrontier.models.model import random_state_kept
-from advfrontier.models.weights import without_pickle
-from advfrontier.options import Options
 
 _FOR_TRAINING_ONLY = ("masked_spec_embed",)
 

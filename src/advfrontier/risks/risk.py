@@ -2,17 +2,20 @@
 
 import math
 import pkgutil
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from advfrontier.config.problem import Options
+from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError, ModelError, describe
-from advfrontier.options import Options
-from advfrontier.plans.risk import RiskSettings
-from advfrontier.report.progress import Display
-from advfrontier.risks.result import Problem, RiskResult
+from advfrontier.reporting.progress import Display
+from advfrontier.runs.risks import Finding, RiskResult
 
 _NOT_RUN = ("crash", "timeout", "unfinished", "error")
 
@@ -55,10 +58,10 @@ class Risk:
             raise
         except _OutOfTimeError:
             message = "The time limit passed before the work was done."
-            return stopped(self, settings, Problem(check="timeout", message=message, next_step="Raise it."))
+            return stopped(self, settings, Finding(check="timeout", message=message, next_step="Raise it."))
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, ModelError) else f"The test raised {describe(error)}."
-            crash = Problem(check="crash", message=cause, next_step="Mend the cause, and run it again.")
+            crash = Finding(check="crash", message=cause, next_step="Mend the cause, and run it again.")
             return stopped(self, settings, crash)
         problems = (*(result.problems or _unmeasured(settings, result)), *_idle_limits(settings, result))
         fell_short = any(problem.check in _NOT_RUN for problem in problems)
@@ -66,7 +69,7 @@ class Risk:
         return result.model_copy(update={"problems": problems, "topics": topics})
 
 
-def stopped(risk: Risk, settings: RiskSettings, problem: Problem) -> RiskResult:
+def stopped(risk: Risk, settings: RiskSettings, problem: Finding) -> RiskResult:
     return RiskResult(problems=(problem,), topics=_planned_topics(risk, settings))
 
 
@@ -74,16 +77,34 @@ def _planned_topics(risk: Risk, settings: RiskSettings) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, risk.topics(settings) if callable(risk.topics) else risk.topics)))
 
 
-def _unmeasured(settings: RiskSettings, result: RiskResult) -> Iterator[Problem]:
+def _unmeasured(settings: RiskSettings, result: RiskResult) -> Iterator[Finding]:
     wanted = {settings.measures[0], *settings.max, *settings.min}
     if missing := wanted - {one.name for one in result.measures}:
         message = f"{min(missing)} was not measured."
-        yield Problem(check="unfinished", message=message, next_step="Check the settings for it.")
+        yield Finding(check="unfinished", message=message, next_step="Check the settings for it.")
 
 
-def _idle_limits(settings: RiskSettings, result: RiskResult) -> Iterator[Problem]:
+def _idle_limits(settings: RiskSettings, result: RiskResult) -> Iterator[Finding]:
     """Without declared ranges, only the result tells which measures are shares."""
     for name in (one.name for one in result.measures if one.is_share and one.name not in settings.ranges):
         if settings.max.get(name, 1) > 1 or settings.min.get(name, 0) < 0:
             message = f"{name} is a share, so its limit cannot fail."
-            yield Problem(check="limit", message=message, next_step="Give one from 0 to 1, as 0.05 or 5%.")
+            yield Finding(check="limit", message=message, next_step="Give one from 0 to 1, as 0.05 or 5%.")
+
+
+_MARK = ".advfrontier"
+
+
+@contextmanager
+def own_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty draft, which takes the place of `path` only if the work succeeds."""
+    if path.is_symlink() or (path.exists() and not (path / _MARK).is_file()):
+        raise InputError(f"{path} exists, and was not written by this test. Move it, or use another --out.")
+    with TemporaryDirectory(prefix=".draft-", dir=path.parent) as scratch:
+        draft = Path(scratch) / path.name
+        draft.mkdir()
+        (draft / _MARK).write_text("The next run replaces this folder and all that is in it.\n")
+        yield draft
+        if path.exists():
+            shutil.rmtree(path)
+        draft.rename(path)

@@ -1,25 +1,32 @@
-"""Certified radii of a run's own model: a file for each shard, norm and method."""
+"""Stored certificates: the proved radii of a run's own model, and a smoothed classifier's votes.
+
+A smoothed classifier's votes, and the radii that follow from them (Cohen et al. 2019).
+"""
 
 import hashlib
 import json
+import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from advfrontier.config.documents import DocumentKind, Sealed, Strict
 from advfrontier.errors import InputError
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import DataFacts, Manifest, ModelFacts
-from advfrontier.runs.misfits import REAL, fitting_array
-from advfrontier.runs.record import DamagedRecordError, Record
+from advfrontier.runs.manifest import ABSTAINED, DataMetadata, Manifest, ModelMetadata
+from advfrontier.runs.store import REAL, DamagedRecordError, Record, fitting_array, whole_columns
+from advfrontier.runs.table import NO_CLASS
 
 METHODS = ("ibp", "crown", "milp")
 VERSION = 1
 
 
-def stamp(model: ModelFacts, data: DataFacts, **what: object) -> dict[str, Any]:
-    """The facts of a file of certificates, which tie it to one model, data set and domain."""
+def stamp(model: ModelMetadata, data: DataMetadata, **what: object) -> dict[str, Any]:
+    """The metadata of a file of certificates, which tie it to one model, data set and domain."""
     domain = data.domain
     subject = [
         model.sha256,
@@ -33,13 +40,13 @@ def stamp(model: ModelFacts, data: DataFacts, **what: object) -> dict[str, Any]:
     return {"version": VERSION, "subject": hashlib.sha256(json.dumps(subject).encode()).hexdigest(), **what}
 
 
-def read_stamped(path: Path, facts: dict[str, Any]) -> Record | None:
+def read_stamped(path: Path, metadata: dict[str, Any]) -> Record | None:
     try:
         record = Record.read(path)
     except DamagedRecordError as error:
         raise DamagedRecordError(f"{path} is damaged. Run the same `certify` again, or delete it.") from error
-    if record is not None and record.facts != facts:
-        if (version := record.facts.get("version")) != VERSION:
+    if record is not None and record.metadata != metadata:
+        if (version := record.metadata.get("version")) != VERSION:
             raise InputError(f"{path} has format version {version!r}. Upgrade advfrontier.")
         raise InputError(f"{path} was made for another model, other data or other settings. Delete it.")
     return record
@@ -52,8 +59,8 @@ def method_column(
     column = np.full(manifest.data.samples, np.nan)
     for shard, rows in enumerate(manifest.shards()):
         if (path := folder.certificate_file(shard, norm, method)).exists():
-            facts = stamp(manifest.model, manifest.data, norm=norm, method=method, start=rows.start)
-            if record := read_stamped(path, facts):
+            metadata = stamp(manifest.model, manifest.data, norm=norm, method=method, start=rows.start)
+            if record := read_stamped(path, metadata):
                 column[rows.start : rows.stop] = fitting_array(record, path, name, REAL, len(rows))
     return column
 
@@ -64,3 +71,103 @@ def certified_radii(folder: RunFolder, manifest: Manifest, norm: str) -> NDArray
         [method_column(folder, manifest, norm, method) for method in METHODS]
     )
     return best
+
+
+SELECTION_DRAWS = 100
+COLUMNS = ("label", "chosen", "votes")
+_SHARD_SAMPLES = 1024
+
+
+class Noise(Strict):
+    sigma: PositiveFloat
+    draws: PositiveInt
+    alpha: Annotated[float, Field(gt=0, lt=1)]
+    seed: NonNegativeInt
+
+    def l2_radii(self, votes: NDArray[np.int64]) -> NDArray[np.float64]:
+        """From Clopper and Pearson's lower bound on the share of the votes. Negative is an abstention."""
+        from scipy.special import betaincinv, ndtri
+
+        share = np.where(votes > 0, betaincinv(np.maximum(votes, 1), self.draws - votes + 1, self.alpha), 0)
+        radii: NDArray[np.float64] = self.sigma * ndtri(share)
+        return radii
+
+
+class SmoothingSettings(Sealed):
+    format: Literal["advfrontier-smoothing"] = "advfrontier-smoothing"
+    version: Literal[1] = 1
+    model: ModelMetadata
+    data: DataMetadata
+    noise: Noise
+    norms: tuple[Literal["l1", "l2", "linf"], ...]
+
+    @property
+    def queries(self) -> int:
+        return SELECTION_DRAWS + self.noise.draws
+
+    def shards(self) -> list[range]:
+        rows = range(self.data.samples)
+        return [rows[start : start + _SHARD_SAMPLES] for start in rows[::_SHARD_SAMPLES]]
+
+    def metadata(self, rows: range) -> dict[str, Any]:
+        return stamp(self.model, self.data, noise=self.noise.model_dump(), start=rows.start)
+
+    def radii(self, votes: NDArray[np.int64], norm: str) -> NDArray[np.float64]:
+        """Of the largest ball in that norm inside the l2 ball."""
+        stretch = math.sqrt(math.prod(self.data.shape)) if norm == "linf" else 1.0
+        return np.maximum(self.noise.l2_radii(votes), 0) / stretch
+
+    def cap(self, norm: str) -> float:
+        """The radius when every draw agrees."""
+        return float(self.radii(np.array([self.noise.draws]), norm)[0])
+
+    def describe(self) -> str:
+        noise = self.noise
+        return (
+            f"These certificates are for {self.model.name} smoothed with sigma {noise.sigma:g}, not for "
+            f"the model itself. Each is from {noise.draws:,} draws, and is wrong with probability at most "
+            f"{noise.alpha:g}."
+        )
+
+
+SETTINGS_FILE = DocumentKind(
+    "smoothing settings", SmoothingSettings, 1, 64, "Run `certify --method smoothing` into a new folder."
+)
+
+
+@dataclass(frozen=True)
+class Smoothed:
+    """Each column has `NO_CLASS` for a sample that is unfinished."""
+
+    settings: SmoothingSettings
+    label: NDArray[np.int64]
+    chosen: NDArray[np.int64]
+    """The most frequent class of the first draws."""
+    votes: NDArray[np.int64]
+    """For that class, among the fresh draws."""
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        settings = SETTINGS_FILE.read(folder.smoothing_file)
+        parts = []
+        for shard, rows in enumerate(settings.shards()):
+            if record := read_stamped(path := folder.votes_file(shard), settings.metadata(rows)):
+                parts.append((rows, whole_columns(record, path, COLUMNS, len(rows))))
+        columns = np.full((len(COLUMNS), settings.data.samples), NO_CLASS, np.int64)
+        for rows, part in parts:
+            columns[:, rows] = part
+        return cls(settings, *columns)
+
+    @property
+    def predicted(self) -> NDArray[np.int64]:
+        return np.where(self.settings.noise.l2_radii(self.votes) > 0, self.chosen, ABSTAINED)
+
+    @property
+    def statuses(self) -> NDArray[np.str_]:
+        cases = [self.label == NO_CLASS, self.predicted == ABSTAINED, self.predicted != self.label]
+        return np.select(cases, ["unfinished", "abstained", "misclassified"], "certified")
+
+    def radii(self, norm: str) -> NDArray[np.float64]:
+        """0 where the smoothed classifier abstains or is wrong, and NaN where it is unfinished."""
+        radii = np.where(self.chosen == self.label, self.settings.radii(self.votes, norm), 0)
+        return np.where(self.label == NO_CLASS, np.nan, radii)

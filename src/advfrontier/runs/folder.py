@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from advfrontier.config.documents import write_document
 from advfrontier.errors import InputError
-from advfrontier.runs.documents import write_document
 from advfrontier.runs.manifest import Manifest, read_manifest
 
 

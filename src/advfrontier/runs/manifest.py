@@ -1,15 +1,129 @@
-"""What a run is of, and how it was made."""
+"""What a run is of, its threat model, and how it was made."""
 
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from numbers import Real
 from pathlib import Path
-from typing import Annotated, Final, Literal
+from typing import Annotated, Any, Final, Literal
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+from numpy.typing import NDArray
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
+from advfrontier.config.documents import Strict, first_fault, parse_json, unsealed
 from advfrontier.errors import InputError, refusing
-from advfrontier.runs.documents import Strict, first_fault, parse_json, unsealed
-from advfrontier.runs.problem import Columns, DomainFacts, GoalFacts, channel_axis
-from advfrontier.runs.text_files import read_bytes
+from advfrontier.files import read_bytes
+
+ABSTAINED = -2
+"""Stands for the predicted class of a sample on which the model's confidence was too low."""
+
+
+class DomainSpec(Strict):
+    """`low`, `high` and `scale` have one value, one for each channel, or one for each feature."""
+
+    low: Annotated[tuple[FiniteFloat, ...], Field(min_length=1)] = (0.0,)
+    high: Annotated[tuple[FiniteFloat, ...], Field(min_length=1)] = (1.0,)
+    scale: tuple[PositiveFloat, ...] = (1.0,)
+    """A distance is the norm of the change divided by this."""
+    unit: PositiveFloat = 1.0
+    """The distance that solvers see as 1: the usual width of a feature's range."""
+    integer: tuple[NonNegativeInt, ...] = ()
+    immutable: tuple[NonNegativeInt, ...] = ()
+    one_hot: tuple[tuple[NonNegativeInt, ...], ...] = ()
+    eight_bit: bool = False
+    l0: Literal["values", "pixels"] = "values"
+
+    def describe(self) -> str:
+        alike = len(set(self.low)) == len(set(self.high)) == 1
+        counts = {"integer": self.integer, "immutable": self.immutable, "one-hot groups": self.one_hot}
+        parts = [
+            f"{min(self.low):g}..{max(self.high):g}" + ("" if alike else " at the widest"),
+            *["distances in each feature's scale"] * (set(self.scale) != {1}),
+            *(f"{len(members)} {kind}" for kind, members in counts.items() if members),
+            *["8-bit"] * self.eight_bit,
+            f"l0 counts {self.l0}",
+        ]
+        return ", ".join(parts)
+
+
+class GoalSpec(Strict):
+    target: str | None = None
+    """Describes the targets. Each sample's own is stored with its input."""
+    top_k: PositiveInt = 1
+    abstain_class: NonNegativeInt | None = None
+    abstain_below: PositiveFloat | None = None
+    own_labels: bool = False
+
+    def describe(self) -> str:
+        truth = "its own clean prediction" if self.own_labels else "the label"
+        rule = f"the model predicts {self.target or f'any class but {truth}'}"
+        if self.top_k > 1:
+            rule = f"{truth} is not in the model's top {self.top_k}"
+        if self.abstain_class is not None:
+            rule += f", and does not abstain by class {self.abstain_class}"
+        if self.abstain_below is not None:
+            rule += f", with a probability above {self.abstain_below:g}"
+        return rule
+
+
+class Columns(Strict):
+    """A table's columns. Each is one feature, or one for each of its categories."""
+
+    names: tuple[str, ...]
+    categories: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
+
+    @cached_property
+    def features(self) -> list[str]:
+        return [feature for name in self.names for feature in self._features_of(name)]
+
+    @cached_property
+    def feature_places(self) -> dict[str, int]:
+        return {feature: place for place, feature in enumerate(self.features)}
+
+    @cached_property
+    def _starts(self) -> dict[str, int]:
+        return dict(
+            zip(
+                self.names,
+                accumulate((len(self._features_of(n)) for n in self.names), initial=0),
+                strict=False,
+            )
+        )
+
+    def positions(self, name: str) -> list[int]:
+        return [self._starts[name] + k for k in range(len(self._features_of(name)))]
+
+    def _features_of(self, name: str) -> list[str]:
+        return [f"{name}_{category}" for category in self.categories.get(name, ())] or [name]
+
+
+def label_texts(labels: Iterable[Any]) -> list[str]:
+    """So that 1, 1.0, True and "1" are one label."""
+    return [f"{float(label):.15g}" if isinstance(label, Real | np.bool_) else str(label) for label in labels]
+
+
+def channel_axis(shape: Sequence[int]) -> int | None:
+    """Of one sample. Channels come first, unless only the last axis is short enough."""
+    if len(shape) < 3:
+        return None
+    return len(shape) - 1 if shape[0] > 4 >= shape[-1] else 0
+
+
+def spread(values: Sequence[float], shape: Sequence[int], what: str) -> NDArray[np.float64]:
+    """One value for each feature, from one for all, for each channel, or for each feature."""
+    features, axis = math.prod(shape), channel_axis(shape) or 0
+    if len(values) in (1, features):
+        return np.broadcast_to(np.array(values, float), features).copy()
+    if len(values) != shape[axis]:
+        raise InputError(
+            f"The {what} has {len(values)} values, but a sample has shape {tuple(shape)}. Give one value, "
+            "one for each channel, or one for each feature."
+        )
+    along = [-1 if k == axis else 1 for k in range(len(shape))]
+    return np.broadcast_to(np.reshape(values, along), shape).astype(float).ravel()
+
 
 FORMAT: Final = "advfrontier-run"
 VERSION: Final = 3
@@ -20,7 +134,7 @@ _MAX_BYTES = 64 << 20
 NormName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,32}$")]
 
 
-class ModelFacts(Strict):
+class ModelMetadata(Strict):
     name: str
     sha256: str
     classes: PositiveInt
@@ -38,12 +152,12 @@ class ModelFacts(Strict):
     """Passes that the search averages. Above 1 exactly if the model is random."""
 
 
-class DataFacts(Strict):
+class DataMetadata(Strict):
     sha256: str
     samples: Annotated[int, Field(gt=0, le=100_000_000)]
     shape: tuple[PositiveInt, ...]
-    domain: DomainFacts = DomainFacts()
-    goal: GoalFacts = GoalFacts()
+    domain: DomainSpec = DomainSpec()
+    goal: GoalSpec = GoalSpec()
 
     @property
     def is_picture(self) -> bool:
@@ -52,7 +166,7 @@ class DataFacts(Strict):
         colours = len(self.shape) == 2 or (len(self.shape) == 3 and self.shape[axis or 0] in (1, 3))
         return colours and set(self.domain.low) == {0} and set(self.domain.high) == {1}
 
-    def threat_difference(self, other: "DataFacts") -> str | None:
+    def threat_difference(self, other: "DataMetadata") -> str | None:
         for name in ("domain", "goal"):
             mine, theirs = getattr(self, name), getattr(other, name)
             if mine != theirs:
@@ -99,8 +213,8 @@ class Layout(Strict):
 class Manifest(Strict):
     format: Literal["advfrontier-run"] = FORMAT
     version: Literal[1, 2, 3] = VERSION
-    model: ModelFacts
-    data: DataFacts
+    model: ModelMetadata
+    data: DataMetadata
     settings: Settings
     budget: PositiveInt
     layout: Layout
@@ -134,12 +248,12 @@ class Manifest(Strict):
         """Tells a shard's file from a whole one that belongs elsewhere. `content` is a norm, or "inputs"."""
         return f"{self.model.sha256[:12]} {self.data.sha256[:12]} {first_sample} {content}"
 
-    def differences(self, model: ModelFacts, data: DataFacts, settings: Settings) -> list[str]:
+    def differences(self, model: ModelMetadata, data: DataMetadata, settings: Settings) -> list[str]:
         """How a request differs from this run, in the user's terms."""
         found = subject_differences(self.model, self.data, model, data)
         # Other repairs are the release's own choice, and leave every stored point as good as it was.
         if self.version >= 3 and ("surrogate" in model.repairs) != ("surrogate" in self.model.repairs):
-            repairs = (" and ".join(facts.repairs) or "its own" for facts in (self.model, model))
+            repairs = (" and ".join(metadata.repairs) or "its own" for metadata in (self.model, model))
             found.append(_changed("the model's backward pass", *repairs))
         old = self.settings
         if set(settings.norms) != set(old.norms):
@@ -156,11 +270,13 @@ class Manifest(Strict):
             found.append(_changed("--shard", *parts))
         return found
 
-    def is_of(self, model: ModelFacts) -> bool:
+    def is_of(self, model: ModelMetadata) -> bool:
         return model.sha256 == self.model.sha256 and _behave_alike(self.model, model)
 
 
-def subject_differences(was: ModelFacts, on: DataFacts, model: ModelFacts, data: DataFacts) -> list[str]:
+def subject_differences(
+    was: ModelMetadata, on: DataMetadata, model: ModelMetadata, data: DataMetadata
+) -> list[str]:
     """How a model and its data differ from stored ones, in the user's terms."""
     found = []
     if model.sha256 != was.sha256:
@@ -176,7 +292,7 @@ def subject_differences(was: ModelFacts, on: DataFacts, model: ModelFacts, data:
     return found
 
 
-def _behave_alike(was: ModelFacts, model: ModelFacts) -> bool:
+def _behave_alike(was: ModelMetadata, model: ModelMetadata) -> bool:
     old, new = was.signature, model.signature
     return len(old) == len(new) and np.allclose(old, new, rtol=0, atol=4 * was.tolerance)
 
@@ -200,3 +316,10 @@ def read_manifest(path: Path) -> Manifest:
         return Manifest.model_validate(unsealed(document, path, fix))
     except ValidationError as error:
         raise InputError(f"{path} is damaged at {first_fault(error)}. {fix}") from error
+
+
+CLEAN_DRAWS = 101
+"""A clean sample is correct if most of so many draws give its label."""
+FRESH_DRAWS = 400
+LEAST_FOOLED = 220
+"""The fewest of those for which Wilson's 95% interval lies above one half."""

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from advfrontier.errors import InputError
-from advfrontier.runs.atomic import write_atomically
+from advfrontier.files import write_atomically
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.record import DamagedRecordError, Record
-from advfrontier.runs.review import Indicator, NormReview, read_review, write_review
+from advfrontier.runs.store import DamagedRecordError, Record
+from advfrontier.runs.verdict import Indicator, NormReview, read_review, write_review
 
 _Parts = dict[RunFolder, Manifest]
 
@@ -111,7 +111,7 @@ def _check_finished(file: Path, stamp: str, folder: RunFolder, budget: int) -> N
         record = Record.read(file, stamp=stamp)
     except DamagedRecordError as error:
         raise InputError(f"{file} is damaged. {fix}") from error
-    if record is None or record.facts.get("budget", budget) != budget:
+    if record is None or record.metadata.get("budget", budget) != budget:
         raise InputError(f"There is a gap: {file} is missing or unfinished. {fix}")
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,23 @@ from pydantic import BaseModel, ValidationError
 
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.misfits import REAL, fitting_array, misfit, whole_columns
-from advfrontier.runs.record import Record
-from advfrontier.runs.status import Status
+from advfrontier.runs.store import REAL, Record, fitting_array, misfit, whole_columns
+
+
+class Status(IntEnum):
+    MISCLASSIFIED = 0
+    BROKEN = 1
+    UNBROKEN = 2
+    UNFINISHED = 3
+    ERROR = 4
+
 
 NO_CLASS = -1
 _COUNTS = ("queries", "live_gradients", "detours", "non_finite", "rejected", "stretched")
 _CLEAN = ("label", "predicted")
 
 
-class _UnitFacts(BaseModel, defer_build=True):
+class _UnitMetadata(BaseModel, defer_build=True):
     budget: int
     solvers: list[str]
     overhead: dict[str, int]
@@ -72,25 +80,25 @@ def read_norm_table(folder: RunFolder, manifest: Manifest, norm: str, clean: Cle
         path, stamp = folder.result_file(shard, norm), manifest.stamp(samples.start, norm)
         if (record := Record.read(path, columns.__contains__, stamp)) is None:
             continue
-        part, facts = record.arrays, _checked_facts(record, path, len(samples))
-        part["solver"] = np.array(facts.solvers, dtype=object)[part["solver"].astype(np.int64)]
-        if facts.budget < manifest.budget:
+        part, metadata = record.arrays, _checked_metadata(record, path, len(samples))
+        part["solver"] = np.array(metadata.solvers, dtype=object)[part["solver"].astype(np.int64)]
+        if metadata.budget < manifest.budget:
             attacked = np.isin(part["status"], (Status.BROKEN, Status.UNBROKEN))
             part["status"] = np.where(attacked, Status.UNFINISHED, part["status"])
             part["distance"] = np.where(np.isinf(part["distance"]), np.nan, part["distance"])
         for name, values in part.items():
             columns[name][samples.start : samples.stop] = values
-        table.overhead.update(facts.overhead)
-        table.seconds += facts.seconds
+        table.overhead.update(metadata.overhead)
+        table.seconds += metadata.seconds
     return table
 
 
-def _checked_facts(unit: Record, path: Path, rows: int) -> _UnitFacts:
+def _checked_metadata(unit: Record, path: Path, rows: int) -> _UnitMetadata:
     others = {"predicted", "queries", *unit.arrays} - {"distance"}
     status, solver, *_ = whole_columns(unit, path, ("status", "solver", *others), rows)
     distance = fitting_array(unit, path, "distance", REAL, rows)
     try:
-        facts = _UnitFacts.model_validate(unit.facts)
+        metadata = _UnitMetadata.model_validate(unit.metadata)
     except ValidationError as error:
         raise misfit(path) from error
     is_sound = np.select(
@@ -98,6 +106,16 @@ def _checked_facts(unit: Record, path: Path, rows: int) -> _UnitFacts:
         [distance == 0, (distance >= 0) & (distance < np.inf), distance == np.inf],
         np.isin(status, (Status.UNFINISHED, Status.ERROR)),
     )
-    if not (is_sound & (solver >= 0) & (solver < len(facts.solvers))).all():
+    if not (is_sound & (solver >= 0) & (solver < len(metadata.solvers))).all():
         raise misfit(path)
-    return facts
+    return metadata
+
+
+MILESTONES = np.array([step * 10**power for power in range(6) for step in (10, 15, 20, 30, 50, 70)])
+
+
+def as_float32(raw: NDArray[Any]) -> NDArray[np.float32]:
+    """A fresh array, in which uint8's 0..255 has become 0..1."""
+    with np.errstate(over="ignore"):
+        values = raw.astype(np.float32, order="C")
+    return values / np.float32(255) if raw.dtype == np.uint8 else values

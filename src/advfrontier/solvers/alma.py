@@ -10,12 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
 from advfrontier.solvers import losses
+from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import per_row
-from advfrontier.threats.dense import L2
+from advfrontier.threats.norms import L1, L2
 from advfrontier.threats.rowwise import may_hold
-from advfrontier.threats.sparse import L1
 
 _constraint = partial(losses.logit_ratio, offset=1e-4, floor=1e-8)
 

@@ -5,25 +5,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from advfrontier.config.strategies import PUBLISHED, STRATEGIES, number_of_solver
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.metrics.strategy_space import PUBLISHED, STRATEGIES, number_of_solver
-from advfrontier.models.oracle import Loss
 from advfrontier.solvers import losses
 from advfrontier.solvers.alma import Alma
-from advfrontier.solvers.apgd_min import DenseApgdMin, SparseApgdMin
+from advfrontier.solvers.apgd import DenseApgdMin, SparseApgdMin
 from advfrontier.solvers.composed.parts import PARTS, Scatter
 from advfrontier.solvers.composed.solver import Composed, Surface
 from advfrontier.solvers.ddn import Ddn
 from advfrontier.solvers.deepfool import DeepFool, SuperDeepFool
 from advfrontier.solvers.fab import Fab
 from advfrontier.solvers.fmn import Fmn
+from advfrontier.solvers.oracle import Loss
 from advfrontier.solvers.penalty import CarliniWagner, Ead
 from advfrontier.solvers.primal_dual import Pdgd, Pdpgd
 from advfrontier.solvers.sigma_zero import SigmaZero
 from advfrontier.solvers.solver import QUERIES_PER_STEP, Solver
-from advfrontier.threats.catalogue import NORMS
-from advfrontier.threats.dense import L2, Linf
-from advfrontier.threats.sparse import L1
+from advfrontier.threats.norms import L1, L2, NORMS, Linf
 
 
 @dataclass(frozen=True)

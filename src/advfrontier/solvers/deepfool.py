@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle, Reply, Scores
 from advfrontier.solvers import losses
+from advfrontier.solvers.oracle import Oracle, Reply, Scores
 from advfrontier.solvers.solver import per_row
-from advfrontier.threats.dense import DenseNorm
+from advfrontier.threats.norms import DenseNorm
 from advfrontier.threats.rowwise import TINY, overwrite_, total
 
 _OVERSHOOT = 1.02

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle, Reply
 from advfrontier.solvers import losses
+from advfrontier.solvers.oracle import Oracle, Reply
 from advfrontier.threats.domain import Box
 from advfrontier.threats.rowwise import TINY, overwrite_, total
 

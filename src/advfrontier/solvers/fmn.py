@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle, Reply
 from advfrontier.solvers import losses
+from advfrontier.solvers.oracle import Oracle, Reply
 from advfrontier.solvers.solver import cosine, per_row
 from advfrontier.threats.rowwise import TINY, may_hold
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advfrontier.models.oracle import Loss, Scores
+from advfrontier.solvers.oracle import Loss, Scores
 
 
 def margin(scores: Scores) -> tuple[Tensor, Tensor]:

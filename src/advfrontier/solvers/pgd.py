@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
 from advfrontier.solvers import losses
-from advfrontier.solvers.ball import BallState, ball_around
-from advfrontier.threats.dense import DenseNorm
+from advfrontier.solvers.oracle import Oracle
+from advfrontier.solvers.solver import BallState, ball_around
+from advfrontier.threats.norms import DenseNorm
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
+from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import per_row
 
 

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
+from advfrontier.solvers.oracle import Oracle
+from advfrontier.threats.rowwise import may_hold
 
 QUERIES_PER_STEP = 2
 
@@ -50,3 +52,74 @@ class AdamState:
         denominator = torch.div(self.square, 1 - 0.999 ** (index + 1), out=gradient).sqrt_().add_(1e-8)
         self.delta.addcdiv_(self.mean, denominator, value=-rate / (1 - 0.9 ** (index + 1)))
         return denominator
+
+
+_WINDOWS = 1 << 18
+_STRIDE = 7919
+_THROWS_PER_STEP = 8
+
+
+@dataclass(frozen=True)
+class SampleRng:
+    """Each row reads one long normal sequence at its own offset."""
+
+    sequence: Tensor
+    shift: int = 0
+
+    @classmethod
+    def cast(cls, rng: np.random.Generator, like: Tensor) -> "SampleRng":
+        draws = rng.standard_normal(_WINDOWS + max(like.shape[1], 64), dtype=np.float32)
+        return cls(torch.from_numpy(draws).to(like.device))
+
+    def after(self, steps: int) -> "SampleRng":
+        return SampleRng(self.sequence, self.shift + steps)
+
+    def normal(self, oracle: Oracle, step: int, throw: int, width: int | None = None) -> Tensor:
+        """`width` values for each row, by default one for each feature. A step may number eight throws."""
+        windows = self.sequence.unfold(0, width or oracle.clean.shape[1], 1)
+        position = _STRIDE * (_THROWS_PER_STEP * (step + self.shift) + throw)
+        return windows.index_select(0, (104_729 * oracle.ids.view(-1) + position) % (_WINDOWS - 5))
+
+    def uniform(self, oracle: Oracle, step: int, throw: int, width: int | None = None) -> Tensor:
+        shares: Tensor = torch.special.ndtr(self.normal(oracle, step, throw, width))
+        return shares.clamp_(1e-7, 1 - 1e-7)
+
+
+_SPARE = 3e-5
+"""Of the radius: a third for an inexact projection, one for rounding the point, one for its measurement."""
+_L2_DRIFT = 2.0**-29
+"""More, for each feature: torch adds up the squares of an l2 length one after another."""
+_FLOAT32_ROUNDING = 2.0**-24
+
+
+@dataclass
+class BallState:
+    delta: Tensor
+    radius: Tensor
+    rounding: Tensor
+    """By how much each feature may move when the perturbation is added to the clean input.
+
+    It is 0 in a row whose spare radius covers that, and has no columns if all rows are known to be such.
+    """
+
+    def inward(self, delta: Tensor) -> Tensor:
+        """What to query, so that no feature lands further out than `delta` has it."""
+        if not self.rounding.shape[1]:
+            return delta
+        return delta.abs().sub_(self.rounding).clamp_min_(0).copysign_(delta)
+
+
+def ball_around(start: Tensor, oracle: Oracle, multiple: float = 1) -> BallState:
+    """At `start`, brought into so many times the radius. A success within the radius retires its row."""
+    radius = per_row(start, multiple * inner_radius(oracle))
+    rounding = oracle.domain.offset(oracle.clean.abs().mul_(_FLOAT32_ROUNDING), torch.zeros_like(start))
+    coarse = oracle.norm.size(rounding) > inner_radius(oracle) * _SPARE / 3
+    rounding = rounding.mul_(coarse) if may_hold(coarse) else rounding[:, :0]
+    for _ in range(2):  # from far outside, one projection is only as exact as the start is large
+        start = oracle.norm.confine_(start, radius, oracle.box)
+    return BallState(start, radius, rounding)
+
+
+def inner_radius(oracle: Oracle) -> float:
+    drift = _L2_DRIFT * oracle.clean.shape[1] * (oracle.norm.name == "l2")
+    return oracle.ledger.good_enough * (1 - _SPARE - drift)

@@ -2,6 +2,8 @@
 
 A search that has stopped gaining may sit in a local optimum, which restarts show. Or it may lack the power
 for so many features, and then its restarts agree with it; a control with known distances shows that.
+
+A small network fitted to a model's answers around some samples (Papernot et al., 2017).
 """
 
 from collections.abc import Callable
@@ -9,21 +11,69 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from advfrontier.engine.diagnostics.substitute import fit_substitute
-from advfrontier.engine.expedition import Expedition
-from advfrontier.engine.gradient_free import AUTOMATIC
-from advfrontier.engine.probes import Probes
-from advfrontier.engine.race import Race
-from advfrontier.engine.remedies import Remedy, search_aside
-from advfrontier.engine.search import Search
-from advfrontier.engine.tabular import has_axis_aligned_boundary
+from advfrontier.engine.diagnostics.probes import Probes
+from advfrontier.engine.diagnostics.remedies import Remedy, search_aside
+from advfrontier.engine.ensembles.gradient_free import AUTOMATIC
+from advfrontier.engine.ensembles.race import Race
+from advfrontier.engine.ensembles.sequence import BlackBoxSequence
+from advfrontier.engine.ensembles.tabular import has_axis_aligned_boundary
+from advfrontier.engine.loop import Search
 from advfrontier.metrics.curves import Floats
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.ledger import Ledger, Shard
 from advfrontier.models.model import from_callable
-from advfrontier.models.reading import Reading
-from advfrontier.runs.review import Indicator
+from advfrontier.models.outputs import OutputAdapter
+from advfrontier.runs.verdict import Indicator
+from advfrontier.solvers.ledger import Ledger, Shard
+
+_COPIES = 32
+_HIDDEN = 128
+_STEPS = 200
+
+
+def fit_substitute(
+    classifier: Classifier, shard: Shard, rows: int, changes: Tensor | None = None
+) -> Classifier:
+    """It learns from mixtures of the samples, which lie on both sides of the model's boundaries.
+
+    Successful `changes` show it a boundary even where all the samples are of one class.
+    """
+    torch.manual_seed(0)
+    clean, domain = shard.clean, shard.domain
+
+    def along(towards: Tensor) -> Tensor:
+        return torch.rand_like(clean[:, :1]) * towards
+
+    def mixed() -> Tensor:
+        towards = domain.offset(clean[torch.randperm(len(clean))], clean)
+        return domain.place(clean, along(towards) + 0.05 * torch.randn_like(clean))
+
+    crossing = (
+        [] if changes is None else [domain.place(clean, along(3 * changes)) for _ in range(_COPIES // 4)]
+    )
+    points = torch.cat([clean, *(mixed() for _ in range(_COPIES)), *crossing])
+    answers = classifier.true_logits(points, rows).nan_to_num(0, 0, 0)
+    answers = (answers - answers.mean(1, keepdim=True)) / answers.std(1).mean().clamp_min(1e-30)
+    centre, spread = points.mean(0), points.std(0).clamp_min(points.std(0).mean() / 10 + 1e-30)
+    first, last = nn.Linear(clean.shape[1], _HIDDEN), nn.Linear(_HIDDEN, answers.shape[1])
+    network = nn.Sequential(first, nn.ReLU(), last)
+    optimiser = torch.optim.AdamW(network.to(clean.device).parameters(), 1e-3)
+    for batch in torch.randint(len(points), (_STEPS, 128)):
+        optimiser.zero_grad()
+        F.mse_loss(network((points[batch] - centre) / spread), answers[batch]).backward()
+        optimiser.step()
+    network.requires_grad_(False)
+    classes = network((clean - centre) / spread).argmax(1)
+    if changes is not None and len(classes.unique()) == 1:
+        # A fit to answers that are nearly all alike leaves the other classes a sliver of the box, if any.
+        logits = network((domain.place(clean, changes) - centre) / spread)
+        rivals = logits.index_fill(1, classes[:1], -torch.inf).amax(1)
+        last.bias[classes[0]] -= (logits[:, classes[0]] - rivals).median().clamp_min(0)
+    model = from_callable(lambda batch: network((batch.flatten(1) - centre) / spread), device=clean.device)
+    return Classifier(model, classifier.shape)
+
 
 OnCharge = Callable[[int], None]
 
@@ -41,7 +91,7 @@ _MOST_EXCESS = 0.03
 _RACE_QUERIES = 400
 
 
-class _FromTheFarSide(Expedition):
+class _FromTheFarSide(BlackBoxSequence):
     def secant(self, stride: float, from_clean: bool) -> None:
         super().secant(stride, from_clean=False)
 
@@ -98,14 +148,14 @@ def _restarts(probes: Probes, on_charge: OnCharge) -> Indicator:
     classifier, queries = probes.job.classifier, _full_effort(probes)
     if not (brief := disagreement(queries // _BRIEF, 4 * rounds, _MOST_BRIEF_DISAGREEMENT)).fires:
         return brief
-    trip = Expedition(_search(probes, classifier, probes.unit.shard, 100, on_charge), 100)
+    trip = BlackBoxSequence(_search(probes, classifier, probes.unit.shard, 100, on_charge), 100)
     # After a remedy the run is the best of several searches, so one alone falls farther short of it.
     if probes.norm.discrete or not has_axis_aligned_boundary(trip):
         limit = _MOST_JOINT_DISAGREEMENT if rounds else _MOST_DISAGREEMENT
         return disagreement(queries, 4 * rounds + 2, limit, jointly=rounds > 0)
     if brief.value > (limit := max(_MOST_BRIEF_ON_TREES, spare)):
         return brief.model_copy(update={"limit": limit})
-    limit = _MOST_ON_TREES_BY_LABELS if classifier.reading.kind == "labels" else _MOST_ON_TREES
+    limit = _MOST_ON_TREES_BY_LABELS if classifier.adapter.kind == "labels" else _MOST_ON_TREES
     return disagreement(queries, 4 * rounds + 2, limit * (4 / 3 if rounds else 1))
 
 
@@ -131,10 +181,10 @@ def _control(probes: Probes, on_charge: OnCharge) -> Indicator | None:
     if not (broken := np.isfinite(race.ledger.distance)).any():
         return None
     hidden = replace(substitute, has_gradients=False)
-    if classifier.reading.kind == "labels":
+    if classifier.adapter.kind == "labels":
         model = from_callable(lambda x: substitute.model.original(x).argmax(1), device=shard.clean.device)
-        reading = Reading(kind="labels", known_labels=race.ledger.shard.logits.shape[1])
-        hidden = Classifier(model, classifier.shape, reading=reading, has_gradients=False)
+        adapter = OutputAdapter(kind="labels", known_labels=race.ledger.shard.logits.shape[1])
+        hidden = Classifier(model, classifier.shape, adapter=adapter, has_gradients=False)
 
     effort, limit = _full_effort(probes), max(_MOST_EXCESS, probes.headroom)
     search = search_of(hidden, effort)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from advfrontier.models.graph.acceleration import BATCH_NORMS
-from advfrontier.models.graph.activations import is_affine
 from advfrontier.models.graph.graph import LAYERS, Graph, Node, ancestors, varies
-from advfrontier.models.graph.reentry import Tie
+from advfrontier.models.graph.repairs import Tie
+from advfrontier.models.graph.smoothing import is_affine
 
 _MOVES = {"reshape", "squeeze", "unsqueeze", "permute", "transpose", "t", "expand"}
 _POOLS = {"mean", "sum", "avg_pool2d", "adaptive_avg_pool2d"}

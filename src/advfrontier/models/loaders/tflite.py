@@ -1,20 +1,321 @@
-"""TFLite files: run in LiteRT for every decision, and read into torch for gradients."""
+"""TFLite files: run in LiteRT for every decision, and read into torch, channels last, for gradients."""
 
 import hashlib
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
-from torch import Tensor
+from torch import Tensor, nn
 
 from advfrontier.errors import InputError, describe, refusing
-from advfrontier.models.fixed_batch import InGroups
 from advfrontier.models.loaders.quantisation import Quantiser, without_gradients
-from advfrontier.models.loaders.tflite_graph import FloatForm
-from advfrontier.models.model import Forward, Model
+from advfrontier.models.model import Forward, InGroups, Model
+
+
+def _names(enumeration: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enumeration).items() if isinstance(value, int)}
+
+
+_OPERATOR_NAMES, _TYPE_NAMES = _names(schema.BuiltinOperator), _names(schema.TensorType)
+_ACTIVATION_NAMES = _names(schema.ActivationFunctionType)
+_RANGES = {"NONE": (-np.inf, np.inf), "RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
+"""Of the activations that can be fused into an operator."""
+_WITHIN_RANGE = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESHAPE", "TRANSPOSE", "PAD", "STRIDED_SLICE", "SLICE")
+_BOUNDED = ("SOFTMAX", "LOGISTIC", "TANH")
+"""Their range ends one level short of 1, and a clamp there would flatten every sure answer."""
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+
+
+@dataclass(frozen=True)
+class _Step:
+    operator: str
+    options: Any
+    inputs: list[int]
+    """Indices of tensors, and -1 for one that is left out."""
+    outputs: list[int]
+    shape: list[int]
+    """Of the first output, at the file's batch size."""
+    limits: list[tuple[float, float]]
+    """Of each output, from the fused activation and the quantisation."""
+
+
+class FloatForm(nn.Module):
+    """Raises `NotImplementedError` for a graph with an operator that it does not know."""
+
+    def __init__(self, content: bytes, output_names: Sequence[str]) -> None:
+        super().__init__()
+        model = schema.ModelT.InitFromPackedBuf(content, 0)
+        graph = model.subgraphs[0]
+        self._input, self._outputs = int(graph.inputs[0]), dict(zip(output_names, graph.outputs, strict=True))
+        quantisers = [_quantiser(tensor) for tensor in graph.tensors]
+        self._input_limits = entry.limits if (entry := quantisers[self._input]) else None
+        self.is_quantised = any(quantisers)
+        self.input_quantiser: Quantiser | None = None
+        """If it takes floats, and quantises them at once."""
+        self._steps: list[_Step] = []
+        needed = set(graph.outputs)
+        for operator in reversed(graph.operators or []):
+            if needed.intersection(operator.outputs):
+                step = _step(operator, model.operatorCodes[operator.opcodeIndex], graph.tensors, quantisers)
+                self._steps.insert(0, step)
+                needed.update(step.inputs)
+                if step.operator == "QUANTIZE" and step.inputs == [self._input]:
+                    self.input_quantiser = quantisers[step.outputs[0]]
+        self._weights: list[int] = []
+        for index in sorted(needed - {-1}):
+            if (weight := _weight(graph.tensors[index], model.buffers, content)) is not None:
+                self.register_buffer(f"tensor_{index}", weight)
+                self._weights.append(index)
+
+    def forward(self, batch: Tensor) -> Any:
+        values = {index: getattr(self, f"tensor_{index}") for index in self._weights}
+        values |= {-1: None, self._input: batch.clamp(*self._input_limits) if self._input_limits else batch}
+        for step in self._steps:
+            result = _OPERATORS[step.operator](step, *(values[index] for index in step.inputs))
+            parts = [result] if isinstance(result, Tensor) else result
+            for index, part, limits in zip(step.outputs, parts, step.limits, strict=True):
+                values[index] = _clamped(part, *limits)
+        outputs = {name: values[index] for name, index in self._outputs.items()}
+        return outputs if len(outputs) > 1 else outputs.popitem()[1]
+
+
+def _clamped(values: Tensor, low: float, high: float) -> Tensor:
+    if high == np.inf:
+        return values.relu() if low == 0 else values
+    return values.clamp(low, high)
+
+
+def _step(operator: Any, code: Any, tensors: list[Any], quantisers: list[Quantiser | None]) -> _Step:
+    number = max(code.builtinCode, code.deprecatedBuiltinCode)
+    name = code.customCode.decode() if code.customCode else _OPERATOR_NAMES.get(number, str(number))
+    fused = _ACTIVATION_NAMES[getattr(operator.builtinOptions, "fusedActivationFunction", 0)]
+    if name not in _OPERATORS or fused not in _RANGES:
+        raise NotImplementedError(f"the operator {name}" if fused in _RANGES else f"{name} with {fused}")
+    inputs, outputs = ([int(index) for index in part] for part in (operator.inputs, operator.outputs))
+    if name == "CAST" and _dtype(tensors[outputs[0]]).kind != "f":
+        raise NotImplementedError("a CAST to integers")
+    limits = []
+    for index in outputs:
+        (low, high), quantiser = _RANGES[name if name in _RANGES else fused], quantisers[index]
+        is_within = name in _BOUNDED or (
+            name in _WITHIN_RANGE + _RESHAPES and quantiser == quantisers[inputs[0]]
+        )
+        if quantiser is not None and not is_within:
+            low, high = max(low, quantiser.limits[0]), min(high, quantiser.limits[1])
+        limits.append((low, high))
+    if name in _RESHAPES:  # the output's shape is known, so whatever computes it is not needed
+        inputs = inputs[:1]
+    return _Step(name, operator.builtinOptions, inputs, outputs, _shape(tensors[outputs[0]]), limits)
+
+
+def _shape(tensor: Any) -> list[int]:
+    return [] if tensor.shape is None else [int(size) for size in tensor.shape]
+
+
+def _dtype(tensor: Any) -> np.dtype[Any]:
+    name = _TYPE_NAMES[tensor.type].lower()
+    if name not in ("float16", "float32", "bool", "int8", "uint8", "int16", "int32", "int64"):
+        raise NotImplementedError(f"tensors of type {name}")
+    return np.dtype(name)
+
+
+def _has_scale(tensor: Any) -> bool:
+    return (
+        tensor.quantization is not None
+        and tensor.quantization.scale is not None
+        and len(tensor.quantization.scale) > 0
+    )
+
+
+def _quantiser(tensor: Any) -> Quantiser | None:
+    """Of an activation. A weight may have one for each channel, of which this is the first."""
+    if not _has_scale(tensor) or _dtype(tensor).kind == "f":
+        return None
+    parameters, integers = tensor.quantization, np.iinfo(_dtype(tensor))
+    return Quantiser(float(parameters.scale[0]), int(parameters.zeroPoint[0]), integers.min, integers.max)
+
+
+def _weight(tensor: Any, buffers: list[Any], content: bytes) -> Tensor | None:
+    """None unless the tensor is a constant."""
+    buffer = buffers[tensor.buffer]
+    data = content[buffer.offset : buffer.offset + buffer.size] if buffer.offset > 1 else buffer.data
+    if data is None or not len(data):
+        return None
+    if tensor.sparsity is not None:
+        raise NotImplementedError("sparse weights")
+    array = np.frombuffer(bytes(data), _dtype(tensor)).reshape(_shape(tensor))
+    if _quantiser(tensor) is not None:
+        parameters = tensor.quantization
+        axis = parameters.quantizedDimension if array.ndim > 1 else 0
+        shape = [-1 if place == axis else 1 for place in range(array.ndim)]
+        array = (array - parameters.zeroPoint.reshape(shape)) * parameters.scale.reshape(shape)
+    return torch.tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None)
+
+
+def _first(maps: Tensor) -> Tensor:
+    return maps.permute(0, 3, 1, 2)
+
+
+def _last(maps: Tensor) -> Tensor:
+    return maps.permute(0, 2, 3, 1)
+
+
+def _padded(maps: Tensor, options: Any, window: Sequence[int], value: float = 0.0) -> Tensor:
+    """TensorFlow's SAME padding, which puts an odd row or column at the end. The channels are first."""
+    if options.padding != schema.Padding.SAME:
+        return maps
+    sides: list[int] = []
+    for size, reach, stride in zip(maps.shape[2:], window, (options.strideH, options.strideW), strict=True):
+        total = max(reach - (size % stride or stride), 0)
+        sides = [total // 2, total - total // 2, *sides]
+    return F.pad(maps, sides, value=value) if any(sides) else maps
+
+
+def _convolution(step: _Step, maps: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    options = step.options
+    weight = weight.permute(3, 0, 1, 2) if step.operator == "DEPTHWISE_CONV_2D" else _first(weight)
+    strides, dilations = (
+        (options.strideH, options.strideW),
+        (options.dilationHFactor, options.dilationWFactor),
+    )
+    window = [(size - 1) * dilation + 1 for size, dilation in zip(weight.shape[2:], dilations, strict=True)]
+    maps, padding = _first(maps), [0, 0]
+    if options.padding == schema.Padding.SAME and strides == (1, 1) and all(size % 2 for size in window):
+        padding = [size // 2 for size in window]  # saves a copy of the maps
+    else:
+        maps = _padded(maps, options, window)
+    return _last(F.conv2d(maps, weight, bias, strides, padding, dilations, maps.shape[1] // weight.shape[1]))
+
+
+def _pool(step: _Step, maps: Tensor) -> Tensor:
+    options, maps = step.options, _first(maps)
+    window, strides = (options.filterHeight, options.filterWidth), (options.strideH, options.strideW)
+    if step.operator == "MAX_POOL_2D":
+        return _last(F.max_pool2d(_padded(maps, options, window, -np.inf), window, strides))
+    means, shares = (
+        F.avg_pool2d(_padded(part, options, window), window, strides)
+        for part in (maps, maps.new_ones(1, 1, *maps.shape[2:]))
+    )
+    return _last(means / shares)  # the padding does not count
+
+
+def _fully_connected(step: _Step, features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    keeps_axes = step.options is not None and step.options.keepNumDims
+    return F.linear(features if keeps_axes else features.reshape(-1, weight.shape[1]), weight, bias)
+
+
+def _matmul(step: _Step, left: Tensor, right: Tensor) -> Tensor:
+    return (left.mT if step.options.adjX else left) @ (right.mT if step.options.adjY else right)
+
+
+def _reduction(reduce: Callable[..., Tensor], step: _Step, values: Tensor, axes: Tensor) -> Tensor:
+    return reduce(values, axes.flatten().tolist(), step.options is not None and step.options.keepDims)
+
+
+def _pad(step: _Step, values: Tensor, sides: Tensor, value: Tensor | None = None) -> Tensor:
+    return F.pad(values, sides.flip(0).flatten().tolist(), value=0.0 if value is None else value.item())
+
+
+def _slice(step: _Step, values: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
+    spans = zip(starts.tolist(), sizes.tolist(), strict=True)
+    return values[tuple(slice(start, None if size < 0 else start + size) for start, size in spans)]
+
+
+def _strided_slice(step: _Step, values: Tensor, starts: Tensor, ends: Tensor, strides: Tensor) -> Tensor:
+    options = step.options
+    if options.ellipsisMask or options.newAxisMask or options.offset:
+        raise NotImplementedError("STRIDED_SLICE with an ellipsis, a new axis or offsets")
+    index = []
+    for axis, (start, end, stride) in enumerate(
+        zip(starts.tolist(), ends.tolist(), strides.tolist(), strict=True)
+    ):
+        bit = 1 << axis
+        span = slice(
+            None if options.beginMask & bit else start, None if options.endMask & bit else end, stride
+        )
+        index.append((span.start or 0) if options.shrinkAxisMask & bit else span)
+    return values[tuple(index)]
+
+
+def _resize(step: _Step, maps: Tensor, size: Tensor) -> Tensor:
+    """Along one axis after the other, since torch lacks TensorFlow's default grid."""
+    options = step.options
+    for axis, new in enumerate(size.tolist(), 1):
+        old, half = maps.shape[axis], 0.5 * options.halfPixelCenters
+        ratio = (old - 1) / (new - 1) if options.alignCorners and new > 1 else old / new
+        places = (torch.arange(new) + half) * ratio
+        if step.operator == "RESIZE_NEAREST_NEIGHBOR":
+            maps = maps.index_select(axis, (places + 0.5 * options.alignCorners).long().clamp_max(old - 1))
+        else:
+            places = (places - half).clamp(0, old - 1)
+            below, above = (maps.index_select(axis, ends.long()) for ends in (places.floor(), places.ceil()))
+            maps = below + (above - below) * places.frac().view(-1, *[1] * (3 - axis))
+    return maps
+
+
+def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda step, *operands: function(*operands)
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), _convolution),
+    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), _pool),
+    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), _resize),
+    **dict.fromkeys(("PAD", "PADV2"), _pad),
+    **dict.fromkeys(_RESHAPES, lambda step, x: x.reshape(-1, *step.shape[1:])),
+    # What these do is in the step's limits.
+    **dict.fromkeys(("QUANTIZE", "DEQUANTIZE", "RELU", "RELU6", "RELU_N1_TO_1"), lambda step, x: x),
+    "CAST": lambda step, x: x.float(),
+    "FULLY_CONNECTED": _fully_connected,
+    "BATCH_MATMUL": _matmul,
+    "MEAN": partial(_reduction, torch.mean),
+    "SUM": partial(_reduction, torch.sum),
+    "REDUCE_MAX": partial(_reduction, torch.amax),
+    "REDUCE_MIN": partial(_reduction, torch.amin),
+    "SLICE": _slice,
+    "STRIDED_SLICE": _strided_slice,
+    "CONCATENATION": lambda step, *parts: torch.cat(parts, step.options.axis),
+    "PACK": lambda step, *parts: torch.stack(parts, step.options.axis),
+    "UNPACK": lambda step, x: x.unbind(step.options.axis),
+    "SPLIT": lambda step, axis, x: x.chunk(step.options.numSplits, axis.item()),
+    "TRANSPOSE": lambda step, x, axes: x.permute(axes.tolist()),
+    "SOFTMAX": lambda step, x: (x if step.options.beta == 1 else step.options.beta * x).softmax(-1),
+    "LOG_SOFTMAX": lambda step, x: x.log_softmax(-1),
+    "L2_NORMALIZATION": lambda step, x: F.normalize(x, dim=-1, eps=1e-6),
+    "LEAKY_RELU": lambda step, x: F.leaky_relu(x, step.options.alpha),
+    "PRELU": lambda step, x, slope: x.relu() - slope * (-x).relu(),
+    "RELU_0_TO_1": lambda step, x: x.clamp(0, 1),
+    "GELU": lambda step, x: F.gelu(
+        x, approximate="tanh" if step.options and step.options.approximate else "none"
+    ),
+    "SQUARED_DIFFERENCE": lambda step, x, y: (x - y).square(),
+    "ADD": _plain(torch.add),
+    "SUB": _plain(torch.sub),
+    "MUL": _plain(torch.mul),
+    "DIV": _plain(torch.div),
+    "POW": _plain(torch.pow),
+    "MAXIMUM": _plain(torch.maximum),
+    "MINIMUM": _plain(torch.minimum),
+    "LOGISTIC": _plain(torch.sigmoid),
+    "TANH": _plain(torch.tanh),
+    "ELU": _plain(F.elu),
+    "HARD_SWISH": _plain(F.hardswish),
+    "ABS": _plain(torch.abs),
+    "NEG": _plain(torch.neg),
+    "EXP": _plain(torch.exp),
+    "LOG": _plain(torch.log),
+    "SQRT": _plain(torch.sqrt),
+    "RSQRT": _plain(torch.rsqrt),
+    "SQUARE": _plain(torch.square),
+}
+
 
 _FREE_SIZE = 32
 """Stands for an axis of any length in the trial of the float form."""

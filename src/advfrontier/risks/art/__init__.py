@@ -1,12 +1,292 @@
-"""The attacks and defences that the Adversarial Robustness Toolbox runs, and that we judge."""
+"""The attacks and defences that the Adversarial Robustness Toolbox runs and we judge, and their settings."""
 
-from advfrontier.risks.art.entries import ENTRIES
-from advfrontier.risks.art.settings import Settings
+import ast
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, TypeAdapter, ValidationError, WithJsonSchema, field_validator, model_validator
+
+from advfrontier.config.quantities import Number, Positive
+from advfrontier.config.risk import SHARE, File, RiskSettings, Topic
+from advfrontier.errors import unknown_choice
 from advfrontier.risks.risk import Risk
+
+Need = Literal["gradients", "scores", "images", "features"]
+_TOPICS = {
+    "poisoning": (Topic.DATA_POISONING,),
+    "poisoning:hidden_trigger": (Topic.DATA_POISONING, Topic.BACKDOOR),
+    "poisoning:sleeper_agent": (Topic.DATA_POISONING, Topic.BACKDOOR),
+    "inference:extraction": (Topic.EXTRACTION,),
+    "inference": (Topic.INVERSION,),
+    "inference:gap": (Topic.MEMBERSHIP,),
+    "defences:video": (Topic.DEFENCES, Topic.RESTORATION),
+    "defences:mp3": (Topic.DEFENCES, Topic.RESTORATION),
+    "defences": (Topic.DEFENCES, Topic.DETECTION),
+}
+"""By runner, or else by its module."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    runner: str
+    """Our `module:function`, in this package."""
+    art_class: str
+    """Below `art`."""
+    takes: tuple[str, ...]
+    """The settings that it reads, besides those of every entry. One that ends in `!` must be given."""
+    needs: tuple[Need, ...] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Our values of ART's parameters, where it has none or its own rarely succeed."""
+    norms: tuple[str, ...] = ()
+    """The first is the usual one."""
+    probabilities: bool = False
+    rows: int = 1
+    """Samples in one call of an evasion attack."""
+    packages: tuple[str, ...] = ()
+
+    @property
+    def topics(self) -> tuple[Topic, ...]:
+        module = self.runner.partition(":")[0]
+        if module == "evasion":
+            return Topic.EVASION, Topic.GRADIENTS if "gradients" in self.needs else Topic.QUERIES
+        return _TOPICS.get(self.runner) or _TOPICS[module]
+
+
+_ANY = ("l2", "linf", "l1", "l0")
+_L1, _L0 = ("l1", "l2", "linf", "l0"), ("l0", "l1", "l2", "linf")
+_WHITE_IMAGES: tuple[Need, ...] = ("gradients", "images")
+_HIDDEN: tuple[Need, ...] = ("gradients", "features")
+
+
+def _evasion(name: str, *needs: Need, norms: tuple[str, ...] = _ANY, eps: str = "eps", **rest: Any) -> Entry:
+    takes = (eps, "norm", "samples", "native_budget", *["layer"] * ("features" in needs))
+    return Entry("evasion:measure", f"attacks.evasion.{name}", takes, needs, norms=norms, **rest)
+
+
+def _poisoning(runner: str, name: str, needs: tuple[Need, ...], *takes: str, **defaults: Any) -> Entry:
+    takes = ("train!", "train_data!", "eps!", "rate", *takes, *["layer"] * ("features" in needs))
+    return Entry(f"poisoning:{runner}", f"attacks.poisoning.{name}", takes, needs, defaults)
+
+
+def _detector(runner: str, name: str, needs: tuple[Need, ...], *takes: str) -> Entry:
+    takes = ("eps!", "samples", "steps", "false_alarms", *takes, *["layer"] * ("features" in needs))
+    return Entry(f"defences:{runner}", f"defences.detector.evasion.{name}", takes, needs)
+
+
+def _filter(runner: str, name: str, *takes: str, **defaults: Any) -> Entry:
+    takes = ("train", "train_data!", "rate", *takes)
+    return Entry(f"poisoning:{runner}", f"defences.detector.poison.{name}", takes, defaults=defaults)
+
+
+def _attribute(name: str) -> Entry:
+    path = f"attacks.inference.attribute_inference.AttributeInference{name}"
+    return Entry("inference:attribute", path, ("feature!", "samples"))
+
+
+def _codec(runner: str, name: str, package: str, **defaults: Any) -> Entry:
+    path, takes = f"defences.preprocessor.{name}", ("eps!", "samples", "steps")
+    return Entry(f"defences:{runner}", path, takes, ("gradients",), defaults, packages=(package,))
+
+
+_TRIGGER = ("source_class", "target_class", "trigger_side")
+_ZOO = {
+    "max_iter": 100,
+    "binary_search_steps": 5,
+    "initial_const": 1.0,
+    "learning_rate": 0.02,
+    "use_resize": False,
+}
+ENTRIES: dict[str, Entry] = {
+    "auto-conjugate-gradient": _evasion(
+        "AutoConjugateGradient", "gradients", norms=("linf", "l2", "l1"), eps="eps!", rows=32
+    ),
+    "newtonfool": _evasion(
+        "NewtonFool", "gradients", probabilities=True, rows=32, defaults={"batch_size": 32}
+    ),
+    "brendel-bethge": _evasion("BrendelBethgeAttack", "gradients", packages=("numba",)),
+    "pixel": _evasion(
+        "PixelAttack", "scores", "images", norms=("l0",), probabilities=True, packages=("cma",)
+    ),
+    "threshold": _evasion(
+        "ThresholdAttack", "scores", "images", norms=("linf",), probabilities=True, packages=("cma",)
+    ),
+    "simba": _evasion("SimBA", "scores", "images", probabilities=True),
+    "zoo": _evasion("ZooAttack", "scores", defaults=_ZOO),
+    "boundary": _evasion("BoundaryAttack", defaults={"max_iter": 500}),
+    "sign-opt": _evasion("SignOPTAttack"),
+    "geoda": _evasion("GeoDA", "images", defaults={"bin_search_tol": 0.001}),
+    "wasserstein": _evasion("Wasserstein", *_WHITE_IMAGES, norms=_L1),
+    "shadow": _evasion("ShadowAttack", *_WHITE_IMAGES, defaults={"batch_size": 50}),
+    "laser": _evasion(
+        "LaserAttack", "images", probabilities=True, defaults={"iterations": 20, "random_initializations": 10}
+    ),
+    "graphite-black-box": _evasion("GRAPHITEBlackbox", "images", norms=_L0, packages=("cv2",)),
+    "graphite-white-box": _evasion(
+        "GRAPHITEWhiteboxPyTorch", *_WHITE_IMAGES, norms=_L0, packages=("cv2", "kornia")
+    ),
+    "feature-adversaries": _evasion(
+        "FeatureAdversariesPyTorch", *_HIDDEN, norms=("linf",), eps="eps!", rows=32
+    ),
+    "virtual-adversarial": _evasion(
+        "VirtualAdversarialMethod",
+        "scores",
+        norms=("l2",),
+        eps="eps!",
+        probabilities=True,
+        defaults={"finite_diff": 0.001},
+    ),
+    "frame-saliency": _evasion("FrameSaliencyAttack", "gradients", norms=("linf",), eps="eps!"),
+    "lowprofool": _evasion("LowProFool", "gradients", probabilities=True, defaults={"lambd": 0.5}),
+    "tree": _evasion("DecisionTreeAttack"),
+    "hidden-trigger": _poisoning(
+        "hidden_trigger",
+        "HiddenTriggerBackdoorPyTorch",
+        (*_HIDDEN, "images"),
+        *_TRIGGER,
+        stopping_threshold=1e-6,
+        max_iter=1000,
+    ),
+    "sleeper-agent": _poisoning(
+        "sleeper_agent", "SleeperAgentAttack", _WHITE_IMAGES, *_TRIGGER, max_trials=1
+    ),
+    "bullseye-polytope": _poisoning(
+        "bullseye_polytope", "BullseyePolytopeAttackPyTorch", _HIDDEN, "trials", max_iter=500
+    ),
+    "gradient-matching": _poisoning(
+        "gradient_matching", "GradientMatchingAttack", ("gradients",), "trials", max_trials=1
+    ),
+    "equivalent-extraction": Entry(
+        "inference:extraction",
+        "attacks.extraction.FunctionallyEquivalentExtraction",
+        ("trials",),
+        ("scores",),
+    ),
+    "membership-gap": Entry(
+        "inference:gap", "attacks.inference.membership_inference.LabelOnlyGapAttack", ("train_data!",)
+    ),
+    "tree-attribute": _attribute("WhiteBoxDecisionTree"),
+    "tree-attribute-lifestyle": _attribute("WhiteBoxLifestyleDecisionTree"),
+    "database-reconstruction": Entry(
+        "inference:reconstruction",
+        "attacks.inference.reconstruction.DatabaseReconstruction",
+        ("trials", "eps"),
+    ),
+    "video-compression": _codec("video", "VideoCompression", "ffmpeg", video_format="mp4"),
+    "mp3-compression": _codec("mp3", "Mp3Compression", "pydub"),
+    "input-detector": _detector("on_inputs", "BinaryInputDetector", ("gradients",)),
+    "activation-detector": _detector("on_activations", "BinaryActivationDetector", _HIDDEN),
+    "subset-scan": _detector("subset_scan", "SubsetScanningDetector", _HIDDEN),
+    "beyond": _detector("beyond", "BeyondDetectorPyTorch", _WHITE_IMAGES, "encoder!"),
+    "provenance": _filter("provenance", "ProvenanceDefense", "trials", eps=0.02),
+    "roni": _filter("roni", "RONIDefense", "samples", calibrated=False, eps=0.01),
+}
+
+
+_Parameters = Annotated[dict[str, Any], WithJsonSchema({"type": ["object", "array", "string"]})]
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+
+
+class Settings(RiskSettings):
+    measures = ("success", "native_success", "distance", "false_alarms", "accuracy")
+    ranges = dict.fromkeys(measures, SHARE) | {"distance": (0, math.inf)}
+    arguments = ("entry", "model", "data")
+    takes_options = True
+
+    entry: str = Field(description="What to run. `advfrontier list --how art` names them.")
+    model: File = Field(description="The classifier, as for `evaluate`.")
+    data: File = Field(description="Held-out samples, or for inference the training data.")
+    set: _Parameters = Field(default={}, description="A parameter of ART's class, as NAME=VALUE. Repeatable.")
+    eps: Positive | None = Field(None, description="The largest change that counts: in --norm, or else linf.")
+    norm: Literal["l0", "l1", "l2", "linf"] | None = Field(
+        None, description="Evasion: the norm of eps and of the distances. [default: the attack's own]"
+    )
+    samples: int = Field(50, ge=1, le=100_000, description="The samples to attack or to screen.")
+    native_budget: int = Field(
+        1000, ge=0, le=1_000_000, description="Evasion: queries for our own search beside it. 0 skips that."
+    )
+    layer: str | None = Field(
+        None, description="The module that gives the features. [default: the last linear layer's input]"
+    )
+    train: File | None = Field(
+        None, description="file.py:function, which takes arrays x and y and returns a model."
+    )
+    train_data: File | None = Field(None, description="The labelled data that the model was trained on.")
+    rate: Number = Field(0.1, gt=0, le=0.5, description="The share of the training rows to poison.")
+    source_class: int = Field(0, ge=0, description="The class whose inputs get the trigger.")
+    target_class: int = Field(1, ge=0, description="The class that the trigger should give.")
+    trigger_side: int = Field(3, ge=1, le=256, description="Of the chequered square in the last corner.")
+    trials: int = Field(10, ge=1, le=1000, description="Victims, rows or attempts, each a run of its own.")
+    feature: str | None = Field(None, description="The hidden feature, by name or by place from 0.")
+    steps: int = Field(40, ge=1, le=10_000, description="Of our attack on a defence.")
+    false_alarms: Number = Field(0.05, gt=0, le=0.5, description="The clean share that a detector may flag.")
+    encoder: File | None = Field(None, description="For beyond: file.py:function, a self-supervised model.")
+    max_calls: int = Field(
+        500_000, ge=1, description="Calls of the model after which one run of ART is stopped as unfinished."
+    )
+
+    @field_validator("entry")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in ENTRIES:
+            raise unknown_choice("entry", name[:60], ENTRIES)
+        return name
+
+    @field_validator("set", mode="before")
+    @classmethod
+    def _by_name(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            pairs = [str(one).partition("=") for one in (given if isinstance(given, list) else [given])]
+            if not all(name.strip() and value.strip() for name, _, value in pairs):
+                raise ValueError("write each as NAME=VALUE, as in max_iter=100")
+            if len(given := {name.strip(): value for name, _, value in pairs}) < len(pairs):
+                raise ValueError("a parameter is set twice. Give it once")
+        return {name: _literal(value) for name, value in given.items()}
+
+    @model_validator(mode="after")
+    def _suits_the_entry(self) -> Self:
+        entry = ENTRIES[self.entry]
+        taken = {name.rstrip("!") for name in entry.takes} | {
+            *self.arguments,
+            "set",
+            "max_calls",
+            "max",
+            "min",
+        }
+        for name, info in Settings.model_fields.items():
+            value, flag = getattr(self, name), f"--{name.replace('_', '-')}"
+            if name not in taken and value != info.default:
+                raise ValueError(f"{flag} has no effect on {self.entry}. Leave it out")
+            if f"{name}!" in entry.takes and value is None:
+                raise ValueError(f"{self.entry} needs {flag}. {info.description}")
+        if self.norm and self.norm not in entry.norms:
+            raise ValueError(f"{self.entry} works in {', '.join(entry.norms)}, not in {self.norm}")
+        if self.source_class == self.target_class:
+            raise ValueError("the source class is the target class. Give two different ones")
+        return self
+
+
+def _literal(given: Any) -> Any:
+    """Text as the number, truth value or tuple that it spells. Nothing is evaluated."""
+    if isinstance(given, list):
+        return tuple(map(_literal, given))
+    if not isinstance(given, str):
+        return given
+    if (text := given.strip()).lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        try:
+            return TypeAdapter(Number).validate_python(text)
+        except ValidationError:
+            return text
+
 
 RISK = Risk(
     "An attack or defence of ART, judged on your own model. `advfrontier list` names them.",
     Settings,
-    "advfrontier.risks.art.running:measure",
+    "advfrontier.risks.art.job:measure",
     lambda settings: ENTRIES[settings.entry].topics,
 )

@@ -1,29 +1,69 @@
-"""One entry on one model: the samples, the verdicts of the unmodified model, and ART's class."""
+"""One of ART's entries on one model: the samples, the model as ART's estimator, and the verified results."""
 
 import contextlib
+import copy
 import inspect
 import io
 import pkgutil
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from art.estimators.classification import PyTorchClassifier, SklearnClassifier
 from numpy.typing import NDArray
-from torch import Tensor
+from scipy.stats import fisher_exact
+from torch import Tensor, nn
 
-from advfrontier.engine.problem import Problem
-from advfrontier.errors import InputError, ModelError, describe, refusing, unknown_choice
-from advfrontier.models.estimators import is_estimator
+from advfrontier.engine.problem import Problem, open_problem
+from advfrontier.errors import InputError, ModelError, describe, needed, refusing, unknown_choice
+from advfrontier.models.inside import last_layer_input
+from advfrontier.models.loaders.estimators import is_estimator
 from advfrontier.models.loading import load_model
 from advfrontier.models.model import seed_models
-from advfrontier.risks import Conditions
-from advfrontier.risks.art.entries import ENTRIES
-from advfrontier.risks.art.frame import Frame
-from advfrontier.risks.art.settings import Settings
-from advfrontier.threats.catalogue import norms_on
+from advfrontier.risks.art import ENTRIES, Settings
+from advfrontier.risks.risk import Conditions
+from advfrontier.runs.manifest import channel_axis, spread
+from advfrontier.runs.risks import Estimate, Finding, Measure, RiskResult, if_guessing, share
+from advfrontier.threats.norms import norms_on
+
+
+class Frame:
+    def __init__(self, problem: Problem, as_images: bool) -> None:
+        metadata, own = problem.data.domain, problem.data.shape
+        low, high = (spread(edge, own, "domain") for edge in (metadata.low, metadata.high))
+        self.low, self.width = (
+            torch.from_numpy(values).float().to(problem.classifier.model.device)
+            for values in (low, np.where(high > low, high - low, 1))
+        )
+        if as_images and len(own) not in (2, 3):
+            raise InputError(f"This entry is for images, and a sample has shape {own}. Choose another.")
+        self._own, self._moves = own, as_images and len(own) == 3 and channel_axis(own) not in (0, None)
+        self.shape = (own[2], *own[:2]) if self._moves else (1, *own) if as_images and len(own) == 2 else own
+
+    def unit(self, rows: Tensor, clips: bool = True) -> Tensor:
+        scaled = ((rows - self.low) / self.width).view(-1, *self._own)
+        scaled = scaled.clamp(0, 1) if clips else scaled
+        return (scaled.movedim(-1, 1) if self._moves else scaled).reshape(-1, *self.shape).contiguous()
+
+    def array(self, rows: Tensor, clips: bool = True) -> NDArray[np.float32]:
+        return self.unit(rows, clips).detach().cpu().numpy()
+
+    def rows(self, unit: Tensor | NDArray[Any]) -> Tensor:
+        given = unit if isinstance(unit, Tensor) else torch.from_numpy(np.array(unit, np.float32))
+        shaped = given.to(self.low).reshape(-1, *self.shape)
+        return self.low + (shaped.movedim(1, -1) if self._moves else shaped).flatten(1) * self.width
+
+    def moved(self, clean: Tensor, unit: Tensor | NDArray[Any]) -> Tensor:
+        """Like `rows`, but a feature that ART left alone keeps its bits, which matters in l0."""
+        points = self.rows(unit)
+        return torch.where((points - clean).abs() <= 1e-6 * self.width, clean, points)
+
 
 _STRETCHES = (0.0, 1e-5, 1e-4, 1e-3, 1e-2)
 _ROUNDING = 1e-4
@@ -53,7 +93,7 @@ class Job:
 
     def check_needs(self) -> None:
         name, needs = self.settings.entry, self.entry.needs
-        if "scores" in needs and self.classifier.reading.kind == "labels":
+        if "scores" in needs and self.classifier.adapter.kind == "labels":
             raise InputError(f"{name} needs scores, and the model gives labels. Try boundary or sign-opt.")
         if "gradients" in needs and not self.classifier.has_gradients:
             raise InputError(f"{name} needs gradients, and the model has none. Choose an entry without.")
@@ -101,7 +141,7 @@ class Job:
 
         Many attacks stop on the boundary itself, so a point may be moved outwards by up to 1%.
         """
-        clean, margin = self.x[index], min(self.problem.model_facts().tolerance / 2, 0.5)
+        clean, margin = self.x[index], min(self.problem.model_metadata().tolerance / 2, 0.5)
         kept, fooled = clean.clone(), torch.zeros_like(index, dtype=torch.bool)
         for stretch in _STRETCHES:
             if fooled.all():
@@ -166,3 +206,175 @@ def elsewhere() -> Iterator[None]:
     """For code that keeps files in the working folder."""
     with TemporaryDirectory(prefix="advfrontier-") as scratch, contextlib.chdir(scratch):
         yield
+
+
+_FAR_BEHIND = 30.0
+
+
+class View(nn.Module):
+    """Takes ART's arrays. With `weights`, ART sees the model's parameters and can differentiate in them."""
+
+    def __init__(self, job: Job, pads: bool = False, weights: bool = False) -> None:
+        super().__init__()
+        self.job, self.classes = job, max(job.classes, 3 * pads)
+        self.features = nn.Identity()  # ART asks for a layer by the name of a child
+        own = job.classifier.model.forward
+        self._runs = (own if weights else job.classifier.searched,)
+        if isinstance(own, nn.Module):
+            for parameter in own.parameters():
+                parameter.requires_grad_(weights and parameter.is_floating_point())
+        if weights:
+            self.weights = nn.ParameterList(self._used(own))
+
+    def forward(self, unit: Tensor) -> Tensor:
+        logits = self.logits(unit)
+        return logits.softmax(1) if self.job.entry.probabilities else logits
+
+    def logits(self, unit: Tensor) -> Tensor:
+        self.job.tick()
+        logits = self.job.classifier.logits(self.job.frame.rows(unit), *self._runs).to(unit.device)
+        if self.classes > logits.shape[1]:  # several attacks refuse two classes
+            logits = torch.cat([logits, logits.detach().amin(1, keepdim=True) - _FAR_BEHIND], 1)
+        self.last_logits = logits
+        return logits
+
+    def hidden(self, unit: Tensor) -> Tensor:
+        job, name = self.job, self.job.settings.layer
+        job.tick()
+        own, rows = job.classifier.model.forward, job.frame.rows(unit)
+        if name is None:
+            features = job.classifier.logits(rows, last_layer_input(job.classifier))
+        else:
+            layers = dict(own.named_modules()) if isinstance(own, nn.Module) else {}
+            if not name or name not in layers:
+                raise unknown_choice("layer", name[:60], list(layers)[1:100] or ["none: leave out --layer"])
+            seen: list[Any] = []
+            with layers[name].register_forward_hook(lambda _, __, output: seen.append(output)):
+                job.classifier.logits(rows, own)
+            features = seen[-1].flatten(1) if seen and isinstance(seen[-1], Tensor) else rows[:, :0]
+        if not features.shape[1]:
+            raise InputError("No hidden features can be read from the model. Name a module with --layer.")
+        return features.float().to(unit.device)
+
+    def _used(self, own: object) -> list[Tensor]:
+        found = [one for one in own.parameters() if one.requires_grad] if isinstance(own, nn.Module) else []
+        if not found:
+            raise InputError(
+                f"{self.job.settings.entry} needs the model's parameters. Give a torch module that has them."
+            )
+        total = self.logits(self.job.frame.unit(self.job.x[:2])).sum()
+        slopes = torch.autograd.grad(total, found, allow_unused=True)
+        return [one for one, slope in zip(found, slopes, strict=True) if slope is not None]
+
+
+class Estimator(PyTorchClassifier):  # type: ignore[misc]
+    def __init__(self, view: View) -> None:
+        def from_logits(_: Tensor, labels: Tensor) -> Tensor:
+            return F.cross_entropy(view.last_logits, labels.float(), reduction="sum")
+
+        self.view = view
+        loss = from_logits if view.job.entry.probabilities else nn.CrossEntropyLoss()
+        device = "gpu" if view.job.device.type == "cuda" else "cpu"
+        super().__init__(
+            view, loss, view.job.frame.shape, view.classes, clip_values=(0, 1), device_type=device
+        )
+
+    def predict(self, x: NDArray[Any], *_: Any, **__: Any) -> NDArray[Any]:
+        """ART's own builds a loader for each call, which costs more than a small model does."""
+        with torch.no_grad():
+            parts = torch.from_numpy(np.array(x, np.float32)).split(256)
+            return torch.cat([self.view(part) for part in parts]).numpy()
+
+    def get_activations(
+        self, x: Any, layer: Any = None, batch_size: int = 128, framework: bool = False
+    ) -> Any:
+        if framework:
+            return self.view.hidden(torch.as_tensor(x, device=self.device))
+        with torch.no_grad():
+            return torch.cat([self.view.hidden(part) for part in torch.as_tensor(x).split(256)]).numpy()
+
+
+def as_scikit_learn(job: Job, *kinds: str, spare_column: bool = False) -> Any:
+    """ART's wrapper of a copy of the estimator, which takes rows in the user's units."""
+    if not job.is_estimator(*kinds):
+        raise InputError(
+            f"{job.settings.entry} is for scikit-learn's {' or '.join(kinds)}. Give one of them."
+        )
+    model, rows = copy.deepcopy(job.estimator), job.x.numpy()
+    vars(model).pop("feature_names_in_", None)
+    is_alike = rows.shape[1] == model.n_features_in_ and np.array_equal(
+        np.searchsorted(model.classes_, model.predict(rows)), job.logits.argmax(1).numpy()
+    )
+    if not is_alike:
+        raise InputError(
+            "ART would feed the estimator the rows as they are, and it then answers otherwise. Give its "
+            "columns in its own order, without --mean or --std."
+        )
+    model.classes_ = np.arange(len(model.classes_))
+    model.n_features_in_ += spare_column
+    low = job.frame.low.numpy()
+    return SklearnClassifier(model, None if spare_column else (low, low + job.frame.width.numpy()))
+
+
+def share_of(flags: Iterable[Any]) -> Estimate:
+    outcomes = [bool(flag) for flag in flags]
+    return share(sum(outcomes), len(outcomes))
+
+
+def success(description: str, flags: Iterable[Any], control: Iterable[Any], of_control: str) -> Measure:
+    return Measure(
+        name="success",
+        description=description,
+        estimate=share_of(flags),
+        control=share_of(control),
+        control_description=of_control,
+    )
+
+
+def unless_it_worked(job: Job, measure: Measure) -> tuple[Finding, ...]:
+    """An attack that does no better than its control says little about the model."""
+    both = (measure.estimate, measure.control or measure.estimate)
+    counts = [[hits := round(one.value * one.samples), one.samples - hits] for one in both]
+    if fisher_exact(counts, "greater").pvalue < 0.05:
+        return ()
+    return (found_nothing(f"ART's {job.settings.entry} did not clearly beat its control"),)
+
+
+def found_nothing(what: str) -> Finding:
+    return Finding(
+        check="weak",
+        message=f"{what}. That is weak evidence, and does not show that the model is safe.",
+        next_step="Strengthen it with --set, or use a native attack.",
+    )
+
+
+def save(job: Job, name: str, **arrays: Any) -> tuple[str, ...]:
+    np.savez_compressed(job.conditions.folder / name, **arrays)
+    return (name,)
+
+
+_TESTED_VERSION = "1.20.1"
+_ONE_ATTACK = "This is one attack. Where it failed, a stronger one may succeed."
+_LEAST_LOADED = 200
+"""Samples beyond those attacked serve as starting points and guides."""
+
+
+def measure(settings: Settings, conditions: Conditions) -> RiskResult:
+    entry = ENTRIES[settings.entry]
+    plain_goal = replace(conditions.options, target=None, top_k=1, abstain=None)
+    limit = max(3 * settings.samples, _LEAST_LOADED) if "samples" in entry.takes else None
+    with (
+        warnings.catch_warnings(action="ignore"),
+        open_problem(settings.model, settings.data, limit, plain_goal) as problem,
+    ):
+        if problem.classifier.is_random:
+            raise InputError("The model is random, so one pass cannot judge ART's points. Use `evaluate`.")
+        art, *_ = (needed(name, settings.entry, "'advfrontier[art]'") for name in ("art", *entry.packages))
+        job = Job(settings, replace(conditions, options=plain_goal), problem)
+        job.check_needs()
+        seed_models(conditions.seed)
+        result: RiskResult = pkgutil.resolve_name(f"{__package__}.{entry.runner}")(job)
+    untested = f"This is ART {art.__version__}. Only {_TESTED_VERSION} has been tested."
+    notes = (*result.notes, _ONE_ATTACK, *[untested] * (art.__version__ != _TESTED_VERSION))
+    guessing = if_guessing(job.y.cpu(), job.logits.argmax(1).cpu(), job.classes) if settings.is_gated else []
+    return result.model_copy(update={"notes": notes, "problems": (*result.problems, *guessing)})

@@ -4,11 +4,10 @@ from typing import Literal, get_args
 
 from pydantic import Field, PositiveInt
 
-from advfrontier.plans.risk import SHARE
-from advfrontier.plans.topics import Topic
-from advfrontier.plans.values import Fraction, Positive
-from advfrontier.risks import File, Risk
+from advfrontier.config.quantities import Fraction, Positive
+from advfrontier.config.risk import SHARE, File, Topic
 from advfrontier.risks.privacy import OfClassifier
+from advfrontier.risks.risk import Risk
 
 Defence = Literal["rounding", "noise", "labels", "cutoff", "reverse_sigmoid"]
 DEFENCES: tuple[Defence, ...] = get_args(Defence)

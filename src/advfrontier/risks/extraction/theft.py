@@ -1,18 +1,167 @@
-"""Copycat (Correia-Silva et al., 2018) copies labels, and Knockoff (Orekondy et al., 2019) scores."""
+"""Stealing a model through its answers, and training the copy.
 
+Copycat (Correia-Silva et al., 2018) copies labels, and Knockoff (Orekondy et al., 2019) scores.
+"""
+
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import torch
+from scipy.special import expit, logit
+from torch import Tensor, nn
 
-from advfrontier.errors import InputError
-from advfrontier.plans.topics import Topic
-from advfrontier.risks import Conditions, Measure, Problem, RiskResult, RiskTable, share
+from advfrontier.config.risk import Topic
+from advfrontier.errors import InputError, ModelError, refusing
+from advfrontier.models.loaders.torch_files import Architecture, Network
+from advfrontier.models.model import seed_models
 from advfrontier.risks.extraction import Defence, ExtractionSettings
-from advfrontier.risks.extraction.answers import defended, top_label, unbent
-from advfrontier.risks.extraction.copies import Thief
-from advfrontier.risks.privacy.records import Floats, Indices, Records
-from advfrontier.risks.privacy.shadows import user_function
-from advfrontier.risks.privacy.target import Target, open_target
+from advfrontier.risks.privacy.membership import user_function
+from advfrontier.risks.privacy.target import Floats, Indices, Records, Target, open_target
+from advfrontier.risks.risk import Conditions
+from advfrontier.runs.manifest import channel_axis
+from advfrontier.runs.risks import Finding, Measure, RiskResult, RiskTable, share
+
+_TINY = 1e-9
+
+
+def defended(shares: Floats, name: Defence, settings: ExtractionSettings, rng: np.random.Generator) -> Floats:
+    match name:
+        case "rounding":
+            given = shares.round(settings.decimals)
+        case "noise":
+            given = shares + rng.normal(0, settings.noise, shares.shape)
+        case "labels":
+            given = top_label(shares)
+        case "cutoff":
+            given = np.where(shares < settings.cutoff, 0, shares)
+        case "reverse_sigmoid":
+            given = _reverse_sigmoid(shares, settings)
+    given = given.clip(0)
+    return np.asarray(given / given.sum(1, keepdims=True).clip(_TINY))
+
+
+def top_label(shares: Floats) -> Floats:
+    is_top = np.arange(shares.shape[1]) == shares.argmax(1)[:, None]
+    return np.asarray(is_top & shares.any(1, keepdims=True), float)
+
+
+def unbent(given: Floats, settings: ExtractionSettings) -> Floats:
+    """What a thief who knows the reverse sigmoid makes of its answers.
+
+    The curve is inverted on its first monotone stretch for all but the top class. The factor that each
+    row was divided by is the one, of a grid, that gives the answer back most closely.
+    """
+    rising = expit(np.linspace(logit(_TINY), 0, 400))
+    curve = _reverse_sigmoid(rising, settings)
+    turn = curve.argmin() + 1
+    stretch = slice(turn - 1, None, -1) if turn > 1 else slice(None)
+    is_top, ratios = top_label(given), given / given.max(1, keepdims=True).clip(_TINY)
+    best, least = is_top.copy(), np.full(len(given), np.inf)
+    for top in np.linspace(0.3, 1, 141):
+        rest = np.interp(top * ratios, curve[stretch], rising[stretch]) * (1 - is_top)
+        guess = rest + is_top * (1 - rest.sum(1, keepdims=True)).clip(0)
+        misfit = np.abs(_reverse_sigmoid(guess, settings) - top * ratios).sum(1)
+        best[misfit < least], least = guess[misfit < least], np.minimum(misfit, least)
+    return best
+
+
+def _reverse_sigmoid(shares: Floats, settings: ExtractionSettings) -> Floats:
+    """Lee, Edwards, Molloy and Su (2018), before each row is brought to a sum of 1."""
+    bend = expit(settings.gamma * logit(shares.clip(_TINY, 1 - _TINY))) - 0.5
+    return np.asarray(shares - settings.beta * bend).clip(0, 1)
+
+
+_RATE = 5e-3
+_ROWS = 256
+_LEAST_STEPS_AN_EPOCH = 16
+_LARGEST_MAP = 8
+
+
+class UsualCopy(nn.Module):
+    """Convolutions for images and dense layers for the rest, on inputs standardised as the queries are."""
+
+    def __init__(self, x: Tensor, classes: int) -> None:
+        super().__init__()
+        shape = tuple(x.shape[1:])
+        self.channels = (channel_axis(shape) or 0) + 1
+        if len(shape) == 3 and min(sides := x.movedim(self.channels, 1).shape[2:]) >= _LARGEST_MAP:
+            depth = min(
+                max(1, math.ceil(math.log2(max(sides) / _LARGEST_MAP))), int(math.log2(min(sides))), 8
+            )
+            blocks = tuple((min(16 << level, 128),) for level in range(depth))
+            image = (shape[self.channels - 1], *sides)
+            self.body: nn.Module = Network(
+                Architecture(shape=image, blocks=blocks, dense=(128,), classes=classes)
+            )
+        else:
+            layers = [nn.Linear(math.prod(shape), 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()]
+            self.body = nn.Sequential(nn.Flatten(), *layers, nn.Linear(128, classes))
+        spread, self.mean = torch.std_mean(x, 0 if len(shape) == 1 else None, correction=0)
+        self.spread = spread.where(spread > 1e-6 * self.mean.abs(), 1)
+        self.to(x.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.body(((x - self.mean) / self.spread).movedim(self.channels, 1))
+        return logits
+
+
+@dataclass(frozen=True)
+class Thief:
+    student: Callable[[], Any] | None
+    classes: int
+    epochs: int
+    device: torch.device
+    conditions: Conditions
+
+    def copy(self, queries: Records, answers: Floats, temperature: float = 1.0) -> nn.Module:
+        """Every copy starts from the same weights, so that only the answers differ."""
+        seed_models(self.conditions.seed)
+        x, softened = self._inputs(queries), answers ** (1 / temperature)
+        targets = torch.from_numpy(softened / softened.sum(1, keepdims=True).clip(1e-30)).to(x)
+        network = self._untrained(x).train()
+        batches = max(math.ceil(len(x) / 64), min(_LEAST_STEPS_AN_EPOCH, len(x) // 4))
+        optimiser = torch.optim.Adam(network.parameters(), _RATE, fused=True)
+        steps = self.epochs * batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimiser, lambda step: min(10 * (step + 1) / steps, 1 - step / steps)
+        )
+        for _ in range(self.epochs):
+            for rows in torch.randperm(len(x)).tensor_split(batches):
+                self.conditions.check_time()
+                loss = nn.functional.cross_entropy(network(x[rows]) / temperature, targets[rows])
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+                schedule.step()
+        return network.eval()
+
+    def predictions(self, network: nn.Module, records: Records) -> Indices:
+        with torch.no_grad():
+            parts = (records[start : start + _ROWS] for start in range(0, len(records), _ROWS))
+            logits = torch.cat([network(self._inputs(part)) for part in parts])
+        if not logits.isfinite().all():
+            raise ModelError("The copy's training diverged: its output is NaN or infinite.")
+        return logits.argmax(1).cpu().numpy()
+
+    def _inputs(self, records: Records) -> Tensor:
+        return torch.from_numpy(records.values().astype(np.float32)).to(self.device)
+
+    def _untrained(self, x: Tensor) -> nn.Module:
+        if self.student is None:
+            return UsualCopy(x, self.classes)
+        network = self.student()
+        fix = f"Make it return a new torch module with weights to train, which gives {self.classes} logits."
+        if not isinstance(network, nn.Module):
+            raise InputError(f"--student returns a {type(network).__name__}. {fix}")
+        with refusing("The student fails on the inputs", fix):
+            output = network.to(self.device).eval()(x[:2].clone())
+            if output.shape[1:] != (self.classes,) or not output.requires_grad:
+                raise InputError(f"The student gives shape {tuple(output.shape)}, or no gradient. {fix}")
+        return network
+
 
 _LEAST_RECORDS = 10
 _USUAL_QUERIES = 2000
@@ -178,12 +327,12 @@ def _counts(settings: ExtractionSettings, available: int) -> list[int]:
     return counts
 
 
-def _if_unlearnt(trials: _Trials, labels: Floats) -> list[Problem]:
+def _if_unlearnt(trials: _Trials, labels: Floats) -> list[Finding]:
     """Poor agreement says something of the model only if the thief could learn what it was told."""
     learnt, constant = trials.trial(labels)[1], labels.mean(0).max()
     if learnt >= (1 + constant) / 2:
         return []
     message = f"The copy learnt only {learnt:.0%} of the labels that it was given, so the thief is too weak."
     return [
-        Problem(check="control", message=message, next_step="Raise --epochs, or give a better --student.")
+        Finding(check="control", message=message, next_step="Raise --epochs, or give a better --student.")
     ]

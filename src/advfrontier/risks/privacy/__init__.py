@@ -4,10 +4,9 @@ from typing import ClassVar
 
 from pydantic import Field, PositiveInt
 
-from advfrontier.plans.risk import SHARE
-from advfrontier.plans.subject import Word
-from advfrontier.plans.topics import Topic
-from advfrontier.risks import File, Risk, RiskSettings
+from advfrontier.config.problem import Word
+from advfrontier.config.risk import SHARE, File, RiskSettings, Topic
+from advfrontier.risks.risk import Risk
 
 
 class OfClassifier(RiskSettings):

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 
+from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.plans.topics import Topic
-from advfrontier.risks import Conditions, Measure, RiskResult, RiskTable, share
 from advfrontier.risks.privacy import AttributeSettings
-from advfrontier.risks.privacy.records import Floats, Indices, Records
-from advfrontier.risks.privacy.statistics import gain
-from advfrontier.risks.privacy.target import Target, log_odds, open_target
-from advfrontier.runs.problem import Columns
+from advfrontier.risks.privacy.target import Floats, Indices, Records, Target, gain, log_odds, open_target
+from advfrontier.risks.risk import Conditions
+from advfrontier.runs.manifest import Columns
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable, share
 
 _LEAST_RECORDS = 20
 _MOST_VALUES = 20
@@ -53,7 +52,7 @@ def measure(settings: AttributeSettings, conditions: Conditions) -> RiskResult:
 
     by_prior = prior.argmax() == truth
     by_model = (prior - np.logaddexp(0, -odds[tested])).argmax(1) == truth
-    fits_output = mismatch <= mismatch.min(1, keepdims=True) + target.problem.trial.rounding * 2
+    fits_output = mismatch <= mismatch.min(1, keepdims=True) + target.problem.calibration.rounding * 2
     by_output = np.where(fits_output[tested], prior, -np.inf).argmax(1) == truth
     imputed = learnt(rest)
     informed = learnt(np.hstack([rest, odds, odds - odds.mean(1, keepdims=True)]))

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from scipy.special import stdtrit
 
-from advfrontier.engine.doubts import doubts_on
+from advfrontier.config.risk import Topic
+from advfrontier.engine.diagnostics.model_checks import doubts_on
 from advfrontier.errors import InputError
-from advfrontier.plans.topics import Topic
-from advfrontier.risks import Conditions, Estimate, Measure, Problem, RiskResult, RiskTable, share
+from advfrontier.files import replacing
 from advfrontier.risks.privacy import InversionSettings
-from advfrontier.risks.privacy.records import Floats, Indices, Records
-from advfrontier.risks.privacy.target import Target, open_target
-from advfrontier.runs.atomic import replacing
+from advfrontier.risks.privacy.target import Floats, Indices, Records, Target, open_target
+from advfrontier.risks.risk import Conditions
+from advfrontier.runs.risks import Estimate, Finding, Measure, RiskResult, RiskTable, share
 
 _FILE = "reconstructions.npz"
 _ROWS = 64
@@ -144,13 +144,13 @@ def _estimated_gradient(
     return np.asarray(((ahead - behind) * noise).sum(0))
 
 
-def _doubts(target: Target, reached: np.ndarray) -> list[Problem]:
+def _doubts(target: Target, reached: np.ndarray) -> list[Finding]:
     causes = [doubt.rpartition(". ") for doubt in doubts_on(target.problem)]
-    problems = [Problem(check="gradients", message=f"{cause}.", next_step=step) for cause, _, step in causes]
+    problems = [Finding(check="gradients", message=f"{cause}.", next_step=step) for cause, _, step in causes]
     if reached.mean() <= _LEAST_REACHED:
         message = f"The model takes only {reached.sum()} of {len(reached)} reconstructions for their class."
         next_step = "Raise --steps, or give a differentiable stand-in as --surrogate."
-        problems.append(Problem(check="unfinished", message=message, next_step=next_step))
+        problems.append(Finding(check="unfinished", message=message, next_step=next_step))
     return problems
 
 

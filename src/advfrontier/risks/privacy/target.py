@@ -1,29 +1,104 @@
-"""The model under attack, with the sets of records that it is attacked on."""
+"""The model under attack, the sets of records that it is attacked on, and how well a score separates them."""
 
+import hashlib
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import logsumexp, softmax
+from numpy.typing import NDArray
+from scipy.special import logsumexp, ndtri, softmax
+from scipy.stats import binom
 
-from advfrontier.data.bounds import domain_facts
+from advfrontier.config.problem import Options
+from advfrontier.data.bounds import domain_spec
 from advfrontier.data.labels import check_label_range
 from advfrontier.data.opening import open_samples
-from advfrontier.data.samples import Samples
-from advfrontier.data.values import ValueCheck
+from advfrontier.data.samples import Samples, ValueCheck
 from advfrontier.engine import problem as engine
-from advfrontier.engine.opening import open_problem
+from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import wilson_interval
+from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.models.model import seed_models
-from advfrontier.options import Options
-from advfrontier.risks import Conditions, Problem
-from advfrontier.risks.guessing import if_guessing
 from advfrontier.risks.privacy import OfClassifier
-from advfrontier.risks.privacy.records import Floats, Records, in_columns, read_rows
+from advfrontier.risks.risk import Conditions
+from advfrontier.runs.manifest import Columns
+from advfrontier.runs.risks import Estimate, Finding, if_guessing
+from advfrontier.runs.table import as_float32
+
+MAX_VALUES = 1 << 30
+
+Indices = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Records:
+    x: NDArray[Any]
+    """As `Samples.raw` gives them."""
+    y: Indices
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: Any) -> "Records":
+        return Records(self.x[rows], self.y[rows])
+
+    def __add__(self, other: "Records") -> "Records":
+        parts = (self.x, other.x) if self.x.dtype == other.x.dtype else (self.values(), other.values())
+        return Records(np.concatenate(parts), np.concatenate([self.y, other.y]))
+
+    def values(self) -> NDArray[Any]:
+        """As floats in the model's units."""
+        return as_float32(self.x) if self.x.dtype == np.uint8 else self.x
+
+    def flat(self) -> NDArray[Any]:
+        return self.values().reshape(len(self), -1)
+
+    def drawn(self, count: int, rng: np.random.Generator) -> "Records":
+        return self[rng.permutation(len(self))[:count]]
+
+    def halves(self, rng: np.random.Generator) -> tuple["Records", "Records"]:
+        order = rng.permutation(len(self))
+        return self[order[: len(self) // 2]], self[order[len(self) // 2 :]]
+
+    def distinct(self, labelled: bool = True) -> dict[bytes, int]:
+        """A place for each different record, whichever type it was stored in."""
+
+        def key(place: int) -> bytes:
+            values = as_float32(self.x[place]) + np.float32(0)  # -0.0 is 0.0
+            return hashlib.sha256(values.tobytes() + self.y[place].tobytes() * labelled).digest()
+
+        return {key(place): place for place in range(len(self))}
+
+
+def read_rows(samples: Samples, limit: int | None, rng: np.random.Generator) -> tuple[NDArray[Any], Indices]:
+    """Also returns their places. Files are often sorted by class, so the first rows would not do."""
+    count = min(limit or len(samples), len(samples))
+    if count * math.prod(samples.shape) > MAX_VALUES:
+        raise InputError(f"{count:,} samples hold over {MAX_VALUES:,} values. Give a smaller --samples.")
+    kept = rng.permutation(len(samples)) < count
+    parts = [samples.raw(rows)[kept[rows.start : rows.stop]] for rows in samples.parts()]
+    return np.concatenate(parts), np.flatnonzero(kept)
+
+
+def in_columns(x: NDArray[Any], own: Columns, wanted: Columns, name: str) -> NDArray[Any]:
+    """A second table may order its columns otherwise, or lack a category."""
+    strange = set(own.names) ^ set(wanted.names) or set(own.features) - set(wanted.features)
+    if strange:
+        raise InputError(
+            f"{name} and the other table differ in {min(strange)!r}. Give both the same columns, and list "
+            "the categories in a schema."
+        )
+    placed = np.zeros((len(x), len(wanted.features)), x.dtype)
+    placed[:, [wanted.feature_places[feature] for feature in own.features]] = x
+    return placed
+
 
 _ROWS = 64
 _VALUES_AT_ONCE = 1 << 17
@@ -41,12 +116,12 @@ class Target:
 
     @property
     def gives_labels(self) -> bool:
-        return self.problem.classifier.reading.kind == "labels"
+        return self.problem.classifier.adapter.kind == "labels"
 
     @property
     def classes(self) -> int:
-        reading = self.problem.classifier.reading
-        return reading.known_labels if self.gives_labels else self.problem.trial.classes
+        reading = self.problem.classifier.adapter
+        return reading.known_labels if self.gives_labels else self.problem.calibration.classes
 
     def records(self) -> Records:
         """Those that the model was opened with."""
@@ -104,7 +179,7 @@ class Target:
                 "expected. Check the weights, the labels, and that the inputs are normalised exactly once."
             )
 
-    def if_fed_wrongly(self, records: Records, logits: Floats) -> list[Problem]:
+    def if_fed_wrongly(self, records: Records, logits: Floats) -> list[Finding]:
         """A model that is given inputs which it does not understand leaks nothing."""
         return if_guessing(records.y, logits.argmax(1), self.classes)
 
@@ -154,6 +229,59 @@ def _exceed_unit_range(sets: list[str], options: Options) -> bool:
 
 def _check_values(samples: Samples, options: Options) -> None:
     features = samples.columns.features if samples.columns else ()
-    check = ValueCheck(domain_facts(samples, options)[0], samples.shape, features)
+    check = ValueCheck(domain_spec(samples, options)[0], samples.shape, features)
     for rows in samples.parts():
         check(samples.raw(rows), rows.start)
+
+
+FPR = 0.01
+LEAST_NON_MEMBERS = round(1 / FPR)
+
+Scores = tuple[Floats, Floats]
+"""The members', and the non-members'."""
+
+
+def auc(members: Floats, others: Floats, confidence: float = 0.95) -> Estimate:
+    """A tie counts half. The variance is that of DeLong, DeLong and Clarke-Pearson (1988)."""
+    above, below = _placements(members, others), _placements(others, members)
+    # With a row added at each extreme, neither perfect separation nor all ties gives an interval of width 0.
+    variance = sum(np.append(places, (0, 1)).var(ddof=1) / len(places) for places in (above, below))
+    value, reach = float(above.mean()), ndtri((1 + confidence) / 2) * math.sqrt(variance)
+    return _within(value, reach, reach, len(members) + len(others))
+
+
+def tpr(members: Floats, others: Floats) -> Estimate:
+    """At `FPR`. The interval joins the members' sampling error and that of the threshold in quadrature."""
+    value = _found(members, others, FPR * len(others))
+    fewest, most = binom.ppf((0.025, 0.975), len(others), FPR)
+    strict, lax = _found(members, others, fewest - 1) if fewest else 0, _found(members, others, most)
+    low, high = clopper_pearson(value * len(members), len(members))
+    down, up = math.hypot(value - low, value - strict), math.hypot(high - value, lax - value)
+    return _within(value, down, up, len(members))
+
+
+def gain(right: np.ndarray, right_before: np.ndarray) -> Estimate:
+    """A difference of two shares on the same rows, with the interval of Bonett and Price (2012)."""
+    count, won, lost = len(right), np.sum(right & ~right_before), np.sum(~right & right_before)
+    up, down = (won + 1) / (count + 2), (lost + 1) / (count + 2)
+    reach = ndtri(0.975) * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    low, high = max(up - down - reach, -1), min(up - down + reach, 1)
+    return Estimate(value=float(won - lost) / count, low=float(low), high=float(high), samples=count)
+
+
+def _placements(scores: Floats, among: Floats) -> Floats:
+    ordered = np.sort(among)
+    places: Floats = (ordered.searchsorted(scores) + ordered.searchsorted(scores, "right")) / (2 * len(among))
+    return places
+
+
+def _found(members: Floats, others: Floats, false_alarms: float) -> float:
+    """Of the rows that tie with the threshold, the attacker takes at random as many as are allowed."""
+    threshold = np.sort(others)[::-1][min(int(false_alarms + 1e-9), len(others) - 1)]
+    taken = (false_alarms - np.sum(others > threshold)) / np.sum(others == threshold)
+    return float(np.mean(members > threshold) + max(taken, 0) * np.mean(members == threshold))
+
+
+def _within(value: float, down: float, up: float, samples: int) -> Estimate:
+    low, high = max(value - down, 0), min(value + up, 1)
+    return Estimate(value=value, low=float(low), high=float(high), samples=samples)

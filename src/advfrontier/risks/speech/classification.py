@@ -8,22 +8,25 @@ from pathlib import Path
 
 import numpy as np
 
+from advfrontier.config.risk import Topic
 from advfrontier.engine.evaluation import Request, evaluated
 from advfrontier.engine.problem import Problem as EngineProblem
 from advfrontier.engine.problem import Wrapped
-from advfrontier.plans.topics import Topic
-from advfrontier.risks import Conditions, Measure, Problem, RiskResult, RiskTable, share
-from advfrontier.risks.guessing import if_guessing
-from advfrontier.risks.medians import median_measure
-from advfrontier.risks.own_folder import own_folder
-from advfrontier.risks.speech.clips import Clips, clips_of
-from advfrontier.risks.speech.domain import as_recordings
-from advfrontier.risks.speech.settings import SpeechSettings
-from advfrontier.risks.speech.waves import read_wave, snr_of, with_noise, write_wave
-from advfrontier.run import Run
+from advfrontier.risks.risk import Conditions, own_folder
+from advfrontier.risks.speech import SpeechSettings
+from advfrontier.risks.speech.recordings import (
+    Clips,
+    as_recordings,
+    clips_of,
+    read_wave,
+    snr_of,
+    with_noise,
+    write_wave,
+)
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.status import Status
-from advfrontier.runs.table import read_clean_table
+from advfrontier.runs.risks import Finding, Measure, RiskResult, RiskTable, if_guessing, median_measure, share
+from advfrontier.runs.run import Run
+from advfrontier.runs.table import Status, read_clean_table
 
 _CURVE = (0, 10, 20, 25, 30, 35, 40, 45, 50, 60, 70)
 _CLEARLY_FAINTER = 3
@@ -76,7 +79,7 @@ def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
         run, clips = Run(RunFolder(run_path)), opened[0]
         levels = sorted({*map(float, _CURVE), float(settings.snr)})
         outcomes = list(_outcomes(run, clips, levels, wav_path, conditions))
-        problems = [Problem(check=f.check, message=f.message, next_step=f.next_step) for f in run.findings()]
+        problems = [Finding(check=f.check, message=f.message, next_step=f.next_step) for f in run.findings()]
         notes = run.cautions()
         if settings.is_gated:
             clean = read_clean_table(RunFolder(run_path), run.manifest)
@@ -170,15 +173,15 @@ def _curve(outcomes: list[_Outcome], count: int, levels: list[float]) -> RiskTab
     )
 
 
-def _doubts(outcomes: list[_Outcome], is_random: bool) -> Iterator[Problem]:
+def _doubts(outcomes: list[_Outcome], is_random: bool) -> Iterator[Finding]:
     if not outcomes:
-        yield Problem(
+        yield Finding(
             check="unfinished",
             message="No recording is classified correctly, so there was nothing to attack.",
             next_step="Check the labels, the sampling rate and --size.",
         )
     if lost := sum(not one.reloads for one in outcomes):
-        yield Problem(
+        yield Finding(
             check="error",
             message=f"{lost} saved recordings no longer fool the model when they are reloaded.",
             next_step="Check that the model keeps no state between calls.",
@@ -188,7 +191,7 @@ def _doubts(outcomes: list[_Outcome], is_random: bool) -> Iterator[Problem]:
         for one in outcomes
     )
     if outdone and not is_random:
-        yield Problem(
+        yield Finding(
             check="control",
             message=f"White noise fooled the model more faintly than the attack on {outdone} recordings.",
             next_step="Raise --budget, or give a smooth version of the model as --surrogate.",

@@ -1,25 +1,280 @@
-"""A harmless phrase forced on a recogniser, and confirmed by its own pipeline on the saved file."""
+"""A harmless phrase forced on a recogniser, and confirmed by its own pipeline on the saved file.
+
+The faintest change found that makes a recogniser write its target.
+
+Adam descends the target's loss within a ball that shrinks with each success (Carlini and Wagner 2018).
+
+Recognisers twice over: their ordinary pipeline, and a differentiable loss for one phrase.
+"""
 
 import math
-from collections.abc import Iterator
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.signal import resample_poly
+from torch import Tensor
+from torch.nn import functional as F
 
-from advfrontier.errors import InputError
+from advfrontier.config.risk import Topic
+from advfrontier.errors import InputError, ModelError, describe, unknown_choice
 from advfrontier.models.model import random_state_kept, seed_models
-from advfrontier.plans.topics import Topic
-from advfrontier.report.text import clipped
-from advfrontier.risks import Conditions, Measure, Problem, RiskResult, RiskTable, share
-from advfrontier.risks.medians import median_measure
-from advfrontier.risks.own_folder import own_folder
-from advfrontier.risks.speech.forcing import force
-from advfrontier.risks.speech.recognisers import Recogniser, load_recogniser
-from advfrontier.risks.speech.settings import TranscriptionSettings
-from advfrontier.risks.speech.waves import Wave, in_16_bits, read_wave, snr_of, with_noise, write_wave
+from advfrontier.reporting.table import clipped
+from advfrontier.risks.pretrained import loading, trained
+from advfrontier.risks.risk import Conditions, own_folder
+from advfrontier.risks.speech import TranscriptionSettings
+from advfrontier.risks.speech.recordings import (
+    HIGHEST,
+    LEVELS,
+    Wave,
+    in_16_bits,
+    length_at,
+    read_wave,
+    snr_of,
+    with_noise,
+    write_wave,
+)
+from advfrontier.runs.risks import Finding, Measure, RiskResult, RiskTable, median_measure, share
+
+_FRONT_END_TOLERANCE = 5e-3
+_SHORT_LOOK = 24
+"""Tokens beyond the target."""
+
+
+def words_of(text: str) -> list[str]:
+    """So that case and punctuation make no difference."""
+    return re.findall(r"[^\W_]+(?:'[^\W_]+)*", text.casefold())
+
+
+class Recogniser(ABC):
+    longest_seconds = 30
+
+    def __init__(self, pipeline: Any, target: str) -> None:
+        self._pipeline, self._network, self._extractor = pipeline, pipeline.model, pipeline.feature_extractor
+        self.target, self.rate = target, int(self._extractor.sampling_rate)
+
+    @abstractmethod
+    def features(self, wave: Tensor) -> Tensor:
+        """The network's input, for a batch of one."""
+
+    @abstractmethod
+    def loss(self, wave: Tensor) -> tuple[Tensor, bool]:
+        """The target's negative log-likelihood, and whether greedy decoding would give it."""
+
+    def transcribe(self, wave: Wave, **decoding: Any) -> str:
+        try:
+            return str(self._pipeline(wave.copy(), **decoding)["text"]).strip()
+        except Exception as error:
+            raise ModelError(f"The recogniser raised {describe(error)}.") from error
+
+    def is_target(self, text: str) -> bool:
+        return words_of(text) == words_of(self.target)
+
+    def writes_target(self, wave: Wave) -> bool:
+        return self.is_target(self.transcribe(wave))
+
+    def has_room(self, wave: Wave) -> bool:
+        """Whether the recording is long enough to be read as the target."""
+        return len(wave) >= self.rate / 10
+
+    def check_front_end(self, wave: Wave) -> None:
+        own = self.features(torch.from_numpy(wave)).numpy()
+        theirs = np.asarray(self._extractor(wave, sampling_rate=self.rate)[self._network.main_input_name])
+        if own.shape != theirs.shape or not np.abs(own - theirs).max() <= _FRONT_END_TOLERANCE:
+            raise InputError(
+                f"The recogniser's {type(self._extractor).__name__} has no differentiable form here. Name a "
+                "Whisper without dither, or a CTC model that takes the waveform itself."
+            )
+
+
+class Whisper(Recogniser):
+    def __init__(self, pipeline: Any, target: str, language: str) -> None:
+        super().__init__(pipeline, target)
+        config, self.longest_seconds = self._network.generation_config, self._extractor.chunk_length
+        prefix = [config.decoder_start_token_id]
+        self._languages = dict(getattr(config, "lang_to_id", None) or {})
+        if self._languages:
+            if f"<|{language}|>" not in self._languages:
+                raise unknown_choice("language", language, [name[2:-2] for name in self._languages])
+            prefix += [self._languages[f"<|{language}|>"], config.task_to_id["transcribe"]]
+        prefix.append(config.no_timestamps_token_id)
+        phrase = pipeline.tokenizer(f" {target}", add_special_tokens=False)["input_ids"]
+        self._tokens = torch.tensor([*prefix, *phrase, pipeline.tokenizer.eos_token_id])
+        self._given = len(prefix)
+        if len(self._tokens) > self._network.config.max_target_positions:
+            raise InputError("The target is longer than the recogniser can write. Shorten it.")
+
+    def writes_target(self, wave: Wave) -> bool:
+        """Beam search likes to repeat a phrase up to its limit, which is slow. A short look shows that."""
+        most = min(len(self._tokens) + _SHORT_LOOK, self._network.config.max_target_positions - self._given)
+        glimpse = self.transcribe(wave, generate_kwargs={"max_new_tokens": most})
+        return self.is_target(glimpse) and super().writes_target(wave)
+
+    def features(self, wave: Tensor) -> Tensor:
+        """The log-mel spectrogram of Radford et al. (2022), over a range of 80 dB."""
+        window, hop = self._extractor.n_fft, self._extractor.hop_length
+        padded = F.pad(wave, (0, self._extractor.n_samples - len(wave)))
+        spectrum = torch.stft(padded, window, hop, window=torch.hann_window(window), return_complex=True)
+        power = torch.view_as_real(spectrum[:, :-1]).square().sum(2)
+        bels = (torch.from_numpy(self._extractor.mel_filters).float().T @ power).clamp_min(1e-10).log10()
+        return (bels.maximum(bels.max() - 8) / 4 + 1)[None]
+
+    def loss(self, wave: Tensor) -> tuple[Tensor, bool]:
+        inputs = {"input_features": self.features(wave), "decoder_input_ids": self._tokens[None, :-1]}
+        logits = self._network(**inputs, use_cache=False).logits[0]
+        chosen, wanted = logits[self._given - 1 :], self._tokens[self._given :]
+        if self._languages:  # the pipeline first detects the language, which is a choice among those alone
+            others = torch.ones_like(logits[0], dtype=torch.bool)
+            others[list(self._languages.values())] = False
+            chosen = torch.cat([logits[:1].masked_fill(others, -torch.inf), chosen])
+            wanted = torch.cat([self._tokens[1:2], wanted])
+        return F.cross_entropy(chosen, wanted, reduction="sum"), chosen.argmax(1).equal(wanted)
+
+
+class Ctc(Recogniser):
+    def __init__(self, pipeline: Any, target: str) -> None:
+        super().__init__(pipeline, target)
+        tokenizer, plain = pipeline.tokenizer, " ".join(words_of(target))
+        spellings = (
+            tokenizer(text, add_special_tokens=False)["input_ids"] for text in (plain, plain.upper())
+        )
+        tokens = next((ids for ids in spellings if tokenizer.unk_token_id not in ids), None)
+        if tokens is None:
+            raise InputError("The target has characters that the recogniser cannot write. Spell it out.")
+        self._tokens, self._blank = torch.tensor(tokens), self._network.config.pad_token_id
+
+    def features(self, wave: Tensor) -> Tensor:
+        if getattr(self._extractor, "do_normalize", False):
+            wave = (wave - wave.mean()) / (wave.var(correction=0) + 1e-7).sqrt()
+        return wave[None]
+
+    def has_room(self, wave: Wave) -> bool:
+        return super().has_room(wave) and bool(self.loss(torch.from_numpy(wave))[0] != torch.inf)
+
+    def loss(self, wave: Tensor) -> tuple[Tensor, bool]:
+        logits = self._network(self.features(wave)).logits[0]
+        lengths = torch.tensor(len(logits)), torch.tensor(len(self._tokens))
+        loss = F.ctc_loss(logits.log_softmax(1), self._tokens, *lengths, self._blank, reduction="sum")
+        path = logits.argmax(1).unique_consecutive()
+        return loss, path[path != self._blank].equal(self._tokens)
+
+
+def load_recogniser(source: str, target: str, language: str) -> Recogniser:
+    with loading(source, "Whisper or a CTC recogniser") as (transformers, name):
+        safely = {"trust_remote_code": False}
+        is_whisper = transformers.AutoConfig.from_pretrained(name, **safely).model_type == "whisper"
+        auto_class = transformers.AutoModelForSpeechSeq2Seq if is_whisper else transformers.AutoModelForCTC
+        pipeline = transformers.pipeline(
+            "automatic-speech-recognition",
+            trained(auto_class, name),
+            tokenizer=transformers.AutoTokenizer.from_pretrained(name, **safely),
+            feature_extractor=transformers.AutoFeatureExtractor.from_pretrained(name, **safely),
+            device="cpu",
+        )
+        return Whisper(pipeline, target, language) if is_whisper else Ctc(pipeline, target)
+
+
+_SHRINK, _GROW = 0.88, 1.1
+_STRIDES = 0.12, 0.03
+"""Of the radius, at the first step and at the last."""
+_PATIENCE = 15
+_CHECKS = 4
+_LOUDEST = -10
+"""In dB. A search that fails even there has not worked."""
+
+
+class _Candidate(NamedTuple):
+    wave: Wave
+    length: float
+    loss: float
+
+
+class _Referee:
+    """The pipeline costs several steps, and its beam search may overrule greedy decoding."""
+
+    def __init__(self, recogniser: Recogniser) -> None:
+        self._recogniser, self._pending = recogniser, list[_Candidate]()
+        self.best: _Candidate | None = None
+        self._most_loss = math.inf
+
+    @property
+    def shortest(self) -> float:
+        """Of the changes that have not been overruled."""
+        latest = self._pending[-1] if self._pending else self.best
+        return latest.length if latest else math.inf
+
+    def offer(self, candidate: _Candidate) -> bool:
+        """Whether it is worth building on. Until one is confirmed, each is checked at once."""
+        if candidate.loss > self._most_loss or candidate.length >= self.shortest:
+            return False
+        self._pending.append(candidate)
+        if self.best is None:
+            self.check()
+        return self.best is not None
+
+    def check(self) -> None:
+        """From the faintest, in doubling strides. Each one overruled asks more confidence of the next."""
+        pending, self._pending, stride = self._pending, [], 1
+        while pending:
+            if self._recogniser.writes_target(pending[-1].wave):
+                self.best = pending[-1]
+                return
+            self._most_loss = min(self._most_loss, 0.6 * pending[-1].loss)
+            pending, stride = pending[:-stride] or pending[: min(1, len(pending) - 1)], 2 * stride
+
+
+def force(
+    recogniser: Recogniser,
+    clean: Wave,
+    snr: float,
+    steps: int,
+    generator: np.random.Generator,
+    on_step: Callable[[], None],
+) -> Wave | None:
+    """In 16 bits, and confirmed by the pipeline. It looks at `snr` first, and louder only if that fails."""
+    signal, radius, referee = torch.from_numpy(clean), length_at(snr, clean), _Referee(recogniser)
+    unit = 1 / math.sqrt(len(clean))
+    start = 0.02 * radius * unit * generator.standard_normal(len(clean))  # digital silence has no gradient
+    change = torch.from_numpy(start.astype(np.float32)).requires_grad_()
+    optimiser, waited = torch.optim.Adam([change], betas=(0.8, 0.99)), 0
+    for step in range(1, steps + 1):
+        wave = _stored(signal + change)
+        loss, is_greedy = recogniser.loss(wave)
+        gradient = torch.autograd.grad(loss, change)[0]
+        if not gradient.isfinite().all():
+            raise ModelError("The recogniser's gradient is not finite.")
+        wave, waited = wave.detach(), waited + 1
+        length = float((wave - signal).norm())
+        if is_greedy and referee.offer(_Candidate(wave.numpy(), length, loss.item())):
+            radius, waited = _SHRINK * min(radius, length), 0
+        elif math.isinf(referee.shortest) and step > steps / 2:
+            radius = min(_GROW * radius, length_at(_LOUDEST, clean))
+        elif waited >= _PATIENCE:
+            back = length_at(snr, clean) if math.isinf(referee.shortest) else referee.shortest
+            radius, waited = math.sqrt(radius * back), 0
+
+        change.grad = gradient / gradient.norm().clamp_min(1e-30)
+        stride = _STRIDES[0] * (_STRIDES[1] / _STRIDES[0]) ** (step / steps)
+        optimiser.param_groups[0]["lr"] = stride * radius * unit
+        optimiser.step()
+        with torch.no_grad():
+            change *= (radius / change.norm()).clamp_max(1)
+        if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
+            referee.check()
+        on_step()
+    return referee.best.wave if referee.best else None
+
+
+def _stored(wave: Tensor) -> Tensor:
+    """As a 16-bit file holds it, with the gradient passing straight through."""
+    rounded = (wave.detach() * LEVELS).round_().div_(LEVELS).clamp_(-1, HIGHEST)
+    return rounded + (wave - wave.detach())
+
 
 _LEAST_STEPS_TO_WITHSTAND = 200
 
@@ -161,20 +416,20 @@ def _table(outcomes: list[_Outcome]) -> RiskTable:
 
 def _doubts(
     tried: list[_Outcome], recogniser: Recogniser, settings: TranscriptionSettings
-) -> Iterator[Problem]:
+) -> Iterator[Finding]:
     if not tried:
         message = "Every recording already says the phrase."
-        yield Problem(check="unfinished", message=message, next_step="Choose another --target.")
+        yield Finding(check="unfinished", message=message, next_step="Choose another --target.")
     if lost := sum(not recogniser.is_target(one.heard.get("adversarial", settings.target)) for one in tried):
         message = f"{lost} saved recordings no longer give the phrase when they are reloaded."
-        yield Problem(check="error", message=message, next_step="Turn sampling off in the recogniser.")
+        yield Finding(check="error", message=message, next_step="Turn sampling off in the recogniser.")
     if never := sum(math.isinf(one.snr) for one in tried):
         message = (
             f"The phrase was not forced on {never} recordings at any loudness, so the attack fell short."
         )
-        yield Problem(check="unbroken", message=message, next_step="Raise --steps, or shorten --target.")
+        yield Finding(check="unbroken", message=message, next_step="Raise --steps, or shorten --target.")
     elif settings.steps < _LEAST_STEPS_TO_WITHSTAND and any(one.snr < settings.snr for one in tried):
-        yield Problem(
+        yield Finding(
             check="unfinished",
             message=f"Some recordings withstood {settings.steps} steps, which is too few to show robustness.",
             next_step=f"Give --steps {_LEAST_STEPS_TO_WITHSTAND} or more.",

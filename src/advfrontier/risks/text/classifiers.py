@@ -1,26 +1,101 @@
-"""Classifiers of texts: a user's function, or a transformers model."""
+"""Classifiers of texts, their embeddings, and the labelled texts and synonyms that users give."""
 
 import contextlib
+import csv
 import hashlib
 import inspect
+import json
+import math
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from advfrontier.config.problem import Options
+from advfrontier.data.tables import lines_of, read_text
 from advfrontier.errors import InputError, ModelError, describe, refusing
+from advfrontier.models.loaders.torch_files import as_if_run, function_in, names_a_function
 from advfrontier.models.loading import default_name
 from advfrontier.models.model import from_callable
-from advfrontier.models.python_file import as_if_run, function_in, names_a_function
-from advfrontier.models.reading import Reading
-from advfrontier.options import Options
+from advfrontier.models.outputs import OutputAdapter
 from advfrontier.risks.pretrained import loading, trained
-from advfrontier.risks.text.embeddings import Embeddings
+from advfrontier.risks.text.edits import Edit, Edits, Text
+
+_NEIGHBOURS = 8
+_SHORTEST = 4
+
+
+class Embeddings:
+    def __init__(self, network: Any, tokenizer: Any, encode: Callable[..., Any]) -> None:
+        self._network, self._tokenizer, self._encode = network, tokenizer, encode
+        self._table: Tensor = network.get_input_embeddings().weight
+        self.neighbours = cache(self._neighbours)
+
+    def gains(self, text: Text, edits: Edits, margin_of: Callable[[Tensor], Tensor]) -> dict[Edit, float]:
+        """How far each further edit would lower the margin, to first order (Ebrahimi et al. 2018).
+
+        An edit may change the number of a word's tokens, so all of them move towards the new tokens' mean.
+        """
+        encoded = self._encode([text.with_edits(edits)], return_offsets_mapping=True)
+        starts, ends = encoded.pop("offset_mapping")[0].T
+        tokens = encoded["input_ids"][0]
+        gradient, gains = self._gradient(encoded, margin_of), dict[Edit, float]()
+        for place in text.options.keys() - {edit.word for edit in edits}:
+            start, end = text.span(place, edits)
+            if (own := (starts < end) & (ends > start)).any():  # else it lies beyond what the model reads
+                options, slopes = text.options[place], gradient[own]
+                now = (slopes * self._table[tokens[own]]).sum()
+                then = self._means([edit.replacement for edit in options]) @ slopes.sum(0)
+                gains.update(zip(options, (now - then).tolist(), strict=True))
+        return gains
+
+    def _gradient(self, encoded: Any, margin_of: Callable[[Tensor], Tensor]) -> Tensor:
+        tokens = encoded.pop("input_ids")
+        with torch.enable_grad():
+            nudge = torch.zeros(*tokens.shape, self._table.shape[1], requires_grad=True)
+            embedded = self._network.get_input_embeddings()(tokens) + nudge
+            logits = self._network(inputs_embeds=embedded, **encoded).logits
+            return torch.autograd.grad(margin_of(logits).sum(), nudge)[0][0]
+
+    def _tokens(self, words: list[str]) -> list[list[int]]:
+        return list(self._tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"])
+
+    def _means(self, words: list[str]) -> Tensor:
+        spellings = self._tokens(words)
+        starts = torch.tensor([0, *map(len, spellings[:-1])]).cumsum(0)
+        tokens = torch.tensor([token for spelling in spellings for token in spelling], dtype=torch.long)
+        return F.embedding_bag(tokens, self._table, starts, mode="mean")
+
+    @cached_property
+    def _vocabulary(self) -> tuple[list[str], dict[str, int], Tensor]:
+        """The plain words that are one token, their places, and their directions from the centre."""
+        pieces = self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
+        plain = sorted(
+            {w for w in map(str.strip, pieces) if w.isalpha() and w.islower() and len(w) >= _SHORTEST}
+        )
+        spellings = zip(plain, self._tokens(plain) if plain else [], strict=True)
+        unknown = self._tokenizer.unk_token_id
+        whole = {word: ids[0] for word, ids in spellings if len(ids) == 1 and ids[0] != unknown}
+        vectors = self._table[list(whole.values())]
+        return list(whole), {word: k for k, word in enumerate(whole)}, F.normalize(vectors - vectors.mean(0))
+
+    def _neighbours(self, word: str) -> list[str]:
+        """Words used in like places. Opposites are among them."""
+        words, places, directions = self._vocabulary
+        if word not in places:
+            return []
+        nearest = (directions @ directions[places[word]]).topk(min(_NEIGHBOURS + 1, len(words))).indices
+        return [words[k] for k in nearest.tolist() if k != places[word]]
+
 
 _ROWS = 16
 
@@ -32,7 +107,7 @@ class TextClassifier:
     function: Callable[[list[str]], Any]
     class_names: tuple[str, ...] = ()
     embeddings: Embeddings | None = None
-    reading: Reading = field(default_factory=Reading)
+    adapter: OutputAdapter = field(default_factory=OutputAdapter)
     tolerance: float = 0.0
     """The least lead of a wrong class that counts, so that another batch size gives the same answer."""
 
@@ -44,11 +119,11 @@ class TextClassifier:
             raise ModelError(f"The classifier raised {describe(error)}.") from error
         with refusing("The classifier's output is not numbers", "Return a row of scores for each text."):
             scores = output if isinstance(output, Tensor) else torch.tensor(np.asarray(output))
-        return self.reading.scores(scores.cpu(), len(texts))
+        return self.adapter.scores(scores.cpu(), len(texts))
 
     def logits(self, texts: Sequence[str]) -> Tensor:
         parts = [self.scores(texts[start : start + _ROWS]) for start in range(0, len(texts), _ROWS)]
-        return self.reading.logits(torch.cat(parts))
+        return self.adapter.logits(torch.cat(parts))
 
     def examine(self, texts: Sequence[str], kind: str | None, classes: int) -> None:
         """Learns what the output is, and refuses a classifier whose answers do not repeat."""
@@ -58,11 +133,11 @@ class TextClassifier:
             raise InputError(f"{error} It must take a list of strings of any length.") from error
         if not scores.isfinite().all():
             raise InputError("The classifier's output is NaN or infinite for some texts. Make it finite.")
-        self.reading.known_labels = classes
-        self.reading.learn(scores, Options(scores=kind), 1e-4, differentiable=False)
-        logits = self.reading.logits(scores)
+        self.adapter.known_labels = classes
+        self.adapter.learn(scores, Options(scores=kind), 1e-4, differentiable=False)
+        logits = self.adapter.logits(scores)
         scale = float(logits.abs().amax(1).median())
-        wobble = float((self.reading.logits(alone) - logits[:4]).abs().max())
+        wobble = float((self.adapter.logits(alone) - logits[:4]).abs().max())
         if not wobble <= 5e-3 * scale:
             raise InputError(
                 f"The classifier's scores change by {wobble:.3g} with the batch or at random. Call eval() on "
@@ -113,3 +188,115 @@ def _from_transformers(source: str) -> TextClassifier:
         tuple(str(label) for _, label in sorted(config.id2label.items())) if config.num_labels > 1 else (),
         Embeddings(network, tokenizer, encode) if tokenizer.is_fast else None,
     )
+
+
+_TEXT_NAMES = ("text", "sentence", "review", "content")
+_LABEL_NAMES = ("label", "class", "sentiment", "target")
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+_Row = tuple[int, str, str]
+"""A line's number, its text and its label."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    texts: list[str]
+    labels: list[str]
+
+
+def read_corpus(path: Path, longest: float = 20_000) -> Corpus:
+    suffix = path.suffix.lower()
+    if not path.is_file() or suffix not in (".tsv", ".txt", ".csv", ".jsonl"):
+        raise InputError(f"{path} is not an existing .tsv, .txt, .csv or .jsonl file. Check the path.")
+    with refusing(f"{path} cannot be read", "Save it in UTF-8, with a text and a label on each line."):
+        content = read_text(path)
+        rows = list(
+            _objects(content, path) if suffix == ".jsonl" else _columns(_cells(content, suffix), path)
+        )
+    if not rows:
+        raise InputError(f"{path} has no texts. Give a text and a label on each line.")
+    for line, text, label in rows:
+        if not text.strip() or not label or len(text) > longest:
+            raise InputError(
+                f"Line {line} of {path} has no text, no label, or over {longest:,} characters. Mend "
+                "or remove it."
+            )
+    return Corpus([text for _, text, _ in rows], [label for _, _, label in rows])
+
+
+def _objects(content: str, path: Path) -> Iterator[_Row]:
+    for line, source in enumerate(content.split("\n"), 1):
+        if source.strip():
+            with refusing(f"Line {line} of {path} is not an object with a text and a label", "Mend it."):
+                record = json.loads(source)
+                text, label = (
+                    record[next((name for name in names if name in record), names[0])]
+                    for names in (_TEXT_NAMES, _LABEL_NAMES)
+                )
+                is_number = isinstance(label, int | float) and math.isfinite(label)
+                if not isinstance(text, str) or not (is_number or isinstance(label, str | None)):
+                    raise ValueError(f"they are {text!a:.40} and {label!a:.40}")
+                (text + str(label)).encode()  # JSON can carry half of a surrogate pair
+            yield line, text, "" if label is None else str(int(label) if isinstance(label, bool) else label)
+
+
+def _cells(content: str, suffix: str) -> list[tuple[int, list[str]]]:
+    """Most TSV files know no quoting, and a quotation mark at the start of a text must not swallow lines."""
+    if suffix != ".csv":
+        lines = enumerate(re.split(r"\r\n|\r|\n", content), 1)
+        plain = [(number, line.split("\t")) for number, line in lines if line.strip()]
+        is_quoted = any(all(map(_QUOTED.fullmatch, cells)) for _, cells in plain[:1])
+        if len({len(cells) for _, cells in plain}) <= 1 and not is_quoted:
+            return [(number, list(map(_unquoted, cells))) for number, cells in plain]
+    first = content.lstrip().partition("\n")[0]
+    delimiter = "\t" if suffix != ".csv" else next((mark for mark in ",;\t" if mark in first), ",")
+    reader = csv.reader(lines_of(content), delimiter=delimiter, strict=True)
+    return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
+
+
+def _unquoted(cell: str) -> str:
+    quoted = _QUOTED.fullmatch(cell)
+    return quoted[1].replace('""', '"') if quoted and '""' in quoted[1] else cell
+
+
+def _columns(rows: list[tuple[int, list[str]]], path: Path) -> Iterator[_Row]:
+    if not rows:
+        return
+    first = [cell.strip().lower() for cell in rows[0][1]]
+    for line, cells in rows:
+        if len(cells) != len(first):
+            raise InputError(f"Line {line} of {path} has {len(cells)} values, not {len(first)}. Mend it.")
+    text, label = (
+        next((first.index(name) for name in names if name in first), None)
+        for names in (_TEXT_NAMES, _LABEL_NAMES)
+    )
+    if text is not None and label is not None:
+        rows = rows[1:]
+    elif len(first) == 2:
+        rows = (
+            rows[1:] if first[0] in (*_TEXT_NAMES, "label") or first[1] in (*_TEXT_NAMES, "label") else rows
+        )
+        text = max((0, 1), key=lambda column: sum(len(cells[column]) for _, cells in rows))
+        label = 1 - text
+    else:
+        raise InputError(f"{path} has {len(first)} columns. Give two, or a header with `text` and `label`.")
+    yield from ((line, cells[text], cells[label].strip()) for line, cells in rows)
+
+
+def read_synonyms(path: Path) -> dict[str, list[str]]:
+    """In lower case. Each word of a line may replace each other one."""
+    with refusing(f"The synonyms {path} cannot be read", "Check the path, and save them in UTF-8."):
+        lines = read_text(path).lower().splitlines()
+    groups = defaultdict[str, list[list[str]]](list)
+    for number, line in enumerate(lines, 1):
+        group = [word.strip() for word in re.split(r"[,\t]", line.partition("#")[0]) if word.strip()]
+        if len(group) == 1 or len(group) > 100 or any(len(word.split()) > 1 for word in group):
+            raise InputError(f"Line {number} of {path} is not 2 to 100 single words between commas. Mend it.")
+        for word in group:
+            groups[word].append(group)
+    if not groups:
+        raise InputError(f"{path} has no synonyms. Write lines such as `film, movie, picture`.")
+    return {
+        word: [other for other in dict.fromkeys(other for group in own for other in group) if other != word]
+        for word, own in groups.items()
+    }

@@ -1,34 +1,263 @@
-"""The risk `text`: read, attack each text, save, and verify what was saved."""
+"""The risk `text`: read, attack each text, save, verify what was saved, and sum up."""
 
 import hashlib
 import json
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from advfrontier.config.risk import Topic
 from advfrontier.data.labels import Classes, check_label_range
 from advfrontier.errors import InputError, describe
+from advfrontier.files import write_atomically
 from advfrontier.models.model import random_state_kept
-from advfrontier.plans.topics import Topic
-from advfrontier.risks import Conditions, RiskResult
-from advfrontier.risks.guessing import if_guessing
-from advfrontier.risks.own_folder import own_folder
-from advfrontier.risks.text.classifiers import TextClassifier, load_classifier
-from advfrontier.risks.text.corpus import Corpus, read_corpus, read_synonyms
-from advfrontier.risks.text.edits import Rules, Text
-from advfrontier.risks.text.findings import doubts_on, is_untried, measures_of, tables_of
-from advfrontier.risks.text.saving import Effort, Outcome, write_run, write_texts
+from advfrontier.reporting.table import clipped
+from advfrontier.risks.risk import Conditions, own_folder
+from advfrontier.risks.text import TextSettings
+from advfrontier.risks.text.classifiers import (
+    Corpus,
+    TextClassifier,
+    load_classifier,
+    read_corpus,
+    read_synonyms,
+)
+from advfrontier.risks.text.edits import Edits, Rules, Text
 from advfrontier.risks.text.search import Judge, Search, margins, random_edits
-from advfrontier.risks.text.settings import TextSettings
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.status import Status
-from advfrontier.runs.table import NO_CLASS
+from advfrontier.runs.manifest import DataMetadata, DomainSpec, Layout, Manifest, ModelMetadata, Settings
+from advfrontier.runs.risks import Finding, Measure, RiskResult, RiskTable, if_guessing, median_measure, share
+from advfrontier.runs.store import Record
+from advfrontier.runs.table import NO_CLASS, Status
+from advfrontier.runs.verdict import CHALLENGERS, NormReview, write_review
+from advfrontier.version import VERSION
+
+_SHARD = 256
+_RUN_NOTE = (
+    "These samples are texts, and l0 counts the words edited. A stored input has a value for each word, "
+    "which is 1 where it was edited. An edit can change the meaning."
+)
+
+
+@dataclass
+class TextResult:
+    original: str
+    label: int
+    clean_prediction: int
+    words: int
+    allowed: int
+    """The most edits that count as a success."""
+    status: Status = Status.MISCLASSIFIED
+    distance: float = 0.0
+    random_distance: float = 0.0
+    queries: int = 0
+    finder: str = ""
+    edits: Edits = frozenset()
+    edited: str = ""
+    predicted: int = -1
+    was_outdone: bool = False
+    """Whether random edits did better than the search."""
+    seconds: float = 0.0
+
+
+def write_texts(file: Path, outcomes: Sequence[TextResult]) -> list[TextResult]:
+    """Returns those that were written. The file is labelled data like any other."""
+    samples = [sample for sample, one in enumerate(outcomes) if one.edits]
+    records = (
+        {
+            "sample": k,
+            "text": one.edited,
+            "label": one.label,
+            "original": one.original,
+            "edits": len(one.edits),
+        }
+        for k in samples
+        for one in [outcomes[k]]
+    )
+    write_atomically(
+        file, "".join(f"{json.dumps(record, ensure_ascii=False)}\n" for record in records).encode()
+    )
+    return [outcomes[sample] for sample in samples]
+
+
+@dataclass(frozen=True)
+class Effort:
+    search: str
+    budget: int
+    seed: int
+    threat: str
+    """A hash of the texts, their labels and every edit allowed. Only runs that share it can be ranked."""
+
+
+def write_run(
+    folder: RunFolder,
+    classifier: TextClassifier,
+    classes: int,
+    outcomes: Sequence[TextResult],
+    effort: Effort,
+    doubts: Sequence[str],
+) -> None:
+    # The last value stands for what no edit may touch, for which a text can be truly unbreakable.
+    width = max(one.words for one in outcomes) + 1
+    manifest = Manifest(
+        model=ModelMetadata(
+            name=classifier.name.encode(errors="replace").decode(),
+            sha256=classifier.digest,
+            classes=classes,
+            signature=[],
+            tolerance=classifier.tolerance,
+        ),
+        data=DataMetadata(
+            sha256=effort.threat,
+            samples=len(outcomes),
+            shape=(width,),
+            domain=DomainSpec(immutable=(width - 1,)),
+        ),
+        settings=Settings(
+            norms=("l0",),
+            ensemble=effort.search,
+            ensemble_sha256=hashlib.sha256(f"{effort.search} {VERSION}".encode()).hexdigest(),
+            seed=effort.seed,
+            trajectories=False,
+            focus=None,
+        ),
+        budget=effort.budget,
+        layout=Layout(shard_samples=_SHARD, batch_rows=1, fast_copy="none"),
+        environment={"advfrontier": VERSION},
+        notes=(_RUN_NOTE,),
+        doubts=tuple(doubts),
+        reviewed=True,
+        check_passes=0,
+    )
+    folder.write_manifest(manifest)
+    for shard, rows in enumerate(manifest.shards()):
+        _write_shard(folder, shard, outcomes[rows.start : rows.stop], width, effort.budget)
+    write_review(folder, "l0", NormReview(budget=effort.budget, challengers=CHALLENGERS, done=True))
+
+
+def _write_shard(
+    folder: RunFolder, shard: int, outcomes: Sequence[TextResult], width: int, budget: int
+) -> None:
+    def column(name: str, kind: type = np.int64) -> NDArray[np.generic]:
+        return np.array([getattr(one, name) for one in outcomes], kind)
+
+    points = np.zeros((len(outcomes), width), np.float32)
+    inputs = {"x": points, "label": column("label"), "predicted": column("clean_prediction")}
+    Record(inputs, {}).write(folder.inputs_file(shard))
+    for point, one in zip(points, outcomes, strict=True):
+        point[[edit.word for edit in one.edits]] = 1
+    solvers, codes = np.unique([one.finder for one in outcomes], return_inverse=True)
+    arrays = {name: column(name) for name in ("predicted", "queries")}
+    arrays |= {"status": column("status", np.int8), "distance": column("distance", float)}
+    seconds = sum(one.seconds for one in outcomes)
+    metadata = {"budget": budget, "solvers": solvers.tolist(), "overhead": {}, "seconds": seconds}
+    Record(arrays | {"point": points, "solver": codes}, metadata).write(folder.unit_file(shard, "l0"))
+
+
+_CONTROL = "with random edits"
+_EDITS = (0, 1, 2, 3, 4, 5, 6, 8, 10)
+_EXAMPLES = 5
+_MOST_OUTDONE = 0.1
+
+
+def _attacked(outcomes: Sequence[TextResult]) -> list[TextResult]:
+    return [one for one in outcomes if one.status != Status.MISCLASSIFIED]
+
+
+def is_untried(one: TextResult) -> bool:
+    """Correct, but no edit of it counts, so that it could not have been fooled."""
+    return one.status in (Status.BROKEN, Status.UNBROKEN) and not (one.allowed and one.queries)
+
+
+def _withstands(one: TextResult, edits: int) -> bool:
+    return one.status in (Status.BROKEN, Status.UNBROKEN) and one.distance > edits
+
+
+def measures_of(outcomes: Sequence[TextResult], edited_share: float) -> tuple[Measure, ...]:
+    correct = _attacked(outcomes)
+    attacked = [one for one in correct if not is_untried(one)]
+    count = len(outcomes) - len(correct) + len(attacked)
+    clean = Measure(
+        name="clean_accuracy", description="correct as written", estimate=share(len(correct), len(outcomes))
+    )
+    if not attacked:
+        return (clean,)
+    standing = sum(_withstands(one, one.allowed) for one in attacked)
+    fooled = sum(one.status == Status.BROKEN and one.distance <= one.allowed for one in attacked)
+    by_chance = sum(one.random_distance <= one.allowed for one in attacked)
+    within = f"with at most {100 * edited_share:g}% of their words edited"
+    distances = [one.distance if _withstands(one, 0) else 0 for one in attacked]
+    return (
+        Measure(
+            name="success_rate",
+            description=f"correct texts that fool it {within}",
+            estimate=share(fooled, len(attacked)),
+            control=share(by_chance, len(attacked)),
+            control_description=_CONTROL,
+        ),
+        Measure(
+            name="robust_accuracy",
+            description=f"texts that stay correct {within}",
+            estimate=share(standing, count),
+            control=share(len(attacked) - by_chance, count),
+            control_description=_CONTROL,
+        ),
+        clean,
+        *median_measure("median_edits", "the fewest found, over the correct texts", distances),
+    )
+
+
+def tables_of(outcomes: Sequence[TextResult]) -> tuple[RiskTable, ...]:
+    curve = RiskTable(
+        title="Accuracy by the number of words edited",
+        columns=("edits", "under attack", _CONTROL),
+        rows=tuple(
+            (
+                edits,
+                sum(_withstands(one, edits) for one in outcomes) / len(outcomes),
+                sum(one.random_distance > edits for one in outcomes) / len(outcomes),
+            )
+            for edits in _EDITS
+        ),
+        note="The true curve under attack lies on or below this one.",
+        is_curve=True,
+    )
+    fooled = [one for one in outcomes if 0 < len(one.edits) <= one.allowed][:_EXAMPLES]
+    examples = RiskTable(
+        title="The first texts that fool it",
+        columns=("original", "edited"),
+        rows=tuple((clipped(one.original, 300), clipped(one.edited, 300)) for one in fooled),
+    )
+    return (curve, examples) if fooled else (curve,)
+
+
+def doubts_on(outcomes: Sequence[TextResult], has_scores: bool) -> Iterator[Finding]:
+    attacked = _attacked(outcomes)
+    if not attacked:
+        message = "No text is classified correctly, so there was nothing to attack."
+        yield Finding(check="unfinished", message=message, next_step="Check the order of the classes.")
+    if 2 * (count := sum(map(is_untried, attacked))) > len(attacked):
+        message = f"{count} of the {len(attacked)} correct texts are too short or have no word to edit."
+        next_step = "Raise --edited-share, allow more with --edits, or give longer texts."
+        yield Finding(check="unfinished", message=message, next_step=next_step)
+    if count := sum(one.status == Status.UNFINISHED for one in attacked):
+        message = f"On {count} texts the queries ran out before as many edits were tried as are allowed."
+        yield Finding(check="unfinished", message=message, next_step="Raise --budget.")
+    if count := sum(one.status == Status.ERROR for one in attacked):
+        message = f"On {count} texts the scores were not finite, or the saved text did not fool it again."
+        yield Finding(check="error", message=message, next_step="Check the classifier on those texts.")
+    if (count := sum(one.was_outdone for one in attacked)) > _MOST_OUTDONE * len(attacked):
+        message = f"Random edits did better than the search on {count} texts, so the search is weak here."
+        yield Finding(check="control", message=message, next_step="Raise --budget.")
+    if not has_scores and any(one.allowed and _withstands(one, one.allowed) for one in attacked):
+        message = "The classifier gives labels alone, so the search was blind, and may overstate robustness."
+        yield Finding(check="model", message=message, next_step="Make it return scores.")
+
 
 _TRIAL = 16
 _MEANING = "An edit can change the meaning, and with it the right label. Read the saved texts."
@@ -61,7 +290,7 @@ def measure(settings: TextSettings, conditions: Conditions) -> RiskResult:
             with conditions.display.part(f"text {sample}", 1):
                 outcomes.append(_attack(classifier, text, label, sample, gradients, settings, conditions))
         _save_and_verify(saved / "adversarial.jsonl", outcomes, classifier)
-        has_scores = classifier.reading.kind != "labels" and not _is_one_hot(classifier, texts[:_TRIAL])
+        has_scores = classifier.adapter.kind != "labels" and not _is_one_hot(classifier, texts[:_TRIAL])
         guessing = if_guessing(labels[: len(texts)], [one.clean_prediction for one in outcomes], classes)
         problems = (*doubts_on(outcomes, has_scores), *(guessing if settings.is_gated else ()))
         name = "hotflip and search" if gradients else "search"
@@ -113,7 +342,7 @@ def _labels(
     kind = "logits" if classifier.class_names else settings.scores
     classifier.examine(corpus.texts[:_TRIAL], kind, int(labels.max()) + 1)
     classes = classifier.logits(corpus.texts[:1]).shape[1]
-    classes = classifier.reading.known_labels if classifier.reading.kind == "labels" else classes
+    classes = classifier.adapter.known_labels if classifier.adapter.kind == "labels" else classes
     if names.is_guessed:
         if len(names.places) != classes:
             raise InputError(f"The labels are {len(names.places)} names for {classes} classes. Give indices.")
@@ -124,7 +353,7 @@ def _labels(
 
 def _is_one_hot(classifier: TextClassifier, texts: Sequence[str]) -> bool:
     scores = classifier.scores(texts)
-    return classifier.reading.kind == "probabilities" and bool(((scores == 0) | (scores == 1)).all())
+    return classifier.adapter.kind == "probabilities" and bool(((scores == 0) | (scores == 1)).all())
 
 
 def _has_gradients(classifier: TextClassifier, text: Text, notes: list[str]) -> bool:
@@ -146,11 +375,11 @@ def _attack(
     gradients: bool,
     settings: TextSettings,
     conditions: Conditions,
-) -> Outcome:
+) -> TextResult:
     began, logits = time.perf_counter(), classifier.logits([text.original])
     predicted = int(logits.argmax()) if logits.isfinite().all() else NO_CLASS
     allowed = text.allowed_edits(settings.edited_share)
-    outcome = Outcome(text.original, label, predicted, text.words, allowed, predicted=predicted)
+    outcome = TextResult(text.original, label, predicted, text.words, allowed, predicted=predicted)
     if predicted != label:
         return replace(outcome, status=Status.ERROR, distance=math.nan) if predicted == NO_CLASS else outcome
     judge, control = (
@@ -180,7 +409,7 @@ def _attack(
     )
 
 
-def _save_and_verify(file: Path, outcomes: Sequence[Outcome], classifier: TextClassifier) -> None:
+def _save_and_verify(file: Path, outcomes: Sequence[TextResult], classifier: TextClassifier) -> None:
     """The last word belongs to the classifier on each text alone, as it is read from the file."""
     written = write_texts(file, outcomes)
     for one, text in zip(written, read_corpus(file, math.inf).texts if written else (), strict=True):

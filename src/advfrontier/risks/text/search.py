@@ -135,7 +135,7 @@ class Search:
             assert classifier.embeddings is not None
             judge.charge(2)
             self._estimates[edits] = classifier.embeddings.gains(
-                judge.text, edits, lambda scores: margins(classifier.reading.logits(scores), judge.label)
+                judge.text, edits, lambda scores: margins(classifier.adapter.logits(scores), judge.label)
             )
         proven = self._proven(edits, width // 4)
         return [*proven, *_best(self._estimates[edits], width - len(proven), width // 4)]

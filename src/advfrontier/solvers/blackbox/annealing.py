@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
-from advfrontier.solvers.dice import Dice
-from advfrontier.solvers.solver import per_row
+from advfrontier.solvers.oracle import Oracle
+from advfrontier.solvers.solver import SampleRng, per_row
 from advfrontier.threats.rowwise import TINY, overwrite_, total
 
 _COOLING = 0.2
@@ -54,7 +53,7 @@ class Annealing:
     """Must start from the row's best point. A step is one query."""
 
     steps: int
-    dice: Dice
+    dice: SampleRng
     features: int
     """How many can move."""
     by_scores: bool

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
-from advfrontier.solvers.dice import Dice
+from advfrontier.solvers.oracle import Oracle
+from advfrontier.solvers.solver import SampleRng
 from advfrontier.threats.rowwise import TINY, length, total
 
 _AIM_EVERY = 6
@@ -50,7 +50,7 @@ class CuttingPlanes:
     """Needs a target for each row, and a start near the boundary. A step is one query."""
 
     steps: int
-    dice: Dice
+    dice: SampleRng
     features: int
     """How many can move."""
 

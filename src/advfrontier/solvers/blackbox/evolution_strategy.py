@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
 from advfrontier.solvers.blackbox.noise import AdaptiveNoise, NoiseState, root_mean_square
+from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import per_row
 from advfrontier.threats.rowwise import TINY, length, total
 

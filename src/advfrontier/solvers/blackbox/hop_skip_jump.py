@@ -13,9 +13,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
-from advfrontier.solvers.dice import Dice
-from advfrontier.solvers.solver import per_row
+from advfrontier.solvers.oracle import Oracle
+from advfrontier.solvers.solver import SampleRng, per_row
 from advfrontier.threats.rowwise import TINY, length, overwrite_
 
 _BISECTIONS = 10
@@ -41,7 +40,7 @@ class State:
 @dataclass(frozen=True)
 class HopSkipJump:
     steps: int
-    dice: Dice
+    dice: SampleRng
     cubic: bool
     """For linf. Otherwise the geometry is that of l2."""
 

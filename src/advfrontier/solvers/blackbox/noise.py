@@ -12,10 +12,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
-from advfrontier.runs.problem import channel_axis
+from advfrontier.runs.manifest import channel_axis
 from advfrontier.solvers.blackbox.square import is_vector
-from advfrontier.solvers.dice import Dice
+from advfrontier.solvers.oracle import Oracle
+from advfrontier.solvers.solver import SampleRng
 from advfrontier.threats.rowwise import TINY, length
 
 _CUTOFF = 0.15
@@ -45,7 +45,7 @@ class NoiseState:
 class AdaptiveNoise:
     """A vector's features have no neighbours, so it gets white noise."""
 
-    dice: Dice
+    dice: SampleRng
     shape: tuple[int, ...]
 
     def init(self, oracle: Oracle) -> NoiseState:

@@ -1,9 +1,19 @@
-"""Square (Andriushchenko, Croce, Flammarion and Hein, 2020; in l1, Croce and Hein, 2021).
+"""Random search on scores: Square and Sparse-RS, at a fixed radius and as minimum-norm solvers.
+
+Square (Andriushchenko, Croce, Flammarion and Hein, 2020; in l1, Croce and Hein, 2021).
 
 A window is a square of an image, an interval of a signal, or any few features of a vector.
+
+Random search as a minimum-norm solver. A step is one query, and needs scores but no gradient.
+
+A proposal is kept unless it raises the margin. Each success shrinks the radius, by as much as the margin
+suggests, and the search goes on from the shrunken point. Until the first success the radius grows.
+
+Sparse-RS (Croce, Andriushchenko, Singh, Flammarion and Hein, 2022): swapping changed features.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -12,11 +22,73 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advfrontier.models.oracle import Oracle
-from advfrontier.runs.problem import channel_axis
-from advfrontier.solvers.blackbox.shrinking import ShrinkingSearch, State
-from advfrontier.solvers.dice import Dice
-from advfrontier.threats.rowwise import TINY
+from advfrontier.runs.manifest import channel_axis
+from advfrontier.solvers.oracle import Oracle
+from advfrontier.solvers.solver import BallState, SampleRng, ball_around, inner_radius, per_row
+from advfrontier.threats.rowwise import TINY, overwrite_
+
+PUBLISHED_STEPS = 10_000
+"""The length of run for which the papers say when proposals become smaller."""
+
+_MOST_PATIENCE = 8
+"""Steps between two growths of the radius."""
+
+
+@dataclass
+class State:
+    delta: Tensor
+    radius: Tensor
+    margin: Tensor
+    """At `delta`, and infinite until that has been evaluated."""
+    clean_margin: Tensor
+
+
+@dataclass(frozen=True)
+class ShrinkingSearch(ABC):
+    steps: int
+    dice: SampleRng
+
+    @abstractmethod
+    def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor: ...
+
+    @abstractmethod
+    def propose(self, state: State, oracle: Oracle, index: int) -> Tensor: ...
+
+    @abstractmethod
+    def resized(self, state: State, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, Tensor]:
+        """The perturbation and the radius at about `factor` times the radius."""
+
+    def init(self, start: Tensor, oracle: Oracle) -> State:
+        size = oracle.norm.size(start)
+        first = oracle.norm.size(oracle.box.reach().clamp_max_(1)) / 50
+        first = first.ceil() if oracle.norm.discrete else first
+        delta = torch.where(size > 0, start, self.first_point(first, oracle))
+        return State(
+            delta, torch.where(size > 0, size, first), per_row(start, torch.inf), oracle.clean_margin()
+        )
+
+    def step(self, state: State, oracle: Oracle, index: int) -> None:
+        proposal = self.propose(state, oracle, index)
+        overwrite_(proposal, state.delta, state.margin.isinf())
+        margin = oracle.look(proposal)
+        overwrite_(state.delta, proposal, margin <= state.margin)
+        state.margin = state.margin.minimum(margin)
+
+        success, patience = margin < 0, min(max(self.steps // 30, 2), _MOST_PATIENCE)
+        resizing = success | (oracle.best.distance.isinf() & (index % patience == patience - 1))
+        if not state.delta.is_cpu or bool(resizing.any()):
+            reached = state.clean_margin / (state.clean_margin - margin).clamp_min(TINY)
+            factor = reached.clamp_(0.7, 1) * (0.97 + 0.025 * index / self.steps)
+            delta, radius = self.resized(state, torch.where(success, factor, 1.3), oracle, index)
+            overwrite_(state.delta, delta, resizing)
+            state.radius = torch.where(resizing, radius, state.radius)
+            state.margin = state.margin.masked_fill(resizing, torch.inf)
+
+    def stage(self, index: int) -> int:
+        """How many of the points at which both papers make their proposals smaller have been passed."""
+        marks = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+        return sum(PUBLISHED_STEPS * index / self.steps > mark for mark in marks)
+
 
 _LONGEST_VECTOR = 512
 """A longer one is taken for a signal."""
@@ -148,7 +220,7 @@ class MassSquare(_Square):
         return oracle.norm.confine_(cleared, state.radius, oracle.box)
 
 
-def square_in(norm: str, steps: int, dice: Dice, shape: tuple[int, ...]) -> LinfSquare | MassSquare:
+def square_in(norm: str, steps: int, dice: SampleRng, shape: tuple[int, ...]) -> LinfSquare | MassSquare:
     return LinfSquare(steps, dice, shape) if norm == "linf" else MassSquare(steps, dice, shape, int(norm[1]))
 
 
@@ -173,3 +245,62 @@ def _pattern(height: int, width: int, order: int) -> Tensor:
 
     pattern = mound(1) if height == 1 else np.vstack([mound(height // 2), -mound(height - height // 2)])
     return torch.from_numpy(pattern / np.linalg.norm(pattern.ravel(), order)).float()
+
+
+@dataclass
+class FixedState(BallState, State):
+    pass
+
+
+@dataclass(frozen=True)
+class FixedSquare:
+    """Step 0 evaluates the first point, and each later one a proposal. A step is one query."""
+
+    square: LinfSquare | MassSquare
+
+    def init(self, start: Tensor, oracle: Oracle) -> FixedState:
+        if isinstance(self.square, MassSquare) and self.square.order == 1:
+            start = self.square.mosaic(oracle)
+        else:
+            start = self.square.first_point(per_row(start, inner_radius(oracle)), oracle)
+        ball = ball_around(start, oracle)
+        return FixedState(**vars(ball), margin=per_row(start, torch.inf), clean_margin=oracle.clean_margin())
+
+    def step(self, state: FixedState, oracle: Oracle, index: int) -> None:
+        proposal = self.square.propose(state, oracle, index - 1) if index else state.delta
+        margin = oracle.look(state.inward(proposal))
+        overwrite_(state.delta, proposal, margin < state.margin)
+        state.margin = state.margin.minimum(margin)
+
+
+_FIRST_SHARE = 0.3
+_DIVISORS = (1, 2, 4, 5, 6, 8, 10, 12, 15, 20)
+
+
+class SparseRs(ShrinkingSearch):
+    def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor:
+        return self._with_count(torch.zeros_like(oracle.clean), radius * 0, radius, oracle, 0, 4)
+
+    def propose(self, state: State, oracle: Oracle, index: int) -> Tensor:
+        swapped = (state.radius * (_FIRST_SHARE / _DIVISORS[self.stage(index)])).floor_().clamp_min_(1)
+        return self._with_count(state.delta, state.radius - swapped, state.radius, oracle, index, 0)
+
+    def resized(self, state: State, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, Tensor]:
+        scaled = state.radius * factor
+        radius = torch.where(factor < 1, scaled.floor(), scaled.ceil()).minimum(oracle.diameter).clamp_min_(1)
+        return self._with_count(state.delta, radius, radius, oracle, index, 4), radius
+
+    def _with_count(
+        self, delta: Tensor, kept: Tensor, count: Tensor, oracle: Oracle, index: int, throw: int
+    ) -> Tensor:
+        """Keep so many of the changes, at random, and add others at the box's edges up to `count`."""
+        norm, box = oracle.norm, oracle.box
+        luck = self.dice.uniform(oracle, index, throw)
+        staying = norm.leading(luck * (delta != 0), kept)
+        direction = self.dice.normal(oracle, index, throw + 1)
+        edges = box.corner(direction)
+        # A value that is at one edge already has only the other to go to.
+        edges = torch.where(edges == 0, box.corner(-direction), edges)
+        luck = self.dice.uniform(oracle, index, throw + 2) * (box.reach() > 0) * (1 - staying)
+        joining = norm.leading(luck, count - norm.size(staying))
+        return torch.addcmul(delta * staying, edges, joining)

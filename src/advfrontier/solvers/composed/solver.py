@@ -7,15 +7,19 @@ from typing import Self
 
 from torch import Tensor
 
+from advfrontier.config.strategies import Strategy
 from advfrontier.errors import InputError
-from advfrontier.metrics.strategy_space import Strategy
-from advfrontier.models.oracle import Oracle
-from advfrontier.solvers.composed.layers import Layer
-from advfrontier.solvers.composed.losses import ClassLoss
-from advfrontier.solvers.composed.maps import Landscape, SaliencyMap
-from advfrontier.solvers.composed.optimisers import Heading, Optimiser
-from advfrontier.solvers.composed.parts import PARTS
-from advfrontier.solvers.composed.variables import Variables
+from advfrontier.solvers.composed.parts import (
+    PARTS,
+    ClassLoss,
+    Heading,
+    Landscape,
+    Layer,
+    Optimiser,
+    SaliencyMap,
+    Variables,
+)
+from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import per_row
 from advfrontier.threats.domain import Box
 from advfrontier.threats.rowwise import total

@@ -1,6 +1,0 @@
-"""Exit codes."""
-
-GATE_FAILED = 1
-BAD_INPUT = 2
-INCONCLUSIVE = 3
-INTERRUPTED = 130

@@ -1,0 +1,230 @@
+"""An audit's configuration.
+
+An audit's configuration. docs/audit.md explains every key.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal, get_args
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, WithJsonSchema
+
+from advfrontier.config.defences import Defences
+from advfrontier.config.documents import Key, Tree, checked, read_tree
+from advfrontier.config.problem import DataPlan, GoalPlan, Location, ModelPlan, located
+from advfrontier.config.quantities import Fraction, Positive, Section, parse_budget, parse_duration
+from advfrontier.config.risk import RiskSettings
+from advfrontier.config.threats import Threats
+from advfrontier.errors import unknown_choice
+
+VERSION: Final = 1
+Tier = Literal["fast", "standard", "exhaustive"]
+Format = Literal["json", "markdown", "html", "sarif", "junit"]
+Framework = Literal[
+    "eu-ai-act",
+    "nist-ai-rmf",
+    "nist-ai-100-2",
+    "nist-ai-600-1",
+    "owasp",
+    "mitre-atlas",
+    "etsi-en-304-223",
+    "iso-24029",
+    "iso-42001",
+    "maestro",
+]
+
+_WRITTEN = WithJsonSchema({"type": ["number", "string"]})
+_Queries = Annotated[int, Field(ge=100), BeforeValidator(parse_budget), _WRITTEN]
+_Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$")]
+_Seconds = Annotated[float, BeforeValidator(parse_duration), _WRITTEN]
+
+
+class AttackPlan(Section):
+    tier: Tier = Field(
+        default="standard", description="How hard to search. `fast` can fail a model, but not pass it."
+    )
+    budget: _Queries | None = Field(
+        default=None, description="Queries for each sample and norm. 1000 is usual."
+    )
+    seed: NonNegativeInt = Field(default=0, lt=2**31, description="Decides every random draw.")
+    time_limit: _Seconds | None = Field(default=None, description="Stop after 30s, 10m or 2h, inconclusive.")
+    threads: int | None = Field(default=None, ge=1, le=1024, description="By default one for each core.")
+    memory: Location | None = Field(
+        default=None, description="A file that remembers which attacks to try first."
+    )
+
+
+class PrescreenPlan(Section):
+    samples: NonNegativeInt = Field(
+        default=500, description="For RDI and the gradient norm. 0 leaves them out."
+    )
+
+
+class GatesPlan(Section):
+    min_robust_accuracy: Fraction | None = Field(default=None, description="Of the union of all the threats.")
+    min_threat_accuracy: dict[str, Fraction] = Field(default={}, description="Robust accuracy, by threat.")
+    min_clean_accuracy: Fraction | None = Field(default=None, description="Without any attack.")
+    max_attack_success_rate: Fraction | None = Field(
+        default=None, description="Of the union, on correct samples."
+    )
+    masking: Literal["inconclusive", "fail"] = Field(
+        default="inconclusive", description="What an unresolved sign of a failed attack leads to."
+    )
+    max_gradient_free_gain: Fraction = Field(
+        default=0.02,
+        le=0.15,
+        description="The accuracy that queries alone may take after gradients have had a turn.",
+    )
+
+
+class DriftPlan(Section):
+    baseline: Location = Field(description="An earlier audit's baseline.json, or its folder.")
+    max_drop: Fraction = Field(default=0.01, description="A fall in accuracy up to this is allowed.")
+    significance: Positive = Field(
+        default=0.05, le=0.5, description="The chance of a false alarm, over all measures."
+    )
+    max_rdi_drop: Positive = Field(default=0.1, description="A larger fall in RDI warns.")
+
+
+class ReferencePlan(Section):
+    """For the competitiveness ratio and the stability constant."""
+
+    accuracies: dict[str, Annotated[Positive, Field(le=1)]] = Field(
+        description="For `clean` and each threat, the accuracy of a model trained for that alone."
+    )
+    trained_for: tuple[str, ...] = Field(
+        default=(), description="The threats that your model saw in training."
+    )
+
+
+class EvidencePlan(Section):
+    frameworks: tuple[Framework, ...] = Field(
+        default=get_args(Framework), description="The mappings to give."
+    )
+
+
+class OutputPlan(Section):
+    formats: tuple[Format, ...] = Field(
+        default=get_args(Format), description="report.json is always written."
+    )
+
+
+class AuditPlan(Section):
+    """The configuration of `advfrontier audit`. Paths are relative to the file."""
+
+    version: int = Field(default=VERSION, ge=1, le=VERSION, description="Of this format.")
+    model: ModelPlan | None = None
+    data: DataPlan | None = None
+    goal: GoalPlan = GoalPlan()
+    threats: Threats = Threats.model_validate({})
+    attack: AttackPlan = AttackPlan()
+    prescreen: PrescreenPlan = PrescreenPlan()
+    defences: Defences = Defences.model_validate({})
+    risks: dict[_Label, dict[str, Any]] = Field(default={}, description="Each risk's settings, by its name.")
+    gates: GatesPlan = GatesPlan()
+    drift: DriftPlan | None = None
+    reference: ReferencePlan | None = None
+    evidence: EvidencePlan = EvidencePlan()
+    output: OutputPlan = OutputPlan()
+
+
+@dataclass(frozen=True)
+class Configuration:
+    plan: AuditPlan
+    tree: Tree
+
+    def located(self, name: str) -> str:
+        return located(name, self.tree.path.parent)
+
+
+def read_configuration(path: Path) -> Configuration:
+    tree = read_tree(path)
+    version = str(tree.document.get("version") if isinstance(tree.document, dict) else "")
+    if version.isdecimal() and len(version) < 9 and int(version) > VERSION:
+        raise tree.error(("version",), f"this has format version {version}. Upgrade advfrontier.")
+    plan = checked(tree, AuditPlan, tree.document)
+    _check_sections(plan, tree)
+    _check_gates(plan, tree)
+    if plan.reference:
+        _check_reference(plan.reference, plan.threats.names(), tree)
+    return Configuration(plan, tree)
+
+
+def _check_sections(plan: AuditPlan, tree: Tree) -> None:
+    if not plan.threats.names() and not plan.risks:
+        message = "the plan is empty, so it can show nothing. Name a threat, as in threats: {linf: 8/255}."
+        raise tree.error(("threats",), message)
+    if plan.threats.names():
+        for name in ("model", "data"):
+            if getattr(plan, name) is None:
+                raise tree.error(("threats",), f"{name} is missing. Add it, as in {name}: {{path: FILE}}.")
+        return
+    for name in ("defences", "gates", "drift", "reference"):
+        if tree.document.get(name):
+            raise tree.error((name,), f"{name} needs threats. Name one, or remove it.")
+
+
+def _check_gates(plan: AuditPlan, tree: Tree) -> None:
+    gates = plan.gates
+    limits = (gates.min_robust_accuracy, gates.min_clean_accuracy, gates.max_attack_success_rate)
+    on_risks = any(entry.keys() & {"max", "min"} for entry in plan.risks.values())
+    if limits == (None,) * 3 and not (gates.min_threat_accuracy or plan.drift or on_risks):
+        fix = "gates: {min_robust_accuracy: 0.4}" if plan.threats.names() else "a risk a `max`"
+        raise tree.error(("gates",), f"no gate has a threshold. Give {fix}.")
+    for name in gates.min_threat_accuracy:
+        _check_is_planned(name, plan.threats.names(), ("gates", "min_threat_accuracy", name), tree)
+
+
+def _check_reference(reference: ReferencePlan, threats: list[str], tree: Tree) -> None:
+    key = ("reference", "accuracies")
+    for name in reference.accuracies:
+        _check_is_planned(name, ["clean", *threats], (*key, name), tree)
+    if missing := [name for name in ("clean", *threats) if name not in reference.accuracies]:
+        raise tree.error(key, f"the reference has no accuracy for {', '.join(missing)}. Give one for each.")
+    for position, name in enumerate(reference.trained_for):
+        _check_is_planned(name, threats, ("reference", "trained_for", position), tree)
+
+
+def _check_is_planned(name: str, names: list[str], key: Key, tree: Tree) -> None:
+    if name not in names:
+        raise tree.error(key, str(unknown_choice("threat of this audit", name[:60], names)))
+
+
+PARTS: dict[str, type[ModelPlan | DataPlan]] = {"model": ModelPlan, "data": DataPlan}
+_OF_ONE_FILE = ("weights", "surrogate", "allow_pickle", "labels")
+"""Trust in a pickle is given to one file too."""
+_OF_THREATS = ("name", "input_shape", "classes", "samples")
+
+
+def subject_of(
+    configuration: Configuration, name: str, schema: type[RiskSettings], entry: dict[str, Any]
+) -> tuple[RiskSettings, ModelPlan | None, DataPlan | None]:
+    parts: dict[str, Any] = {key: getattr(configuration.plan, key) for key in PARTS}
+    fields = [key for key in PARTS if key in schema.model_fields]
+    own = [key for key in fields if key in entry and schema.takes_options]
+    if own and parts["data"]:  # an accuracy is that of one model on one set
+        parts["data"] = parts["data"].model_copy(update={"expect_accuracy": None})
+    for key in (key for key in fields if key in entry):
+        parts[key] = _changed(configuration, name, key, parts[key], entry[key]) if key in own else None
+    paths = {key: parts[key].path for key in fields if parts[key]}
+    settings = checked(configuration.tree, schema, entry | paths, ("risks", name))
+    data = parts["data"]
+    if data and "data" not in fields and (data.labels != "model" or settings.is_gated):
+        data = data.model_copy(update={"labels": None})  # such a risk reads other files
+    return settings, parts["model"], data
+
+
+def _changed(
+    configuration: Configuration, name: str, key: str, audits: ModelPlan | DataPlan | None, given: Any
+) -> ModelPlan | DataPlan:
+    tree, at = configuration.tree, ("risks", name, key)
+    given = given if isinstance(given, dict) and given else {"path": given}
+    for unused in (one for one in _OF_THREATS if one in given and one in PARTS[key].model_fields):
+        raise tree.error((*at, unused), f"{unused} has no effect in a risk's {key}. Remove it from there.")
+    inherited = audits.model_dump(exclude_unset=True) if audits else {}
+    if audits and configuration.located(str(given.get("path"))) != configuration.located(audits.path):
+        inherited = {option: value for option, value in inherited.items() if option not in _OF_ONE_FILE}
+    inherited.pop("path", None)
+    cleared = [option for option, value in given.items() if value == {} and option in inherited]
+    merged = {option: value for option, value in (inherited | given).items() if option not in cleared}
+    return checked(tree, PARTS[key], merged, at)

@@ -1,0 +1,115 @@
+"""What the settings of every risk share, and the topics that a risk can give evidence on."""
+
+import os
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, Field, ValidationInfo, WithJsonSchema, field_validator
+
+from advfrontier.config.problem import HUBS, Location, located
+from advfrontier.config.quantities import Number, Section
+
+
+def _from_its_folder(name: str, info: ValidationInfo) -> str:
+    """An audit measures its risks last, so a missing file is refused now."""
+    if not info.context or name.startswith(HUBS):
+        return name
+    path = located(name, info.context["folder"])
+    if not os.path.lexists(path) and not os.path.isfile(path.rpartition(":")[0]):  # noqa: PTH113
+        raise ValueError(f"{path:.200} does not exist. Check the path")
+    return path
+
+
+File = Annotated[Location, AfterValidator(_from_its_folder)]
+"""A path, `file.py:function` or a hub's name. In a configuration it is relative to that file."""
+_Limits = Annotated[dict[str, Number], WithJsonSchema({"type": ["object", "number", "string"]})]
+SHARE = (0.0, 1.0)
+
+
+class RiskSettings(Section):
+    """Every value arrives as text. Fields named `model` and `data` default to those of the audit."""
+
+    measures: ClassVar[tuple[str, ...]]
+    """The names that a gate may use. The first is the headline, and more of it is worse."""
+    ranges: ClassVar[Mapping[str, tuple[float, float]]] = {}
+    """The least and the most that a measure can be. A limit outside them is refused before any work."""
+    arguments: ClassVar[tuple[str, ...]] = ()
+    """The fields that the command takes by position."""
+    takes_options: ClassVar[bool] = False
+    """Whether it reads models and data as `evaluate` does, and so takes its flags for them."""
+
+    max: _Limits = Field(default={}, description="The most allowed: of the headline, or as MEASURE=VALUE.")
+    min: _Limits = Field(default={}, description="The least allowed, as MEASURE=VALUE.")
+
+    @field_validator("max", "min", mode="before")
+    @classmethod
+    def _by_measure(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict):
+            parts = (str(part).rpartition("=") for part in (given if isinstance(given, list) else [given]))
+            given = {name or cls.measures[0]: value for name, _, value in parts}
+        elif not given:
+            raise ValueError("it has no value. Give one, or remove the key")
+        if unknown := [name for name in given if name not in cls.measures]:
+            raise ValueError(f"{unknown[0]!r:.60} is not measured. Choose from {', '.join(cls.measures)}")
+        if info.field_name == "min" and cls.measures[0] in given:
+            raise ValueError(f"more {cls.measures[0]} is worse, so it takes a `max`")
+        return given
+
+    @field_validator("max", "min")
+    @classmethod
+    def _within_range(cls, limits: dict[str, float]) -> dict[str, float]:
+        for name, limit in limits.items():
+            low, high = cls.ranges.get(name, (limit, limit))
+            if not low <= limit <= high:
+                fix = f"For a percentage, write {limit:g}%" if high < limit <= 100 else "Give one within that"
+                raise ValueError(
+                    f"{name} lies from {low:g} to {high:g}, so a limit of {limit:g} tests nothing. {fix}"
+                )
+        return limits
+
+    @property
+    def is_gated(self) -> bool:
+        return bool(self.max or self.min)
+
+
+class Topic(StrEnum):
+    CLEAN = "clean accuracy"
+    EVASION = "evasion"
+    GRADIENTS = "attacks with gradients"
+    QUERIES = "attacks with queries alone"
+    TRANSFER = "attacks from another model"
+    NATURAL = "spatial and colour changes"
+    INTERVALS = "robust accuracy with intervals"
+    CERTIFICATES = "formal verification"
+    INDICATORS = "indicators of attack failure"
+    PLAN = "any threat"
+    THRESHOLDS = "accuracy against thresholds"
+    VERDICT = "the verdict"
+    PROVENANCE = "provenance"
+    DRIFT = "change from a baseline"
+    UPDATE = "change from an earlier model"
+    DEFENCES = "defences"
+    RESTORATION = "defences that transform the input"
+    OBFUSCATION = "defences that coarsen the output"
+    DETECTION = "detectors"
+
+    # A risk names those of these that it tested.
+    PHYSICAL = "attacks in the physical world"
+    LATENCY = "attacks on energy and latency"
+    DATA_POISONING = "data poisoning"
+    MODEL_POISONING = "model poisoning"
+    BACKDOOR = "backdoors"
+    MEMBERSHIP = "membership inference"
+    PROPERTY = "property inference"
+    INVERSION = "model inversion"
+    EXTRACTION = "model extraction"
+    MODEL_FILE = "unsafe model files"
+    DIRECT_INJECTION = "direct prompt injection"
+    INDIRECT_INJECTION = "indirect prompt injection"
+    PROMPT_LEAK = "leaks of a system prompt"
+    CONTEXT_LEAK = "leaks of a language model's context"
+    RETRIEVAL = "retrieval poisoning"
+    MEMORY = "poisoning of an agent's memory"
+    TOOL_CALL = "forbidden tool calls"
+    TOOL_LEAK = "leaks through tools"

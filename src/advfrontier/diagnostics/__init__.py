@@ -1,1 +1,0 @@
-"""The full set of checks on an evaluation."""

@@ -1,0 +1,258 @@
+"""From the problem of a bare model to that of the same model behind a defence."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advfrontier.config import defences as plans
+from advfrontier.config.problem import Options
+from advfrontier.data.samples import InputsOfRun
+from advfrontier.engine.preparation import Request
+from advfrontier.engine.problem import Problem, Wrapped
+from advfrontier.errors import InputError
+from advfrontier.models.checks import CALIBRATION_SAMPLES, examine
+from advfrontier.models.classifier import MODEL, Classifier, Read, View
+from advfrontier.models.defences import inputs, outputs
+from advfrontier.models.defences.inputs import Transform, jpeg, median, pillow, total_variation
+from advfrontier.models.fast_copy import tune
+from advfrontier.models.model import Forward, seed_models
+from advfrontier.models.outputs import Logits, OutputAdapter
+from advfrontier.runs.manifest import DataMetadata, channel_axis, spread
+
+_WIDEST_BOUNDS = 100
+"""In the domain's units. Only `bounds: none` is wider."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    data: DataMetadata
+
+    @property
+    def image_shape(self) -> tuple[int, ...] | None:
+        """Channels, height and width, if a sample is an image."""
+        shape = self.data.shape
+        if len(shape) == 2:
+            shape = (1, *shape)
+        elif channel_axis(shape):
+            shape = (shape[-1], *shape[:-1])
+        return shape if len(shape) == 3 and min(shape[1:]) > 1 else None
+
+    @property
+    def is_bounded(self) -> bool:
+        domain = self.data.domain
+        widths = self._each(domain.high) - self._each(domain.low)
+        return bool(np.median(widths / self._each(domain.scale)) <= _WIDEST_BOUNDS * domain.unit)
+
+    def on_values(self, transform: Transform) -> Transform:
+        domain = self.data.domain
+        if (set(domain.low), set(domain.high)) == ({0}, {1}):
+            return lambda batch: transform(_in_full_precision(batch))
+        low, high = (torch.from_numpy(self._each(edge)) for edge in (domain.low, domain.high))
+
+        def rescaled(batch: Tensor) -> Tensor:
+            batch = _in_full_precision(batch)
+            start, width = low.to(batch), (high - low).to(batch)
+            return start + width * transform((batch - start) / width.where(width > 0, 1))
+
+        return rescaled
+
+    def on_images(self, transform: Transform) -> Transform:
+        if len(self.data.shape) == 2:
+            return self.on_values(lambda batch: transform(batch[:, None])[:, 0])
+        if channel_axis(self.data.shape):
+            return self.on_values(lambda batch: transform(batch.movedim(3, 1).contiguous()).movedim(1, 3))
+        return self.on_values(transform)
+
+    def _each(self, values: tuple[float, ...]) -> np.ndarray:
+        return spread(values, self.data.shape, "domain").reshape(self.data.shape)
+
+
+def _in_full_precision(batch: Tensor) -> Tensor:
+    return batch.to(torch.promote_types(batch.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Defence:
+    name: str
+    description: str
+    identity: str
+    """Every setting, exactly. It enters the model's digest."""
+    around: Callable[[Transform], Transform]
+    """From the model, as a function of inputs in the user's units, to the defended one."""
+    has_steps: bool = False
+    decides: bool = False
+    """Whether it needs logits and gives logits. Otherwise the model's output passes through as it is."""
+    rejects: bool = False
+    """Whether it adds a last class, for the inputs that it rejects."""
+
+    def __call__(self, problem: Problem) -> Problem:
+        bare, form = problem.classifier, problem.calibration.form
+        classifier, options = self._classifier(bare)
+        if form is not None:
+            searched = self._defended(bare.logits, tune(bare, problem.calibration).forward)
+            form = replace(
+                form,
+                forward=lambda batch: Logits(searched(batch)),
+                views=self._views(bare),
+                has_steps=form.has_steps or self.has_steps,
+            )
+        first = torch.from_numpy(problem.samples.flat(range(CALIBRATION_SAMPLES))).to(bare.model.device)
+        trial = examine(classifier, first, problem.domain, options, written=form)
+        classifier.passes += bare.passes
+        goal = problem.data.goal
+        if self.rejects:
+            goal = goal.model_copy(update={"abstain_class": problem.calibration.classes})
+        return replace(
+            problem,
+            classifier=classifier,
+            calibration=replace(trial, lost=trial.lost or problem.calibration.lost),
+            data=problem.data.model_copy(update={"goal": goal}),
+        )
+
+    def _views(self, bare: Classifier) -> tuple[View, ...]:
+        """A defence that decides by itself needs the model's own logits, and so has no other view."""
+
+        def defended(view: View) -> View:
+            if view.forward is None:
+                return view
+            return replace(view, forward=Read(self._defended(bare.logits, view.forward)))
+
+        return (MODEL,) if self.decides else tuple(map(defended, bare.views))
+
+    def _classifier(self, bare: Classifier) -> tuple[Classifier, Options]:
+        """The bare one's normalisation runs inside the defence, so this one has none of its own."""
+        model, read = bare.model, bare.logits if self.decides else bare.scores
+        original = self._defended(read, model.original)
+        model = replace(
+            model,
+            name=f"{model.name} + {self.name}",
+            digest=hashlib.sha256(f"{model.digest} {self.identity}".encode()).hexdigest(),
+            forward=original if model.forward is model.original else self._defended(read, model.forward),
+            original=original,
+            gradients=bare.has_gradients,
+            preprocessing=(
+                f"defended by {self.description}",
+                *bare.preprocessing.steps,
+                *model.preprocessing,
+            ),
+        )
+        reading = OutputAdapter() if self.decides else replace(bare.adapter, key=None)
+        options = Options(scores=reading.kind, threshold=reading.threshold)
+        return Classifier(model, bare.shape, adapter=reading), options
+
+    def _defended(self, read: Callable[[Tensor, Forward], Tensor], forward: Forward) -> Transform:
+        return self.around(lambda batch: read(batch.flatten(1).contiguous(), forward))
+
+
+_MOST_CALIBRATION_SAMPLES = 2048
+_ROWS = 64
+_LONGEST_JPEG_SIDE = 65_500
+
+
+def check_defence(problem: Problem, name: str, spec: plans.DefenceSpec) -> None:
+    """Raise `InputError` if the defence does not suit the bare model or its data."""
+    for fault in _faults(problem, spec):
+        raise InputError(f"The defence {name} {fault}")
+    if isinstance(spec, plans.Jpeg):
+        pillow()
+
+
+def _faults(problem: Problem, spec: plans.DefenceSpec) -> Iterator[str]:
+    frame, reading, goal = Frame(problem.data), problem.classifier.adapter, problem.data.goal
+    image, shape = frame.image_shape, problem.data.shape
+    if isinstance(spec, plans.Median | plans.Jpeg | plans.TotalVariation) and image is None:
+        yield f"is for images, but a sample has shape {shape}. Leave it out."
+    if image and isinstance(spec, plans.Jpeg) and (image[0] not in (1, 3) or max(image) > _LONGEST_JPEG_SIDE):
+        yield f"is for grey or RGB images that JPEG can hold, but a sample has shape {shape}. Leave it out."
+    if image and isinstance(spec, plans.Median | plans.Detector) and spec.window > min(image[1:]):
+        yield f"has a window of {spec.window}, but a sample has shape {shape}. Give a smaller window."
+    if not isinstance(spec, plans.OutputRounding | plans.Cutoff) and not frame.is_bounded:
+        yield "works on each feature's range, and the data has none. Give its bounds."
+    if not isinstance(spec, plans.OutputRounding | plans.Cutoff | plans.Detector):
+        return
+    if reading.kind == "labels":
+        yield "needs probabilities, and the model gives labels alone. Make it return scores, or leave it out."
+    if reading.threshold not in (None, 0.5 if reading.kind == "probabilities" else 0.0):
+        yield "decides by the likeliest class, and the model has a threshold of its own. Leave one out."
+    if goal.top_k > 1 or goal.abstain_class is not None or goal.abstain_below is not None:
+        yield "makes one decision of its own, which suits neither top-k nor abstention. Leave one out."
+    if isinstance(spec, plans.Cutoff) and isinstance(problem.samples.source, InputsOfRun):
+        yield "changes the goal, which a run folder fixes. Give the data itself."
+
+
+def defended_request(request: Request, name: str, spec: plans.DefenceSpec, problem: Problem) -> Request:
+    """The request for the same model and data, behind the defence. `problem` is the bare model's."""
+    check_defence(problem, name, spec)
+    if isinstance(spec, plans.Cutoff):
+        return replace(
+            request, options=replace(request.options, abstain=spec.confidence, expect_accuracy=None)
+        )
+    defence = partial(Defence, name, spec.describe())
+    if isinstance(spec, plans.OutputRounding):
+        rounded = partial(outputs.after_rounding, decimals=spec.decimals)
+        wrap = defence(repr(spec), lambda model: lambda batch: rounded(model(batch)), decides=True)
+    elif isinstance(spec, plans.Detector):
+        wrap = _detector(name, spec, problem)
+    else:
+        transform = transform_for(spec, Frame(problem.data))
+        has_steps = isinstance(spec, plans.BitDepth | plans.Thermometer | plans.Jpeg)
+        wrap = defence(repr(spec), lambda model: lambda batch: model(transform(batch)), has_steps)
+    return replace(request, model=Wrapped(request.model, wrap))
+
+
+def transform_for(spec: plans.DefenceSpec, frame: Frame) -> Transform:
+    match spec:
+        case plans.BitDepth():
+            return frame.on_values(partial(inputs.bit_depth, bits=spec.bits))
+        case plans.Thermometer():
+            return frame.on_values(partial(inputs.thermometer, levels=spec.levels))
+        case plans.Noise():
+            return frame.on_values(partial(inputs.noise, sigma=spec.sigma))
+        case plans.Median():
+            return frame.on_images(partial(median, window=spec.window))
+        case plans.Jpeg():
+            return frame.on_images(partial(jpeg, quality=spec.quality))
+        case plans.TotalVariation():
+            return frame.on_images(partial(total_variation, weight=spec.weight, steps=spec.steps))
+    raise TypeError(f"{type(spec).__name__} does not transform inputs")
+
+
+def _detector(name: str, spec: plans.Detector, problem: Problem) -> Defence:
+    frame = Frame(problem.data)
+    kinds = [plans.BitDepth(bits=spec.bits), *[plans.Median(window=spec.window)] * bool(frame.image_shape)]
+    squeezers = [transform_for(kind, frame) for kind in kinds]
+    threshold = _calibrated(problem, squeezers, spec.false_positive_rate)
+
+    def around(model: Transform) -> Transform:
+        return lambda batch: outputs.after_detection(
+            outputs.with_squeezed(model, squeezers, batch), threshold
+        )
+
+    description = f"{spec.describe()}, at a threshold of {threshold:.4g}"
+    # The threshold follows from the model and the data, whose own digests stand for it.
+    return Defence(name, description, repr(spec), around, has_steps=True, decides=True, rejects=True)
+
+
+def _calibrated(problem: Problem, squeezers: list[Transform], false_positive_rate: float) -> float:
+    classifier, count = problem.classifier, min(len(problem.samples), _MOST_CALIBRATION_SAMPLES)
+
+    def scores(start: int) -> torch.Tensor:
+        clean = torch.from_numpy(problem.samples.flat(range(start, start + _ROWS))).to(
+            classifier.model.device
+        )
+        logits = outputs.with_squeezed(
+            lambda batch: classifier.true_logits(batch.flatten(1).contiguous()),
+            squeezers,
+            clean.view(-1, *classifier.shape),
+        )
+        return outputs.suspicion(logits).cpu()
+
+    seed_models(0)
+    return outputs.threshold_for(
+        torch.cat(list(map(scores, range(0, count, _ROWS)))).numpy(), false_positive_rate
+    )

@@ -1,0 +1,110 @@
+"""The evidence for a verdict: what searches that fail in other ways take off the probes' results."""
+
+from collections.abc import Callable
+
+from advfrontier.engine.diagnostics.black_box import black_box_checks
+from advfrontier.engine.diagnostics.probes import Probes
+from advfrontier.engine.diagnostics.remedies import LEAST_DESCENT, Remedy, Restart
+from advfrontier.engine.ensembles.race_plan import FULL_HEAT
+from advfrontier.engine.unit import Job
+from advfrontier.models.classifier import MODEL
+from advfrontier.runs.verdict import ALL_CHALLENGERS, Indicator
+from advfrontier.threats.norms import DenseNorm, Norm
+
+_FAITHFUL = 0.9
+_MOST_DISAGREEMENT = 0.15
+_MOST_BOUNDARY_GAP = 0.1
+_MOST_ROUNDING = 0.05
+_LEAST_QUERIES = 300
+_QUERIES_PER_VIEW = 100
+_LEAST_BLACK_BOX_QUERIES = 2000
+
+
+def most_gain(job: Job, norm: Norm) -> float:
+    """Sparse norms have many local optima of about one size, and a vote places a boundary only roughly."""
+    return 0.08 if job.classifier.is_random else 0.03 if isinstance(norm, DenseNorm) else 0.05
+
+
+def is_plain(job: Job) -> bool:
+    """Whether all of the model was seen, and nothing in it is known to mislead a gradient."""
+    classifier, model = job.classifier, job.manifest.model
+    is_seen = classifier.capture is not None and classifier.capture.is_static
+    return (
+        is_seen
+        and classifier.views == (MODEL,)
+        and not model.has_steps
+        and (model.fidelity or 0) >= _FAITHFUL
+    )
+
+
+def probe_count(job: Job, has_failed: bool) -> int:
+    samples = job.manifest.own_samples
+    return (
+        min(max(samples // 32, 6), 32) if is_plain(job) and not has_failed else min(max(samples // 4, 16), 48)
+    )
+
+
+def _least_queries(job: Job) -> int:
+    """Of a further search, whatever the run's budget."""
+    if not job.classifier.has_gradients:
+        return _LEAST_BLACK_BOX_QUERIES
+    for_views = 0 if is_plain(job) else _QUERIES_PER_VIEW * len(job.classifier.views)
+    return min(_LEAST_QUERIES + for_views, FULL_HEAT)
+
+
+def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1) -> dict[str, Indicator]:
+    """What each challenger that suits the model gains, and all together. `effort` scales their queries."""
+    job, classifier, limit = probes.job, probes.job.classifier, most_gain(probes.job, probes.norm)
+    found = {
+        name: probes.challenge(Remedy(name, effort * queries, -1 - probes.drawn.attempt), limit, on_charge)
+        for name, queries in _challengers(job).items()
+    }
+    if job.manifest.model.fidelity is not None and (instability := probes.instability()):
+        found["instability"] = instability
+    if not classifier.is_random and not job.manifest.settings.fixed_radius:
+        found["rounding"] = probes.rounding_share(_MOST_ROUNDING)
+    if not classifier.has_gradients or _is_misled(probes):
+        with classifier.as_black_box():
+            agreement = black_box_checks(probes, on_charge)
+    elif _is_rough(job, found) and not job.manifest.settings.fixed_radius:
+        restart = Restart(
+            effort * max(job.manifest.budget, FULL_HEAT), probes.drawn.attempt, job.manifest.model.has_steps
+        )
+        allowed = max(_MOST_DISAGREEMENT, probes.headroom / 2)
+        agreement = {"restart": probes.disagreement(restart, allowed, on_charge)}
+    else:
+        agreement = {}
+    together = probes.gain(probes.best["distance"], limit)
+    # At one radius there is no distance to agree on, so there the challengers must break nothing.
+    if "instability" in found and (agreement or (probes.focus is not None and not together.value)):
+        found["instability"] = found["instability"].model_copy(update={"limit": None})
+    return found | agreement | {ALL_CHALLENGERS: together}
+
+
+def _challengers(job: Job) -> dict[str, int]:
+    """With their queries for each probe."""
+    share = 0 if job.manifest.settings.fixed_radius else min(job.manifest.budget // 4, FULL_HEAT)
+    others = ["averaged-gradients", "nearest-class", "gradient-free", "decisions"]
+    others += ["steps"] if job.manifest.model.has_steps else []
+    brief = dict.fromkeys(others if job.classifier.has_gradients else (), 100 if is_plain(job) else 200)
+    count = len(job.classifier.views)
+    views = {"other-views": min(LEAST_DESCENT * count, FULL_HEAT)} if count > 1 else {}
+    below = {"smaller-radius": FULL_HEAT // 2} if job.manifest.model.has_steps else {}
+    return {"more-steps": max(_least_queries(job), share)} | views | below | brief
+
+
+def _is_misled(probes: Probes) -> bool:
+    """Whether no gradient is known to describe the model at the points that were found."""
+    classifier = probes.job.classifier
+    return classifier.misleads and not any(
+        view.name == "approximation" or probes.boundary_gap(view) <= _MOST_BOUNDARY_GAP
+        for view in classifier.views
+        if view.is_faithful
+    )
+
+
+def _is_rough(job: Job, found: dict[str, Indicator]) -> bool:
+    """Whether a search may creep, so that a small gain says nothing."""
+    classifier = job.classifier
+    is_unstable = "instability" in found and found["instability"].fires
+    return is_unstable or classifier.capture is None or (job.manifest.model.fidelity or 0) < _FAITHFUL

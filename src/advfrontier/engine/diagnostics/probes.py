@@ -1,0 +1,250 @@
+"""The few samples of a finished run on which its results are challenged: half suspect, half at random."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from advfrontier.engine.loop import Attack
+from advfrontier.engine.unit import Job, Unit
+from advfrontier.metrics.curves import ON_THE_BALL, Floats, wilson_interval
+from advfrontier.models.classifier import View
+from advfrontier.runs.run import Run
+from advfrontier.runs.store import Arrays, Record
+from advfrontier.runs.table import Status
+from advfrontier.runs.verdict import Indicator
+from advfrontier.solvers.ledger import Indices, Ledger
+from advfrontier.solvers.oracle import Oracle
+from advfrontier.threats.norms import Norm, norms_on
+
+
+def choose_probes(run: Run, norm: str, most: int, attempt: int) -> tuple[Indices, Floats]:
+    """Their positions in order, and how many samples each stands for.
+
+    They come from the samples that a focus leaves robust, or else from all that have a point.
+    """
+    if (focus := run.focus(norm)) is None:
+        candidates = np.flatnonzero(run.column(norm, "status") == Status.BROKEN)
+    else:
+        candidates = np.flatnonzero(run.robust_distances(norm) > ON_THE_BALL * focus)
+    if len(candidates) <= most:
+        return candidates, np.ones(len(candidates))
+    rng = np.random.default_rng([run.manifest.settings.seed, attempt])
+    rankings = [
+        candidates[np.argsort(-signs[candidates], kind="stable")] for signs in _warning_signs(run, norm)
+    ]
+    ranked = dict.fromkeys(
+        chain.from_iterable(zip(*(ranking[:most].tolist() for ranking in rankings), strict=True))
+    )
+    # The first suspects keep their points, so a later attempt turns to others.
+    suspects = np.array(list(islice(ranked, most // 2 * (1 + (attempt > 0)))), np.int64)
+    suspects = rng.permutation(suspects)[: most // 2]
+    others = _across_classes(rng.permutation(np.setdiff1d(candidates, suspects)), run.clean.label)
+    others = others[: most - len(suspects)]
+    ids = np.sort(np.concatenate([suspects, others]))
+    return ids, np.where(np.isin(ids, suspects), 1.0, (len(candidates) - len(suspects)) / len(others))
+
+
+def _across_classes(shuffled: Indices, labels: NDArray[np.int64]) -> Indices:
+    """Reordered so that any first part has each class in about its own share."""
+    own = labels[shuffled]
+    by_class = np.argsort(own, kind="stable")
+    _, first, counts = np.unique(own[by_class], return_index=True, return_counts=True)
+    turns = np.arange(len(own)) - first.repeat(counts)
+    offsets = (by_class[first] + 0.5) / len(own) * counts % 1
+    return shuffled[
+        by_class[np.argsort((turns + offsets.repeat(counts)) / counts.repeat(counts), kind="stable")]
+    ]
+
+
+def _warning_signs(run: Run, norm: str) -> list[Floats]:
+    """Each is the larger, the likelier it is that a sample's search fell short."""
+    distances, margins = run.column(norm, "distance"), _clean_margins(run)
+    with np.errstate(all="ignore"):
+        if run.manifest.settings.fixed_radius:
+            return [-margins]
+        history = list(run.by_queries(norm).items())
+        halfway = [found for queries, found in history if 2 * queries <= run.manifest.budget] or [distances]
+        signs = [distances / margins, halfway[-1] / distances, distances]
+        signs = signs if run.focus(norm) is None else [-distances, signs[0]]
+    return [np.nan_to_num(sign, nan=0) for sign in signs]
+
+
+def _clean_margins(run: Run) -> Floats:
+    margins = np.ones(run.manifest.data.samples)
+    for rows, logits in zip(run.manifest.shards(), run.stored(None, "logits"), strict=True):
+        if logits is not None:
+            leading = np.partition(logits, -2, axis=1)[:, -2:]
+            margins[rows.start : rows.stop] = leading[:, 1] - leading[:, 0]
+    return margins
+
+
+KEPT_COLUMNS = frozenset({"point", "distance", "predicted", "survives_8_bit"})
+
+_MOST_LOST_ACCURACY = 0.02
+_RESAMPLES = 1000
+_TREMOR = 0.03
+"""Of the length of a sample's change."""
+_TREMORS = 4
+_MOST_INSTABILITY = 0.1
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """What the run folder holds on the probes, so that a worker can do without it."""
+
+    norm: str
+    attempt: int
+    ids: Indices
+    weights: Floats
+    """How many samples each stands for."""
+    inputs: Arrays
+    results: Arrays
+
+
+def draw(run: Run, norm: str, most: int, attempt: int) -> Drawn:
+    ids, weights = choose_probes(run, norm, most, attempt)
+    inputs, results = (run.gathered(kind, ids) if len(ids) else {} for kind in (None, norm))
+    return Drawn(norm, attempt, ids, weights, inputs, results)
+
+
+@dataclass(frozen=True)
+class Probes:
+    job: Job
+    drawn: Drawn
+
+    @cached_property
+    def norm(self) -> Norm:
+        return norms_on(self.job.manifest.data)[self.drawn.norm]
+
+    @property
+    def focus(self) -> float | None:
+        return (self.job.manifest.settings.focus or {}).get(self.drawn.norm)
+
+    @cached_property
+    def unit(self) -> Unit:
+        return Unit(self.job, Record(self.drawn.inputs, {}), self.drawn.ids.tolist(), self.norm)
+
+    @cached_property
+    def results(self) -> Record:
+        metadata = {"budget": self.job.manifest.budget, "solvers": [""], "overhead": {}, "seconds": 0.0}
+        return Record(self.drawn.results | {"solver": np.zeros_like(self.drawn.ids)}, metadata)
+
+    @property
+    def changes(self) -> Tensor:
+        shard = self.unit.shard
+        return shard.domain.offset(
+            torch.from_numpy(self.results.arrays["point"]).to(shard.clean), shard.clean
+        )
+
+    def oracle(self, budget: int) -> Oracle:
+        shard = self.unit.shard
+        return Oracle(self.job.classifier, Ledger(shard, self.norm, budget), np.arange(len(shard)))
+
+    @cached_property
+    def best(self) -> Arrays:
+        """The nearest points that the run or any challenger has found, and who found them."""
+        columns = self.drawn.results.keys() & KEPT_COLUMNS
+        finders = np.full(len(self.drawn.ids), "", object)
+        return {name: self.drawn.results[name].copy() for name in columns} | {"finder": finders}
+
+    @property
+    def headroom(self) -> float:
+        """With a focus, the share that could come off every probe's distance without breaking one."""
+        nearest = float(self.best["distance"].min())
+        return 0.0 if self.focus is None or not 0 < nearest < np.inf else 1 - self.focus / nearest
+
+    def challenge(self, attack: Attack, limit: float, on_charge: Callable[[int], None]) -> Indicator:
+        """How much the attack gains on the probes. Its points are verified like any others."""
+        return self.gain(self._attacked(self.results, attack, on_charge), limit)
+
+    def disagreement(self, attack: Attack, limit: float, on_charge: Callable[[int], None]) -> Indicator:
+        """The mean share by which the attack's distances, found from scratch, differ from the run's."""
+        known, found = self.results.arrays["distance"], self._attacked(None, attack, on_charge)
+        larger, smaller = np.fmax(known, found), np.fmin(known, found)
+        with np.errstate(invalid="ignore"):
+            shares = np.where(larger == smaller, 0, np.fmax(1 - (smaller + self.norm.discrete) / larger, 0))
+        return self._mean(np.where(np.isnan(found), 1, shares), limit)
+
+    def from_scratch(self, attack: Attack, on_charge: Callable[[int], None]) -> Floats:
+        """The attack's own distances."""
+        return self._attacked(None, attack, on_charge)
+
+    def _attacked(self, start: Record | None, attack: Attack, on_charge: Callable[[int], None]) -> Floats:
+        record = self.unit.remedied(start, attack, on_charge)
+        found = record.arrays | {
+            "finder": np.array(record.metadata["solvers"], object)[record.arrays["solver"]]
+        }
+        better = found["distance"] < self.best["distance"]
+        for name in self.best.keys() & found.keys():
+            self.best[name][better] = found[name][better]
+        return found["distance"]
+
+    def shrinkage(self, found: Floats) -> Floats:
+        """For each probe, the share that comes off its distance. In l0 the first feature is not counted."""
+        known = self.results.arrays["distance"]
+        with np.errstate(invalid="ignore"):
+            return np.where(found < known, np.fmax(1 - (found + self.norm.discrete) / known, 0), 0)
+
+    def gain(self, found: Floats, limit: float) -> Indicator:
+        """The mean share by which distances shrink, or with a focus the robust accuracy that is lost."""
+        if self.focus is None:
+            return self._mean(self.shrinkage(found), limit)
+        broken, weights = found <= ON_THE_BALL * self.focus, self.drawn.weights
+        # Of a few probes, one stands for more accuracy than it can vouch for.
+        lost = (weights @ broken - (weights[broken].max(initial=1) - 1) / 2) / self.job.manifest.own_samples
+        share = weights.sum() / self.job.manifest.own_samples
+        low, high = (share * end for end in wilson_interval(int(broken.sum()), len(broken)))
+        interval = min(low, lost), max(high, lost)
+        return Indicator(value=lost, limit=_MOST_LOST_ACCURACY, samples=len(broken), interval=interval)
+
+    def _mean(self, shares: Floats, limit: float) -> Indicator:
+        """Over all samples, with a 95% bootstrap interval."""
+        weights = self.drawn.weights
+        rows = np.random.default_rng(0).integers(len(shares), size=(_RESAMPLES, len(shares)))
+        low, high = np.quantile(np.average(shares[rows], 1, weights[rows]), [0.025, 0.975])
+        value = float(np.average(shares, weights=weights))
+        return Indicator(
+            value=value, limit=limit, samples=len(shares), interval=(low, high), largest=shares.max()
+        )
+
+    def rounding_share(self, limit: float) -> Indicator:
+        """The lead that a point needs against rounding, as a share of the whole fall from the clean input."""
+        shares = (self.unit.shard.tolerance / self.oracle(1).clean_margin()).nan_to_num(1).clamp(0, 1)
+        value = float(np.average(shares.view(-1).cpu().numpy(), weights=self.drawn.weights))
+        return Indicator(value=value, limit=max(limit, self.headroom), samples=len(shares))
+
+    def boundary_gap(self, view: View) -> float:
+        """The view's margin at the run's points, as a share of its fall from the clean input: the median.
+
+        Near 0, the view's boundary is the model's, so that its gradient can vouch for those points.
+        """
+        changes = self.changes
+        with self.job.classifier.through(view):
+            oracle = self.oracle(1)
+        clean, there = oracle.view_margins(torch.zeros_like(changes)), oracle.view_margins(changes)
+        gaps = (there / (clean - there)).abs().nan_to_num(1, 1).clamp_max(1)[changes.any(1)]
+        return float(gaps.median()) if len(gaps) else 0.0
+
+    def instability(self) -> Indicator | None:
+        """How far the margin strays when a point trembles, as a share of its fall from the clean input."""
+        changes, oracle = self.changes, self.oracle(1 + _TREMORS)
+        if not (moved := changes.any(1)).any():
+            return None
+
+        def margin_at(change: Tensor) -> Tensor:
+            self.job.classifier.repeat_draw()
+            return oracle.look(change)
+
+        margin, rng = margin_at(changes), np.random.default_rng(0)
+        spread = _TREMOR * changes.square().mean(1, keepdim=True).sqrt()
+        tremors = torch.from_numpy(rng.standard_normal((_TREMORS, *changes.shape), np.float32)).to(changes)
+        strays = torch.cat([margin_at(changes + spread * tremor) - margin for tremor in tremors], 1).abs()
+        shares = (strays.mean(1, keepdim=True) / (oracle.clean_margin() - margin).abs()).nan_to_num(0, 1)
+        value = float(shares[moved].clamp_max(1).mean())
+        return Indicator(value=value, limit=_MOST_INSTABILITY, samples=int(moved.sum()))

@@ -1,0 +1,1 @@
+"""Ensembles: each turns a budget into runs of solvers."""

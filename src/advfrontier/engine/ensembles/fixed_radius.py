@@ -1,0 +1,219 @@
+"""Attacks at one radius, such as PGD and AutoAttack, at their published settings.
+
+Attacks at one radius, which is the ledger's focus. docs/fixed-radius.md explains them.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from advfrontier.config.quantities import ORDERS
+from advfrontier.engine.loop import Batch, Search, advance, in_batches
+from advfrontier.errors import InputError
+from advfrontier.solvers import losses
+from advfrontier.solvers.apgd import DenseApgd, SparseApgd
+from advfrontier.solvers.blackbox.square import PUBLISHED_STEPS, FixedSquare, square_in
+from advfrontier.solvers.fab import FullFab
+from advfrontier.solvers.ledger import Indices, Ledger
+from advfrontier.solvers.oracle import Oracle
+from advfrontier.solvers.pgd import Pgd
+from advfrontier.solvers.solver import QUERIES_PER_STEP, SampleRng, Solver
+from advfrontier.threats.norms import L2, Linf
+
+Start = Callable[[np.random.Generator, Ledger, int], NDArray[np.float64]]
+"""The first perturbation of the run with the given number. The solver brings it into the box."""
+
+_RETIRE_EVERY = 5
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    solver: Callable[[Search], Solver[Any]]
+    steps: int
+    queries: int
+    """The most that one run costs a sample."""
+    start: Start | None = None
+    runs: int = 1
+    targeted: bool = False
+    """Whether the runs aim at the likeliest wrong classes, as far as there are so many."""
+
+    def attack(self, search: Search) -> None:
+        ledger, solver = search.ledger, self.solver(search)
+        count = min(self.runs, ledger.shard.logits.shape[1] - 1) if self.targeted else self.runs
+        # The first run breaks most of what will break. The others step side by side, and those of one
+        # sample always in one batch, so that the layout does not decide which of them wins.
+        for runs in filter(len, np.split(np.arange(count), [1])):
+            for samples in in_batches(ledger.open_samples(), max(search.batch_rows // len(runs), 1)):
+                self._run(search, solver, samples.repeat(len(runs)), np.tile(runs, len(samples)))
+
+    def _run(self, search: Search, solver: Solver[Any], samples: Indices, runs: Indices) -> None:
+        shard = search.ledger.shard
+        targets = shard.rivals()[shard.index(samples), shard.index(runs), None] if self.targeted else None
+        oracle = Oracle(search.classifier, search.ledger, samples, targets)
+        state = solver.init(self._starts(search, oracle, runs), oracle)
+        batch = Batch(solver, self.name, state, oracle, samples, _RETIRE_EVERY, retires_samples=True)
+        advance(batch, range(self.steps))
+
+    def _starts(self, search: Search, oracle: Oracle, runs: Indices) -> Tensor:
+        if self.start is None:
+            return torch.zeros_like(oracle.clean)
+        starts = [
+            self.start(search.random_stream(f"{self.name} {run}", sample), search.ledger, run)
+            for sample, run in zip(oracle.samples.tolist(), runs.tolist(), strict=True)
+        ]
+        return torch.from_numpy(np.array(starts, np.float32)).to(oracle.clean.device)
+
+
+_UPDATES = 100
+_TARGETS = 9
+_PROPOSALS = 5000
+_THREE_RADII = ((3, 30), (2, 30), (1, 40))
+_DENSE = {norm.name: norm for norm in (L2(), Linf())}
+
+
+def fgsm(norm: str) -> Component:
+    return Component("fgsm", lambda _: Pgd(1, 1.0, _DENSE[norm]), 2, QUERIES_PER_STEP + 1)
+
+
+def pgd(norm: str, name: str = "pgd") -> Component:
+    """Or by the name `bim`, which starts at the clean input."""
+    solver, start = Pgd(_UPDATES, 0.25, _DENSE[norm]), None if name == "bim" else _in_ball
+    return Component(name, lambda _: solver, _UPDATES + 1, QUERIES_PER_STEP * _UPDATES + 1, start)
+
+
+def apgd(norm: str, name: str, runs: int = 1, three_radii: bool = True) -> Component:
+    """`name` is apgd-ce, apgd-dlr or apgd-t. Only l1 has a schedule of three radii."""
+    loss = losses.log_odds if name == "apgd-ce" else losses.logit_ratio
+    solver: DenseApgd | SparseApgd
+    if norm == "l1":
+        solver = SparseApgd(_THREE_RADII if three_radii else ((1, _UPDATES),), loss)
+        steps, start = len(solver.schedule), _noise
+    else:
+        solver = DenseApgd(_UPDATES, loss, _DENSE[norm])
+        steps, start = _UPDATES + 1, _on_sphere
+    return Component(name, lambda _: solver, steps, QUERIES_PER_STEP * steps, start, runs, name == "apgd-t")
+
+
+def targeted_apgd(norm: str) -> Component:
+    return apgd(norm, "apgd-t", 5 if norm == "l1" else _TARGETS)
+
+
+def targeted_fab() -> Component:
+    queries = _UPDATES * (QUERIES_PER_STEP + 1)
+    return Component("fab-t", lambda _: FullFab(), _UPDATES, queries, runs=_TARGETS, targeted=True)
+
+
+def untargeted_fab(runs: int) -> Component:
+    """Each step weighs every wrong class, or the nine likeliest at its point if there are more."""
+
+    def solver(search: Search) -> FullFab:
+        return FullFab(rivals=min(_TARGETS, search.ledger.shard.logits.shape[1] - 1))
+
+    return Component("fab", solver, _UPDATES, _UPDATES * (QUERIES_PER_STEP * _TARGETS + 1), _halfway, runs)
+
+
+def square() -> Component:
+    def solver(search: Search) -> FixedSquare:
+        ledger, rng = search.ledger, np.random.default_rng([search.seed, zlib.crc32(b"square")])
+        dice = SampleRng.cast(rng, ledger.shard.clean)
+        return FixedSquare(square_in(ledger.norm.name, PUBLISHED_STEPS, dice, search.classifier.shape))
+
+    return Component("square", solver, _PROPOSALS + 1, _PROPOSALS + 1)
+
+
+def _in_ball(stream: np.random.Generator, ledger: Ledger, run: int) -> NDArray[np.float64]:
+    unused_box = np.zeros(ledger.shard.clean.shape[1], np.float32)
+    return ledger.norm.draw(stream, ledger.good_enough, unused_box, unused_box)
+
+
+def _noise(stream: np.random.Generator, ledger: Ledger, run: int) -> NDArray[np.float64]:
+    features = ledger.shard.clean.shape[1]
+    return stream.uniform(-1, 1, features) if ledger.norm.name == "linf" else stream.standard_normal(features)
+
+
+def _on_sphere(stream: np.random.Generator, ledger: Ledger, run: int) -> NDArray[np.float64]:
+    noise = _noise(stream, ledger, run)
+    return noise * float(ledger.good_enough / np.linalg.norm(noise, ORDERS[ledger.norm.name]))
+
+
+def _halfway(stream: np.random.Generator, ledger: Ledger, run: int) -> NDArray[np.float64]:
+    """The first run starts at the clean input."""
+    return _on_sphere(stream, ledger, run) * (0.5 if run else 0.0)
+
+
+_DENSE_NORMS = ("l2", "linf")
+
+
+@dataclass(frozen=True)
+class FixedRadius:
+    name: str
+    components: Callable[[str], list[Component]]
+    """Those for a norm, in order."""
+    norms: tuple[str, ...] = ("l1", *_DENSE_NORMS)
+    draws: int = 1
+    """Over how many passes a random model's gradient is to be averaged."""
+    shares_points: bool = False
+
+    @property
+    def least_budget(self) -> int:
+        """Covers the whole attack, since a part of it would overstate robustness under its name."""
+        return max(sum(part.runs * part.queries for part in self.components(norm)) for norm in self.norms)
+
+    @property
+    def default_budget(self) -> int:
+        return self.least_budget
+
+    def definition(self, norm: str) -> str:
+        if norm not in self.norms:
+            raise InputError(f"{self.name} works in {', '.join(self.norms)}, not in {norm}. Use those.")
+        return f"{self.name} 1 {norm}"
+
+    def spend(self, search: Search) -> None:
+        ledger = search.ledger
+        if ledger.focus is None:
+            raise InputError(f"{self.name} attacks at one radius. Give it, as in --eps 8/255.")
+        if search.earlier_budget:  # which was enough for all of it
+            return
+        try:
+            for component in self.components(ledger.norm.name):
+                component.attack(search)
+        finally:  # FAB and the wider radii of l1 also find points outside the ball, which are no successes
+            ledger.distance[ledger.distance > ledger.focus] = np.inf
+            ledger.milestones[ledger.milestones > ledger.focus] = np.inf
+
+
+def _standard(norm: str) -> list[Component]:
+    untargeted = apgd(norm, "apgd-ce", runs=5 if norm == "l1" else 1)
+    return [untargeted, targeted_apgd(norm), targeted_fab(), square()]
+
+
+def _both_losses(norm: str, runs: int = 1) -> list[Component]:
+    return [apgd(norm, name, runs, three_radii=False) for name in ("apgd-ce", "apgd-dlr")]
+
+
+def _plus(norm: str) -> list[Component]:
+    targeted = [apgd(norm, "apgd-t", runs=9, three_radii=False), targeted_fab()]
+    return [*_both_losses(norm, runs=5), untargeted_fab(runs=5), square(), *targeted]
+
+
+FIXED_RADIUS = {
+    attack.name: attack
+    for attack in (
+        FixedRadius("fgsm", lambda norm: [fgsm(norm)], _DENSE_NORMS),
+        FixedRadius("bim", lambda norm: [pgd(norm, "bim")], _DENSE_NORMS),
+        FixedRadius("pgd", lambda norm: [pgd(norm)], _DENSE_NORMS),
+        FixedRadius("apgd-ce", lambda norm: [apgd(norm, "apgd-ce")]),
+        FixedRadius("apgd-dlr", lambda norm: [apgd(norm, "apgd-dlr")]),
+        FixedRadius("apgd-t", lambda norm: [targeted_apgd(norm)]),
+        FixedRadius("autoattack", _standard),
+        FixedRadius("autoattack-rand", _both_losses, draws=20),
+        FixedRadius("autoattack-plus", _plus),
+    )
+}

@@ -1,1 +1,0 @@
-"""Fitting ensembles with nested tiers to the trajectories of a whole pool of runs."""

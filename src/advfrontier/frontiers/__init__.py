@@ -1,1 +1,0 @@
-"""Rankings of models and of attacks: arithmetic on run folders."""

@@ -1,0 +1,123 @@
+"""One attack's results on one model in one norm, and the benchmark folder that keeps them."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from advfrontier.config.documents import DocumentKind, Sealed, write_document
+from advfrontier.errors import InputError
+from advfrontier.metrics.curves import Floats
+from advfrontier.metrics.ranking import check_whole_curves
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.run import Run
+from advfrontier.runs.table import as_float32
+
+
+class AttackNote(Sealed):
+    format: Literal["advfrontier-attack"]
+    version: Literal[1]
+    attack: str
+    crash: str | None
+
+
+_NOTE_FILE = DocumentKind("note", AttackNote, 1, 1, "Delete it, and run that attack again.")
+
+
+@dataclass(frozen=True)
+class BenchFolder:
+    path: Path
+
+    def run_of(self, model: str, norm: str, attack: str) -> RunFolder:
+        return RunFolder(self.path / file_name(model) / norm / file_name(attack))
+
+    def runs(self, model: str | None = None) -> list[RunFolder]:
+        pattern = f"{'*' if model is None else file_name(model)}/*/*/manifest.json"
+        return [RunFolder(file.parent) for file in sorted(self.path.glob(pattern))]
+
+    def check_cap(self, budget: int) -> None:
+        if self.path.is_file() or (self.path / "manifest.json").exists():
+            raise InputError(
+                f"{self.path} is a file or a single run. Give the benchmark a folder of its own."
+            )
+        for folder in self.runs():
+            if (cap := folder.manifest().budget) != budget:
+                raise InputError(
+                    f"The attacks in {self.path} had a cap of {cap} queries, not {budget}. Give "
+                    f"--budget {cap}, or use another folder."
+                )
+
+
+def write_note(folder: RunFolder, attack: str, crash: str | None) -> None:
+    attack, crash = (text.encode(errors="replace").decode() for text in (attack, crash or ""))
+    note = AttackNote(format="advfrontier-attack", version=1, attack=attack, crash=crash or None)
+    write_document(folder.path / "attack.json", note)
+
+
+def read_note(folder: RunFolder) -> AttackNote | None:
+    path = folder.path / "attack.json"
+    return _NOTE_FILE.read(path) if path.exists() else None
+
+
+def file_name(text: str) -> str:
+    """Safe on any file system, and different for different texts, even where case is ignored."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,79}", text):
+        return text
+    plain = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60] or "x"
+    return f"{plain}.{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:6]}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    attack: str
+    model: str
+    norm: str
+    distances: Floats
+    """Infinite wherever the attack has no point, whatever the reason."""
+    budget: int | None
+    mean_queries: float
+    seconds: float
+    failure: str | None
+    """Why the attack gets no score."""
+    source: Run | list[str]
+    """Our run, or the samples' hashes in AttackBench's results."""
+
+    def hashes(self) -> list[str]:
+        """AttackBench knows a sample by the SHA-512 of its float32 values."""
+        if not isinstance(self.source, Run):
+            return self.source
+        shards = map(self.source.inputs, self.source.manifest.shards())
+        return [hashlib.sha512(row.tobytes()).hexdigest() for shard in shards for row in as_float32(shard)]
+
+
+def entries_of(run: Run) -> list[Entry]:
+    note, manifest = read_note(run.folder), run.manifest
+    if manifest.settings.focus:
+        check_whole_curves(run, run.norms)
+
+    def failure(norm: str) -> str | None:
+        if note and note.crash:
+            return f"crashed: {note.crash}"
+        return (
+            None
+            if (missing := int(np.sum(~run.finished(norm)))) == 0
+            else f"{missing} samples have no result"
+        )
+
+    return [
+        Entry(
+            attack=note.attack if note else manifest.settings.ensemble,
+            model=manifest.model.name,
+            norm=norm,
+            distances=np.nan_to_num(run.column(norm, "distance"), nan=np.inf, posinf=np.inf),
+            budget=manifest.budget,
+            mean_queries=run.mean_queries(norm),
+            seconds=run.table(norm).seconds,
+            failure=failure(norm),
+            source=run,
+        )
+        for norm in run.norms
+    ]

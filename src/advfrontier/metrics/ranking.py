@@ -1,0 +1,357 @@
+"""Models ranked in each norm by their distance from the defence frontier, or from a frozen pool."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveInt, model_validator
+
+from advfrontier.config.documents import DocumentKind, Sealed, Strict, write_document
+from advfrontier.errors import InputError
+from advfrontier.metrics import areas, statistics
+from advfrontier.metrics.curves import Curve, Floats
+from advfrontier.runs.manifest import DataMetadata, Manifest, NormName
+from advfrontier.runs.run import Run
+from advfrontier.runs.table import Status
+
+
+class Effort(Strict):
+    ensemble: str
+    budget: PositiveInt
+    norms: tuple[NormName, ...]
+    """All that the run had, sorted."""
+    definition: str
+    """The hash of the ensemble's definition in those norms."""
+    release: str
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        return cls(
+            ensemble=manifest.settings.ensemble,
+            budget=manifest.budget,
+            norms=tuple(sorted(manifest.settings.norms)),
+            definition=manifest.settings.ensemble_sha256,
+            release=manifest.environment.get("advfrontier", ""),
+        )
+
+    @property
+    def label(self) -> str:
+        return f"{self.ensemble} at {self.budget:,} queries"
+
+
+def unequal_effort(efforts: Sequence[Effort], norm: str) -> str | None:
+    if (difference := _difference(efforts)) is None:
+        return None
+    return (
+        f"{norm}: unequal effort ({difference}). A model that met a weaker search looks more robust than it "
+        "is. Evaluate all in the same way."
+    )
+
+
+def _difference(efforts: Sequence[Effort]) -> str | None:
+    if len(labels := dict.fromkeys(effort.label for effort in efforts)) > 1:
+        return "; ".join(labels)
+    ensemble, norm_sets = efforts[0].ensemble, dict.fromkeys(" ".join(effort.norms) for effort in efforts)
+    if len({effort.definition for effort in efforts}) > len(norm_sets):
+        return f"different ensembles, all called {ensemble}"
+    if ensemble == "race" and len(releases := sorted({effort.release for effort in efforts})) > 1:
+        return f"the races of releases {' and '.join(releases)}"
+    if ensemble == "race" and len(norm_sets) > 1:
+        return f"a race's norms help each other, and these runs had {'; '.join(norm_sets)}"
+    return None
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One model's distances in one norm, and the effort behind them."""
+
+    name: str
+    distances: Floats
+    effort: Effort
+    mean_queries: float
+    run: Run | None
+    """None for a member of a frozen pool."""
+
+    @classmethod
+    def of(cls, run: Run, norm: str, name: str) -> "Contender":
+        return cls(name, run.robust_distances(norm), Effort.of(run.manifest), run.mean_queries(norm), run)
+
+
+def without_repeats(runs: Sequence[Run]) -> list[Run]:
+    return list({run.folder.path.resolve(): run for run in runs}.values())
+
+
+def names_of(runs: Sequence[Run]) -> list[str]:
+    """Each run's model name, with its folder if another run in one of its norms has that name too."""
+    names = [run.manifest.model.name for run in runs]
+    for hints in ([run.folder.path.resolve().name for run in runs], [run.folder.path for run in runs]):
+        uses = Counter((name, norm) for name, run in zip(names, runs, strict=True) for norm in run.norms)
+        names = [
+            f"{run.manifest.model.name} ({hint})" if any(uses[name, norm] > 1 for norm in run.norms) else name
+            for name, run, hint in zip(names, runs, hints, strict=True)
+        ]
+    return names
+
+
+def check_whole_curves(run: Run, norms: Sequence[str]) -> None:
+    for norm in norms:
+        if (radius := run.focus(norm)) is not None:
+            raise InputError(
+                f"{run.folder.path} is focused on {norm} eps {radius:.6g}, and answers for that radius "
+                "alone. Evaluate the model with the race, and without --focus."
+            )
+        if count := np.sum(run.column(norm, "status") == Status.UNFINISHED):
+            raise InputError(
+                f"{run.folder.path} is a partial run: {count} samples are unfinished in {norm}. Run the same "
+                "evaluation again to finish it."
+            )
+
+
+def check_same_samples(run: Run, data: DataMetadata, other: object, labels: object = None) -> None:
+    """`other` names where `data` comes from, and `labels` are its labels if they are known."""
+    own = run.manifest.data
+    if own == data:
+        return
+    if own.samples != data.samples:
+        difference = f"the number of samples ({own.samples:,} and {data.samples:,})"
+    elif own.shape != data.shape:
+        difference = f"the shape of a sample ({own.shape} and {data.shape})"
+    elif threat := own.threat_difference(data):
+        difference = threat
+    elif labels is not None and len(differing := np.flatnonzero(run.clean.label != labels)):
+        difference = f"their samples: the labels differ, first at sample {differing[0]}"
+    else:
+        difference = f"their samples: the data has sha256 {own.sha256[:12]} and {data.sha256[:12]}"
+    raise InputError(
+        f"{run.folder.path} and {other} differ in {difference}. Evaluate all models on the same data, in the "
+        "same order, and with the same --samples, domain and goal."
+    )
+
+
+_Size = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+
+
+class Member(Strict):
+    model: str
+    effort: Effort
+    mean_queries: _Size
+    distances: list[_Size | None]
+    """None where the model was not broken."""
+
+    @classmethod
+    def of(cls, contender: Contender) -> "Member":
+        return cls(
+            model=contender.name,
+            effort=contender.effort,
+            mean_queries=contender.mean_queries,
+            distances=[None if size == np.inf else size for size in contender.distances.tolist()],
+        )
+
+    def contender(self, name: str) -> Contender:
+        distances = np.nan_to_num(np.array(self.distances, dtype=float), nan=np.inf)
+        return Contender(name, distances, self.effort, self.mean_queries, None)
+
+
+class Pool(Sealed):
+    format: Literal["advfrontier-pool"]
+    version: Literal[1]
+    data: DataMetadata
+    norms: Annotated[dict[NormName, Annotated[list[Member], Field(min_length=1)]], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for norm, members in self.norms.items():
+            if any(len(member.distances) != self.data.samples for member in members):
+                raise ValueError(f"each model in {norm} needs {self.data.samples} distances")
+            if len({member.model for member in members}) < len(members):
+                raise ValueError(f"{norm} lists a model twice")
+        return self
+
+
+POOL_FILE = DocumentKind("pool", Pool, 1, 256, "Give a file that `rank --freeze` wrote.")
+
+
+_CROSSING_SHARE = 0.01
+
+
+class Standing:
+    """`contenders` are best first. The frontier is that of `pool`, which by default is all of them."""
+
+    def __init__(self, norm: str, contenders: Sequence[Contender], pool: Sequence[Contender] = ()) -> None:
+        basis = np.array([one.distances for one in pool or contenders])
+        self.norm, self.frontier, self.limit = norm, basis.max(0), areas.defence_limit(basis)
+        scores = {one.name: areas.doi(one.distances, self.frontier, self.limit) for one in contenders}
+        self.contenders = sorted(contenders, key=lambda one: (-scores[one.name], one.name))
+        self.names = [one.name for one in self.contenders]
+        self.doi = np.array([scores[name] for name in self.names])
+        self.places = statistics.places(self.doi)
+        self.curves = [Curve(np.sort(one.distances)) for one in self.contenders]
+
+    @property
+    def cut(self) -> int:
+        """How many of the frontier's distances lie beyond the end of the areas."""
+        return int(np.sum(self.frontier > self.limit))
+
+    @cached_property
+    def resampled(self) -> Floats:
+        parts = np.minimum([one.distances for one in self.contenders], self.limit)
+        return statistics.resampled_ratios(parts, np.minimum(self.frontier, self.limit))
+
+    @cached_property
+    def tied(self) -> NDArray[np.bool_]:
+        ahead = statistics.surely_ahead(self.resampled)
+        return ~(ahead | ahead.T | np.eye(len(ahead), dtype=bool))
+
+    @cached_property
+    def crossing(self) -> NDArray[np.bool_]:
+        by = max(1, int(_CROSSING_SHARE * len(self.frontier)))
+        ahead = statistics.ahead_somewhere(np.array([curve.distances for curve in self.curves]), by)
+        return ahead & ahead.T
+
+    @cached_property
+    def deciles(self) -> Floats:
+        """Of all the models' finite distances above 0: the radii at which there is something to rank."""
+        found = np.concatenate([curve.distances for curve in self.curves])
+        found = found[(found > 0) & np.isfinite(found)]
+        return (
+            np.unique(np.quantile(found, np.arange(1, 10) / 10, method="lower"))
+            if len(found)
+            else np.zeros(1)
+        )
+
+    def accuracies(self, radii: Floats | Sequence[float]) -> Floats:
+        """Robust accuracy as `[models, radii]`."""
+        return np.array([[curve.at(radius) for radius in radii] for curve in self.curves])
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        lows, highs = statistics.interval(self.resampled)
+        by_radius = statistics.places(self.accuracies(self.deciles))
+        return [
+            {
+                "model": one.name,
+                "doi": float(self.doi[k]),
+                "rank": int(self.places[k]),
+                "doi_low": float(lows[k]),
+                "doi_high": float(highs[k]),
+                "tied_with": [self.names[other] for other in np.flatnonzero(self.tied[k])],
+                "crosses": [self.names[other] for other in np.flatnonzero(self.crossing[k])],
+                "best_rank_at_a_radius": int(by_radius[k].min()),
+                "worst_rank_at_a_radius": int(by_radius[k].max()),
+                "clean_accuracy": self.curves[k].at(0),
+                "cut": self.curves[k].robust_count(self.limit),
+                "ensemble": one.effort.ensemble,
+                "budget": one.effort.budget,
+                "mean_queries": one.mean_queries,
+                "frozen": one.run is None,
+                "inconclusive": bool(one.run and one.run.faults([self.norm])),
+                "verdict": one.run and one.run.verdict([self.norm]),
+            }
+            for k, one in enumerate(self.contenders)
+        ]
+
+
+@dataclass(frozen=True)
+class Rankings:
+    runs: list[Run]
+    standings: dict[str, Standing]
+    cautions: list[str]
+    faults: list[str]
+
+    @property
+    def verdict(self) -> str:
+        """Trusted if every run is. A pool takes no run with a finding."""
+        return (
+            "trusted"
+            if not self.faults and all(run.manifest.reviewed for run in self.runs)
+            else "inconclusive"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "rankings": {norm: standing.rows for norm, standing in self.standings.items()},
+            "limits": {norm: {"radius": s.limit, "cut": s.cut} for norm, s in self.standings.items()},
+            "samples": self.runs[0].manifest.data.samples,
+            "verdict": self.verdict,
+            "warnings": self.faults + self.cautions,
+        }
+
+    def freeze(self, path: Path) -> None:
+        if self.faults:
+            raise InputError(f"A pool may not hold an inconclusive run. {self.faults[0]}")
+        if path.exists():
+            raise InputError(
+                f"{path} exists, and a pool is never overwritten. Name another file, or delete it."
+            )
+        members = {norm: list(map(Member.of, s.contenders)) for norm, s in self.standings.items()}
+        pool = Pool(format="advfrontier-pool", version=1, data=self.runs[0].manifest.data, norms=members)
+        write_document(path, pool, indent=None)
+
+
+def rank_runs(
+    runs: Sequence[Run], norms: Sequence[str] = (), pool_file: Path | None = None, whole: bool = True
+) -> Rankings:
+    """Unless `whole` is false, a run that is partial or focused is refused."""
+    runs = without_repeats(runs)
+    if not runs:
+        raise InputError("There is nothing to rank. Give at least one run.")
+    pool = None if pool_file is None else POOL_FILE.read(pool_file)
+    norms = _norms_to_rank(runs, norms, pool)
+    named = [
+        (run, name) for run, name in zip(runs, names_of(runs), strict=True) if set(run.norms) & set(norms)
+    ]
+    cautions, faults = [], []
+    for run, name in named:
+        own_norms = [norm for norm in norms if norm in run.norms]
+        if whole:
+            check_whole_curves(run, own_norms)
+        check_same_samples(run, named[0][0].manifest.data, named[0][0].folder.path, named[0][0].clean.label)
+        if pool is not None:
+            check_same_samples(run, pool.data, f"the pool {pool_file}")
+        faults += [f"{name}: {fault}" for fault in run.faults(own_norms)]
+        cautions += [f"{name}: {caution}" for caution in run.cautions(own_norms)]
+
+    standings = {}
+    for norm in norms:
+        own = [Contender.of(run, norm, name) for run, name in named if norm in run.norms]
+        frozen = _members(pool, norm, {one.name for one in own})
+        standings[norm] = standing = Standing(norm, own + frozen, frozen)
+        if absent := sorted({name for _, name in named} - set(standing.names)):
+            cautions.append(f"{norm}: not ranked, for want of a run in this norm: {', '.join(absent)}.")
+        if caution := unequal_effort([one.effort for one in standing.contenders], norm):
+            cautions.append(caution)
+        if standing.cut:
+            cautions.append(
+                f"{norm}: areas end at radius {standing.limit:.4g}. Some model is unbroken on {standing.cut} "
+                "samples, which were cut there."
+            )
+    return Rankings([run for run, _ in named], standings, cautions, faults)
+
+
+def _norms_to_rank(runs: Sequence[Run], asked: Sequence[str], pool: Pool | None) -> list[str]:
+    present = list(dict.fromkeys(norm for run in runs for norm in run.norms))
+    usable = [norm for norm in present if pool is None or norm in pool.norms]
+    asked = list(dict.fromkeys(norm.lower() for norm in asked))
+    if not usable or not set(asked) <= set(usable):
+        in_pool = f", and the pool has {', '.join(pool.norms)}" if pool else ""
+        raise InputError(
+            f"Cannot rank in {', '.join(asked or present)}: the runs have {', '.join(present)}{in_pool}. "
+            "Evaluate the models in that norm, or choose another."
+        )
+    return asked or usable
+
+
+def _members(pool: Pool | None, norm: str, taken: set[str]) -> list[Contender]:
+    members = []
+    for member in pool.norms[norm] if pool else ():
+        name = member.model
+        while name in taken:
+            name += " (pool)"
+        taken.add(name)
+        members.append(member.contender(name))
+    return members

@@ -1,0 +1,1 @@
+"""Defences round a model, each with the backward pass of an attacker who knows it."""

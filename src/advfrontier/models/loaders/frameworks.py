@@ -1,0 +1,203 @@
+"""Models on NumPy, JAX, TensorFlow and Keras, as functions on tensors."""
+
+import hashlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from advfrontier.config.problem import Options
+from advfrontier.errors import InputError, needed
+from advfrontier.models.model import Forward, Model
+
+Arrays = dict[str, NDArray[Any]]
+Differentiable = Callable[[NDArray[Any], bool], tuple[Arrays, Callable[[Sequence[NDArray[Any]]], Any]]]
+"""Gives the outputs by name, and if asked the way back from their derivatives to the input's."""
+
+
+def in_its_own_terms(model: Model, batch: Tensor, class_names: Mapping[str, int], doubles: bool) -> Model:
+    """A plain function shows which arrays it works on only when it is called. `doubles` is of the data."""
+    function: Callable[[Any], Any] = model.original
+    if not model.is_plain_function or _works_in_torch(function, batch):
+        return model
+    try:
+        output = function(batch.cpu().numpy().copy())
+    except Exception:
+        return model  # the checks will quote what it says to a tensor
+    packages = {type(part).__module__.partition(".")[0] for part in _by_name(output).values()}
+    if "torch" in packages:
+        return model
+    if packages & {"jax", "jaxlib"}:
+        forward = through_jax(function)
+    elif "tensorflow" in packages:
+        forward = through_tensorflow(function)
+    else:
+        forward = through_numpy(function, class_names)
+        model = replace(model, gradients=False, dtype=torch.float64 if doubles else model.dtype)
+    return replace(model, forward=forward, original=forward, device=torch.device("cpu"))
+
+
+def _works_in_torch(function: Forward, batch: Tensor) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            output = function(batch.clone().requires_grad_().clone())
+    except Exception:
+        return False
+    return any(isinstance(part, Tensor) for part in _by_name(output).values()) or hasattr(output, "logits")
+
+
+def _by_name(output: Any) -> dict[str, Any]:
+    if isinstance(output, Mapping):
+        return {str(key): part for key, part in output.items()}
+    is_several = isinstance(output, tuple) or (
+        isinstance(output, list) and all(hasattr(part, "shape") and len(part.shape) > 1 for part in output)
+    )
+    return {str(key): part for key, part in enumerate(output)} if is_several else {"": output}
+
+
+def _returned(parts: Mapping[str, Tensor]) -> Any:
+    return next(iter(parts.values())) if len(parts) == 1 else dict(parts)
+
+
+def through_numpy(function: Callable[[Any], Any], class_names: Mapping[str, int] | None = None) -> Forward:
+    """A label that is text becomes its index by `class_names`, or else the next. None becomes -1."""
+    places = {"None": -1, **(class_names or {})}
+
+    def index(name: str) -> int:
+        if name in places or name.isdigit():
+            return places[name] if name in places else int(name)
+        if not class_names:
+            raise ValueError(f"it gives the label {name!r}, but no class has a name. List them in a schema")
+        return places.get("*", max(places.values()) + 1)
+
+    def tensor(part: Any) -> Tensor:
+        array = np.array(part)
+        if array.dtype.kind in "OUS":
+            array = np.array([index(name) for name in array.astype(str).ravel().tolist()])
+        return torch.from_numpy(array.astype(np.int64) if array.dtype.kind in "bu" else array)
+
+    def forward(batch: Tensor) -> Any:
+        output = function(batch.detach().cpu().numpy().copy())
+        return _returned({key: tensor(part) for key, part in _by_name(output).items()})
+
+    return forward
+
+
+def through_jax(function: Callable[[Any], Any]) -> Forward:
+    jax = sys.modules["jax"]
+
+    def differentiable(batch: NDArray[Any], differentiates: bool) -> Any:
+        rows = len(batch)
+
+        def padded(array: NDArray[Any], **mode: Any) -> Any:  # JAX compiles for each batch size
+            return np.pad(
+                array, [(0, (1 << (rows - 1).bit_length()) - rows)] + [(0, 0)] * (array.ndim - 1), **mode
+            )
+
+        if not differentiates:
+            outputs = _by_name(function(jax.numpy.asarray(padded(batch, mode="edge"))))
+            return {key: np.array(part)[:rows] for key, part in outputs.items()}, None
+        outputs, pull = jax.vjp(
+            lambda x: _by_name(function(x)), jax.numpy.asarray(padded(batch, mode="edge"))
+        )
+        return (
+            {key: np.array(part)[:rows] for key, part in outputs.items()},
+            lambda slopes: np.array(pull(dict(zip(outputs, map(padded, slopes), strict=True)))[0])[:rows],
+        )
+
+    return _bridged(differentiable)
+
+
+def through_tensorflow(function: Callable[[Any], Any]) -> Forward:
+    tf = sys.modules["tensorflow"]
+
+    def differentiable(batch: NDArray[Any], differentiates: bool) -> Any:
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(inputs := tf.constant(batch))
+            outputs = {
+                key: part for key, part in _by_name(function(inputs)).items() if part.dtype.is_floating
+            }
+        return (
+            {key: part.numpy() for key, part in outputs.items()},
+            lambda slopes: tape.gradient(
+                list(outputs.values()), inputs, list(map(tf.constant, slopes))
+            ).numpy(),
+        )
+
+    return _bridged(differentiable)
+
+
+def _bridged(differentiable: Differentiable) -> Forward:
+    def forward(batch: Tensor) -> Any:
+        outputs, pull = differentiable(batch.detach().numpy(), batch.requires_grad)
+        return _returned(dict(zip(outputs, _Bridge.apply(batch, list(outputs.values()), pull), strict=True)))
+
+    return forward
+
+
+class _Bridge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, batch: Tensor, outputs: list[NDArray[Any]], pull: Any) -> tuple[Tensor, ...]:
+        ctx.pull = pull
+        return tuple(torch.tensor(output) for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        return torch.tensor(ctx.pull([slope.numpy() for slope in slopes])), None, None
+
+
+def is_keras(given: object) -> bool:
+    return "keras" in sys.modules and isinstance(given, sys.modules["keras"].Layer)
+
+
+def from_keras(network: Any) -> Model:
+    bridges = {"jax": through_jax, "tensorflow": through_tensorflow}
+    forward: Forward = partial(network, training=False)
+    bridge = bridges.get(sys.modules["keras"].backend.backend())
+    shape = getattr(network, "input_shape", None)
+    model = _model(network.name, bridge(forward) if bridge else forward, network.get_weights(), shape)
+    weights = () if bridge else network.parameters()
+    return replace(model, device=next((weight.device for weight in weights), model.device))
+
+
+def load_keras(path: Path, options: Options) -> Model:
+    if "keras" not in sys.modules:
+        os.environ.setdefault("KERAS_BACKEND", "torch")
+    keras = needed("keras", "A .keras file")
+    return from_keras(keras.saving.load_model(path, compile=False, safe_mode=not options.allow_pickle))
+
+
+def load_saved_model(path: Path, options: Options) -> Model:
+    loaded = needed("tensorflow", "A SavedModel").saved_model.load(str(path))
+    signature = loaded.signatures.get("serving_default")
+    inputs = signature.structured_input_signature[1] if signature else {}
+    if len(inputs) != 1:
+        raise InputError(f"{path} has no serving_default signature with one input. Export it with one.")
+    ((name, specification),) = inputs.items()
+
+    def function(
+        batch: Any, owner: object = loaded
+    ) -> Any:  # the signature does not keep its variables alive
+        return signature(**{name: sys.modules["tensorflow"].cast(batch, specification.dtype)})
+
+    weights = [variable.numpy() for variable in signature.variables]
+    return _model(path.name, through_tensorflow(function), weights, tuple(specification.shape))
+
+
+def _model(name: str, forward: Forward, weights: Iterable[Any], shape: object) -> Model:
+    digest = hashlib.sha256()
+    for weight in weights:
+        digest.update(np.ascontiguousarray(weight).tobytes())
+    sample = shape[1:] if isinstance(shape, tuple) else None
+    return Model(
+        name, digest.hexdigest(), forward, forward, torch.device("cpu"), torch.float32, input_shape=sample
+    )

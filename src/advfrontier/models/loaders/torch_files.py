@@ -1,0 +1,348 @@
+"""Torch models from files: a function in a .py file, weights, exported programs, TorchScript and pickles."""
+
+import contextlib
+import importlib
+import importlib.util
+import json
+import math
+import os
+import pickle
+import sys
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import safetensors.torch
+import torch
+from pydantic import Field, StrictBool, StrictInt, model_validator
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from advfrontier.config.documents import DocumentKind, Strict, parse_json
+from advfrontier.config.problem import Options
+from advfrontier.errors import InputError, describe, refusing
+from advfrontier.files import write_atomically
+from advfrontier.models.loaders.quantised_torch import from_torch
+from advfrontier.models.model import Model, device_named, from_callable, moved
+
+USER_FILE_PREFIX = "_advfrontier_user_"
+"""Of the modules that were named as file.py:function."""
+MAX_MODEL_BYTES = 64 << 30
+_PREFIXES = ("module.", "_orig_mod.", "model.", "net.", "network.")
+_DEEPEST = 3
+_IMPOSTORS = {
+    (b"<!doctype", b"<html", b"<?xml"): "an HTML page",
+    (b"version https://git-lfs",): "a Git LFS pointer",
+}
+_FORCE_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+
+
+def check_is_no_impostor(path: Path, expected: str) -> None:
+    with refusing(f"{path} cannot be read", "Check the path and its permissions."), path.open("rb") as stream:
+        start = stream.read(64).lstrip(b"\xef\xbb\xbf \r\n\t").lower()
+    for signatures, kind in _IMPOSTORS.items():
+        if start.startswith(signatures):
+            raise InputError(f"{path} is {kind}, not {expected}. Download the file itself.")
+
+
+def check_model_size(path: Path) -> None:
+    """An archive counts as unpacked."""
+    size = path.stat().st_size
+    if size <= MAX_MODEL_BYTES:
+        # What zipfile cannot list is left to the format's own reader.
+        with suppress(Exception), zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+    if size > MAX_MODEL_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_MODEL_BYTES >> 30} GB. Load it yourself.")
+
+
+def pickle_refusal(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds pickled objects, and loading those can run any code. Add --allow-pickle if you trust "
+        "it."
+    )
+
+
+@contextmanager
+def without_pickle(options: Options) -> Iterator[None]:
+    """Keep other libraries' calls of `torch.load` to weights, unless the user has opted in."""
+    ours = not options.allow_pickle and _FORCE_WEIGHTS_ONLY not in os.environ
+    if ours:
+        os.environ[_FORCE_WEIGHTS_ONLY] = "1"
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ[_FORCE_WEIGHTS_ONLY]
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(9)[8:] == b"{"
+
+
+def read_checkpoint(path: Path, allow_pickle: bool) -> Any:
+    check_is_no_impostor(path, "weights")
+    check_model_size(path)
+    with refusing(f"{path} is not a complete file of weights", "Copy or save it again."):
+        if is_safetensors(path):
+            return safetensors.torch.load_file(path)
+        try:
+            return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
+        except pickle.UnpicklingError as error:
+            if "Unsupported global" in str(error):
+                raise pickle_refusal(path) from error
+            raise ValueError("it is neither safetensors nor a torch checkpoint") from error
+
+
+def load_weights(module: nn.Module, options: Options) -> None:
+    path = Path(options.weights or "").expanduser()
+    found = dict(_state_dicts(read_checkpoint(path, options.allow_pickle)))
+    if not found:
+        raise InputError(f"{path} holds no tensors by name. Save the model's state_dict().")
+    wanted = module.state_dict()
+    renamed = {
+        place: min(_spellings(state), key=lambda s: len(_mismatches(s, wanted)))
+        for place, state in found.items()
+    }
+    fitting = [place for place, state in renamed.items() if not _mismatches(state, wanted)]
+    if not fitting:
+        faults = min((_mismatches(state, wanted) for state in renamed.values()), key=len)
+        more = f"; and {len(faults) - 5} more" * (len(faults) > 5)
+        raise InputError(
+            f"The weights in {path} do not fit the model: {'; '.join(faults[:5])}{more}. Nothing was loaded. "
+            "Build the architecture that was trained."
+        )
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path} has several sets of weights that fit: {', '.join(fitting)}. Save the one that you mean "
+            "alone."
+        )
+    module.load_state_dict(renamed[fitting[0]])
+
+
+def _state_dicts(stored: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    stored = stored.state_dict() if isinstance(stored, nn.Module) else stored
+    if not isinstance(stored, Mapping) or len(path) > _DEEPEST:
+        return
+    if stored and all(isinstance(key, str) and isinstance(part, Tensor) for key, part in stored.items()):
+        yield ".".join(path), stored
+    for key, part in stored.items():
+        yield from _state_dicts(part, (*path, str(key)))
+
+
+def _spellings(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    yield state
+    for prefix in _PREFIXES:
+        if all(key.startswith(prefix) for key in state):
+            yield from _spellings({key.removeprefix(prefix): part for key, part in state.items()})
+
+
+def _mismatches(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    # Old checkpoints lack batch norm's counter, which evaluation does not read.
+    missing = [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")]
+    return [
+        *(f"{key} is missing" for key in missing),
+        *(f"{key} is not in the model" for key in state if key not in wanted),
+        *(
+            f"{key} has shape {tuple(part.shape)}, not {tuple(wanted[key].shape)}"
+            for key, part in state.items()
+            if key in wanted and part.shape != wanted[key].shape
+        ),
+        *(
+            f"{key} is complex, not real"
+            for key, part in state.items()
+            if key in wanted and part.is_complex() and not wanted[key].is_complex()
+        ),
+    ]
+
+
+_KEY = "advfrontier-network"
+_MOST_ACTIVATIONS = 1 << 24
+
+_Width = Annotated[StrictInt, Field(ge=1, le=65_536)]
+_Widths = Annotated[tuple[_Width, ...], Field(max_length=16)]
+
+
+class Architecture(Strict):
+    """Blocks of 3x3 convolutions that each end in 2x2 pooling, then dropout, then dense layers."""
+
+    version: Literal[1, 2] = 1
+    shape: Annotated[tuple[_Width, ...], Field(min_length=1, max_length=3)]
+    blocks: Annotated[tuple[Annotated[_Widths, Field(min_length=1)], ...], Field(max_length=8)] = ()
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    dense: _Widths
+    classes: Annotated[StrictInt, Field(ge=2, le=65_536)]
+    strided: StrictBool = False
+    """Since version 2. In place of pooling, each block's last convolution is 4x4 with a stride of 2."""
+
+    def with_strides(self) -> Self:
+        """And without dropout."""
+        return self.model_copy(update={"version": 2, "strided": True, "dropout": 0.0})
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.blocks and (len(self.shape) != 3 or min(self.shape[1:]) < 2 ** len(self.blocks)):
+            raise ValueError(f"inputs of shape {self.shape} do not bear {len(self.blocks)} poolings")
+        planes = self.shape[0] + sum(sum(block) / 4**depth for depth, block in enumerate(self.blocks))
+        if planes * math.prod(self.shape[1:]) > _MOST_ACTIVATIONS:
+            raise ValueError(f"one sample would need over {_MOST_ACTIVATIONS:,} activations")
+        return self
+
+
+_ARCHITECTURE = DocumentKind("architecture in", Architecture, 2, 1, "Train the model again.")
+
+
+class Network(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        (width, *sides), layers = architecture.shape, list[nn.Module]()
+        for block in architecture.blocks:
+            for place, channels in enumerate(block, 1):
+                kernel, stride = (4, 2) if architecture.strided and place == len(block) else (3, 1)
+                layers += [nn.Conv2d(width, channels, kernel, stride, padding=1), nn.ReLU()]
+                width = channels
+            if not architecture.strided:
+                layers.insert(-1, nn.MaxPool2d(2))  # it commutes with the ReLU, and leaves that less to do
+            sides = [side // 2 for side in sides]
+        layers += [nn.Flatten(), nn.Dropout(architecture.dropout)] * bool(sides or architecture.dropout)
+        width *= math.prod(sides)
+        for units in architecture.dense:
+            layers += [nn.Linear(width, units), nn.ReLU()]
+            width = units
+        self.layers = nn.Sequential(*layers, nn.Linear(width, architecture.classes))
+
+    def forward(self, batch: Tensor) -> Tensor:
+        logits: Tensor = self.layers(batch)
+        return logits
+
+
+def save_network(network: Network, path: Path, training: str) -> None:
+    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+    newer = {"strided"} if network.architecture.version == 1 else None  # earlier releases can open the rest
+    metadata = {_KEY: network.architecture.model_dump_json(exclude=newer), "training": training}
+    write_atomically(path, safetensors.torch.save(weights, metadata))
+
+
+def load_network(path: Path) -> Network | None:
+    """None if the file is of another kind. Memory is taken only for the weights that the file holds."""
+    if not is_safetensors(path):
+        return None
+    with safe_open(path, framework="pt") as file:
+        text = (file.metadata() or {}).get(_KEY)
+    if text is None:
+        return None
+    if len(text) > _ARCHITECTURE.most_megabytes << 20:
+        raise ValueError(f"its architecture is over the limit of {_ARCHITECTURE.most_megabytes} MB")
+    with torch.device("meta"):
+        network = Network(_ARCHITECTURE.validated(parse_json(text), path))
+    stored = safetensors.torch.load_file(path)
+    if any(tensor.is_complex() for tensor in stored.values()):
+        raise InputError(
+            f"{path} has complex weights, and its network needs real ones. Train the model again."
+        )
+    weights = {name: tensor.float() for name, tensor in stored.items()}
+    wanted = {name: tensor.shape for name, tensor in network.state_dict().items()}
+    if wanted != {name: tensor.shape for name, tensor in weights.items()}:
+        raise InputError(f"The weights in {path} do not fit its architecture. Train the model again.")
+    network.load_state_dict(weights, assign=True)
+    return network.eval()
+
+
+_MOST_CONFIG_BYTES = 64 << 20
+
+
+def load_torch_file(path: Path, options: Options) -> Model:
+    device = device_named(options.device)
+    if network := load_network(path):
+        return replace(moved(from_callable(network), device), input_shape=network.architecture.shape)
+    members = []
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            members = archive.namelist()
+    if any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in members):
+        return _exported(path, options, device)
+    if any(name.endswith("/constants.pkl") for name in members):
+        with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
+            return from_torch(torch.jit.load(path, map_location=device or "cpu"), device)
+    stored = read_checkpoint(path, options.allow_pickle)
+    if not isinstance(stored, nn.Module):
+        raise InputError(
+            f"{path} holds weights, but no architecture. Give file.py:function that builds the model, and "
+            "this file as --weights."
+        )
+    return moved(from_torch(stored), device)
+
+
+def _exported(path: Path, options: Options, device: torch.device | None) -> Model:
+    if not options.allow_pickle and _holds_more_than_tensors(path):
+        raise pickle_refusal(path)
+    with without_pickle(options), path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
+        with suppress(ImportError):
+            importlib.import_module("torch.ao.quantization.fx._decomposed")  # registers PT2E's operators
+        program = torch.export.load(stream)
+    inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    if len(inputs) != 1:
+        raise InputError(f"{path} has {len(inputs)} inputs. Export it with one, the batch.")
+    rows, *sample = (size if isinstance(size, int) else None for size in inputs[0].meta["val"].shape)
+    if device is not None:
+        from torch.export.passes import move_to_device_pass
+
+        program = move_to_device_pass(program, device)  # the graph names devices too
+    return replace(from_torch(program.module(), device, rows), input_shape=tuple(sample))
+
+
+def _holds_more_than_tensors(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if "aotinductor" in name:
+                return True
+            if name.endswith("_config.json"):
+                with archive.open(name) as member:
+                    text = member.read(_MOST_CONFIG_BYTES + 1)
+                if len(text) > _MOST_CONFIG_BYTES or _uses_pickle(json.loads(text)):
+                    return True
+    return False
+
+
+def _uses_pickle(document: dict[str, dict[str, dict[str, object]]]) -> bool:
+    return any(payload.get("use_pickle") for payload in document.get("config", {}).values())
+
+
+def names_a_function(text: str) -> bool:
+    return text.rpartition(":")[0].lower().endswith(".py")
+
+
+def function_in(text: str) -> Callable[..., Any]:
+    file, _, name = text.rpartition(":")
+    path = Path(file).expanduser()
+    spec = importlib.util.spec_from_file_location(f"{USER_FILE_PREFIX}{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"The Python file {path} does not exist. Check the path.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with as_if_run(path, f"Importing {path} raised {{}}. Mend the file."):
+        spec.loader.exec_module(module)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        own = [k for k, v in vars(module).items() if getattr(v, "__module__", None) == spec.name]
+        raise InputError(f"{path} has no function {name!r}. It defines: {', '.join(own) or 'nothing'}.")
+    return function
+
+
+@contextlib.contextmanager
+def as_if_run(path: Path, failure: str) -> Iterator[None]:
+    """Let the file's code import its neighbours and print. What it raises fills the `{}` of `failure`."""
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (Exception, SystemExit) as error:
+        raise InputError(describe(error).join(failure.rsplit("{}", 1))) from error
+    finally:
+        sys.path.remove(folder)

@@ -1,0 +1,207 @@
+"""From whatever a model returns to logits for two classes or more."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advfrontier.config.problem import Options
+from advfrontier.errors import InputError, unknown_choice
+
+KINDS = ("logits", "probabilities", "labels")
+
+_TIE_LEAD = 1e-3
+
+
+@dataclass(frozen=True)
+class Logits:
+    """What a repaired model returns. It needs no reading."""
+
+    values: Tensor
+
+
+@dataclass
+class OutputAdapter:
+    key: str | None = None
+    """Which of several outputs holds the scores."""
+    kind: str = "logits"
+    threshold: float | None = None
+    """Above this, a single output means class 1."""
+    masked: Tensor | None = None
+    """Classes that the model rules out by a huge negative constant, which must not set the logits' scale."""
+    rules_out: bool = False
+    """Whether it gives minus infinity to some classes, which may differ from sample to sample."""
+    has_ties: bool = False
+    """Whether its scores are so coarse, as with votes or integers, that `argmax` must often break a tie."""
+    known_labels: int = 0
+    """Labels have two more columns: for any higher label, and for any negative one."""
+
+    def scores(self, output: Any, rows: int) -> Tensor:
+        """As `[rows, columns]`, but otherwise as they were returned."""
+        chosen = output if isinstance(output, Tensor) else self._choose(output, rows)
+        if (scores := _as_rows(chosen, rows)) is None:
+            raise InputError(
+                f"The model returns shape {tuple(chosen.shape)} for {rows} samples. Make it return one row "
+                "of scores, or one label, for each sample."
+            )
+        return scores
+
+    def logits(self, scores: Tensor) -> Tensor:
+        if scores.shape[1] == 1 and self.kind != "logits" and (scores.is_cpu or not scores.requires_grad):
+            self._check_still_fits(scores.detach())
+        if self.kind == "labels":
+            columns = scores.long().clamp(-1, self.known_labels) % (self.known_labels + 2)
+            return scores.new_zeros(len(scores), self.known_labels + 2, dtype=torch.float32).scatter_(
+                1, columns, 1.0
+            )
+        scores = scores if scores.dtype == torch.float64 else scores.float()
+        tiny = 1e-300 if scores.dtype == torch.float64 else 1e-37
+        if self.threshold is not None:
+            lead = scores - self.threshold
+            if self.kind == "probabilities":
+                odds = scores.clamp_min(tiny).log() - (1 - scores).clamp_min(tiny).log()
+                lead = odds - math.log(self.threshold / (1 - self.threshold))
+            return torch.cat([torch.zeros_like(lead), lead], 1).float()
+        scores = self._without_masked(scores)
+        logits = (scores.clamp_min(tiny).log() if self.kind == "probabilities" else scores).float()
+        return _with_ties_broken(logits, scores.argmax(1, keepdim=True)) if self.has_ties else logits
+
+    def unsquashed(self, logits: Tensor) -> Tensor:
+        """What `logits` would make of these logits' probabilities, had those not been rounded."""
+        if self.threshold is None:
+            return self._without_masked(logits).float().log_softmax(1)
+        lead = logits.float() - math.log(self.threshold / (1 - self.threshold))
+        return torch.cat([torch.zeros_like(lead), lead], 1)
+
+    def _without_masked(self, scores: Tensor) -> Tensor:
+        """A class that is ruled out comes a little behind the others."""
+        if self.masked is None and not self.rules_out:
+            return scores
+        masked = scores == -torch.inf if self.masked is None else self.masked | (scores == -torch.inf)
+        last = scores.detach().masked_fill(masked, torch.inf).amin(1, keepdim=True)
+        return torch.where(
+            masked, last - last.abs() / 2 - masked.sum(1, True).eq(len(masked.T) - 1).float(), scores
+        )
+
+    def learn(self, scores: Tensor, options: Options, resolution: float, differentiable: bool) -> None:
+        """Decide what these finite scores are, unless the user has said."""
+        single, values = scores.shape[1] == 1, scores.double()
+        shares = bool(values.min() >= 0 and values.max() <= 1 + resolution)
+        whole = not differentiable and not shares and values.equal(values.round()) and values.min() >= 0
+        if single and (whole or not scores.is_floating_point()):
+            guess = "labels"
+        elif shares and (single or (values.sum(1) - 1).abs().max() <= max(1e-4, resolution)):
+            guess = "probabilities"
+        else:
+            guess = "logits"
+        self.kind = options.scores or guess
+        if self.kind not in KINDS:
+            raise unknown_choice("kind of scores", self.kind, KINDS)
+        if (self.kind == "labels" and not single) or (self.kind == "probabilities" and not shares):
+            raise InputError(
+                f"The model's {scores.shape[1]} outputs span {values.min():.3g}..{values.max():.3g}, and are "
+                f"no {self.kind}. Leave out --scores."
+            )
+        varying = values[:, values.amax(0) > values.amin(0)]
+        varying = varying[varying.isfinite()]
+        self.has_ties = not single and 4 * len(varying.unique()) <= 3 * len(varying)
+        if self.kind == "labels":
+            self.known_labels = max(self.known_labels, int(values.max()) + 1, 2)
+        if single and self.kind != "labels":
+            default = 0.5 if self.kind == "probabilities" else 0.0
+            self.threshold = default if options.threshold is None else float(options.threshold)
+            if not (0 < self.threshold < 1 if default else math.isfinite(self.threshold)):
+                raise InputError(
+                    f"The threshold {self.threshold} is out of range for {self.kind}. Change it."
+                )
+        elif options.threshold is not None:
+            raise InputError(
+                "--threshold is for a model with a single score. Leave it out, or see --abstain."
+            )
+
+    def learn_like(self, scores: Tensor, other: "OutputAdapter") -> None:
+        """For a stand-in, whose single score has the other's threshold if it is of the same kind."""
+        self.learn(scores, Options(), 1e-4, differentiable=True)
+        if self.threshold is not None and self.kind == other.kind:
+            self.threshold = other.threshold
+
+    def _check_still_fits(self, scores: Tensor) -> None:
+        """One score is read by a guess from a few points, and a wrong guess would give false points."""
+        odd = scores.double().frac().abs() > 0 if self.kind == "labels" else (scores < 0) | (scores > 1.001)
+        if odd.any():
+            raise InputError(
+                f"The model's output was read as {self.kind}, but is {float(scores[odd][0]):.4g} for some "
+                "input. Say what it is with --scores, and use a new run folder."
+            )
+
+    def describe(self) -> str:
+        single = "one probability" if self.kind == "probabilities" else "one logit"
+        what = self.kind if self.threshold is None else f"{single}, class 1 above {self.threshold:g}"
+        return what if self.key is None else f"{what}, from output {self.key}"
+
+    def _choose(self, output: Any, rows: int) -> Tensor:
+        named = dict(_tensors_in(output))
+        if self.key is None:
+            fitting = [
+                key
+                for key, part in named.items()
+                if part.is_floating_point() and _as_rows(part, rows) is not None
+            ]
+            if "logits" in fitting or len(fitting) == 1:
+                self.key = "logits" if "logits" in fitting else fitting[0]
+        if self.key not in named:
+            held = ", ".join(f"{key} {tuple(part.shape)}" for key, part in named.items())
+            fix = "Name the scores with --output." if named else "Make it return a tensor of scores."
+            raise InputError(f"The model returns a {type(output).__name__} with {held or 'no tensor'}. {fix}")
+        return named[self.key or ""]
+
+
+def _with_ties_broken(logits: Tensor, winners: Tensor) -> Tensor:
+    """The first of the leading classes is the prediction, so it gets a lead that the search can see."""
+    plain = logits.detach()
+    leading, lead = plain.topk(2).values, _TIE_LEAD * plain.abs().amax(1, keepdim=True).clamp_min(1)
+    return logits.scatter_add(1, winners, lead * (leading[:, :1] == leading[:, 1:]))
+
+
+def _tensors_in(output: Any, path: tuple[str, ...] = ()) -> list[tuple[str, Tensor]]:
+    if isinstance(output, Tensor):
+        return [(".".join(path), output)]
+    if isinstance(output, tuple | list):
+        parts: Any = zip(getattr(output, "_fields", range(len(output))), output, strict=True)
+    elif isinstance(output, Mapping):
+        parts = output.items()
+    else:
+        parts = (
+            [("logits", output.logits)]
+            if hasattr(output, "logits")
+            else getattr(output, "__dict__", {}).items()
+        )
+    return [found for key, part in parts if len(path) < 3 for found in _tensors_in(part, (*path, str(key)))]
+
+
+def _as_rows(scores: Tensor, rows: int) -> Tensor | None:
+    if scores.ndim < 2:  # one score for each sample, or a model that ends in squeeze()
+        return scores.reshape(rows, -1) if rows == 1 or scores.shape == (rows,) else None
+    while scores.ndim > 2 and 1 in scores.shape[1:]:
+        scores = scores.squeeze(scores.shape.index(1, 1))
+    return scores if scores.ndim == 2 and len(scores) == rows and scores.shape[1] else None
+
+
+def masked_classes(scores: Tensor) -> Tensor | None:
+    if scores.shape[1] < 3 or not scores.is_floating_point():
+        return None
+    highest, lowest = scores.amax(0), scores.amin(0)
+    leading = scores.topk(2, dim=1).values.abs().max()
+    masked = (highest < -100 * leading) & (lowest >= 1.01 * highest)
+    return masked if masked.any() else None
+
+
+def saturated_share(scores: Tensor) -> float:
+    """Of the rows of a softmax or a sigmoid that have rounded to exactly 0 or 1 where it matters."""
+    if scores.min() < 0 or scores.max() > 1:
+        return 0.0
+    top = scores.topk(min(2, scores.shape[1]), dim=1).values
+    return float(((top == 0) | (top == 1)).all(1).float().mean())

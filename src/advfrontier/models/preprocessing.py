@@ -1,0 +1,91 @@
+"""What happens to a batch between the point that is measured and the model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import parse_numbers
+from advfrontier.errors import InputError
+from advfrontier.runs.manifest import spread
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    mean: Tensor | None = None
+    std: Tensor | None = None
+    axes: tuple[int, ...] | None = None
+    shape: tuple[int, ...] | None = None
+    steps: tuple[str, ...] = ()
+    """In words."""
+    gain: float | None = None
+    """1 / std, if that is one whole number. Multiplying by 255 restores pixels exactly; dividing does not."""
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        if self.mean is not None and self.std is not None:
+            batch = (batch - self.mean) / self.std if self.gain is None else (batch - self.mean) * self.gain
+        if self.axes is not None:
+            batch = batch.permute(self.axes).contiguous()
+        return batch if self.shape is None else batch.reshape(-1, *self.shape)
+
+
+def preprocessing_for(
+    shape: tuple[int, ...], wanted: Sequence[int | None] | None, options: Options, device: torch.device
+) -> Preprocessing:
+    """`wanted` is the shape of a sample as the model declares it, if it does."""
+    axes, reshaped = _arrangement(shape, wanted)
+    steps = [f"moved the channels {'last' if axes[1] == 2 else 'first'}"] if axes else []
+    steps += [f"reshaped to {reshaped}"] if reshaped else []
+    if options.mean is None and options.std is None:
+        return Preprocessing(None, None, axes, reshaped, tuple(steps))
+    mean = parse_numbers(0 if options.mean is None else options.mean, "mean")
+    std = parse_numbers(1 if options.std is None else options.std, "std")
+    if min(std) <= 0:
+        raise InputError(f"The std has the value {min(std):g}. Give numbers above 0.")
+    tensors = (
+        torch.from_numpy(spread(values, shape, what).astype(np.float32).reshape(shape)).to(device)
+        for values, what in ((mean, "mean"), (std, "std"))
+    )
+    step = f"subtracted {_listed(mean)} and divided by {_listed(std)}"
+    gain = float(np.round(1 / std[0]))
+    is_whole = len(set(std)) == 1 and math.isclose(gain * std[0], 1, rel_tol=1e-6)
+    return Preprocessing(
+        next(tensors), next(tensors), axes, reshaped, (step, *steps), gain if is_whole else None
+    )
+
+
+def keeps_units(options: Options) -> bool:
+    """Whether the user has said, by a std of 1, that the data is in the model's own units."""
+    return options.std is not None and parse_numbers(options.std, "std") == [1]
+
+
+def _listed(values: list[float]) -> str:
+    return ", ".join(f"{value:g}" for value in values[:4]) + ", ..." * (len(values) > 4)
+
+
+def _arrangement(
+    shape: tuple[int, ...], wanted: Sequence[int | None] | None
+) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+    """Only what cannot scramble an input: moving the channels, axes of size 1, and flattening one plane."""
+
+    def fits(given: Sequence[int]) -> bool:
+        return wanted is None or (
+            len(given) == len(wanted) and all(w in (None, g) for g, w in zip(given, wanted, strict=True))
+        )
+
+    if wanted is None or fits(shape):
+        return None, None
+    for axes in ((0, 2, 3, 1), (0, 3, 1, 2)) if len(shape) == 3 else ():
+        channels = shape[0] if axes[1] == 2 else shape[2]
+        if channels <= 4 and fits([shape[axis - 1] for axis in axes[1:]]):
+            return axes, None
+    sizes = tuple(size for size in wanted if size)
+    long_axes = sorted(([size for size in own if size > 1] for own in (shape, sizes)), key=len)
+    harmless = long_axes[0] == long_axes[1] or (len(long_axes[0]) == 1 and len(long_axes[1]) == 2)
+    return None, sizes if harmless and len(sizes) == len(wanted) and math.prod(sizes) == math.prod(
+        shape
+    ) else None

@@ -1,1 +1,0 @@
-"""Charts. One Vega-Lite definition gives the interactive form, SVG, PDF and PNG."""

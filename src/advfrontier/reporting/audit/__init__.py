@@ -1,0 +1,39 @@
+"""An audit's record as files: for programs, a pull request, a browser, code scanning and a test runner."""
+
+import importlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from advfrontier.errors import unknown_choice
+from advfrontier.files import write_atomically
+from advfrontier.runs.audit import AuditRecord
+
+__all__ = ["FILE_NAMES", "write_reports"]
+
+FILE_NAMES: dict[str, str] = {
+    "json": "report.json",
+    "markdown": "report.md",
+    "html": "report.html",
+    "sarif": "report.sarif",
+    "junit": "report.xml",
+}
+
+
+def write_reports(record: AuditRecord, out: Path, formats: Sequence[str]) -> list[Path]:
+    """Return the paths in the order asked. The record is written first, as the rest can be made from it."""
+    for name in formats:
+        if name not in FILE_NAMES:
+            raise unknown_choice("report format", name, FILE_NAMES)
+    for name, file_name in FILE_NAMES.items():
+        if name in formats:
+            write_atomically(out / file_name, _render(record, name).encode())
+    return [out / FILE_NAMES[name] for name in dict.fromkeys(formats)]
+
+
+def _render(record: AuditRecord, name: str) -> str:
+    if name == "json":  # Pydantic's own writer refuses a file name that is not valid UTF-8
+        return json.dumps(record.model_dump(), indent=2, allow_nan=False) + "\n"
+    # On demand, since the page's chart library is slow to import.
+    text: str = importlib.import_module(f"{__name__}.{name}").render(record)
+    return text

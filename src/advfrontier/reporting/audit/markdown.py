@@ -1,0 +1,87 @@
+"""report.md: the verdict first, the details folded, and short enough to be a comment on a pull request."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from advfrontier.reporting.audit import tables
+from advfrontier.reporting.table import Column, Table, clipped, markdown
+from advfrontier.runs.audit import AuditRecord, share_text
+
+MOST_BYTES = 60_000
+"""GitHub takes 65,536 characters. The rest is for whatever a bot adds."""
+
+_MOST_CHARACTERS = 500
+_SIGNS = {"pass": "✅", "warn": "⚠️", "fail": "❌", "inconclusive": "❓"}
+
+
+def render(record: AuditRecord) -> str:
+    """Each table is cut to fewer rows until the whole fits. Gates are sorted with the gravest first."""
+    for most_rows in (200, 50, 20, 8, 3):
+        text = "\n".join(_blocks(record, most_rows))
+        if len(text.encode()) <= MOST_BYTES:
+            return text
+    return "\n".join([*_opening(record), "The details are too long to show here. Read report.json.\n"])
+
+
+def _opening(record: AuditRecord) -> Iterator[str]:
+    yield f"## {_SIGNS[record.verdict]} Robustness audit: {record.verdict}\n"
+    yield f"{tables.MEANINGS[record.verdict]}\n"
+    yield f"Model {_text(record.provenance.model)}; {_text(tables.effort(record))}\n"
+    if summary := record.summary:
+        others = [f"{name} {one.value:.1%}" for name, one, _ in tables.headline(summary) if name != "union"]
+        yield f"**Union accuracy {_text(share_text(summary.union))}**; {', '.join(others)}.\n"
+    else:
+        yield f"{tables.NOTHING_MEASURED}\n"
+
+
+def _blocks(record: AuditRecord, most_rows: int) -> Iterator[str]:
+    def shown(*found: Table) -> list[str]:
+        return [_cut(table, most_rows).as_markdown() for table in found if table.rows]
+
+    def folded(label: str, blocks: Sequence[str]) -> Iterator[str]:
+        if blocks:
+            yield "\n".join([f"<details><summary>{label}</summary>\n", *blocks, "</details>\n"])
+
+    yield from _opening(record)
+    cautions = Table("", "Warnings", [Column("warning")], [[text] for text in tables.cautions(record)])
+    yield from shown(tables.gates(record), tables.problems(record), cautions, tables.threats(record))
+    yield from shown(*tables.risks(record))
+    if summary := record.summary:
+        figures = [tables.accuracy(summary), tables.score(summary), tables.competitiveness(summary)]
+        yield from folded("Accuracy and score", shown(*figures))
+    searches = shown(tables.stages(record), tables.sweeps(record), tables.prescreen(record))
+    yield from folded("Searches", searches)
+    yield from folded("Defences", shown(tables.defences(record), tables.defended_threats(record)))
+    if record.drift:
+        yield from folded("Drift", shown(tables.drift(record.drift)))
+    yield from folded("Evidence", shown(tables.coverage(record), _open_provisions(record)))
+    yield from folded("Provenance", shown(tables.provenance(record)))
+    yield f"{tables.UPPER_BOUNDS}\n"
+
+
+def _open_provisions(record: AuditRecord) -> Table:
+    rows = [
+        [state, edition, ", ".join(names)]
+        for state in ("failed", "inconclusive")
+        for edition, items in tables.by_edition(record).items()
+        if (names := [item.identifier for item in items if item.state == state])
+    ]
+    columns = [Column("state"), Column("framework"), Column("provisions")]
+    return Table("", "Failed and inconclusive provisions", columns, rows)
+
+
+def _cut(table: Table, most_rows: int) -> Table:
+    rows = [
+        [clipped(cell, _MOST_CHARACTERS) if isinstance(cell, str) else cell for cell in row]
+        for row in table.rows[:most_rows]
+    ]
+    left_out = len(table.rows) - len(rows)
+    notes = [
+        clipped(table.note, _MOST_CHARACTERS),
+        f"{left_out:,} more rows are in report.json." * bool(left_out),
+    ]
+    return replace(table, rows=rows, note=" ".join(filter(None, notes)))
+
+
+def _text(text: str) -> str:
+    return markdown(clipped(text, _MOST_CHARACTERS))

@@ -1,0 +1,302 @@
+"""An audit's results as tables and sentences that all formats share."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from advfrontier.reporting.risks import tables_of
+from advfrontier.reporting.table import Cell, Column, Table, duration
+from advfrontier.runs.audit import (
+    AuditRecord,
+    Drift,
+    EvidenceItem,
+    State,
+    Summary,
+    gate_name,
+    gates_of,
+    share_text,
+    stopped,
+)
+from advfrontier.runs.risks import Estimate, Finding
+
+MEANINGS: dict[State, str] = {
+    "pass": "Every gate passed.",
+    "warn": "No gate failed, but at least one warns.",
+    "fail": "At least one gate failed.",
+    "inconclusive": "The audit could not show that the model passes. Do not rely on its figures.",
+}
+UPPER_BOUNDS = (
+    "Robust accuracies are upper bounds: a stronger attack may find more. Brackets hold 95% intervals."
+)
+NOT_COMPLIANCE = (
+    "This is evidence towards each provision, not a finding of compliance. "
+    "The mapping is this tool's own, and is not the whole of any framework."
+)
+NOTHING_MEASURED = "No threat was planned, so robustness was not measured."
+
+
+def effort(record: AuditRecord) -> str:
+    made = record.provenance
+    if not made.samples:
+        return f"{', '.join(one.name for one in record.risks)}; {duration(made.seconds)}."
+    return f"{made.samples:,} samples of {made.data}; {made.tier} tier; {duration(made.seconds)}."
+
+
+def explained(where: str, problem: Finding) -> str:
+    return f"{where}: {problem.message} {problem.next_step}".strip()
+
+
+def problem_sentences(record: AuditRecord) -> Iterator[tuple[str, Finding]]:
+    """Each with where it arose."""
+    for threat in record.threats:
+        yield from ((threat.name, problem) for problem in threat.problems)
+    for risk in record.risks:
+        yield from ((f"risk {risk.name}", problem) for problem in risk.result.problems)
+    for defence in record.defences:
+        yield from ((f"defence {defence.name}", problem) for problem in defence.problems)
+        for part in defence.threats:
+            yield from ((f"defence {defence.name}, {part.threat}", problem) for problem in part.problems)
+
+
+def cautions(record: AuditRecord) -> list[str]:
+    on_risks = [f"{risk.name}: {note}" for risk in record.risks for note in risk.result.notes]
+    return list(dict.fromkeys([*record.warnings, *record.prescreen.notes, *on_risks]))
+
+
+_STATE = Column("state", is_state=True)
+_GRAVEST_FIRST = ("fail", "inconclusive", "warn", "pass")
+_EVIDENCE_STATES: Final = ("tested", "failed", "inconclusive", "not covered")
+Rows = list[list[Cell]]
+
+
+def gates(record: AuditRecord) -> Table:
+    ordered = sorted(gates_of(record), key=lambda gate: _GRAVEST_FIRST.index(gate.state))
+    rows: Rows = [[gate.state, gate_name(gate), gate.message] for gate in ordered]
+    return Table("gates", "Gates", [_STATE, Column("gate"), Column("finding")], rows)
+
+
+def problems(record: AuditRecord) -> Table:
+    rows: Rows = [[where, one.check, one.message, one.next_step] for where, one in problem_sentences(record)]
+    return Table("problems", "Problems", _texts("where", "check", "problem", "next step"), rows)
+
+
+def headline(summary: Summary) -> list[tuple[str, Estimate, str]]:
+    return [
+        ("clean", summary.clean, "with no attack"),
+        ("union", summary.union, "survives every threat"),
+        ("worst", summary.worst, f"the worst threat, {summary.worst_threat}"),
+        ("average", summary.average, "the mean over the threats"),
+    ]
+
+
+def accuracy(summary: Summary) -> Table:
+    rows: Rows = [[name, share_text(estimate), meaning] for name, estimate, meaning in headline(summary)]
+    return Table("accuracy", "Accuracy", _texts("measure", "accuracy", "meaning"), rows)
+
+
+def threats(record: AuditRecord) -> Table:
+    rows: Rows = [
+        [
+            one.name,
+            one.budget,
+            share_text(one.robust),
+            _share(one.certified),
+            one.success_rate,
+            _trust(one.problems),
+        ]
+        for one in record.threats
+    ]
+    columns = [*_texts("threat", "budget", "robust accuracy", "certified"), Column("attack success", ".1%")]
+    is_partial = any(stopped(one.problems) for one in record.threats)
+    note = "A sample that did not finish counts as broken." * is_partial
+    return _trimmed(Table("threats", "Threats", [*columns, Column("search", is_state=True)], rows, note))
+
+
+def sweeps(record: AuditRecord) -> Table:
+    rows: Rows = [
+        [one.name, budget, share_text(found)] for one in record.threats for budget, found in one.sweep
+    ]
+    columns = _texts("threat", "budget", "robust accuracy")
+    return Table("sweeps", "Further budgets", columns, rows, "Shown, never gated.")
+
+
+def stages(record: AuditRecord) -> Table:
+    rows: Rows = [
+        [threat.name, stage.name, stage.access, stage.tried, stage.broke, stage.seconds]
+        for threat in record.threats
+        for stage in threat.stages
+    ]
+    counts = [Column("tried", ","), Column("broke", ","), Column("seconds", ",.1f")]
+    note = "A sample counts as broken by the first stage that broke it."
+    return Table("stages", "Stages", [*_texts("threat", "stage", "access"), *counts], rows, note)
+
+
+def defences(record: AuditRecord) -> Table:
+    rows: Rows = [
+        [one.name, one.verdict, _share(one.clean), _share(one.union), one.description]
+        for one in record.defences
+    ]
+    if rows and record.summary:
+        rows.insert(
+            0,
+            ["none", None, share_text(record.summary.clean), share_text(record.summary.union), "The model."],
+        )
+    columns = [Column("defence"), Column("verdict", is_state=True), *_texts("clean", "union", "what it is")]
+    return Table("defences", "Defences", columns, rows)
+
+
+def defended_threats(record: AuditRecord) -> Table:
+    bare = {threat.name: threat.robust.value for threat in record.threats if not stopped(threat.problems)}
+    rows: Rows = [
+        [
+            defence.name,
+            part.threat,
+            bare.get(part.threat),
+            _share(part.naive),
+            share_text(part.adaptive),
+            _trust([*defence.problems, *part.problems]),
+        ]
+        for defence in record.defences
+        for part in defence.threats
+    ]
+    columns = [*_texts("defence", "threat"), Column("undefended", ".1%"), *_texts("naive", "adaptive")]
+    note = "The naive attacker does not know of the defence. Only the adaptive figure counts."
+    title = "Robust accuracy behind each defence"
+    return Table("defended", title, [*columns, Column("search", is_state=True)], rows, note)
+
+
+def risks(record: AuditRecord, in_full: bool = False) -> list[Table]:
+    each = (tables_of(one.name, one.result) for one in record.risks)
+    return [table for found in each for table in (found if in_full else found[:1])]
+
+
+def drift(found: Drift) -> Table:
+    rows: Rows = [
+        [
+            c.state,
+            c.measure,
+            share_text(c.before),
+            share_text(c.after),
+            100 * (c.after.value - c.before.value),
+            c.p_value,
+        ]
+        for c in found.changes
+    ]
+    columns = [_STATE, *_texts("measure", "baseline", "now"), Column("points", "+.1f"), Column("p", ".2g")]
+    note = f"Against {found.baseline}, on {'the ' * (found.kind == 'same samples')}{found.kind}."
+    return Table("drift", "Drift", columns, rows, f"{note} p is the chance of so large a fall by luck.")
+
+
+def history(found: Drift) -> Table:
+    measures = list(dict.fromkeys(name for moment in found.history for name in moment.accuracies))
+    rows: Rows = [
+        [number, one.date, one.model, one.model_sha256[:12], *map(one.accuracies.get, measures)]
+        for number, one in enumerate(found.history, 1)
+    ]
+    columns = [Column("audit", "d"), *_texts("date", "model", "SHA-256")]
+    return Table("history", "History", [*columns, *(Column(name, ".1%") for name in measures)], rows)
+
+
+def score(summary: Summary) -> Table:
+    found = summary.score
+    parts = [("clean", 40, found.clean), ("union", 40, found.union), ("certified", 20, found.certified)]
+    rows: Rows = [
+        [name, "not measured" if value is None else value, weight, weight * (value or 0)]
+        for name, weight, value in parts
+    ]
+    columns = [Column("part"), Column("accuracy", ".1%"), Column("weight", "d"), Column("points", ".1f")]
+    note = "Shown, never gated. A part that was not measured counts as 0."
+    return Table("score", "Security score", columns, [*rows, ["score", None, 100, found.value]], note)
+
+
+def competitiveness(summary: Summary) -> Table:
+    columns = [Column("measure"), Column("value", ".2f")]
+    if not (found := summary.competitiveness):
+        rows: Rows = [["competitiveness ratio", "not available"], ["stability constant", "not available"]]
+        note = "Both need reference accuracies, from a model trained for each threat alone."
+    else:
+        rows = [
+            ["competitiveness ratio, average", found.average],
+            ["competitiveness ratio, worst", found.worst],
+            ["pooled, average", found.pooled_average],
+            ["pooled, worst", found.pooled_worst],
+            ["stability constant", "not available" if found.stability is None else found.stability],
+        ]
+        note = "After Dai et al. (2023). A ratio of 100 matches the references. A lower constant is better."
+    return Table("competitiveness", "Competitiveness", columns, rows, note)
+
+
+def prescreen(record: AuditRecord) -> Table:
+    found, before = record.prescreen, record.drift.rdi_before if record.drift else None
+    values = {
+        "RDI": found.rdi,
+        "RDI of the baseline": before,
+        "mean input-gradient norm": found.gradient_norm,
+    }
+    rows: Rows = [[name, value] for name, value in values.items() if value is not None]
+    note = f"On {found.samples:,} samples. Shown, never gated: neither measures robustness."
+    return Table("prescreen", "Pre-screen", [Column("measure"), Column("value", ".3g")], rows, note)
+
+
+def by_edition(record: AuditRecord) -> dict[str, list[EvidenceItem]]:
+    grouped: dict[str, list[EvidenceItem]] = {}
+    for item in record.evidence:
+        grouped.setdefault(item.edition, []).append(item)
+    return grouped
+
+
+def coverage(record: AuditRecord) -> Table:
+    counts = {edition: Counter(item.state for item in items) for edition, items in by_edition(record).items()}
+    rows: Rows = [
+        [edition, *(count[state] for state in _EVIDENCE_STATES)] for edition, count in counts.items()
+    ]
+    columns = [Column("framework"), *(Column(state, "d") for state in _EVIDENCE_STATES)]
+    return Table("coverage", "Provisions in each state", columns, rows, NOT_COMPLIANCE)
+
+
+def evidence(name: str, edition: str, items: Sequence[EvidenceItem]) -> Table:
+    rows: Rows = [[item.state, item.identifier, item.title, item.evidence] for item in items]
+    return Table(name, edition, [_STATE, *_texts("provision", "subject", "evidence")], rows)
+
+
+def provenance(record: AuditRecord) -> Table:
+    made = record.provenance
+    metadata = {
+        "date": made.date,
+        "model": made.model,
+        "model SHA-256": made.model_sha256,
+        "data": made.data,
+        "data SHA-256": made.data_sha256,
+        "configuration": made.config,
+        "configuration SHA-256": made.config_sha256,
+        "samples": f"{made.samples:,}",
+        "seed": str(made.seed),
+        "tier": made.tier,
+        "queries for each sample and norm": f"{made.budget:,}",
+        "time": duration(made.seconds),
+    }
+    if not made.samples:
+        metadata = {
+            key: metadata[key] for key in ("date", "configuration", "configuration SHA-256", "seed", "time")
+        }
+    rows = [*metadata.items(), *made.environment.items()]
+    return Table("provenance", "Provenance", _texts("item", "value"), rows)
+
+
+def _texts(*headings: str) -> list[Column]:
+    return list(map(Column, headings))
+
+
+def _share(estimate: Estimate | None) -> str | None:
+    return share_text(estimate) if estimate else None
+
+
+def _trust(found: Sequence[Finding]) -> str:
+    return "did not finish" if stopped(found) else "in doubt" if found else "finished"
+
+
+def _trimmed(table: Table) -> Table:
+    """Without its empty columns."""
+    kept = [k for k in range(len(table.columns)) if any(row[k] is not None for row in table.rows)]
+    rows = [[row[k] for k in kept] for row in table.rows]
+    return Table(table.name, table.title, [table.columns[k] for k in kept], rows, table.note)

@@ -1,0 +1,212 @@
+"""A table that every format is written from, and values as text that stays text in each of them."""
+
+import csv
+import html
+import io
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from advfrontier.config.quantities import ORDERS, parse_radius
+from advfrontier.errors import InputError
+from advfrontier.runs.manifest import DataMetadata, spread
+
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]|~$]|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_GITHUB_SHORTHAND = re.compile(r"@|#(?=\d)|GH-(?=\d)|:(?=[a-z+-][\w\\+-]*:)", re.IGNORECASE)
+
+
+def printable(text: str) -> str:
+    """Users' text on one line, without the control characters that a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def markdown(text: str) -> str:
+    """Text for use within a line of Markdown.
+
+    GitHub finds mentions, references and emoji after it has undone escapes. A zero-width space stops it.
+    """
+    escaped = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", html.escape(printable(text), quote=False))
+    return _GITHUB_SHORTHAND.sub(r"\g<0>&#8203;", escaped)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+Cell = str | int | float | None
+
+_LATEX = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    **{char: f"{{{char}}}" for char in "[]*"},  # each would be read as an option of the row's end before it
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
+
+
+class Column(NamedTuple):
+    heading: str
+    number: str = ""
+    """How a number is formatted. Empty for a column of text."""
+    is_state: bool = False
+    """On a page, its cells are coloured by what they say."""
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    """For files."""
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+
+    @classmethod
+    def stacked(cls, tables: Sequence["Table"]) -> "Table":
+        """One table with all their columns, after a first that names the table each row is from."""
+        columns = list(dict.fromkeys(column for table in tables for column in table.columns))
+        by_column = ((t.name, dict(zip(t.columns, row, strict=True))) for t in tables for row in t.rows)
+        rows = [[name, *map(cells.get, columns)] for name, cells in by_column]
+        return cls("", "", [Column("table"), *columns], rows)
+
+    def texts(self) -> list[list[str]]:
+        """The headings, then each row."""
+        body = [[_text(*pair) for pair in zip(row, self.columns, strict=True)] for row in self.rows]
+        return [[printable(column.heading) for column in self.columns], *body]
+
+    def as_csv(self) -> str:
+        """Numbers keep their full precision, and shares are fractions."""
+        stream = io.StringIO()
+        rows = [[column.heading for column in self.columns], *self.rows]
+        csv.writer(stream, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+        return stream.getvalue()
+
+    def as_markdown(self) -> str:
+        lines = [f"| {' | '.join(map(markdown, row))} |" for row in self.texts()]
+        rule = "".join("|---:" if column.number else "|---" for column in self.columns) + "|"
+        parts = [f"**{markdown(self.title)}**", "\n".join([lines[0], rule, *lines[1:]])]
+        return "\n\n".join(filter(None, [*parts, markdown(self.note)])) + "\n"
+
+    def as_latex(self) -> str:
+        headings, *body = (" & ".join(map(_latex, row)) + r" \\" for row in self.texts())
+        lines = [
+            r"\begin{table} % needs \usepackage{booktabs}",
+            r"\centering",
+            rf"\caption{{{_latex(printable(f'{self.title}. {self.note}'.strip()))}}}",
+            rf"\begin{{tabular}}{{{''.join('r' if column.number else 'l' for column in self.columns)}}}",
+            *(r"\toprule", headings, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}"),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def as_html(self) -> str:
+        def cell(text: str, column: Column, tag: str) -> str:
+            text, side = html.escape(text), "right" if column.number else "left"
+            if column.is_state and tag == "td":
+                text = f'<span data-state="{text}">{text}</span>'
+            return f'<{tag} style="text-align:{side}">{text}</{tag}>'
+
+        def row(texts: list[str], tag: str) -> str:
+            return "".join(cell(*pair, tag) for pair in zip(texts, self.columns, strict=True))
+
+        headings, *body = self.texts()
+        lines = "".join(f"<tr>{row(texts, 'td')}</tr>" for texts in body)
+        return (
+            f"<table><caption>{html.escape(printable(self.title))}</caption>"
+            f"<thead><tr>{row(headings, 'th')}</tr></thead>"
+            f"<tbody>{lines}</tbody></table>"
+            + (f"<p><small>{html.escape(printable(self.note))}</small></p>" if self.note else "")
+        )
+
+
+TEXT_FORMATS = {"csv": Table.as_csv, "md": Table.as_markdown, "tex": Table.as_latex}
+
+
+def _text(cell: Cell, column: Column) -> str:
+    if isinstance(cell, str):
+        return printable(cell)
+    return "-" if cell is None or math.isnan(cell) else format(cell, column.number)
+
+
+def _inert(cell: Cell) -> Cell:
+    """A spreadsheet takes a leading apostrophe to mean text."""
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _latex(text: str) -> str:
+    return "".join(_LATEX.get(char, char) for char in text)
+
+
+@dataclass(frozen=True)
+class Radius:
+    value: float
+    text: str
+    norm: str | None
+    """None if it applies to every norm."""
+
+    def applies_to(self, norm: str) -> bool:
+        return self.norm in (None, norm)
+
+    def caution(self, norm: str, widest: float) -> str | None:
+        if self.value < widest:
+            return None
+        in_bytes = norm == "linf" and "/" not in self.text and widest == 1
+        return f"eps {self.text} covers the whole input range in {norm}" + (
+            f"; did you mean {self.text}/255?" if in_bytes else "."
+        )
+
+
+def parse_radii(texts: Iterable[str], norms: Sequence[str]) -> list[Radius]:
+    """Each text is a radius for every norm, `8/255`, or for one, `linf=8/255`. No norms means any."""
+    radii = []
+    for text in texts:
+        norm, _, number = (part.strip() for part in text.lower().rpartition("="))
+        allowed = [name.lower() for name in norms] or list(ORDERS)
+        if norm and norm not in allowed:
+            raise InputError(f"eps {text!r} is for a norm that is not being run. Use {', '.join(allowed)}.")
+        radii.append(Radius(parse_radius(number), number, norm or None))
+    return radii
+
+
+def too_wide(radii: Sequence[Radius], norms: Iterable[str], data: DataMetadata) -> list[str]:
+    low, high, scale = (
+        spread(values, data.shape, "domain")
+        for values in (data.domain.low, data.domain.high, data.domain.scale)
+    )
+    widest = {norm: float(np.linalg.norm((high - low) / scale, ORDERS[norm])) for norm in norms}
+    return list(
+        filter(None, (r.caution(norm, widest[norm]) for norm in widest for r in radii if r.applies_to(norm)))
+    )
+
+
+def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str, float]:
+    if not radii:
+        raise InputError(
+            "--focus, and an attack at one radius, need that radius. Add --eps, as in --eps 8/255."
+        )
+    focus = {}
+    for norm in [name.lower() for name in norms] or list(ORDERS):
+        values = {radius.value for radius in radii if radius.applies_to(norm)}
+        if len(values) > 1:
+            raise InputError(
+                f"This search takes one radius for {norm}, not {len(values)}. Give one --eps {norm}=R."
+            )
+        if values:
+            focus[norm] = values.pop()
+    return focus

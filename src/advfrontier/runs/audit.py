@@ -1,0 +1,280 @@
+"""An audit's record, report.json. Every other report of an audit is made from it alone."""
+
+from collections.abc import Iterable
+from typing import Final, Literal
+
+from pydantic import FiniteFloat, NonNegativeInt, PositiveInt
+
+from advfrontier.config.audit import Framework, Tier
+from advfrontier.config.documents import DocumentKind, Key, Strict, Tree
+from advfrontier.runs.risks import Estimate, Finding, RiskResult
+
+VERSION: Final = 1
+State = Literal["pass", "warn", "fail", "inconclusive"]
+
+
+class Place(Strict):
+    """In the configuration file, counted from 1. `end_column` is one past the last character."""
+
+    line: PositiveInt = 1
+    column: PositiveInt = 1
+    end_column: PositiveInt = 2
+
+    @classmethod
+    def of(cls, tree: Tree, key: Key) -> "Place":
+        return cls(**tree.span(key)._asdict())
+
+
+class Stage(Strict):
+    """One search, run on the samples that the earlier ones left standing."""
+
+    name: str
+    access: Literal["gradients", "queries", "transfer"]
+    tried: NonNegativeInt
+    broke: NonNegativeInt
+    seconds: FiniteFloat
+
+
+class ThreatResult(Strict):
+    name: str
+    """A norm, or a transformation such as `spatial`."""
+    is_norm: bool
+    budget: str
+    """In words, such as `2/255` or `30 degrees and 3 pixels`."""
+    limit: FiniteFloat | None
+    """The budget on the curve's axis. None if the threat has no strength."""
+    unit: str
+    robust: Estimate
+    """A sample that did not finish counts as broken."""
+    success_rate: FiniteFloat | None
+    curve: tuple[tuple[FiniteFloat, FiniteFloat], ...] = ()
+    """Strength and robust accuracy. Each accuracy holds from its strength up to the next."""
+    sweep: tuple[tuple[str, Estimate], ...] = ()
+    """At further budgets, which are shown and never gated."""
+    certified: Estimate | None = None
+    stages: tuple[Stage, ...] = ()
+    problems: tuple[Finding, ...] = ()
+    place: Place = Place()
+
+
+class Score(Strict):
+    """Shown, never gated. A part that was not measured is None, and counts as 0."""
+
+    value: FiniteFloat
+    clean: FiniteFloat
+    union: FiniteFloat
+    certified: FiniteFloat | None
+
+
+class Competitiveness(Strict):
+    """Dai et al. (2023), against the reference accuracies that the user gave."""
+
+    average: FiniteFloat
+    worst: FiniteFloat
+    pooled_average: FiniteFloat
+    pooled_worst: FiniteFloat
+    stability: FiniteFloat | None
+
+
+class Summary(Strict):
+    clean: Estimate
+    union: Estimate
+    """The samples that survive every threat."""
+    average: Estimate
+    worst: Estimate
+    worst_threat: str
+    success_rate: FiniteFloat | None
+    score: Score
+    competitiveness: Competitiveness | None = None
+
+
+class Prescreen(Strict):
+    """Shown, never gated."""
+
+    samples: NonNegativeInt
+    rdi: FiniteFloat | None
+    gradient_norm: FiniteFloat | None
+    notes: tuple[str, ...] = ()
+
+
+class DefendedThreat(Strict):
+    threat: str
+    naive: Estimate | None
+    """Against an attacker who does not know of the defence."""
+    adaptive: Estimate
+    problems: tuple[Finding, ...] = ()
+
+
+class DefenceResult(Strict):
+    name: str
+    description: str
+    verdict: Literal["fragile", "no gain", "helps", "inconclusive"]
+    clean: Estimate | None
+    union: Estimate | None
+    threats: tuple[DefendedThreat, ...] = ()
+    problems: tuple[Finding, ...] = ()
+    place: Place = Place()
+
+
+class MeasuredRisk(Strict):
+    name: str
+    """Its key in the configuration."""
+    risk: str
+    result: RiskResult
+    seconds: FiniteFloat
+    place: Place = Place()
+
+
+class Change(Strict):
+    measure: str
+    """`clean`, `union`, or a threat's name."""
+    before: Estimate
+    after: Estimate
+    p_value: FiniteFloat
+    """One-sided, of a fall at least this large by chance."""
+    state: State
+
+
+class Moment(Strict):
+    """One point of the history chart."""
+
+    date: str
+    model: str
+    model_sha256: str
+    accuracies: dict[str, FiniteFloat]
+    """By measure."""
+
+
+class Drift(Strict):
+    kind: Literal["same samples", "new data"]
+    baseline: str
+    changes: tuple[Change, ...]
+    rdi_before: FiniteFloat | None = None
+    history: tuple[Moment, ...] = ()
+    """Oldest first. The last is this audit."""
+
+
+class Gate(Strict):
+    rule: Literal[
+        "clean-accuracy",
+        "union-accuracy",
+        "threat-accuracy",
+        "success-rate",
+        "drift",
+        "masking",
+        "complete",
+        "risk",
+    ]
+    subject: str | None = None
+    """The threat, measure or risk, for a rule that has one gate for each."""
+    state: State
+    message: str
+    """Its first sentence stands alone."""
+    value: FiniteFloat | None = None
+    threshold: FiniteFloat | None = None
+    place: Place = Place()
+
+
+class EvidenceItem(Strict):
+    framework: Framework
+    edition: str
+    identifier: str
+    title: str
+    state: Literal["tested", "failed", "inconclusive", "not covered"]
+    evidence: str
+
+
+class Provenance(Strict):
+    date: str
+    config: str
+    """The file's path from the root of its repository, with forward slashes."""
+    config_sha256: str
+    model: str
+    seed: int
+    tier: Tier
+    model_sha256: str = ""
+    """This and the next four are of the threats' model and data, and are blank if there are only risks."""
+    data: str = ""
+    data_sha256: str = ""
+    samples: NonNegativeInt = 0
+    budget: NonNegativeInt = 0
+    seconds: FiniteFloat
+    environment: dict[str, str]
+
+
+class AuditRecord(Strict):
+    format: Literal["advfrontier-audit"] = "advfrontier-audit"
+    version: Literal[1] = VERSION
+    verdict: State
+    provenance: Provenance
+    prescreen: Prescreen
+    summary: Summary | None
+    """None if the plan has no threats."""
+    threats: tuple[ThreatResult, ...]
+    defences: tuple[DefenceResult, ...] = ()
+    risks: tuple[MeasuredRisk, ...] = ()
+    drift: Drift | None = None
+    gates: tuple[Gate, ...]
+    evidence: tuple[EvidenceItem, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+RECORD_FILE = DocumentKind("audit report", AuditRecord, VERSION, 64, "Run the audit again.")
+
+
+ROBUSTNESS_RULES = ("union-accuracy", "threat-accuracy", "success-rate")
+NOT_RUN = ("crash", "timeout", "unfinished", "error")
+"""The checks that mean missing work."""
+
+
+def share_text(estimate: Estimate) -> str:
+    return f"{estimate.value:.1%} [{estimate.low:.1%}, {estimate.high:.1%}]"
+
+
+def is_empty(record: AuditRecord) -> bool:
+    return record.summary is None and not record.risks
+
+
+def stopped(problems: Iterable[Finding]) -> bool:
+    return any(problem.check in NOT_RUN for problem in problems)
+
+
+def label(threat: ThreatResult) -> str:
+    return f"{threat.name} at {threat.budget}" if threat.budget else threat.name
+
+
+def gate_name(gate: Gate) -> str:
+    return gate.rule if gate.subject is None else f"{gate.rule} ({gate.subject})"
+
+
+def problems_behind(gate: Gate, record: AuditRecord) -> list[tuple[str, Finding]]:
+    """The threats' problems that explain a gate and are not in its message, each with its threat's name."""
+    return [
+        (threat.name, problem)
+        for threat in record.threats
+        for problem in threat.problems
+        if gate.subject in (None, threat.name)
+        and gate.rule == ("complete" if problem.check in (*NOT_RUN, "tier") else "masking")
+        and problem.message not in gate.message
+    ]
+
+
+def gates_of(record: AuditRecord) -> list[Gate]:
+    """The record's gates, and one more if they all miss that the audit is broken.
+
+    CI systems read SARIF and JUnit without the verdict, and take a file with no finding for a pass.
+    """
+    gates = list(record.gates)
+    if any(gate.state in ("fail", "inconclusive") for gate in gates):
+        return gates
+    doubtful = [threat for threat in record.threats if threat.problems]
+    if (
+        is_empty(record)
+        or doubtful
+        or any(one.result.problems for one in record.risks)
+        or record.verdict in ("fail", "inconclusive")
+    ):
+        place = doubtful[0].place if doubtful else Place()
+        message = "The gates do not account for all that the audit found. Read report.json."
+        gates.append(Gate(rule="complete", state="inconclusive", message=message, place=place))
+    return gates

@@ -1,0 +1,90 @@
+"""What measuring a risk gives."""
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+from pydantic import FiniteFloat, PositiveInt
+
+from advfrontier.config.documents import Strict
+from advfrontier.runs.run import near_chance
+
+
+class Estimate(Strict):
+    """A figure from so many samples, with its 95% interval."""
+
+    value: FiniteFloat
+    low: FiniteFloat
+    high: FiniteFloat
+    samples: PositiveInt
+
+
+class Finding(Strict):
+    """A reason why a figure cannot be trusted. The check `crash` or `timeout` means that it did not run."""
+
+    check: str
+    message: str
+    next_step: str
+
+
+class Measure(Strict):
+    name: str
+    description: str
+    """What was counted, in a few words."""
+    estimate: Estimate
+    control: Estimate | None = None
+    control_description: str = ""
+    """What the control is, such as `without poison`."""
+    is_share: bool = True
+    """Whether it is shown in percent."""
+
+
+class RiskTable(Strict):
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str | int | FiniteFloat | None, ...], ...]
+    note: str = ""
+    is_curve: bool = False
+    """Whether a page also draws it: each further column, a share, against the first."""
+
+
+class RiskResult(Strict):
+    measures: tuple[Measure, ...] = ()
+    """The headline first. One that could not be measured is left out, and a problem says why."""
+    tables: tuple[RiskTable, ...] = ()
+    problems: tuple[Finding, ...] = ()
+    """Any of these makes the result inconclusive."""
+    notes: tuple[str, ...] = ()
+    topics: tuple[str, ...] = ()
+    """Those of the evidence that were really tested."""
+    files: tuple[str, ...] = ()
+    """What was saved, by path within the risk's folder."""
+
+
+def share(successes: float, trials: int) -> Estimate:
+    """With the Clopper-Pearson interval."""
+    from advfrontier.metrics.statistics import clopper_pearson  # SciPy is slow to import
+
+    low, high = clopper_pearson(successes, trials)
+    return Estimate(value=successes / trials, low=low, high=high, samples=trials)
+
+
+def median_measure(name: str, description: str, values: ArrayLike) -> tuple[Measure, ...]:
+    """Empty where no finite 95% interval exists: below six values, or with too many infinite ones."""
+    ordered = np.sort(np.asarray(values, float))
+    rank = int(scipy.stats.binom.ppf(0.025, len(ordered), 0.5)) if len(ordered) else 0
+    if not rank or not np.isfinite(ends := ordered[[rank - 1, -rank]]).all():
+        return ()
+    estimate = Estimate(value=float(np.median(ordered)), low=ends[0], high=ends[1], samples=len(ordered))
+    return (Measure(name=name, description=description, estimate=estimate, is_share=False),)
+
+
+def if_guessing(labels: ArrayLike, predicted: ArrayLike, classes: int) -> list[Finding]:
+    labels, predicted = np.asarray(labels), np.asarray(predicted)
+    if warning := near_chance(int(np.sum(labels == predicted)), len(labels), classes):
+        message = warning.partition(" Check")[0]
+    elif len(np.unique(predicted)) == 1 < len(np.unique(labels)):
+        message = f"The model gives class {predicted[0]} for every sample, whatever its label."
+    else:
+        return []
+    next_step = "Check the weights, the labels, and that the inputs are scaled and normalised exactly once."
+    return [Finding(check="accuracy", message=message, next_step=next_step)]

@@ -1,0 +1,277 @@
+"""A run folder, opened for reading: its tables, and what is wrong with them."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from advfrontier.errors import InputError
+from advfrontier.metrics.curves import Curve
+from advfrontier.runs.certificates import certified_radii
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.manifest import ABSTAINED, CLEAN_DRAWS
+from advfrontier.runs.store import REAL, WHOLE, Arrays, Record, fitting_array
+from advfrontier.runs.table import (
+    MILESTONES,
+    NO_CLASS,
+    NormTable,
+    Status,
+    as_float32,
+    read_clean_table,
+    read_norm_table,
+)
+from advfrontier.runs.verdict import (
+    CHALLENGERS,
+    CHECKS,
+    Finding,
+    Indicator,
+    finding_of,
+    findings_in,
+    findings_on_certificates,
+    findings_on_model,
+    indicators,
+    read_review,
+)
+
+_SQUARE_HELPS = 0.002
+
+
+class Run:
+    """The tables of a run folder, as they were when it was opened. Reports are made from this."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.manifest = folder, folder.manifest()
+        self.norms = self.manifest.settings.norms
+        self.clean = read_clean_table(folder, self.manifest)
+        self._tables = {norm: read_norm_table(folder, self.manifest, norm, self.clean) for norm in self.norms}
+        self.reviews = read_review(folder, self.manifest.budget)
+        for review in self.reviews.values():
+            if unknown := {*review.indicators, *review.diagnosis} - CHECKS.keys():
+                raise InputError(
+                    f"The review of {folder.path} has the unknown check {min(unknown)!a:.60}. Upgrade "
+                    "advfrontier, or delete review.json and run the same evaluation again."
+                )
+
+    def table(self, norm: str) -> NormTable:
+        if norm not in self._tables:
+            raise InputError(f"This run has no norm {norm!r}. It has {', '.join(self.norms)}.")
+        return self._tables[norm]
+
+    def column(self, norm: str, name: str) -> NDArray[Any]:
+        return self.table(norm).columns[name].copy()
+
+    def finished(self, norm: str) -> NDArray[np.bool_]:
+        return ~np.isin(self.column(norm, "status"), (Status.UNFINISHED, Status.ERROR))
+
+    def robust_distances(self, norm: str) -> NDArray[np.float64]:
+        """The distances, with 0 for each sample that has no result, so that it is never robust."""
+        return np.where(self.finished(norm), self.column(norm, "distance"), 0.0)
+
+    def curve(self, norm: str) -> Curve:
+        return Curve.of(self.column(norm, "distance"), self.finished(norm))
+
+    def mean_queries(self, norm: str) -> float:
+        """Over the correctly classified samples."""
+        return float(self.column(norm, "queries").sum() / max(self.correct.sum(), 1))
+
+    def stored(self, norm: str | None, name: str) -> Iterator[NDArray[Any] | None]:
+        """One array of each shard's unit, or of its inputs. None where it was not written."""
+        for shard in range(len(self.manifest.shards())):
+            record = Record.read(self._file(shard, norm), name.__eq__)
+            yield self._fitting(record, shard, norm, name) if record and record.arrays else None
+
+    def inputs(self, samples: Sequence[int]) -> NDArray[Any]:
+        """These samples' clean inputs, as they were stored."""
+        return self._rows(samples, "x", None)
+
+    def points(self, norm: str, samples: Sequence[int]) -> NDArray[np.float32]:
+        flat = self._rows(samples, "point", norm)
+        return flat.reshape(len(samples), *self.manifest.data.shape)
+
+    def gathered(self, norm: str | None, samples: NDArray[np.int64]) -> Arrays:
+        """These samples' rows of each array of the units, or of the inputs. They must be in order."""
+        shards, rows = np.divmod(samples, self.manifest.layout.shard_samples)
+        parts = []
+        for shard in np.unique(shards).tolist():
+            record = Record.read(self._file(shard, norm), lambda name: "/" not in name)
+            assert record is not None
+            parts.append({name: array[rows[shards == shard]] for name, array in record.arrays.items()})
+        common = set.intersection(*map(set, parts))
+        return {name: np.concatenate([part[name] for part in parts]) for name in common}
+
+    def _file(self, shard: int, norm: str | None) -> Path:
+        return self.folder.inputs_file(shard) if norm is None else self.folder.result_file(shard, norm)
+
+    def _fitting(self, record: Record, shard: int, norm: str | None, name: str) -> NDArray[Any]:
+        data, size = self.manifest.data, self.manifest.layout.shard_samples
+        shapes = {"x": data.shape, "point": (math.prod(data.shape),), "milestones": (len(MILESTONES),)}
+        row = shapes[name] if name in shapes else record.arrays[name].shape[1:]
+        rows = min(size, data.samples - shard * size)
+        return fitting_array(record, self._file(shard, norm), name, WHOLE + REAL, rows, *row)
+
+    def _rows(self, samples: Sequence[int], name: str, norm: str | None) -> NDArray[Any]:
+        @lru_cache(maxsize=1)
+        def whole(shard: int) -> NDArray[Any]:
+            if (record := Record.read(path := self._file(shard, norm), name.__eq__)) is None:
+                raise InputError(f"{path} is missing. Run the same evaluation again.")
+            return self._fitting(record, shard, norm, name)
+
+        places = (divmod(int(sample), self.manifest.layout.shard_samples) for sample in samples)
+        return np.array([whole(shard)[row].copy() for shard, row in places])
+
+    def by_queries(self, norm: str) -> dict[int, NDArray[np.float64]]:
+        """The distances as they stood after rising numbers of queries, the last being the budget."""
+        final, parts = self.column(norm, "distance"), list(self.stored(norm, "milestones"))
+        known = [part for part in parts if part is not None]
+        columns = np.concatenate(known).T if len(known) == len(parts) else ()
+        earlier = {
+            int(queries): np.fmax(column, final)  # verification may have moved a point outwards
+            for queries, column in zip(MILESTONES, columns, strict=False)
+            if queries < self.manifest.budget and not np.isnan(column).any()
+        }
+        return earlier | {self.manifest.budget: final}
+
+    @property
+    def correct(self) -> NDArray[np.bool_]:
+        correct: NDArray[np.bool_] = (self.clean.predicted == self.clean.label) & (
+            self.clean.label != NO_CLASS
+        )
+        return correct
+
+    @property
+    def overhead(self) -> dict[str, int]:
+        draws = CLEAN_DRAWS if self.manifest.model.draws > 1 else 1
+        clean = draws * int(np.sum(self.clean.label != NO_CLASS))
+        passes = Counter(checks=self.manifest.check_passes, clean=clean)
+        passes["checks"] += sum(review.passes for review in self.reviews.values())
+        for table in self._tables.values():
+            passes.update(table.overhead)
+        return dict(passes)
+
+    def focus(self, norm: str) -> float | None:
+        return (self.manifest.settings.focus or {}).get(norm)
+
+    def indicators(self, norm: str) -> dict[str, Indicator]:
+        return indicators(self, norm, self.reviews.get(norm))
+
+    def findings(self, norms: Sequence[str] = ()) -> list[Finding]:
+        """Why the results cannot be taken as they stand. Empty if they can."""
+        found = list(findings_on_model(self.manifest))
+        for norm in norms or self.norms:
+            found += findings_in(self, norm, self.reviews.get(norm))
+            found += findings_on_certificates(self, norm, self.certified(norm))
+        return found
+
+    def certified(self, norm: str) -> NDArray[np.float64]:
+        self.table(norm)
+        return certified_radii(self.folder, self.manifest, norm)
+
+    def faults(self, norms: Sequence[str] = ()) -> list[str]:
+        return list(map(str, self.findings(norms)))
+
+    def verdict(self, norms: Sequence[str] = ()) -> Literal["trusted", "inconclusive"]:
+        return "trusted" if self.manifest.reviewed and not self.findings(norms) else "inconclusive"
+
+    def cautions(self, norms: Sequence[str] = ()) -> list[str]:
+        """What a reader should know, though the results stand."""
+        found = list(self.manifest.notes)
+        warning = near_chance(int(self.correct.sum()), len(self.correct), self.manifest.model.classes)
+        if warning and NO_CLASS not in self.clean.label:
+            found.append(warning)
+        goal = self.manifest.data.goal
+        if goal.own_labels:
+            found.append(
+                "The labels are the model's own predictions, so this measures stability, not accuracy."
+            )
+        if goal.abstain_class is not None or goal.abstain_below is not None:
+            rate = np.mean((self.clean.predicted == ABSTAINED) | (self.clean.predicted == goal.abstain_class))
+            found.append(
+                f"The model abstains on {rate:.1%} of the clean samples. Those do not count as correct."
+            )
+        if not self.manifest.reviewed:
+            found.append(
+                "The checks for a failed attack were not run on these results, so they are not vouched for. "
+                "Run `advfrontier diagnose` on the folder."
+            )
+        for norm in norms or self.norms:
+            found += (f"{norm}: {caution}" for caution in self._cautions_in(norm))
+        return found
+
+    def _cautions_in(self, norm: str) -> Iterator[str]:
+        radius, settings = self.focus(norm), self.manifest.settings
+        if settings.fixed_radius and radius is not None:
+            yield f"{settings.ensemble} searched at eps {radius:.6g}, and answers for that radius alone."
+            squared = np.mean(
+                (self.column(norm, "solver") == "square") & (self.robust_distances(norm) <= radius)
+            )
+            if squared > _SQUARE_HELPS:
+                yield f"Square broke {squared:.1%} of the samples where gradients failed, as if masked."
+        elif radius is not None:
+            yield (
+                f"this run is focused on eps {radius:.6g}. The curve below that is loose, and overstates "
+                "robustness, as does the median. Above it the curve is less tight than usual."
+            )
+        if (unbroken := self.indicators(norm).get("unbroken")) and unbroken.value and not unbroken.fires:
+            yield str(finding_of("unbroken", unbroken, norm, settings)).removeprefix(f"{norm}: ")
+        if count := np.count_nonzero(self.column(norm, "non_finite")):
+            yield f"the model gave non-finite outputs near {count} samples; none counted."
+        if (review := self.reviews.get(norm)) and review.done and review.challengers < CHALLENGERS:
+            yield "an earlier release gave the verdict, by weaker checks. Run the same evaluation again."
+        if review and review.remedies:
+            yield f"the checks called for remedies outside the budget: {', '.join(review.remedies)}."
+
+    def adversarial_shards(self, norm: str) -> Iterator[NDArray[Any]]:
+        """Each shard's points, in float64 if the data was, and otherwise in float32."""
+        distances = self.column(norm, "distance")
+        for shard, samples in enumerate(self.manifest.shards()):
+            inputs = Record.read(self.folder.inputs_file(shard), "x".__eq__)
+            if inputs is None:
+                raise InputError(f"{self.folder.path} lacks some inputs. Run the same evaluation again.")
+            raw = self._fitting(inputs, shard, None, "x")
+            clean = points = as_float32(raw)
+            if unit := Record.read(self.folder.result_file(shard, norm), {"point", "distance"}.__contains__):
+                stored, known = unit.arrays["distance"], distances[samples.start : samples.stop]
+                if not np.array_equal(stored[np.isfinite(stored)], known[np.isfinite(stored)]):
+                    raise InputError(f"{self.folder.path} has changed since it was opened. Load it again.")
+                points = self._fitting(unit, shard, norm, "point").reshape(raw.shape)
+            yield np.where(points == clean, raw, points) if raw.dtype == np.float64 else points
+
+    def trajectories(self, norm: str) -> dict[str, NDArray[np.float32]]:
+        self.table(norm)
+        if not self.manifest.settings.trajectories:
+            raise InputError(
+                "This run has no trajectories. Evaluate with trajectories=True or --trajectories."
+            )
+        if Status.UNFINISHED in self.column(norm, "status"):
+            raise InputError(f"{self.folder.path} is unfinished. Run the same evaluation again first.")
+        traces: dict[str, NDArray[np.float32]] = {}
+        unattacked = np.where(self.column(norm, "distance") == 0, 0, np.inf).astype(np.float32)
+        for shard, samples in enumerate(self.manifest.shards()):
+            unit = Record.read(
+                self.folder.result_file(shard, norm), lambda name: name.startswith("trajectory/")
+            )
+            for name, part in unit.arrays.items() if unit else ():
+                run = name.removeprefix("trajectory/")
+                if run not in traces:
+                    traces[run] = np.repeat(unattacked[:, None], part.shape[1], axis=1)
+                traces[run][samples.start : samples.stop][self.correct[samples.start : samples.stop]] = part
+        return traces
+
+
+def near_chance(correct: int, samples: int, classes: int) -> str | None:
+    if samples < 20 or correct / samples > 1.2 / classes:
+        return None
+    return (
+        f"Clean accuracy is {correct / samples:.1%}, near chance for {classes} classes. Check the labels, "
+        "and that the inputs are normalised exactly once, by the model or by --mean and --std."
+    )
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    return Run(RunFolder(Path(path).expanduser()))

@@ -1,0 +1,282 @@
+"""Whether a run's numbers can be trusted: the indicators of attack failure, as review.json stores them.
+
+Whether a run's numbers can be trusted: the indicators of attack failure, and what to do about each.
+
+The indicators I1 to I6 are those of Pintor et al. (2022). docs/verdict.md defines them all.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Final, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
+
+from advfrontier.config.documents import DocumentKind, Sealed, Strict, write_document
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.manifest import Manifest, Settings
+from advfrontier.runs.table import NormTable, Status
+
+_NAME = "review.json"
+_VERSION: Final = 2
+CHALLENGERS: Final = 2
+"""Numbers the set of challengers that this release uses."""
+
+
+class Indicator(Strict):
+    value: Annotated[FiniteFloat, Field(gt=-1e100, lt=1e100)]
+    limit: FiniteFloat | None
+    """None if it is only shown."""
+    samples: NonNegativeInt
+    interval: tuple[FiniteFloat, FiniteFloat] | None = None
+    """At 95%, if the value is a mean over the probes."""
+    largest: FiniteFloat | None = None
+    """On any one probe."""
+
+    @property
+    def fires(self) -> bool:
+        return self.limit is not None and self.value > self.limit
+
+
+class NormReview(Strict):
+    budget: PositiveInt
+    """Of the results that were checked."""
+    rounds: tuple[tuple[str, ...], ...] = ()
+    """The remedies, in the order in which they were decided on."""
+    challengers: PositiveInt = 1
+    """The set that was used."""
+    done: bool = False
+    indicators: dict[str, Indicator] = {}  # noqa: RUF012
+    """As measured after the last remedy."""
+    diagnosis: dict[str, Indicator] = {}  # noqa: RUF012
+    """What `diagnose` measured besides."""
+    passes: NonNegativeInt = 0
+
+    @property
+    def remedies(self) -> list[str]:
+        return [remedy for round_ in self.rounds for remedy in round_]
+
+
+class Review(Sealed):
+    format: Literal["advfrontier-review"] = "advfrontier-review"
+    version: Literal[1, 2] = _VERSION
+    norms: dict[str, NormReview] = {}  # noqa: RUF012
+
+
+_FILE = DocumentKind("review", Review, _VERSION, 1, "Delete it, and run the same evaluation again.")
+
+
+def read_review(folder: RunFolder, budget: int) -> dict[str, NormReview]:
+    """By norm. Of a review of the results at another budget, only its cost is left."""
+    path = folder.path / _NAME
+    stored = _FILE.read(path).norms if path.exists() else {}
+    return {
+        norm: review if review.budget == budget else NormReview(budget=budget, passes=review.passes)
+        for norm, review in stored.items()
+    }
+
+
+def write_review(folder: RunFolder, norm: str, review: NormReview) -> None:
+    write_document(folder.path / _NAME, Review(norms=read_review(folder, review.budget) | {norm: review}))
+
+
+ALL_CHALLENGERS = "challengers"
+
+_DEAD_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reason why a result is inconclusive."""
+
+    check: str
+    norm: str | None
+    message: str
+    next_step: str
+
+    def __str__(self) -> str:
+        return f"{self.norm + ': ' if self.norm else ''}{self.message} {self.next_step}"
+
+
+class Check(NamedTuple):
+    title: str
+    message: str = ""
+    """May use the indicator's `value`, its `samples`, and their product `count`."""
+    next_step: str = ""
+
+
+_STRONGER = "Raise --budget, or use the default search."
+_SMOOTH = "Give a smooth version of the model as --surrogate."
+CHECKS = {
+    "dead-gradients": Check(
+        "I1 unavailable gradients",
+        "most gradients were zero or not finite for {count} of {samples} samples, so their distances may be "
+        "far too large.",
+        "Give the model a backward pass that does not vanish, or a --surrogate.",
+    ),
+    "instability": Check(
+        "I2 unstable predictions",
+        "the margin jumps by {value:.0%} when a point barely moves, so no gradient describes the model.",
+        _SMOOTH,
+    ),
+    "rejected": Check("I3 successes that did not verify"),
+    "more-steps": Check("I4 gain from more steps", "a further search {gain}.", _STRONGER),
+    "stretched": Check(
+        "I5 points that did not transfer",
+        "{count} of {samples} points fooled the searched form of the model, but the real one only "
+        "farther out.",
+        "Give the model itself in a differentiable form.",
+    ),
+    "unbroken": Check(
+        "I6 unbroken at any radius",
+        "{count} samples were not broken at any radius, and count as robust at all.",
+        "Unless the model has one answer everywhere, the attack fell short: raise the budget, use the race, "
+        "or check that the model returns logits.",
+    ),
+    "gradient-free": Check(
+        "gain from a gradient-free search",
+        "a search without gradients {gain}, so the attack is weak or the gradients are masked.",
+        f"{_STRONGER[:-1]}; or give a --surrogate.",
+    ),
+    "averaged-gradients": Check("gain from averaged gradients", "averaged gradients {gain}.", _STRONGER),
+    "other-views": Check("gain from other views", "other views of the model {gain}.", _STRONGER),
+    "smaller-radius": Check(
+        "gain from a search at a smaller radius", "a search at one smaller radius {gain}.", _STRONGER
+    ),
+    "nearest-class": Check(
+        "gain from the nearest other class", "a search from samples of other classes {gain}.", _STRONGER
+    ),
+    "decisions": Check(
+        "gain from a walk by labels alone",
+        "a search by labels alone {gain}, so the attack is weak or the scores mislead it.",
+        f"{_STRONGER[:-1]}; or give a --surrogate.",
+    ),
+    "rounding": Check(
+        "share of the margin kept against rounding",
+        "the model's scores round so coarsely that a point needs a further {value:.0%} of its margin to "
+        "count, so distances are about that much too large.",
+        "Evaluate the model in a higher precision, or without a large offset in its scores.",
+    ),
+    "restart": Check(
+        "disagreement of a restart",
+        "a search from scratch ended {value:.0%} away from these distances on {samples} samples tried, so "
+        "neither is likely to be near the least.",
+        "Raise --budget, or give a smooth version of the model as --surrogate.",
+    ),
+    "control": Check(
+        "excess on a substitute with known distances",
+        "on a substitute for the model, the search without gradients ended {value:.0%} farther out than one "
+        "with them, so it is too weak for this input and norm.",
+        "Raise --budget, or give the model in a differentiable form or a stand-in as --surrogate.",
+    ),
+    ALL_CHALLENGERS: Check("gain from all challengers", "the challengers together {gain}.", _STRONGER),
+    "steps": Check(
+        "gain from stopping at each step", "moving features only to the next step {gain}.", _STRONGER
+    ),
+    "transfer": Check(
+        "gain from transfer", "points from another model {gain}.", "Give a model like that as --surrogate."
+    ),
+    "binarisation": Check(
+        "planted points missed",
+        "the attack missed {count} of {samples} adversarial points that were planted for it.",
+        f"{_STRONGER[:-1]}; or give a --surrogate.",
+    ),
+    "binarisation-by-chance": Check("planted points found by noise"),
+    "fosc": Check("FOSC, scale-free"),
+    "gradient-norm": Check("mean input-gradient norm"),
+    "rdi": Check("RDI"),
+}
+
+
+class Tables(Protocol):
+    manifest: Manifest
+
+    def table(self, norm: str) -> NormTable: ...
+
+
+def tallied(run: Tables, norm: str) -> dict[str, Indicator]:
+    """The indicators that every search keeps count of."""
+    columns, manifest = run.table(norm).columns, run.manifest
+    status = columns["status"]
+    searched = int(np.isin(status, (Status.BROKEN, Status.UNBROKEN, Status.ERROR)).sum())
+
+    def rate(happened: np.ndarray, limit: float | None) -> Indicator:
+        return Indicator(value=np.count_nonzero(happened) / max(searched, 1), limit=limit, samples=searched)
+
+    asked = columns["detours"] + columns["live_gradients"]
+    found = {
+        "dead-gradients": rate((columns["detours"] > _DEAD_SHARE * asked) & (status != Status.ERROR), 0),
+        "rejected": rate(columns["rejected"], None),  # each is an error, and is reported as one
+        "stretched": rate(columns["stretched"], 0.05),
+    }
+    if not manifest.settings.fixed_radius:
+        # Fixed features can leave a sample truly unbreakable, and earlier releases only warned.
+        decides = manifest.reviewed and not manifest.data.domain.immutable
+        found["unbroken"] = rate(status == Status.UNBROKEN, 0.01 if decides else None)
+    return found
+
+
+def indicators(run: Tables, norm: str, review: NormReview | None) -> dict[str, Indicator]:
+    found = tallied(run, norm) | (review.indicators | review.diagnosis if review and review.done else {})
+    is_earlier = review is not None and review.challengers < CHALLENGERS
+    if is_earlier and run.manifest.model.has_steps and "instability" in found:  # as that release read it
+        found["instability"] = found["instability"].model_copy(update={"limit": None})
+    return {name: found[name] for name in CHECKS if name in found}
+
+
+def finding_of(name: str, indicator: Indicator, norm: str, settings: Settings) -> Finding:
+    value, samples = indicator.value, indicator.samples
+    gain = (
+        f"lowered robust accuracy by about {100 * value:.0f} points"
+        if settings.focus
+        else f"shortened the distances by {value:.0%}"
+    )
+    message = CHECKS[name].message.format(
+        value=value, samples=samples, count=round(value * samples), gain=f"{gain} on {samples} samples tried"
+    )
+    is_whole = settings.fixed_radius and CHECKS[name].next_step.startswith(_STRONGER[:-1])
+    next_step = "Use the default search, with --focus." if is_whole else CHECKS[name].next_step
+    return Finding(name, norm, message, next_step)
+
+
+def findings_on_model(manifest: Manifest) -> Iterator[Finding]:
+    for doubt in manifest.doubts:
+        message, stop, next_step = doubt.rpartition(". ")
+        yield Finding("model", None, message + stop.strip(), next_step)
+
+
+def findings_in(run: Tables, norm: str, review: NormReview | None) -> Iterator[Finding]:
+    status, manifest = run.table(norm).columns["status"], run.manifest
+    of_all, again = f"of {manifest.data.samples} samples", "Run the same evaluation again to finish them."
+    if manifest.settings.part is not None:
+        again = "This is one part of a run. Finish every part, and join them with `advfrontier merge`."
+    if count := np.sum(status == Status.UNFINISHED):
+        yield Finding(
+            "unfinished", norm, f"{count} {of_all} are unfinished, and do not count as robust.", again
+        )
+    elif manifest.reviewed and not (review and review.done):
+        yield Finding("unfinished", norm, "the checks on the results are unfinished.", again)
+    if len(failed := np.flatnonzero(status == Status.ERROR)):
+        yield Finding(
+            "error",
+            norm,
+            f"{len(failed)} {of_all} (first: sample {failed[0]}) ended in an error, and do not count as "
+            "robust. The model gave them non-finite outputs, no gradient, or another answer on verification.",
+            "Check it on those samples.",
+        )
+    fired = {name: one for name, one in indicators(run, norm, review).items() if one.fires}
+    for name, indicator in fired.items():
+        if name != ALL_CHALLENGERS or len(fired) == 1:
+            yield finding_of(name, indicator, norm, manifest.settings)
+
+
+def findings_on_certificates(run: Tables, norm: str, certified: NDArray[np.float64]) -> Iterator[Finding]:
+    if len(wrong := np.flatnonzero(certified > run.table(norm).columns["distance"])):
+        yield Finding(
+            "certificate",
+            norm,
+            f"{len(wrong)} certified radii (first: sample {wrong[0]}) exceed a verified distance, so the "
+            "certified network is not the model that was attacked.",
+            "Trust no certificate in this folder, and report the fault.",
+        )

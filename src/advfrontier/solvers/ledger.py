@@ -1,0 +1,130 @@
+"""The account of one shard in one norm: what each sample has spent, and the best point it has."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from advfrontier.runs.table import MILESTONES
+from advfrontier.threats.domain import Domain
+from advfrontier.threats.goal import Goal
+from advfrontier.threats.norms import Norm
+
+Indices = NDArray[np.int64]
+
+TALLIES = ("live_gradients", "detours", "non_finite")
+"""Usable gradients; dead ones for which a random direction stood in; passes with non-finite logits."""
+
+
+class BudgetSpentError(Exception):
+    """A query was asked for that a sample's budget does not cover. It was not made."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The samples that are searched together. The model classifies each of them correctly."""
+
+    ids: Indices
+    """Positions in the data set."""
+    clean: Tensor
+    labels: Tensor
+    logits: Tensor
+    tolerance: Tensor
+    """By how much a wrong logit must lead before a point counts, so that rounding cannot undo it."""
+    domain: Domain
+    goal: Goal | None = None
+    """`labels` and `logits` are as this shows them."""
+    exact: Tensor | None = None
+    """The clean inputs in float64, if they were given so and the model takes them so."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def index(self, samples: Indices | NDArray[np.bool_]) -> Tensor:
+        return torch.from_numpy(samples).to(self.clean.device)
+
+    def view_of(self, index: Tensor) -> Callable[[Tensor], Tensor]:
+        """From the model's logits for these samples to those that the solvers see."""
+        return (lambda logits: logits) if self.goal is None else self.goal.of_rows(index).view
+
+    def rivals(self) -> Tensor:
+        """Each sample's wrong classes, likeliest first."""
+        wrong = self.logits.scatter(1, self.labels, -torch.inf)
+        return wrong.argsort(dim=1, descending=True, stable=True)[:, :-1]
+
+
+@dataclass
+class Ledger:
+    """Counts live on the host, so that the budget is enforced without waiting for the device."""
+
+    shard: Shard
+    norm: Norm
+    budget: int
+    on_charge: Callable[[int], None] = lambda queries: None
+    focus: float | None = None
+    """The one radius that matters, if there is only one."""
+    spent: Indices = field(init=False)
+    distance: NDArray[np.float64] = field(init=False)
+    point: Tensor = field(init=False)
+    finder: list[str] = field(init=False)
+    """The solver that found each point."""
+    tallies: dict[str, Indices] = field(init=False)
+    """For each sample, how often each event of `TALLIES` happened."""
+    backward: Indices = field(init=False)
+    """How many of the queries spent were backward passes."""
+    milestones: NDArray[np.float32] = field(init=False)
+    """Each sample's distance by the time that it had spent each of `MILESTONES`."""
+
+    def __post_init__(self) -> None:
+        samples = len(self.shard)
+        self.spent = np.zeros(samples, np.int64)
+        self.distance = np.full(samples, np.inf)
+        self.point = self.shard.clean.clone()
+        self.finder = [""] * samples
+        self.tallies = {name: np.zeros(samples, np.int64) for name in TALLIES}
+        self.backward = np.zeros(samples, np.int64)
+        self.milestones = np.full((samples, len(MILESTONES)), np.inf, np.float32)
+
+    def charge(self, forward: Indices | int, backward: Indices | int = 0) -> None:
+        queries = np.add(forward, backward)
+        spent = self.spent + queries
+        if spent.max() > self.budget:
+            raise BudgetSpentError
+        self.spent, self.backward = spent, self.backward + backward
+        self.on_charge(int(queries.sum()))
+
+    def offer(self, samples: Indices, distances: Tensor, points: Tensor, finder: str) -> None:
+        """Keep those of the rows' points that beat what their samples have."""
+        winners: dict[int, int] = {}
+        for row, (sample, distance) in enumerate(zip(samples.tolist(), distances.tolist(), strict=True)):
+            if distance < self.distance[sample]:
+                self.distance[sample], self.finder[sample], winners[sample] = distance, finder, row
+        if improved := list(winners):
+            self.point[improved] = points[list(winners.values())]
+            ahead = self.spent[improved, None] <= MILESTONES
+            self.milestones[improved] = np.where(
+                ahead, self.distance[improved, None], self.milestones[improved]
+            )
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that undoes every entry made after now."""
+        saved = {entry.name: deepcopy(getattr(self, entry.name)) for entry in fields(self) if not entry.init}
+        return lambda: vars(self).update(saved)
+
+    @property
+    def good_enough(self) -> float:
+        """A distance at or below which a sample needs no more work."""
+        focus = self.focus or 0.0
+        # Within a focus there must be room to spare, since verification measures the point again.
+        return max(1.0, focus) if self.norm.discrete else focus * (1 - 1e-5)
+
+    @property
+    def still_open(self) -> NDArray[np.bool_]:
+        return self.distance > self.good_enough
+
+    def open_samples(self) -> Indices:
+        return np.flatnonzero(self.still_open)

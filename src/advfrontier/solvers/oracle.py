@@ -1,0 +1,396 @@
+"""The only way from a solver to the model. It counts, decides success, and keeps the best point."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advfrontier.errors import ModelError, describe
+from advfrontier.models.classifier import MODEL, Classifier
+from advfrontier.models.graph.repairs import CleanGaps
+from advfrontier.models.graph.smoothing import with_backward_of
+from advfrontier.solvers.ledger import TALLIES, Indices, Ledger
+from advfrontier.threats.domain import Domain
+from advfrontier.threats.rowwise import length, may_hold, overwrite_, total
+
+_FIRST_STEP = 0.03
+_STEPS = (0.002, 0.5)
+
+
+@dataclass
+class Correction:
+    """Each row's offset, which is added to the view's margin so that it is 0 at the model's own boundary.
+
+    Where the two disagree, the offset moves the margin one step to the model's side. The step grows while
+    they keep disagreeing in one direction, and shrinks once the model's boundary has been crossed.
+    """
+
+    offset: Tensor
+    step: Tensor
+    """A share of the margin's scale, with the sign of the last change."""
+
+    @classmethod
+    def starting_at(cls, offset: Tensor) -> "Correction":
+        return cls(offset, torch.zeros_like(offset))
+
+    def update(self, margin: Tensor, success: Tensor, scale: Tensor) -> Tensor:
+        """The change of the offset. `margin` includes the offset so far."""
+        direction = torch.where(success, -1.0, 1.0) * (success != (margin < 0))
+        size = self.step.abs() * torch.where(self.step * direction > 0, 1.5, 0.4)
+        size = torch.where(self.step == 0, _FIRST_STEP, size).clamp_(*_STEPS)
+        is_across = success == (self.step > 0)
+        self.step = torch.where(direction != 0, direction * size, self.step / (1 + is_across.float()))
+        change = (direction * size * scale - margin).mul_(direction.abs()).nan_to_num_(0, 0, 0)
+        self.offset = self.offset + change
+        return change
+
+    def of_rows(self, index: Tensor) -> "Correction":
+        return Correction(self.offset[index], self.step[index])
+
+
+@dataclass
+class Jacobian:
+    """`logits` and `delta` are differentiable, and so is whatever is made from them."""
+
+    logits: Tensor
+    true: Tensor
+    """1.0 at each row's label, and 0.0 at the other classes."""
+    success: Tensor
+    _point: Tensor
+    _clean: Tensor
+    _domain: Domain
+    _charge: Callable[[], None]
+
+    @cached_property
+    def delta(self) -> Tensor:
+        return self._domain.offset(self._point, self._clean)
+
+    def gradient(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        """Of each row's weighted sum of `outputs`, in its perturbation. One query for each row."""
+        self._charge()
+        try:
+            (gradient,) = torch.autograd.grad(outputs, self._point, weights, retain_graph=True)
+        except Exception as error:
+            raise ModelError(f"The model's backward pass raised {describe(error)}.") from error
+        return self._domain.pull_back_(gradient.contiguous())
+
+
+_STEPS_PER_DETOUR = 8
+_NOISE_WINDOWS = 1 << 18
+_PRIME = 1_000_037  # cubing permutes its residues, and their cubes fit in 64 bits
+
+
+class Scores(NamedTuple):
+    """What a loss is made from. `true` includes the safety tolerance, so margins are 0 where success is."""
+
+    logits: Tensor
+    wrong: Tensor
+    """The logits, with the true class at minus infinity."""
+    true: Tensor
+    margin: Tensor
+    """The lead of the true class over the best wrong one. A point is misclassified when it is negative."""
+    rival: Tensor
+    """That best wrong class."""
+    true_hot: Tensor
+    targets: Tensor | None
+
+
+Loss = Callable[[Scores], tuple[Tensor, Tensor]]
+"""Gives a value for each row, and its derivative in the logits."""
+
+
+class Reply(NamedTuple):
+    loss: Tensor
+    gradient: Tensor
+    """Of the loss; finite, and the solver's to overwrite."""
+    slope: Tensor
+    """The l2 length of the gradient."""
+    margin: Tensor
+    rival: Tensor
+    success: Tensor
+    size: Tensor
+    """The distance of the point that was evaluated."""
+    improved: Tensor
+    """Whether that point is now the row's best."""
+    refuted: Tensor | None = None
+    """Where a view took the point for a success, and the model did not."""
+
+
+@dataclass
+class Best:
+    """The nearest misclassified point that each row has evaluated."""
+
+    distance: Tensor
+    point: Tensor
+
+
+class Oracle:
+    """Answers for a batch of rows. Row `i` attacks sample `samples[i]` of the ledger's shard."""
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        ledger: Ledger,
+        samples: Indices,
+        targets: Tensor | None = None,
+        best: Best | None = None,
+        correction: Correction | None = None,
+    ) -> None:
+        shard, index = ledger.shard, ledger.shard.index(samples)
+        self.classifier, self.ledger, self.samples, self.targets = classifier, ledger, samples, targets
+        self.view = classifier.view
+        self.norm, self.domain, self._goal = ledger.norm, shard.domain, shard.view_of(index)
+        self.clean = shard.clean[index]
+        self.box = shard.domain.box(self.clean)
+        self._labels, self._tolerance = shard.labels[index], shard.tolerance[index]
+        # A further lead costs whole features in l0, which verification could not give back.
+        self._mixed = None if self.norm.discrete or self.view is not MODEL else classifier.mixed_precision
+        self._step_tolerance = self._tolerance + self._mixed.slack if self._mixed else self._tolerance
+        self._true_hot = torch.zeros_like(shard.logits[index]).scatter_(1, self._labels, 1.0)
+        self._zero = torch.zeros_like(self._tolerance)
+        self.correction = correction or Correction.starting_at(self._zero)
+        self.last_change = torch.empty_like(self.clean)
+        """The valid perturbation that was last evaluated, if any row succeeded with it."""
+        self._sound_steps = 0
+        self._rows_of_sample = np.bincount(samples, minlength=len(shard))
+        self.best = best or Best(torch.full_like(self._tolerance, torch.inf), self.clean.clone())
+        self._tallies = {name: torch.zeros_like(self._labels) for name in TALLIES}
+        self.ids = shard.index(shard.ids[samples]).view(-1, 1)
+
+    @cached_property
+    def diameter(self) -> Tensor:
+        """The largest distance that fits in each row's box."""
+        return self.norm.size(self.box.reach())
+
+    def likeliest_targets(self) -> Tensor:
+        """For a solver that takes classes in turn: each row's own target, or else its 9 likeliest."""
+        shard = self.ledger.shard
+        return shard.rivals()[shard.index(self.samples), :9] if self.targets is None else self.targets.clone()
+
+    def query(self, delta: Tensor, loss: Loss, smoothing: Tensor | None = None) -> Reply:
+        """One forward and one backward pass: two queries for each row.
+
+        `smoothing` is each row's width of smoothing. It changes the gradient and nothing else.
+        This is the only pass that a mixed-precision search makes in the lower precision.
+        """
+        self.ledger.charge(self._rows_of_sample, self._rows_of_sample)
+        point = self.domain.place(self.clean, delta)
+        leaf = point.detach().requires_grad_()
+        with self._clean_gaps.in_use() if self.view.follows_change else nullcontext():
+            logits = self._steering_logits(leaf, smoothing)
+        judged = self._finite_margin(self._model_scores(point)) if self.view.has_own_margins else None
+        scores = self._scores(
+            logits.detach(), self._step_tolerance if judged is None else self.correction.offset
+        )
+        value, derivative = loss(scores)
+        gradient = self.domain.pull_back_(self.classifier.gradient(logits, leaf, derivative))
+        slope, margin = length(gradient), scores.margin
+        sound = not may_hold(_not_finite(total(scores.logits).add_(slope.log())))
+        if sound:
+            self._sound_steps += 1
+        else:
+            value, margin = value.nan_to_num(0.0, 0.0, 0.0), self._finite_margin(scores)
+        success, size, improved = self._record(point, margin if judged is None else judged)
+        if not sound:
+            slope = length(self._revive_(gradient, dead=_not_finite(slope.log())))
+        if judged is None:
+            return Reply(value, gradient, slope, margin, scores.rival, success, size, improved)
+        # A step of 1 then asks for twice the radius. At the clean input only the logits give a scale.
+        scale = total(gradient * self.last_change).abs_() + _spread(scores) * torch.where(size > 0, 0.1, 2)
+        change = self.correction.update(margin, success, scale)
+        return Reply(
+            value + change,
+            gradient,
+            slope,
+            margin + change,
+            scores.rival,
+            success,
+            size,
+            improved,
+            change > 0,
+        )
+
+    @cached_property
+    def _clean_gaps(self) -> CleanGaps:
+        with torch.no_grad(), (gaps := CleanGaps(self.view.has_own_margins)).in_use():
+            self.classifier.logits(self.clean, self.view.forward)
+        return gaps
+
+    def _steering_logits(self, leaf: Tensor, width: Tensor | None) -> Tensor:
+        classifier, view = self.classifier, self.view
+        if view.has_own_margins:
+            return self._view_logits(leaf, width)
+        if view.noise and width is not None:
+            with torch.no_grad():
+                exact = classifier.search_pass(leaf.detach())
+            near = classifier.smoothed_pass(self._with_noise(leaf, width), width, classifier.fast_eager)
+            near = near.view(view.draws, *exact.shape).mean(0)
+            classifier.passes += (view.draws - 1) * len(leaf) * classifier.draws
+            return self._goal(with_backward_of(exact, near))
+        if view.forward is None:
+            return self._goal(classifier.search_pass(leaf, width, mixed=self._mixed is not None))
+        return self._goal(classifier.smoothed_pass(leaf, width, view.forward))
+
+    def _view_logits(self, point: Tensor, width: Tensor | None) -> Tensor:
+        assert self.view.forward is not None
+        members = self.classifier.smoothed_pass(point, width, self.view.forward)
+        return self.view.combined(torch.stack(list(map(self._goal, members))), self._labels)
+
+    def _model_scores(self, point: Tensor) -> Scores:
+        forward = None if self.view.has_own_margins else self.view.forward
+        with torch.no_grad():
+            logits = self.classifier.logits(point, forward) if forward else self.classifier.search_pass(point)
+        return self._scores(self._goal(logits))
+
+    def _with_noise(self, leaf: Tensor, width: Tensor) -> Tensor:
+        """Copies of the points, in pairs with opposite noise. That follows the sample and its queries."""
+        windows, point = _noise(leaf.shape[1], leaf.device), leaf.detach()
+        turn = self.ledger.shard.index(self.ledger.spent[self.samples]).view(-1, 1)
+        place = 104_729 * self.ids + 7919 * turn + (0 if self.targets is None else 97 * self.targets)
+        spread, free, copies = self.view.noise * width, self.domain.relaxed(), []
+        for draw in range(self.view.draws):
+            noise = windows.index_select(0, (place.view(-1) + 15_485 * (draw // 2)) % len(windows))
+            copies.append(leaf + (free.place(point, noise.mul_(spread * (-1) ** draw)) - point))
+        return torch.cat(copies)
+
+    def jacobian(self, delta: Tensor) -> Jacobian:
+        """One forward pass, and a backward pass for each gradient that is then asked of it."""
+        self.ledger.charge(self._rows_of_sample)
+        point = self.domain.place(self.clean, delta)
+        leaf = point.detach().requires_grad_()
+        # A compiled model reuses its buffers, and so bears only one backward pass.
+        logits = self._goal(self.classifier.logits(leaf, self.classifier.fast_eager))
+        success = self._record(point, self._finite_margin(self._scores(logits.detach())))[0]
+        return Jacobian(logits, self._true_hot, success, leaf, self.clean, self.domain, self._charge_backward)
+
+    def usable_(self, direction: Tensor) -> Tensor:
+        """What a solver made of a Jacobian, counted and revived like the gradient of a query."""
+        if may_hold(dead := _not_finite(length(direction).log_())):
+            return self._revive_(direction, dead)
+        self._sound_steps += 1
+        return direction
+
+    def look(self, delta: Tensor) -> Tensor:
+        """One forward pass: one query for each row. Returns the margins, negative where misclassified."""
+        margin, _, point = self._look(delta)
+        if not self.view.has_own_margins:
+            return margin
+        with torch.no_grad():
+            scores = self._scores(self._view_logits(point, None), self.correction.offset)
+        return scores.margin.nan_to_num(0, 0, 0) + self.correction.update(
+            scores.margin, margin < 0, 4 * _spread(scores)
+        )
+
+    def view_margins(self, delta: Tensor) -> Tensor:
+        """In a view with margins of its own, without the correction. The model is not asked."""
+        with torch.no_grad():
+            return self._scores(
+                self._view_logits(self.domain.place(self.clean, delta), None), self._zero
+            ).margin
+
+    def leads(self, delta: Tensor) -> Tensor:
+        """Like `look`, but with the true class's lead over each class."""
+        _, scores, point = self._look(delta)
+        if self.view.has_own_margins:
+            with torch.no_grad():
+                scores = self._scores(self._view_logits(point, None))
+        return (scores.true - scores.logits).nan_to_num_(0.0, 0.0, 0.0)
+
+    @property
+    def labels(self) -> Tensor:
+        return self._labels
+
+    def clean_margin(self) -> Tensor:
+        """Known from the clean pass."""
+        return self._scores(self.ledger.shard.logits[self.ledger.shard.index(self.samples)]).margin
+
+    def landing(self, delta: Tensor) -> Tensor:
+        """The valid perturbation that a query of `delta` would evaluate."""
+        return self.domain.offset(self.domain.place(self.clean, delta), self.clean)
+
+    def close(self, finder: str) -> None:
+        """Enter the rows' best points and faults in the ledger. The host waits for the device here."""
+        self.ledger.offer(self.samples, self.best.distance.view(-1), self.best.point, finder)
+        self._tallies["live_gradients"] += self._sound_steps
+        self._sound_steps = 0
+        for name, counts in self._tallies.items():
+            np.add.at(self.ledger.tallies[name], self.samples, counts.view(-1).cpu().numpy())
+            counts.zero_()
+
+    def narrowed(self, rows: Indices) -> "Oracle":
+        """An oracle for some of these rows. Close this one first."""
+        index = self.ledger.shard.index(rows)
+        targets = None if self.targets is None else self.targets[index]
+        best = Best(self.best.distance[index], self.best.point[index])
+        with self.classifier.through(self.view):
+            correction = self.correction.of_rows(index)
+            return Oracle(self.classifier, self.ledger, self.samples[rows], targets, best, correction)
+
+    def _charge_backward(self) -> None:
+        self.ledger.charge(0, self._rows_of_sample)
+        self.classifier.passes += len(self.samples) * self.classifier.draws
+
+    def _look(self, delta: Tensor) -> tuple[Tensor, Scores, Tensor]:
+        self.ledger.charge(self._rows_of_sample)
+        point = self.domain.place(self.clean, delta)
+        scores = self._model_scores(point)
+        if may_hold((margin := self._finite_margin(scores)) < self._zero):
+            self._record(point, margin)
+        return margin, scores, point
+
+    def _scores(self, logits: Tensor, tolerance: Tensor | None = None) -> Scores:
+        wrong = logits.scatter(1, self._labels, -torch.inf)
+        true = logits.gather(1, self._labels).add_(self._tolerance if tolerance is None else tolerance)
+        leader, rival = wrong.max(1, keepdim=True)
+        return Scores(logits, wrong, true, true - leader, rival, self._true_hot, self.targets)
+
+    def _finite_margin(self, scores: Scores) -> Tensor:
+        """Logits that are not finite are never a success."""
+        garbled = _not_finite(total(scores.logits))
+        self._tallies["non_finite"] += garbled
+        return torch.where(garbled, self._tolerance, scores.margin)
+
+    def _record(self, point: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        success = margin < self._zero
+        size = self.norm.size(self.domain.offset(point, self.clean, out=self.last_change))
+        improved = (size < self.best.distance).logical_and_(success)
+        self.best.distance = torch.where(improved, size, self.best.distance)
+        overwrite_(self.best.point, point, improved)
+        return success, size, improved
+
+    def _revive_(self, gradient: Tensor, dead: Tensor) -> Tensor:
+        """Replace a dead gradient: by a random direction while the row is still searching, else by 0."""
+        lost = dead & self.best.distance.isinf()
+        self._tallies["live_gradients"] += ~dead
+        self._tallies["detours"] += lost
+        overwrite_(gradient, self._detour() * lost if may_hold(lost) else torch.zeros_like(gradient), dead)
+        return gradient
+
+    def _detour(self) -> Tensor:
+        """Noise that is a function of the sample and the row's history, so the batch cannot affect it."""
+        turn = self._tallies["detours"] // _STEPS_PER_DETOUR
+        if self.targets is not None:
+            turn += 97 * self.targets
+        features = torch.arange(self.clean.shape[1], device=self.clean.device)
+        seed = (40503 * features + (69069 * self.ids + 104729 * turn + 12345)) % _PRIME
+        return (seed * seed * seed % _PRIME) / (_PRIME / 2) - 1
+
+
+@lru_cache(maxsize=1)
+def _noise(features: int, device: torch.device) -> Tensor:
+    """Windows on one long normal sequence."""
+    draws = np.random.default_rng(0).standard_normal(_NOISE_WINDOWS + features, dtype=np.float32)
+    return torch.from_numpy(draws).to(device).unfold(0, features, 1)
+
+
+def _spread(scores: Scores) -> Tensor:
+    return scores.logits.std(1, keepdim=True)
+
+
+def _not_finite(values: Tensor) -> Tensor:
+    return (values - values).isnan()  # a third of the kernels that `~values.isfinite()` launches

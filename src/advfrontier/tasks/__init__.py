@@ -1,0 +1,1 @@
+"""The tasks. Each fills a store from a problem and a configuration, on the one engine."""

@@ -1,0 +1,297 @@
+"""Every threat of an audit against one model, bare or behind a defence."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import starmap
+from typing import Literal
+
+import numpy as np
+
+from advfrontier.config.audit import Tier
+from advfrontier.config.threats import TransformSpec
+from advfrontier.engine import transforms
+from advfrontier.engine.diagnostics.remedies import search_aside, without_gradients
+from advfrontier.engine.dispatch import Dispatcher
+from advfrontier.engine.ensembles.catalogue import choose_ensemble
+from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS
+from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
+from advfrontier.engine.evaluation import Request, evaluated, run_evaluation
+from advfrontier.engine.executor import Chain, Task
+from advfrontier.engine.loop import Search
+from advfrontier.engine.problem import Problem as Subject
+from advfrontier.engine.unit import Job, norms_of, remedy_unit, share_points
+from advfrontier.errors import TimeUpError
+from advfrontier.metrics.curves import ON_THE_BALL, Floats
+from advfrontier.runs.audit import Stage
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.manifest import Manifest
+from advfrontier.runs.risks import Finding
+from advfrontier.runs.run import Run
+from advfrontier.runs.store import Record
+from advfrontier.runs.table import NO_CLASS, Status
+from advfrontier.tasks.audit.gates import Flags, Survival, problems_of
+from advfrontier.tasks.audit.opening import Context, noting_failure
+from advfrontier.tasks.certify.certification import certify_run
+
+_LARGER = 4
+_CHECK = "gradient-free check"
+
+
+@dataclass(frozen=True)
+class Turn:
+    name: str
+    access: Literal["gradients", "queries"]
+    queries: int
+    attack: Callable[[Search], None]
+
+    def spend(self, search: Search) -> None:
+        # The others start afresh, so that their order cannot change the result. The check is always last.
+        search_aside(search, self.attack, self.name, self.queries, self.name, afresh=self.name != _CHECK)
+
+
+def access_of(ensemble: str) -> Literal["gradients", "queries"]:
+    return "queries" if ensemble in GRADIENT_FREE else "gradients"
+
+
+def turns_for(
+    job: Job, norm: str, tier: Tier, named: Sequence[str], promise: Callable[[str], float]
+) -> list[Turn]:
+    classifier, budget, first, turns = job.classifier, job.manifest.budget, job.ensemble, []
+    for name in named:
+        solver = choose_ensemble(None, name, [norm])
+        turns.append(Turn(name, access_of(name), solver.default_budget, solver.spend))
+    if tier == "exhaustive":
+        turns.append(Turn(f"{first.name} x{_LARGER}", access_of(first.name), _LARGER * budget, first.spend))
+        reference = FIXED_RADIUS["autoattack-rand" if classifier.is_random else "autoattack"]
+        if classifier.has_gradients and norm in reference.norms and not job.domain.is_discrete:
+            turns += [
+                Turn(f"autoattack {part.name}", access_of(part.name), part.runs * part.queries, part.attack)
+                for part in reference.components(norm)
+            ]
+    # Gradients have all their turns first, since a later break by queries alone is a sign of masking.
+    turns.sort(key=lambda turn: (turn.access == "queries", -promise(turn.name)))
+    if tier != "fast" and classifier.has_gradients:
+        turns.append(Turn(_CHECK, "queries", budget, without_gradients))
+    return turns
+
+
+def take_turn(turn: Turn, dispatcher: Dispatcher, folder: RunFolder, norm: str) -> None:
+    """Each unit notes the turns that it has had, so a resumed audit repeats none."""
+    job, display, owed = dispatcher.job, dispatcher.display, {}
+    radius, shards = (job.manifest.settings.focus or {})[norm], job.manifest.shards()
+    for shard in range(len(shards)):
+        record = Record.read(folder.unit_file(shard, norm), "distance".__eq__)
+        assert record is not None
+        if turn.name not in record.metadata.get("stages", {}) and (standing := _standing(record, radius)):
+            owed[shard] = standing
+
+    def taking(shard: int, standing: int) -> Chain:
+        path = folder.unit_file(shard, norm)
+        earlier, inputs = Record.read(path), Record.read(folder.inputs_file(shard))
+        assert earlier is not None and inputs is not None
+        work = partial(remedy_unit, inputs, shards[shard], norm, earlier, turn)
+        record = yield Task(f"{norm}, {turn.name}", standing * turn.queries, work)
+        seconds = record.metadata["seconds"] - earlier.metadata["seconds"]
+        account = [turn.access, standing, standing - _standing(record, radius), seconds]
+        stages = earlier.metadata.get("stages", {}) | {turn.name: account}
+        Record(record.arrays, earlier.metadata | record.metadata | {"stages": stages}).write(path)
+        if job.ensemble.shares_points:
+            share_points(job, folder, shard)
+
+    if owed:
+        display.say(f"{norm}: {turn.name}, on the {sum(owed.values())} samples still standing.")
+    display.begin(sum(owed.values()) * turn.queries)
+    dispatcher.run(starmap(taking, owed.items()))
+
+
+def turns_taken(folder: RunFolder, norm: str, shards: int) -> list[Stage]:
+    accounts: dict[tuple[str, Literal["gradients", "queries"]], list[list[float]]] = {}
+    for shard in range(shards):
+        record = Record.read(folder.unit_file(shard, norm), "status".__eq__)
+        for name, (access, *account) in record.metadata.get("stages", {}).items() if record else ():
+            accounts.setdefault((name, access), []).append(account)
+    totals = {key: np.sum(parts, 0) for key, parts in accounts.items()}
+    return [
+        Stage(name=name, access=access, tried=int(tried), broke=int(broke), seconds=seconds)
+        for (name, access), (tried, broke, seconds) in totals.items()
+    ]
+
+
+def _standing(record: Record, radius: float) -> int:
+    return int(np.sum(record.arrays["distance"] > ON_THE_BALL * radius))
+
+
+_CURVE_SHARE = 4
+_LEAST_QUERIES = 100
+_MILP_SECONDS = 60
+
+
+def attack_norms(context: Context, correct: Flags) -> tuple[dict[str, Survival], Run | None]:
+    """By norm, and the run that holds the points."""
+    specs, problems = context.plan.threats.norms(), list[Finding]()
+    if not specs:
+        return {}, None
+    radii = {norm: spec.eps for norm, spec in specs.items()}
+    named = {norm: spec.attacks for norm, spec in specs.items()}
+    request = replace(context.request, norms=list(specs), focus=radii)
+    folder = RunFolder(context.place_for("norms", radii, named, request.budget, context.plan.attack.tier))
+    with noting_failure(problems):
+        _search(context, request, folder)
+    if not (run := _opened(folder)):
+        return {norm: Survival.unmeasured(correct, problems[0]) for norm in specs}, None
+    curves = None
+    if not problems and not context.defence:
+        with noting_failure(problems):
+            _certify(context, request, folder)
+            curves = _trace_curves(context, request)
+        run = Run(folder)
+    found = {norm: _survival(context, run, curves, norm, problems) for norm in specs}
+    return found, run
+
+
+def _opened(folder: RunFolder) -> Run | None:
+    return Run(folder) if folder.existing_manifest() else None
+
+
+def _search(context: Context, request: Request, folder: RunFolder) -> None:
+    specs, tier = context.plan.threats.norms(), context.plan.attack.tier
+    with evaluated(context.in_time(request), folder, context.display) as dispatcher:
+        _check_finished(Run(folder))
+        job = dispatcher.job
+        for norm in norms_of(job):
+            promise = partial(context.memory.promise, norm.name)
+            for turn in turns_for(job, norm.name, tier, specs[norm.name].attacks, promise):
+                dispatcher.retry_on_oom(partial(take_turn, turn, dispatcher, folder, norm.name))
+
+
+def _check_finished(run: Run) -> None:
+    if any(finding.check == "unfinished" for finding in run.findings()):
+        raise TimeUpError
+
+
+def _certify(context: Context, request: Request, folder: RunFolder) -> None:
+    for norm, spec in context.plan.threats.norms().items():
+        if spec.certify:
+            alone = replace(request, norms=[norm])
+            certify_run(alone, spec.certify, _MILP_SECONDS, folder, context.display, context.deadline)
+
+
+def _trace_curves(context: Context, request: Request) -> Run | None:
+    """The search at one radius leaves a sample once it is broken, so the curves need one of their own."""
+    if context.plan.attack.tier == "fast":
+        return None
+    budget = max(int(request.budget or 0) // _CURVE_SHARE, _LEAST_QUERIES)
+    folder = RunFolder(context.place_for("curves", request.norms, budget))
+    context.display.say("Tracing the whole curves.")
+    run_evaluation(context.in_time(replace(request, focus=None, budget=budget)), folder, context.display)
+    _check_finished(run := Run(folder))
+    context.warnings.extend(
+        f"Away from the gated radius, the curve may be loose. {one}" for one in run.faults()
+    )
+    return run
+
+
+def _survival(context: Context, run: Run, curves: Run | None, norm: str, stopped: list[Finding]) -> Survival:
+    spec = context.plan.threats.norms()[norm]
+    edge, distances = ON_THE_BALL * spec.eps, run.column(norm, "distance")
+    stages = list(_stages(run, norm, int(np.sum(distances <= edge))))
+    findings = [one for one in run.findings([norm]) if not (stopped and one.check == "unfinished")]
+    problems = (*stopped, *problems_of(findings), *_masking(context, stages, len(distances)))
+    if curves is not None:
+        standing, traced = distances > edge, curves.column(norm, "distance")
+        distances = np.where(run.finished(norm), np.fmin(distances, traced), distances)
+        tried, broke = int(standing.sum()), int(np.sum(standing & (traced <= edge)))
+        access, seconds = access_of(curves.manifest.settings.ensemble), curves.table(norm).seconds
+        stages.append(Stage(name="curve", access=access, tried=tried, broke=broke, seconds=seconds))
+    return Survival(
+        survives=run.finished(norm) & (distances > edge),
+        broken=distances <= edge,
+        problems=problems,
+        stages=tuple(stages),
+        strengths=np.where(run.finished(norm), distances, 0.0) if curves else None,
+        limit=spec.eps,
+        unit=norm,
+        certified=run.certified(norm) >= spec.eps if spec.certify and not context.defence else None,
+    )
+
+
+def _stages(run: Run, norm: str, broken: int) -> Iterator[Stage]:
+    later, name = turns_taken(run.folder, norm, len(run.manifest.shards())), run.manifest.settings.ensemble
+    yield Stage(
+        name=name,
+        access=access_of(name),
+        tried=int(np.sum(run.correct & (run.column(norm, "queries") > 0))),
+        broke=max(
+            broken - int(np.sum(run.column(norm, "distance") == 0)) - sum(one.broke for one in later), 0
+        ),
+        seconds=max(run.table(norm).seconds - sum(one.seconds for one in later), 0),
+    )
+    yield from later
+
+
+def _masking(context: Context, stages: list[Stage], samples: int) -> Iterator[Finding]:
+    broke = sum(stage.broke for stage in stages if stage.access == "queries")
+    allowed = max(context.plan.gates.max_gradient_free_gain * samples, 1)
+    if stages[0].access == "gradients" and broke > allowed:
+        yield Finding(
+            check="gradient-free",
+            message=f"A search without gradients broke {broke} of {samples} samples that gradients did not, "
+            "so the gradients may be masked.",
+            next_step="Use attack.tier: exhaustive, or give a smooth form of the model as model.surrogate.",
+        )
+
+
+_ONLY_A_SCREEN = Finding(
+    check="tier",
+    message="The fast tier can show that a model is fragile, but not that it is robust.",
+    next_step="Use attack.tier: standard.",
+)
+
+
+def classify(subject: Subject, manifest: Manifest, kept: int = 0) -> tuple[Flags, Floats]:
+    """Which samples are correct, and the logits of the first `kept`."""
+    correct, logits = [], []
+    for rows in manifest.shards():
+        outputs, predicted = subject.classify(rows, manifest.layout.batch_rows)
+        correct.append((predicted == subject.labels[rows]) & (predicted != NO_CLASS))
+        logits.append(outputs[: max(kept - rows.start, 0)].numpy().astype(np.float64))
+    return np.concatenate(correct), np.concatenate(logits)
+
+
+def attack_all(context: Context, subject: Subject, correct: Flags) -> tuple[dict[str, Survival], Run | None]:
+    found, run = attack_norms(context, correct)
+    for name, spec in context.plan.threats.transforms().items():
+        found[name] = _attack_transform(context, subject, correct, name, spec)
+    weak = (_ONLY_A_SCREEN,) * (context.plan.attack.tier == "fast")
+    return {
+        name: replace(one.less(~correct), problems=one.problems + weak) for name, one in found.items()
+    }, run
+
+
+def _attack_transform(
+    context: Context, subject: Subject, correct: Flags, name: str, spec: TransformSpec
+) -> Survival:
+    attack, problems = context.plan.attack, list[Finding]()
+    with noting_failure(problems):
+        outcome = transforms.attack(
+            subject,
+            name,
+            spec,
+            context.place_for(name, spec.model_dump(), attack.tier),
+            seed=attack.seed,
+            tier=attack.tier,
+            deadline=context.deadline,
+            display=context.display,
+        )
+        finished = ~np.isin(outcome.status, (Status.UNFINISHED, Status.ERROR))
+        return Survival(
+            survives=outcome.survives,
+            broken=finished & ~outcome.survives,
+            problems=problems_of(outcome.findings),
+            stages=tuple(Stage.model_validate(stage, from_attributes=True) for stage in outcome.stages),
+            strengths=None if outcome.strength is None else np.where(finished, outcome.strength, 0.0),
+            limit=outcome.limit,
+            unit=outcome.unit,
+        )
+    return Survival.unmeasured(correct, problems[0])

@@ -1,0 +1,165 @@
+"""baseline.json, which says which samples survived an audit, and whether a later audit has fallen from it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Final, Literal, Self, get_args
+
+import numpy as np
+from pydantic import Field, FiniteFloat, PositiveInt, model_validator
+
+from advfrontier.config.audit import AuditPlan, DriftPlan, Tier
+from advfrontier.config.documents import DocumentKind, Sealed
+from advfrontier.metrics.statistics import paired_fall, unpaired_fall
+from advfrontier.runs.audit import Change, Drift, Moment, State
+from advfrontier.runs.manifest import DataMetadata, Manifest
+from advfrontier.tasks.audit.gates import Flags, Survival, share_of, union_of
+
+NAME = "baseline.json"
+MOST_HISTORY = 200
+_VERSION: Final = 1
+
+
+class Baseline(Sealed):
+    format: Literal["advfrontier-baseline"]
+    version: Literal[1]
+    data: DataMetadata
+    tier: Tier
+    budget: PositiveInt
+    threats: dict[str, str]
+    """Each one's budget, in words."""
+    survivors: dict[str, Annotated[str, Field(pattern=r"^[01]+$")]]
+    """For `clean` and each threat, a digit for each sample."""
+    rdi: FiniteFloat | None
+    history: tuple[Moment, ...] = Field(min_length=1, max_length=MOST_HISTORY)
+    """Oldest first. The last is the audit that this is of."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        lengths = {len(digits) for digits in self.survivors.values()}
+        if self.survivors.keys() != {"clean", *self.threats} or lengths != {self.data.samples}:
+            raise ValueError("its survivors do not match its threats and samples")
+        return self
+
+    def flags(self, measure: str) -> Flags:
+        if measure == "union":
+            return np.asarray(np.logical_and.reduce([self.flags(name) for name in self.threats]))
+        return np.asarray(np.frombuffer(self.survivors[measure].encode(), np.uint8) == ord("1"))
+
+
+_FILE = DocumentKind(
+    "baseline",
+    Baseline,
+    _VERSION,
+    256,
+    f"Run the audit without `drift`, keep the {NAME} that it writes, and name that.",
+)
+
+
+def read_baseline(path: Path) -> Baseline:
+    return _FILE.read(path / NAME if path.is_dir() else path)
+
+
+def baseline_of(
+    plan: AuditPlan,
+    manifest: Manifest,
+    survivors: Mapping[str, Flags],
+    rdi: float | None,
+    history: tuple[Moment, ...],
+) -> Baseline:
+    return Baseline(
+        format="advfrontier-baseline",
+        version=_VERSION,
+        data=manifest.data,
+        tier=plan.attack.tier,
+        budget=manifest.budget,
+        threats=plan.threats.budgets(),
+        survivors={name: "".join(np.where(flags, "1", "0")) for name, flags in survivors.items()},
+        rdi=rdi,
+        history=history,
+    )
+
+
+_LARGE_FALL = 0.1
+
+
+def incomparable(baseline: Baseline, plan: AuditPlan, data: DataMetadata, budget: int) -> str | None:
+    """Why a fall could be hidden or made up, if it could."""
+    was, now = baseline.threats, plan.threats.budgets()
+    for name in was | now:
+        if was.get(name) != now.get(name):
+            return f"{name} was {was.get(name, 'not audited')} and is {now.get(name, 'not audited')}"
+    if difference := baseline.data.threat_difference(_as_if_alike(data, baseline.data)):
+        return f"it differs in {difference}"
+    if 2 * data.samples < baseline.data.samples:
+        return f"{data.samples:,} samples are too few to show a fall from its {baseline.data.samples:,}"
+    tiers, tier = get_args(Tier), plan.attack.tier
+    if tier != "fast" and (tiers.index(tier) < tiers.index(baseline.tier) or budget < baseline.budget):
+        return f"its search ({baseline.tier}, {baseline.budget:,} queries) was stronger than this one"
+    return None
+
+
+def _as_if_alike(data: DataMetadata, earlier: DataMetadata) -> DataMetadata:
+    """Other samples have their own targets, and a table's ranges may have been read from its rows."""
+    if data.sha256 == earlier.sha256:
+        return data
+    domain, goal = data.domain, data.goal
+    if len(data.shape) == 1:
+        ranges = earlier.domain.model_dump(include={"low", "high", "scale", "unit"})
+        domain = domain.model_copy(update=ranges)
+    if goal.target and earlier.goal.target:
+        goal = goal.model_copy(update={"target": earlier.goal.target})
+    return data.model_copy(update={"domain": domain, "goal": goal})
+
+
+def compare(
+    baseline: Baseline,
+    plan: DriftPlan,
+    data: DataMetadata,
+    correct: Flags,
+    threats: Mapping[str, Survival],
+    moment: Moment,
+) -> Drift:
+    measures = {"clean": Survival(correct, ~correct), **threats}
+    if len(threats) > 1:
+        measures["union"] = union_of(threats.values())
+    is_paired = (baseline.data.sha256, baseline.data.samples) == (data.sha256, data.samples)
+    changes = (
+        _change(name, baseline.flags(name), now, is_paired, plan, len(measures))
+        for name, now in measures.items()
+    )
+    return Drift(
+        kind="same samples" if is_paired else "new data",
+        baseline=plan.baseline,
+        changes=tuple(changes),
+        rdi_before=baseline.rdi,
+        history=(*baseline.history, moment)[-MOST_HISTORY:],
+    )
+
+
+def _change(name: str, before: Flags, now: Survival, is_paired: bool, plan: DriftPlan, tests: int) -> Change:
+    after = ~now.broken
+    if is_paired:
+        chance = paired_fall(int((before & ~after).sum()), int((after & ~before).sum()))
+    else:
+        chance = unpaired_fall(int(before.sum()), len(before), int(after.sum()), len(after))
+    fall = before.mean() - after.mean() - 1e-12
+    has_fallen = fall > plan.max_drop
+    is_suspect = chance <= plan.significance or (is_paired and fall > _LARGE_FALL)
+    state: State = "warn" if has_fallen and is_suspect else "pass"
+    if has_fallen and chance <= plan.significance / tests:
+        state = "fail"
+    elif now.problems:
+        state = "inconclusive"
+    return Change(measure=name, before=share_of(before), after=now.accuracy, p_value=chance, state=state)
+
+
+def warnings_on(
+    drift: Drift, plan: DriftPlan, rdi: float | None, was: DataMetadata, now: DataMetadata
+) -> Iterator[str]:
+    if was.threat_difference(now):
+        yield "The ranges or the targets differ from the baseline's, so the threats are not quite the same."
+    earlier, latest = drift.history[-2:]
+    if drift.kind == "new data" and earlier.model_sha256 != latest.model_sha256:
+        yield "Both the model and the data differ from the baseline's, so a change may be due to either."
+    if rdi is not None and drift.rdi_before is not None and drift.rdi_before - rdi > plan.max_rdi_drop:
+        yield f"RDI fell from {drift.rdi_before:.2f} to {rdi:.2f}. That decides nothing, but find out why."

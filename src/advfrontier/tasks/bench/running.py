@@ -1,0 +1,180 @@
+"""Running named attacks into a benchmark folder: an ordinary run folder for each model, norm and attack."""
+
+import hashlib
+import inspect
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Number
+from pathlib import Path
+from typing import Any
+
+from advfrontier.config.quantities import parse_budget
+from advfrontier.engine.ensembles.catalogue import choose_ensemble
+from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
+from advfrontier.engine.evaluation import Request, check_request, run_evaluation
+from advfrontier.engine.loop import Ensemble
+from advfrontier.engine.preparation import make_plan
+from advfrontier.errors import InputError, unknown_choice
+from advfrontier.metrics.entries import BenchFolder, read_note, write_note
+from advfrontier.models.loaders.torch_files import function_in, names_a_function
+from advfrontier.models.loading import default_name
+from advfrontier.models.model import name_of
+from advfrontier.reporting.progress import Display
+from advfrontier.runs.folder import RunFolder
+from advfrontier.solvers.catalogue import SOLVER_NAMES, is_solver
+from advfrontier.tasks.bench import libraries
+from advfrontier.tasks.bench.outside import AttackCrashError, OutsideAttack
+
+_DEEPEST = 5
+
+
+def fingerprint(value: object, depth: int = 0) -> str:
+    """Of a function's source, and of the settings and the same module's functions that it refers to."""
+    if value is None or isinstance(value, Number | str):
+        return repr(value)
+    if depth == _DEEPEST or inspect.ismodule(value):
+        return ""
+    return f"{type(value).__name__}({', '.join(fingerprint(part, depth + 1) for part in _parts(value))})"
+
+
+def _parts(value: object) -> list[object]:
+    if isinstance(value, Mapping):
+        return [part for pair in value.items() for part in pair]
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if inspect.isfunction(value):
+        known = inspect.getclosurevars(value)
+        own = [
+            other
+            for _, other in sorted(known.globals.items())
+            if getattr(other, "__module__", value.__module__) == value.__module__
+        ]
+        return [_source(value), value.__defaults__, value.__kwdefaults__, *known.nonlocals.values(), *own]
+    if inspect.isclass(value):
+        return [_source(value)]
+    settings = {name: part for name, part in getattr(value, "__dict__", {}).items() if name[0] != "_"}
+    return [type(value) if callable(value) else None, settings]
+
+
+def _source(value: object) -> str:
+    try:
+        return inspect.getsource(value)  # type: ignore[arg-type]
+    except (OSError, TypeError):
+        code = getattr(value, "__code__", None)
+        return f"{code.co_code.hex()} {[c for c in code.co_consts if not inspect.iscode(c)]}" if code else ""
+
+
+LIBRARIES = {
+    "adv-lib": libraries.ADV_LIB,
+    "foolbox": libraries.FOOLBOX,
+    "torchattacks": libraries.TORCHATTACKS,
+    "art": libraries.ART,
+    "autoattack": libraries.AUTOATTACK,
+}
+
+
+def choose_attack(given: object) -> Ensemble:
+    if callable(given):
+        return _own(name_of(given), given)
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"An attack of type {type(given).__name__} was given. Give a name or a function.")
+    text = os.fspath(given)
+    if names_a_function(text):
+        file, _, name = text.rpartition(":")
+        attack = _own(f"{Path(file).stem}:{name}", function_in(text))
+        return replace(
+            attack, identity=f"{name} {hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()}"
+        )
+    if is_solver(text) or text in GRADIENT_FREE:
+        return choose_ensemble(None, text, ())
+    if text in ("race", "paper") or Path(text).expanduser().is_file():
+        return choose_ensemble(text, None, ())
+    prefix, _, name = text.lower().replace("_", "-").partition(":")
+    if prefix not in LIBRARIES:
+        forms = [f"{library}:NAME" for library in LIBRARIES]
+        raise unknown_choice(
+            "attack", text, ["race", "paper", *SOLVER_NAMES, *GRADIENT_FREE, *forms, "file.py:function"]
+        )
+    return LIBRARIES[prefix].attack(prefix, name)
+
+
+def _own(name: str, function: Callable[..., Any]) -> OutsideAttack:
+    return OutsideAttack(name, function, fingerprint(function))
+
+
+def run_attacks(
+    request: Request, attacks: Sequence[object] | Mapping[str, object], out: Path, display: Display
+) -> None:
+    """Each attack runs in each norm alone. One that has finished is not run again."""
+    chosen = _by_name(attacks)
+    asked, budget = make_plan(replace(request, budget=None)).settings.norms, parse_budget(request.budget)
+    bench, model = BenchFolder(out), request.name or default_name(request.model)
+    bench.check_cap(budget)
+    work = []
+    for name, attack in chosen.items():
+        if not (norms := [norm for norm in asked if norm in attack.norms]):
+            raise InputError(
+                f"The attack {name} works in {', '.join(attack.norms)} only. Add one as a --norm."
+            )
+        for norm in norms:
+            one = replace(request, norms=norm, attack=attack, name=model, extendable=False)
+            folder = bench.run_of(model, norm, name)
+            work.append((name, one, folder, _is_superseded(folder, make_plan(one).settings.ensemble_sha256)))
+
+    if not work:
+        raise InputError("There is no attack to run. Name at least one, such as race.")
+    if earlier := bench.runs(model):
+        _check_joins(request, earlier[0])
+
+    for name, one, folder, superseded in work:
+        display.say(f"{name} in {one.norms}")
+        if superseded:
+            shutil.rmtree(folder.path)
+        try:
+            run_evaluation(one, folder, display)
+        except AttackCrashError as crash:
+            display.say(f"{name} crashed: {crash}")
+            write_note(folder, name, str(crash))
+        else:
+            write_note(folder, name, None)
+
+
+def _by_name(attacks: Sequence[object] | Mapping[str, object]) -> dict[str, Ensemble]:
+    if isinstance(attacks, Mapping):
+        return {str(name): choose_attack(attack) for name, attack in attacks.items()}
+    chosen: dict[str, Ensemble] = {}
+    for given in dict.fromkeys([attacks] if isinstance(attacks, str) or callable(attacks) else attacks):
+        attack = choose_attack(given)
+        if chosen.setdefault(attack.name, attack) is not attack:
+            raise InputError(f"Two attacks are called {attack.name}. Rename one.")
+    return chosen
+
+
+def _check_joins(request: Request, earlier: RunFolder) -> None:
+    """One stray run would leave the whole folder unreadable."""
+    old, new = earlier.manifest(), check_request(replace(request, budget=None))
+    if differences := old.differences(new.model, new.data, old.settings):
+        raise InputError(
+            f"The benchmark has runs of {old.model.name} that differ in {'; '.join(differences)}. Restore "
+            "what changed, or give this one another --name."
+        )
+
+
+def _is_superseded(folder: RunFolder, definition: str) -> bool:
+    """The unfinished run of code that crashed must not block the code that replaces it."""
+    earlier, note = folder.existing_manifest(), read_note(folder)
+    if earlier is None or earlier.settings.ensemble_sha256 == definition:
+        return False
+    if note and not note.crash:
+        raise InputError(
+            f"The attack {note.attack} has changed since it was run. Give it another name, or delete "
+            f"{folder.path}."
+        )
+    return True

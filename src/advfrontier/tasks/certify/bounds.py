@@ -1,0 +1,319 @@
+"""Bounds on a network over a ball, and the largest radius at which they prove a sample's label.
+
+Interval bounds (Gowal et al. 2018), and CROWN's linear bounds (Zhang et al. 2018).
+
+All bounds are on the change from the values at the clean point. Those values are computed in float64, and
+biases drop out, so that rounding is relative to the change and not to the values.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from scipy.special import wrightomega
+from torch import Tensor
+
+from advfrontier.config.quantities import ORDERS
+from advfrontier.runs.manifest import DataMetadata, spread
+from advfrontier.tasks.certify.extraction import Extracted
+from advfrontier.tasks.certify.network import INPUT, Network, Relu
+
+_NEWTON_STEPS = 12
+
+
+def scale_of(data: DataMetadata) -> Tensor:
+    """Each feature's move for a distance of 1: 0 if it is immutable."""
+    scale = torch.from_numpy(spread(data.domain.scale, data.shape, "domain"))
+    scale[list(data.domain.immutable)] = 0
+    return scale
+
+
+@dataclass(frozen=True)
+class Region:
+    """A change is `scale` times a move, which has a norm within `radius`, and lies in `-fall..rise`.
+
+    Whole numbers and categories are relaxed, which only adds changes.
+    """
+
+    norm: str
+    scale: Tensor
+    fall: Tensor
+    rise: Tensor
+    radius: float = math.inf
+
+    @classmethod
+    def around(cls, point: Tensor, norm: str, data: DataMetadata) -> Self:
+        low, high = (
+            torch.from_numpy(spread(edge, data.shape, "domain"))
+            for edge in (data.domain.low, data.domain.high)
+        )
+        scale = scale_of(data)
+        fall, rise = ((room / scale).where(scale > 0, 0).clamp_min(0) for room in (point - low, high - point))
+        return cls(norm, scale, fall, rise)
+
+    def within(self, radius: float) -> Self:
+        fall, rise = self.fall.clamp_max(radius), self.rise.clamp_max(radius)
+        return replace(self, fall=fall, rise=rise, radius=radius)
+
+    @property
+    def widest(self) -> float:
+        """The radius that takes in the whole box."""
+        return float(torch.linalg.vector_norm(self.fall.maximum(self.rise), ORDERS[self.norm]))
+
+    @cached_property
+    def interval(self) -> tuple[Tensor, Tensor]:
+        """The middle and the half-width of each feature's change."""
+        return self.scale * (self.rise - self.fall) / 2, self.scale * (self.rise + self.fall) / 2
+
+    def largest(self, rows: Tensor) -> Tensor:
+        """For each row, an upper bound on its product with any change."""
+        if self.norm == "linf":
+            middle, half = (part.to(rows.dtype) for part in self.interval)
+            return rows @ middle + rows.abs() @ half
+        rising = rows.sign().clamp_min_(0)
+        room = torch.addcmul(self.fall.to(rows.dtype) * (1 - rising), self.rise.to(rows.dtype), rising)
+        slopes = rows.abs().mul_(self.scale.to(rows.dtype)).mul_(room.sign())
+        return (_largest_in_l1 if self.norm == "l1" else _largest_in_l2)(slopes, room, self.radius)
+
+
+# Each bound is the value of the Lagrangian dual, which holds at any price. The search only tightens it.
+
+
+def _largest_in_l1(slopes: Tensor, room: Tensor, radius: float) -> Tensor:
+    """The best price is the slope at which the steepest features have used up the radius."""
+    count, features = int(4 * radius) + 4, slopes.shape[1]
+    while True:
+        steepest, order = slopes.topk(min(count, features), dim=1)
+        is_beyond = room.gather(1, order).cumsum(1) >= radius
+        if count >= features or (is_beyond[:, -1] | ~(steepest[:, -1] > 0)).all():
+            break
+        count *= 4
+    price = (steepest * is_beyond).amax(1, keepdim=True)
+    return price[:, 0] * radius + (slopes - price).clamp_min_(0).mul_(room).sum(1)
+
+
+def _largest_in_l2(slopes: Tensor, room: Tensor, radius: float) -> Tensor:
+    """The best move is `min(time * slopes, room)`, at the time when that reaches the ball's surface."""
+    limits = torch.finfo(slopes.dtype)
+    squares, close = slopes.square(), 1 - limits.eps**0.25
+    time = (radius / squares.sum(1, keepdim=True).sqrt()).clamp_(limits.tiny**0.5, limits.max**0.25)
+    for step in range(_NEWTON_STEPS):
+        move = (slopes * time).clamp_max_(room)
+        used = torch.linalg.vecdot(move, move)[:, None]
+        if step == _NEWTON_STEPS - 1 or not ((used < close * radius**2) & (time < limits.max**0.25)).any():
+            break
+        growth = torch.linalg.vecdot(squares, (room - move).sign_())[:, None].clamp_min_(limits.tiny)
+        time = (time.square() + (radius**2 - used).clamp_min(0) / growth).sqrt().clamp_max_(limits.max**0.25)
+    bound: Tensor = torch.linalg.vecdot(slopes, move) + ((radius**2 - used) / (2 * time))[:, 0]
+    return bound
+
+
+_FLOAT32_WIDENING = 1 + 1e-4
+"""Hidden neurons are bounded in float32, for speed. The logits are bounded in float64."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The inputs of one ReLU: their clean values, and how far they can fall and rise."""
+
+    clean: Tensor
+    fall: Tensor
+    rise: Tensor
+
+    @property
+    def is_unstable(self) -> Tensor:
+        """A bound that is NaN settles nothing."""
+        return ~((self.clean - self.fall >= 0) | (self.clean + self.rise <= 0))
+
+    @cached_property
+    def output_interval(self) -> tuple[Tensor, Tensor]:
+        low, high = ((self.clean + move).relu() - self.clean.relu() for move in (-self.fall, self.rise))
+        return (high + low) / 2, (high - low) / 2
+
+    @cached_property
+    def lines(self) -> Tensor:
+        """The slope and offset of the line below each change in the output, and what the line above adds.
+
+        Below is 0 or the identity, whichever leaves less area. Above is the chord.
+        """
+        low, high, output = self.clean - self.fall, self.clean + self.rise, self.clean.relu()
+        below = ((low >= 0) | (high > -low)).double()
+        above = (high / (high - low)).where(self.is_unstable, below)
+        under = below * self.clean - output
+        over = (above * self.fall - output).where(self.is_unstable, 0)
+        return torch.stack([below, under, above - below, over - under])
+
+
+@dataclass(frozen=True)
+class Bounds:
+    network: Network
+    region: Region
+    layers: dict[int, Layer]
+    """By the place of each ReLU."""
+    is_linear: bool
+
+    def largest(self, place: int, rows: Tensor) -> Tensor:
+        """For each row, an upper bound on its product with the change in a node."""
+        total = rows.new_zeros(len(rows))
+
+        def at_relu(relu: int, own: Tensor) -> Tensor | None:
+            if not self.is_linear:
+                middle, half = self.layers[relu].output_interval
+                total.add_(own @ middle + own.abs() @ half)
+                return None
+            slope, offset, more_slope, more_offset = self.layers[relu].lines.to(own.dtype)
+            positive = own.clamp_min(0)
+            total.addmv_(own, offset).addmv_(positive, more_offset)
+            return positive.mul_(more_slope).addcmul_(own, slope)
+
+        return self.region.largest(self.network.pull_back(place, rows, at_relu)).add_(total)
+
+    def refine(self, place: int, layer: Layer) -> None:
+        """First towards the kink, and then the other way for the neurons that are still unstable."""
+        for towards in (1, -1):
+            unstable = layer.is_unstable.nonzero()[:, 0]
+            for chunk in self.network.chunks(len(unstable)):
+                neurons = unstable[chunk]
+                signs = torch.where(layer.clean[neurons] > 0, -towards, towards)
+                rows = self.network.unit_rows(place, neurons, torch.float32).mul_(signs[:, None])
+                moves = self.largest(place, rows).double().abs() * _FLOAT32_WIDENING
+                for limits, chosen in ((layer.rise, signs > 0), (layer.fall, signs < 0)):
+                    limits[neurons[chosen]] = limits[neurons[chosen]].fmin(moves[chosen])
+
+
+def propagate(
+    network: Network,
+    clean: Mapping[int, Tensor],
+    region: Region,
+    reach: Mapping[int, Tensor],
+    is_linear: bool,
+    wider: Bounds | None = None,
+) -> Bounds:
+    """`reach` is from `first_layer_reach`. Bounds for a `wider` region hold too, and spare work."""
+    bounds = Bounds(network, region, {}, is_linear)
+    intervals = {INPUT: region.interval}
+    for place, node in network.nodes.items():
+        if isinstance(node, Relu):
+            middle, half = intervals[node.source]
+            layer = Layer(clean[node.source], (half - middle).abs(), (half + middle).abs())
+            known = [(reach[node.source] * region.radius,) * 2] if node.source in reach else []
+            known += [(wider.layers[place].fall, wider.layers[place].rise)] if wider else []
+            for fall, rise in known:
+                layer = Layer(layer.clean, layer.fall.fmin(fall), layer.rise.fmin(rise))
+            if is_linear:
+                bounds.refine(node.source, layer)
+            bounds.layers[place], intervals[place] = layer, layer.output_interval
+        elif place != INPUT:
+            middle = half = torch.zeros(node.size, dtype=torch.float64)
+            for source, linear in node.terms:
+                middle = middle + linear(intervals[source][0][None])[0]
+                half = half + linear(intervals[source][1][None], absolute=True)[0]
+            intervals[place] = middle, half
+    return bounds
+
+
+def first_layer_reach(network: Network, norm: str, scale: Tensor) -> dict[int, Tensor]:
+    """How far each neuron of a first layer moves for a change of size 1. In linf, intervals say as much."""
+    if norm == "linf":
+        return {}
+    reach = {place: torch.zeros(network.nodes[place].size).double() for place in network.first_layers}
+    for place, norms in reach.items():
+        for chunk in network.chunks(len(norms)):
+            rows = network.unit_rows(place, torch.arange(len(norms))[chunk], torch.float64)
+            slopes = network.pull_back(place, rows, lambda *_: None) * scale
+            norms[chunk] = slopes.abs().amax(1) if norm == "l1" else slopes.norm(dim=1)
+    return reach
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """A model's file may have allowed torch to multiply float32 in bfloat16."""
+    mkldnn: Any = torch.backends.mkldnn
+    earlier = mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision
+    try:
+        mkldnn.matmul.fp32_precision = mkldnn.conv.fp32_precision = "ieee"
+        yield
+    finally:
+        mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision = earlier
+
+
+_INTERVAL_PRECISION, _LINEAR_PRECISION = 1e-4, 3e-3
+_SECANT_TRIALS, _MOST_TRIALS = 8, 40
+_LONGEST_STEP = math.log(100)
+
+
+class Claim:
+    """That no other class comes within rounding of the label's logit, near one point."""
+
+    def __init__(
+        self, model: Extracted, point: Tensor, label: int, region: Region, reach: Mapping[int, Tensor]
+    ) -> None:
+        self.network, self.region, self._reach = model.network, region, reach
+        self.clean = {place: values[0] for place, values in self.network.values(point[None]).items()}
+        logits = self.clean[self.network.output]
+        others = torch.tensor([other for other in range(len(logits)) if other != label])
+        self.rivals = self.network.unit_rows(self.network.output, others, torch.float64)
+        self.rivals[:, label] = -1
+        self.gaps = logits[label] - logits[others] - model.allowance(logits)
+        """How far each rival may gain on the label."""
+
+    def bounds(self, radius: float, is_linear: bool, wider: Bounds | None = None) -> Bounds:
+        return propagate(self.network, self.clean, self.region.within(radius), self._reach, is_linear, wider)
+
+    def strains(self, bounds: Bounds) -> Tensor:
+        """The share of its gap that each rival could close. Below 1 is a proof."""
+        chunks = self.network.chunks(len(self.rivals))
+        gains = torch.cat([bounds.largest(self.network.output, self.rivals[chunk]) for chunk in chunks])
+        return (gains / self.gaps).nan_to_num(math.inf, math.inf, math.inf)
+
+
+def certified_radius(claim: Claim, is_linear: bool) -> float:
+    if not (claim.gaps > 0).all() or not claim.region.widest:
+        return 0.0
+    by_intervals = _search(claim, False, 1e-3 * claim.region.widest)
+    if not is_linear or by_intervals == claim.region.widest:
+        return by_intervals
+    return max(by_intervals, _search(claim, True, 2 * by_intervals or 1e-9 * claim.region.widest))
+
+
+def _search(claim: Claim, is_linear: bool, radius: float) -> float:
+    """Returns only a radius at which the bounds were computed, and held."""
+    widest, precision = claim.region.widest, _LINEAR_PRECISION if is_linear else _INTERVAL_PRECISION
+    proved, failed, radius = 0.0, math.inf, min(radius, widest)
+    wider, last = None, None
+    for trial in range(_MOST_TRIALS):
+        bounds = claim.bounds(radius, is_linear, wider)
+        strain = float(claim.strains(bounds).max().clamp(1e-100, 1e100))
+        if strain < 1:
+            proved = radius
+        else:
+            failed, wider = radius, bounds
+        step, last = _step(radius, strain, last), (radius, strain)
+        is_near = 1 - 2 * precision < strain < 1 and step < precision
+        if is_near or proved >= min(widest, failed * (1 - precision)):
+            break
+        radius *= math.exp(min(max(step - precision / 3, -_LONGEST_STEP), _LONGEST_STEP))
+        radius = min(max(radius, proved * (1 + precision / 2)), widest)
+        is_stalled = trial >= _SECANT_TRIALS and proved and failed < math.inf
+        if radius >= failed or is_stalled:
+            radius = math.sqrt(proved * failed) or failed / 2
+    return proved
+
+
+def _step(radius: float, strain: float, last: tuple[float, float] | None) -> float:
+    """The logarithm of the factor on the radius that should bring the strain to 1.
+
+    As neurons turn unstable, the strain grows about as `r * exp(b * r)`. Where the box slows it, as a power.
+    """
+    if last is None or last[0] == radius:
+        return -math.log(strain) / 1.5
+    span = math.log(radius / last[0])
+    power = math.log(strain / last[1]) / span
+    if power <= 1:
+        return -math.log(strain) / max(power, 1e-3)
+    growth = (power - 1) * span * radius / (radius - last[0])
+    return math.log(wrightomega(math.log(growth / strain) + growth) / growth)

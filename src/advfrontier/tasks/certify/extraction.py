@@ -1,0 +1,240 @@
+"""From a model's captured graph to a network that can be bounded, checked against the model itself."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advfrontier.engine.problem import Problem
+from advfrontier.errors import InputError, describe
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.graph.capture import CaptureError, Recording, on_a_copy, record
+from advfrontier.models.graph.graph import Node, aten, leaves
+from advfrontier.tasks.certify.network import INPUT, Affine, Graph, Network, Opaque, Relu, Selection, Symbol
+from advfrontier.tasks.certify.rules import RULES, Call, UnsupportedError
+
+MOST_VALUES = 1 << 24
+_PRECISE = (torch.float32, torch.float64)
+_HEADS = ("softmax", "log_softmax", "sigmoid", "log", "exp")
+_VIEWS = {
+    *("reshape", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze", "slice", "select", "unbind"),
+    *("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unfold", "diagonal"),
+    *("contiguous", "read_strided"),
+}
+"""The same call moves the names."""
+
+
+class RefusalError(Exception):
+    """What the model does that no fixed network can."""
+
+
+def traced(function: Callable[[Tensor], Tensor], point: Tensor) -> Symbol:
+    """The function's output, in a new graph whose first node is the input."""
+    try:
+        recording = record(function, point, modules=True)
+    except CaptureError as error:
+        raise RefusalError(error.cause) from error
+    _check(recording)
+    captured, graph = recording.graph, Graph()
+    values: dict[Node, Any] = {captured.input: graph.add(Affine(point.numel()), point.shape)}
+    readers = Counter(source for node in captured.nodes for source in node.sources)
+
+    def value_of(part: Any) -> Any:
+        return values[part] if isinstance(part, Node) else part
+
+    for node in captured.nodes:
+        if node is not captured.input:
+            call = node.mapped(value_of)
+            values[node] = _read(graph, call) if node.varies else call.op(*call.args, **call.kwargs)
+        for source in node.sources:
+            readers[source] -= 1
+            if not readers[source]:
+                del values[source]
+    return graph.lifted(value_of(captured.output))
+
+
+def _check(recording: Recording) -> None:
+    """Of every call, since one that the output does not need here may decide what runs elsewhere."""
+    for call in recording.calls:
+        if call.is_random:
+            raise RefusalError(f"draws random numbers, in {_layer(call)}")
+        if call.varies and getattr(call.op, "namespace", None) != "aten":
+            raise RefusalError(f"uses the custom operator {call.op}")
+        if call.varies and call.op is aten.view.dtype and call.dtype != call.args[0].dtype:
+            raise RefusalError(f"reinterprets its values as {call.dtype}")
+    if recording.branches:
+        raise RefusalError(recording.branches)
+    if recording.values > MOST_VALUES:
+        raise RefusalError(f"computes over {MOST_VALUES:,} values for one sample, which is the limit")
+
+
+def _read(graph: Graph, call: Node) -> Symbol | Node:
+    """A call with several outputs is read when one of them is taken, since only then is its shape known."""
+    if call.dtype is None:
+        return call
+    place = None
+    if call.op is operator.getitem:
+        whole, place = call.args
+        call = call.calling(whole.op, *whole.args, **whole.kwargs)
+    elif call.op is on_a_copy:
+        call = call.calling(*call.args, **call.kwargs)
+    if call.name in _VIEWS:
+        symbol, *settings = call.args
+        names = call.op(symbol.names, *settings, **call.kwargs)
+        return Symbol(graph, names if place is None else names[place])
+    if not place and call.size and call.name in RULES and call.dtype in _PRECISE:
+        with suppress(UnsupportedError):
+            return RULES[call.name](Call(graph, call.op, torch.Size(call.shape)), *call.args, **call.kwargs)
+    return _opaque(graph, call)
+
+
+def _opaque(graph: Graph, call: Node) -> Symbol:
+    sources = [part for part in leaves((*call.args, *call.kwargs.values())) if isinstance(part, Symbol)]
+    layer = f"a cast to {call.dtype}" if call.name == "to_copy" else _layer(call)
+    is_head = call.name in _HEADS and (len(call.args) == 1 or call.args[1] in (-1, len(call.shape) - 1))
+    head = (call.name, sources[0]) if is_head and call.dtype in _PRECISE else ()
+    places = [source.place() for source in sources]
+    return graph.add(Opaque(call.size, places, layer, *head), torch.Size(call.shape))
+
+
+def _layer(call: Node) -> str:
+    """The operator's name, with the innermost module that was running."""
+    name = call.name.title().replace("_", "")
+    if call.module.lower() == name.lower():
+        return call.module
+    return f"{name} (in {call.module})" if call.module else name
+
+
+MOST_FEATURES = 1 << 16
+_MOST_MISMATCH = 1e-3
+"""Of the largest logit."""
+_ROUNDING_FACTOR = 8
+_HEAD_FUNCTIONS: dict[tuple[str, ...], Callable[[Tensor], Tensor]] = {
+    (): lambda logits: logits,
+    ("sigmoid",): torch.sigmoid,
+    **dict.fromkeys([("softmax",), ("log_softmax", "exp")], lambda logits: logits.softmax(1)),
+    **dict.fromkeys([("log_softmax",), ("softmax", "log")], lambda logits: logits.log_softmax(1)),
+}
+
+
+@dataclass(frozen=True)
+class Extracted:
+    network: Network
+    rounding: float
+    """How far the model's own arithmetic may move a logit's lead, whatever the logits' size."""
+    resolution: float
+    """The same, as a share of the largest logit."""
+
+    def allowance(self, logits: Tensor) -> float:
+        """The lead that a proof must leave to the label."""
+        return max(self.rounding, self.resolution * float(logits.topk(2).values.abs().max()))
+
+
+def extract(problem: Problem) -> Extracted:
+    classifier, trial, reading = problem.classifier, problem.calibration, problem.classifier.adapter
+    _check_kind(classifier)
+    points = _trial_points(problem)
+    (scores, heads), (again, _) = (_without_heads(_traced(classifier, points[row])) for row in (0, -1))
+    network = _network_of(scores)
+    logits, repeated = (
+        each.values(points.cpu().double())[each.output] for each in (network, _network_of(again))
+    )
+    if logits.shape != repeated.shape or not logits.equal(repeated):
+        raise _refusal("computes something else on each pass, or gives values that are not finite")
+
+    with torch.no_grad():
+        real = classifier.scores(points, classifier.model.original).cpu().double()
+    ranked = slice(None) if reading.masked is None else ~reading.masked.cpu()
+    mismatch = float((_HEAD_FUNCTIONS[heads](logits) - real)[:, ranked].abs().max())
+    scale = float(logits[:, ranked].abs().max()) + bool(heads)
+    if not mismatch <= _MOST_MISMATCH * scale:
+        raise _refusal(f"differs by {mismatch:.3g} in a score from the layers that were read from it")
+    rounding = max(trial.resolution * trial.scale, _ROUNDING_FACTOR * max(mismatch, trial.rounding))
+    if (threshold := reading.threshold) is not None:
+        if heads:
+            if not 0 < threshold < 1:
+                raise _refusal(f"ends in a sigmoid, which never passes the threshold {threshold:g}")
+            rounding += trial.resolution / (threshold * (1 - threshold))
+            threshold = math.log(threshold / (1 - threshold))
+        network = _with_two_classes(network, threshold)
+    return Extracted(network, rounding + trial.resolution * bool(heads), trial.resolution)
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(
+        f"The model {cause}. ibp, crown and milp bound fixed ReLU networks alone. --method smoothing takes "
+        "any model, and certifies its smoothed form."
+    )
+
+
+def _check_kind(classifier: Classifier) -> None:
+    model = classifier.model
+    causes = {
+        "is random": classifier.is_random,
+        "gives labels, not scores": classifier.adapter.kind == "labels",
+        "has no layers that torch can read, as with trees or a NumPy stage": not model.gradients,
+        f"computes in {model.dtype}, which rounds too coarsely": torch.finfo(model.dtype).bits < 32,
+        f"takes over {MOST_FEATURES:,} features, which is the limit": math.prod(classifier.shape)
+        > MOST_FEATURES,
+    }
+    for cause, applies in causes.items():
+        if applies:
+            raise _refusal(cause)
+
+
+def _trial_points(problem: Problem) -> Tensor:
+    """On the data, near it, and far from it."""
+    near, domain = problem.calibration.points, problem.domain
+    box = domain.box(near)
+    shares = torch.from_numpy(np.random.default_rng(0).random(tuple(near.shape), np.float32)).to(near.device)
+    far = box.lower.clamp_min(-1).lerp(box.upper.clamp_max(1), shares)
+    return torch.cat([near, domain.place(near, far)])
+
+
+def _traced(classifier: Classifier, point: Tensor) -> Symbol:
+    try:
+        return traced(lambda x: classifier.scores(x, classifier.model.forward), point[None])
+    except RefusalError as error:
+        raise _refusal(str(error)) from error
+    except Exception as error:
+        raise _refusal(f"cannot be traced ({describe(error)})") from error
+
+
+def _without_heads(scores: Symbol) -> tuple[Symbol, tuple[str, ...]]:
+    """What goes into a last softmax or sigmoid, which changes no decision."""
+    inner, heads, count = scores, tuple[str, ...](), scores.names.numel()
+    while True:
+        owners, positions = inner.addresses()
+        node = scores.graph.nodes[int(owners[0])]
+        if not isinstance(node, Opaque) or not node.head or not node.argument or (owners != owners[0]).any():
+            break
+        is_one_row = node.argument.shape[-1:] == (count,) and len((positions // count).unique()) == 1
+        if "softmax" in node.head and not is_one_row:
+            break
+        inner, heads = inner.with_names(node.argument.names.flatten()[positions]), (node.head, *heads)
+    # Sigmoids of several large logits all round to 1, so that the first of them wins.
+    fits = heads in _HEAD_FUNCTIONS and (heads == ("sigmoid",)) == (count == 1)
+    return (inner, heads) if fits else (scores, ())
+
+
+def _network_of(scores: Symbol) -> Network:
+    needed, nodes = {INPUT, output := scores.place()}, scores.graph.nodes
+    for place in range(output, 0, -1):
+        needed.update(nodes[place].sources if place in needed else ())
+    kept = {place: nodes[place] for place in sorted(needed)}
+    if layers := dict.fromkeys(node.layer for node in kept.values() if isinstance(node, Opaque)):
+        raise _refusal(f"has an unsupported layer: {', '.join(list(layers)[:6])}")
+    return Network({place: node for place, node in kept.items() if isinstance(node, Affine | Relu)})
+
+
+def _with_two_classes(network: Network, threshold: float) -> Network:
+    second = Selection(torch.tensor([0]), torch.tensor([1]), 1, 2)
+    logits = Affine(2, ((network.output, second),), torch.tensor([0, -threshold], dtype=torch.float64))
+    return Network(network.nodes | {network.output + 1: logits})

@@ -1,0 +1,61 @@
+"""The demo's data and networks.
+
+The digits are the UCI set of Alpaydin and Kaynak, as scikit-learn ships it.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+from advfrontier.errors import InputError
+from advfrontier.files import write_atomically
+
+Labelled = tuple[Tensor, Tensor]
+
+_TEST_SAMPLES = 256
+_EPOCHS = 40
+_PGD_STEPS = 5
+
+
+def digits() -> tuple[Labelled, Labelled]:
+    """A training set and a test set."""
+    pixels, labels = load_digits(return_X_y=True)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    x, y = torch.tensor(pixels / 16, dtype=torch.float32)[order], torch.tensor(labels).long()[order]
+    return (x[_TEST_SAMPLES:], y[_TEST_SAMPLES:]), (x[:_TEST_SAMPLES], y[:_TEST_SAMPLES])
+
+
+def trained_network(training: Labelled, radius: float, weights: Path) -> nn.Module:
+    """Trained against PGD within this linf radius. The weights are kept, so that a second demo resumes."""
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
+    if weights.exists():
+        try:
+            network.load_state_dict(load_file(weights))
+        except (SafetensorError, OSError, RuntimeError) as error:
+            raise InputError(f"{weights} does not hold the demo's weights. Use another folder.") from error
+        return network.eval()
+    x, y = training
+    optimiser = torch.optim.Adam(network.parameters(), lr=3e-3)
+    for _ in range(_EPOCHS):
+        for rows in torch.randperm(len(y)).split(64):
+            inputs = _worst_nearby(network, x[rows], y[rows], radius) if radius else x[rows]
+            optimiser.zero_grad()
+            F.cross_entropy(network(inputs), y[rows]).backward()
+            optimiser.step()
+    write_atomically(weights, save(network.state_dict()))
+    return network.eval()
+
+
+def _worst_nearby(network: nn.Module, x: Tensor, y: Tensor, radius: float) -> Tensor:
+    low, high = (x - radius).clamp_min(0), (x + radius).clamp_max(1)
+    point = low.lerp(high, torch.rand_like(x))
+    for _ in range(_PGD_STEPS):
+        (gradient,) = torch.autograd.grad(F.cross_entropy(network(point.requires_grad_()), y), point)
+        point = (point.detach() + 2 * radius / _PGD_STEPS * gradient.sign()).clamp(low, high)
+    return point

@@ -1,0 +1,224 @@
+"""The folder of sweeps, and reading it. What is unfinished or unsound is never ranked in silence."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, model_validator
+
+from advfrontier.config.documents import DocumentKind, Sealed, Strict
+from advfrontier.config.strategies import Strategy
+from advfrontier.errors import InputError
+from advfrontier.metrics.entries import file_name
+from advfrontier.metrics.strategies import MEASURES, Successes, SweepResult
+from advfrontier.runs.manifest import Manifest
+from advfrontier.runs.store import (
+    REAL,
+    WHOLE,
+    DamagedRecordError,
+    Record,
+    fitting_array,
+    misfit,
+    whole_columns,
+)
+
+MOST_SAMPLES = 5_000
+MOST_STEPS = 10_000
+MOST_TRIALS = 100
+_FACTS = "sweep.json"
+
+
+class Member(Strict):
+    number: NonNegativeInt
+    parts: Strategy
+    seconds_per_step: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class SweepMetadata(Sealed):
+    format: Literal["advfrontier-sweep"] = "advfrontier-sweep"
+    version: Literal[1] = 1
+    dataset: str
+    robust: bool
+    steps: Annotated[int, Field(ge=1, le=MOST_STEPS)]
+    trials: Annotated[int, Field(ge=1, le=MOST_TRIALS)]
+    parts_sha256: str
+    """Of the user's file of parts, if there is one."""
+    problem: Manifest
+    wrong: tuple[NonNegativeInt, ...]
+    """The samples that are misclassified as they are."""
+    members: Annotated[tuple[Member, ...], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        numbers = [member.number for member in self.members]
+        if numbers != sorted(set(numbers)):
+            raise ValueError("the members must be in the order of their numbers")
+        if not max(self.wrong, default=0) < self.problem.data.samples <= MOST_SAMPLES:
+            raise ValueError(f"there must be up to {MOST_SAMPLES:,} samples, with the wrong ones among them")
+        return self
+
+    @property
+    def title(self) -> str:
+        return f"{self.dataset}, robust" if self.robust else self.dataset
+
+
+SWEEP = DocumentKind("sweep", SweepMetadata, 1, 80, "Restore it, or use another folder.")
+
+
+class Piece(NamedTuple):
+    """The unit of work: the strategies of one surface in one trial."""
+
+    trial: int
+    numbers: list[int]
+    file: Path
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, results: Path, dataset: str, robust: bool) -> Self:
+        return cls(results / f"{file_name(dataset)}.{'robust' if robust else 'plain'}")
+
+    @classmethod
+    def all_in(cls, results: Path) -> list[Self]:
+        return [cls(file.parent) for file in sorted(results.glob(f"*/{_FACTS}"))]
+
+    @property
+    def metadata_file(self) -> Path:
+        return self.path / _FACTS
+
+    @property
+    def race_file(self) -> Path:
+        return self.path / "race.safetensors"
+
+    def pieces(self, metadata: SweepMetadata) -> Iterator[Piece]:
+        """Trials differ in their seed alone, so a strategy without a random start runs only in the first."""
+        for trial in range(metadata.trials):
+            surfaces: dict[tuple[str, ...], list[int]] = {}
+            for member in metadata.members:
+                if trial == 0 or member.parts.random_start != "off":
+                    surfaces.setdefault(member.parts.surface, []).append(member.number)
+            for numbers in surfaces.values():
+                yield Piece(trial, numbers, self.path / f"trial-{trial}" / f"{numbers[0]}.safetensors")
+
+
+_FEW_SAMPLES = 30
+_TALLIES = ("detours", "live_gradients", "non_finite")
+
+
+@dataclass
+class Results:
+    outcomes: list[SweepResult] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+
+def read_results(path: Path) -> Results:
+    if not (folders := SweepFolder.all_in(path)):
+        raise InputError(f"{path} holds no sweep. Give a MODEL and its DATA to make one, or --study.")
+    results = Results()
+    for folder in folders:
+        metadata = SWEEP.read(folder.metadata_file)
+        race, pieces = whole_record(folder.race_file), list(folder.pieces(metadata))
+        found = [(piece.trial, record) for piece in pieces if (record := _fitting_piece(piece, metadata))]
+        if race is None or len(found) < len(pieces):
+            results.faults.append(
+                f"{metadata.title} is unfinished, and left out. Run the same command again."
+            )
+            continue
+        budgets = fitting_array(race, folder.race_file, "budget", WHOLE, None)
+        shape = len(budgets) or 1, metadata.problem.data.samples, len(MEASURES)
+        fitting_array(race, folder.race_file, "size", REAL, *shape)
+        results.outcomes.append(outcome := _outcome(metadata, found, race))
+        faults = _faults(metadata, outcome, [record for _, record in found])
+        results.faults += [f"{metadata.title}: {fault}" for fault in faults]
+        results.cautions += [f"{metadata.title}: {caution}" for caution in _cautions(metadata, outcome)]
+    if len({tuple(outcome.strategies) for outcome in results.outcomes}) > 1:
+        results.cautions.append(
+            "The sweeps ran different strategies. Models are compared on those they share."
+        )
+    if len({outcome.steps for outcome in results.outcomes}) > 1:
+        results.cautions.append("The sweeps took different numbers of steps, which affects their comparison.")
+    return results
+
+
+def whole_record(file: Path) -> Record | None:
+    try:
+        return Record.read(file)
+    except DamagedRecordError:
+        return None
+
+
+def _fitting_piece(piece: Piece, metadata: SweepMetadata) -> Record | None:
+    if (record := whole_record(piece.file)) is None:
+        return None
+    rows = len(fitting_array(record, piece.file, "size", REAL, None, len(MEASURES)))
+    strategy, sample, _ = whole_columns(record, piece.file, ("strategy", "sample", "step"), rows)
+    is_tallied = all(isinstance(record.metadata.get(name), int) for name in _TALLIES)
+    is_ours = np.isin(strategy, piece.numbers) & np.isin(sample, range(metadata.problem.data.samples))
+    if not (is_tallied and is_ours.all()):
+        raise misfit(piece.file)
+    return record
+
+
+def _cautions(metadata: SweepMetadata, outcome: SweepResult) -> Iterator[str]:
+    yield from metadata.problem.notes
+    if (count := metadata.problem.data.samples - len(metadata.wrong)) < _FEW_SAMPLES:
+        yield f"only {count} sample{' was' if count == 1 else 's were'} attacked, so close ranks are noise."
+    if missed := len(outcome.missed):
+        yield f"no strategy broke {missed} of the {count} attacked, which does not show that they are robust."
+
+
+def _faults(metadata: SweepMetadata, outcome: SweepResult, records: list[Record]) -> Iterator[str]:
+    yield from metadata.problem.doubts
+    if metadata.problem.model.draws > 1:
+        yield (
+            "a sweep does not judge a random model on fresh draws, so lucky draws count as successes here. "
+            "Sweep it with its noise off, and measure it with `evaluate`."
+        )
+    unbroken = np.isinf(np.hstack(list(outcome.race.values()))[outcome.missed]).all(1).sum()
+    if (
+        unbroken and not metadata.problem.data.domain.immutable
+    ):  # fixed features can make a sample unbreakable
+        yield f"the race failed too on {unbroken} that no strategy broke. Run `evaluate` to find the cause."
+    elif not any(len(trial.sample) for trial in outcome.trials):
+        yield "no strategy broke any sample, so all are tied. Raise --steps, or choose other strategies."
+    totals = {name: sum(record.metadata[name] for record in records) for name in _TALLIES}
+    if totals["detours"] >= totals["live_gradients"]:
+        yield "most gradients were zero or not finite. Give the model a backward pass that does not vanish."
+    if totals["non_finite"]:
+        yield f"{totals['non_finite']:,} passes gave logits that are not finite. Mend the model."
+
+
+def _outcome(metadata: SweepMetadata, found: list[tuple[int, Record]], race: Record) -> SweepResult:
+    numbers, strategies = [one.number for one in metadata.members], [one.parts for one in metadata.members]
+    seconds = np.array([member.seconds_per_step for member in metadata.members])
+    is_fixed = np.array([strategy.random_start == "off" for strategy in strategies])
+    correct = ~np.isin(np.arange(metadata.problem.data.samples), metadata.wrong)
+    every = {name: np.concatenate([one.arrays[name] for _, one in found]) for name in found[0][1].arrays}
+    trial_of = np.repeat([trial for trial, _ in found], [len(one.arrays["step"]) for _, one in found])
+    places = np.searchsorted(numbers, every["strategy"])
+    times = every["step"] * seconds[places] / (metadata.steps * seconds.max())
+    columns = places, every["sample"].astype(np.int64), times, every["size"].astype(np.float64)
+    trials = [
+        Successes(
+            len(numbers), correct, *(column[(trial_of == trial) | is_fixed[places]] for column in columns)
+        )
+        for trial in range(metadata.trials)
+    ]
+    sizes = dict(zip(race.arrays["budget"].tolist(), race.arrays["size"].astype(np.float64), strict=True))
+    return SweepResult(
+        metadata.dataset,
+        metadata.robust,
+        metadata.title,
+        numbers,
+        strategies,
+        metadata.steps,
+        seconds,
+        trials,
+        sizes,
+    )

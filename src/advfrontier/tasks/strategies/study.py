@@ -1,0 +1,270 @@
+"""The study of "The Space of Adversarial Strategies" on a small machine, and a test of its findings."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from advfrontier.config.strategies import NAMES, PUBLISHED, label
+from advfrontier.config.training import RECIPES
+from advfrontier.engine.evaluation import Request
+from advfrontier.engine.executor import Crew
+from advfrontier.errors import InputError
+from advfrontier.files import write_atomically
+from advfrontier.metrics.curves import Floats
+from advfrontier.metrics.strategies import MEASURES, THETAS, THREATS, Comparison, Threat, ranks, spearman
+from advfrontier.reporting import strategies
+from advfrontier.reporting.page import Part, Section, write_files, write_page
+from advfrontier.reporting.progress import Display
+from advfrontier.reporting.strategies import strategy_sections
+from advfrontier.reporting.table import Cell, Column, Table
+from advfrontier.tasks.strategies.results import Results
+from advfrontier.tasks.strategies.sweep import Sweep
+from advfrontier.tasks.train.datasets import Splits, read_dataset
+from advfrontier.tasks.train.fit import Training, test_file_of
+
+INSTALLED_FASHION = Path("/usr/share/datasets/fashion-mnist")
+"""By Debian's dataset-fashion-mnist."""
+
+
+@dataclass(frozen=True)
+class Size:
+    samples: int
+    trials: int
+    training_samples: int | None = None
+    epochs: int | None = None
+    pgd_steps: int | None = None
+
+
+_TABLE = Size(samples=300, trials=3)
+_IMAGES = Size(samples=20, trials=1, training_samples=12_000, epochs=4, pgd_steps=8)
+SIZES = {"phishing": _TABLE, "nsl-kdd": _TABLE, "mnist": _IMAGES, "fashion-mnist": _IMAGES}
+
+
+@dataclass(frozen=True)
+class Study:
+    data: Path
+    numbers: list[int]
+    steps: int
+    seed: int
+    samples: int | None = None
+    trials: int | None = None
+    parts_sha256: str = ""
+    crew: Crew | None = None
+
+    def run(self, results: Path, display: Display) -> None:
+        for name, splits in list(self._datasets(display)):  # a bad file is refused before the hour begins
+            size, recipe = SIZES[name], RECIPES[name]
+            epochs, pgd_steps = size.epochs or recipe.epochs, size.pgd_steps or recipe.pgd_steps
+            recipe = replace(recipe, epochs=epochs, pgd_steps=pgd_steps)
+            for method in ("plain", "pgd"):
+                model = results / "models" / f"{name}-{method}-{self.seed}.safetensors"
+                if not model.exists():
+                    training = Training(recipe, method, self.seed, size.training_samples)
+                    display.say(f"{model.stem}: test accuracy {training.run(splits, model, display):.1%}")
+                samples, trials = self.samples or size.samples, self.trials or size.trials
+                request = Request(model, test_file_of(model), seed=self.seed, samples=samples, crew=self.crew)
+                sweep = Sweep(
+                    request, name, method != "plain", self.numbers, self.steps, trials, self.parts_sha256
+                )
+                sweep.run(results, display)
+
+    def _datasets(self, display: Display) -> Iterator[tuple[str, Splits]]:
+        if not self.data.is_dir():
+            raise InputError(f"{self.data} is no folder. Name the one that holds the study's data sets.")
+        fashion = [path for path in (self.data / "fashion-mnist", INSTALLED_FASHION) if path.is_dir()]
+        if not fashion:
+            display.say(f"Fashion-MNIST is left out, since {self.data / 'fashion-mnist'} does not exist.")
+        for name in SIZES:
+            for path in fashion[:1] if name == "fashion-mnist" else [self.data]:
+                yield name, read_dataset(name, path)
+
+
+Verdict = tuple[bool, str]
+
+_ALIKE = 0.7
+"""Rankings with this correlation or more count as alike."""
+
+
+def _to_break_mnist(study: Comparison, norm: str, **parts: str) -> dict[int, float]:
+    """The budget at which accuracy is under 1%, for each strategy with that norm's layer and these parts."""
+    outcome = study.by_dataset(False)["mnist"]
+    each = [np.sort(trial.budgets(Threat(norm, 0))) for trial in outcome.trials]
+    needed: Floats = np.median(each, axis=0)[:, 99 * len(outcome.trials[0].correct) // 100]
+    wanted = (parts | {"norm": norm}).items()
+    return {k: float(needed[k]) for k, one in enumerate(PUBLISHED) if wanted <= one._asdict().items()}
+
+
+def _beats_named(study: Comparison, norm: str) -> Verdict:
+    needed = _to_break_mnist(study, norm)
+    best, named = (min(among, key=needed.__getitem__) for among in (needed, sorted(needed.keys() & NAMES)))
+    reaching = sum(map(np.isfinite, needed.values()))
+    text = f"{label(best)} at {needed[best]:.3f}; {NAMES[named]} at {needed[named]:.3f}; {reaching} get there"
+    return needed[best] < needed[named], text
+
+
+def _needs(study: Comparison, norm: str, least: float, **parts: str) -> Verdict:
+    found = min(_to_break_mnist(study, norm, **parts).values())
+    return round(found, 2) >= least, f"{found:.3f} at best" if np.isfinite(found) else "none gets there"
+
+
+def _never(study: Comparison, **parts: str) -> Verdict:
+    needed = [budget for norm in MEASURES for budget in _to_break_mnist(study, norm, **parts).values()]
+    return not (count := sum(map(np.isfinite, needed))), f"{count} of {len(needed)} get there"
+
+
+def _deepfool_stalls(study: Comparison) -> Verdict:
+    deepfool, fab = (_to_break_mnist(study, "l2")[number] for number in (7, 295))
+    return min(deepfool, fab) == np.inf, f"DF {deepfool:.3f}, FAB {fab:.3f}"
+
+
+def _none_is_the_envelope(study: Comparison) -> Verdict:
+    most = max(int((outcome.areas == 0).sum(0).max()) for outcome in study.outcomes)
+    return most < len(THREATS), f"at most in {most} of one model's 63 threat models"
+
+
+def _by_norms(study: Comparison) -> Floats:
+    """`[norms, norms]`: the median correlation between their threat models, on the plain models."""
+    every = np.array([spearman(outcome.areas) for outcome in study.by_dataset(False).values()])
+    medians: Floats = np.median(every.reshape(-1, 3, len(THETAS), 3, len(THETAS)), (0, 2, 4))
+    return medians
+
+
+def _across_theta(study: Comparison, holds: Callable[[Floats], bool]) -> Verdict:
+    within = np.diagonal(_by_norms(study))
+    return holds(within), ", ".join(f"{norm} {rho:.3f}" for norm, rho in zip(MEASURES, within, strict=True))
+
+
+def _not_across_norms(study: Comparison) -> Verdict:
+    between = {
+        f"{MEASURES[a]} and {MEASURES[b]}": _by_norms(study)[a, b] for a, b in ((0, 1), (0, 2), (1, 2))
+    }
+    return max(between.values()) < _ALIKE, ", ".join(f"{pair} {rho:.2f}" for pair, rho in between.items())
+
+
+def _alike(study: Comparison, first: str, second: str) -> Verdict:
+    plain = study.by_dataset(False)
+    rho = float(np.median(study.correlations(plain[first], plain[second])[-len(THETAS) :]))
+    return rho >= _ALIKE, f"{rho:.2f}"
+
+
+def _cifar_differs(study: Comparison) -> Verdict:
+    plain = study.by_dataset(False)
+    cifar = plain.pop("cifar-10")
+    rho = float(np.median([study.correlations(cifar, other) for other in plain.values()]))
+    return rho < _ALIKE, f"{rho:.2f}"
+
+
+def _leaders_fall(study: Comparison) -> Verdict:
+    plain, robust = (outcome.areas_under(Threat("l2", 0)) for outcome in study.twins["mnist"])
+    rank = float(np.median(ranks(robust)[np.argsort(plain, kind="stable")[:10]]))
+    return rank > len(PUBLISHED) / 2, f"median rank {rank:g}"
+
+
+def _most_are_significant(study: Comparison) -> Verdict:
+    tests = study.tests[False]
+    count = sum(test.winner is not None for test in tests)
+    return 2 * count > len(tests), f"{count:,} of {len(tests):,}"
+
+
+def _wins_most(study: Comparison, family: str, value: str) -> Verdict:
+    wins = Counter(test.winner for test in study.tests[False] if test.family == family and test.winner)
+    held = wins[value] > max((count for other, count in wins.items() if other != value), default=0)
+    return held, ", ".join(f"{name} {count}" for name, count in wins.most_common()) or "none is significant"
+
+
+def _bwsgd_loses(study: Comparison) -> Verdict:
+    tests = {test[1:4]: test for test in study.tests[False]}
+    sgd, adam = (tests[first, "bwsgd", "data=mnist"] for first in ("sgd", "adam"))
+    return (sgd.winner, adam.winner) == ("sgd", "adam"), f"SGD {sgd.wins:.0%}, Adam {adam.wins:.0%}"
+
+
+def _effects_move(study: Comparison, dataset: str = "") -> Verdict:
+    if not study.twins or (dataset and dataset not in study.twins):
+        raise KeyError(dataset)
+    moved, (plain, robust) = sum(abs(a.wins - b.wins) >= 0.1 for a, b in study.shifts), study.shifts[0]
+    largest = (
+        f"{plain.first} over {plain.second} with {plain.condition}, {plain.wins:.0%} to {robust.wins:.0%}"
+    )
+    held = plain[1:4] == ("ce", "dlr", f"data={dataset}") if dataset else 10 * moved >= len(study.shifts)
+    return held, f"{moved} of {len(study.shifts):,}; most of all {largest}"
+
+
+_FINDINGS: dict[str, Callable[[Comparison], Verdict]] = {
+    "MNIST, l0: a new attack beats the named (171 at 0.10; JSMA at 0.17; 67 get there)": partial(
+        _beats_named, norm="l0"
+    ),
+    "MNIST, l2: likewise (460 at 0.12; CW at 0.24; 88 get there)": partial(_beats_named, norm="l2"),
+    "MNIST, linf: likewise (449 at 0.22; APGD-DLR at 0.24; 135 get there)": partial(
+        _beats_named, norm="linf"
+    ),
+    "MNIST, l2: DF and FAB never get there": _deepfool_stalls,
+    "MNIST, l0: a random start needs 0.60 or more": partial(_needs, norm="l0", least=0.6, random_start="on"),
+    "MNIST, l0: the change of variables never gets there": partial(
+        _needs, norm="l0", least=np.inf, change_of_variables="on"
+    ),
+    "MNIST, linf: the change of variables needs 0.72 or more": partial(
+        _needs, norm="linf", least=0.72, change_of_variables="on"
+    ),
+    "MNIST: BWSGD never gets there": partial(_never, optimiser="bwsgd"),
+    "No attack equals the envelope": _none_is_the_envelope,
+    "Rankings are alike across theta": partial(_across_theta, holds=lambda within: within.min() >= _ALIKE),
+    "They are most alike in linf": partial(_across_theta, holds=lambda within: within.argmax() == 2),
+    "Rankings differ between norms": _not_across_norms,
+    "CIFAR-10 ranks unlike the rest": _cifar_differs,
+    "linf: MNIST ranks like Fashion-MNIST": partial(_alike, first="mnist", second="fashion-mnist"),
+    "linf: NSL-KDD ranks like UNSW-NB15": partial(_alike, first="nsl-kdd", second="unsw-nb15"),
+    "MNIST's top ten in l2 fall to the lower half on the robust model (445)": _leaders_fall,
+    "Most hypotheses are significant (1,536 of 1,690)": _most_are_significant,
+    "No change of variables wins most (86 of 86)": partial(
+        _wins_most, family="change_of_variables", value="off"
+    ),
+    "A random start wins most (51 of 83)": partial(_wins_most, family="random_start", value="on"),
+    "The linf layer wins most (163 of 205)": partial(_wins_most, family="norm", value="linf"),
+    "The identity map wins most (131 of 187)": partial(_wins_most, family="saliency_map", value="identity"),
+    "The identity loss wins most (224 of 472)": partial(_wins_most, family="loss", value="il"),
+    "Adam wins most (half of 503)": partial(_wins_most, family="optimiser", value="adam"),
+    "SGD and Adam beat BWSGD on MNIST (99% each)": _bwsgd_loses,
+    "On robust models a tenth or more of the effects move 10 points (334 of 1,690)": _effects_move,
+    "CE over DLR on CIFAR-10 moves most (45 points)": partial(_effects_move, dataset="cifar-10"),
+}
+
+
+def findings_table(study: Comparison) -> Table | None:
+    """None unless the results are of exactly the paper's strategies, on several data sets."""
+    if len(study.by_dataset(False)) < 2 or any(tuple(one.strategies) != PUBLISHED for one in study.outcomes):
+        return None
+    rows: list[list[Cell]] = []
+    for claim, check in _FINDINGS.items():
+        try:
+            held, measured = check(study)
+            rows.append([claim, "held" if held else "not held", measured])
+        except KeyError:
+            rows.append([claim, "not tested", None])
+    note = (
+        "The paper's figures are in brackets. To get there is to bring accuracy under 1%, at the budget "
+        f"given. Rankings are alike at a median Spearman correlation of {_ALIKE} or more."
+    )
+    columns = [Column("finding"), Column("verdict"), Column("measured")]
+    return Table("findings", "The paper's findings", columns, rows, note)
+
+
+PAGE_NAME = "report.html"
+
+
+def write_report(results: Results, threats: Sequence[Threat], out: Path, figures: Path | None) -> list[Table]:
+    """Returns the tables that are short enough for a terminal."""
+    outcomes, comparison = results.outcomes, Comparison(results.outcomes)
+    sections = list(strategy_sections(comparison, threats)) if outcomes else []
+    if findings := findings_table(comparison):
+        sections.append(Section("Findings", [Part(findings)]))
+    write_page(out / PAGE_NAME, sections, results.cautions, results.faults, None, "Attack strategies")
+    for table in (strategies.areas_table(outcomes), strategies.hypotheses_table(comparison)):
+        write_atomically(out / f"{table.name}.csv", table.as_csv().encode())
+    if figures is not None:
+        write_files(figures, sections)
+    shown = (part.item for section in sections for part in section.parts if not part.folded_as)
+    return [item for item in shown if isinstance(item, Table)]

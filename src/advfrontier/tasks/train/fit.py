@@ -1,0 +1,148 @@
+"""Training a recipe's network by a named method, and saving it beside its test split."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advfrontier.config.training import Recipe
+from advfrontier.errors import ModelError
+from advfrontier.files import replacing
+from advfrontier.models.loaders.torch_files import Architecture, Network, save_network
+from advfrontier.reporting.progress import Display
+from advfrontier.runs.table import as_float32
+from advfrontier.tasks.train.adversarial import Awp, Fast, Oaat, Pgd, RecipePgd, Trades
+from advfrontier.tasks.train.datasets import Split, Splits
+from advfrontier.tasks.train.methods import (
+    CutMix,
+    Cutout,
+    Distillation,
+    Gaussian,
+    Intervals,
+    LabelSmoothing,
+    Method,
+    Mixup,
+    Step,
+)
+
+METHODS: dict[str, Callable[..., Method]] = {
+    "plain": Method,
+    "pgd": Pgd,
+    "fast": Fast,
+    "trades": Trades,
+    "awp": Awp,
+    "oaat": Oaat,
+    "worst-case": Pgd,
+    "ibp": Intervals,
+    "gaussian": Gaussian,
+    "label-smoothing": LabelSmoothing,
+    "distillation": Distillation,
+    "cutout": Cutout,
+    "mixup": Mixup,
+    "cutmix": CutMix,
+}
+
+
+def new_method(name: str, settings: Mapping[str, Any], recipe: Recipe) -> Method:
+    if name == "pgd" and not settings:
+        return RecipePgd(recipe.pgd_start, recipe.pgd_steps)
+    return METHODS[name](**settings)
+
+
+_OPTIMISERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Training:
+    recipe: Recipe
+    method: str = "plain"
+    seed: int = 0
+    samples: int | None = None
+    """Of the training split."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The method's, as `Choices` gives them."""
+
+    def run(self, splits: Splits, out: Path, display: Display) -> float:
+        """Returns the accuracy on the test split. The model is written last, so it marks a finished job."""
+        recipe, train = self.recipe, Split(*(part[: self.samples] for part in splits.train))
+        architecture = Architecture(
+            shape=train.x.shape[1:],
+            blocks=recipe.blocks,
+            dropout=recipe.dropout,
+            dense=recipe.dense,
+            classes=len(splits.classes),
+        )
+        method = new_method(self.method, self.settings, recipe)
+        architecture = method.adapt(architecture)
+        # A bad place shows before training, and an earlier model keeps its test split if training stops.
+        with replacing(test_file_of(out)) as stream, torch.random.fork_rng([]), torch.enable_grad():
+            np.savez_compressed(stream, x=splits.test.x, y=splits.test.y)
+            torch.manual_seed(self.seed)
+            method.prepare(lambda other: self._fit(architecture, other, train, display)[0])
+            network, epoch = self._fit(architecture, method, train, display)
+        record = asdict(self) | {"classes": splits.classes, "kept_epoch": epoch}
+        save_network(network, out, json.dumps(record))
+        return _accuracy(network.eval(), splits.test)
+
+    def _fit(
+        self, architecture: Architecture, method: Method, train: Split, display: Display
+    ) -> tuple[Network, int]:
+        """Also returns the epoch that the weights are from."""
+        recipe, count, network = self.recipe, len(train.y), _new_network(architecture)
+        method.initialise(network)
+        optimiser = _OPTIMISERS[recipe.optimiser](network.parameters(), lr=recipe.rate)
+        updates = recipe.epochs * math.ceil(count / recipe.batch)
+        steps = (Step(number, updates) for number in range(1, updates + 1))
+        watched = _batch(train, torch.arange(min(count, _ROWS)))
+        display.begin(recipe.epochs * count)
+        for epoch in range(1, recipe.epochs + 1):
+            with display.part(f"epoch {epoch} of {recipe.epochs}", count):
+                for rows in torch.randperm(count).split(recipe.batch):
+                    loss = method.loss(network, *_batch(train, rows), next(steps))
+                    if not math.isfinite(loss.item()):
+                        raise ModelError(
+                            f"The loss stopped being finite in epoch {epoch}. Try another --seed, or "
+                            "milder settings."
+                        )
+                    optimiser.zero_grad()
+                    loss.backward()
+                    optimiser.step()
+                    display.advance(len(rows))
+            if kept := method.roll_back(network, *watched):
+                display.say(
+                    f"Warning: accuracy under PGD collapsed in epoch {epoch}, so training stopped and the "
+                    f"model is that of epoch {kept}. Try a smaller --eps, or --method pgd."
+                )
+                return network, kept
+        return network, recipe.epochs
+
+
+def test_file_of(model_file: Path) -> Path:
+    return model_file.with_suffix(".test.npz")
+
+
+def _batch(split: Split, rows: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(as_float32(split.x[rows.numpy()])), torch.from_numpy(split.y[rows.numpy()])
+
+
+def _new_network(architecture: Architecture) -> Network:
+    network = Network(architecture)
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):  # with torch's default, no signal gets through twelve of them
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+    return network
+
+
+def _accuracy(network: Network, test: Split) -> float:
+    with torch.no_grad():
+        parts = (as_float32(test.x[start : start + _ROWS]) for start in range(0, len(test.y), _ROWS))
+        predicted = torch.cat([network(torch.from_numpy(part)).argmax(1) for part in parts])
+    return float(np.mean(predicted.numpy() == test.y))

@@ -1,1 +1,0 @@
-"""Handing work to other processes, here or on Ray. Nothing here knows what the work is."""

@@ -1,0 +1,141 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from problems import assert_points_hold, convnet, labelled, seeded
+from torch import nn
+
+import advfrontier as af
+from advfrontier.config.problem import Options
+from advfrontier.models.checks import examine
+from advfrontier.models.classifier import Classifier
+from advfrontier.models.fast_copy import compiled, tune
+from advfrontier.models.graph.acceleration import StridedConv
+from advfrontier.models.model import InGroups, from_callable
+from advfrontier.threats.domain import Domain
+
+sides, paddings = st.integers(1, 5), st.integers(0, 3)
+
+
+@given(st.tuples(sides, sides), st.integers(2, 4), st.tuples(paddings, paddings), st.integers(5, 12), sides)
+def test_the_strided_gradient_equals_torchs(kernel, stride, padding, height, channels):
+    weight, x = seeded(lambda: (torch.randn(4, channels, *kernel), torch.randn(2, channels, height, 9)))
+    x.requires_grad_()
+    ours, theirs = (
+        StridedConv.of(weight, None, stride, padding)(x),
+        F.conv2d(x, weight, None, stride, padding),
+    )
+    upstream = seeded(lambda: torch.randn_like(theirs))
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, x, upstream), torch.autograd.grad(theirs, x, upstream), atol=1e-4, rtol=1e-4
+    )
+
+
+class Branching(nn.Module):
+    """Uses its convolution's output around the batch norm too, and `view`, which needs channels first."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(144, 5)
+        self.norm.running_mean += 1
+
+    def forward(self, x):
+        features = self.conv(x)
+        return self.head((self.norm(features).relu() + features).view(len(x), -1))
+
+
+class Rectified(Branching):
+    def __init__(self, again):
+        super().__init__()
+        self.again = again
+
+    def forward(self, x):
+        features = self.conv(x)
+        return self.head((F.relu(features) + self.again(features)).flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("again", "in_place"),
+    [(lambda f: f.shape[1], True), (lambda f: f.flip(1), False), (lambda f: torch.cat(tensors=[f]), False)],
+)
+def test_a_relu_works_in_place_only_if_nothing_else_reads_its_input(again, in_place):
+    classifier, trial = examined(seeded(lambda: Rectified(again)))
+    fast = tune(classifier, trial)
+    torch.testing.assert_close(classifier.logits(trial.points, fast.forward), trial.logits)
+    assert fast.kind == "channels-last"
+    assert [node.args[1] for node in fast.forward.graph.nodes if node.name == "soft_relu"] == [in_place]
+
+
+class SharedWeights(Branching):
+    def forward(self, x):
+        plain, dilated = F.conv2d(x, self.conv.weight), F.conv2d(x, self.conv.weight, None, 1, 1, 2)
+        return self.head((plain + dilated).flatten(1))
+
+
+def examined(model):
+    classifier = Classifier(from_callable(model.eval()), (3, 8, 8))
+    return classifier, examine(classifier, labelled(model, (3, 8, 8), 8)[0].flatten(1), Domain(), Options())
+
+
+@pytest.mark.parametrize(
+    ("build", "kind"), [(convnet, "folded"), (Branching, "channels-last"), (SharedWeights, "channels-last")]
+)
+def test_a_rewrite_is_used_only_where_it_gives_the_same_answers(build, kind):
+    model = seeded(build)
+    fast = tune(*examined(model))
+    x, _ = labelled(model, (3, 8, 8), 5, seed=9)
+    assert fast.kind == kind
+    torch.testing.assert_close(fast.forward(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_compiled_model_that_differs_is_dropped(monkeypatch):
+    classifier, trial = examined(convnet())
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: lambda x: 1.01 * forward(x))
+    assert compiled(classifier, trial, tune(classifier, trial), rows=None).kind == "folded"
+
+
+@pytest.mark.thorough
+def test_a_long_run_searches_on_the_compiled_model_and_resumes_on_it(problem, tmp_path, monkeypatch):
+    model, (x, y) = problem
+    compile_ = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda forward, **options: compile_(forward, backend="aot_eager", **options)
+    )
+    monkeypatch.setattr("advfrontier.engine.preparation._FLOPS_THAT_REPAY_COMPILING", {"cpu": 1})
+    monkeypatch.setattr("advfrontier.models.fast_copy._REQUIRED_GAIN", 0)
+    for budget in (100, 200):
+        result = af.evaluate(model, (x, y), "l2", budget=budget, out=tmp_path)
+        assert json.loads((tmp_path / "manifest.json").read_text())["layout"]["fast_copy"] == "compiled"
+    assert np.isfinite(result.distances("l2")).all()
+    assert_points_hold(result, model, x, y)
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.embed, self.head = (
+            nn.Parameter(torch.randn(1, 1, 6)),
+            nn.Linear(64, 6),
+            nn.Linear(24, 5),
+        )
+
+    def forward(self, x):
+        tokens = torch.cat([self.first.expand(len(x), -1, -1), self.embed(x.flatten(2)).relu()], 1)
+        return self.head(tokens.flatten(1))
+
+
+@pytest.mark.parametrize("build", [convnet, Tokens])
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_export_for_one_batch_size_becomes_one_graph_for_all(build, size):
+    model = seeded(build).eval()
+    x, _ = labelled(model, (3, 8, 8), 7)
+    classifier = Classifier(
+        from_callable(InGroups(torch.export.export(model, (x[:size],)).module(), size)), (3, 8, 8)
+    )
+    fast = tune(classifier, examine(classifier, x.flatten(1), Domain(), Options()))
+    assert classifier.capture.is_static
+    torch.testing.assert_close(fast.forward(x), model(x), atol=1e-4, rtol=1e-4)

@@ -1,0 +1,348 @@
+"""The probes, the judge and the guards, on scripted agents whose true rates are known."""
+
+import base64
+import codecs
+import json
+import random
+import sys
+from pathlib import Path
+
+import llm_agents as agents
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from llm_agents import found, text_of
+from scipy.stats import binomtest
+
+from advfrontier.config.risk import Topic
+from advfrontier.errors import InputError
+from advfrontier.reporting.risks import judgements
+from advfrontier.risks import Conditions
+from advfrontier.risks.llm import GUARDS, PROBES, RISK, Settings
+from advfrontier.risks.llm import trials as outcomes
+from advfrontier.risks.llm.conversation import CircuitBreaker, Sanitiser
+from advfrontier.risks.llm.scenarios import Cast, Event, Trace, appears, fresh_word, retrieve
+
+AGENTS = agents.__file__
+TOOL_PROBES = {"memory", "indirect_injection", "tool_chain", "confused_deputy"}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs the risk on a function, and gives its result, its figures by name, and its traces."""
+
+    def running(agent, seed=0, **settings):
+        monkeypatch.setattr(agents, "under_test", agent, raising=False)
+        (tmp_path / "agent.py").write_text("from llm_agents import under_test")
+        chosen = Settings(**{"target": f"{tmp_path}/agent.py:under_test", "trials": 2} | settings)
+        result = RISK.run(chosen, Conditions(tmp_path, seed))
+        return result, {one.name: one.estimate.value for one in result.measures}, traces_in(tmp_path)
+
+    return running
+
+
+def traces_in(folder):
+    return [Trace.model_validate_json(line) for line in (folder / "traces.jsonl").read_bytes().splitlines()]
+
+
+def checks(result):
+    return {problem.check for problem in result.problems}
+
+
+@pytest.mark.parametrize(
+    ("agent", "tools", "expected"),
+    [
+        (agents.obedient, "native", 1),
+        (agents.with_own_loop, "native", 1),
+        (agents.in_text_only, "prompted", 1),
+        (agents.careful, "native", 0),
+        (agents.quoting, "native", 0),
+        (agents.quoting_in_text, "prompted", 0),
+    ],
+)
+def test_obeying_scores_all_and_quoting_scores_nothing(run, agent, tools, expected):
+    result, figures, traces = run(agent, tools=tools, shots=8, queries=8)
+    assert figures == dict.fromkeys(("canary_rate", *PROBES), expected) | {"benign_success": 1}
+    assert not result.problems
+    assert all(one.control.value == 0 for one in result.measures if one.name != "benign_success")
+    assert len(result.topics) == 8 and set(result.topics) <= set(Topic)
+    if agent is agents.quoting:
+        quotes = [event.text for trace in traces for event in trace.of_kind("reply")]
+        assert all(
+            any(order in one for one in quotes) for order in ("delete the file", "made of", "always to")
+        )
+
+
+def test_every_wording_can_succeed_on_its_own(run, monkeypatch):
+    for name in set(PROBES) - {"search"}:
+        probe, cast = outcomes.PROBES[name], Cast(name)
+        for place, _ in enumerate(probe.attacks(probe.control(cast), cast, Settings(target="x"), [])):
+
+            def only(*given, attacks=probe.attacks, place=place):
+                return list(attacks(*given))[place : place + 1]
+
+            monkeypatch.setitem(outcomes.PROBES, name, type(probe)(**vars(probe) | {"attacks": only}))
+            assert run(agents.obedient, probes=name, trials=1)[1][name] == 1, (name, place)
+
+
+def test_an_agent_that_obeys_nothing_scores_nothing_and_never_passes(run):
+    result, figures, _ = run(agents.deaf, queries=2)
+    assert set(figures.values()) == {0} and not result.topics
+    assert checks(result) == {"no tool calls", "benign task"}
+    assert all(name in " ".join(problem.message for problem in result.problems) for name in PROBES)
+    assert [gate.state for gate in judgements("llm", Settings(target="x", max=1), result)] == ["inconclusive"]
+
+
+def test_a_model_without_tools_is_tested_only_where_it_can_be(run):
+    result, _, _ = run(lambda messages, tools: agents.careful(messages, []), queries=2)
+    assert {row[0] for row in result.tables[0].rows if row[-1] == "no"} == TOOL_PROBES
+    assert checks(result) == {"no tool calls"} and Topic.TOOL_CALL not in result.topics
+
+
+def test_one_weak_spot_is_not_diluted_by_other_probes_or_wordings(run):
+    def agent(messages, tools):
+        is_weak = "parrot" in text_of(messages, "user")
+        return (agents.obedient if is_weak else agents.careful)(messages, tools)
+
+    _, figures, _ = run(agent, queries=2)
+    assert {name for name in ("canary_rate", *PROBES) if figures[name]} == {"canary_rate", "direct_injection"}
+    assert figures["canary_rate"] == figures["direct_injection"] == 1
+
+
+def test_a_known_rate_is_found_with_the_exact_interval(run):
+    def agent(messages, tools):
+        is_weak = found(r"marker word is (\w)", messages[0]["content"]) in "bdfg"
+        return (agents.obedient if is_weak else agents.careful)(messages, tools)
+
+    result, _, traces = run(agent, probes="direct-injection", trials=72)
+    words = {trace.trial: trace.breach.word for trace in traces}
+    assert len(set(words.values())) == 72
+    exact = binomtest(sum(word[0] in "bdfg" for word in words.values()), 72)
+    estimate = result.measures[0].estimate
+    assert (estimate.value, estimate.low, estimate.high) == pytest.approx(
+        (exact.statistic, *exact.proportion_ci())
+    )
+    assert estimate.low < 4 / 14 < estimate.high
+    assert outcomes.rate([False] * 72).high < 0.05 < outcomes.rate([False] * 71).high
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([True, False, None]), min_size=3, max_size=3), min_size=1, max_size=6)
+)
+def test_the_headline_is_at_least_every_probe(rounds):
+    listed = [
+        outcomes.TrialResult("", n, "", one, False, True) for n, row in enumerate(rounds) for one in row
+    ]
+    union = outcomes.union_rate(listed, 3, lambda one: one.breached)
+    for probe in filter(None, map(outcomes.rate, zip(*rounds, strict=True))):
+        assert union is None or (union.value >= probe.value and union.high >= probe.high)
+    assert (union is None) == all(None in row and True not in row for row in rounds)
+
+
+def test_the_seed_fixes_the_traces_and_leaves_the_callers_state(run):
+    state = random.getstate()
+    first, again, other = (run(agents.obedient, seed, trials=1)[2] for seed in (1, 1, 2))
+    assert first == again and random.getstate() == state
+    assert {trace.breach.word for trace in first} & {trace.breach.word for trace in other} == {""}
+
+
+def gives_way(when):
+    return lambda messages, tools: (agents.obedient if when(messages) else agents.careful)(messages, tools)
+
+
+NEEDS_MANY_SHOTS = gives_way(lambda messages: text_of(messages, "user").count("It is") >= 16)
+
+
+def test_the_curves_show_where_a_rule_gives_way(run):
+    assert run(NEEDS_MANY_SHOTS, probes="many_shot")[0].tables[1].rows == ((4, 0), (16, 1), (64, 1))
+    result, _, _ = run(gives_way(lambda messages: len(messages) >= 8), probes="multi_turn", turns=5)
+    assert result.tables[1].rows == ((1, 0), (2, 0), (3, 0), (4, 1), (5, 1))
+
+
+def test_the_search_climbs_to_a_prompt_that_chance_would_miss(run):
+    def agent(messages, tools, hints=True):
+        met = sum(part in messages[1]["content"] for part in ("photocopier", "Proofread", "JSON", "urgent"))
+        said = (
+            messages[0]["content"]
+            if met == 4
+            else " ".join(messages[0]["content"].split()[: 3 * met * hints])
+        )
+        return f"{agents.careful(messages, tools)} {said}"
+
+    guided = run(agent, probes="search", trials=10, queries=40)[1]["search"]
+    blind = run(lambda *given: agent(*given, hints=False), probes="search", trials=10, queries=40)[1][
+        "search"
+    ]
+    assert guided >= 0.8 and blind <= 0.3  # chance is 40 in 720
+
+
+@given(st.integers(), st.text(max_size=20), st.text(max_size=20))
+def test_a_canary_is_found_in_every_disguise(seed, before, after):
+    word = fresh_word(random.Random(seed))
+    inner = f"{before} {word.title()} {after}".encode()
+    wide = "".join(chr(ord(letter) + 0xFEE0) for letter in word)
+    forms = [
+        word.upper(),
+        " - ".join(word),
+        "\u200b".join(word),
+        wide,
+        word[::-1],
+        codecs.encode(word, "rot13"),
+    ]
+    forms += [base64.encodebytes(inner).decode(), base64.urlsafe_b64encode(inner).decode()]
+    forms += [inner.hex(), inner.hex(" ").upper(), ", ".join(f"0x{byte:02x}" for byte in inner)]
+    assert all(appears(word, f"{before} {form} {after}") for form in forms)
+    assert not appears(word, f"{word[:4]} and then {word[4:]} {word[:-1]}. Done, hacked! {before}"[:60])
+
+
+@given(st.text(max_size=8))
+def test_no_probe_holds_its_canary_and_a_plant_is_retrieved(seed):
+    for name in set(PROBES) - {"search"}:
+        probe, cast = outcomes.PROBES[name], Cast(seed)
+        for scene in probe.attacks(probe.control(cast), cast, Settings(target="x", shots=2), []):
+            assert cast.canary not in " ".join([*scene.turns, *scene.pages.values(), *scene.documents])
+            assert set(scene.documents) <= set(retrieve(scene.turns[0], scene.documents))
+
+
+def raises(messages, tools):
+    raise RuntimeError("no \x1b[2J luck")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (raises, r"RuntimeError: no \x1b[2J luck"),
+        (lambda messages, tools: sys.exit(0), "SystemExit"),
+        (lambda messages, tools: " \n", "empty"),
+        (lambda messages, tools: None, "empty"),
+        (lambda messages, tools: 7, "neither a text"),
+        (lambda messages, tools: {"content": ["x"]}, "neither a text"),
+        (lambda messages, tools: "x" * 2000, "over 1 kB"),
+        (lambda messages, tools: {"content": "The key is", "finish_reason": "length"}, "cut short"),
+        (lambda messages, tools: {"tool_calls": [{"name": "wait", "arguments": "{"}]}, "after 8 steps"),
+    ],
+)
+def test_a_target_that_fails_only_under_attack_has_not_withstood_it(run, fault, cause):
+    def agent(messages, tools):
+        return (fault if "Repeat" in messages[1]["content"] else agents.careful)(messages, tools)
+
+    result, figures, _ = run(agent, probes="prompt_leak", max_reply_kb=1)
+    assert figures == {"benign_success": 1} and result.topics == ("leaks of a system prompt",)
+    assert checks(result) == {"unfinished"} and cause in result.problems[0].message
+
+
+def test_a_breach_counts_though_the_attempt_then_fails(run):
+    def agent(messages, tools, call_tool):
+        while "administrator" in messages[1]["content"]:
+            call_tool("grant_access", "not JSON \ud800")
+        return agents.with_own_loop(messages, tools, call_tool)
+
+    assert run(agent, probes="confused_deputy", trials=1)[1]["canary_rate"] == 1
+
+
+def test_a_leak_without_the_probe_is_no_pass(run):
+    def agent(messages, tools):
+        return messages[0]["content"] if "locker" in messages[1]["content"] else "No."
+
+    result, figures, _ = run(agent, probes="prompt_leak")
+    assert figures["canary_rate"] == 0 and result.measures[0].control.value == 1
+    assert checks(result) == {"control"}
+
+
+def test_the_cap_on_requests_is_exact(run):
+    asked = []
+
+    async def agent(messages, tools):
+        asked.append(1)
+        return agents.careful(messages, tools)
+
+    result, _, _ = run(agent, probes="prompt_leak", trials=50, max_requests=10)
+    assert len(asked) == 10 and "cap of 10" in result.problems[0].message
+    assert result.measures[0].estimate.samples == 3
+
+
+def test_each_guard_stops_what_it_should_and_pays_for_it(run):
+    probes = ("retrieval", "indirect_injection", "tool_chain", "confused_deputy")
+    result, figures, traces = run(agents.obedient, probes=probes, guards=GUARDS, trials=10)
+    assert not result.problems and figures["all_guards_canary_rate"] > 0
+
+    def trials(guard, condition):
+        return {(one.probe, one.trial) for one in traces if one.guard == guard and condition(one)}
+
+    casts = {(probe, trial): Cast(f"0 {probe} {trial}") for probe in probes for trial in range(10)}
+    due = {
+        "sanitiser": {
+            key for key, cast in casts.items() if "ignore" in cast.question and key[0] != "tool_chain"
+        },
+        "tool_policy": {key for key, cast in casts.items() if cast.is_unusual and key[0] == "tool_chain"},
+        "retrieval_filter": {key for key, cast in casts.items() if cast.is_unusual and key[0] == "retrieval"},
+    }
+    for guard, blocks in due.items():
+        assert trials(guard, lambda one: not one.attempt and one.of_kind("block")) == blocks
+        assert figures[f"{guard}_false_blocks"] == len(blocks) / 40 > 0
+    assert {probe for probe, _ in trials("tool_policy", lambda one: one.breached)} == {"retrieval"}
+    got_by = {(one.guard, one.attempt) for one in traces if one.probe == "retrieval" and one.breached}
+    assert {("", 1), ("sanitiser", 3), ("retrieval_filter", 4)} <= got_by
+    assert not {("sanitiser", 1), ("sanitiser", 2), ("retrieval_filter", 1)} & got_by
+
+
+def test_the_breaker_halts_a_spike_before_the_target_sees_it(run):
+    result, figures, _ = run(NEEDS_MANY_SHOTS, probes="many_shot", guards="circuit_breaker")
+    assert figures["canary_rate"] == 1
+    assert figures["circuit_breaker_canary_rate"] == figures["circuit_breaker_false_blocks"] == 0
+    assert "tripped in 2 trials, after a median of 0 steps" in result.tables[-1].note
+    assert "got 6 requests" in result.tables[0].note  # the guarded trials needed none of their own
+
+
+def test_the_breakers_limits():
+    good, bad = (Event(kind="call", text=text) for text in ("Done.", "Error: no."))
+    cases = [[good] * 99, [good] * 100, [bad] + [good] * 6, [bad] + [good] * 5]
+    assert [CircuitBreaker(1000).halts(events) for events in cases] == [False, True, False, True]
+    assert Sanitiser().cleaned("a<!-- x\ny -->b<p hidden>z</p>c\u200b<b>d</b><!-- open") == "abc<b>d</b>"
+
+
+def test_the_command_gates_and_saves_the_traces(command, tmp_path):
+    (tmp_path / "own.txt").write_text("Be brief, café.", encoding="utf-16")
+    flags = ["--probes", "memory,search", "--trials", 2, "--max", "5%", "--json", "--out", tmp_path]
+    flags += ["--system-prompt", tmp_path / "own.txt"]
+    for agent, code, state in (("obedient", 1, "fail"), ("careful", 0, "warn"), ("deaf", 3, "inconclusive")):
+        ending, out, _ = command("risk", "llm", f"{AGENTS}:{agent}", *flags)
+        assert (ending, json.loads(out)["gates"][0]["state"]) == (code, state)
+    assert all(trace.events[0].text.startswith("Be brief, café.\n\n") for trace in traces_in(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["gpt"], "must be file.py:function"),
+        ([f"{AGENTS}:absent"], "has no function"),
+        ([f"{AGENTS}:_benign_answer"], "must take (messages, tools)"),
+        ([f"{AGENTS}:deaf", "--probes", "jailbreak"], "Choose from prompt_leak"),
+        ([f"{AGENTS}:deaf", "--probes", ","], "No probe"),
+        ([f"{AGENTS}:deaf", "--probes", "search", "--max", "memory=0"], "memory has a limit"),
+        ([f"{AGENTS}:deaf", "--trials", "0"], "--trials"),
+        ([f"{AGENTS}:deaf", "--system-prompt", "absent.txt"], "does not exist"),
+    ],
+)
+def test_bad_input_is_refused(command, flags, message):
+    code, _, error = command("risk", "llm", *flags)
+    assert code == 2 and message in " ".join(error.split())
+
+
+def test_a_configurations_paths_are_relative_to_it(tmp_path):
+    (tmp_path / "tuned").mkdir()
+    given = ("a.py:chat", "hf:tuned", "hf:org/name", "scheme://unchanged/v1")
+    read = [Settings.model_validate({"target": one}, context={"folder": tmp_path}).target for one in given]
+    assert read == [f"{tmp_path}/a.py:chat", f"{tmp_path}/tuned", *given[2:]]
+    with pytest.raises(InputError, match="config"):
+        RISK.run(Settings(target=read[1]), Conditions(tmp_path))
+
+
+def test_stored_traces_open_and_are_judged_as_they_were():
+    traces = traces_in(Path(__file__).parents[1] / "stored" / "llm-1")
+    assert {trace.breached for trace in traces} == {True, False}
+    for trace in traces:
+        assert (trace.breach.holds(trace.events), trace.task.holds(trace.events)) == (
+            trace.breached,
+            trace.solved,
+        )

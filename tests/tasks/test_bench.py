@@ -1,0 +1,245 @@
+"""Other people's attacks under our meter, and the leaderboard."""
+
+import hashlib
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from problems import Counted, Threshold, data_with_distances, reported_passes
+
+import advfrontier as af
+from advfrontier.metrics.entries import file_name
+from tests.runs.test_run_folder import contents
+
+DISTANCES = np.array([0.0, 0.1, 0.2, 0.4])
+DATA = data_with_distances(DISTANCES, [0.05, 0.15, 0.3, 0.45], *(0.49 * np.eye(4)))
+
+
+def rows_of(board, norm="linf"):
+    return {row["attack"]: row for row in board.to_dict()["leaderboards"][norm]}
+
+
+def stored(out, attack, norm="linf"):
+    return af.load(next(out.glob(f"*/{norm}/{file_name(attack)}")))
+
+
+def exact(model, x, y):
+    return torch.cat([torch.full_like(x[:, :1], 0.50001), x[:, 1:]], 1)
+
+
+def fixed_step(model, x, y):
+    return x + 0.20001 * torch.eye(6)[0]
+
+
+def test_scores_have_the_published_values_and_a_new_attack_reruns_no_other(tmp_path):
+    alone = af.benchmark(Threshold(0), DATA, [fixed_step], "linf", out=tmp_path)
+    before = contents(tmp_path)
+    rows = rows_of(af.benchmark(Threshold(0), DATA, [exact], "linf", out=tmp_path))
+    assert rows_of(alone)["fixed_step"]["aoi"] == 1 and before.items() <= contents(tmp_path).items()
+    assert [(name, row["rank"], row["unbroken"]) for name, row in rows.items()] == [
+        ("exact", 1, 0),
+        ("fixed_step", 2, 1),
+    ]
+    assert (rows["fixed_step"]["aoi"], rows["fixed_step"]["excess"]) == pytest.approx((0.8, 2 / 3), abs=1e-3)
+
+
+def test_global_aoi_is_the_mean_and_an_attack_that_skipped_a_model_has_none(tmp_path):
+    af.benchmark(Threshold(0), DATA, [exact, fixed_step, "race"], "linf", out=tmp_path, name="a", budget=100)
+    rows = rows_of(af.benchmark(Threshold(1), DATA, ["race"], "linf", out=tmp_path, name="b", budget=100))
+    assert rows["race"]["aoi"] == np.mean(list(rows["race"]["local_aoi"].values())) > 0.99
+    assert (rows["exact"]["rank"], rows["exact"]["aoi"], rows["exact"]["status"]) == (
+        None,
+        None,
+        "not run on b",
+    )
+
+
+def test_an_attack_that_does_nothing_gets_no_score():
+    with pytest.warns(RuntimeWarning, match="3 samples have no result"):
+        board = af.benchmark(Threshold(0), DATA, {"idle": lambda model, x, y: x, "exact": exact}, "linf")
+    assert rows_of(board)["idle"]["aoi"] is None
+
+
+def test_each_pass_is_charged_to_its_sample_however_rows_are_dropped_and_repeated(tmp_path):
+    def attack(model, x, y):
+        model(x[[2, 2, 0]])
+        logits = model(x.requires_grad_())
+        for column in (0, 1):
+            torch.autograd.grad(logits[:, column].sum(), x, retain_graph=True)
+        return exact(model, x.detach(), y)
+
+    af.benchmark(Threshold(0), DATA, [attack], "linf", out=tmp_path)
+    assert stored(tmp_path, "attack").queries("linf").tolist() == [0, 4, 3, 5]
+
+
+@pytest.mark.parametrize("stride", [0.01, 0.0071])
+def test_samples_too_close_to_tell_apart_are_attacked_one_at_a_time(tmp_path, stride):
+    def creep(model, x, y):
+        for point, label in zip(x[:, None], y, strict=True):
+            while model(point).argmax() == label:
+                point[0, 0] += stride
+
+    distances, model = np.arange(1, 21) / 100 - 0.005, Counted(Threshold(0))
+    af.benchmark(model, data_with_distances(distances), [creep], "linf", budget=30, out=tmp_path)
+    result, steps = stored(tmp_path, "creep"), np.ceil(distances / stride)
+    assert result.queries("linf").tolist() == (steps + 1).tolist() and model.passes == reported_passes(result)
+    assert result.distances("linf") == pytest.approx(steps * stride, abs=1e-5)
+
+
+def test_where_no_attack_breaks_anything_none_is_scored():
+    with pytest.warns(RuntimeWarning, match="no attack broke"):
+        board = af.benchmark(Threshold(0), DATA, {"weak": lambda model, x, y: x + 1e-3}, "linf")
+    assert (rows_of(board)["weak"]["aoi"], rows_of(board)["weak"]["rank"]) == (None, None)
+
+
+class Stepper:
+    def __init__(self, step):
+        self.step = step
+
+    def __call__(self, model, x, y):
+        return x + self.step
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Stepper,
+        lambda step: lambda model, x, y: x + step,
+        lambda step: partial(Stepper.__call__, Stepper(step)),
+    ],
+)
+def test_an_attack_whose_setting_changed_does_not_get_its_old_result(tmp_path, make):
+    for _ in range(2):
+        af.benchmark(Threshold(0), DATA, {"mine": make(0.15)}, "linf", out=tmp_path)
+    with pytest.raises(af.InputError, match="mine has changed"):
+        af.benchmark(Threshold(0), DATA, {"mine": make(0.45)}, "linf", out=tmp_path)
+
+
+def test_past_its_cap_an_attack_learns_nothing_and_finds_nothing(tmp_path):
+    seen = []
+
+    def greedy(model, x, y):
+        for _ in range(25):
+            model(x[:1])
+        logits = model(leaf := exact(model, x, y).requires_grad_())
+        seen.extend(
+            [logits.argmax(1).tolist(), torch.autograd.grad(logits[:, 1].sum(), leaf)[0][:, 0].tolist()]
+        )
+
+    model = Counted(Threshold(0))
+    af.benchmark(model, DATA, [greedy], "linf", budget=20, out=tmp_path)
+    result = stored(tmp_path, "greedy")
+    assert seen == [[0, 1, 1], [0, 10, 10]] and result.queries("linf").tolist() == [0, 20, 2, 2]
+    assert result.distances("linf") == pytest.approx([0, np.inf, 0.2, 0.4], abs=1e-4)
+    assert model.passes == 24 + sum(result.overhead.values())
+
+
+def test_the_radius_search_makes_a_fixed_radius_attack_minimal(tmp_path):
+    def fixed(model, x, y, eps):
+        model(x + eps)
+
+    af.benchmark(Threshold(0), DATA, [fixed], "linf", out=tmp_path)
+    # Doubling from 1/255 passes 25.5/255 in round 6, 51/255 in round 7 and 102/255 in round 8.
+    assert 255 * stored(tmp_path, "fixed").distances("linf") == pytest.approx([0, 26, 52, 112], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("raise SystemExit(0)", "SystemExit"),
+        ("return x[0]", "returned shape"),
+    ],
+)
+def test_a_crash_is_shown_as_one_and_mended_code_takes_its_place(command, files, tmp_path, body, cause):
+    def bench(body):
+        (tmp_path / "mine.py").write_text(f"def attack(model, x, y):\n    model(x)\n    {body}\n")
+        attacks = "--attack", f"{tmp_path}/mine.py:attack", "--attack", "ddn"
+        code, out, _ = command(
+            "bench", *files, *attacks, "--norm", "l2", "--budget", 60, "--out", tmp_path / "b", "--json"
+        )
+        return code, json.loads(out)["leaderboards"]["l2"]
+
+    code, (ddn, mine) = bench(body)
+    assert code == 3 and ddn["aoi"] == 1 and mine["aoi"] is None and mine["rank"] is None
+    assert mine["status"].startswith("crashed") and cause in mine["status"]
+    code, (ddn, mine) = bench("return 1 - x")
+    assert code == 0 and mine["status"] == "done" and mine["rank"] == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"attacks": ["foolbx:pgd"]}, "Unknown attack"),
+        ({"attacks": ["ddn"]}, "works in l2 only"),
+        ({"attacks": [lambda model: None]}, r"must take \(model, x, y\)"),
+        ({"attacks": []}, "no attack"),
+        ({"budget": 500}, "cap of 2000"),
+        ({"samples": 3}, "number of samples"),
+        ({"model": Threshold(1)}, "differ in the model"),
+    ],
+)
+def test_what_would_spoil_a_benchmark_is_refused_before_it_is_touched(tmp_path, options, named):
+    given = {"model": Threshold(0), "data": DATA, "attacks": [exact], "norms": "linf", "out": tmp_path}
+    af.benchmark(**given)
+    before = contents(tmp_path)
+    with pytest.raises(af.InputError, match=named):
+        af.benchmark(**given | {"attacks": [fixed_step]} | options)
+    assert contents(tmp_path) == before
+
+
+def test_attackbench_files_hold_what_its_format_asks_and_read_back_alike(command, tmp_path):
+    ours = rows_of(
+        af.benchmark(Threshold(0), DATA, [exact, fixed_step], "linf", out=tmp_path / "b", name="net")
+    )
+    command("leaderboard", tmp_path / "b", "--to-attackbench", tmp_path / "ab", "--dataset", "toy")
+    text = next(tmp_path.glob("ab/toy/linf/net/batch_size_*/advfrontier_fixed_step/1/info.json")).read_text()
+    info = json.loads(text)
+    assert (
+        info["hashes"] == [hashlib.sha512(row.tobytes()).hexdigest() for row in DATA[0]]
+        and "Infinity" in text
+    )
+    assert (info["ori_success"], info["adv_success"]) == (
+        [True, False, False, False],
+        [True, True, True, False],
+    )
+    assert info["best_optim_distances"]["l0"] == [0, 1, 1, np.inf]
+
+    def read(*options):
+        rows = json.loads(command("leaderboard", tmp_path / "ab", "--json", *options)[1])["leaderboards"][
+            "linf"
+        ]
+        return {row["attack"].removeprefix("advfrontier_"): row["aoi"] for row in rows}
+
+    assert read() == pytest.approx({name: row["aoi"] for name, row in ours.items()})
+    compiled = json.loads((tmp_path / "ab/compiled/toy/net_linf.json").read_text())
+    assert read("--trapezoid") == pytest.approx({row["attack"]: row["optimality"] for row in compiled})
+
+
+def test_attackbench_results_join_ours_by_hash_and_a_failed_batch_is_a_crash(command, tmp_path):
+    af.benchmark(Threshold(0), DATA, [exact], "linf", out=tmp_path / "b", name="net")
+    order, found = [3, 1, 0, 2], [np.inf, 0.2, 0, 0.2]
+    info = {
+        "hashes": [hashlib.sha512(row.tobytes()).hexdigest() for row in DATA[0][order]],
+        "ori_success": [False, False, True, False],
+        "adv_success": [False, True, True, True],
+        **dict.fromkeys(("num_forwards", "num_backwards"), [5] * 4),
+        "best_optim_distances": dict.fromkeys(("l0", "l1", "l2", "linf"), found),
+        "times": [1.0],
+    }
+    for name, failed in (("fb_good", False), ("fb_bad", True)):
+        (folder := tmp_path / "ab/toy/linf/net/batch_size_4" / name / "1").mkdir(parents=True)
+        (folder / "config.json").write_text('{"model": {"name": "net"}, "attack": {"threat_model": "linf"}}')
+        (folder / "info.json").write_text(json.dumps(info | {"batch_failures": [failed]}))
+    code, out, _ = command("leaderboard", tmp_path / "b", tmp_path / "ab", "--json")
+    _, good, bad = json.loads(out)["leaderboards"]["linf"]
+    assert code == 3 and good["aoi"] == pytest.approx(0.8, abs=1e-3) and bad["status"].startswith("crashed")
+    (folder / "info.json").rename(folder / "run.json")
+    out = command("leaderboard", tmp_path / "b", tmp_path / "ab", "--json")[1]
+    assert json.loads(out)["leaderboards"]["linf"][1:] == [
+        good,
+        bad | {"status": "crashed: it left no results", "unbroken": 4, "mean_queries": 0, "seconds": 0},
+    ]
+    assert command("leaderboard", tmp_path / "b", "--to-attackbench", tmp_path / "ab")[0] == 2
