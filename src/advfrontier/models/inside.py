@@ -49,7 +49,7 @@ class Inside:
         inputs = classifier.preprocessing(points.view(-1, *classifier.shape)).to(model.dtype)
 
         def scores_of(forward: Forward) -> Callable[[Tensor], Tensor]:
-            return lambda batch: reading.scores(forward(batch), len(batch))
+            return lambda batch: adapter.scores(forward(batch), len(batch))
 
         try:
             scores = scores_of(model.forward)
@@ -61,7 +61,7 @@ class Inside:
             classifier.passes += capture.passes
             if not varies((graph := capture.example).output):
                 return None
-            is_squashed = reading.kind == "probabilities"
+            is_squashed = adapter.kind == "probabilities"
             classifier.passes += len(inputs) * (is_squashed + bool(bottlenecks(graph)))
             with torch.no_grad():
                 front = Front.of(graph, inputs)
