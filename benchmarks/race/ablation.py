@@ -64,7 +64,7 @@ def ablation() -> None:
             with removed():
                 yield [f"without {part}", *signed(_mean_excess([(norm,) for norm in zoo.NORMS]))]
         yield ["four norms in one run", *signed(_mean_excess([zoo.NORMS]))]
-        with patch("advfrontier.engine.unit.Unit._lead", lambda self, unit: None):
+        with patch("advfrontier.engine.unit.Unit._known_point", lambda self, unit: None):
             yield ["the same, without starts from the last norm", *signed(_mean_excess([zoo.NORMS]))]
 
     print_table([f"mean excess at {BUDGET} queries, %", *zoo.NORMS], rows())

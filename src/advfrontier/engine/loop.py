@@ -138,7 +138,7 @@ class Ensemble(Protocol):
         """Go on from `search.earlier_budget` to the ledger's budget."""
 
 
-def scattered(search: Search, scatter: Scatter | None, samples: Indices, start: Tensor) -> Tensor:
+def with_random_start(search: Search, scatter: Scatter | None, samples: Indices, start: Tensor) -> Tensor:
     """`start` plus each sample's draw, in the box. All strategies draw alike, which pairs their results."""
     if scatter is None:
         return start

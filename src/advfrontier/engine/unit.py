@@ -13,7 +13,7 @@ from torch import Tensor
 
 from advfrontier.engine.executor import OnCharge
 from advfrontier.engine.loop import Attack, Ensemble, KnownPoint, Search
-from advfrontier.engine.verification import leads_over_draws, survives_rounding, verify
+from advfrontier.engine.verification import margins_over_draws, survives_rounding, verify
 from advfrontier.errors import TimeUpError
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.models.classifier import Classifier
@@ -74,17 +74,17 @@ def shard_of(job: Job, inputs: Arrays, rows: Indices, ids: Indices) -> Shard:
 
 
 def _allowing_for_luck(shard: Shard, job: Job) -> Shard:
-    """The search keeps the luckiest of many noisy answers, so it must ask for a lead that luck cannot give.
+    """The search keeps the luckiest of many noisy answers, so it must ask for more than luck can give.
 
     Verification then draws the point back in. At one radius there is no room for that, so less is asked.
     """
     everyone = torch.arange(len(shard), device=shard.clean.device)
     rows = job.manifest.layout.batch_rows
-    leads = leads_over_draws(job.classifier, shard, everyone, shard.clean, _NOISE_DRAWS, rows)
-    noise = leads.std(1, keepdim=True)
+    margins = margins_over_draws(job.classifier, shard, everyone, shard.clean, _NOISE_DRAWS, rows)
+    noise = margins.std(1, keepdim=True)
     luck = noise / job.classifier.draws**0.5
     wanted = noise / 4 + (1 if job.manifest.settings.fixed_radius else 3) * luck
-    never_when_clean = 6 * luck + leads.mean(1, keepdim=True)
+    never_when_clean = 6 * luck - margins.mean(1, keepdim=True)
     return replace(shard, tolerance=shard.tolerance.maximum(wanted).maximum(never_when_clean))
 
 
@@ -192,7 +192,7 @@ class Unit:
         """
         began = time.perf_counter()
         search, earlier = self._resume(earlier, on_charge)
-        search.warm_start = self._lead(neighbour)
+        search.warm_start = self._known_point(neighbour)
         try:
             if len(self._attacked):
                 self._job.ensemble.spend(search)
@@ -215,7 +215,7 @@ class Unit:
     def _on_device(self, column: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(column[self._attacked]).to(self._job.classifier.model.device)
 
-    def _lead(self, unit: Record | None) -> KnownPoint | None:
+    def _known_point(self, unit: Record | None) -> KnownPoint | None:
         if unit is None:
             return None
         rivals = self._on_device(unit.arrays["predicted"]).view(-1, 1)
@@ -241,7 +241,7 @@ class Unit:
             manifest.settings.seed,
             manifest.layout.batch_rows,
             earlier_budget=earlier.metadata["budget"],
-            incumbent=self._lead(stored),
+            incumbent=self._known_point(stored),
             trajectories={} if manifest.settings.trajectories else None,
             overhead=Counter(earlier.metadata["overhead"]),
         )

@@ -11,8 +11,8 @@ from advfrontier.runs.table import NO_CLASS
 from advfrontier.solvers.ledger import Indices, Shard
 from advfrontier.threats.goal import Goal
 
-_LOOKS = 9
-_DRAWS_PER_LOOK = 48
+_BISECTIONS = 9
+_DRAWS_PER_BISECTION = 48
 _VOTE_STRETCHES = (0.0, *(0.01 * 1.6**power for power in range(13)))
 
 
@@ -32,16 +32,16 @@ def majority_answers(classifier: Classifier, goal: Goal, clean: Tensor, rows: in
     )
 
 
-def leads_over_draws(
+def margins_over_draws(
     classifier: Classifier, shard: Shard, index: Tensor, points: Tensor, draws: int, rows: int
 ) -> Tensor:
-    """`[points, draws]` leads of the best wrong class, on the user's own model."""
-    view, leads = shard.view_of(index), []
+    """`[points, draws]` margins, negative where misclassified, on the user's own model."""
+    view, margins = shard.view_of(index), []
     for _ in range(draws):
         seen = view(classifier.true_logits(points, rows))
         best_wrong = seen.scatter(1, shard.labels[index], -torch.inf).amax(1, keepdim=True)
-        leads.append(best_wrong - seen.gather(1, shard.labels[index]))
-    return torch.cat(leads, 1).nan_to_num_(0, 0, 0)
+        margins.append(seen.gather(1, shard.labels[index]) - best_wrong)
+    return torch.cat(margins, 1).nan_to_num_(0, 0, 0)
 
 
 def verify_by_votes(
@@ -56,15 +56,15 @@ def verify_by_votes(
     direction = shard.domain.offset(points, clean)
 
     def fooled(which: Tensor, tried: Tensor, draws: int) -> Tensor:
-        return (leads_over_draws(classifier, shard, index[which], tried, draws, rows) > 0).sum(1)
+        return (margins_over_draws(classifier, shard, index[which], tried, draws, rows) < 0).sum(1)
 
     pending, scale = torch.arange(len(index), device=index.device), torch.ones_like(clean[:, :1])
     inside, outside = torch.zeros_like(scale), torch.full_like(scale, 4)
-    for look in range(_LOOKS):
-        count = fooled(pending, shard.domain.place(clean, scale * direction), _DRAWS_PER_LOOK)
-        enough = 2 * count[:, None] >= _DRAWS_PER_LOOK
+    for bisection in range(_BISECTIONS):
+        count = fooled(pending, shard.domain.place(clean, scale * direction), _DRAWS_PER_BISECTION)
+        enough = 2 * count[:, None] >= _DRAWS_PER_BISECTION
         inside, outside = inside.where(enough, scale), scale.where(enough, outside)
-        scale = (inside + outside) / 2 if look else torch.where(enough, 0.7, 1.4)
+        scale = (inside + outside) / 2 if bisection else torch.where(enough, 0.7, 1.4)
 
     for stretch in _VOTE_STRETCHES:
         tried = shard.domain.place(clean[pending], ((outside + stretch) * direction)[pending])
@@ -80,7 +80,7 @@ def verify_by_votes(
 
 
 _STRETCHES = (0.0, *(1e-5 * 4**power for power in range(9)))
-_SATURATED_LEAD = 40.0
+_SATURATED_MARGIN = 40.0
 _HALVINGS = 12
 
 
@@ -94,7 +94,7 @@ def verify(
     if classifier.is_random:
         return verify_by_votes(classifier, shard, samples, points, batch_rows)
     index, domain = shard.index(samples), shard.domain
-    ceiling = _SATURATED_LEAD if classifier.adapter.kind == "probabilities" else torch.inf
+    ceiling = _SATURATED_MARGIN if classifier.adapter.kind == "probabilities" else torch.inf
     if classifier.mixed_precision is not None and len(samples):
         points = _drawn_in(classifier, shard, index, points, batch_rows)
     accepted = points.clone()
@@ -112,20 +112,20 @@ def verify(
         )
         logits = classifier.true_logits(exported, batch_rows)
         seen = shard.view_of(rows)(logits)
-        lead = seen.amax(1, keepdim=True) - seen.gather(1, shard.labels[rows])
-        passed = (lead > (shard.tolerance[rows] / 2).clamp_max(ceiling)).view(-1) & logits.isfinite().all(1)
+        excess = seen.amax(1, keepdim=True) - seen.gather(1, shard.labels[rows])
+        passed = (excess > (shard.tolerance[rows] / 2).clamp_max(ceiling)).view(-1) & logits.isfinite().all(1)
         accepted[pending[passed]], predicted[pending[passed]] = tried[passed], logits.argmax(1)[passed]
         pending = pending[~passed]
     return accepted, predicted.cpu().numpy()
 
 
 def _drawn_in(classifier: Classifier, shard: Shard, index: Tensor, points: Tensor, rows: int) -> Tensor:
-    """Gives back the further lead that a lower precision needed, by bisection towards the clean input."""
+    """Gives back the further margin that a lower precision needed, by bisection towards the clean input."""
     clean, tolerance = shard.clean[index], shard.tolerance[index]
     direction, scale = shard.domain.offset(points, clean), torch.ones_like(tolerance)
     for halving in range(1, _HALVINGS + 1):
         tried = shard.domain.place(clean, (scale - 0.5**halving) * direction)
-        fools = leads_over_draws(classifier, shard, index, tried, 1, rows) > tolerance
+        fools = margins_over_draws(classifier, shard, index, tried, 1, rows) < -tolerance
         points, scale = tried.where(fools, points), scale - 0.5**halving * fools
     return points
 

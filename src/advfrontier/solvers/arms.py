@@ -96,7 +96,7 @@ class LinfMove(Move):
     def take(
         self, motion: Motion, ascent: Tensor, slope: Tensor, reply: Reply, order: Order, oracle: Oracle
     ) -> None:
-        motion.momentum.lerp_(ascent.div_(reply.slope.clamp_min(TINY)), 0.5)
+        motion.momentum.lerp_(ascent.div_(reply.gradient_norm.clamp_min(TINY)), 0.5)
         motion.memory.lerp_(ascent.square_().add_(1e-24), 0.1)
         direction = torch.rsqrt(motion.memory, out=ascent).mul_(motion.momentum)
         unbias = (1 - 0.9 ** (order.step + 1)) ** 0.5
@@ -117,7 +117,7 @@ class L2Move(Move):
     def take(
         self, motion: Motion, ascent: Tensor, slope: Tensor, reply: Reply, order: Order, oracle: Oracle
     ) -> None:
-        motion.momentum.lerp_(ascent.div_(torch.maximum(slope, 1e-3 * reply.slope)), 0.75)
+        motion.momentum.lerp_(ascent.div_(torch.maximum(slope, 1e-3 * reply.gradient_norm)), 0.75)
         stride = order.stride * order.radius
         delta = motion.delta.addcmul_(motion.momentum, stride)
         if order.noise is not None:
@@ -144,7 +144,7 @@ class L1Move(_SparseMove):
     def take(
         self, motion: Motion, ascent: Tensor, slope: Tensor, reply: Reply, order: Order, oracle: Oracle
     ) -> None:
-        direction = motion.momentum.lerp_(ascent.div_(reply.slope.clamp_min(TINY)), 0.5)
+        direction = motion.momentum.lerp_(ascent.div_(reply.gradient_norm.clamp_min(TINY)), 0.5)
         if order.noise is not None:
             direction = order.noise.exp_().mul_(direction)
         unit = _gain_per_size(motion.delta, direction, reply)
@@ -169,7 +169,7 @@ class L0Move(_SparseMove):
     def take(
         self, motion: Motion, ascent: Tensor, slope: Tensor, reply: Reply, order: Order, oracle: Oracle
     ) -> None:
-        direction = motion.momentum.lerp_(ascent.div_(reply.slope.clamp_min(TINY)), 0.18)
+        direction = motion.momentum.lerp_(ascent.div_(reply.gradient_norm.clamp_min(TINY)), 0.18)
         values = oracle.box.corner(direction)
         # A new feature goes to the box's edge. One that stays may back off, since the edge can overshoot.
         nudged = oracle.box.clip_(ascent.sign_().mul_(0.15).add_(motion.delta))
@@ -373,7 +373,7 @@ class Prober:
         chosen = oracle.norm.leading(
             worth.addcmul(worth, state.draws(self.noise, 2 * index + 1), value=0.2), count
         )
-        shortfall = oracle.look(moves.mul_(chosen)) / _mean_of(worth, chosen, count)
+        shortfall = oracle.margin(moves.mul_(chosen)) / _mean_of(worth, chosen, count)
         state.consider(promised(count, shortfall), moves, None if self.guided else rival)
         state.radius = (count + (0.7 * shortfall).clamp_(-0.3 * count, count)).minimum(oracle.diameter)
 

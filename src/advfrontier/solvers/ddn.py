@@ -32,5 +32,5 @@ class Ddn:
         reply = oracle.query(state.delta, losses.log_odds)
         state.radius = torch.minimum(state.radius * torch.where(reply.success, 0.95, 1.05), oracle.diameter)
         stride = cosine(1, 0.01, index / self.steps)
-        state.delta.addcmul_(reply.gradient, reply.slope.clamp_min(TINY).reciprocal_(), value=-stride)
+        state.delta.addcmul_(reply.gradient, reply.gradient_norm.clamp_min(TINY).reciprocal_(), value=-stride)
         oracle.box.clip_(state.delta.mul_(state.radius / length(state.delta).clamp_min_(TINY)))

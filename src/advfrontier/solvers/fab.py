@@ -67,7 +67,7 @@ class FullFab:
         delta = state.delta
         plane = oracle.query(delta, losses.margin) if self.rivals == 1 else self._nearest(delta, oracle)
         _approach_plane_(delta, plane.gradient, total(plane.gradient * delta) - plane.loss, oracle)
-        delta.mul_(torch.where(oracle.look(delta) < 0, _PULL_BACK, 1.0))
+        delta.mul_(torch.where(oracle.margin(delta) < 0, _PULL_BACK, 1.0))
 
     def _nearest(self, delta: Tensor, oracle: Oracle) -> Reply:
         def plane_of(rank: int) -> tuple[Reply, Tensor]:

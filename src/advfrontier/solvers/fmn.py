@@ -49,7 +49,7 @@ class Fmn:
         radius = torch.where(reply.success, torch.minimum(shrunk, oracle.best.distance), grown)
         state.radius = torch.minimum(radius, oracle.diameter)
 
-        state.delta.addcmul_(reply.gradient, reply.slope.clamp_min(TINY).reciprocal_(), value=-stride)
+        state.delta.addcmul_(reply.gradient, reply.gradient_norm.clamp_min(TINY).reciprocal_(), value=-stride)
         if not oracle.norm.discrete and may_hold(searching):
             stretch = (state.radius / oracle.norm.size(state.delta).clamp_min_(TINY)).clamp_min_(1)
             state.delta.mul_(torch.where(searching, stretch, 1.0))

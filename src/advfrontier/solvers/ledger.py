@@ -34,7 +34,7 @@ class Shard:
     labels: Tensor
     logits: Tensor
     tolerance: Tensor
-    """By how much a wrong logit must lead before a point counts, so that rounding cannot undo it."""
+    """How far below 0 the margin must be before a point counts, so that rounding cannot undo it."""
     domain: Domain
     goal: Goal | None = None
     """`labels` and `logits` are as this shows them."""

@@ -80,7 +80,7 @@ class Jacobian:
         return self._domain.pull_back_(gradient.contiguous())
 
 
-_STEPS_PER_DETOUR = 8
+_STEPS_PER_DIRECTION = 8
 _NOISE_WINDOWS = 1 << 18
 _PRIME = 1_000_037  # cubing permutes its residues, and their cubes fit in 64 bits
 
@@ -93,7 +93,7 @@ class Scores(NamedTuple):
     """The logits, with the true class at minus infinity."""
     true: Tensor
     margin: Tensor
-    """The lead of the true class over the best wrong one. A point is misclassified when it is negative."""
+    """The true logit minus the best wrong one. A point is misclassified when it is negative."""
     rival: Tensor
     """That best wrong class."""
     true_hot: Tensor
@@ -108,7 +108,7 @@ class Reply(NamedTuple):
     loss: Tensor
     gradient: Tensor
     """Of the loss; finite, and the solver's to overwrite."""
-    slope: Tensor
+    gradient_norm: Tensor
     """The l2 length of the gradient."""
     margin: Tensor
     rival: Tensor
@@ -148,7 +148,7 @@ class Oracle:
         self.clean = shard.clean[index]
         self.box = shard.domain.box(self.clean)
         self._labels, self._tolerance = shard.labels[index], shard.tolerance[index]
-        # A further lead costs whole features in l0, which verification could not give back.
+        # A further margin costs whole features in l0, which verification could not give back.
         self._mixed = None if self.norm.discrete or self.view is not MODEL else classifier.mixed_precision
         self._step_tolerance = self._tolerance + self._mixed.slack if self._mixed else self._tolerance
         self._true_hot = torch.zeros_like(shard.logits[index]).scatter_(1, self._labels, 1.0)
@@ -189,24 +189,24 @@ class Oracle:
         )
         value, derivative = loss(scores)
         gradient = self.domain.pull_back_(self.classifier.gradient(logits, leaf, derivative))
-        slope, margin = length(gradient), scores.margin
-        sound = not may_hold(_not_finite(total(scores.logits).add_(slope.log())))
+        gradient_norm, margin = length(gradient), scores.margin
+        sound = not may_hold(_not_finite(total(scores.logits).add_(gradient_norm.log())))
         if sound:
             self._sound_steps += 1
         else:
             value, margin = value.nan_to_num(0.0, 0.0, 0.0), self._finite_margin(scores)
         success, size, improved = self._record(point, margin if judged is None else judged)
         if not sound:
-            slope = length(self._revive_(gradient, dead=_not_finite(slope.log())))
+            gradient_norm = length(self._revive_(gradient, dead=_not_finite(gradient_norm.log())))
         if judged is None:
-            return Reply(value, gradient, slope, margin, scores.rival, success, size, improved)
+            return Reply(value, gradient, gradient_norm, margin, scores.rival, success, size, improved)
         # A step of 1 then asks for twice the radius. At the clean input only the logits give a scale.
         scale = total(gradient * self.last_change).abs_() + _spread(scores) * torch.where(size > 0, 0.1, 2)
         change = self.correction.update(margin, success, scale)
         return Reply(
             value + change,
             gradient,
-            slope,
+            gradient_norm,
             margin + change,
             scores.rival,
             success,
@@ -275,9 +275,9 @@ class Oracle:
         self._sound_steps += 1
         return direction
 
-    def look(self, delta: Tensor) -> Tensor:
+    def margin(self, delta: Tensor) -> Tensor:
         """One forward pass: one query for each row. Returns the margins, negative where misclassified."""
-        margin, _, point = self._look(delta)
+        margin, _, point = self._forward(delta)
         if not self.view.has_own_margins:
             return margin
         with torch.no_grad():
@@ -293,9 +293,9 @@ class Oracle:
                 self._view_logits(self.domain.place(self.clean, delta), None), self._zero
             ).margin
 
-    def leads(self, delta: Tensor) -> Tensor:
-        """Like `look`, but with the true class's lead over each class."""
-        _, scores, point = self._look(delta)
+    def class_margins(self, delta: Tensor) -> Tensor:
+        """Like `margin`, but over each class."""
+        _, scores, point = self._forward(delta)
         if self.view.has_own_margins:
             with torch.no_grad():
                 scores = self._scores(self._view_logits(point, None))
@@ -335,7 +335,7 @@ class Oracle:
         self.ledger.charge(0, self._rows_of_sample)
         self.classifier.passes += len(self.samples) * self.classifier.draws
 
-    def _look(self, delta: Tensor) -> tuple[Tensor, Scores, Tensor]:
+    def _forward(self, delta: Tensor) -> tuple[Tensor, Scores, Tensor]:
         self.ledger.charge(self._rows_of_sample)
         point = self.domain.place(self.clean, delta)
         scores = self._model_scores(point)
@@ -346,14 +346,14 @@ class Oracle:
     def _scores(self, logits: Tensor, tolerance: Tensor | None = None) -> Scores:
         wrong = logits.scatter(1, self._labels, -torch.inf)
         true = logits.gather(1, self._labels).add_(self._tolerance if tolerance is None else tolerance)
-        leader, rival = wrong.max(1, keepdim=True)
-        return Scores(logits, wrong, true, true - leader, rival, self._true_hot, self.targets)
+        best_wrong, rival = wrong.max(1, keepdim=True)
+        return Scores(logits, wrong, true, true - best_wrong, rival, self._true_hot, self.targets)
 
     def _finite_margin(self, scores: Scores) -> Tensor:
         """Logits that are not finite are never a success."""
-        garbled = _not_finite(total(scores.logits))
-        self._tallies["non_finite"] += garbled
-        return torch.where(garbled, self._tolerance, scores.margin)
+        non_finite = _not_finite(total(scores.logits))
+        self._tallies["non_finite"] += non_finite
+        return torch.where(non_finite, self._tolerance, scores.margin)
 
     def _record(self, point: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         success = margin < self._zero
@@ -368,12 +368,14 @@ class Oracle:
         lost = dead & self.best.distance.isinf()
         self._tallies["live_gradients"] += ~dead
         self._tallies["detours"] += lost
-        overwrite_(gradient, self._detour() * lost if may_hold(lost) else torch.zeros_like(gradient), dead)
+        overwrite_(
+            gradient, self._random_direction() * lost if may_hold(lost) else torch.zeros_like(gradient), dead
+        )
         return gradient
 
-    def _detour(self) -> Tensor:
+    def _random_direction(self) -> Tensor:
         """Noise that is a function of the sample and the row's history, so the batch cannot affect it."""
-        turn = self._tallies["detours"] // _STEPS_PER_DETOUR
+        turn = self._tallies["detours"] // _STEPS_PER_DIRECTION
         if self.targets is not None:
             turn += 97 * self.targets
         features = torch.arange(self.clean.shape[1], device=self.clean.device)

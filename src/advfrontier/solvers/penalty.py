@@ -69,7 +69,9 @@ class CarliniWagner:
         delta = (squashed + 1).mul_(oracle.box.width / 2).add_(oracle.box.lower)
         reply = oracle.query(delta, losses.margin)
         if index == 0:  # twice the weight that would reach an affine model's boundary
-            state.weight = (4 * reply.loss.abs() / reply.slope.square().clamp_min_(TINY)).clamp_(1e-6, 1e6)
+            state.weight = (4 * reply.loss.abs() / reply.gradient_norm.square().clamp_min_(TINY)).clamp_(
+                1e-6, 1e6
+            )
         gradient = state.pull(reply, index, self.steps).add_(delta, alpha=2)
         gradient.mul_(squashed.square_().neg_().add_(1))
         state.descend_(gradient, cosine(0.1, 0.001, index / self.steps), index)

@@ -28,7 +28,7 @@ class Pgd:
 
     def step(self, state: BallState, oracle: Oracle, index: int) -> None:
         if index == self.updates:
-            oracle.look(state.inward(state.delta))
+            oracle.margin(state.inward(state.delta))
             return
         gradient = oracle.query(state.inward(state.delta), losses.log_odds).gradient
         state.delta.addcmul_(self.norm.steepest(gradient), state.radius, value=-self.stride)

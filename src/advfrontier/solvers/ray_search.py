@@ -34,7 +34,7 @@ class RaySearch:
         delta = state.direction * state.scale
         if self.rounding_down and oracle.domain.is_discrete:
             delta = delta.abs().sub_(0.499 * oracle.domain.grain(delta)).clamp_min_(0).copysign_(delta)
-        success = oracle.look(delta) < 0
+        success = oracle.margin(delta) < 0
         state.outside = torch.where(success, state.scale, state.outside)
         state.inside = torch.where(success, state.inside, state.scale)
         leap = 1 + min(self.first_leap * 4**index, 3)

@@ -164,7 +164,7 @@ def _cross_entropy(scores: Scores) -> tuple[Tensor, Tensor]:
 def gradient_indicators(probes: Probes) -> dict[str, Indicator]:
     """They are shown, and decide nothing."""
     delta, norm, oracle = probes.changes, probes.norm, probes.oracle(4)
-    slope = oracle.query(torch.zeros_like(delta), _cross_entropy).slope
+    slope = oracle.query(torch.zeros_like(delta), _cross_entropy).gradient_norm
     found = {"gradient-norm": Indicator(value=float(slope.mean()), limit=None, samples=len(delta))}
     if (moved := delta.any(1)).any() and not norm.discrete:
         ascent, radius = -oracle.query(delta, losses.margin).gradient, norm.size(delta)

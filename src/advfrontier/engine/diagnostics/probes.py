@@ -239,7 +239,7 @@ class Probes:
 
         def margin_at(change: Tensor) -> Tensor:
             self.job.classifier.repeat_draw()
-            return oracle.look(change)
+            return oracle.margin(change)
 
         margin, rng = margin_at(changes), np.random.default_rng(0)
         spread = _TREMOR * changes.square().mean(1, keepdim=True).sqrt()

@@ -89,7 +89,7 @@ def _least_share(oracle: Oracle, read: Reader, delta: Tensor, to_first_step: boo
 
 def _climb(oracle: Oracle, read: Reader) -> None:
     best = oracle.domain.offset(oracle.best.point, oracle.clean)
-    oracle.look(best * _least_share(oracle, read, best, False))
+    oracle.margin(best * _least_share(oracle, read, best, False))
     if (order := ORDERS[oracle.norm.name]) not in (1, 2):
         return
     down, up = (
@@ -107,7 +107,7 @@ def _climb(oracle: Oracle, read: Reader) -> None:
         low, high = torch.zeros_like(best[:, :1]), torch.full_like(best[:, :1], best.shape[1])
         for _ in range(min(best.shape[1].bit_length(), 20)):
             count = ((low + high) / 2).ceil()
-            enough = oracle.look(moves * oracle.norm.leading(worth, count)) < 0
+            enough = oracle.margin(moves * oracle.norm.leading(worth, count)) < 0
             low, high = low.where(enough, count), count.where(enough, high)
 
 

@@ -200,7 +200,7 @@ def _try_single_features(trip: BlackBoxSequence) -> None:
         for feature, end in product(trip.movable, (oracle.box.lower, oracle.box.upper)):
             delta = torch.zeros_like(end)
             delta[:, feature] = end[:, feature]
-            oracle.look(delta)
+            oracle.margin(delta)
         oracle.close("single-features")
     trip.left -= 2 * len(trip.movable)
 
@@ -267,7 +267,7 @@ class _Table:
                 luck = self.dice.uniform(oracle, turn, 0).masked_fill_(edge == 0, torch.nan)
                 half = luck <= luck.nanmedian(1, keepdim=True).values
                 moves = [edge * (1 + step * part) for step in (-3e-4, 3e-4) for part in (half, ~half)]
-                first, second, third, fourth = (oracle.look(move) < 0 for move in moves)
+                first, second, third, fourth = (oracle.margin(move) < 0 for move in moves)
                 answers.append((first != second) & third & fourth)
             oracle.close("ray")
             passed.append(torch.cat(answers, 1).sum(1) >= _AXIS_TESTS - 1)
@@ -278,7 +278,7 @@ class _Table:
         starts.offer_incumbent()
         starts = starts.leading(max(queries // 30, 1))
         delta = starts.delta
-        leads = torch.cat([starts.oracle(rows).leads(delta[rows]) for rows in starts.batches()])
+        leads = torch.cat([starts.oracle(rows).class_margins(delta[rows]) for rows in starts.batches()])
         starts.targets, queries = leads.argmin(1, keepdim=True), queries - starts.width
         classes = starts.targets.view(-1, starts.width)
         nearer_of_class = (classes[:, :, None] == classes[:, None]).tril_(-1).sum(2)

@@ -18,7 +18,15 @@ from torch import Tensor
 
 from advfrontier.config.documents import DocumentKind, Strict
 from advfrontier.config.quantities import MAX_BUDGET
-from advfrontier.engine.loop import Batch, Search, advance, in_batches, scattered, stack_rows, take_rows
+from advfrontier.engine.loop import (
+    Batch,
+    Search,
+    advance,
+    in_batches,
+    stack_rows,
+    take_rows,
+    with_random_start,
+)
 from advfrontier.errors import InputError
 from advfrontier.solvers import losses
 from advfrontier.solvers.catalogue import recipe_for, recipe_named
@@ -284,7 +292,7 @@ def _run_leg(search: Search, solver: Solver[Any], leg: Leg, starts: Starts) -> N
         if saved is None:
             oracle = new_oracle()
             start = starts.of([leg.runs[k] for k in run_of_row[rows]], samples[rows])
-            state = solver.init(scattered(search, scatter, samples[rows], start), oracle)
+            state = solver.init(with_random_start(search, scatter, samples[rows], start), oracle)
         else:
             fields = take_rows(saved, index)
             oracle = new_oracle(Best(fields.pop("best_distance"), fields.pop("best_point")))

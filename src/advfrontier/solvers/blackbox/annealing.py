@@ -91,7 +91,7 @@ class Annealing:
             proposal = oracle.landing(proposal)
 
         cost = self._cost(proposal, oracle)
-        margin = (oracle.look(proposal) / state.clean_margin).clamp_min_(0)
+        margin = (oracle.margin(proposal) / state.clean_margin).clamp_min_(0)
         if self.by_scores:
             helped, rise = margin < state.margin, cost - state.cost
             energy = torch.where(helped & (rise > 0), _DISCOUNT * rise, rise) / state.rate + margin

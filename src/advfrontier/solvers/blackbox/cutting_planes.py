@@ -75,7 +75,7 @@ class CuttingPlanes:
             self._move_anchor(state, oracle, index)
         is_trial = oracle.norm.discrete and index % _AIM_EVERY == _AIM_EVERY - 1
         delta = (self._sparser if is_trial else self._probe)(state, oracle, index)
-        leads = oracle.leads(delta)
+        leads = oracle.class_margins(delta)
         lead, least = leads.gather(1, oracle.targets), leads.amin(1, keepdim=True)
         # A label of a third class says nothing about this plane.
         side = -lead.sign() * ((least >= 0) | (lead != leads.gather(1, state.label)))

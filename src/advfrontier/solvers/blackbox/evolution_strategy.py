@@ -111,7 +111,7 @@ class EvolutionStrategy:
         to_sphere, spreads, noise_share = _GEOMETRIES[oracle.norm.name]
         probes = self.steps - min(_BISECTIONS, self.steps // 4)
         if index >= probes:
-            success = oracle.look(to_sphere(state.direction.clone(), state, oracle, 1)) < 0
+            success = oracle.margin(to_sphere(state.direction.clone(), state, oracle, 1)) < 0
             state.radius = (
                 state.radius * torch.where(success, -0.1, 0.1).mul_(0.55 ** (index - probes)).exp_()
             )
@@ -119,7 +119,7 @@ class EvolutionStrategy:
         spread = _geometric(spreads, progress := index / probes)
         noise = self.noise.draw(state, oracle, index)
         probe = to_sphere(state.direction.add(noise, alpha=spread), state, oracle, progress)
-        margin = oracle.look(probe)
+        margin = oracle.margin(probe)
         sign = weight = torch.where(margin < 0, 1.0, -1.0)
         if self.by_scores:
             state.mean_margin.lerp_(margin.abs(), max(0.1, 1 / (index + 1)))

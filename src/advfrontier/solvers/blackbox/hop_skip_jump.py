@@ -85,7 +85,7 @@ class HopSkipJump:
 
     def _bisect(self, state: State, oracle: Oracle, last: bool) -> None:
         middle = (state.inside + state.outside) / 2
-        success = oracle.look(self._drawn_in(state.delta, middle, oracle)) < 0
+        success = oracle.margin(self._drawn_in(state.delta, middle, oracle)) < 0
         state.outside, state.inside = (
             torch.where(success, middle, state.outside),
             torch.where(success, state.inside, middle),
@@ -100,7 +100,7 @@ class HopSkipJump:
         """Along the normal, a probe moves a few times as far as the bisection may have missed by."""
         spread = (length(state.delta) * (4 * 2**-_BISECTIONS)).clamp_min_(1e-5)
         moved = oracle.box.clip_(self.dice.normal(oracle, index, 0).mul_(spread).add_(state.delta))
-        signs = torch.where(oracle.look(moved) < 0, 1.0, -1.0)
+        signs = torch.where(oracle.margin(moved) < 0, 1.0, -1.0)
         state.signed_sum.addcmul_(moved.sub_(state.delta), signs)
         state.plain_sum += moved
         state.balance += signs
@@ -113,6 +113,6 @@ class HopSkipJump:
     def _leap(self, state: State, oracle: Oracle, share: float) -> None:
         size = oracle.norm.size(state.delta) if self.cubic else length(state.delta)
         moved = oracle.box.clip_(state.delta.addcmul(state.signed_sum, size, value=share))
-        success = oracle.look(moved) < 0
+        success = oracle.margin(moved) < 0
         overwrite_(state.delta, moved, success & ~state.landed)
         state.landed = state.landed | success

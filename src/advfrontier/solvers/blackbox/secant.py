@@ -35,7 +35,7 @@ class Secant:
 
     def step(self, state: State, oracle: Oracle, index: int) -> None:
         if index == 0:
-            state.leads = oracle.leads(state.anchor).gather(1, state.targets)
+            state.leads = oracle.class_margins(state.anchor).gather(1, state.targets)
             return
         feature, box, moved = self.features[index - 1], oracle.box, state.anchor.clone()
         stride = oracle.domain.grain(moved)[feature].clamp_min(self.stride)
@@ -44,7 +44,7 @@ class Secant:
         moved[:, feature] += move
         if oracle.domain.is_discrete:
             move = oracle.landing(moved)[:, feature] - state.anchor[:, feature]
-        change = oracle.leads(moved).gather(1, state.targets) - state.leads
+        change = oracle.class_margins(moved).gather(1, state.targets) - state.leads
         state.slopes[..., feature] = (change / move[:, None]).nan_to_num_(0.0, 0.0, 0.0)
         if index == len(self.features):
             self._aim(state, oracle)

@@ -30,7 +30,7 @@ class RandomStart:
             shares = (shares < self.dice.uniform(oracle, index, 1, 1)).float()
         elif index % 9 == 2:
             shares = shares[:, :1]
-        oracle.look(torch.lerp(oracle.box.lower, oracle.box.upper, shares))
+        oracle.margin(torch.lerp(oracle.box.lower, oracle.box.upper, shares))
         state.finished = oracle.best.distance.isfinite()
 
 
@@ -65,7 +65,7 @@ class Sparsification:
         proposal = state.delta * (1 - chosen)
         if not norm.discrete and index % 8 == 0:
             proposal = norm.project_(state.delta.clone(), norm.size(state.delta) * (1 - cut / 2))
-        success = oracle.look(proposal) < 0
+        success = oracle.margin(proposal) < 0
         overwrite_(state.delta, proposal, success)
         state.share = (state.share * torch.where(success, 1.3, 0.88)).clamp_(1e-6, 0.5)
 
@@ -96,7 +96,7 @@ class Trim:
         feature = gain.mul_(self.dice.uniform(oracle, index, 0)).argmax(1, keepdim=True)
         tried = torch.where(untried, 0, (magnitude + state.too_little) / 2).gather(1, feature)
         proposal = state.delta.scatter(1, feature, tried.copysign(state.delta.gather(1, feature)))
-        success = oracle.look(proposal) < 0
+        success = oracle.margin(proposal) < 0
         overwrite_(state.delta, oracle.landing(proposal), success)
         overwrite_(state.too_little, state.too_little.scatter(1, feature, tried), ~success)
 
@@ -122,10 +122,10 @@ class BallSampling:
         luck = self.dice.uniform(oracle, index, 2) * (room != 0)
         lengths = self.dice.uniform(oracle, index, 3).pow_((2 * evenness - 0.5).clamp_min_(0))
         if norm.discrete:
-            oracle.look(room * lengths * norm.leading(luck, state.radius.ceil() - 1))
+            oracle.margin(room * lengths * norm.leading(luck, state.radius.ceil() - 1))
             return
         shares = luck / luck.amax(1, keepdim=True).clamp_min_(TINY)
         delta = lengths.mul_(shares >= 1 - count.sqrt()).mul_(room.sign())
         for _ in range(2):  # the second gives to other features what the box has cut off
             delta = box.clip_(delta.mul_(state.radius / norm.size(delta).clamp_min_(TINY)))
-        oracle.look(delta)
+        oracle.margin(delta)

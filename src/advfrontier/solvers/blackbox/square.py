@@ -70,7 +70,7 @@ class ShrinkingSearch(ABC):
     def step(self, state: State, oracle: Oracle, index: int) -> None:
         proposal = self.propose(state, oracle, index)
         overwrite_(proposal, state.delta, state.margin.isinf())
-        margin = oracle.look(proposal)
+        margin = oracle.margin(proposal)
         overwrite_(state.delta, proposal, margin <= state.margin)
         state.margin = state.margin.minimum(margin)
 
@@ -268,7 +268,7 @@ class FixedSquare:
 
     def step(self, state: FixedState, oracle: Oracle, index: int) -> None:
         proposal = self.square.propose(state, oracle, index - 1) if index else state.delta
-        margin = oracle.look(state.inward(proposal))
+        margin = oracle.margin(state.inward(proposal))
         overwrite_(state.delta, proposal, margin < state.margin)
         state.margin = state.margin.minimum(margin)
 

@@ -28,7 +28,7 @@ from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.ensembles.tiers import Tiers
 from advfrontier.engine.evaluation import Request, prepared
 from advfrontier.engine.executor import Chain, OnCharge, Task
-from advfrontier.engine.loop import Batch, Search, advance, in_batches, scattered, take_rows
+from advfrontier.engine.loop import Batch, Search, advance, in_batches, take_rows, with_random_start
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.unit import Job, shard_of
 from advfrontier.errors import InputError
@@ -153,7 +153,9 @@ def run_stacked(search: Search, numbers: Sequence[int], steps: int) -> Record:
     owners = np.array([places[number] for number in ordered])
     everyone, zero = np.arange(len(shard)), torch.zeros_like(shard.clean)
     kinds = [STRATEGIES[number].random_start for number in ordered]
-    drawn = {kind: scattered(search, PARTS["random_start"][kind], everyone, zero) for kind in set(kinds)}
+    drawn = {
+        kind: with_random_start(search, PARTS["random_start"][kind], everyone, zero) for kind in set(kinds)
+    }
 
     budget = len(numbers) * steps * surface.queries_per_step(shard.logits.shape[1])
     ledger = Ledger(shard, search.ledger.norm, budget)
