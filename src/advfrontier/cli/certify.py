@@ -10,10 +10,10 @@ from advfrontier.cli import options
 from advfrontier.cli.options import DATA, INCONCLUSIVE, MODEL, THREAT, taking
 from advfrontier.cli.output import searching
 from advfrontier.config.problem import Options
-from advfrontier.config.quantities import ORDERS, parse_duration, parse_radius, whole_number
+from advfrontier.config.quantities import ORDERS, parse_duration, parse_radii, parse_radius, whole_number
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.reporting.certificates import Band, print_bands, print_smoothed
-from advfrontier.reporting.table import parse_radii, printable
+from advfrontier.reporting.table import printable
 from advfrontier.runs.certificates import Noise, Smoothed
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run

@@ -7,7 +7,8 @@ import typer
 
 from advfrontier.allocator import keep_freed_memory
 from advfrontier.cli.options import INCONCLUSIVE
-from advfrontier.reporting.table import parse_radii, printable
+from advfrontier.config.quantities import parse_radii
+from advfrontier.reporting.table import printable
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 

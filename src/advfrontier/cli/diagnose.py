@@ -11,9 +11,9 @@ from advfrontier.cli import options
 from advfrontier.cli.options import DATA, MODEL, SEARCH, THREAT, taking
 from advfrontier.cli.output import Format, Json, Style, conclude, searching
 from advfrontier.config.problem import Options
+from advfrontier.config.quantities import one_for_each_norm, parse_radii
 from advfrontier.errors import InputError
 from advfrontier.reporting.run_tables import checks_table, verdict_json
-from advfrontier.reporting.table import one_for_each_norm, parse_radii
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run, open_run
 

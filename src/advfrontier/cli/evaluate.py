@@ -11,7 +11,8 @@ from advfrontier.cli import options
 from advfrontier.cli.options import DATA, INCONCLUSIVE, MODEL, SEARCH, THREAT, taking
 from advfrontier.cli.output import searching_with
 from advfrontier.config.problem import Options
-from advfrontier.reporting.table import Radius, one_for_each_norm, parse_radii, printable
+from advfrontier.config.quantities import Radius, one_for_each_norm, parse_radii
+from advfrontier.reporting.table import printable
 from advfrontier.reporting.terminal import print_summary
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run

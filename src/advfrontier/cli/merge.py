@@ -7,7 +7,7 @@ import typer
 
 from advfrontier.cli import options
 from advfrontier.cli.evaluate import conclude_run
-from advfrontier.reporting.table import parse_radii
+from advfrontier.config.quantities import parse_radii
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.merging import merge_parts
 from advfrontier.runs.run import Run

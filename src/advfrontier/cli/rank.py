@@ -7,9 +7,10 @@ import typer
 
 from advfrontier.cli import options
 from advfrontier.cli.output import Format, Json, Style, conclude
+from advfrontier.config.quantities import parse_radii
 from advfrontier.metrics.ranking import rank_runs
 from advfrontier.reporting.ranking_tables import ranking_table
-from advfrontier.reporting.table import parse_radii, too_wide
+from advfrontier.reporting.table import too_wide
 from advfrontier.runs.run import open_run
 
 

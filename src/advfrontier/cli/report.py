@@ -7,11 +7,12 @@ import typer
 
 from advfrontier.cli import options
 from advfrontier.cli.options import INCONCLUSIVE
+from advfrontier.config.quantities import parse_radii
 from advfrontier.errors import InputError
 from advfrontier.metrics.allocation import SCORES_FILE, SCORES_NAME
 from advfrontier.metrics.leaderboard import Board, holds_attacks, read_entries
 from advfrontier.metrics.ranking import rank_runs
-from advfrontier.reporting.table import parse_radii, printable, too_wide
+from advfrontier.reporting.table import printable, too_wide
 from advfrontier.reporting.terminal import print_warnings
 from advfrontier.runs.run import open_run
 

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Integral, Real
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -15,6 +17,16 @@ from advfrontier.errors import InputError
 MAX_BUDGET = 10_000_000
 ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
 """Each norm's p."""
+
+Radii = float | str | Sequence[float | str] | Mapping[str, float | str] | None
+
+
+def listed(given: Any) -> list[Any]:
+    """Where several values may be given, one stands for a list of one, and None for an empty list."""
+    if given is None:
+        return []
+    is_several = isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1)
+    return list(given) if is_several else [given]
 
 
 def whole_number(value: object, what: str, least: int) -> int:
@@ -62,6 +74,59 @@ def parse_radius(radius: object) -> float:
     if not 0 <= value < math.inf:
         raise InputError(f"eps {radius!r} is not a radius. Give a number from 0 up, such as 0.5 or 8/255.")
     return value
+
+
+@dataclass(frozen=True)
+class Radius:
+    value: float
+    text: str
+    norm: str | None
+    """None if it applies to every norm."""
+
+    def applies_to(self, norm: str) -> bool:
+        return self.norm in (None, norm)
+
+    def caution(self, norm: str, widest: float) -> str | None:
+        if self.value < widest:
+            return None
+        in_bytes = norm == "linf" and "/" not in self.text and widest == 1
+        return f"eps {self.text} covers the whole input range in {norm}" + (
+            f"; did you mean {self.text}/255?" if in_bytes else "."
+        )
+
+
+def parse_radii(given: Radii, norms: Sequence[str]) -> list[Radius]:
+    """Each radius is for every norm, `8/255`, or for one: `linf=8/255`, or a mapping. No norms means any."""
+    pairs = given.items() if isinstance(given, Mapping) else map(_with_its_norm, listed(given))
+    allowed, radii = [str(name).lower() for name in norms] or list(ORDERS), []
+    for name, number in pairs:
+        if (norm := str(name).strip().lower()) and norm not in allowed:
+            text = f"{name}={number}"
+            raise InputError(f"eps {text!r} is for a norm that is not being run. Use {', '.join(allowed)}.")
+        value = parse_radius(number)
+        radii.append(Radius(value, number.strip() if isinstance(number, str) else f"{value:g}", norm or None))
+    return radii
+
+
+def _with_its_norm(radius: object) -> tuple[str, object]:
+    return radius.lower().rpartition("=")[::2] if isinstance(radius, str) else ("", radius)
+
+
+def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str, float]:
+    if not radii:
+        raise InputError(
+            "--focus, and an attack at one radius, need that radius. Add --eps, as in --eps 8/255."
+        )
+    focus = {}
+    for norm in [name.lower() for name in norms] or list(ORDERS):
+        values = {radius.value for radius in radii if radius.applies_to(norm)}
+        if len(values) > 1:
+            raise InputError(
+                f"This search takes one radius for {norm}, not {len(values)}. Give one --eps {norm}=R."
+            )
+        if values:
+            focus[norm] = values.pop()
+    return focus
 
 
 def parse_numbers(given: object, what: str) -> list[float]:

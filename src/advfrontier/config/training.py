@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from advfrontier.config.quantities import ORDERS, Number
+from advfrontier.config.quantities import ORDERS, Number, parse_radii
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.reporting.table import parse_radii
 
 
 @dataclass(frozen=True)

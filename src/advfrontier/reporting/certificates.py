@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from advfrontier.config.quantities import Radius
 from advfrontier.metrics.curves import Curve, Floats
 from advfrontier.reporting.run_tables import setting, share
-from advfrontier.reporting.table import Cell, Column, Radius, Table, printable, too_wide
+from advfrontier.reporting.table import Cell, Column, Table, printable, too_wide
 from advfrontier.reporting.terminal import print_tables, print_warnings
 from advfrontier.runs.certificates import Smoothed, method_column
 from advfrontier.runs.manifest import GoalSpec

@@ -13,6 +13,7 @@ import numpy as np
 import vl_convert
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
+from advfrontier.config.quantities import Radius
 from advfrontier.files import write_atomically
 from advfrontier.metrics.allocation import FitScores
 from advfrontier.metrics.leaderboard import Board, growth_of_attacks, growth_of_runs, growth_of_tiers
@@ -29,7 +30,7 @@ from advfrontier.reporting.charts import (
 from advfrontier.reporting.pictures import fragile_samples
 from advfrontier.reporting.ranking_tables import fit_table, leaderboard_table, ranking_table
 from advfrontier.reporting.run_tables import UPPER_BOUNDS, checks_table, gain_lines, setting, verdict_line
-from advfrontier.reporting.table import TEXT_FORMATS, Radius, Table, printable
+from advfrontier.reporting.table import TEXT_FORMATS, Table, printable
 from advfrontier.runs.run import Run
 from advfrontier.version import VERSION
 

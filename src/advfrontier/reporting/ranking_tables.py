@@ -6,6 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
+from advfrontier.config.quantities import Radius
 from advfrontier.metrics.allocation import FitScores
 from advfrontier.metrics.comparison import Verdict
 from advfrontier.metrics.curves import wilson_interval
@@ -13,7 +14,7 @@ from advfrontier.metrics.leaderboard import Board
 from advfrontier.metrics.ranking import Standing
 from advfrontier.metrics.statistics import kendall_tau, places
 from advfrontier.reporting.run_tables import verdict_line
-from advfrontier.reporting.table import Cell, Column, Radius, Table
+from advfrontier.reporting.table import Cell, Column, Table
 
 _RANKING_NOTE = (
     "DOI is the area under a model's curve over that under the frontier, with a 95% paired bootstrap "

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from advfrontier.config.quantities import Radius
 from advfrontier.metrics.curves import wilson_interval
-from advfrontier.reporting.table import Cell, Column, Radius, Table, duration
+from advfrontier.reporting.table import Cell, Column, Table, duration
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import Run, near_chance
 from advfrontier.runs.table import Status

@@ -7,9 +7,10 @@ import rich.table
 from rich import box
 from rich.console import Console
 
+from advfrontier.config.quantities import Radius
 from advfrontier.reporting import run_tables
 from advfrontier.reporting.run_tables import gain_lines, verdict_line
-from advfrontier.reporting.table import Radius, Table, printable, too_wide
+from advfrontier.reporting.table import Table, printable, too_wide
 from advfrontier.runs.run import Run
 
 _UNLIMITED = 10_000
