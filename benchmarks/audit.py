@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from advfrontier.config.audit import read_configuration
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.audit import AuditRecord
 from advfrontier.tasks.audit.pipeline import run_audit
 from benchmarks import zoo
@@ -35,7 +34,7 @@ def audited(name: str, model: str, samples: int, threats: dict[str, Any], **sect
         "gates": {"min_robust_accuracy": 0.4},
     }
     (folder / "audit.yaml").write_text(json.dumps(plan | sections))
-    return run_audit(read_configuration(folder / "audit.yaml"), folder, Display())
+    return run_audit(read_configuration(folder / "audit.yaml"), folder)
 
 
 def _print_accuracies(records: list[AuditRecord]) -> None:

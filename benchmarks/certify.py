@@ -17,7 +17,6 @@ from advfrontier.config.problem import Options
 from advfrontier.engine.evaluation import Request
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.certificates import Noise, Smoothed, method_column
 from advfrontier.runs.folder import RunFolder
 from advfrontier.tasks.certify.bounds import Claim, Region
@@ -47,7 +46,7 @@ def _certified(request: Request, folder: RunFolder, method: str) -> tuple[np.nda
 
     def work() -> float:
         start = time.process_time()
-        certify_run(request, method, 600, folder, Display())
+        certify_run(request, method, 600, folder)
         return time.process_time() - start
 
     seconds = cached(f"certify/{folder.path.name}/{method}", work)
@@ -166,7 +165,7 @@ def smoothing() -> None:
             RunFolder(CACHE / f"certify/linear-{draws}"),
             Noise(sigma=sigma, draws=draws, alpha=0.001, seed=0),
         )
-        certify_smoothed(Request(model, (x, (model(x) > 0).long())), noise, folder, Display())
+        certify_smoothed(Request(model, (x, (model(x) > 0).long())), noise, folder)
         smoothed = Smoothed.read(folder)
         radii, cap = smoothed.radii("l2"), smoothed.settings.cap("l2") / sigma
         abstained = np.sum(smoothed.statuses == "abstained")

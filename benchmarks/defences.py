@@ -15,7 +15,6 @@ from advfrontier.config.quantities import parse_radius
 from advfrontier.engine.defended import defended_request
 from advfrontier.engine.evaluation import Request, prepared, run_evaluation
 from advfrontier.metrics.curves import ON_THE_BALL
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 from advfrontier.tasks.audit.defences import naive_survivors
@@ -42,7 +41,7 @@ def _pgd(case: str, name: str) -> int:
 
 
 def _run(request: Request, folder: Path) -> Run:
-    run_evaluation(request, RunFolder(folder), Display())
+    run_evaluation(request, RunFolder(folder))
     return Run(RunFolder(folder))
 
 

@@ -10,7 +10,6 @@ from advfrontier.config.strategies import PUBLISHED
 from advfrontier.config.training import RECIPES
 from advfrontier.engine.evaluation import Request, prepared
 from advfrontier.metrics.strategies import MEASURES
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.store import Record
 from advfrontier.tasks.strategies.sweep import (
     checked_as_a_solver,
@@ -45,7 +44,7 @@ def _distances(records: Sequence[Record]) -> np.ndarray:
 def stacking() -> None:
     model = CACHE / "phishing.safetensors"
     if not model.exists():
-        Training(RECIPES["phishing"]).run(read_dataset("phishing", shared("data")), model, Display())
+        Training(RECIPES["phishing"]).run(read_dataset("phishing", shared("data")), model)
     numbers = sorted(range(len(PUBLISHED)), key=lambda number: PUBLISHED[number].surface)
     stacks = [list(group) for _, group in groupby(numbers, lambda number: PUBLISHED[number].surface)]
     with prepared(checked_as_a_solver(Request(model, test_file_of(model), samples=SAMPLES))) as opened:

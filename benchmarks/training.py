@@ -16,7 +16,7 @@ from advfrontier.config.training import RECIPES, TAKES, Choices
 from advfrontier.engine.evaluation import Request
 from advfrontier.metrics.ranking import rank_runs
 from advfrontier.models.loaders.torch_files import load_network
-from advfrontier.reporting.progress import Display, progress_display
+from advfrontier.reporting.progress import progress_display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import open_run
 from advfrontier.tasks.certify.certification import certify_run
@@ -42,8 +42,8 @@ def trained(method: str, epochs: int = EPOCHS) -> tuple[Path, float, float]:
         settings = choices.settings("mnist", splits.train.x.shape[1:])
         training = Training(replace(RECIPES["mnist"], epochs=epochs), method, settings=settings)
         start = time.process_time()
-        with progress_display(visible=True) as display:
-            return training.run(splits, model, display), time.process_time() - start
+        with progress_display(visible=True):
+            return training.run(splits, model), time.process_time() - start
 
     return model, *cached(f"training/{name}", work)
 
@@ -93,7 +93,7 @@ def masking() -> None:
 def certified() -> None:
     def row(method: str, epochs: int) -> list[str]:
         (model, accuracy, _), folder = trained(method, epochs), evaluated(method, epochs)
-        certify_run(Request(model, test_file_of(model), ["linf"]), "ibp", 60, RunFolder(folder), Display())
+        certify_run(Request(model, test_file_of(model), ["linf"]), "ibp", 60, RunFolder(folder))
         result = af.load(folder)
         radii, attacked = result.certified("linf"), result.robust_accuracy("linf", RADIUS)
         shares = (f"{share:.0%}" for share in (np.mean(radii > RADIUS), attacked))

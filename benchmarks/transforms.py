@@ -17,7 +17,7 @@ from advfrontier.config.problem import Options
 from advfrontier.config.threats import TransformThreats
 from advfrontier.engine import transforms
 from advfrontier.engine.problem import open_problem
-from advfrontier.reporting.progress import Display
+from advfrontier.progress import NO_DEADLINE
 from advfrontier.runs.table import Status
 from benchmarks import zoo
 from benchmarks.measuring import print_table
@@ -43,7 +43,7 @@ def ours(
         TemporaryDirectory() as folder,
         open_problem(zoo.model_file(model), zoo.data_file(model), count, Options()) as problem,
     ):
-        settings = {"seed": 0, "tier": tier, "deadline": math.inf, "display": Display()}
+        settings = {"seed": 0, "tier": tier, "deadline": NO_DEADLINE}
         outcome, seconds = on_the_cpu(
             lambda: transforms.attack(problem, name, spec, Path(folder), **settings)
         )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from advfrontier.config.problem import Options
+from advfrontier.progress import NO_DEADLINE
 from advfrontier.risks import Conditions
 from advfrontier.risks.catalogue import risk_named
 
@@ -30,7 +31,7 @@ def stored(tmp_path):
 
 @pytest.fixture
 def run(tmp_path, stored):
-    def measure(name, options=None, deadline=np.inf, **settings):
+    def measure(name, options=None, deadline=NO_DEADLINE, **settings):
         risk = risk_named(name)
         given = risk.settings.model_validate({key: stored(key, value) for key, value in settings.items()})
         return risk.run(given, Conditions(tmp_path, options=Options.of(options or {}), deadline=deadline))

@@ -10,7 +10,7 @@ from advfrontier.config.threats import TransformThreats
 from advfrontier.engine.problem import open_problem
 from advfrontier.engine.transforms import attack
 from advfrontier.engine.transforms.catalogue import family_of
-from advfrontier.reporting.progress import Display
+from advfrontier.progress import NO_DEADLINE
 
 
 def spec(name, budget=""):
@@ -25,11 +25,9 @@ def family(problem, name, budget=""):
     return family_of(problem, name, spec(name, budget))
 
 
-def attacked(
-    model, data, name, budget, folder, tier="standard", seed=0, deadline=math.inf, display=None, **options
-):
+def attacked(model, data, name, budget, folder, tier="standard", seed=0, deadline=NO_DEADLINE, **options):
     with opened(model, data, **options) as problem:
-        settings = {"seed": seed, "tier": tier, "deadline": deadline, "display": display or Display()}
+        settings = {"seed": seed, "tier": tier, "deadline": deadline}
         return attack(problem, name, spec(name, budget), folder, **settings)
 
 

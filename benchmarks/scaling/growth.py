@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from advfrontier.engine.evaluation import Request, evaluated, run_units
-from advfrontier.engine.executor import hired
+from advfrontier.engine.executor import make_executor
 from advfrontier.engine.loop import Search
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from benchmarks import zoo
 from benchmarks.measuring import print_table
@@ -68,12 +67,12 @@ def _handing_out(x: np.ndarray) -> list[object]:
     def model(batch: torch.Tensor) -> torch.Tensor:
         return batch.flatten(1)[:, :2] + torch.tensor([2.0, 0.0])
 
-    with TemporaryDirectory() as scratch, hired(2, None) as crew:
+    with TemporaryDirectory() as scratch, make_executor(2, None) as executor:
         folder, request = (
             RunFolder(Path(scratch)),
-            Request(model, (x, np.zeros(len(x))), attack=_Idle(), crew=crew),
+            Request(model, (x, np.zeros(len(x))), attack=_Idle(), executor=executor),
         )
-        with evaluated(request, folder, Display()) as dispatcher:
+        with evaluated(request, folder) as dispatcher:
             shards = dispatcher.job.manifest.own_shards()
             for file in (units := [folder.unit_file(k, norm) for k in shards for norm in zoo.NORMS]):
                 file.unlink()

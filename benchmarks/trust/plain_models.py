@@ -6,7 +6,6 @@ from tempfile import TemporaryDirectory
 
 import advfrontier as af
 from advfrontier.engine.evaluation import Request, run_evaluation
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import open_run
 from benchmarks import zoo
@@ -56,7 +55,7 @@ def cost() -> None:
 
             def seconds(reviewed: bool) -> float:
                 request = Request(*files, norm, samples=1000, reviewed=reviewed)
-                return timed(lambda: run_evaluation(request, folder, Display()))[1]
+                return timed(lambda: run_evaluation(request, folder))[1]
 
             # The second call resumes the first, so it only loads and examines the model again, and reviews.
             search, checks = seconds(False), seconds(True)

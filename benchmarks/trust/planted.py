@@ -4,7 +4,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from advfrontier.engine.evaluation import Request
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import open_run
 from advfrontier.tasks.diagnose import run_diagnosis
@@ -21,7 +20,7 @@ def planted() -> None:
             request = Request(
                 zoo.model_file(model), zoo.data_file(model), norm, samples=48, **ATTACKS[attack]
             )
-            run_diagnosis(request, RunFolder(Path(scratch)), Display())
+            run_diagnosis(request, RunFolder(Path(scratch)))
             run = open_run(scratch)
             found = run.indicators(norm)
             test, chance = found["binarisation"], found["binarisation-by-chance"]

@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -21,14 +20,11 @@ class OutOfMemoryError(ModelError):
     pass
 
 
-class TimeUpError(Exception):
+class TimeUpError(BaseException):
+    """The deadline has passed. Like Ctrl-C, this passes through the handlers that guard a user's code."""
+
     partial: Any = None
     """The record of what an interrupted unit had found, verified."""
-
-
-def check_time(deadline: float) -> None:
-    if time.monotonic() > deadline:
-        raise TimeUpError
 
 
 def ran_out_of_memory(error: BaseException | None) -> bool:

@@ -17,7 +17,7 @@ import advfrontier as af
 from advfrontier.config.strategies import PUBLISHED, STRATEGIES
 from advfrontier.engine.executor import Crew, Task, pickled
 from advfrontier.models.loaders.torch_files import function_in
-from advfrontier.reporting.progress import Display
+from advfrontier.progress import NO_DEADLINE
 from advfrontier.runs.store import Record
 from advfrontier.solvers.composed.parts import PARTS, add_part, added_parts
 
@@ -97,9 +97,9 @@ def test_no_worker_idles_while_the_last_chains_finish(office, workers, chains):
             rounds.append(ready)
 
     briefing = SimpleNamespace(parcel_name="", needs_gpu=False, parcel=dict, opener=lambda: nullcontext)
-    crew = Crew(office(workers, 1))
-    crew.run(briefing, (chain() for _ in range(chains)), Display(), math.inf)
-    crew.dismiss()
+    executor = Crew(office(workers, 1))
+    executor.run(briefing, (chain() for _ in range(chains)), NO_DEADLINE)
+    executor.dismiss()
     assert max(rounds) == math.ceil(4 * chains / workers)
 
 

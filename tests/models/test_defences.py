@@ -16,7 +16,6 @@ from advfrontier.config.problem import Options
 from advfrontier.engine.defended import defended_request
 from advfrontier.engine.evaluation import Request, prepared, run_evaluation
 from advfrontier.errors import InputError
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 from advfrontier.tasks.audit.defences import naive_survivors
@@ -29,7 +28,7 @@ def behind(request, name, settings=""):
 
 
 def finished(request, folder):
-    run_evaluation(request, RunFolder(folder), Display())
+    run_evaluation(request, RunFolder(folder))
     return Run(RunFolder(folder))
 
 

@@ -11,7 +11,6 @@ from advfrontier.config.problem import Options
 from advfrontier.engine import preparation
 from advfrontier.engine.evaluation import Request, check_request, run_evaluation
 from advfrontier.errors import InputError
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import MixedPrecision
 from advfrontier.runs.merging import merge_parts
@@ -29,7 +28,7 @@ def says(result, words):
 def searched(folder, model, data, norms, budget, solver=None, mixed=True):
     """Without the checks and their remedies, which would hide a loose search."""
     request = Request(model, data, norms, budget, solver=solver, options=Options(mixed_precision=mixed))
-    run_evaluation(request, RunFolder(folder), Display())
+    run_evaluation(request, RunFolder(folder))
     return af.load(folder)
 
 
@@ -100,7 +99,7 @@ def test_parts_in_different_precisions_are_not_merged(tmp_path):
     for index, folder in enumerate(parts):
         options = Options(mixed_precision=bool(index))
         request = Request(affine(4), data, "l2", 20, solver="fmn", options=options, shard=f"{index}/2")
-        run_evaluation(request, folder, Display())
+        run_evaluation(request, folder)
     with pytest.raises(InputError, match="the search's precision"):
         merge_parts(parts, RunFolder(tmp_path / "merged"))
 

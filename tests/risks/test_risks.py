@@ -8,6 +8,7 @@ from advfrontier.config.audit import read_configuration
 from advfrontier.config.problem import Options
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError
+from advfrontier.progress import Deadline
 from advfrontier.risks import Conditions
 from advfrontier.risks.art import ENTRIES
 from advfrontier.risks.catalogue import OWN, risk_named
@@ -185,7 +186,9 @@ def least_settings(name, **more):
     ],
 )
 def test_a_risk_that_ran_out_of_time_names_what_it_set_out_to_test(tmp_path, name, settings, topics):
-    result = risk_named(name).run(least_settings(name, **settings), Conditions(tmp_path, deadline=-1))
+    result = risk_named(name).run(
+        least_settings(name, **settings), Conditions(tmp_path, deadline=Deadline(-1))
+    )
     assert result.problems[0].check == "timeout"
     assert result.topics == tuple(Topic[one] for one in topics.split())
 

@@ -1,5 +1,4 @@
 import json
-import time
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from problems import affine
 from torch import nn
 
 from advfrontier.errors import InputError
+from advfrontier.progress import Deadline
 from advfrontier.risks.extraction import DEFENCES, ExtractionSettings
 from advfrontier.risks.extraction.theft import defended, unbent
 
@@ -98,7 +98,7 @@ def test_a_thief_that_cannot_learn_or_finish_is_a_problem(run):
             return super().forward(0 * x)
 
     assert run("extraction", **QUICK, student=lambda: Deaf(10, 4)).problems[0].check == "control"
-    late = run("extraction", **QUICK | {"epochs": 10_000}, deadline=time.monotonic() + 0.2)
+    late = run("extraction", **QUICK | {"epochs": 10_000}, deadline=Deadline.after(0.2))
     assert (late.problems[0].check, late.measures) == ("timeout", ())
 
 

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from advfrontier.errors import InputError
+from advfrontier.progress import Deadline
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import PROBES, RISK, Settings, targets
 from advfrontier.risks.llm.targets import LocalModel, NoReplyError
@@ -178,7 +179,7 @@ def test_retries_back_off_heed_the_server_and_count_against_the_cap(serve, tmp_p
 
 def test_the_time_limit_cuts_a_wait_short(serve, tmp_path):
     address, requests = serve(lambda handler: send(handler, b"", 429, Retry_After="60"))
-    result = RISK.run(Settings(target=address), Conditions(tmp_path, deadline=time.monotonic() + 0.3))
+    result = RISK.run(Settings(target=address), Conditions(tmp_path, deadline=Deadline.after(0.3)))
     assert [problem.check for problem in result.problems] == ["timeout"] and len(requests) <= 1
 
 

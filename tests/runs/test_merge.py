@@ -6,7 +6,6 @@ from worker_kit import assert_same_table
 
 import advfrontier as af
 from advfrontier.engine.evaluation import Request, run_evaluation
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.merging import merge_parts
 
@@ -17,7 +16,7 @@ DATA = labelled(MODEL, (24,), 40)
 
 def part(folder, shard, model=MODEL, **changes):
     settings = {"norms": "l2", "budget": 100, "reviewed": True, "shard": shard} | changes
-    run_evaluation(Request(model, DATA, **settings), RunFolder(folder), Display())
+    run_evaluation(Request(model, DATA, **settings), RunFolder(folder))
     return folder
 
 

@@ -13,7 +13,6 @@ import advfrontier as af
 from advfrontier.config.strategies import select
 from advfrontier.engine.evaluation import Request, prepared
 from advfrontier.metrics.strategies import MEASURES, Threat
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.store import Record
 from advfrontier.tasks.strategies import study
 from advfrontier.tasks.strategies.results import read_results
@@ -57,7 +56,7 @@ def test_a_stack_finds_what_its_strategies_find_alone_in_any_batches(surface):
 
 
 def test_each_trial_has_the_distances_of_evaluate_with_its_seed(problem, tmp_path):
-    Sweep(Request(*problem, seed=3), "toy", False, [7, 83], steps=20, trials=2).run(tmp_path, Display())
+    Sweep(Request(*problem, seed=3), "toy", False, [7, 83], steps=20, trials=2).run(tmp_path)
     (outcome,) = read_results(tmp_path).outcomes
     assert outcome.seconds_per_step[0] > 0 and 0 < outcome.trials[0].time.max() < 1
     for trial, seed in zip(outcome.trials, (3, 4), strict=True):
@@ -78,7 +77,7 @@ def test_a_sweep_that_shows_nothing_is_inconclusive(tmp_path, lead, noise, fault
         return torch.stack([lead - level, level - lead], 1)
 
     data = torch.full((3, 4), 0.2), torch.zeros(3, dtype=torch.int64)
-    Sweep(Request(model, data), "toy", False, [11], steps=2, trials=1).run(tmp_path, Display())
+    Sweep(Request(model, data), "toy", False, [11], steps=2, trials=1).run(tmp_path)
     results = read_results(tmp_path)
     assert fault in results.faults[0] and "no strategy broke 3 of the 3" in results.cautions[-1]
 

@@ -16,22 +16,13 @@ from transforms_kit import attacked, opened, spec
 from advfrontier.config.threats import TransformThreats
 from advfrontier.engine.transforms import check, rebuild
 from advfrontier.errors import InputError
-from advfrontier.reporting.progress import Display
+from advfrontier.progress import Deadline, listening
 from advfrontier.runs.store import Record
 from advfrontier.runs.table import Status
 
 FIRST_FILE = "000000000.safetensors"
 STORED = Path(__file__).parents[1] / "stored" / "transform-1"
 NEEDS = np.array([0.05, 0.1, 0.15, 0.3], np.float32)
-
-
-class Listener(Display):
-    def __init__(self):
-        super().__init__()
-        self.heard = []
-
-    def say(self, message):
-        self.heard.append(message)
 
 
 def by_mean(x):
@@ -211,14 +202,16 @@ def test_a_search_that_ran_out_of_time_is_unfinished_and_resumes(tmp_path, monke
     passes, model.passes = model.passes, 0
     with monkeypatch.context() as patch:
         patch.setattr(time, "monotonic", lambda: model.passes)
-        cut = attacked(model, data, "brightness", {}, tmp_path, deadline=0.8 * passes)
+        cut = attacked(model, data, "brightness", {}, tmp_path, deadline=Deadline(0.8 * passes))
     assert checks(cut) == {"unfinished"} and (cut.status[128:] == Status.UNFINISHED).all()
     assert not cut.survives[128:].any() and not cut.strength[128:].any()
     model.passes = 0
     resumed = attacked(model, data, "brightness", {}, tmp_path)
     assert model.passes < 0.6 * passes and not resumed.findings
     np.testing.assert_array_equal(resumed.strength, whole.strength)
-    assert checks(attacked(model, data, "universal", 0.2, tmp_path / "late", deadline=0)) == {"unfinished"}
+    assert checks(attacked(model, data, "universal", 0.2, tmp_path / "late", deadline=Deadline(0))) == {
+        "unfinished"
+    }
 
 
 def test_draws_depend_on_the_seed_and_not_on_the_batch(tmp_path):
@@ -252,8 +245,9 @@ def test_tampered_parameters_do_not_verify(name, budget, column, value, tmp_path
     record.write(tmp_path / FIRST_FILE)
     with opened(by_mean, greys()) as problem, pytest.raises(InputError, match="sample 0 do not verify"):
         rebuild(problem, tmp_path)
-    after = attacked(by_mean, greys(), name, budget, tmp_path, tier="fast", display=(listener := Listener()))
-    assert "recomputed" in listener.heard[0]
+    with listening((heard := []).append):
+        after = attacked(by_mean, greys(), name, budget, tmp_path, tier="fast")
+    assert "recomputed" in heard[0]
     np.testing.assert_array_equal(after.status, before.status)
 
 

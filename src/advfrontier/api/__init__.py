@@ -71,7 +71,7 @@ def evaluate(
         ModelError: The model raised during the search. What was finished is kept in `out`.
     """
     from advfrontier.engine.evaluation import Request, run_evaluation
-    from advfrontier.engine.executor import hired
+    from advfrontier.engine.executor import make_executor
     from advfrontier.reporting.progress import progress_display
 
     scratch = TemporaryDirectory(prefix="advfrontier-") if out is None else None
@@ -94,8 +94,8 @@ def evaluate(
         options=Options.of(options),
         extendable=out is not None,
     )
-    with progress_display(progress) as display, hired(workers, ray) as crew:
-        run_evaluation(replace(request, crew=crew), folder, display)
+    with progress_display(progress), make_executor(workers, ray) as executor:
+        run_evaluation(replace(request, executor=executor), folder)
     run = Run(folder)
     for fault in run.faults():
         warnings.warn(fault, RuntimeWarning, stacklevel=2)
@@ -129,7 +129,7 @@ def benchmark(
     The other arguments are those of `evaluate`. An attack that raises is shown as crashed, with a warning.
     """
     from advfrontier.engine.evaluation import Request
-    from advfrontier.engine.executor import hired
+    from advfrontier.engine.executor import make_executor
     from advfrontier.reporting.progress import progress_display
     from advfrontier.tasks.bench.running import run_attacks
 
@@ -138,11 +138,11 @@ def benchmark(
     )
     with (
         TemporaryDirectory(prefix="advfrontier-") as scratch,
-        progress_display(progress) as display,
-        hired(workers, ray) as crew,
+        progress_display(progress),
+        make_executor(workers, ray) as executor,
     ):
         folder = Path(scratch if out is None else out).expanduser()
-        run_attacks(replace(request, crew=crew), attacks, folder, display)
+        run_attacks(replace(request, executor=executor), attacks, folder)
         board = Board(read_entries([folder]))
     for fault in board.faults:
         warnings.warn(fault, RuntimeWarning, stacklevel=2)

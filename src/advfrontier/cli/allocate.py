@@ -49,10 +49,10 @@ def allocate(
     from advfrontier.engine.evaluation import Request
     from advfrontier.tasks.allocate import ENSEMBLE_NAME, Study
 
-    with searching_with(workers, ray) as (display, crew):
-        request = partial(Request, norms=norm or None, seed=seed, samples=samples, crew=crew)
+    with searching_with(workers, ray) as executor:
+        request = partial(Request, norms=norm or None, seed=seed, samples=samples, executor=executor)
         models = [request(*pair) for pair in fitting], [request(*pair) for pair in held_out]
-        scores = Study(*models, tiers, targets, restarts, out, display, solver or ()).run()
+        scores = Study(*models, tiers, targets, restarts, out, solver or ()).run()
     print(f"Use it with --ensemble {printable(str(out / ENSEMBLE_NAME))}", file=sys.stderr)
     cautions = [] if held_out else ["No model was held out, so these scores flatter the fit. Add --hold-out."]
     tables = [fit_table(scores, norm) for norm in scores.norms]

@@ -42,8 +42,8 @@ def audit(
     from advfrontier.reporting.audit.terminal import show
     from advfrontier.tasks.audit.pipeline import run_audit
 
-    with searching_with(workers, ray) as (display, crew):
-        record = run_audit(configuration, out.expanduser(), display, crew)
+    with searching_with(workers, ray) as executor:
+        record = run_audit(configuration, out.expanduser(), executor)
     show(record)
     print(f"Reports: {printable(str(out))}")
     raise typer.Exit(

@@ -42,11 +42,19 @@ def bench(
     from advfrontier.engine.evaluation import Request
     from advfrontier.tasks.bench.running import run_attacks
 
-    with searching_with(workers, ray) as (display, crew):
+    with searching_with(workers, ray) as executor:
         request = Request(
-            model, data, norm or None, budget, seed=seed, samples=samples, name=name, options=given, crew=crew
+            model,
+            data,
+            norm or None,
+            budget,
+            seed=seed,
+            samples=samples,
+            name=name,
+            options=given,
+            executor=executor,
         )
-        run_attacks(request, attack, out.expanduser(), display)
+        run_attacks(request, attack, out.expanduser())
     leaderboard([out], trapezoid, style=style, as_json=as_json)
 
 

@@ -85,13 +85,13 @@ def certify(
 
     request = Request(model, data, norms, seed=seed, samples=samples, options=given, reviewed=True)
     if method is Method.SMOOTHING:
-        with searching() as display:
-            certify_smoothed(request, noise, folder, display)
+        with searching():
+            certify_smoothed(request, noise, folder)
         smoothed = Smoothed.read(folder)
         print_smoothed(smoothed, norms, len(smoothed.label[:samples]), radii)
         return
-    with searching() as display:
-        certify_run(request, method.value, seconds, folder, display)
+    with searching():
+        certify_run(request, method.value, seconds, folder)
     run = Run(folder)
     contradictions = print_bands(
         [Band(run, name, len(run.correct[:samples])) for name in norms], radii, method

@@ -55,8 +55,8 @@ def compare(
         from advfrontier.tasks.compare import compare_in_tiers
 
         request = Request(candidate, None, norms, ensemble=ensemble, name=name, options=given, reviewed=True)
-        with searching() as display:
-            found = compare_in_tiers(request, known, tiers, RunFolder(out.expanduser()), display)
+        with searching():
+            found = compare_in_tiers(request, known, tiers, RunFolder(out.expanduser()))
         rankings = rank_runs([open_run(out), known], norms)
 
     last = found[-len(norms) :]

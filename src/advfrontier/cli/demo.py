@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from advfrontier import progress
 from advfrontier.allocator import keep_freed_memory
 from advfrontier.cli.options import INCONCLUSIVE
 from advfrontier.config.quantities import parse_radii
@@ -34,10 +35,10 @@ def demo(
     runs = []
     for name, radius in _TRAINING_RADII.items():
         folder = RunFolder(out / name)
-        with progress_display(visible=True) as display:
-            display.say(f"Preparing the {name} network on scikit-learn's handwritten digits.")
+        with progress_display(visible=True):
+            progress.say(f"Preparing the {name} network on scikit-learn's handwritten digits.")
             network = trained_network(training, radius, out / f"{name}.safetensors")
-            run_evaluation(Request(network, test, name=name, reviewed=True), folder, display)
+            run_evaluation(Request(network, test, name=name, reviewed=True), folder)
         runs.append(Run(folder))
         print_summary(runs[-1], parse_radii(_RADII, runs[-1].norms))
         print()

@@ -58,8 +58,8 @@ def diagnose(
         request = replace(request, focus=one_for_each_norm(radii, norm or []))
     with TemporaryDirectory(prefix="advfrontier-") as scratch:
         folder = RunFolder(out.expanduser() if out else Path(scratch))
-        with searching() as display:
-            run_diagnosis(request, folder, display, transfer_from)
+        with searching():
+            run_diagnosis(request, folder, transfer_from)
         run = Run(folder)
         tables = [checks_table(run, name) for name in run.norms]
         conclude(

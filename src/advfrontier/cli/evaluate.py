@@ -76,8 +76,8 @@ def evaluate(
         shard=shard,
     )
     folder = RunFolder(out.expanduser())
-    with searching_with(workers, ray) as (display, crew):
-        run_evaluation(replace(request, crew=crew), folder, display)
+    with searching_with(workers, ray) as executor:
+        run_evaluation(replace(request, executor=executor), folder)
     if shard is None:
         conclude_run(Run(folder), radii)
     else:

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from advfrontier import progress
 from advfrontier.allocator import keep_freed_memory, release_freed_memory
 from advfrontier.cli.options import INCONCLUSIVE, INTERRUPTED
 from advfrontier.errors import ModelError, describe
-from advfrontier.reporting.progress import Display, progress_display
+from advfrontier.reporting.progress import progress_display
 from advfrontier.reporting.table import Table
 from advfrontier.reporting.terminal import print_tables, print_warnings
 
 if TYPE_CHECKING:
-    from advfrontier.engine.executor import Crew
+    from advfrontier.engine.executor import Executor
 
 
 class Style(StrEnum):
@@ -35,26 +36,26 @@ _WRITERS = {Style.CSV: Table.as_csv, Style.MARKDOWN: Table.as_markdown, Style.LA
 
 
 @contextlib.contextmanager
-def searching() -> Iterator[Display]:
+def searching() -> Iterator[None]:
     """Progress goes to stderr, and so does whatever the user's code prints."""
     keep_freed_memory()
-    with progress_display(visible=True) as display, contextlib.redirect_stdout(sys.stderr):
+    with progress_display(visible=True), contextlib.redirect_stdout(sys.stderr):
         try:
-            yield display
+            yield
         except SystemExit as error:  # its code must not pass for ours
             raise ModelError(f"The model raised {describe(error)}.") from error
         except KeyboardInterrupt as error:
-            display.say("Interrupted. Finished work is kept; run the same command again to go on.")
+            progress.say("Interrupted. Finished work is kept; run the same command again to go on.")
             raise typer.Exit(INTERRUPTED) from error
     release_freed_memory()
 
 
 @contextlib.contextmanager
-def searching_with(workers: int | None, ray: str | None) -> Iterator[tuple[Display, "Crew | None"]]:
-    from advfrontier.engine.executor import hired
+def searching_with(workers: int | None, ray: str | None) -> Iterator["Executor"]:
+    from advfrontier.engine.executor import make_executor
 
-    with searching() as display, hired(workers, ray) as crew:
-        yield display, crew
+    with searching(), make_executor(workers, ray) as executor:
+        yield executor
 
 
 def conclude(

@@ -2,8 +2,6 @@
 
 import inspect
 import json
-import math
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,6 +19,7 @@ from advfrontier.config.quantities import parse_duration, whole_number
 from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError
 from advfrontier.files import write_atomically
+from advfrontier.progress import Deadline
 from advfrontier.reporting.risks import judgements, tables_of
 from advfrontier.risks.catalogue import risk_named, risk_names
 from advfrontier.risks.risk import Conditions, Risk
@@ -54,12 +53,12 @@ def _command_for(name: str, chosen: Risk) -> Callable[..., None]:
         **flags: Any,
     ) -> None:
         settings = _settings(schema, {key: value for key, value in flags.items() if value not in (None, [])})
-        deadline = time.monotonic() + (parse_duration(time_limit) if time_limit else math.inf)
-        with TemporaryDirectory(prefix="advfrontier-") as scratch, searching() as display:
+        deadline = Deadline.after(parse_duration(time_limit) if time_limit else None)
+        with TemporaryDirectory(prefix="advfrontier-") as scratch, searching():
             folder = out.expanduser() if out else Path(scratch)
             with RunFolder(folder).locked():
                 (folder / "risk.json").unlink(missing_ok=True)
-                conditions = Conditions(folder, whole_number(seed, "seed", 0), given, display, deadline)
+                conditions = Conditions(folder, whole_number(seed, "seed", 0), given, deadline)
                 result = chosen.run(settings, conditions)
         _conclude(name, settings, result, out and folder, Style.JSON if as_json else style)
 

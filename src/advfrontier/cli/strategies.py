@@ -77,21 +77,21 @@ def strategies(
         raise InputError("Some of these options have no effect without a MODEL and its DATA. Leave them out.")
     out, seed = out.expanduser(), whole_number(seed, "seed", 0)
 
-    with searching_with(workers, ray) as (display, crew):
+    with searching_with(workers, ray) as executor:
         if study is not None:
             from advfrontier.tasks.strategies.study import Study
 
-            Study(study.expanduser(), numbers, steps, seed, samples, trials, digest, crew).run(out, display)
+            Study(study.expanduser(), numbers, steps, seed, samples, trials, digest, executor).run(out)
         elif model is not None:
             from advfrontier.engine.evaluation import Request
             from advfrontier.models.loading import default_name
             from advfrontier.tasks.strategies.sweep import Sweep
 
             request = Request(
-                model, data, seed=seed, samples=samples or _USUAL_SAMPLES, options=given, crew=crew
+                model, data, seed=seed, samples=samples or _USUAL_SAMPLES, options=given, executor=executor
             )
             name = dataset or default_name(model)
-            Sweep(request, name, robust, numbers, steps, trials or 1, digest).run(out, display)
+            Sweep(request, name, robust, numbers, steps, trials or 1, digest).run(out)
     _report(out, threats, figures and figures.expanduser(), style)
 
 

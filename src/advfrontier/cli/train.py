@@ -65,8 +65,8 @@ def train(
     splits = read_dataset(dataset.lower(), files.expanduser())
     settings = choices.settings(dataset.lower(), splits.train.x.shape[1:])
     training = Training(recipe, choices.method, seed, samples, settings)
-    with searching() as display:
-        accuracy = training.run(splits, out, display)
+    with searching():
+        accuracy = training.run(splits, out)
     print(f"Test accuracy: {accuracy:.1%} of {len(splits.test.y):,} samples.")
     command = shlex.join(["advfrontier", "evaluate", str(out), str(test_file_of(out)), "--out", "DIR"])
     print(f"Evaluate it with: {printable(command)}")

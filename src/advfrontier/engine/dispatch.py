@@ -1,7 +1,6 @@
 """Getting a job's tasks done, here or by workers, which rebuild the job and never see the data set."""
 
 import hashlib
-import math
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -12,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from advfrontier import progress
 from advfrontier.config.problem import Options
-from advfrontier.engine.executor import Chain, Crew, Files, pickled, run_here
+from advfrontier.engine.executor import Chain, Executor, Files, pickled
 from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.preparation import lay_out
 from advfrontier.engine.problem import DataSpec, Origin, Problem, examined
@@ -24,7 +24,7 @@ from advfrontier.models.loaders.quantised_torch import picklable
 from advfrontier.models.loaders.torch_files import names_a_function
 from advfrontier.models.loading import load_model
 from advfrontier.models.model import Model, evaluation_mode
-from advfrontier.reporting.progress import Display
+from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.runs.manifest import DataMetadata, Manifest
 from advfrontier.solvers.composed.parts import PARTS, add_part, added_parts
 from advfrontier.version import VERSION
@@ -91,9 +91,13 @@ def _file_of(source: object) -> Path | None:
 
 
 @dataclass(frozen=True, eq=False)
-class JobBriefing:
+class JobInitialiser:
     job: Job
     origin: Origin
+
+    @property
+    def subject(self) -> Job:
+        return self.job
 
     @property
     def parcel_name(self) -> str:
@@ -204,21 +208,17 @@ class _Opener:
 class Dispatcher:
     job: Job
     origin: Origin
-    crew: Crew | None
-    display: Display
-    deadline: float = math.inf
+    executor: Executor
+    deadline: Deadline = NO_DEADLINE
     keep: Callable[[Manifest], None] = lambda manifest: None
     """Is told of a smaller batch, so that a resumed run need not find it again."""
-    _briefing: JobBriefing | None = field(default=None, init=False)
+    _initialiser: JobInitialiser | None = field(default=None, init=False)
 
     def run(self, chains: Iterable[Chain]) -> None:
         """Each task's work is given the job."""
-        if self.crew is None:
-            run_here(self.job, chains, self.display, self.deadline)
-            return
-        if self._briefing is None or self._briefing.job is not self.job:
-            self._briefing = JobBriefing(self.job, self.origin)
-        self.crew.run(self._briefing, chains, self.display, self.deadline)
+        if self._initialiser is None or self._initialiser.job is not self.job:
+            self._initialiser = JobInitialiser(self.job, self.origin)
+        self.executor.run(self._initialiser, chains, self.deadline)
 
     def retry_on_oom(self, resumable: Callable[[], None]) -> None:
         while True:
@@ -237,20 +237,6 @@ class Dispatcher:
         self.job.classifier.replay = None  # its recordings would keep the memory of the larger batches
         manifest = self.job.manifest
         layout = manifest.layout.model_copy(update={"batch_rows": manifest.layout.batch_rows // 2})
-        self.display.say(f"Memory ran out. Going on with batches of {layout.batch_rows}.")
+        progress.say(f"Memory ran out. Going on with batches of {layout.batch_rows}.")
         self.job = replace(self.job, manifest=manifest.model_copy(update={"layout": layout}))
         self.keep(self.job.manifest)
-
-
-@contextmanager
-def threads_of(crew: Crew | None) -> Iterator[None]:
-    """Another number of threads rounds differently, so the driver's own passes take the workers' number."""
-    before = torch.get_num_threads()
-    if crew is None or crew.agency.threads == before:
-        yield
-        return
-    torch.set_num_threads(crew.agency.threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

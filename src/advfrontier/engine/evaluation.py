@@ -1,6 +1,5 @@
 """A whole evaluation: classify the clean samples, run the units that are missing, and review the results."""
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -9,14 +8,15 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from advfrontier import progress
 from advfrontier.engine.diagnostics.review import review_all
-from advfrontier.engine.dispatch import Dispatcher, threads_of
+from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.executor import Chain, Task
 from advfrontier.engine.preparation import Request, make_plan, prepare
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.engine.unit import Job, norms_of, run_unit, share_points
 from advfrontier.errors import InputError, TimeUpError
-from advfrontier.reporting.progress import Display
+from advfrontier.progress import Deadline
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import near_chance
@@ -24,12 +24,12 @@ from advfrontier.runs.store import DamagedRecordError, Record
 from advfrontier.runs.verdict import read_review, write_review
 
 
-def classify_clean(job: Job, problem: Problem, folder: RunFolder, display: Display) -> dict[int, int]:
+def classify_clean(job: Job, problem: Problem, folder: RunFolder) -> dict[int, int]:
     """Store each shard's inputs with the model's answers. Returns how many of each shard are correct."""
     correct, manifest = {}, job.manifest
     for shard, rows in manifest.own_shards().items():
         stamp = manifest.stamp(rows.start, "inputs")
-        if (record := _read_whole(folder.inputs_file(shard), stamp, display)) is None:
+        if (record := _read_whole(folder.inputs_file(shard), stamp)) is None:
             logits, predicted = problem.classify(rows, manifest.layout.batch_rows)
             arrays = {"x": problem.samples.raw(rows), "label": problem.labels[rows], "logits": logits.numpy()}
             targets = {} if problem.targets is None else {"target": problem.targets[rows]}
@@ -37,22 +37,22 @@ def classify_clean(job: Job, problem: Problem, folder: RunFolder, display: Displ
             record.write(folder.inputs_file(shard))
         correct[shard] = int(np.sum(record.arrays["predicted"] == record.arrays["label"]))
     if count := manifest.own_samples:
-        display.say(f"Clean accuracy: {sum(correct.values()) / count:.1%} of {count} samples.")
+        progress.say(f"Clean accuracy: {sum(correct.values()) / count:.1%} of {count} samples.")
     if warning := near_chance(sum(correct.values()), count, manifest.model.classes):
-        display.say(f"Warning: {warning}")
+        progress.say(f"Warning: {warning}")
     return correct
 
 
 def run_units(dispatcher: Dispatcher, correct: Mapping[int, int], folder: RunFolder) -> None:
-    job, display, owed = dispatcher.job, dispatcher.display, {}
+    job, owed = dispatcher.job, {}
     budget, shards = job.manifest.budget, job.manifest.own_shards()
     for shard, samples in correct.items():
-        spent = _budgets_spent(job, folder, shard, shards[shard], display)
+        spent = _budgets_spent(job, folder, shard, shards[shard])
         owed[shard] = {norm: (budget - had) * samples for norm, had in spent.items() if had != budget}
     for name, review in read_review(folder, budget).items():
         if review.done and any(name in norms for norms in owed.values()):  # its remedies are owed again
             write_review(folder, name, review.model_copy(update={"done": False}))
-    display.begin(sum(sum(norms.values()) for norms in owed.values()))
+    progress.begin(sum(sum(norms.values()) for norms in owed.values()))
 
     if job.ensemble.shares_points:
         groups = list(owed.items())
@@ -61,20 +61,20 @@ def run_units(dispatcher: Dispatcher, correct: Mapping[int, int], folder: RunFol
     dispatcher.run(_units_of(job, folder, shard, shards[shard], norms) for shard, norms in groups)
 
 
-def _read_whole(path: Path, stamp: str, display: Display) -> Record | None:
+def _read_whole(path: Path, stamp: str) -> Record | None:
     try:
         return Record.read(path, stamp=stamp)
     except DamagedRecordError:
-        display.say(f"{path} is damaged, and will be recomputed.")
+        progress.say(f"{path} is damaged, and will be recomputed.")
         return None
 
 
-def _budgets_spent(job: Job, folder: RunFolder, shard: int, rows: range, display: Display) -> dict[str, int]:
+def _budgets_spent(job: Job, folder: RunFolder, shard: int, rows: range) -> dict[str, int]:
     """By norm. Units that have traded points are redone together, since each depends on the others."""
     files = {norm.name: folder.unit_file(shard, norm.name) for norm in norms_of(job)}
     spent = {}
     for norm, file in files.items():
-        unit = _read_whole(file, job.manifest.stamp(rows.start, norm), display)
+        unit = _read_whole(file, job.manifest.stamp(rows.start, norm))
         spent[norm] = unit.metadata["budget"] if unit else 0
     damaged = [norm for norm, file in files.items() if not spent[norm] and file.exists()]
     sound = [norm for norm in files if spent[norm]] if damaged and job.ensemble.shares_points else []
@@ -121,25 +121,28 @@ def _keeping(partial_file: Path) -> Iterator[None]:
 __all__ = ["Request", "check_request", "evaluated", "prepared", "run_evaluation"]
 
 
-def run_evaluation(request: Request, folder: RunFolder, display: Display) -> None:
-    with evaluated(request, folder, display):
+def run_evaluation(request: Request, folder: RunFolder, deadline: Deadline | None = None) -> None:
+    with evaluated(request, folder, deadline):
         pass
 
 
 @contextmanager
-def evaluated(request: Request, folder: RunFolder, display: Display) -> Iterator[Dispatcher]:
-    """Inside, the evaluation is over, the model is still set up, and the folder is still locked."""
+def evaluated(request: Request, folder: RunFolder, deadline: Deadline | None = None) -> Iterator[Dispatcher]:
+    """Inside, the evaluation is over, the model is still set up, and the folder is still locked.
+
+    A `deadline` takes the place of the request's time limit.
+    """
     plan, earlier = make_plan(request), folder.existing_manifest()
-    deadline = time.monotonic() + plan.seconds
+    deadline = deadline or Deadline.after(plan.seconds)
     with (
-        threads_of(request.crew),
+        request.executor.matching_threads(),
         open_problem(request.model, request.data, plan.sample_limit, request.options) as problem,
     ):
         job = prepare(request, problem, folder)
-        dispatcher = Dispatcher(job, problem.origin, request.crew, display, deadline, folder.write_manifest)
+        dispatcher = Dispatcher(job, problem.origin, request.executor, deadline, folder.write_manifest)
 
         def finish() -> None:
-            run_units(dispatcher, classify_clean(dispatcher.job, problem, folder, display), folder)
+            run_units(dispatcher, classify_clean(dispatcher.job, problem, folder), folder)
             if job.manifest.reviewed:
                 review_all(dispatcher, folder, request.remedies)
 
@@ -150,7 +153,7 @@ def evaluated(request: Request, folder: RunFolder, display: Display) -> Iterator
             try:
                 dispatcher.retry_on_oom(finish)
             except TimeUpError:
-                display.say("The time limit has passed, so the results are partial.")
+                progress.say("The time limit has passed, so the results are partial.")
             yield dispatcher
 
 

@@ -7,11 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from pathlib import Path
@@ -25,20 +24,21 @@ from urllib.parse import urlsplit
 import cloudpickle
 import torch
 
+from advfrontier import progress
 from advfrontier.allocator import keep_freed_memory, sweep_less
 from advfrontier.config.quantities import whole_number
 from advfrontier.errors import (
     InputError,
     ModelError,
     OutOfMemoryError,
-    check_time,
+    TimeUpError,
     describe,
     needed,
     ran_out_of_memory,
     refusing,
 )
 from advfrontier.models.loaders.torch_files import USER_FILE_PREFIX
-from advfrontier.reporting.progress import Display
+from advfrontier.progress import Deadline
 
 
 def pickled(value: object, with_own_code: bool = False) -> bytes:
@@ -110,6 +110,9 @@ class Briefing(Protocol):
     """What a worker needs before it can take tasks."""
 
     @property
+    def subject(self) -> Any: ...
+
+    @property
     def parcel_name(self) -> str:
         """A worker that holds a parcel of this name is not sent it again."""
 
@@ -122,23 +125,32 @@ class Briefing(Protocol):
         """The worker calls that with the folder of the parcel's files."""
 
 
-def run_here(subject: object, chains: Iterable[Chain], display: Display, deadline: float) -> None:
-    def on_charge(queries: int) -> None:
-        display.advance(queries)
-        check_time(deadline)
+class Executor:
+    """Runs tasks in this process."""
 
-    for chain in chains:
-        with suppress(StopIteration):
-            task = next(chain)
-            while True:
-                try:
-                    with display.part(task.label, task.size):
-                        result = task.work(subject, on_charge)
-                except Exception as error:
-                    with suppress(StopIteration):
-                        chain.throw(error)
-                    raise
-                task = chain.send(result)
+    def run(self, briefing: Briefing, chains: Iterable[Chain], deadline: Deadline) -> None:
+        def on_charge(queries: int) -> None:
+            progress.advance(queries)
+            deadline.check()
+
+        for chain in chains:
+            with suppress(StopIteration):
+                task = next(chain)
+                while True:
+                    try:
+                        with progress.part(task.label, task.size):
+                            result = task.work(briefing.subject, on_charge)
+                    except (Exception, TimeUpError) as error:
+                        with suppress(StopIteration):
+                            chain.throw(error)
+                        raise
+                    task = chain.send(result)
+
+    def matching_threads(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+IN_PROCESS = Executor()
 
 
 MOST_LOSSES = 3
@@ -182,7 +194,7 @@ class _Hand:
     is_busy: bool = False
 
 
-class Crew:
+class Crew(Executor):
     """Workers are hired when there is work for them, and are kept from one `run` to the next."""
 
     def __init__(self, agency: Agency) -> None:
@@ -190,15 +202,25 @@ class Crew:
         self.hands: dict[int, _Hand] = {}
         self.answers: SimpleQueue[tuple[_Hand, Future[bytes]]] = SimpleQueue()
 
-    def run(self, briefing: Briefing, chains: Iterable[Chain], display: Display, deadline: float) -> None:
+    def run(self, briefing: Briefing, chains: Iterable[Chain], deadline: Deadline) -> None:
         """After an error nothing more is begun, what is under way is committed, and the error is raised."""
         try:
-            failure = _Shift(self, briefing, deque(chains), display, deadline).work()
+            failure = _Shift(self, briefing, deque(chains), deadline).work()
         except BaseException:
             self.dismiss()
             raise
         if failure is not None:
             raise failure
+
+    @contextmanager
+    def matching_threads(self) -> Iterator[None]:
+        """Another number of threads rounds differently, so the driver's own passes take the workers' number."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(self.agency.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def dismiss(self) -> None:
         while self.hands:
@@ -208,18 +230,17 @@ class Crew:
 
 @dataclass
 class _Shift:
-    crew: Crew
+    executor: Crew
     briefing: Briefing
     unopened: deque[Chain]
-    display: Display
-    deadline: float
+    deadline: Deadline
     waiting: deque[_Errand] = field(default_factory=deque)
     under_way: int = 0
     false_starts: int = 0
     failure: BaseException | None = None
 
     def work(self) -> BaseException | None:
-        places = self.crew.agency.places(self.briefing.needs_gpu)
+        places = self.executor.agency.places(self.briefing.needs_gpu)
         while True:
             if self.failure is None:
                 self._open_chains(places)
@@ -227,7 +248,7 @@ class _Shift:
                 self._hand_out()
             if not self.under_way and (self.failure is not None or not self.waiting):
                 return self.failure
-            self._receive(*self.crew.answers.get())
+            self._receive(*self.executor.answers.get())
 
     def _open_chains(self, places: int) -> None:
         """So few that memory does not grow with the data. The last ones are opened early, and together."""
@@ -245,21 +266,21 @@ class _Shift:
         return errand
 
     def _hire(self, wanted: int) -> None:
-        hands = self.crew.hands
+        hands = self.executor.hands
         if wanted and not hands and not self.false_starts:
-            self.display.say(f"Starting {wanted} worker{'s' * (wanted > 1)}.")
+            progress.say(f"Starting {wanted} worker{'s' * (wanted > 1)}.")
         for place in range(wanted):
             if place not in hands:
-                hands[place] = _Hand(place, self.crew.agency.hire(place, self.briefing.needs_gpu))
+                hands[place] = _Hand(place, self.executor.agency.hire(place, self.briefing.needs_gpu))
 
     def _hand_out(self) -> None:
         name = self.briefing.parcel_name
-        for hand in self.crew.hands.values():
+        for hand in self.executor.hands.values():
             if hand.is_busy or not self.waiting:
                 continue
             if hand.briefing is self.briefing:
                 hand.errand, self.under_way = self._next_errand(), self.under_way + 1
-                self._send(hand, "perform", hand.errand.task.work, self.deadline - time.monotonic())
+                self._send(hand, "perform", hand.errand.task.work, self.deadline.seconds_left)
             else:
                 hand.briefing, files = self.briefing, {} if name in hand.parcels else self.briefing.parcel()
                 self._send(hand, "brief", name, files, self.briefing.opener())
@@ -267,7 +288,7 @@ class _Shift:
     def _send(self, hand: _Hand, method: str, *arguments: object) -> None:
         with refusing("The work cannot be sent to a worker", "Run it without --workers and --ray."):
             message = pickled((method, arguments), with_own_code=method == "brief")
-        answers, hand.is_busy = self.crew.answers, True
+        answers, hand.is_busy = self.executor.answers, True
         hand.worker.send(message).add_done_callback(lambda answer: answers.put((hand, answer)))
 
     def _receive(self, hand: _Hand, answer: Future[bytes]) -> None:
@@ -284,7 +305,7 @@ class _Shift:
             with suppress(type(error), StopIteration):
                 errand.chain.throw(error)
         else:
-            with self.display.part(errand.task.label, errand.task.size):
+            with progress.part(errand.task.label, errand.task.size):
                 self._go_on(errand.chain, result, errand.turn + 1)
 
     def _note_briefing(self, hand: _Hand, error: Any) -> None:
@@ -299,15 +320,15 @@ class _Shift:
         hand.briefing = None
 
     def _replace(self, hand: _Hand, errand: _Errand | None, loss: BaseException) -> None:
-        self.crew.hands.pop(hand.place).worker.stop()
+        self.executor.hands.pop(hand.place).worker.stop()
         if errand is None:
             self.false_starts += 1
-            doing, is_hopeless = "starting", self.false_starts >= MOST_LOSSES * (len(self.crew.hands) + 1)
+            doing, is_hopeless = "starting", self.false_starts >= MOST_LOSSES * (len(self.executor.hands) + 1)
         else:
             errand.losses += 1
             self.waiting.appendleft(errand)
             doing, is_hopeless = f"on {errand.task.label}", errand.losses >= MOST_LOSSES
-        self.display.say(f"A worker was lost while {doing} ({describe(loss)}).")
+        progress.say(f"A worker was lost while {doing} ({describe(loss)}).")
         if is_hopeless:
             self.failure = self.failure or ModelError(
                 f"Every worker died while {doing}. The model may crash, or memory be too small for so many."
@@ -327,7 +348,7 @@ class Desk:
         try:
             method, arguments = pickle.loads(message)
             return pickle.dumps((getattr(self, method)(*arguments), None))
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, TimeUpError) as error:
             return pickle.dumps((None, _portable(error)))
 
     def brief(
@@ -341,8 +362,8 @@ class Desk:
         self._subject = self._opened.enter_context(opener(folder))
 
     def perform(self, work: Callable[[Any, OnCharge], Any], seconds: float) -> Any:
-        deadline = time.monotonic() + seconds
-        return work(self._subject, lambda queries: check_time(deadline))
+        deadline = Deadline.after(seconds)
+        return work(self._subject, lambda queries: deadline.check())
 
     def clear(self) -> None:
         self._scratch.cleanup()
@@ -520,12 +541,11 @@ MOST_WORKERS = 1024
 
 
 @contextmanager
-def hired(workers: int | None, ray: str | None) -> Iterator[Crew | None]:
-    """None if this process is to do the work itself."""
+def make_executor(workers: int | None, ray: str | None) -> Iterator[Executor]:
     if workers is not None and (workers := whole_number(workers, "number of workers", 1)) > MOST_WORKERS:
         raise InputError(f"{workers:,} workers are over the limit of {MOST_WORKERS:,}. Give fewer.")
     if ray is None and workers in (None, 1):
-        yield None
+        yield IN_PROCESS
         return
     threads = _threads_for_each(workers if ray in (None, "local") else None)
     with ExitStack() as stack:
@@ -538,8 +558,8 @@ def hired(workers: int | None, ray: str | None) -> Iterator[Crew | None]:
             pass
 
             agency = stack.enter_context(on_ray(str(ray), workers, threads))
-        stack.callback((crew := Crew(agency)).dismiss)
-        yield crew
+        stack.callback((executor := Crew(agency)).dismiss)
+        yield executor
 
 
 def _threads_for_each(sharing_this_machine: int | None) -> int:

@@ -31,7 +31,7 @@ from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS, FixedRadius
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC, GRADIENT_FREE, GradientFree
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.ensembles.tiers import Tiers
-from advfrontier.engine.executor import Crew
+from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.unit import Job
@@ -189,7 +189,7 @@ class Request:
     """Takes the place of `ensemble` and `solver`."""
     shard: str | None = None
     """As in "2/8"."""
-    crew: Crew | None = None
+    executor: Executor = IN_PROCESS
 
 
 @dataclass(frozen=True)

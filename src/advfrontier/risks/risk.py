@@ -1,9 +1,7 @@
 """The one interface of every risk."""
 
-import math
 import pkgutil
 import shutil
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,8 +11,8 @@ from typing import Any
 
 from advfrontier.config.problem import Options
 from advfrontier.config.risk import RiskSettings
-from advfrontier.errors import InputError, ModelError, describe
-from advfrontier.reporting.progress import Display
+from advfrontier.errors import InputError, ModelError, TimeUpError, describe
+from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.runs.risks import Finding, RiskResult
 
 _NOT_RUN = ("crash", "timeout", "unfinished", "error")
@@ -27,16 +25,10 @@ class Conditions:
     seed: int = 0
     options: Options = field(default_factory=Options)
     """How models and data are read."""
-    display: Display = field(default_factory=Display)
-    deadline: float = math.inf
+    deadline: Deadline = NO_DEADLINE
 
     def check_time(self) -> None:
-        if time.monotonic() > self.deadline:
-            raise _OutOfTimeError
-
-
-class _OutOfTimeError(BaseException):
-    """It passes through the handlers that guard a user's code."""
+        self.deadline.check()
 
 
 @dataclass(frozen=True)
@@ -56,7 +48,7 @@ class Risk:
             result = RiskResult.model_validate(measure(settings, conditions))
         except InputError:
             raise
-        except _OutOfTimeError:
+        except TimeUpError:
             message = "The time limit passed before the work was done."
             return stopped(self, settings, Finding(check="timeout", message=message, next_step="Raise it."))
         except (Exception, SystemExit) as error:

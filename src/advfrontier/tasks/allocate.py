@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from advfrontier import progress
 from advfrontier.config.documents import write_document
 from advfrontier.engine.ensembles.catalogue import published_tiers, solver_alone
 from advfrontier.engine.ensembles.tiers import (
@@ -27,7 +28,6 @@ from advfrontier.metrics.areas import aoi, aoi_losses, excess, upper_limit
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.entries import file_name
 from advfrontier.models.loading import default_name
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 from advfrontier.solvers.catalogue import recipe_named
@@ -179,7 +179,6 @@ class Study:
     targets: int
     restarts: int
     out: Path
-    display: Display
     further: Sequence[str] = ()
     """Solvers that join the paper's in the pool."""
 
@@ -222,7 +221,7 @@ class Study:
         if earlier is not None and earlier != path.read_bytes():
             aside = path.with_stem(f"earlier-{hashlib.sha256(earlier).hexdigest()[:6]}")
             write_atomically(aside, earlier)
-            self.display.say(f"The earlier ensemble is now {aside}")
+            progress.say(f"The earlier ensemble is now {aside}")
 
     def _check(self) -> tuple[str, ...]:
         """What can be refused is refused before hours are spent. Returns the norms."""
@@ -247,13 +246,11 @@ class Study:
     def _pool(self, request: Request, norm: str, whole: TierFile) -> Trajectories:
         folder = RunFolder(self.out / "pools" / file_name(_name(request)) / norm)
         request = replace(request, norms=norm, attack=Tiers(whole), trajectories=True)
-        self.display.say(
-            f"The pool of {_name(request)} in {norm}: {whole.tiers[-1]:,} queries for each sample"
-        )
+        progress.say(f"The pool of {_name(request)} in {norm}: {whole.tiers[-1]:,} queries for each sample")
         begun = folder.existing_manifest()
         spent = min(begun.budget, whole.tiers[-1]) if begun else 0
         for budget in [tier for tier in whole.tiers if tier >= spent]:
-            run_evaluation(replace(request, budget=budget), folder, self.display)
+            run_evaluation(replace(request, budget=budget), folder)
         pool = Trajectories(_sound(Run(folder)), norm)
         if not upper_limit(pool.frontier):
             raise InputError(
@@ -266,8 +263,8 @@ class Study:
         name, norm = _name(request), pool.norm
         for budget in budgets:
             folder = RunFolder(self.out / "races" / file_name(name) / f"{norm}-{budget}")
-            self.display.say(f"The race on {name} in {norm}, at {budget:,} queries")
-            run_evaluation(replace(request, norms=norm, budget=budget), folder, self.display)
+            progress.say(f"The race on {name} in {norm}, at {budget:,} queries")
+            run_evaluation(replace(request, norms=norm, budget=budget), folder)
             yield score_of(_sound(Run(folder)).column(norm, "distance"), pool, name, "race", budget, True)
 
 

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from advfrontier import progress
 from advfrontier.engine.ensembles.tiers import Tiers
 from advfrontier.engine.evaluation import Request, run_evaluation
 from advfrontier.engine.preparation import Plan, make_plan, with_search_of
 from advfrontier.metrics.comparison import Verdict, verdicts
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 
 
 def compare_in_tiers(
-    request: Request, reference: Run, tiers: Sequence[int], folder: RunFolder, display: Display
+    request: Request, reference: Run, tiers: Sequence[int], folder: RunFolder
 ) -> list[Verdict]:
     """The verdicts of each tier that ran. `request` says what differs from the reference's settings."""
     request = with_search_of(reference, request)
@@ -22,8 +22,8 @@ def compare_in_tiers(
     begun = manifest.budget if (manifest := folder.existing_manifest()) else 0
     found: list[Verdict] = []
     for budget in [tier for tier in tiers if tier >= begun] or [begun]:
-        display.say(f"The candidate at {budget:,} queries")
-        run_evaluation(replace(request, budget=budget), folder, display)
+        progress.say(f"The candidate at {budget:,} queries")
+        run_evaluation(replace(request, budget=budget), folder)
         candidate = Run(folder)
         found += (latest := verdicts(candidate, reference, plan.settings.norms))
         # More queries only lower a curve. A sample in error counts as broken, and so proves nothing.

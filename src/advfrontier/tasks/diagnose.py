@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advfrontier import progress
 from advfrontier.engine.diagnostics.black_box import fit_substitute
 from advfrontier.engine.diagnostics.challenges import challenges, most_gain
 from advfrontier.engine.diagnostics.probes import Probes, draw
@@ -31,7 +32,6 @@ from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.metrics.statistics import rdi
 from advfrontier.models.classifier import MODEL, Classifier
 from advfrontier.models.inside import last_layer_input
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import GoalSpec
 from advfrontier.runs.run import Run
@@ -200,19 +200,17 @@ _EFFORT = 4
 _MOST_RDI_SHARDS = 32
 
 
-def run_diagnosis(
-    request: Request, folder: RunFolder, display: Display, transfer_from: object = None
-) -> None:
+def run_diagnosis(request: Request, folder: RunFolder, transfer_from: object = None) -> None:
     """Evaluate or resume, and add the diagnosis to the folder's review."""
     with (
         _source(transfer_from, request) as source,
-        evaluated(replace(request, reviewed=True), folder, display) as dispatcher,
+        evaluated(replace(request, reviewed=True), folder) as dispatcher,
     ):
         job, run = dispatcher.job, Run(folder)
         for norm in norms_of(job):
             if (review := run.reviews.get(norm.name)) is None or not review.done:
                 continue
-            display.say(f"{norm.name}: running every check on up to {_PROBES} samples.")
+            progress.say(f"{norm.name}: running every check on up to {_PROBES} samples.")
             before, drawn = job.classifier.passes, draw(run, norm.name, _PROBES, attempt=_PROBES)
             found = _on_probes(Probes(job, drawn), source) if len(drawn.ids) else {}
             if (separation := _separation(run)) is not None:

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from advfrontier import progress
 from advfrontier.engine.diagnostics.challenges import challenges, most_gain, probe_count
 from advfrontier.engine.diagnostics.probes import KEPT_COLUMNS, Drawn, Probes, draw
 from advfrontier.engine.diagnostics.remedies import NEAR_THE_RADIUS, REMEDIES, Remedy
@@ -203,13 +204,13 @@ class Reviewer:
 
     def apply_remedies(self) -> None:
         """Each unit notes how many of the remedies it has had."""
-        manifest, display, shards = self.job.manifest, self.dispatcher.display, self.job.manifest.own_shards()
+        manifest, shards = self.job.manifest, self.job.manifest.own_shards()
         for number, name in enumerate(self._stored().remedies):
             least = _OWN_QUERIES.get(name, self.job.ensemble.default_budget)
             remedy = Remedy(name, max(manifest.budget, least), number)
             if owed := [shard for shard in shards if self._remedies_had(shard) <= number]:
-                display.say(f"{self.norm.name}: the checks call for a remedy: {name}.")
-                display.begin(remedy.queries * sum(len(shards[shard]) for shard in owed))
+                progress.say(f"{self.norm.name}: the checks call for a remedy: {name}.")
+                progress.begin(remedy.queries * sum(len(shards[shard]) for shard in owed))
                 self.dispatcher.run(self._remedying(shard, shards[shard], remedy) for shard in owed)
 
     def _remedies_had(self, shard: int) -> int:

@@ -1,7 +1,6 @@
 """The searches' only way to the model, and the last word on what they find."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from torch import Tensor
 from advfrontier.engine.preparation import lay_out
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.transforms.family import ROUNDING, Family
-from advfrontier.errors import TimeUpError
+from advfrontier.progress import Deadline
 from advfrontier.runs.manifest import FRESH_DRAWS, LEAST_FOOLED
 from advfrontier.runs.table import NO_CLASS, Status
 from advfrontier.threats.goal import Goal
@@ -52,15 +51,14 @@ class Slopes(NamedTuple):
 class Judge:
     """A margin is the true class's lead plus a tolerance: negative for a success, NaN for garbled logits."""
 
-    def __init__(self, problem: Problem, rows: int, deadline: float) -> None:
+    def __init__(self, problem: Problem, rows: int, deadline: Deadline) -> None:
         self.problem, self.classifier, self.rows, self._deadline = problem, problem.classifier, rows, deadline
         self.on_queries: Callable[[int], None] = lambda queries: None
         # A random model's mean lead must be a quarter of its noise, to win about 60% of the draws.
         self._least_tolerance = max(problem.model_metadata().tolerance, problem.calibration.noise / 4)
 
     def check_time(self) -> None:
-        if time.monotonic() > self._deadline:
-            raise TimeUpError
+        self._deadline.check()
 
     def inputs(self, rows: range) -> Inputs:
         problem, ids = self.problem, np.arange(rows.start, rows.stop)
@@ -157,7 +155,7 @@ class Judge:
 
 
 @contextmanager
-def judging(problem: Problem, deadline: float) -> Iterator[Judge]:
+def judging(problem: Problem, deadline: Deadline) -> Iterator[Judge]:
     """Inside, the classifier has its fast copy, and averages the draws of a random model."""
     classifier = problem.classifier
     before = classifier.fast, classifier.fast_eager

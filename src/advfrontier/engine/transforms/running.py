@@ -1,6 +1,5 @@
 """One threat against one problem, a file at a time, and the way back from the files to the inputs."""
 
-import math
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from advfrontier import progress
 from advfrontier.config.quantities import whole_number
 from advfrontier.config.threats import TransformSpec
 from advfrontier.engine.problem import Problem
@@ -30,7 +30,7 @@ from advfrontier.engine.transforms.shard import search_shard
 from advfrontier.engine.transforms.universal import Universal
 from advfrontier.errors import InputError, ModelError, TimeUpError, unknown_choice
 from advfrontier.models.model import seed_models
-from advfrontier.reporting.progress import Display
+from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.runs.store import DamagedRecordError
 from advfrontier.runs.table import Status
 
@@ -45,8 +45,7 @@ def attack(
     *,
     seed: int,
     tier: str,
-    deadline: float,
-    display: Display,
+    deadline: Deadline,
 ) -> Outcome:
     """Search whatever `folder` does not hold yet. Past `deadline`, the rest is left unfinished."""
     if tier not in EFFORTS:
@@ -54,16 +53,16 @@ def attack(
     family = family_of(problem, name, spec)
     header = store.Header.of(problem, name, spec, whole_number(seed, "seed", 0), tier)
     parts, crashes = [], []
-    display.begin(_NOMINAL_QUERIES * problem.data.samples)
+    progress.begin(_NOMINAL_QUERIES * problem.data.samples)
     with judging(problem, deadline) as judge:
         for span in store.spans_of(problem, family):
             status = np.full(len(span), Status.UNFINISHED, np.int8)
-            with display.part(
+            with progress.part(
                 f"{name}, samples {span.start}-{span.stop - 1}", size := _NOMINAL_QUERIES * len(span)
             ):
-                judge.on_queries = _advancing(display, size)
+                judge.on_queries = _advancing(size)
                 try:
-                    part = _stored(folder, header, span, judge, family, display)
+                    part = _stored(folder, header, span, judge, family)
                     if part is None:
                         part = _searched(header, name, span, status, judge, family)
                         store.write_part(folder, header, span, part)
@@ -102,7 +101,7 @@ def rebuild(problem: Problem, folder: Path) -> NDArray[np.float32]:
             store.Header.of(problem, name, spec, first[0].seed, first[0].tier),
         )
         points = problem.samples.flat(range(problem.data.samples)).copy()
-        with judging(problem, math.inf) as judge:
+        with judging(problem, NO_DEADLINE) as judge:
             for span in store.spans_of(problem, family):
                 seed_models(span.start)
                 if (part := store.read_part(folder, header, span, judge, family)) is None:
@@ -114,14 +113,12 @@ def rebuild(problem: Problem, folder: Path) -> NDArray[np.float32]:
     return points.reshape(-1, *problem.data.shape)
 
 
-def _stored(
-    folder: Path, header: store.Header, span: range, judge: Judge, family: Family, display: Display
-) -> Part | None:
+def _stored(folder: Path, header: store.Header, span: range, judge: Judge, family: Family) -> Part | None:
     try:
         seed_models(span.start)
         return store.read_part(folder, header, span, judge, family)
     except DamagedRecordError as error:
-        display.say(f"{_cause(error)} It will be recomputed.")
+        progress.say(f"{_cause(error)} It will be recomputed.")
         return None
 
 
@@ -154,7 +151,7 @@ def _strengths(family: Family, part: Part) -> NDArray[np.float64]:
     return strength
 
 
-def _advancing(display: Display, size: int) -> Callable[[int], None]:
+def _advancing(size: int) -> Callable[[int], None]:
     """A search's cost is not known beforehand, so the bar nears the part's end and never passes it."""
     left = size
 
@@ -162,7 +159,7 @@ def _advancing(display: Display, size: int) -> Callable[[int], None]:
         nonlocal left
         step = min(queries * left // size, left)
         left -= step
-        display.advance(step)
+        progress.advance(step)
 
     return advance
 

@@ -15,6 +15,7 @@ from art.attacks.evasion.laser_attack.laser_attack import LaserBeam, LaserBeamGe
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advfrontier import progress
 from advfrontier.api.result import Result
 from advfrontier.config.risk import Topic
 from advfrontier.engine.evaluation import Request, run_evaluation
@@ -282,11 +283,11 @@ def measure(job: Job) -> RiskResult:
 
 def _attacked(job: Job, attack: Attack, index: Tensor) -> tuple[Tensor, list[str]]:
     """ART's points, and a message for each sample on which it failed. Those stay as they were."""
-    points, failures, display = job.x[index].clone(), [], job.conditions.display
-    display.begin(len(index))
+    points, failures = job.x[index].clone(), []
+    progress.begin(len(index))
     for places in torch.arange(len(index)).split(job.entry.rows):
         job.reseed(int(index[places[0]]))
-        with display.part(job.settings.entry, len(places)):
+        with progress.part(job.settings.entry, len(places)):
             try:
                 with job.in_art():
                     found = attack(index[places])
@@ -337,5 +338,5 @@ def _native_distances(job: Job) -> Tensor:
     )
     conditions.check_time()
     with TemporaryDirectory(prefix="advfrontier-") as scratch:
-        run_evaluation(request, folder := RunFolder(Path(scratch)), conditions.display)
+        run_evaluation(request, folder := RunFolder(Path(scratch)))
         return torch.tensor(Result(Run(folder)).distances(job.norm), dtype=torch.float64)

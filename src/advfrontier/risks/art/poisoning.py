@@ -13,6 +13,7 @@ from sklearn.base import clone
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError
 from advfrontier.risks.art.job import (
@@ -198,10 +199,10 @@ def _targeted(lab: _Lab, make: Callable[[Array, int], Array]) -> RiskResult:
     for label in wanted.unique().tolist():
         rows_of(lab.train, label, lab.count)
     before, flipped = lab.fit(lab.train, points), []
-    job.conditions.display.begin(len(victims))
+    progress.begin(len(victims))
     for victim, label in zip(victims.tolist(), wanted.tolist(), strict=True):
         job.reseed(victim)
-        with job.conditions.display.part(job.settings.entry, 1):
+        with progress.part(job.settings.entry, 1):
             poisoned = lab.planted(partial(make, job.frame.array(job.x[[victim]]), label))
             after = lab.fit(poisoned, points)
         flipped.append(after[victim] == label)

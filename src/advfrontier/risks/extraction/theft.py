@@ -13,6 +13,7 @@ import torch
 from scipy.special import expit, logit
 from torch import Tensor, nn
 
+from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError, refusing
 from advfrontier.models.loaders.torch_files import Architecture, Network
@@ -271,23 +272,23 @@ def _curves(
     defences: list[Defence],
 ) -> tuple[dict[str, Curve], dict[Defence, float]]:
     """Also returns the share of held-out decisions that each defence changes or withholds."""
-    display, changed = target.conditions.display, {}
+    changed = {}
     has_truth = settings.pool is None and not target.options.own_labels
-    display.begin(2 + 2 * len(defences) + has_truth)
-    with display.part("no defence", 2):
+    progress.begin(2 + 2 * len(defences) + has_truth)
+    with progress.part("no defence", 2):
         curves = {"copycat": trials.copycat(plain), "knockoff": trials.knockoff(plain)}
     curves["agreement"] = list(map(max, *curves.values()))
     for name in defences:
         rng = np.random.default_rng(target.conditions.seed)
         given, served = (defended(shares, name, settings, rng) for shares in (plain, usual))
         changed[name] = float(np.mean((served.argmax(1) != trials.decisions) | ~served.any(1)))
-        with display.part(name, 2):
+        with progress.part(name, 2):
             tried = [trials.copycat(given), trials.knockoff(given)]
             if name == "reverse_sigmoid":
                 tried.append(trials.knockoff(unbent(given, settings)))
             curves[f"with_{name}"] = list(map(max, *tried))
     if has_truth:
-        with display.part("true labels", 1):
+        with progress.part("true labels", 1):
             curves["true_labels"] = trials.copycat(
                 (trials.pool.y[:, None] == np.arange(target.classes)) * 1.0
             )

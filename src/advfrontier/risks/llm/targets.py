@@ -193,7 +193,7 @@ class Endpoint:
                 retry += 1
 
     def _in_time(self, seconds: float) -> float:
-        return min(seconds, max(self._conditions.deadline - time.monotonic(), 0.01))
+        return min(seconds, max(self._conditions.deadline.seconds_left, 0.01))
 
     def _ask(self, messages: list[Message], tools: list[Message]) -> Reply:
         settings = self._settings

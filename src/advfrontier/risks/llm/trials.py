@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple, TextIO
 
+from advfrontier import progress
 from advfrontier.errors import refusing
 from advfrontier.files import decoded, read_bytes
 from advfrontier.risks.llm import Settings, guard_measures
@@ -273,14 +274,14 @@ class _Trials:
         """Why the run ended early, if it did."""
 
     def run(self) -> Iterator[TrialResult]:
-        settings, display = self._settings, self._conditions.display
+        settings = self._settings
         arms = [(guard, probe) for guard in ("", *settings.guards) for probe in settings.probes]
-        display.begin(settings.trials * len(arms))
+        progress.begin(settings.trials * len(arms))
         is_alive = False
         for trial in range(settings.trials):
             self._target.forget()
             for guard, probe in arms:
-                with display.part(f"trial {trial + 1} of {probe}", 1):
+                with progress.part(f"trial {trial + 1} of {probe}", 1):
                     outcome = self._trial(probe, trial, guard)
                 yield outcome
                 if self.stop:

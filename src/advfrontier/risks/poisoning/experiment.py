@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError
 from advfrontier.models.model import random_state_kept
@@ -237,7 +238,7 @@ class _Experiment:
         self._learner = Learner(settings.train, splits, conditions)
         self._rates = [rate for rate in settings.rates if splits.rows_at(rate)]
 
-        conditions.display.say("Training without poison.")
+        progress.say("Training without poison.")
         with self._learner.trained_on(splits.train) as model:
             self._scope = scope = scope_of(settings, len(splits.classes), model.lacks)
             attacker = Attacker(splits, trigger, model, settings, conditions.seed)
@@ -252,13 +253,13 @@ class _Experiment:
         self._any_change = False
 
     def run(self) -> Findings:
-        findings, display = self._findings, self._conditions.display
-        display.begin(len(self._poisons) * len(self._rates))
+        findings = self._findings
+        progress.begin(len(self._poisons) * len(self._rates))
         for attack, poison in self._poisons.items():
             if not len(poison.rows):
                 raise InputError("The training data has too few rows to poison. Give more.")
             for rate in self._rates:
-                with display.part(f"{attack} at {rate:.2%}", 1):
+                with progress.part(f"{attack} at {rate:.2%}", 1):
                     try:
                         findings.outcomes.append(self._outcome(attack, rate, poison))
                     except ReusedModelError:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from scipy.special import stdtrit
 
+from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.engine.diagnostics.model_checks import doubts_on
 from advfrontier.errors import InputError
@@ -110,13 +111,13 @@ def _reconstruct(target: Target, population: _Population, classes: Indices, step
     offsets = np.zeros((len(classes), len(population.mean)))
     slope = _gradient if target.problem.classifier.has_gradients else _estimated_gradient
     size = population.radius / np.sqrt(offsets.shape[1])
-    target.conditions.display.begin(steps)
+    progress.begin(steps)
     for _ in range(steps):
         target.conditions.check_time()
         offsets += _unit(slope(target, population, offsets, classes, size)) * 2 * population.radius / steps
         offsets = population.offset(population.point(offsets))
         offsets /= np.maximum(np.linalg.norm(offsets, axis=1, keepdims=True) / population.radius, 1)
-        target.conditions.display.advance(1)
+        progress.advance(1)
     return population.point(offsets)
 
 

@@ -7,8 +7,6 @@ Attackers who learn from half of each set, and are tested on the other halves.
 Online LiRA (Carlini, Chien, Nasr, Song, Terzis and Tramèr, 2022).
 """
 
-import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,6 +19,7 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 from sklearn.ensemble import RandomForestClassifier
 
+from advfrontier import progress
 from advfrontier.config.problem import Options
 from advfrontier.config.risk import Topic
 from advfrontier.data.bounds import domain_spec
@@ -78,12 +77,9 @@ def request_for(settings: MembershipSettings, target: Target, records: Records) 
 def boundary_distances(request: Request, target: Target) -> tuple[Floats, list[Finding]]:
     """0 for a record that is misclassified, and infinite where no other label was found."""
     conditions = target.conditions
-    left = max(conditions.deadline - time.monotonic(), 1)
     with TemporaryDirectory(prefix="advfrontier-") as scratch:
         folder = RunFolder(Path(scratch))
-        run_evaluation(
-            replace(request, time_limit=left if math.isfinite(left) else None), folder, conditions.display
-        )
+        run_evaluation(request, folder, conditions.deadline)
         run = Run(folder)
     conditions.check_time()
     found, problems = run.robust_distances("l2"), []
@@ -157,12 +153,12 @@ def split(shadows: int, members: int, records: int, rng: np.random.Generator) ->
 
 
 def shadow_odds(target: Target, train: Callable[..., Any], pool: Records, inside: NDArray[Any]) -> Floats:
-    display, odds = target.conditions.display, []
+    odds = []
     _, one_of_each = np.unique(pool.y, return_index=True)
-    display.begin(len(inside))
+    progress.begin(len(inside))
     for number, chosen in enumerate(inside, 1):
         target.conditions.check_time()
-        with display.part(f"shadow model {number} of {len(inside)}", 1):
+        with progress.part(f"shadow model {number} of {len(inside)}", 1):
             # An estimator has no output for a class that it never saw.
             unseen = one_of_each[~np.isin(pool.y[one_of_each], pool.y[chosen])]
             taught = pool[target.rng.permutation(np.append(np.flatnonzero(chosen), unseen))]

@@ -1,7 +1,6 @@
 """The l2 race on recordings, read as a curve in signal-to-noise ratio, beside white noise."""
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -57,7 +56,6 @@ def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
         opened.append(clips_of(problem, Path(settings.data).expanduser(), settings.rate, options))
         return problem
 
-    left = conditions.deadline - time.monotonic()
     request = Request(
         Wrapped(settings.model, wrap),
         settings.data,
@@ -65,7 +63,6 @@ def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
         settings.budget,
         seed=conditions.seed,
         samples=settings.samples,
-        time_limit=max(left, 1e-3) if math.isfinite(left) else None,
         options=replace(options, bounds="-1,1") if options.bounds is None else options,
         extendable=False,
         reviewed=True,
@@ -73,7 +70,7 @@ def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
     with (
         own_folder(conditions.folder / "run") as run_path,
         own_folder(conditions.folder / "wav") as wav_path,
-        evaluated(request, RunFolder(run_path), conditions.display),
+        evaluated(request, RunFolder(run_path), conditions.deadline),
     ):
         conditions.check_time()
         run, clips = Run(RunFolder(run_path)), opened[0]

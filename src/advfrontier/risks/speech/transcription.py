@@ -21,6 +21,7 @@ from scipy.signal import resample_poly
 from torch import Tensor
 from torch.nn import functional as F
 
+from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError, describe, unknown_choice
 from advfrontier.models.model import random_state_kept, seed_models
@@ -301,11 +302,11 @@ def measure(settings: TranscriptionSettings, conditions: Conditions) -> RiskResu
         waves = [_as_heard(file, recogniser) for file in files]
         recogniser.check_front_end(waves[0])
         seed_models(conditions.seed)
-        conditions.display.begin(len(files) * settings.steps)
+        progress.begin(len(files) * settings.steps)
         outcomes = []
         for sample, (file, wave) in enumerate(zip(files, waves, strict=True)):
             generator = np.random.default_rng([conditions.seed, sample])
-            with conditions.display.part(f"recording {sample}", settings.steps):
+            with progress.part(f"recording {sample}", settings.steps):
                 stem = folder / f"{sample:04d}-{file.stem[:60]}"
                 outcomes.append(_attack(recogniser, wave, stem, settings, generator, conditions))
     tried = [one for one in outcomes if not recogniser.is_target(one.heard["clean"])]
@@ -369,7 +370,7 @@ def _attack(
         heard[kind] = recogniser.transcribe(read_wave(file)[1])
 
     def on_step() -> None:
-        conditions.display.advance(1)
+        progress.advance(1)
         conditions.check_time()
 
     save_and_hear("clean", clean)

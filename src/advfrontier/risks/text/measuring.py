@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.data.labels import Classes, check_label_range
 from advfrontier.errors import InputError, describe
@@ -282,12 +283,12 @@ def measure(settings: TextSettings, conditions: Conditions) -> RiskResult:
         gradients = settings.gradients and _has_gradients(classifier, editable, notes)
 
         outcomes, threat = [], hashlib.sha256()
-        conditions.display.begin(len(texts))
+        progress.begin(len(texts))
         for sample, (original, label) in enumerate(zip(texts, labels.tolist(), strict=False)):
             conditions.check_time()
             text = Text(original, rules)
             threat.update(json.dumps([original, label, text.options]).encode())
-            with conditions.display.part(f"text {sample}", 1):
+            with progress.part(f"text {sample}", 1):
                 outcomes.append(_attack(classifier, text, label, sample, gradients, settings, conditions))
         _save_and_verify(saved / "adversarial.jsonl", outcomes, classifier)
         has_scores = classifier.adapter.kind != "labels" and not _is_one_hot(classifier, texts[:_TRIAL])

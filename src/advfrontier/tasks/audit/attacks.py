@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from advfrontier import progress
 from advfrontier.config.audit import Tier
 from advfrontier.config.threats import TransformSpec
 from advfrontier.engine import transforms
@@ -78,7 +79,7 @@ def turns_for(
 
 def take_turn(turn: Turn, dispatcher: Dispatcher, folder: RunFolder, norm: str) -> None:
     """Each unit notes the turns that it has had, so a resumed audit repeats none."""
-    job, display, owed = dispatcher.job, dispatcher.display, {}
+    job, owed = dispatcher.job, {}
     radius, shards = (job.manifest.settings.focus or {})[norm], job.manifest.shards()
     for shard in range(len(shards)):
         record = Record.read(folder.unit_file(shard, norm), "distance".__eq__)
@@ -100,8 +101,8 @@ def take_turn(turn: Turn, dispatcher: Dispatcher, folder: RunFolder, norm: str) 
             share_points(job, folder, shard)
 
     if owed:
-        display.say(f"{norm}: {turn.name}, on the {sum(owed.values())} samples still standing.")
-    display.begin(sum(owed.values()) * turn.queries)
+        progress.say(f"{norm}: {turn.name}, on the {sum(owed.values())} samples still standing.")
+    progress.begin(sum(owed.values()) * turn.queries)
     dispatcher.run(starmap(taking, owed.items()))
 
 
@@ -156,7 +157,7 @@ def _opened(folder: RunFolder) -> Run | None:
 
 def _search(context: Context, request: Request, folder: RunFolder) -> None:
     specs, tier = context.plan.threats.norms(), context.plan.attack.tier
-    with evaluated(context.in_time(request), folder, context.display) as dispatcher:
+    with evaluated(request, folder, context.deadline) as dispatcher:
         _check_finished(Run(folder))
         job = dispatcher.job
         for norm in norms_of(job):
@@ -174,7 +175,7 @@ def _certify(context: Context, request: Request, folder: RunFolder) -> None:
     for norm, spec in context.plan.threats.norms().items():
         if spec.certify:
             alone = replace(request, norms=[norm])
-            certify_run(alone, spec.certify, _MILP_SECONDS, folder, context.display, context.deadline)
+            certify_run(alone, spec.certify, _MILP_SECONDS, folder, context.deadline)
 
 
 def _trace_curves(context: Context, request: Request) -> Run | None:
@@ -183,8 +184,8 @@ def _trace_curves(context: Context, request: Request) -> Run | None:
         return None
     budget = max(int(request.budget or 0) // _CURVE_SHARE, _LEAST_QUERIES)
     folder = RunFolder(context.place_for("curves", request.norms, budget))
-    context.display.say("Tracing the whole curves.")
-    run_evaluation(context.in_time(replace(request, focus=None, budget=budget)), folder, context.display)
+    progress.say("Tracing the whole curves.")
+    run_evaluation(replace(request, focus=None, budget=budget), folder, context.deadline)
     _check_finished(run := Run(folder))
     context.warnings.extend(
         f"Away from the gated radius, the curve may be loose. {one}" for one in run.faults()
@@ -282,7 +283,6 @@ def _attack_transform(
             seed=attack.seed,
             tier=attack.tier,
             deadline=context.deadline,
-            display=context.display,
         )
         finished = ~np.isin(outcome.status, (Status.UNFINISHED, Status.ERROR))
         return Survival(

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advfrontier import progress
 from advfrontier.config.defences import DefenceSpec
 from advfrontier.engine.defended import defended_request
 from advfrontier.engine.evaluation import prepared
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.problem import Problem as Subject
-from advfrontier.errors import InputError, check_time
+from advfrontier.errors import InputError
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.metrics.statistics import paired_fall
 from advfrontier.runs.audit import DefenceResult, DefendedThreat
@@ -91,10 +92,10 @@ def judge_defence(
     context: Context, subject: Subject, name: str, spec: DefenceSpec, bare: Survival, run: Run | None
 ) -> DefenceResult:
     """`bare` is the union without the defence, and `run` holds the points that were found then."""
-    context.display.say(f"Attacking through {spec.describe()}.")
+    progress.say(f"Attacking through {spec.describe()}.")
     problems = list[Finding]()
     with noting_failure(problems):
-        check_time(context.deadline)
+        context.deadline.check()
         request = defended_request(context.request, name, spec, subject)
         context = replace(context, request=request, defence=(name, spec.model_dump_json()))
         with prepared(request) as (job, defended):

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -21,14 +19,14 @@ from advfrontier.config.problem import options_of
 from advfrontier.engine import transforms
 from advfrontier.engine.defended import check_defence
 from advfrontier.engine.evaluation import prepared
-from advfrontier.engine.executor import Crew
+from advfrontier.engine.executor import Executor
 from advfrontier.engine.preparation import Request, prepare
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError, ModelError, TimeUpError, describe
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.models.loaders.torch_files import names_a_function
+from advfrontier.progress import Deadline
 from advfrontier.reporting.audit import FILE_NAMES
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.audit import Stage
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
@@ -170,7 +168,7 @@ class Opened:
 
 
 @contextmanager
-def open_audit(configuration: Configuration, out: Path, crew: Crew | None) -> Iterator[Opened]:
+def open_audit(configuration: Configuration, out: Path, executor: Executor) -> Iterator[Opened]:
     plan, baseline = configuration.plan, _baseline(configuration, out)
     assert plan.model and plan.data
     request = Request(
@@ -184,7 +182,7 @@ def open_audit(configuration: Configuration, out: Path, crew: Crew | None) -> It
         options=options_of(plan.model, plan.data, plan.goal, configuration.tree.path.parent),
         extendable=False,
         reviewed=plan.attack.tier != "fast",
-        crew=crew,
+        executor=executor,
     )
     with prepared(request) as (job, subject):
         manifest = job.manifest
@@ -277,9 +275,8 @@ class Context:
     """For the bare model, or for the one behind a defence."""
     identity: str
     folder: AuditFolder
-    display: Display
     memory: Memory
-    deadline: float
+    deadline: Deadline
     defence: tuple[str, str] | None = None
     """Its name, and its settings."""
     warnings: list[str] = field(default_factory=list)
@@ -287,10 +284,6 @@ class Context:
     def place_for(self, name: str, *settings: object) -> Path:
         name = f"{self.defence[0]}-{name}" if self.defence else name
         return self.folder.run(name, self.identity, self.defence, self.plan.attack.seed, *settings)
-
-    def in_time(self, request: Request) -> Request:
-        left = max(self.deadline - time.monotonic(), 0.001)
-        return replace(request, time_limit=None if math.isinf(left) else f"{left:.3f}")
 
 
 @contextmanager

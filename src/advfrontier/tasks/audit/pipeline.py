@@ -1,7 +1,6 @@
 """A whole audit: load, attack under each threat, defences, risks, gates, evidence, reports."""
 
 import hashlib
-import math
 import platform
 import time
 from contextlib import ExitStack
@@ -17,13 +16,13 @@ import torch.nn.functional as F
 from advfrontier.config.audit import AuditPlan, Configuration
 from advfrontier.config.documents import write_document
 from advfrontier.config.threats import written
-from advfrontier.engine.executor import Crew
+from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.engine.problem import Problem
 from advfrontier.metrics.curves import ON_THE_BALL, Curve, Floats
 from advfrontier.metrics.statistics import rdi
+from advfrontier.progress import Deadline
 from advfrontier.reporting.audit import write_reports
 from advfrontier.reporting.audit.evidence import evidence_for
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.audit import AuditRecord, Gate, Moment, Place, Prescreen, Provenance, ThreatResult
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.risks import Finding
@@ -90,12 +89,11 @@ def audit_threats(
     configuration: Configuration,
     opened: Opened,
     folder: AuditFolder,
-    display: Display,
-    deadline: float,
+    deadline: Deadline,
     date: str,
 ) -> Evasion:
     plan, manifest = configuration.plan, opened.manifest
-    context = Context(plan, opened.request, opened.identity, folder, display, opened.memory, deadline)
+    context = Context(plan, opened.request, opened.identity, folder, opened.memory, deadline)
     opened.memory.remember({})  # a file that cannot be written is refused before the work
     correct, screen = _prescreen(opened, plan.prescreen.samples)
     threats, run = attack_all(context, opened.subject, correct)
@@ -200,22 +198,20 @@ _NO_THREATS = Evasion(
 )
 
 
-def run_audit(
-    configuration: Configuration, out: Path, display: Display, crew: Crew | None = None
-) -> AuditRecord:
+def run_audit(configuration: Configuration, out: Path, executor: Executor = IN_PROCESS) -> AuditRecord:
     plan, folder, risks = configuration.plan, AuditFolder(out), planned_risks(configuration)
     began, date = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
-    deadline = began + (plan.attack.time_limit or math.inf)
+    deadline = Deadline.after(plan.attack.time_limit or None)
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(plan.attack.threads or torch.get_num_threads())
-        opened = stack.enter_context(open_audit(configuration, out, crew)) if plan.threats.names() else None
+        opened = (
+            stack.enter_context(open_audit(configuration, out, executor)) if plan.threats.names() else None
+        )
         manifest = opened.manifest if opened else None
         stack.enter_context(folder.claimed())
-        evasion = (
-            audit_threats(configuration, opened, folder, display, deadline, date) if opened else _NO_THREATS
-        )
-        measured = [risk.measure(out, display, deadline) for risk in risks]
+        evasion = audit_threats(configuration, opened, folder, deadline, date) if opened else _NO_THREATS
+        measured = [risk.measure(out, deadline) for risk in risks]
         gates = (*evasion.gates, *(gate for _, own in measured for gate in own))
         record = AuditRecord(
             **evasion.fields,

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from advfrontier import progress
 from advfrontier.config.audit import PARTS, AuditPlan, Configuration, subject_of
 from advfrontier.config.problem import GoalPlan, Options, options_of
 from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError
-from advfrontier.reporting.progress import Display
+from advfrontier.progress import Deadline
 from advfrontier.reporting.risks import judgements
 from advfrontier.risks.catalogue import OWN, risk_named
 from advfrontier.risks.risk import Conditions, Risk, stopped
@@ -26,11 +27,11 @@ class PlannedRisk:
     settings: RiskSettings
     options: Options
 
-    def measure(self, out: Path, display: Display, deadline: float) -> tuple[MeasuredRisk, list[Gate]]:
+    def measure(self, out: Path, deadline: Deadline) -> tuple[MeasuredRisk, list[Gate]]:
         tree, key, began = self.configuration.tree, ("risks", self.name), time.monotonic()
         (folder := out / "risks" / self.name).mkdir(parents=True, exist_ok=True)
-        display.say(f"Measuring the risk {self.name}.")
-        conditions = Conditions(folder, self.configuration.plan.attack.seed, self.options, display, deadline)
+        progress.say(f"Measuring the risk {self.name}.")
+        conditions = Conditions(folder, self.configuration.plan.attack.seed, self.options, deadline)
         try:
             result = self.risk.run(self.settings, conditions)
         except InputError as error:

@@ -11,6 +11,7 @@ from numbers import Number
 from pathlib import Path
 from typing import Any
 
+from advfrontier import progress
 from advfrontier.config.quantities import parse_budget
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
@@ -22,7 +23,6 @@ from advfrontier.metrics.entries import BenchFolder, read_note, write_note
 from advfrontier.models.loaders.torch_files import function_in, names_a_function
 from advfrontier.models.loading import default_name
 from advfrontier.models.model import name_of
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.solvers.catalogue import SOLVER_NAMES, is_solver
 from advfrontier.tasks.bench import libraries
@@ -109,9 +109,7 @@ def _own(name: str, function: Callable[..., Any]) -> OutsideAttack:
     return OutsideAttack(name, function, fingerprint(function))
 
 
-def run_attacks(
-    request: Request, attacks: Sequence[object] | Mapping[str, object], out: Path, display: Display
-) -> None:
+def run_attacks(request: Request, attacks: Sequence[object] | Mapping[str, object], out: Path) -> None:
     """Each attack runs in each norm alone. One that has finished is not run again."""
     chosen = _by_name(attacks)
     asked, budget = make_plan(replace(request, budget=None)).settings.norms, parse_budget(request.budget)
@@ -134,13 +132,13 @@ def run_attacks(
         _check_joins(request, earlier[0])
 
     for name, one, folder, superseded in work:
-        display.say(f"{name} in {one.norms}")
+        progress.say(f"{name} in {one.norms}")
         if superseded:
             shutil.rmtree(folder.path)
         try:
-            run_evaluation(one, folder, display)
+            run_evaluation(one, folder)
         except AttackCrashError as crash:
-            display.say(f"{name} crashed: {crash}")
+            progress.say(f"{name} crashed: {crash}")
             write_note(folder, name, str(crash))
         else:
             write_note(folder, name, None)

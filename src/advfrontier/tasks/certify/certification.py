@@ -15,11 +15,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advfrontier import progress
 from advfrontier.engine.evaluation import Request, run_evaluation
 from advfrontier.engine.preparation import make_plan
 from advfrontier.engine.problem import Problem, open_problem
-from advfrontier.errors import InputError, check_time
-from advfrontier.reporting.progress import Display
+from advfrontier.errors import InputError
+from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.runs.certificates import read_stamped, stamp
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import DataMetadata, Manifest, ModelMetadata, subject_differences
@@ -57,11 +58,11 @@ def among_first(count: int, rows: range, is_missing: NDArray[np.bool_]) -> list[
 class Sheet:
     """One file's arrays, as an earlier process left them. They are written now and then, and on leaving."""
 
-    def __init__(self, path: Path, metadata: dict[str, Any], blank: Arrays, display: Display) -> None:
+    def __init__(self, path: Path, metadata: dict[str, Any], blank: Arrays) -> None:
         try:
             earlier = read_stamped(path, metadata)
         except DamagedRecordError:
-            display.say(f"{path} is damaged, and will be recomputed.")
+            progress.say(f"{path} is damaged, and will be recomputed.")
             path.unlink()
             earlier = None
         self._path, self._record = path, earlier or Record(blank, metadata)
@@ -92,8 +93,7 @@ def certify_run(
     method: str,
     seconds: float,
     folder: RunFolder,
-    display: Display,
-    deadline: float = math.inf,
+    deadline: Deadline = NO_DEADLINE,
 ) -> None:
     """`seconds` is MILP's limit for each sample. A new folder is given the default evaluation first."""
     earlier, norms = folder.existing_manifest(), list(request.norms or ())
@@ -110,13 +110,13 @@ def certify_run(
         if method == "milp":
             check_fits_milp(model.network)
         if earlier is None or _was_interrupted(earlier, request, folder):
-            run_evaluation(replace(request, samples=limit), folder, display)
+            run_evaluation(replace(request, samples=limit), folder)
         with folder.locked(), torch.no_grad(), full_precision():
             manifest = folder.manifest()
             check_same(folder, manifest.model, manifest.data, problem)
             job = _Job(problem, model, folder, manifest, method, seconds if method == "milp" else math.inf)
             for norm in norms:
-                job.run(norm, request.samples or manifest.data.samples, display, deadline)
+                job.run(norm, request.samples or manifest.data.samples, deadline)
 
 
 def _was_interrupted(manifest: Manifest, request: Request, folder: RunFolder) -> bool:
@@ -136,23 +136,23 @@ class _Job:
     method: str
     seconds: float
 
-    def run(self, norm: str, count: int, display: Display, deadline: float) -> None:
+    def run(self, norm: str, count: int, deadline: Deadline) -> None:
         manifest, owed = self.manifest, {}
         for shard, rows in enumerate(manifest.shards()):
             metadata = stamp(manifest.model, manifest.data, norm=norm, method=self.method, start=rows.start)
             blank = {"radius": np.full(len(rows), np.nan), "time_limit": np.zeros(len(rows))}
-            sheet = Sheet(self.folder.certificate_file(shard, norm, self.method), metadata, blank, display)
+            sheet = Sheet(self.folder.certificate_file(shard, norm, self.method), metadata, blank)
             if missing := among_first(count, rows, sheet.arrays["time_limit"] < self.seconds):
                 owed[shard] = sheet, rows, missing
-        display.begin(sum(len(missing) for *_, missing in owed.values()))
+        progress.begin(sum(len(missing) for *_, missing in owed.values()))
 
         reach = first_layer_reach(self.model.network, norm, scale_of(manifest.data)) if owed else {}
         for shard, (sheet, rows, missing) in owed.items():
             claims, leads = self._claims(rows, norm, reach), self._attack_points(shard, norm)
             with sheet:
                 for row in missing:
-                    check_time(deadline)
-                    with display.part(f"{self.method} in {norm}, sample {rows[row]}", 1):
+                    deadline.check()
+                    with progress.part(f"{self.method} in {norm}, sample {rows[row]}", 1):
                         radius, is_finished = self._prove(claims(row), leads.get(row))
                     best = np.fmax(radius, sheet.arrays["radius"][row])
                     sheet.set(row, radius=best, time_limit=math.inf if is_finished else self.seconds)

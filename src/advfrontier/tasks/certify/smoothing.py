@@ -7,13 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advfrontier import progress
 from advfrontier.config.documents import write_document
 from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import seed_models
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.certificates import COLUMNS, SELECTION_DRAWS, SETTINGS_FILE, Noise, SmoothingSettings
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import GoalSpec
@@ -24,7 +24,7 @@ from advfrontier.tasks.certify.certification import Sheet, among_first, check_sa
 _BATCH_VALUES, _MOST_ROWS = 1 << 18, 2048
 
 
-def certify_smoothed(request: Request, noise: Noise, folder: RunFolder, display: Display) -> None:
+def certify_smoothed(request: Request, noise: Noise, folder: RunFolder) -> None:
     run, earlier = folder.existing_manifest(), _stored_settings(folder)
     if earlier and earlier.noise != noise:
         changes = (
@@ -52,22 +52,20 @@ def certify_smoothed(request: Request, noise: Noise, folder: RunFolder, display:
             if _stored_settings(folder) != earlier:
                 raise InputError(f"Another process has just written to {folder.path}. Try again.")
             write_document(folder.smoothing_file, settings)
-            _vote_on_all(problem, settings, request.samples or len(problem.samples), folder, display)
+            _vote_on_all(problem, settings, request.samples or len(problem.samples), folder)
 
 
 def _stored_settings(folder: RunFolder) -> SmoothingSettings | None:
     return SETTINGS_FILE.read(folder.smoothing_file) if folder.smoothing_file.exists() else None
 
 
-def _vote_on_all(
-    problem: Problem, settings: SmoothingSettings, count: int, folder: RunFolder, display: Display
-) -> None:
+def _vote_on_all(problem: Problem, settings: SmoothingSettings, count: int, folder: RunFolder) -> None:
     owed = []
     for shard, rows in enumerate(settings.shards()):
         blank = {name: np.full(len(rows), NO_CLASS) for name in COLUMNS}
-        sheet = Sheet(folder.votes_file(shard), settings.metadata(rows), blank, display)
+        sheet = Sheet(folder.votes_file(shard), settings.metadata(rows), blank)
         owed.append((sheet, rows, among_first(count, rows, sheet.arrays["label"] == NO_CLASS)))
-    display.begin(sum(len(missing) for *_, missing in owed))
+    progress.begin(sum(len(missing) for *_, missing in owed))
 
     classifier, noise = problem.classifier, settings.noise
     deviation = (noise.sigma * scale_of(problem.data)).to(classifier.model.device, torch.float32)
@@ -79,7 +77,7 @@ def _vote_on_all(
                 generator = np.random.default_rng([noise.seed, sample])
                 seed_models(int(generator.integers(2**32)))
                 voting = classifier, point, deviation, generator
-                with display.part(f"smoothing, sample {sample}", 1):
+                with progress.part(f"smoothing, sample {sample}", 1):
                     chosen = int(_votes(*voting, SELECTION_DRAWS).argmax())
                     votes = _votes(*voting, noise.draws)[chosen]
                 sheet.set(row, chosen=chosen, votes=votes, label=problem.labels[sample])

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from advfrontier import progress
 from advfrontier.config.strategies import NAMES, PUBLISHED, label
 from advfrontier.config.training import RECIPES
 from advfrontier.engine.evaluation import Request
-from advfrontier.engine.executor import Crew
+from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.errors import InputError
 from advfrontier.files import write_atomically
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.strategies import MEASURES, THETAS, THREATS, Comparison, Threat, ranks, spearman
 from advfrontier.reporting import strategies
 from advfrontier.reporting.page import Part, Section, write_files, write_page
-from advfrontier.reporting.progress import Display
 from advfrontier.reporting.strategies import strategy_sections
 from advfrontier.reporting.table import Cell, Column, Table
 from advfrontier.tasks.strategies.results import Results
@@ -53,10 +53,10 @@ class Study:
     samples: int | None = None
     trials: int | None = None
     parts_sha256: str = ""
-    crew: Crew | None = None
+    executor: Executor = IN_PROCESS
 
-    def run(self, results: Path, display: Display) -> None:
-        for name, splits in list(self._datasets(display)):  # a bad file is refused before the hour begins
+    def run(self, results: Path) -> None:
+        for name, splits in list(self._datasets()):  # a bad file is refused before the hour begins
             size, recipe = SIZES[name], RECIPES[name]
             epochs, pgd_steps = size.epochs or recipe.epochs, size.pgd_steps or recipe.pgd_steps
             recipe = replace(recipe, epochs=epochs, pgd_steps=pgd_steps)
@@ -64,20 +64,22 @@ class Study:
                 model = results / "models" / f"{name}-{method}-{self.seed}.safetensors"
                 if not model.exists():
                     training = Training(recipe, method, self.seed, size.training_samples)
-                    display.say(f"{model.stem}: test accuracy {training.run(splits, model, display):.1%}")
+                    progress.say(f"{model.stem}: test accuracy {training.run(splits, model):.1%}")
                 samples, trials = self.samples or size.samples, self.trials or size.trials
-                request = Request(model, test_file_of(model), seed=self.seed, samples=samples, crew=self.crew)
+                request = Request(
+                    model, test_file_of(model), seed=self.seed, samples=samples, executor=self.executor
+                )
                 sweep = Sweep(
                     request, name, method != "plain", self.numbers, self.steps, trials, self.parts_sha256
                 )
-                sweep.run(results, display)
+                sweep.run(results)
 
-    def _datasets(self, display: Display) -> Iterator[tuple[str, Splits]]:
+    def _datasets(self) -> Iterator[tuple[str, Splits]]:
         if not self.data.is_dir():
             raise InputError(f"{self.data} is no folder. Name the one that holds the study's data sets.")
         fashion = [path for path in (self.data / "fashion-mnist", INSTALLED_FASHION) if path.is_dir()]
         if not fashion:
-            display.say(f"Fashion-MNIST is left out, since {self.data / 'fashion-mnist'} does not exist.")
+            progress.say(f"Fashion-MNIST is left out, since {self.data / 'fashion-mnist'} does not exist.")
         for name in SIZES:
             for path in fashion[:1] if name == "fashion-mnist" else [self.data]:
                 yield name, read_dataset(name, path)

@@ -20,9 +20,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advfrontier import progress
 from advfrontier.config.documents import write_document
 from advfrontier.config.strategies import STRATEGIES, solver_name
-from advfrontier.engine.dispatch import Dispatcher, threads_of
+from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.catalogue import solver_alone
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.ensembles.tiers import Tiers
@@ -35,7 +36,6 @@ from advfrontier.errors import InputError
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.strategies import MEASURES
 from advfrontier.models.model import seed_models
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.store import Arrays, Record
@@ -259,14 +259,17 @@ class Sweep:
     trials: int
     parts_sha256: str = ""
 
-    def run(self, results: Path, display: Display) -> None:
+    def run(self, results: Path) -> None:
         folder = SweepFolder.of(results, self.dataset, self.robust)
-        with threads_of(self.request.crew), prepared(checked_as_a_solver(self.request)) as (job, problem):
+        with (
+            self.request.executor.matching_threads(),
+            prepared(checked_as_a_solver(self.request)) as (job, problem),
+        ):
             inputs = inputs_of(job, problem)
             with RunFolder(folder.path).locked():
                 metadata = self._metadata(folder, job.manifest, search_of(job, inputs))
                 write_document(folder.metadata_file, metadata, indent=None)
-                dispatcher = Dispatcher(job, problem.origin, self.request.crew, display)
+                dispatcher = Dispatcher(job, problem.origin, self.request.executor)
                 dispatcher.retry_on_oom(partial(self._run_missing, dispatcher, folder, metadata, inputs))
 
     def _run_missing(
@@ -286,7 +289,7 @@ class Sweep:
             owed[folder.race_file] = Task(
                 f"{metadata.title}, the race", 0, partial(_race, inputs, self.steps)
             )
-        dispatcher.display.begin(sum(task.size for task in owed.values()))
+        progress.begin(sum(task.size for task in owed.values()))
         dispatcher.run(starmap(_writing, owed.items()))
 
     def _metadata(self, folder: SweepFolder, manifest: Manifest, search: Search) -> SweepMetadata:

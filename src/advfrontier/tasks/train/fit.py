@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from advfrontier import progress
 from advfrontier.config.training import Recipe
 from advfrontier.errors import ModelError
 from advfrontier.files import replacing
 from advfrontier.models.loaders.torch_files import Architecture, Network, save_network
-from advfrontier.reporting.progress import Display
 from advfrontier.runs.table import as_float32
 from advfrontier.tasks.train.adversarial import Awp, Fast, Oaat, Pgd, RecipePgd, Trades
 from advfrontier.tasks.train.datasets import Split, Splits
@@ -69,7 +69,7 @@ class Training:
     settings: dict[str, Any] = field(default_factory=dict)
     """The method's, as `Choices` gives them."""
 
-    def run(self, splits: Splits, out: Path, display: Display) -> float:
+    def run(self, splits: Splits, out: Path) -> float:
         """Returns the accuracy on the test split. The model is written last, so it marks a finished job."""
         recipe, train = self.recipe, Split(*(part[: self.samples] for part in splits.train))
         architecture = Architecture(
@@ -85,15 +85,13 @@ class Training:
         with replacing(test_file_of(out)) as stream, torch.random.fork_rng([]), torch.enable_grad():
             np.savez_compressed(stream, x=splits.test.x, y=splits.test.y)
             torch.manual_seed(self.seed)
-            method.prepare(lambda other: self._fit(architecture, other, train, display)[0])
-            network, epoch = self._fit(architecture, method, train, display)
+            method.prepare(lambda other: self._fit(architecture, other, train)[0])
+            network, epoch = self._fit(architecture, method, train)
         record = asdict(self) | {"classes": splits.classes, "kept_epoch": epoch}
         save_network(network, out, json.dumps(record))
         return _accuracy(network.eval(), splits.test)
 
-    def _fit(
-        self, architecture: Architecture, method: Method, train: Split, display: Display
-    ) -> tuple[Network, int]:
+    def _fit(self, architecture: Architecture, method: Method, train: Split) -> tuple[Network, int]:
         """Also returns the epoch that the weights are from."""
         recipe, count, network = self.recipe, len(train.y), _new_network(architecture)
         method.initialise(network)
@@ -101,9 +99,9 @@ class Training:
         updates = recipe.epochs * math.ceil(count / recipe.batch)
         steps = (Step(number, updates) for number in range(1, updates + 1))
         watched = _batch(train, torch.arange(min(count, _ROWS)))
-        display.begin(recipe.epochs * count)
+        progress.begin(recipe.epochs * count)
         for epoch in range(1, recipe.epochs + 1):
-            with display.part(f"epoch {epoch} of {recipe.epochs}", count):
+            with progress.part(f"epoch {epoch} of {recipe.epochs}", count):
                 for rows in torch.randperm(count).split(recipe.batch):
                     loss = method.loss(network, *_batch(train, rows), next(steps))
                     if not math.isfinite(loss.item()):
@@ -114,9 +112,9 @@ class Training:
                     optimiser.zero_grad()
                     loss.backward()
                     optimiser.step()
-                    display.advance(len(rows))
+                    progress.advance(len(rows))
             if kept := method.roll_back(network, *watched):
-                display.say(
+                progress.say(
                     f"Warning: accuracy under PGD collapsed in epoch {epoch}, so training stopped and the "
                     f"model is that of epoch {kept}. Try a smaller --eps, or --method pgd."
                 )

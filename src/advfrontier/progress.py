@@ -1,0 +1,92 @@
+"""How long work tells its progress, and learns that its time is up.
+
+Work calls `say`, `begin`, `part` and `advance`. Inside `listening` they reach its callbacks. Outside, messages
+go to the logger "advfrontier.progress" at the level INFO, and nothing is counted.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from advfrontier.errors import TimeUpError
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """A moment on this process's monotonic clock. The default never comes."""
+
+    end: float = math.inf
+
+    @classmethod
+    def after(cls, seconds: float | None) -> "Deadline":
+        return cls() if seconds is None else cls(time.monotonic() + seconds)
+
+    @property
+    def seconds_left(self) -> float:
+        return self.end - time.monotonic()
+
+    def check(self) -> None:
+        if self.seconds_left < 0:
+            raise TimeUpError
+
+
+NO_DEADLINE = Deadline()
+
+
+@dataclass
+class _Listener:
+    on_message: Callable[[str], None]
+    on_progress: Callable[[str, int, int], None]
+    label: str = ""
+    done: int = 0
+    total: int = 0
+
+
+_listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(
+    on_message: Callable[[str], None], on_progress: Callable[[str, int, int], None] = lambda *_: None
+) -> Iterator[None]:
+    """`on_progress` is given the label of the part in hand, the work done and the total. Each stage starts at 0."""
+    token = _listener.set(_Listener(on_message, on_progress))
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def say(message: str) -> None:
+    if listener := _listener.get():
+        listener.on_message(message)
+    else:
+        logging.getLogger(__name__).info(message)
+
+
+def begin(total: int) -> None:
+    """Start a stage of so much work, in any unit."""
+    if listener := _listener.get():
+        listener.done, listener.total = 0, total
+        advance(0)
+
+
+def advance(amount: int) -> None:
+    if listener := _listener.get():
+        listener.done += amount
+        listener.on_progress(listener.label, listener.done, listener.total)
+
+
+@contextmanager
+def part(label: str, size: int) -> Iterator[None]:
+    """A piece of the stage. It counts in full when it ends, even if it needed less."""
+    if not (listener := _listener.get()):
+        yield
+        return
+    listener.label, end = label, listener.done + size
+    yield
+    advance(end - listener.done)
