@@ -203,7 +203,7 @@ def test_square_finds_what_a_wrong_gradient_hides():
     linear = affine(2)
     x, y = labelled(linear, (24,), 6)
     search = search_on(lambda batch: linear(2 * batch.detach() - batch), x, y, "linf", 0.3)
-    for component in (fixed_radius.pgd("linf", "bim"), fixed_radius.square()):
+    for component in (fixed_radius.pgd("bim"), fixed_radius.square()):
         component.attack(search)
     assert search.ledger.finder == ["square"] * 6
 
@@ -246,7 +246,7 @@ def test_a_point_of_a_large_image_counts_as_broken_in_l2():
 
     for eps in np.linspace(1, 2, 20):
         search = search_on(model, x, y, "l2", eps)
-        fixed_radius.fgsm("l2").attack(search)
+        fixed_radius.fgsm().attack(search)
         assert 0.999 * eps < sizes(search.ledger.point.double() - 0.25, "l2")[0] <= eps
 
 
@@ -292,7 +292,7 @@ def test_a_step_never_reads_a_value_from_the_device(norm):
         (fixed_radius.untargeted_fab(1), [0]),
         (fixed_radius.square(), [0, 1]),
     ]
-    for component, indices in cases + ([] if norm == "l1" else [(fixed_radius.fgsm(norm), [0, 1])]):
+    for component, indices in cases + ([] if norm == "l1" else [(fixed_radius.fgsm(), [0, 1])]):
         oracle = oracle_on("meta", norm, component.targeted)
         oracle.ledger.focus = 0.1
         solver = component.solver(Search(oracle.classifier, oracle.ledger, 0, 8))

@@ -12,7 +12,7 @@ from advfrontier.config.training import TAKES, Choices
 from advfrontier.models.loaders.torch_files import load_network
 from advfrontier.tasks.train.adversarial import Fast
 from advfrontier.tasks.train.fit import METHODS
-from advfrontier.tasks.train.methods import largest_leads
+from advfrontier.tasks.train.methods import logit_gap_bounds
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ def test_certify_proves_just_the_bounds_that_were_trained(tmp_path, train, comma
     with np.load(data) as test:
         for x, y, radius in zip(torch.tensor(test["x"]) / 255, torch.tensor(test["y"]), radii, strict=False):
             inside, outside = (
-                largest_leads(load_network(model), x[None], y[None], share * radius).max()
+                logit_gap_bounds(load_network(model), x[None], y[None], share * radius).max()
                 for share in (1, 1.01)
             )
             assert inside == 0 < outside

@@ -32,15 +32,15 @@ from advfrontier.tasks.train.methods import (
     LabelSmoothing,
     Mixup,
     Step,
-    largest_leads,
+    logit_gap_bounds,
 )
 
 LAST = Step(1, 1)
 IMAGES = Architecture(shape=(2, 6, 8), blocks=((3, 3), (4,)), dense=(7,), classes=4)
-SLOPES = np.array([3.0, -1, 0.5, 2])
+WEIGHTS = np.array([3.0, -1, 0.5, 2])
 X = torch.tensor([[0.5, 0.4, 0.6, 0.5], [0.45, 0.5, 0.5, 0.4]])
 Y = torch.tensor([1, 0])
-MARGINS = (X.numpy() @ SLOPES - 2) * [1, -1]
+MARGINS = (X.numpy() @ WEIGHTS - 2) * [1, -1]
 
 
 @pytest.fixture(autouse=True)
@@ -50,10 +50,10 @@ def seeded():
         yield
 
 
-def linear(slopes=SLOPES):
-    """Class 1 leads class 0 by `slopes @ x - 2`."""
-    network = Network(Architecture(shape=(len(slopes),), dense=(), classes=2))
-    weight = torch.tensor(np.stack([0 * slopes, slopes])).float()
+def linear(weights=WEIGHTS):
+    """Class 1 leads class 0 by `weights @ x - 2`."""
+    network = Network(Architecture(shape=(len(weights),), dense=(), classes=2))
+    weight = torch.tensor(np.stack([0 * weights, weights])).float()
     network.layers[0].load_state_dict({"weight": weight, "bias": torch.tensor([0.0, -2])})
     return network
 
@@ -89,14 +89,14 @@ def test_the_recipes_pgd_trains_on_the_worst_point_within_its_reach():
 @pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2), ("l1", np.inf)])
 def test_the_attack_reaches_the_exact_worst_loss_of_a_linear_model(norm, dual):
     (ball,) = balls({norm: 0.2})
-    loss = F.cross_entropy(linear()(ball.attack(linear(), X, Y, steps=30, stride=0.5)), Y)
-    exact = np.logaddexp(0, 0.2 * np.linalg.norm(SLOPES, dual) - MARGINS).mean()
+    loss = F.cross_entropy(linear()(ball.attack(linear(), X, Y, steps=30, step_size=0.5)), Y)
+    exact = np.logaddexp(0, 0.2 * np.linalg.norm(WEIGHTS, dual) - MARGINS).mean()
     assert loss.item() == pytest.approx(exact, rel=1e-4)
 
 
 def test_the_l1_attack_moves_on_from_a_feature_at_the_edge_of_the_box():
     x, (ball,) = torch.tensor([[0.1, 0.5, 0.5, 0.5]]), balls({"l1": 0.3})
-    point = ball.attack(linear(), x, Y[:1], steps=60, stride=0.1)
+    point = ball.attack(linear(), x, Y[:1], steps=60, step_size=0.1)
     np.testing.assert_allclose(point, [[0, 0.5, 0.5, 0.3]], atol=0.02)
 
 
@@ -131,7 +131,7 @@ def test_fast_training_takes_one_long_step_from_a_uniform_start():
     Fast({"linf": 0.2}, stride=1.25, fall=0.2).loss(network, x, Y[:1].expand(500), LAST)
     start, end = (batch - x for batch in seen)
     assert start.abs().max() <= 0.2001 and start.std() == pytest.approx(0.2 / 3**0.5, rel=0.05)
-    np.testing.assert_allclose(end, np.clip(start.numpy() - 0.25 * np.sign(SLOPES), -0.2, 0.2), atol=1e-6)
+    np.testing.assert_allclose(end, np.clip(start.numpy() - 0.25 * np.sign(WEIGHTS), -0.2, 0.2), atol=1e-6)
 
 
 def test_a_collapse_that_clean_accuracy_hides_restores_the_best_epoch():
@@ -146,20 +146,20 @@ def test_a_collapse_that_clean_accuracy_hides_restores_the_best_epoch():
     assert fragile.layers[0].weight.equal(robust.layers[0].weight)
 
 
-def test_trades_climbs_to_a_corner_and_charges_the_divergence_from_the_clean_prediction():
+def test_trades_reaches_a_corner_and_charges_the_divergence_from_the_clean_prediction():
     network = linear()
     seen = seen_by(network)
     loss = Trades({"linf": 0.2}, 10, beta=6, ramp=0).loss(network, X, Y, LAST)
     point = seen[-1]
-    np.testing.assert_allclose(np.abs((point - X).numpy() @ SLOPES), 0.2 * 6.5, rtol=1e-5)
+    np.testing.assert_allclose(np.abs((point - X).numpy() @ WEIGHTS), 0.2 * 6.5, rtol=1e-5)
     clean, attacked = logits(network, X), logits(network, point)
     divergence = entropy(softmax(clean, 1), softmax(attacked, 1), axis=1).mean()
     assert loss.item() == pytest.approx(cross_entropy(clean, np.eye(2)[Y]) + 6 * divergence, rel=1e-5)
     # The bias moves both predictions, so this fails if the clean one is held constant.
     p, q = softmax(clean, 1)[:, 1], softmax(attacked, 1)[:, 1]
-    slope = p - Y.numpy() + 6 * (q - p + p * (1 - p) * (clean - attacked)[:, 1])
+    gradient = p - Y.numpy() + 6 * (q - p + p * (1 - p) * (clean - attacked)[:, 1])
     loss.backward()
-    assert network.layers[0].bias.grad[1].item() == pytest.approx(slope.mean(), rel=1e-4)
+    assert network.layers[0].bias.grad[1].item() == pytest.approx(gradient.mean(), rel=1e-4)
 
 
 def test_awp_gives_the_gradient_at_weights_moved_layer_by_layer():
@@ -186,7 +186,7 @@ def test_awp_gives_the_gradient_at_weights_moved_layer_by_layer():
 def test_oaat_follows_its_schedule(monkeypatch, number, radius, beta, softening):
     network, x, y = images()
     signs = torch.randn_like(x).sign()
-    monkeypatch.setattr(Ball, "climb", lambda ball, *_: x + ball.radius * signs)
+    monkeypatch.setattr(Ball, "maximise", lambda ball, *_: x + ball.radius * signs)
     loss = Oaat({"linf": 0.2}, 1, beta=2, gamma=0).loss(network, x, y, Step(number, 40))
     clean, near, far = (logits(network, x + size * signs) for size in (0, radius, 0.3))
     target = (1 - softening) * softmax(clean, 1) + softening * softmax(far, 1)
@@ -215,7 +215,7 @@ def test_oaat_measures_lpips_and_its_late_attack_stays_closer_by_it():
 @given(st.booleans(), st.floats(0, 0.5))
 def test_interval_bounds_hold_at_sampled_points(strided, radius):
     network, x, y = images(IMAGES.with_strides() if strided else IMAGES)
-    bounds = largest_leads(network, x, y, radius)
+    bounds = logit_gap_bounds(network, x, y, radius)
     for shift in (*torch.rand(5, *x.shape) * 2 - 1, *torch.randn(5, *x.shape).sign()):
         scores = network((x + radius * shift).clamp(0, 1))
         assert (scores - scores.gather(1, y[:, None]) <= bounds + 1e-6).all()
@@ -223,9 +223,9 @@ def test_interval_bounds_hold_at_sampled_points(strided, radius):
 
 def test_interval_training_starts_with_bounds_that_do_not_grow_with_depth():
     network, x, y = images(Architecture(shape=(64,), dense=(64,) * 12, classes=4))
-    assert largest_leads(network, x, y, 0.01).max() > 1e6
+    assert logit_gap_bounds(network, x, y, 0.01).max() > 1e6
     Intervals({"linf": 0.01}, 0.5, 0.5).initialise(network)
-    assert largest_leads(network, x, y, 0.01).max() < 10
+    assert logit_gap_bounds(network, x, y, 0.01).max() < 10
 
 
 @pytest.mark.parametrize(("number", "share"), [(1, 0), (7, 0.4), (16, 1), (30, 1)])
@@ -251,7 +251,7 @@ def test_label_smoothing_shares_its_mass_among_the_other_classes():
 
 
 def test_distillation_trains_teacher_and_student_at_the_temperature():
-    teacher, student, method = linear(9 * SLOPES), linear(), Distillation(20)
+    teacher, student, method = linear(9 * WEIGHTS), linear(), Distillation(20)
 
     def train(teaching):
         expected = cross_entropy(logits(teacher, X) / 20, np.eye(2)[Y])

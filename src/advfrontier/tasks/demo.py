@@ -14,6 +14,9 @@ from torch import Tensor, nn
 
 from advfrontier.errors import InputError
 from advfrontier.files import write_atomically
+from advfrontier.models.training import fit, shuffled_batches
+from advfrontier.solvers.pgd import pgd
+from advfrontier.threats.norms import Linf
 
 Labelled = tuple[Tensor, Tensor]
 
@@ -41,21 +44,17 @@ def trained_network(training: Labelled, radius: float, weights: Path) -> nn.Modu
             raise InputError(f"{weights} does not hold the demo's weights. Use another folder.") from error
         return network.eval()
     x, y = training
-    optimiser = torch.optim.Adam(network.parameters(), lr=3e-3)
-    for _ in range(_EPOCHS):
-        for rows in torch.randperm(len(y)).split(64):
-            inputs = _worst_nearby(network, x[rows], y[rows], radius) if radius else x[rows]
-            optimiser.zero_grad()
-            F.cross_entropy(network(inputs), y[rows]).backward()
-            optimiser.step()
+
+    def loss(rows: Tensor) -> Tensor:
+        inputs = _attacked(network, x[rows], y[rows], radius) if radius else x[rows]
+        return F.cross_entropy(network(inputs), y[rows])
+
+    fit(torch.optim.Adam(network.parameters(), lr=3e-3), shuffled_batches(len(y), 64, _EPOCHS), loss)
     write_atomically(weights, save(network.state_dict()))
     return network.eval()
 
 
-def _worst_nearby(network: nn.Module, x: Tensor, y: Tensor, radius: float) -> Tensor:
-    low, high = (x - radius).clamp_min(0), (x + radius).clamp_max(1)
-    point = low.lerp(high, torch.rand_like(x))
-    for _ in range(_PGD_STEPS):
-        (gradient,) = torch.autograd.grad(F.cross_entropy(network(point.requires_grad_()), y), point)
-        point = (point.detach() + 2 * radius / _PGD_STEPS * gradient.sign()).clamp(low, high)
-    return point
+def _attacked(network: nn.Module, x: Tensor, y: Tensor, radius: float) -> Tensor:
+    start = (x - radius).clamp_min(0).lerp((x + radius).clamp_max(1), torch.rand_like(x)) - x
+    step_sizes = [2 * radius / _PGD_STEPS] * _PGD_STEPS
+    return pgd(lambda point: -F.cross_entropy(network(point), y), x, Linf(), radius, step_sizes, start)

@@ -25,6 +25,7 @@ from advfrontier.metrics.curves import Floats
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import from_callable
 from advfrontier.models.outputs import OutputAdapter
+from advfrontier.models.training import fit
 from advfrontier.runs.verdict import Indicator
 from advfrontier.solvers.ledger import Ledger, Shard
 
@@ -59,11 +60,11 @@ def fit_substitute(
     centre, spread = points.mean(0), points.std(0).clamp_min(points.std(0).mean() / 10 + 1e-30)
     first, last = nn.Linear(clean.shape[1], _HIDDEN), nn.Linear(_HIDDEN, answers.shape[1])
     network = nn.Sequential(first, nn.ReLU(), last)
-    optimiser = torch.optim.AdamW(network.to(clean.device).parameters(), 1e-3)
-    for batch in torch.randint(len(points), (_STEPS, 128)):
-        optimiser.zero_grad()
-        F.mse_loss(network((points[batch] - centre) / spread), answers[batch]).backward()
-        optimiser.step()
+    fit(
+        torch.optim.AdamW(network.to(clean.device).parameters(), 1e-3),
+        torch.randint(len(points), (_STEPS, 128)),
+        lambda batch: F.mse_loss(network((points[batch] - centre) / spread), answers[batch]),
+    )
     network.requires_grad_(False)
     classes = network((clean - centre) / spread).argmax(1)
     if changes is not None and len(classes.unique()) == 1:

@@ -78,13 +78,13 @@ _THREE_RADII = ((3, 30), (2, 30), (1, 40))
 _DENSE = {norm.name: norm for norm in (L2(), Linf())}
 
 
-def fgsm(norm: str) -> Component:
-    return Component("fgsm", lambda _: Pgd(1, 1.0, _DENSE[norm]), 2, QUERIES_PER_STEP + 1)
+def fgsm() -> Component:
+    return Component("fgsm", lambda _: Pgd(1, 1.0), 2, QUERIES_PER_STEP + 1)
 
 
-def pgd(norm: str, name: str = "pgd") -> Component:
+def pgd(name: str = "pgd") -> Component:
     """Or by the name `bim`, which starts at the clean input."""
-    solver, start = Pgd(_UPDATES, 0.25, _DENSE[norm]), None if name == "bim" else _in_ball
+    solver, start = Pgd(_UPDATES, 0.25), None if name == "bim" else _in_ball
     return Component(name, lambda _: solver, _UPDATES + 1, QUERIES_PER_STEP * _UPDATES + 1, start)
 
 
@@ -206,9 +206,9 @@ def _plus(norm: str) -> list[Component]:
 FIXED_RADIUS = {
     attack.name: attack
     for attack in (
-        FixedRadius("fgsm", lambda norm: [fgsm(norm)], _DENSE_NORMS),
-        FixedRadius("bim", lambda norm: [pgd(norm, "bim")], _DENSE_NORMS),
-        FixedRadius("pgd", lambda norm: [pgd(norm)], _DENSE_NORMS),
+        FixedRadius("fgsm", lambda norm: [fgsm()], _DENSE_NORMS),
+        FixedRadius("bim", lambda norm: [pgd("bim")], _DENSE_NORMS),
+        FixedRadius("pgd", lambda norm: [pgd()], _DENSE_NORMS),
         FixedRadius("apgd-ce", lambda norm: [apgd(norm, "apgd-ce")]),
         FixedRadius("apgd-dlr", lambda norm: [apgd(norm, "apgd-dlr")]),
         FixedRadius("apgd-t", lambda norm: [targeted_apgd(norm)]),

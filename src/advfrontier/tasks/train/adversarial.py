@@ -1,11 +1,4 @@
-"""Methods that train on attacked inputs.
-
-Oracle-aligned adversarial training (Addepalli et al., 2022), for radii large enough to change a label.
-
-The radius grows throughout. In the last quarter, batches alternate between an attack that is kept
-perceptually close, and a larger one whose prediction softens the target. The shares below are those of the
-authors' settings for a ResNet-18 on CIFAR-10.
-"""
+"""The training methods that attack each batch."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,15 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advfrontier.models.loaders.torch_files import Network
+from advfrontier.solvers.pgd import pgd
 from advfrontier.tasks.train.methods import Method, Step, new_generator
-from advfrontier.threats.domain import Box, Domain
-from advfrontier.threats.norms import NORMS, DenseNorm, Norm
-from advfrontier.threats.rowwise import TINY, total
+from advfrontier.threats.norms import NORMS, Linf, Norm
+from advfrontier.threats.rowwise import TINY
+
+Forward = Callable[[Tensor], Tensor]
 
 _PATH = 2.5
 """The steps' total length in radii, so that they can cross the ball."""
-_L1_SHARE = 0.01
-_DOMAIN = Domain()
+_RECIPE_STEP_SIZE = 0.01
+_TRADES_START = 0.001
+_CHECK_STEPS = 10
+# OAAT's shares of the radius, of the training, and of the target.
+_FIRST_RADIUS, _FAR_RADIUS = 0.25, 1.5
+_WEIGHTS_FROM, _ALTERNATE_FROM = 1 / 11, 0.75
+_LAST_SOFTENING = 0.2
 
 
 @dataclass(frozen=True)
@@ -41,47 +41,26 @@ class Ball:
         draws = np.stack([self.norm.draw(rng, self.radius, -row, 1 - row) for row in rows])
         return torch.from_numpy(draws).to(x.dtype).view(x.shape)
 
-    def climb(
-        self,
-        gain: Callable[[Tensor], Tensor],
-        x: Tensor,
-        start: Tensor,
-        steps: int,
-        stride: float | None = None,
+    def maximise(
+        self, objective: Forward, x: Tensor, start: Tensor, steps: int, step_size: float | None = None
     ) -> Tensor:
-        """The last point of an ascent from `x + start`. `stride` is in radii."""
-        clean, length = x.flatten(1), self.radius * (_PATH / steps if stride is None else stride)
-        box, radius = _DOMAIN.box(clean), clean.new_full((len(x), 1), self.radius)
-        delta = self.norm.confine_(start.flatten(1).clone(), radius, box)
-        for _ in range(steps):
-            point = (clean + delta).requires_grad_()
-            (gradient,) = torch.autograd.grad(gain(point.view(x.shape)), point)
-            delta.add_(self._direction(gradient, delta, box), alpha=length)
-            delta = self.norm.confine_(delta, radius, box)
-        return _DOMAIN.place(clean, delta).view(x.shape)
+        """The last iterate of PGD from `x + start`. `step_size` is in radii."""
+        step_sizes = [self.radius * (_PATH / steps if step_size is None else step_size)] * steps
+        return pgd(lambda point: -objective(point), x, self.norm, self.radius, step_sizes, start)
 
     def attack(
-        self, network: nn.Module, x: Tensor, y: Tensor, steps: int, stride: float | None = None
+        self, network: nn.Module, x: Tensor, y: Tensor, steps: int, step_size: float | None = None
     ) -> Tensor:
         """PGD on the cross-entropy, from a random start."""
         with without_dropout(network):
-            return self.climb(cross_entropy_of(network, y), x, self.noise(x), steps, stride)
-
-    def _direction(self, gradient: Tensor, delta: Tensor, box: Box) -> Tensor:
-        if isinstance(self.norm, DenseNorm):
-            return self.norm.steepest(gradient)
-        # In l1 the steepest step moves one feature, and soon meets the box (Tramer and Boneh, 2019).
-        slopes = gradient.abs() * (box.corner(gradient) != delta)
-        count = gradient.new_full((len(gradient), 1), math.ceil(_L1_SHARE * gradient.shape[1]))
-        chosen = self.norm.leading(slopes, count)
-        return chosen * gradient.sign() / total(chosen).clamp_min(1)
+            return self.maximise(cross_entropy_of(network, y), x, self.noise(x), steps, step_size)
 
 
 def balls(eps: Mapping[str, float], share: float = 1) -> list[Ball]:
     return [Ball(NORMS[norm], share * radius) for norm, radius in eps.items()]
 
 
-def cross_entropy_of(network: nn.Module, y: Tensor) -> Callable[[Tensor], Tensor]:
+def cross_entropy_of(network: nn.Module, y: Tensor) -> Forward:
     return lambda point: F.cross_entropy(network(point), y, reduction="sum")
 
 
@@ -93,13 +72,6 @@ def without_dropout(network: nn.Module) -> Iterator[None]:
     network.train(was_training)
 
 
-Forward = Callable[[Tensor], Tensor]
-
-_RECIPE_STRIDE = 0.01
-_TRADES_START = 0.001
-_CHECK_STEPS = 10
-
-
 @dataclass
 class RecipePgd(Method):
     """As in the recipes' source there is no ball: the start and the steps set the reach."""
@@ -108,11 +80,10 @@ class RecipePgd(Method):
     steps: int
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
-        point = (x + torch.empty_like(x).uniform_(-self.start, self.start)).clamp_(0, 1)
+        start = torch.empty_like(x).uniform_(-self.start, self.start)
+        whole_box = Ball(Linf(), 1)
         with without_dropout(network):
-            for _ in range(self.steps):
-                (gradient,) = torch.autograd.grad(F.cross_entropy(network(point.requires_grad_()), y), point)
-                point = point.detach().add_(gradient.sign_(), alpha=_RECIPE_STRIDE).clamp_(0, 1)
+            point = whole_box.maximise(cross_entropy_of(network, y), x, start, self.steps, _RECIPE_STEP_SIZE)
         return F.cross_entropy(network(point), y)
 
 
@@ -147,6 +118,7 @@ class Fast(Method):
 
     eps: Mapping[str, float]
     stride: float
+    """The step size in radii, under the name that `--set` and the saved model give it."""
     fall: float
     _accuracies: list[float] = field(default_factory=list, init=False)
     _best_weights: dict[str, Tensor] = field(default_factory=dict, init=False)
@@ -184,7 +156,7 @@ class Trades(Method):
         (ball,) = balls(self.eps, step.between(0, self.ramp))
         with without_dropout(network):
             clean, start = network(x).detach().log_softmax(1), _TRADES_START * torch.randn_like(x)
-            point = ball.climb(lambda point: divergence(clean, network(point)), x, start, self.steps)
+            point = ball.maximise(lambda point: divergence(clean, network(point)), x, start, self.steps)
         return trades_loss(network, x, point, y, self.beta)
 
 
@@ -224,13 +196,15 @@ def with_worse_weights(network: Network, loss: Tensor, gamma: float) -> Forward:
     return partial(torch.func.functional_call, network, moved)
 
 
-_FIRST_RADIUS, _FAR_RADIUS = 0.25, 1.5
-_WEIGHTS_FROM, _ALTERNATE_FROM = 1 / 11, 0.75
-_LAST_SOFTENING = 0.2
-
-
 @dataclass
 class Oaat(Method):
+    """Oracle-aligned adversarial training (Addepalli et al., 2022), for radii large enough to change a label.
+
+    The radius grows throughout. In the last quarter, batches alternate between an attack that is kept
+    perceptually close, and a larger one whose prediction softens the target. The constants are those of the
+    authors' settings for a ResNet-18 on CIFAR-10.
+    """
+
     eps: Mapping[str, float]
     steps: int
     beta: float
@@ -262,7 +236,7 @@ class Oaat(Method):
     def _attack(self, ball: Ball, network: Network, x: Tensor, y: Tensor) -> Tensor:
         start = balls(self.eps, _FIRST_RADIUS)[0].noise(x)
         with without_dropout(network):
-            return ball.climb(cross_entropy_of(network, y), x, start, self.steps)
+            return ball.maximise(cross_entropy_of(network, y), x, start, self.steps)
 
     def _close_attack(self, ball: Ball, network: Network, x: Tensor, y: Tensor, weight: float) -> Tensor:
         def gain(point: Tensor) -> Tensor:
@@ -273,7 +247,7 @@ class Oaat(Method):
 
         with without_dropout(network):
             clean = perceived(network, x)[1].detach()
-            return ball.climb(gain, x, ball.noise(x), self.steps)
+            return ball.maximise(gain, x, ball.noise(x), self.steps)
 
 
 def perceived(network: Network, x: Tensor) -> tuple[Tensor, Tensor]:

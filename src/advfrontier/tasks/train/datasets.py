@@ -19,7 +19,14 @@ from advfrontier.data.tables import MAX_TEXT_BYTES, Table, read_table, table_of
 from advfrontier.errors import InputError, refusing
 from advfrontier.runs.manifest import label_texts
 
+MAX_FILE_BYTES = 1 << 30
+
 _DEEPEST = 3
+_CLASSES = tuple(map(str, range(10)))
+_GREY, _COLOUR = (1, 28, 28), (3, 32, 32)
+_TEST_SHARE = 0.2
+_LEAST_ROWS = 10
+_FIX = "Download it again."
 
 
 class Split(NamedTuple):
@@ -68,13 +75,6 @@ class Source:
                 "set, unpacked, with its files named as published."
             )
         return file
-
-
-MAX_FILE_BYTES = 1 << 30
-
-_CLASSES = tuple(map(str, range(10)))
-_GREY, _COLOUR = (1, 28, 28), (3, 32, 32)
-_FIX = "Download it again."
 
 
 def read_mnist(source: Source, stem: str) -> Splits:
@@ -140,10 +140,6 @@ def _checked(x: NDArray[Any], y: NDArray[Any], shape: tuple[int, ...], path: Pat
     if y.shape != (len(x),) or not np.isin(y, range(len(_CLASSES))).all():
         raise InputError(f"{path} needs one label from 0 to 9 for each of its {len(x):,} images. {_FIX}")
     return Split(x, y.astype(np.int64))
-
-
-_TEST_SHARE = 0.2
-_LEAST_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -212,7 +208,7 @@ def _read(path: Path, label: str) -> Table:
         return read_table(path, Options(label=label), Schema())
     from scipy.io.arff import loadarff
 
-    with refusing(f"{path} is not a readable ARFF file of numbers", "Download it again."):
+    with refusing(f"{path} is not a readable ARFF file of numbers", _FIX):
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise ValueError(f"it is over the limit of {MAX_TEXT_BYTES >> 20} MB")
         with path.open(encoding="utf-8-sig") as stream:

@@ -16,6 +16,7 @@ from advfrontier.config.training import Recipe
 from advfrontier.errors import ModelError
 from advfrontier.files import replacing
 from advfrontier.models.loaders.torch_files import Architecture, Network, save_network
+from advfrontier.models.training import fit, shuffled_batches
 from advfrontier.runs.table import as_float32
 from advfrontier.tasks.train.adversarial import Awp, Fast, Oaat, Pgd, RecipePgd, Trades
 from advfrontier.tasks.train.datasets import Split, Splits
@@ -47,16 +48,14 @@ METHODS: dict[str, Callable[..., Method]] = {
     "mixup": Mixup,
     "cutmix": CutMix,
 }
+_OPTIMISERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_ROWS = 256
 
 
 def new_method(name: str, settings: Mapping[str, Any], recipe: Recipe) -> Method:
     if name == "pgd" and not settings:
         return RecipePgd(recipe.pgd_start, recipe.pgd_steps)
     return METHODS[name](**settings)
-
-
-_OPTIMISERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
-_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -99,20 +98,20 @@ class Training:
         updates = recipe.epochs * math.ceil(count / recipe.batch)
         steps = (Step(number, updates) for number in range(1, updates + 1))
         watched = _batch(train, torch.arange(min(count, _ROWS)))
+
+        def loss(rows: Tensor) -> Tensor:
+            value = method.loss(network, *_batch(train, rows), next(steps))
+            if not math.isfinite(value.item()):
+                raise ModelError(
+                    f"The loss stopped being finite in epoch {epoch}. Try another --seed, or milder settings."
+                )
+            progress.advance(len(rows))
+            return value
+
         progress.begin(recipe.epochs * count)
         for epoch in range(1, recipe.epochs + 1):
             with progress.part(f"epoch {epoch} of {recipe.epochs}", count):
-                for rows in torch.randperm(count).split(recipe.batch):
-                    loss = method.loss(network, *_batch(train, rows), next(steps))
-                    if not math.isfinite(loss.item()):
-                        raise ModelError(
-                            f"The loss stopped being finite in epoch {epoch}. Try another --seed, or "
-                            "milder settings."
-                        )
-                    optimiser.zero_grad()
-                    loss.backward()
-                    optimiser.step()
-                    progress.advance(len(rows))
+                fit(optimiser, shuffled_batches(count, recipe.batch), loss)
             if kept := method.roll_back(network, *watched):
                 progress.say(
                     f"Warning: accuracy under PGD collapsed in epoch {epoch}, so training stopped and the "

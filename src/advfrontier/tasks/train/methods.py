@@ -1,10 +1,4 @@
-"""What the training loop asks of a method, and the methods that need no attack.
-
-Training on interval bounds (Gowal et al., 2018).
-
-`certify/` bounds one sample at a time, with frozen weights. These are the same bounds for a batch, with
-gradients for the weights.
-"""
+"""What the training loop asks of a method, and the methods that need no attack."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -17,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advfrontier.models.loaders.torch_files import Architecture, Network
+
+_WARM_UP = 1 / 30
 
 
 class Step(NamedTuple):
@@ -148,11 +144,14 @@ def _patches(x: Tensor, count: int, side: float) -> Tensor:
     return span(x.shape[2])[:, None, :, None] & span(x.shape[3])[:, None, None, :]
 
 
-_WARM_UP = 1 / 30
-
-
 @dataclass
 class Intervals(Method):
+    """Training on interval bounds (Gowal et al., 2018).
+
+    `certify` bounds one sample at a time, with frozen weights. These are the same bounds for a batch, with
+    gradients for the weights.
+    """
+
     eps: Mapping[str, float]
     kappa: float
     """The clean loss's final weight."""
@@ -171,11 +170,11 @@ class Intervals(Method):
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         share = step.between(_WARM_UP, min(_WARM_UP + self.ramp, 1))
         clean = F.cross_entropy(network(x), y)
-        worst = F.cross_entropy(largest_leads(network, x, y, share * self.eps["linf"]), y)
+        worst = F.cross_entropy(logit_gap_bounds(network, x, y, share * self.eps["linf"]), y)
         return torch.lerp(clean, worst, share * (1 - self.kappa))
 
 
-def largest_leads(network: Network, x: Tensor, y: Tensor, radius: float) -> Tensor:
+def logit_gap_bounds(network: Network, x: Tensor, y: Tensor, radius: float) -> Tensor:
     """For each class, a bound on how far its logit can pass the label's, within the ball and the box."""
     *hidden, last = network.layers
     low, high = (x - radius).clamp(0, 1), (x + radius).clamp(0, 1)
@@ -191,6 +190,6 @@ def largest_leads(network: Network, x: Tensor, y: Tensor, radius: float) -> Tens
             low, high = layer(low), layer(high)
     assert isinstance(last, nn.Linear)
     # Bounding differences of logits is tighter than subtracting their bounds.
-    logits, slopes = last((high + low) / 2), last.weight - last.weight[y, None]
-    leads: Tensor = logits - logits.gather(1, y[:, None])
-    return leads + torch.einsum("bcf,bf->bc", slopes.abs(), (high - low) / 2)
+    logits, differences = last((high + low) / 2), last.weight - last.weight[y, None]
+    gaps: Tensor = logits - logits.gather(1, y[:, None])
+    return gaps + torch.einsum("bcf,bf->bc", differences.abs(), (high - low) / 2)
