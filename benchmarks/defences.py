@@ -15,6 +15,7 @@ from advfrontier.config.quantities import parse_radius
 from advfrontier.engine.defended import defended_request
 from advfrontier.engine.evaluation import Request, prepared, run_evaluation
 from advfrontier.metrics.curves import ON_THE_BALL
+from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 from advfrontier.tasks.audit.defences import naive_survivors
@@ -70,7 +71,7 @@ def _rows(case: str, names: list[str], scratch: Path) -> Iterator[list[str]]:
         pgd = cached(
             f"defences/{case.replace('/', '-').replace(':', '.')}.{name}", lambda n=name: _pgd(case, n)
         )
-        findings = ", ".join(finding.check for finding in run.findings())
+        findings = ", ".join(finding.check for finding in inconclusive(run.findings()))
         counts = (run.correct.sum(), naive.sum(), adaptive.sum(), pgd)
         yield [name, *map(_percent, counts), findings, f"{seconds:.1f}"]
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from advfrontier.engine.evaluation import Request
+from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import open_run
 from advfrontier.tasks.diagnose import run_diagnosis
@@ -24,7 +25,7 @@ def planted() -> None:
             run = open_run(scratch)
             found = run.indicators(norm)
             test, chance = found["binarisation"], found["binarisation-by-chance"]
-            failed = ", ".join(finding.check for finding in run.findings())
+            failed = ", ".join(finding.check for finding in inconclusive(run.findings()))
             return [model, norm, attack, test.samples, f"{1 - test.value:.0%}", f"{chance.value:.0%}", failed]
 
     rows = (row(*case, attack) for case in CASES for attack in ATTACKS)

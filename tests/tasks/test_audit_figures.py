@@ -6,7 +6,7 @@ from scipy.stats import binomtest
 
 from advfrontier.metrics import statistics
 from advfrontier.metrics.statistics import rdi
-from advfrontier.runs.risks import Finding
+from advfrontier.runs.findings import Finding
 from advfrontier.tasks.audit.defences import verdict_on_defence
 from advfrontier.tasks.audit.gates import Survival, summary_of
 

@@ -13,6 +13,7 @@ import advfrontier as af
 from advfrontier.config.strategies import select
 from advfrontier.engine.evaluation import Request, prepared
 from advfrontier.metrics.strategies import MEASURES, Threat
+from advfrontier.runs.findings import messages
 from advfrontier.runs.store import Record
 from advfrontier.tasks.strategies import study
 from advfrontier.tasks.strategies.results import read_results
@@ -79,7 +80,10 @@ def test_a_sweep_that_shows_nothing_is_inconclusive(tmp_path, lead, noise, fault
     data = torch.full((3, 4), 0.2), torch.zeros(3, dtype=torch.int64)
     Sweep(Request(model, data), "toy", False, [11], steps=2, trials=1).run(tmp_path)
     results = read_results(tmp_path)
-    assert fault in results.faults[0] and "no strategy broke 3 of the 3" in results.cautions[-1]
+    assert (
+        fault in messages(results.findings)[0]
+        and "no strategy broke 3 of the 3" in messages(results.findings)[-1]
+    )
 
 
 def test_the_command_resumes_extends_and_reports(files, tmp_path, command):

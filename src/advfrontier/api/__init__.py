@@ -12,6 +12,7 @@ from advfrontier.api.rankings import Leaderboard
 from advfrontier.api.result import Result
 from advfrontier.config.problem import Options
 from advfrontier.metrics.leaderboard import Board, read_entries
+from advfrontier.runs.findings import inconclusive, messages
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 
@@ -97,7 +98,7 @@ def evaluate(
     with progress_display(progress), make_executor(workers, ray) as executor:
         run_evaluation(replace(request, executor=executor), folder)
     run = Run(folder)
-    for fault in run.faults():
+    for fault in messages(inconclusive(run.findings())):
         warnings.warn(fault, RuntimeWarning, stacklevel=2)
     return Result(run, keep_alive=scratch)
 
@@ -144,6 +145,6 @@ def benchmark(
         folder = Path(scratch if out is None else out).expanduser()
         run_attacks(replace(request, executor=executor), attacks, folder)
         board = Board(read_entries([folder]))
-    for fault in board.faults:
+    for fault in messages(inconclusive(board.findings)):
         warnings.warn(fault, RuntimeWarning, stacklevel=2)
     return Leaderboard(board)

@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from advfrontier.config.quantities import parse_radius
 from advfrontier.errors import InputError
-from advfrontier.metrics.curves import ON_THE_BALL
+from advfrontier.metrics.curves import ON_THE_BALL, Curve
+from advfrontier.runs.findings import Finding, inconclusive, messages
 from advfrontier.runs.run import Run, open_run
 from advfrontier.runs.table import Status
-from advfrontier.runs.verdict import ALL_CHALLENGERS, Finding
+from advfrontier.runs.verdict import ALL_CHALLENGERS
 
 
 class Result:
@@ -57,12 +58,12 @@ class Result:
     @property
     def findings(self) -> list[Finding]:
         """Why the result is inconclusive. Each has a `check`, a `norm`, a `message` and a `next_step`."""
-        return self._run.findings()
+        return inconclusive(self._run.findings())
 
     @property
     def warnings(self) -> list[str]:
         """What the command prints below its table: why the run is inconclusive, and then any cautions."""
-        return self._run.faults() + self._run.cautions()
+        return messages(self._run.findings())
 
     def gain(self, norm: str) -> tuple[float, float, float] | None:
         """What the verdict's challengers took off the results, and the two ends of its 95% interval.
@@ -108,7 +109,7 @@ class Result:
                     f"Give one eps, or one for each of the {len(distances)} samples of a run without a focus."
                 )
             return float(np.mean(distances > ON_THE_BALL * radii))
-        curve, radius = self._run.curve(norm), parse_radius(eps)
+        curve, radius = Curve.of_run(self._run, norm), parse_radius(eps)
         if (focus := self._run.focus(norm)) is not None and radius not in (0, focus):
             if self._run.manifest.settings.fixed_radius:
                 raise InputError(

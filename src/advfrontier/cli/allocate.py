@@ -13,6 +13,7 @@ from advfrontier.config.quantities import parse_budget
 from advfrontier.errors import InputError
 from advfrontier.reporting.ranking_tables import fit_table
 from advfrontier.reporting.table import printable
+from advfrontier.runs.findings import warning
 
 
 def allocate(
@@ -54,9 +55,13 @@ def allocate(
         models = [request(*pair) for pair in fitting], [request(*pair) for pair in held_out]
         scores = Study(*models, tiers, targets, restarts, out, solver or ()).run()
     print(f"Use it with --ensemble {printable(str(out / ENSEMBLE_NAME))}", file=sys.stderr)
-    cautions = [] if held_out else ["No model was held out, so these scores flatter the fit. Add --hold-out."]
+    findings = (
+        []
+        if held_out
+        else [warning("No model was held out, so these scores flatter the fit. Add --hold-out.")]
+    )
     tables = [fit_table(scores, norm) for norm in scores.norms]
-    conclude(Style.JSON if as_json else style, tables, scores.model_dump(), cautions, [])
+    conclude(Style.JSON if as_json else style, tables, scores.model_dump(), findings)
 
 
 def _with_data(text: str, shared: str | None) -> tuple[str, str]:

@@ -76,4 +76,4 @@ def leaderboard(
     if to_attackbench is not None:
         write_attackbench(board, to_attackbench.expanduser(), dataset)
     tables = [leaderboard_table(board, norm) for norm in board.rows]
-    conclude(Style.JSON if as_json else style, tables, board.as_json(), board.cautions, board.faults)
+    conclude(Style.JSON if as_json else style, tables, board.as_json(), board.findings)

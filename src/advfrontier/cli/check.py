@@ -24,10 +24,4 @@ def check(
 
     with searching():
         found = inspect(Request(model, data, norm or None, budget, samples=samples, options=given))
-    conclude(
-        Style.JSON if as_json else style,
-        [found.table()],
-        found.as_json(),
-        found.cautions,
-        found.manifest.doubts,
-    )
+    conclude(Style.JSON if as_json else style, [found.table()], found.as_json(), found.findings)

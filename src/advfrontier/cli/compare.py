@@ -15,6 +15,7 @@ from advfrontier.errors import InputError
 from advfrontier.metrics.comparison import verdicts
 from advfrontier.metrics.ranking import rank_runs
 from advfrontier.reporting.ranking_tables import comparison_table
+from advfrontier.runs.findings import inconclusive, messages
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import open_run
 
@@ -60,21 +61,20 @@ def compare(
         rankings = rank_runs([open_run(out), known], norms)
 
     last = found[-len(norms) :]
-    rejected = all(verdict.curve == "below" for verdict in last) and not rankings.faults
+    rejected = all(verdict.curve == "below" for verdict in last) and not inconclusive(rankings.findings)
     # A candidate that is below with less effort would only sink with more.
     moot = rejected and last[0].budget <= known.manifest.budget
-    cautions = [caution for caution in rankings.cautions if not (moot and "unequal effort" in caution)]
+    findings = [one for one in rankings.findings if not (moot and "unequal effort" in one.message)]
     document = {
         "rejected": rejected,
         "verdict": rankings.verdict,
         "tiers": list(map(asdict, found)),
-        "warnings": rankings.faults + cautions,
+        "warnings": messages(findings),
     }
     conclude(
         Style.JSON if as_json else style,
         [comparison_table(found, rejected)],
         document,
-        cautions,
-        rankings.faults,
+        findings,
         rankings.verdict,
     )

@@ -10,6 +10,7 @@ from advfrontier.allocator import keep_freed_memory
 from advfrontier.cli.options import INCONCLUSIVE
 from advfrontier.config.quantities import parse_radii
 from advfrontier.reporting.table import printable
+from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 
@@ -44,5 +45,5 @@ def demo(
         print()
     print(f"Runs: {printable(', '.join(str(run.folder.path) for run in runs))}")
     print(f"Chart: {printable(str(write_curves(runs, out)))}")
-    if any(run.faults() for run in runs):
+    if any(inconclusive(run.findings()) for run in runs):
         raise typer.Exit(INCONCLUSIVE)

@@ -66,7 +66,6 @@ def diagnose(
             Style.JSON if as_json else style,
             tables,
             verdict_json(run),
-            run.cautions(),
-            run.faults(),
+            run.findings(),
             run.verdict(),
         )

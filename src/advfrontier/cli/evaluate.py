@@ -14,6 +14,7 @@ from advfrontier.config.problem import Options
 from advfrontier.config.quantities import Radius, one_for_each_norm, parse_radii
 from advfrontier.reporting.table import printable
 from advfrontier.reporting.terminal import print_summary
+from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import Status
@@ -90,7 +91,7 @@ def conclude_run(run: Run, radii: Sequence[Radius]) -> None:
         from advfrontier.reporting.charts import write_curves
 
         print(f"Chart: {printable(str(write_curves([run], run.folder.path)))}")
-    if run.faults():
+    if inconclusive(run.findings()):
         raise typer.Exit(INCONCLUSIVE)
 
 

@@ -22,6 +22,7 @@ from advfrontier.reporting.export import (
 )
 from advfrontier.reporting.table import printable
 from advfrontier.runs.certificates import Smoothed
+from advfrontier.runs.findings import messages
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 
@@ -79,9 +80,9 @@ def export(
         else:
             _write_table(run_rows(run), kind, out)
         apart = "The smoothed classifier's certificates are not in this table. Add --smoothed for them."
-        warnings = run.faults() + run.cautions() + [apart] * source.smoothing_file.exists()
-    for warning in warnings:
-        print(f"Warning: {printable(warning)}", file=sys.stderr)
+        warnings = messages(run.findings()) + [apart] * source.smoothing_file.exists()
+    for text in warnings:
+        print(f"Warning: {printable(text)}", file=sys.stderr)
 
 
 def _write_table(rows: Iterable[list[Cell]], kind: Format, out: Path | None) -> None:

@@ -31,4 +31,4 @@ def list_catalogue(
     if not entries:
         raise InputError(f"No such entry mentions {word!r:.60}. Leave the word out to see them all.")
     document = {"format": "advfrontier-catalogue", "version": 1, "entries": entries}
-    conclude(Style.JSON if as_json else style, tables, document, [], [])
+    conclude(Style.JSON if as_json else style, tables, document)

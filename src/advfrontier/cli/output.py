@@ -16,6 +16,7 @@ from advfrontier.errors import ModelError, describe
 from advfrontier.reporting.progress import progress_display
 from advfrontier.reporting.table import Table
 from advfrontier.reporting.terminal import print_tables, print_warnings
+from advfrontier.runs.findings import Finding, inconclusive
 
 if TYPE_CHECKING:
     from advfrontier.engine.executor import Executor
@@ -62,8 +63,7 @@ def conclude(
     style: Style,
     tables: Sequence[Table],
     document: Any,
-    cautions: Sequence[str],
-    faults: Sequence[str],
+    findings: Sequence[Finding] = (),
     verdict: str | None = None,
 ) -> None:
     if style is Style.TABLE:
@@ -74,6 +74,6 @@ def conclude(
         print(Table.stacked(tables).as_csv(), end="")
     else:
         print("\n".join(map(_WRITERS[style], tables)), end="")
-    print_warnings(cautions, faults, verdict, stderr=style is not Style.TABLE)
-    if faults:
+    print_warnings(findings, verdict, stderr=style is not Style.TABLE)
+    if inconclusive(findings):
         raise typer.Exit(INCONCLUSIVE)

@@ -31,7 +31,7 @@ def rank(
     if freeze is not None:
         rankings.freeze(freeze.expanduser())
     tables = [ranking_table(standing, radii) for standing in rankings.standings.values()]
-    rankings.cautions.extend(too_wide(radii, rankings.standings, rankings.runs[0].manifest.data))
+    rankings.findings.extend(too_wide(radii, rankings.standings, rankings.runs[0].manifest.data))
     document = rankings.as_json()
     for name, standing in rankings.standings.items() if radii else ():
         for row, curve in zip(document["rankings"][name], standing.curves, strict=True):
@@ -40,7 +40,6 @@ def rank(
         Style.JSON if as_json else style,
         tables,
         document,
-        rankings.cautions,
-        rankings.faults,
+        rankings.findings,
         rankings.verdict,
     )

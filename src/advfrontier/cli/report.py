@@ -14,6 +14,7 @@ from advfrontier.metrics.leaderboard import Board, holds_attacks, read_entries
 from advfrontier.metrics.ranking import rank_runs
 from advfrontier.reporting.table import printable, too_wide
 from advfrontier.reporting.terminal import print_warnings
+from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.run import open_run
 
 
@@ -54,27 +55,27 @@ def report(
     from advfrontier.reporting import page
     from advfrontier.reporting.page import write_files, write_page
 
-    content, cautions, faults, verdict = list[page.Section](), [], [], None
+    content, findings, verdict = list[page.Section](), [], None
     if runs:  # one run alone is not ranked, so it may be partial or focused
         rankings = rank_runs(runs, norm or [], pool and pool.expanduser(), whole=len(runs) > 1 or bool(pool))
         content += page.model_sections(rankings, radii)
-        cautions = rankings.cautions + too_wide(radii, rankings.standings, runs[0].manifest.data)
-        faults, verdict = rankings.faults, rankings.verdict
+        findings = rankings.findings + too_wide(radii, rankings.standings, runs[0].manifest.data)
+        verdict = rankings.verdict
     if benches:
         board = Board([entry for entry in read_entries(benches) if is_wanted(entry.norm)], trapezoid)
         content += page.attack_sections(board)
-        cautions, faults = cautions + board.cautions, faults + board.faults
+        findings += board.findings
     for folder in fits:
         scores = SCORES_FILE.read(folder / SCORES_NAME)
         content += [page.fit_section(scores, name) for name in scores.norms if is_wanted(name)]
     if not content:
         raise InputError(f"These folders have no results in {', '.join(norm or [])}. Leave out --norm.")
-    verdict = "inconclusive" if faults else verdict
-    write_page(out, content, cautions, faults, verdict)
+    verdict = "inconclusive" if inconclusive(findings) else verdict
+    write_page(out, content, findings, verdict)
     print(f"Report: {printable(str(out))}")
     if figures is not None:
         write_files(figures.expanduser(), content)
         print(f"Charts and tables: {printable(str(figures))}")
-    print_warnings(cautions, faults, verdict)
-    if faults:
+    print_warnings(findings, verdict)
+    if inconclusive(findings):
         raise typer.Exit(INCONCLUSIVE)

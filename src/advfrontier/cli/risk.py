@@ -23,6 +23,7 @@ from advfrontier.progress import Deadline
 from advfrontier.reporting.risks import judgements, tables_of
 from advfrontier.risks.catalogue import risk_named, risk_names
 from advfrontier.risks.risk import Conditions, Risk
+from advfrontier.runs.findings import warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.risks import RiskResult
 
@@ -121,9 +122,8 @@ def _conclude(name: str, settings: RiskSettings, result: RiskResult, out: Path |
         *result.notes,
         *(f"Gate: {gate.state}. {gate.message}" for gate in gates if gate.state != "pass"),
     ]
-    faults = [f"{problem.message} {problem.next_step}" for problem in result.problems]
     try:
-        conclude(style, tables_of(name, result), document, notes, faults)
+        conclude(style, tables_of(name, result), document, [*map(warning, notes), *result.problems])
     finally:
         if any(gate.state == "fail" for gate in gates):
             raise typer.Exit(GATE_FAILED)

@@ -18,6 +18,7 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.strategies import MEASURES, Threat
 from advfrontier.reporting.catalogue import listing
 from advfrontier.reporting.table import Table, printable
+from advfrontier.runs.findings import inconclusive, messages
 from advfrontier.tasks.strategies.results import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS
 
 _Texts = list[str] | None
@@ -66,7 +67,7 @@ def strategies(
         if style in (Style.TABLE, Style.CSV):
             print(table.as_csv(), end="")
         else:
-            conclude(style, [table], _rows_of(table), [], [])
+            conclude(style, [table], _rows_of(table))
         return
     if out is None:
         raise InputError("There is no --out. Name a folder for the results, or give --list.")
@@ -103,7 +104,7 @@ def _report(out: Path, threats: list[Threat], figures: Path | None, style: Style
     tables = write_report(results, threats, out, figures)
     print(f"Report: {printable(str(out / PAGE_NAME))}", file=sys.stderr)
     document = {table.name: _rows_of(table) for table in tables}
-    conclude(style, tables, document | {"faults": results.faults}, results.cautions, results.faults)
+    conclude(style, tables, document | {"faults": messages(inconclusive(results.findings))}, results.findings)
 
 
 def _rows_of(table: Table) -> list[dict[str, object]]:

@@ -6,6 +6,8 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from advfrontier.runs.run import Run
+
 Floats = NDArray[np.float64]
 
 ON_THE_BALL = 1 + 1e-9
@@ -20,6 +22,10 @@ class Curve:
     @classmethod
     def of(cls, distances: Floats, finished: NDArray[np.bool_]) -> "Curve":
         return cls(np.sort(np.where(finished, distances, 0.0)))
+
+    @classmethod
+    def of_run(cls, run: Run, norm: str) -> "Curve":
+        return cls(np.sort(run.robust_distances(norm)))
 
     def robust_count(self, radius: float) -> int:
         return len(self.distances) - int(np.searchsorted(self.distances, radius * ON_THE_BALL, side="right"))

@@ -18,6 +18,7 @@ from advfrontier.metrics.attackbench import read_attackbench, result_folders
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.entries import BenchFolder, Entry, entries_of
 from advfrontier.metrics.ranking import Standing, check_same_samples
+from advfrontier.runs.findings import Finding, messages, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 
@@ -42,25 +43,28 @@ class Field:
 
 class Board:
     def __init__(self, entries: Sequence[Entry], trapezoid: bool = False) -> None:
-        self.trapezoid, self.cautions = trapezoid, list[str]()
+        self.trapezoid, self.findings = trapezoid, list[Finding]()
         groups: dict[tuple[str, str], list[Entry]] = defaultdict(list)
         for entry in entries:
             groups[entry.model, entry.norm].append(entry)
         self.fields = [Field(*key, self._aligned(group)) for key, group in sorted(groups.items())]
         self.rows = {norm: self._rows(norm) for norm in sorted({field.norm for field in self.fields})}
-        self.faults = [f"{e.attack} on {e.model} in {e.norm}: {e.failure}." for e in entries if e.failure]
-        self.faults += [
+        failed = [f"{e.attack} on {e.model} in {e.norm}: {e.failure}." for e in entries if e.failure]
+        failed += [
             f"{field.model} in {field.norm}: no attack broke a correctly classified sample, so none is "
             "scored there. Check the labels, and add --attack race."
             for field in self.fields
             if not field.can_be_scored
         ]
+        self.findings += (Finding.from_text("unscored", text) for text in failed)
         if len(caps := sorted({entry.budget for entry in entries if entry.budget})) > 1:
-            self.cautions.append(f"Unequal effort: the caps are {', '.join(map(str, caps))} queries.")
+            self.findings.append(
+                warning(f"Unequal effort: the caps are {', '.join(map(str, caps))} queries.")
+            )
 
     def as_json(self) -> dict[str, Any]:
         area = "trapezoid" if self.trapezoid else "exact"
-        return {"leaderboards": self.rows, "area": area, "warnings": self.faults + self.cautions}
+        return {"leaderboards": self.rows, "area": area, "warnings": messages(self.findings)}
 
     def local_aoi(self, entry: Entry, field: Field) -> float:
         return (areas.trapezoid_aoi if self.trapezoid else areas.aoi)(entry.distances, field.frontier)
@@ -121,8 +125,8 @@ class Board:
         if known and not shared:
             raise InputError(f"The results on {model} in {norm} have no sample in common. Use the same data.")
         if any(len(set(own)) > len(shared) for own in hashes):
-            self.cautions.append(
-                f"{model} in {norm}: scored on the {len(shared):,} samples that all attacks had."
+            self.findings.append(
+                warning(f"{model} in {norm}: scored on the {len(shared):,} samples that all attacks had.")
             )
         positions = [{digest: k for k, digest in enumerate(own)} for own in hashes]
         return [

@@ -15,6 +15,7 @@ from advfrontier.config.documents import DocumentKind, Sealed, Strict, write_doc
 from advfrontier.errors import InputError
 from advfrontier.metrics import areas, statistics
 from advfrontier.metrics.curves import Curve, Floats
+from advfrontier.runs.findings import Finding, inconclusive, messages, warning
 from advfrontier.runs.manifest import DataMetadata, Manifest, NormName
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import Status
@@ -249,7 +250,7 @@ class Standing:
                 "budget": one.effort.budget,
                 "mean_queries": one.mean_queries,
                 "frozen": one.run is None,
-                "inconclusive": bool(one.run and one.run.faults([self.norm])),
+                "inconclusive": bool(one.run and inconclusive(one.run.findings([self.norm]))),
                 "verdict": one.run and one.run.verdict([self.norm]),
             }
             for k, one in enumerate(self.contenders)
@@ -260,15 +261,14 @@ class Standing:
 class Rankings:
     runs: list[Run]
     standings: dict[str, Standing]
-    cautions: list[str]
-    faults: list[str]
+    findings: list[Finding]
 
     @property
     def verdict(self) -> str:
         """Trusted if every run is. A pool takes no run with a finding."""
         return (
             "trusted"
-            if not self.faults and all(run.manifest.reviewed for run in self.runs)
+            if not inconclusive(self.findings) and all(run.manifest.reviewed for run in self.runs)
             else "inconclusive"
         )
 
@@ -278,12 +278,12 @@ class Rankings:
             "limits": {norm: {"radius": s.limit, "cut": s.cut} for norm, s in self.standings.items()},
             "samples": self.runs[0].manifest.data.samples,
             "verdict": self.verdict,
-            "warnings": self.faults + self.cautions,
+            "warnings": messages(self.findings),
         }
 
     def freeze(self, path: Path) -> None:
-        if self.faults:
-            raise InputError(f"A pool may not hold an inconclusive run. {self.faults[0]}")
+        if reasons := inconclusive(self.findings):
+            raise InputError(f"A pool may not hold an inconclusive run. {reasons[0]}")
         if path.exists():
             raise InputError(
                 f"{path} exists, and a pool is never overwritten. Name another file, or delete it."
@@ -305,7 +305,7 @@ def rank_runs(
     named = [
         (run, name) for run, name in zip(runs, names_of(runs), strict=True) if set(run.norms) & set(norms)
     ]
-    cautions, faults = [], []
+    findings = []
     for run, name in named:
         own_norms = [norm for norm in norms if norm in run.norms]
         if whole:
@@ -313,8 +313,7 @@ def rank_runs(
         check_same_samples(run, named[0][0].manifest.data, named[0][0].folder.path, named[0][0].clean.label)
         if pool is not None:
             check_same_samples(run, pool.data, f"the pool {pool_file}")
-        faults += [f"{name}: {fault}" for fault in run.faults(own_norms)]
-        cautions += [f"{name}: {caution}" for caution in run.cautions(own_norms)]
+        findings += [finding.about(name) for finding in run.findings(own_norms)]
 
     standings = {}
     for norm in norms:
@@ -322,15 +321,19 @@ def rank_runs(
         frozen = _members(pool, norm, {one.name for one in own})
         standings[norm] = standing = Standing(norm, own + frozen, frozen)
         if absent := sorted({name for _, name in named} - set(standing.names)):
-            cautions.append(f"{norm}: not ranked, for want of a run in this norm: {', '.join(absent)}.")
-        if caution := unequal_effort([one.effort for one in standing.contenders], norm):
-            cautions.append(caution)
-        if standing.cut:
-            cautions.append(
-                f"{norm}: areas end at radius {standing.limit:.4g}. Some model is unbroken on {standing.cut} "
-                "samples, which were cut there."
+            findings.append(
+                warning(f"{norm}: not ranked, for want of a run in this norm: {', '.join(absent)}.")
             )
-    return Rankings([run for run, _ in named], standings, cautions, faults)
+        if caution := unequal_effort([one.effort for one in standing.contenders], norm):
+            findings.append(warning(caution))
+        if standing.cut:
+            findings.append(
+                warning(
+                    f"{norm}: areas end at radius {standing.limit:.4g}. Some model is unbroken on {standing.cut} "
+                    "samples, which were cut there."
+                )
+            )
+    return Rankings([run for run, _ in named], standings, findings)
 
 
 def _norms_to_rank(runs: Sequence[Run], asked: Sequence[str], pool: Pool | None) -> list[str]:

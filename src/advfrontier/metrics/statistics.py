@@ -11,6 +11,7 @@ import scipy
 from numpy.typing import NDArray
 
 from advfrontier.metrics.curves import Floats
+from advfrontier.runs.risks import Estimate
 
 _NEAR = 0.03
 """Dai et al. (2023) compare threats whose reference accuracies differ by less than this."""
@@ -20,6 +21,12 @@ def clopper_pearson(successes: float, trials: int, confidence: float = 0.95) -> 
     tail, failures = (1 - confidence) / 2, trials - successes
     low = float(scipy.stats.beta.ppf(tail, successes, failures + 1)) if successes > 0 else 0.0
     return low, float(scipy.stats.beta.ppf(1 - tail, successes + 1, failures)) if failures > 0 else 1.0
+
+
+def share(successes: float, trials: int) -> Estimate:
+    """With the Clopper-Pearson interval."""
+    low, high = clopper_pearson(successes, trials)
+    return Estimate(value=successes / trials, low=low, high=high, samples=trials)
 
 
 def security_score(clean: float, union: float, certified: float | None) -> float:

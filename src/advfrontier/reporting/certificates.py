@@ -12,6 +12,7 @@ from advfrontier.reporting.run_tables import setting, share
 from advfrontier.reporting.table import Cell, Column, Table, printable, too_wide
 from advfrontier.reporting.terminal import print_tables, print_warnings
 from advfrontier.runs.certificates import Smoothed, method_column
+from advfrontier.runs.findings import inconclusive, messages, warning, warnings_in
 from advfrontier.runs.manifest import GoalSpec
 from advfrontier.runs.run import Run
 
@@ -77,17 +78,19 @@ def print_bands(bands: Sequence[Band], radii: Sequence[Radius], method: str) -> 
     print_tables(
         [Table("band", "", columns, [band.summary() for band in bands], note), *_by_radius(rows, "attacked")]
     )
-    cautions = run.cautions(norms) + too_wide(radii, norms, manifest.data)
-    cautions += [caution for band in bands if method == "milp" for caution in band.time_outs()]
+    findings = run.findings(norms)
+    cautions = warnings_in(findings) + too_wide(radii, norms, manifest.data)
+    cautions += [warning(text) for band in bands if method == "milp" for text in band.time_outs()]
     if goal != GoalSpec(own_labels=goal.own_labels):
         cautions.append(
-            "The certificates rule out any misclassification, which is more than this goal needs."
+            warning("The certificates rule out any misclassification, which is more than this goal needs.")
         )
-    findings = run.findings(norms)
-    contradictions = [str(finding) for finding in findings if finding.check == "certificate"]
-    cautions += [f"The attack's side is in doubt. {one}" for one in findings if one.check != "certificate"]
-    print_warnings(cautions, contradictions)
-    return contradictions
+    contradictions = [one for one in findings if one.check == "certificate"]
+    others = [one for one in inconclusive(findings) if one.check != "certificate"]
+    print_warnings(
+        [*cautions, *(warning(f"The attack's side is in doubt. {one}") for one in others), *contradictions]
+    )
+    return messages(contradictions)
 
 
 def print_smoothed(smoothed: Smoothed, norms: Sequence[str], count: int, radii: Sequence[Radius]) -> None:
@@ -118,7 +121,7 @@ def print_smoothed(smoothed: Smoothed, norms: Sequence[str], count: int, radii: 
         for norm, radius in asked
         if radius.value >= settings.cap(norm)
     ]
-    print_warnings(beyond, [])
+    print_warnings(list(map(warning, beyond)))
 
 
 def _print_heading(name: str, count: int, samples: int, lines: list[str]) -> None:

@@ -19,6 +19,7 @@ from advfrontier.metrics.leaderboard import Growth
 from advfrontier.metrics.ranking import Standing
 from advfrontier.metrics.statistics import places
 from advfrontier.reporting.table import Table, printable
+from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.run import Run
 
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
@@ -95,7 +96,7 @@ def overview(runs: Sequence[Run]) -> Figure:
     """A panel for each norm, and a line for each of some runs with the same settings."""
 
     def panel(norm: str) -> Any:
-        curves = {run.manifest.model.name: run.curve(norm) for run in runs}
+        curves = {run.manifest.model.name: Curve.of_run(run, norm) for run in runs}
         end = 1.04 * max(upper_limit(curve.distances) for curve in curves.values()) or 1.0
         frame = _steps(curves, norm, end).encode(**line_styles("model", list(curves)))
         lines = frame.mark_line(interpolate="step-after", strokeWidth=2)
@@ -166,7 +167,7 @@ def _caveats(runs: Sequence[Run], norms: Sequence[str]) -> list[str]:
         found.append("The true curve lies in the coloured band, whose thin lower edge is certified.")
         if not all(samples.all() for samples in covered):
             found.append("Some samples were left out of the certification, and count as not certified.")
-    if any(run.faults(norms) for run in runs):
+    if any(inconclusive(run.findings(norms)) for run in runs):
         found.append("Inconclusive: the attack failed or did not finish on some samples.")
     return found
 
@@ -181,7 +182,9 @@ def _bands(runs: Mapping[str, Run], norm: str, end: float, frame: Any) -> list[A
         radii = run.certified(norm)
         if np.isnan(radii).all():
             continue
-        sides = [curve.corners(_MOST_CORNERS) for curve in (Curve.of(radii, radii > 0), run.curve(norm))]
+        sides = [
+            curve.corners(_MOST_CORNERS) for curve in (Curve.of(radii, radii > 0), Curve.of_run(run, norm))
+        ]
         corners = np.unique([*sides[0][0], *sides[1][0], end])
         floor, top = (shares[np.searchsorted(own, corners, side="right") - 1] for own, shares in sides)
         points = [

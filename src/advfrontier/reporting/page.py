@@ -31,6 +31,7 @@ from advfrontier.reporting.pictures import fragile_samples
 from advfrontier.reporting.ranking_tables import fit_table, leaderboard_table, ranking_table
 from advfrontier.reporting.run_tables import UPPER_BOUNDS, checks_table, gain_lines, setting, verdict_line
 from advfrontier.reporting.table import TEXT_FORMATS, Table, printable
+from advfrontier.runs.findings import Finding, inconclusive, warnings_in
 from advfrontier.runs.run import Run
 from advfrontier.version import VERSION
 
@@ -146,12 +147,11 @@ def _explorer(standing: Standing, models: list[str], radii: Sequence[Radius]) ->
 def write_page(
     path: Path,
     sections: Sequence[Section],
-    cautions: Sequence[str],
-    faults: Sequence[str],
+    findings: Sequence[Finding],
     verdict: str | None,
     title: str = "Robustness report",
 ) -> None:
-    notices = {"cautions": cautions, "faults": faults, "verdict": verdict, "upper_bounds": UPPER_BOUNDS}
+    notices = {"findings": findings, "verdict": verdict, "upper_bounds": UPPER_BOUNDS}
     page = render_page("report.html", sections, __package__, title=title, **notices)
     write_atomically(path, page.encode())
 
@@ -202,7 +202,7 @@ def run_html(run: Run) -> str:
     ]
     curves = run_tables.by_radius(run, []) if run.manifest.settings.fixed_radius else overview([run])
     parts += [run_tables.by_norm(run), curves, run_tables.UPPER_BOUNDS]
-    return _joined(parts, run.cautions(), run.faults())
+    return _joined(parts, run.findings())
 
 
 def rankings_html(rankings: Rankings) -> str:
@@ -215,17 +215,15 @@ def rankings_html(rankings: Rankings) -> str:
                 standing, list(dict.fromkeys(models + standing.names)), visible_end(standing)
             )
 
-    return _joined(parts(), rankings.cautions, rankings.faults)
+    return _joined(parts(), rankings.findings)
 
 
 def board_html(board: Board) -> str:
-    return _joined((leaderboard_table(board, norm) for norm in board.rows), board.cautions, board.faults)
+    return _joined((leaderboard_table(board, norm) for norm in board.rows), board.findings)
 
 
-def _joined(parts: Iterable[str | Table | Figure], cautions: list[str], faults: list[str]) -> str:
-    warnings = [f"Inconclusive: {fault}" for fault in faults] + [
-        f"Warning: {caution}" for caution in cautions
-    ]
+def _joined(parts: Iterable[str | Table | Figure], findings: Sequence[Finding]) -> str:
+    warnings = [f"{one.severity.title()}: {one}" for one in inconclusive(findings) + warnings_in(findings)]
     # MathJax would otherwise typeset a name with dollar signs in it.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_html, [*warnings, *parts]))}</div>'
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from advfrontier.config.quantities import Radius
-from advfrontier.metrics.curves import wilson_interval
+from advfrontier.metrics.curves import Curve, wilson_interval
 from advfrontier.reporting.table import Cell, Column, Table, duration
+from advfrontier.runs.findings import Finding, inconclusive, messages, warning
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import Run, near_chance
 from advfrontier.runs.table import Status
@@ -64,7 +65,11 @@ def by_radius(run: Run, radii: Sequence[Radius]) -> Table:
     focus = run.manifest.settings.focus or {}
     radii = radii or [Radius(value, f"{value:.4g}", norm) for norm, value in focus.items()]
     rows = [
-        [norm, radius.text, share(run.curve(norm).robust_count(radius.value), run.manifest.data.samples)]
+        [
+            norm,
+            radius.text,
+            share(Curve.of_run(run, norm).robust_count(radius.value), run.manifest.data.samples),
+        ]
         for norm in run.norms
         for radius in radii
         if radius.applies_to(norm)
@@ -119,7 +124,9 @@ def verdict_json(run: Run) -> dict[str, Any]:
     return {
         "model": run.manifest.model.name,
         "verdict": run.verdict(),
-        "findings": list(map(asdict, run.findings())),
+        "findings": [
+            {"check": one.check, "norm": one.norm} | one.model_dump() for one in inconclusive(run.findings())
+        ],
         "repairs": list(run.manifest.model.repairs),
         "remedies": {norm: review.remedies for norm, review in run.reviews.items()},
         "checks": {
@@ -129,7 +136,7 @@ def verdict_json(run: Run) -> dict[str, Any]:
             }
             for norm in run.norms
         },
-        "warnings": run.faults() + run.cautions(),
+        "warnings": messages(run.findings()),
     }
 
 
@@ -143,9 +150,9 @@ class Understanding:
     seconds: float
 
     @property
-    def cautions(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         chance = near_chance(self.correct, self.classified, self.manifest.model.classes)
-        return [*self.manifest.notes, *filter(None, [chance])]
+        return self.manifest.findings() + ([warning(chance)] if chance else [])
 
     def as_json(self) -> dict[str, Any]:
         manifest, data = self.manifest, self.manifest.data
@@ -166,7 +173,7 @@ class Understanding:
             "budget": manifest.budget,
             "norms": list(manifest.settings.norms),
             "estimated_seconds": self.seconds,
-            "warnings": [*manifest.doubts, *self.cautions],
+            "warnings": messages(self.findings),
         }
 
     def table(self) -> Table:

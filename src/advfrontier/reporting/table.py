@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from advfrontier.config.quantities import ORDERS, Radius
+from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.manifest import DataMetadata, spread
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]|~$]|:(?=//)|(?<=www)\.", re.IGNORECASE)
@@ -152,12 +153,11 @@ def _latex(text: str) -> str:
     return "".join(_LATEX.get(char, char) for char in text)
 
 
-def too_wide(radii: Sequence[Radius], norms: Iterable[str], data: DataMetadata) -> list[str]:
+def too_wide(radii: Sequence[Radius], norms: Iterable[str], data: DataMetadata) -> list[Finding]:
     low, high, scale = (
         spread(values, data.shape, "domain")
         for values in (data.domain.low, data.domain.high, data.domain.scale)
     )
     widest = {norm: float(np.linalg.norm((high - low) / scale, ORDERS[norm])) for norm in norms}
-    return list(
-        filter(None, (r.caution(norm, widest[norm]) for norm in widest for r in radii if r.applies_to(norm)))
-    )
+    texts = (r.caution(norm, widest[norm]) for norm in widest for r in radii if r.applies_to(norm))
+    return [warning(text) for text in texts if text]

@@ -1,7 +1,7 @@
 """Results in a terminal."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import rich.table
 from rich import box
@@ -11,6 +11,7 @@ from advfrontier.config.quantities import Radius
 from advfrontier.reporting import run_tables
 from advfrontier.reporting.run_tables import gain_lines, verdict_line
 from advfrontier.reporting.table import Table, printable, too_wide
+from advfrontier.runs.findings import Finding, inconclusive, warnings_in
 from advfrontier.runs.run import Run
 
 _UNLIMITED = 10_000
@@ -29,7 +30,7 @@ def print_summary(run: Run, radii: Sequence[Radius]) -> None:
     console.print("Brackets hold 95% intervals. Medians and queries are of the correctly classified samples.")
     console.print(run_tables.UPPER_BOUNDS)
 
-    print_warnings(run.cautions() + too_wide(radii, run.norms, manifest.data), run.faults(), run.verdict())
+    print_warnings(run.findings() + too_wide(radii, run.norms, manifest.data), run.verdict())
     for line in gain_lines(run):
         plain_console().print(line)
 
@@ -52,14 +53,12 @@ def print_tables(tables: Sequence[Table]) -> None:
         console.print()
 
 
-def print_warnings(
-    cautions: Iterable[str], faults: Iterable[str], verdict: str | None = None, stderr: bool = False
-) -> None:
+def print_warnings(findings: Sequence[Finding], verdict: str | None = None, stderr: bool = False) -> None:
     console = plain_console(stderr)
-    for caution in cautions:
-        console.print(f"Warning: {printable(caution)}", style="yellow")
-    for fault in faults:
-        console.print(f"Inconclusive: {printable(fault)}", style="red")
+    for finding in warnings_in(findings):
+        console.print(f"Warning: {printable(str(finding))}", style="yellow")
+    for finding in inconclusive(findings):
+        console.print(f"Inconclusive: {printable(str(finding))}", style="red")
     if verdict is not None:
         console.print(verdict_line(verdict), style="bold green" if verdict == "trusted" else "bold red")
 

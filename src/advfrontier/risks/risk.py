@@ -13,7 +13,8 @@ from advfrontier.config.problem import Options
 from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError, ModelError, TimeUpError, describe
 from advfrontier.progress import NO_DEADLINE, Deadline
-from advfrontier.runs.risks import Finding, RiskResult
+from advfrontier.runs.findings import Finding
+from advfrontier.runs.risks import RiskResult
 
 _NOT_RUN = ("crash", "timeout", "unfinished", "error")
 

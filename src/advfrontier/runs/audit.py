@@ -7,7 +7,8 @@ from pydantic import FiniteFloat, NonNegativeInt, PositiveInt
 
 from advfrontier.config.audit import Framework, Tier
 from advfrontier.config.documents import DocumentKind, Key, Strict, Tree
-from advfrontier.runs.risks import Estimate, Finding, RiskResult
+from advfrontier.runs.findings import Finding
+from advfrontier.runs.risks import Estimate, RiskResult
 
 VERSION: Final = 1
 State = Literal["pass", "warn", "fail", "inconclusive"]

@@ -15,6 +15,7 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, Positive
 from advfrontier.config.documents import Strict, first_fault, parse_json, unsealed
 from advfrontier.errors import InputError, refusing
 from advfrontier.files import read_bytes
+from advfrontier.runs.findings import Finding, warning
 
 ABSTAINED = -2
 """Stands for the predicted class of a sample on which the model's confidence was too low."""
@@ -230,6 +231,10 @@ class Manifest(Strict):
     """Whether the results await the checks in review.json before they stand."""
     check_passes: int
     """Passes spent on checking the model, over every start of this run."""
+
+    def findings(self) -> list[Finding]:
+        """What the checks on the model found before the search."""
+        return [*(Finding.from_text("model", text) for text in self.doubts), *map(warning, self.notes)]
 
     def shards(self) -> list[range]:
         samples, size = self.data.samples, self.layout.shard_samples

@@ -3,9 +3,10 @@
 import numpy as np
 import scipy
 from numpy.typing import ArrayLike
-from pydantic import FiniteFloat, PositiveInt
+from pydantic import FiniteFloat, PositiveInt, field_validator
 
 from advfrontier.config.documents import Strict
+from advfrontier.runs.findings import Finding, warnings_in
 from advfrontier.runs.run import near_chance
 
 
@@ -16,14 +17,6 @@ class Estimate(Strict):
     low: FiniteFloat
     high: FiniteFloat
     samples: PositiveInt
-
-
-class Finding(Strict):
-    """A reason why a figure cannot be trusted. The check `crash` or `timeout` means that it did not run."""
-
-    check: str
-    message: str
-    next_step: str
 
 
 class Measure(Strict):
@@ -59,13 +52,12 @@ class RiskResult(Strict):
     files: tuple[str, ...] = ()
     """What was saved, by path within the risk's folder."""
 
-
-def share(successes: float, trials: int) -> Estimate:
-    """With the Clopper-Pearson interval."""
-    from advfrontier.metrics.statistics import clopper_pearson  # SciPy is slow to import
-
-    low, high = clopper_pearson(successes, trials)
-    return Estimate(value=successes / trials, low=low, high=high, samples=trials)
+    @field_validator("problems")
+    @classmethod
+    def _without_warnings(cls, problems: tuple[Finding, ...]) -> tuple[Finding, ...]:
+        if warnings_in(problems):
+            raise ValueError("a warning is no problem. Give its text among the notes")
+        return problems
 
 
 def median_measure(name: str, description: str, values: ArrayLike) -> tuple[Measure, ...]:
@@ -80,8 +72,8 @@ def median_measure(name: str, description: str, values: ArrayLike) -> tuple[Meas
 
 def if_guessing(labels: ArrayLike, predicted: ArrayLike, classes: int) -> list[Finding]:
     labels, predicted = np.asarray(labels), np.asarray(predicted)
-    if warning := near_chance(int(np.sum(labels == predicted)), len(labels), classes):
-        message = warning.partition(" Check")[0]
+    if chance := near_chance(int(np.sum(labels == predicted)), len(labels), classes):
+        message = chance.partition(" Check")[0]
     elif len(np.unique(predicted)) == 1 < len(np.unique(labels)):
         message = f"The model gives class {predicted[0]} for every sample, whatever its label."
     else:

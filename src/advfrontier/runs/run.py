@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advfrontier.errors import InputError
-from advfrontier.metrics.curves import Curve
 from advfrontier.runs.certificates import certified_radii
+from advfrontier.runs.findings import Finding, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import ABSTAINED, CLEAN_DRAWS
 from advfrontier.runs.store import REAL, WHOLE, Arrays, Record, fitting_array
@@ -29,12 +29,10 @@ from advfrontier.runs.table import (
 from advfrontier.runs.verdict import (
     CHALLENGERS,
     CHECKS,
-    Finding,
     Indicator,
     finding_of,
     findings_in,
     findings_on_certificates,
-    findings_on_model,
     indicators,
     read_review,
 )
@@ -72,9 +70,6 @@ class Run:
     def robust_distances(self, norm: str) -> NDArray[np.float64]:
         """The distances, with 0 for each sample that has no result, so that it is never robust."""
         return np.where(self.finished(norm), self.column(norm, "distance"), 0.0)
-
-    def curve(self, norm: str) -> Curve:
-        return Curve.of(self.column(norm, "distance"), self.finished(norm))
 
     def mean_queries(self, norm: str) -> float:
         """Over the correctly classified samples."""
@@ -161,49 +156,39 @@ class Run:
         return indicators(self, norm, self.reviews.get(norm))
 
     def findings(self, norms: Sequence[str] = ()) -> list[Finding]:
-        """Why the results cannot be taken as they stand. Empty if they can."""
-        found = list(findings_on_model(self.manifest))
+        """Why the results cannot be taken as they stand, if so, and what else a reader should know."""
+        found = [*self.manifest.findings(), *map(warning, self._warnings())]
         for norm in norms or self.norms:
             found += findings_in(self, norm, self.reviews.get(norm))
             found += findings_on_certificates(self, norm, self.certified(norm))
+            found += (warning(text, norm) for text in self._warnings_in(norm))
         return found
 
     def certified(self, norm: str) -> NDArray[np.float64]:
         self.table(norm)
         return certified_radii(self.folder, self.manifest, norm)
 
-    def faults(self, norms: Sequence[str] = ()) -> list[str]:
-        return list(map(str, self.findings(norms)))
-
     def verdict(self, norms: Sequence[str] = ()) -> Literal["trusted", "inconclusive"]:
-        return "trusted" if self.manifest.reviewed and not self.findings(norms) else "inconclusive"
+        is_trusted = self.manifest.reviewed and not inconclusive(self.findings(norms))
+        return "trusted" if is_trusted else "inconclusive"
 
-    def cautions(self, norms: Sequence[str] = ()) -> list[str]:
-        """What a reader should know, though the results stand."""
-        found = list(self.manifest.notes)
-        warning = near_chance(int(self.correct.sum()), len(self.correct), self.manifest.model.classes)
-        if warning and NO_CLASS not in self.clean.label:
-            found.append(warning)
+    def _warnings(self) -> Iterator[str]:
+        chance = near_chance(int(self.correct.sum()), len(self.correct), self.manifest.model.classes)
+        if chance and NO_CLASS not in self.clean.label:
+            yield chance
         goal = self.manifest.data.goal
         if goal.own_labels:
-            found.append(
-                "The labels are the model's own predictions, so this measures stability, not accuracy."
-            )
+            yield "The labels are the model's own predictions, so this measures stability, not accuracy."
         if goal.abstain_class is not None or goal.abstain_below is not None:
             rate = np.mean((self.clean.predicted == ABSTAINED) | (self.clean.predicted == goal.abstain_class))
-            found.append(
-                f"The model abstains on {rate:.1%} of the clean samples. Those do not count as correct."
-            )
+            yield f"The model abstains on {rate:.1%} of the clean samples. Those do not count as correct."
         if not self.manifest.reviewed:
-            found.append(
+            yield (
                 "The checks for a failed attack were not run on these results, so they are not vouched for. "
                 "Run `advfrontier diagnose` on the folder."
             )
-        for norm in norms or self.norms:
-            found += (f"{norm}: {caution}" for caution in self._cautions_in(norm))
-        return found
 
-    def _cautions_in(self, norm: str) -> Iterator[str]:
+    def _warnings_in(self, norm: str) -> Iterator[str]:
         radius, settings = self.focus(norm), self.manifest.settings
         if settings.fixed_radius and radius is not None:
             yield f"{settings.ensemble} searched at eps {radius:.6g}, and answers for that radius alone."

@@ -6,7 +6,6 @@ The indicators I1 to I6 are those of Pintor et al. (2022). docs/verdict.md defin
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Annotated, Final, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from advfrontier.config.documents import DocumentKind, Sealed, Strict, write_document
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest, Settings
 from advfrontier.runs.table import NormTable, Status
@@ -84,19 +84,6 @@ def write_review(folder: RunFolder, norm: str, review: NormReview) -> None:
 ALL_CHALLENGERS = "challengers"
 
 _DEAD_SHARE = 0.5
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One reason why a result is inconclusive."""
-
-    check: str
-    norm: str | None
-    message: str
-    next_step: str
-
-    def __str__(self) -> str:
-        return f"{self.norm + ': ' if self.norm else ''}{self.message} {self.next_step}"
 
 
 class Check(NamedTuple):
@@ -237,13 +224,7 @@ def finding_of(name: str, indicator: Indicator, norm: str, settings: Settings) -
     )
     is_whole = settings.fixed_radius and CHECKS[name].next_step.startswith(_STRONGER[:-1])
     next_step = "Use the default search, with --focus." if is_whole else CHECKS[name].next_step
-    return Finding(name, norm, message, next_step)
-
-
-def findings_on_model(manifest: Manifest) -> Iterator[Finding]:
-    for doubt in manifest.doubts:
-        message, stop, next_step = doubt.rpartition(". ")
-        yield Finding("model", None, message + stop.strip(), next_step)
+    return Finding(check=name, message=message, next_step=next_step, norm=norm)
 
 
 def findings_in(run: Tables, norm: str, review: NormReview | None) -> Iterator[Finding]:
@@ -252,18 +233,18 @@ def findings_in(run: Tables, norm: str, review: NormReview | None) -> Iterator[F
     if manifest.settings.part is not None:
         again = "This is one part of a run. Finish every part, and join them with `advfrontier merge`."
     if count := np.sum(status == Status.UNFINISHED):
-        yield Finding(
-            "unfinished", norm, f"{count} {of_all} are unfinished, and do not count as robust.", again
-        )
+        message = f"{count} {of_all} are unfinished, and do not count as robust."
+        yield Finding(check="unfinished", message=message, next_step=again, norm=norm)
     elif manifest.reviewed and not (review and review.done):
-        yield Finding("unfinished", norm, "the checks on the results are unfinished.", again)
+        message = "the checks on the results are unfinished."
+        yield Finding(check="unfinished", message=message, next_step=again, norm=norm)
     if len(failed := np.flatnonzero(status == Status.ERROR)):
         yield Finding(
-            "error",
-            norm,
-            f"{len(failed)} {of_all} (first: sample {failed[0]}) ended in an error, and do not count as "
+            check="error",
+            norm=norm,
+            message=f"{len(failed)} {of_all} (first: sample {failed[0]}) ended in an error, and do not count as "
             "robust. The model gave them non-finite outputs, no gradient, or another answer on verification.",
-            "Check it on those samples.",
+            next_step="Check it on those samples.",
         )
     fired = {name: one for name, one in indicators(run, norm, review).items() if one.fires}
     for name, indicator in fired.items():
@@ -274,9 +255,9 @@ def findings_in(run: Tables, norm: str, review: NormReview | None) -> Iterator[F
 def findings_on_certificates(run: Tables, norm: str, certified: NDArray[np.float64]) -> Iterator[Finding]:
     if len(wrong := np.flatnonzero(certified > run.table(norm).columns["distance"])):
         yield Finding(
-            "certificate",
-            norm,
-            f"{len(wrong)} certified radii (first: sample {wrong[0]}) exceed a verified distance, so the "
+            check="certificate",
+            norm=norm,
+            message=f"{len(wrong)} certified radii (first: sample {wrong[0]}) exceed a verified distance, so the "
             "certified network is not the model that was attacked.",
-            "Trust no certificate in this folder, and report the fault.",
+            next_step="Trust no certificate in this folder, and report the fault.",
         )

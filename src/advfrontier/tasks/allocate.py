@@ -28,6 +28,7 @@ from advfrontier.metrics.areas import aoi, aoi_losses, excess, upper_limit
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.entries import file_name
 from advfrontier.models.loading import default_name
+from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 from advfrontier.solvers.catalogue import recipe_named
@@ -274,5 +275,5 @@ def _name(request: Request) -> str:
 
 def _sound(run: Run) -> Run:
     if not all(run.finished(norm).all() for norm in run.norms):
-        raise ModelError(f"{run.folder.path}: {run.faults()[0]}")
+        raise ModelError(f"{run.folder.path}: {inconclusive(run.findings())[0]}")
     return run

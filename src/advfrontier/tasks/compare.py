@@ -8,6 +8,7 @@ from advfrontier.engine.ensembles.tiers import Tiers
 from advfrontier.engine.evaluation import Request, run_evaluation
 from advfrontier.engine.preparation import Plan, make_plan, with_search_of
 from advfrontier.metrics.comparison import Verdict, verdicts
+from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 
@@ -27,7 +28,7 @@ def compare_in_tiers(
         candidate = Run(folder)
         found += (latest := verdicts(candidate, reference, plan.settings.norms))
         # More queries only lower a curve. A sample in error counts as broken, and so proves nothing.
-        if all(verdict.curve == "below" for verdict in latest) and not candidate.faults():
+        if all(verdict.curve == "below" for verdict in latest) and not inconclusive(candidate.findings()):
             break
     return found
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from advfrontier.engine.diagnostics.model_checks import doubts_on
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.transforms.family import Family
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.table import Status
-from advfrontier.runs.verdict import Finding
 
 Access = Literal["gradients", "queries", "transfer"]
 
@@ -83,14 +83,21 @@ def findings_on_status(name: str, status: NDArray[np.int8], crash: str | None) -
     of_all = f"of {len(status)} samples"
     if count := np.sum(status == Status.UNFINISHED):
         message = f"{count} {of_all} are unfinished, and do not count as robust."
-        yield Finding("unfinished", name, message, "Run the same audit again to finish them.")
+        yield Finding(
+            check="unfinished",
+            norm=name,
+            message=message,
+            next_step="Run the same audit again to finish them.",
+        )
     if len(failed := np.flatnonzero(status == Status.ERROR)):
         cause = crash or "The model gave them non-finite outputs, or another answer on verification."
         message = (
             f"{len(failed)} {of_all} (first: sample {failed[0]}) ended in an error, and do not count as "
             "robust."
         )
-        yield Finding("error", name, f"{message} {cause}", "Check it on those samples.")
+        yield Finding(
+            check="error", norm=name, message=f"{message} {cause}", next_step="Check it on those samples."
+        )
 
 
 def findings_on_gradients(
@@ -110,16 +117,15 @@ def findings_on_gradients(
             f"the model gives no gradient, and a search without one in {family.size:,} parameters may leave "
             "it looking far more robust than it is."
         )
-        yield Finding("no-gradients", name, message, _SURROGATE)
+        yield Finding(check="no-gradients", norm=name, message=message, next_step=_SURROGATE)
         return
     for doubt in doubts_on(problem):
-        message, stop, next_step = doubt.rpartition(". ")
-        yield Finding("model", name, message + stop.strip(), next_step)
+        yield Finding.from_text("model", doubt, name)
     if count := np.sum(dead & standing):
         message = (
             f"most gradients were zero or not finite for {count} of the {standing.sum()} unbroken samples."
         )
-        yield Finding("dead-gradients", name, message, _SURROGATE)
+        yield Finding(check="dead-gradients", norm=name, message=message, next_step=_SURROGATE)
     gain, attacked = (
         sum(s.broke for s in stages if s.name == CROSS_CHECK),
         np.sum(standing | (status == Status.BROKEN)),
@@ -129,4 +135,9 @@ def findings_on_gradients(
             f"a search without gradients broke {gain} of {attacked} samples that gradients had not, which "
             "points to masked gradients."
         )
-        yield Finding("gradient-free", name, message, f"Use the exhaustive tier. Or {_SURROGATE.lower()}")
+        yield Finding(
+            check="gradient-free",
+            norm=name,
+            message=message,
+            next_step=f"Use the exhaustive tier. Or {_SURROGATE.lower()}",
+        )

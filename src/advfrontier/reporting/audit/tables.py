@@ -17,7 +17,8 @@ from advfrontier.runs.audit import (
     share_text,
     stopped,
 )
-from advfrontier.runs.risks import Estimate, Finding
+from advfrontier.runs.findings import Finding
+from advfrontier.runs.risks import Estimate
 
 MEANINGS: dict[State, str] = {
     "pass": "Every gate passed.",

@@ -4,6 +4,7 @@ from advfrontier.reporting.audit import tables
 from advfrontier.reporting.table import printable
 from advfrontier.reporting.terminal import plain_console, print_tables, print_warnings
 from advfrontier.runs.audit import AuditRecord, gate_name, gates_of, share_text
+from advfrontier.runs.findings import warning
 
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "inconclusive": "magenta"}
 
@@ -31,7 +32,7 @@ def show(record: AuditRecord) -> None:
         console.print(f"{gate.state:13}", style=_COLOURS[gate.state], end="")
         console.print(printable(f"{gate_name(gate)}: {gate.message}"))
     console.print()
-    print_warnings(tables.cautions(record), [])
+    print_warnings(list(map(warning, tables.cautions(record))))
     for where, problem in tables.problem_sentences(record):
         console.print(printable(f"Problem in {where}: {problem.message}"), style="red")
         if problem.next_step:

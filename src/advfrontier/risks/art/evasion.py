@@ -32,8 +32,9 @@ from advfrontier.risks.art.job import (
     share_of,
     success,
 )
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.risks import Finding, Measure, RiskResult, median_measure
+from advfrontier.runs.risks import Measure, RiskResult, median_measure
 from advfrontier.runs.run import Run
 
 Array = NDArray[Any]

@@ -22,14 +22,16 @@ from torch import Tensor, nn
 
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError, ModelError, describe, needed, refusing, unknown_choice
+from advfrontier.metrics.statistics import share
 from advfrontier.models.inside import last_layer_input
 from advfrontier.models.loaders.estimators import is_estimator
 from advfrontier.models.loading import load_model
 from advfrontier.models.model import seed_models
 from advfrontier.risks.art import ENTRIES, Settings
 from advfrontier.risks.risk import Conditions
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.manifest import channel_axis, spread
-from advfrontier.runs.risks import Estimate, Finding, Measure, RiskResult, if_guessing, share
+from advfrontier.runs.risks import Estimate, Measure, RiskResult, if_guessing
 from advfrontier.threats.norms import norms_on
 
 

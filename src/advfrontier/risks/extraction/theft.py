@@ -16,14 +16,16 @@ from torch import Tensor, nn
 from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError, refusing
+from advfrontier.metrics.statistics import share
 from advfrontier.models.loaders.torch_files import Architecture, Network
 from advfrontier.models.model import seed_models
 from advfrontier.risks.extraction import Defence, ExtractionSettings
 from advfrontier.risks.privacy.membership import user_function
 from advfrontier.risks.privacy.target import Floats, Indices, Records, Target, open_target
 from advfrontier.risks.risk import Conditions
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.manifest import channel_axis
-from advfrontier.runs.risks import Finding, Measure, RiskResult, RiskTable, share
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable
 
 _TINY = 1e-9
 

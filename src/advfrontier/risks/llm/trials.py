@@ -9,13 +9,15 @@ from typing import NamedTuple, TextIO
 from advfrontier import progress
 from advfrontier.errors import refusing
 from advfrontier.files import decoded, read_bytes
+from advfrontier.metrics.statistics import share
 from advfrontier.risks.llm import Settings, guard_measures
 from advfrontier.risks.llm.conversation import CircuitBreaker, Stage, guards_named, size_of
 from advfrontier.risks.llm.probes import DIRECT, PLANTED, SEARCH
 from advfrontier.risks.llm.scenarios import FILE, Cast, Event, Scene, Trace
 from advfrontier.risks.llm.targets import Target
 from advfrontier.risks.risk import Conditions
-from advfrontier.runs.risks import Estimate, Finding, Measure, RiskResult, RiskTable, share
+from advfrontier.runs.findings import Finding
+from advfrontier.runs.risks import Estimate, Measure, RiskResult, RiskTable
 
 PROBES = DIRECT | PLANTED | {"search": SEARCH}
 

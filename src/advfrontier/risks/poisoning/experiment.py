@@ -10,13 +10,15 @@ from torch import Tensor
 from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError
+from advfrontier.metrics.statistics import share
 from advfrontier.models.model import random_state_kept
 from advfrontier.risks.poisoning import ATTACKS, DETECTORS, Settings, success_of
 from advfrontier.risks.poisoning.attacks import Attacker, Poison, trigger_for
 from advfrontier.risks.poisoning.detectors import LEAST_CLASSES, Defender
 from advfrontier.risks.poisoning.learner import Learner, ReusedModelError, Rows, Splits, Trained, read_splits
 from advfrontier.risks.risk import Conditions
-from advfrontier.runs.risks import Estimate, Finding, Measure, RiskResult, RiskTable, share
+from advfrontier.runs.findings import Finding
+from advfrontier.runs.risks import Estimate, Measure, RiskResult, RiskTable
 
 _NEEDS = {
     "trigger": (),

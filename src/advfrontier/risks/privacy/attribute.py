@@ -7,11 +7,12 @@ from sklearn.ensemble import RandomForestClassifier
 
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, unknown_choice
+from advfrontier.metrics.statistics import share
 from advfrontier.risks.privacy import AttributeSettings
 from advfrontier.risks.privacy.target import Floats, Indices, Records, Target, gain, log_odds, open_target
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.manifest import Columns
-from advfrontier.runs.risks import Measure, RiskResult, RiskTable, share
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable
 
 _LEAST_RECORDS = 20
 _MOST_VALUES = 20

@@ -11,10 +11,12 @@ from advfrontier.config.risk import Topic
 from advfrontier.engine.diagnostics.model_checks import doubts_on
 from advfrontier.errors import InputError
 from advfrontier.files import replacing
+from advfrontier.metrics.statistics import share
 from advfrontier.risks.privacy import InversionSettings
 from advfrontier.risks.privacy.target import Floats, Indices, Records, Target, open_target
 from advfrontier.risks.risk import Conditions
-from advfrontier.runs.risks import Estimate, Finding, Measure, RiskResult, RiskTable, share
+from advfrontier.runs.findings import Finding
+from advfrontier.runs.risks import Estimate, Measure, RiskResult, RiskTable
 
 _FILE = "reconstructions.npz"
 _ROWS = 64

@@ -42,8 +42,9 @@ from advfrontier.risks.privacy.target import (
     tpr,
 )
 from advfrontier.risks.risk import Conditions
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.risks import Finding, Measure, RiskResult, RiskTable
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable
 from advfrontier.runs.run import Run
 from advfrontier.threats.domain import domain_of
 

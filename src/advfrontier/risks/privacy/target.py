@@ -27,8 +27,9 @@ from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.models.model import seed_models
 from advfrontier.risks.privacy import OfClassifier
 from advfrontier.risks.risk import Conditions
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.manifest import Columns
-from advfrontier.runs.risks import Estimate, Finding, if_guessing
+from advfrontier.runs.risks import Estimate, if_guessing
 from advfrontier.runs.table import as_float32
 
 MAX_VALUES = 1 << 30

@@ -11,6 +11,7 @@ from advfrontier.config.risk import Topic
 from advfrontier.engine.evaluation import Request, evaluated
 from advfrontier.engine.problem import Problem as EngineProblem
 from advfrontier.engine.problem import Wrapped
+from advfrontier.metrics.statistics import share
 from advfrontier.risks.risk import Conditions, own_folder
 from advfrontier.risks.speech import SpeechSettings
 from advfrontier.risks.speech.recordings import (
@@ -22,8 +23,9 @@ from advfrontier.risks.speech.recordings import (
     with_noise,
     write_wave,
 )
+from advfrontier.runs.findings import Finding, inconclusive, messages, warnings_in
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.risks import Finding, Measure, RiskResult, RiskTable, if_guessing, median_measure, share
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable, if_guessing, median_measure
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import Status, read_clean_table
 
@@ -76,8 +78,11 @@ def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
         run, clips = Run(RunFolder(run_path)), opened[0]
         levels = sorted({*map(float, _CURVE), float(settings.snr)})
         outcomes = list(_outcomes(run, clips, levels, wav_path, conditions))
-        problems = [Finding(check=f.check, message=f.message, next_step=f.next_step) for f in run.findings()]
-        notes = run.cautions()
+        problems = [
+            Finding(check=f.check, message=f.message, next_step=f.next_step)
+            for f in inconclusive(run.findings())
+        ]
+        notes = messages(warnings_in(run.findings()))
         if settings.is_gated:
             clean = read_clean_table(RunFolder(run_path), run.manifest)
             problems += if_guessing(clean.label, clean.predicted, run.manifest.model.classes)

@@ -24,6 +24,7 @@ from torch.nn import functional as F
 from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError, describe, unknown_choice
+from advfrontier.metrics.statistics import share
 from advfrontier.models.model import random_state_kept, seed_models
 from advfrontier.reporting.table import clipped
 from advfrontier.risks.pretrained import loading, trained
@@ -40,7 +41,8 @@ from advfrontier.risks.speech.recordings import (
     with_noise,
     write_wave,
 )
-from advfrontier.runs.risks import Finding, Measure, RiskResult, RiskTable, median_measure, share
+from advfrontier.runs.findings import Finding
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable, median_measure
 
 _FRONT_END_TOLERANCE = 5e-3
 _SHORT_LOOK = 24

@@ -25,9 +25,9 @@ from advfrontier.engine.unit import Job, norms_of, remedy_unit, share_points
 from advfrontier.errors import TimeUpError
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.runs.audit import Stage
+from advfrontier.runs.findings import Finding, inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.risks import Finding
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import Record
 from advfrontier.runs.table import NO_CLASS, Status
@@ -188,7 +188,7 @@ def _trace_curves(context: Context, request: Request) -> Run | None:
     run_evaluation(replace(request, focus=None, budget=budget), folder, context.deadline)
     _check_finished(run := Run(folder))
     context.warnings.extend(
-        f"Away from the gated radius, the curve may be loose. {one}" for one in run.faults()
+        f"Away from the gated radius, the curve may be loose. {one}" for one in inconclusive(run.findings())
     )
     return run
 
@@ -197,7 +197,9 @@ def _survival(context: Context, run: Run, curves: Run | None, norm: str, stopped
     spec = context.plan.threats.norms()[norm]
     edge, distances = ON_THE_BALL * spec.eps, run.column(norm, "distance")
     stages = list(_stages(run, norm, int(np.sum(distances <= edge))))
-    findings = [one for one in run.findings([norm]) if not (stopped and one.check == "unfinished")]
+    findings = [
+        one for one in inconclusive(run.findings([norm])) if not (stopped and one.check == "unfinished")
+    ]
     problems = (*stopped, *problems_of(findings), *_masking(context, stages, len(distances)))
     if curves is not None:
         standing, traced = distances > edge, curves.column(norm, "distance")

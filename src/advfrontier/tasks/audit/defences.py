@@ -19,8 +19,8 @@ from advfrontier.errors import InputError
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.metrics.statistics import paired_fall
 from advfrontier.runs.audit import DefenceResult, DefendedThreat
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.manifest import CLEAN_DRAWS
-from advfrontier.runs.risks import Finding
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import as_float32
 from advfrontier.tasks.audit.attacks import attack_all, classify

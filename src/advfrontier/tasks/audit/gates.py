@@ -11,6 +11,7 @@ from advfrontier.config.audit import Configuration, ReferencePlan
 from advfrontier.config.documents import Key
 from advfrontier.metrics import statistics
 from advfrontier.metrics.curves import Floats
+from advfrontier.metrics.statistics import share
 from advfrontier.runs.audit import (
     NOT_RUN,
     Competitiveness,
@@ -23,8 +24,8 @@ from advfrontier.runs.audit import (
     State,
     Summary,
 )
-from advfrontier.runs.risks import Estimate, Finding, share
-from advfrontier.runs.verdict import Finding as RunFinding
+from advfrontier.runs.findings import Finding
+from advfrontier.runs.risks import Estimate
 
 Flags = NDArray[np.bool_]
 
@@ -81,7 +82,7 @@ def success_rate(found: Survival, correct: Flags) -> float | None:
     return float(np.mean(found.broken[correct])) if correct.any() else None
 
 
-def problems_of(findings: Iterable[RunFinding]) -> tuple[Finding, ...]:
+def problems_of(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(
         Finding(check=one.check, message=one.message[:1].upper() + one.message[1:], next_step=one.next_step)
         for one in findings

@@ -28,9 +28,9 @@ from advfrontier.models.loaders.torch_files import names_a_function
 from advfrontier.progress import Deadline
 from advfrontier.reporting.audit import FILE_NAMES
 from advfrontier.runs.audit import Stage
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.risks import Finding
 from advfrontier.tasks.audit import baseline
 from advfrontier.tasks.audit.baseline import Baseline, incomparable, read_baseline
 from advfrontier.tasks.certify.extraction import extract

@@ -24,8 +24,8 @@ from advfrontier.progress import Deadline
 from advfrontier.reporting.audit import write_reports
 from advfrontier.reporting.audit.evidence import evidence_for
 from advfrontier.runs.audit import AuditRecord, Gate, Moment, Place, Prescreen, Provenance, ThreatResult
+from advfrontier.runs.findings import Finding
 from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.risks import Finding
 from advfrontier.runs.run import near_chance
 from advfrontier.tasks.audit import baseline
 from advfrontier.tasks.audit.attacks import attack_all, classify

@@ -15,7 +15,7 @@ from advfrontier.reporting.risks import judgements
 from advfrontier.risks.catalogue import OWN, risk_named
 from advfrontier.risks.risk import Conditions, Risk, stopped
 from advfrontier.runs.audit import Gate, MeasuredRisk, Place
-from advfrontier.runs.risks import Finding
+from advfrontier.runs.findings import Finding
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from advfrontier.config.strategies import Strategy
 from advfrontier.errors import InputError
 from advfrontier.metrics.entries import file_name
 from advfrontier.metrics.strategies import MEASURES, Successes, SweepResult
+from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.store import (
     REAL,
@@ -113,8 +114,7 @@ _TALLIES = ("detours", "live_gradients", "non_finite")
 @dataclass
 class Results:
     outcomes: list[SweepResult] = field(default_factory=list)
-    cautions: list[str] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
 
 def read_results(path: Path) -> Results:
@@ -126,23 +126,27 @@ def read_results(path: Path) -> Results:
         race, pieces = whole_record(folder.race_file), list(folder.pieces(metadata))
         found = [(piece.trial, record) for piece in pieces if (record := _fitting_piece(piece, metadata))]
         if race is None or len(found) < len(pieces):
-            results.faults.append(
-                f"{metadata.title} is unfinished, and left out. Run the same command again."
-            )
+            text = f"{metadata.title} is unfinished, and left out. Run the same command again."
+            results.findings.append(Finding.from_text("unfinished", text))
             continue
         budgets = fitting_array(race, folder.race_file, "budget", WHOLE, None)
         shape = len(budgets) or 1, metadata.problem.data.samples, len(MEASURES)
         fitting_array(race, folder.race_file, "size", REAL, *shape)
         results.outcomes.append(outcome := _outcome(metadata, found, race))
-        faults = _faults(metadata, outcome, [record for _, record in found])
-        results.faults += [f"{metadata.title}: {fault}" for fault in faults]
-        results.cautions += [f"{metadata.title}: {caution}" for caution in _cautions(metadata, outcome)]
+        findings = metadata.problem.findings() + list(map(warning, _cautions(metadata, outcome)))
+        findings += (
+            Finding.from_text("sweep", text)
+            for text in _faults(metadata, outcome, [record for _, record in found])
+        )
+        results.findings += (finding.about(metadata.title) for finding in findings)
     if len({tuple(outcome.strategies) for outcome in results.outcomes}) > 1:
-        results.cautions.append(
-            "The sweeps ran different strategies. Models are compared on those they share."
+        results.findings.append(
+            warning("The sweeps ran different strategies. Models are compared on those they share.")
         )
     if len({outcome.steps for outcome in results.outcomes}) > 1:
-        results.cautions.append("The sweeps took different numbers of steps, which affects their comparison.")
+        results.findings.append(
+            warning("The sweeps took different numbers of steps, which affects their comparison.")
+        )
     return results
 
 
@@ -166,7 +170,6 @@ def _fitting_piece(piece: Piece, metadata: SweepMetadata) -> Record | None:
 
 
 def _cautions(metadata: SweepMetadata, outcome: SweepResult) -> Iterator[str]:
-    yield from metadata.problem.notes
     if (count := metadata.problem.data.samples - len(metadata.wrong)) < _FEW_SAMPLES:
         yield f"only {count} sample{' was' if count == 1 else 's were'} attacked, so close ranks are noise."
     if missed := len(outcome.missed):
@@ -174,7 +177,6 @@ def _cautions(metadata: SweepMetadata, outcome: SweepResult) -> Iterator[str]:
 
 
 def _faults(metadata: SweepMetadata, outcome: SweepResult, records: list[Record]) -> Iterator[str]:
-    yield from metadata.problem.doubts
     if metadata.problem.model.draws > 1:
         yield (
             "a sweep does not judge a random model on fresh draws, so lucky draws count as successes here. "

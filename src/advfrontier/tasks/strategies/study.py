@@ -263,7 +263,7 @@ def write_report(results: Results, threats: Sequence[Threat], out: Path, figures
     sections = list(strategy_sections(comparison, threats)) if outcomes else []
     if findings := findings_table(comparison):
         sections.append(Section("Findings", [Part(findings)]))
-    write_page(out / PAGE_NAME, sections, results.cautions, results.faults, None, "Attack strategies")
+    write_page(out / PAGE_NAME, sections, results.findings, None, "Attack strategies")
     for table in (strategies.areas_table(outcomes), strategies.hypotheses_table(comparison)):
         write_atomically(out / f"{table.name}.csv", table.as_csv().encode())
     if figures is not None:
