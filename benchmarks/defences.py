@@ -12,7 +12,7 @@ import torch
 from advfrontier.allocator import keep_freed_memory
 from advfrontier.config.defences import Defences
 from advfrontier.config.quantities import parse_radius
-from advfrontier.engine.defended import defended_request
+from advfrontier.engine.defended import behind_defence
 from advfrontier.engine.evaluation import Request, prepared, run_evaluation
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.runs.findings import inconclusive
@@ -62,10 +62,9 @@ def _rows(case: str, names: list[str], scratch: Path) -> Iterator[list[str]]:
     for name in names:
         began = time.process_time()
         with prepared(request) as (_, problem):
-            behind = defended_request(request, name, SPECS[name], problem)
-        run = _run(behind, scratch / name)
-        with prepared(behind) as (_, problem):
-            naive = naive_survivors(problem, bare, norm, eps)
+            defended = behind_defence(problem, name, SPECS[name])
+            run = _run(replace(request, model=defended), scratch / name)
+            naive = naive_survivors(defended, bare, norm, eps)
         adaptive = naive & (run.robust_distances(norm) > ON_THE_BALL * eps)
         seconds = time.process_time() - began
         pgd = cached(

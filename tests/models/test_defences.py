@@ -13,7 +13,7 @@ from torch import nn
 
 from advfrontier.config.defences import Defences
 from advfrontier.config.problem import Options
-from advfrontier.engine.defended import defended_request
+from advfrontier.engine.defended import behind_defence
 from advfrontier.engine.evaluation import Request, prepared, run_evaluation
 from advfrontier.errors import InputError
 from advfrontier.runs.folder import RunFolder
@@ -24,7 +24,7 @@ from advfrontier.tasks.audit.defences import naive_survivors
 def behind(request, name, settings=""):
     with prepared(request) as (_, problem):
         spec = Defences.model_validate({name: settings}).chosen()[name]
-        return defended_request(request, name, spec, problem)
+        return replace(request, model=behind_defence(problem, name, spec))
 
 
 def finished(request, folder):

@@ -13,7 +13,7 @@ import advfrontier as af
 from advfrontier.config.problem import Options
 from advfrontier.models.checks import examine
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.fast_copy import compiled, tune
+from advfrontier.models.fast_copy import tuned, with_compiled
 from advfrontier.models.graph.acceleration import StridedConv
 from advfrontier.models.model import InGroups, from_callable
 from advfrontier.threats.domain import Domain
@@ -63,11 +63,11 @@ class Rectified(Branching):
     [(lambda f: f.shape[1], True), (lambda f: f.flip(1), False), (lambda f: torch.cat(tensors=[f]), False)],
 )
 def test_a_relu_works_in_place_only_if_nothing_else_reads_its_input(again, in_place):
-    classifier, trial = examined(seeded(lambda: Rectified(again)))
-    fast = tune(classifier, trial)
-    torch.testing.assert_close(classifier.logits(trial.points, fast.forward), trial.logits)
-    assert fast.kind == "channels-last"
-    assert [node.args[1] for node in fast.forward.graph.nodes if node.name == "soft_relu"] == [in_place]
+    classifier, calibration = examined(seeded(lambda: Rectified(again)))
+    fast, kind, _ = tuned(classifier, calibration)
+    torch.testing.assert_close(fast.logits(calibration.points), calibration.logits)
+    assert kind == "channels-last"
+    assert [node.args[1] for node in fast.searched.graph.nodes if node.name == "soft_relu"] == [in_place]
 
 
 class SharedWeights(Branching):
@@ -78,7 +78,7 @@ class SharedWeights(Branching):
 
 def examined(model):
     classifier = Classifier(from_callable(model.eval()), (3, 8, 8))
-    return classifier, examine(classifier, labelled(model, (3, 8, 8), 8)[0].flatten(1), Domain(), Options())
+    return examine(classifier, labelled(model, (3, 8, 8), 8)[0].flatten(1), Domain(), Options())
 
 
 @pytest.mark.parametrize(
@@ -86,16 +86,16 @@ def examined(model):
 )
 def test_a_rewrite_is_used_only_where_it_gives_the_same_answers(build, kind):
     model = seeded(build)
-    fast = tune(*examined(model))
+    fast, found, _ = tuned(*examined(model))
     x, _ = labelled(model, (3, 8, 8), 5, seed=9)
-    assert fast.kind == kind
-    torch.testing.assert_close(fast.forward(x), model(x), atol=1e-4, rtol=1e-4)
+    assert found == kind
+    torch.testing.assert_close(fast.searched(x), model(x), atol=1e-4, rtol=1e-4)
 
 
 def test_a_compiled_model_that_differs_is_dropped(monkeypatch):
-    classifier, trial = examined(convnet())
+    classifier, calibration = examined(convnet())
     monkeypatch.setattr(torch, "compile", lambda forward, **_: lambda x: 1.01 * forward(x))
-    assert compiled(classifier, trial, tune(classifier, trial), rows=None).kind == "folded"
+    assert with_compiled(classifier, calibration, rows=None).compiled is None
 
 
 @pytest.mark.thorough
@@ -105,7 +105,7 @@ def test_a_long_run_searches_on_the_compiled_model_and_resumes_on_it(problem, tm
     monkeypatch.setattr(
         torch, "compile", lambda forward, **options: compile_(forward, backend="aot_eager", **options)
     )
-    monkeypatch.setattr("advfrontier.engine.preparation._FLOPS_THAT_REPAY_COMPILING", {"cpu": 1})
+    monkeypatch.setattr("advfrontier.models.fast_copy._FLOPS_THAT_REPAY_COMPILING", {"cpu": 1})
     monkeypatch.setattr("advfrontier.models.fast_copy._REQUIRED_GAIN", 0)
     for budget in (100, 200):
         result = af.evaluate(model, (x, y), "l2", budget=budget, out=tmp_path)
@@ -136,6 +136,6 @@ def test_an_export_for_one_batch_size_becomes_one_graph_for_all(build, size):
     classifier = Classifier(
         from_callable(InGroups(torch.export.export(model, (x[:size],)).module(), size)), (3, 8, 8)
     )
-    fast = tune(classifier, examine(classifier, x.flatten(1), Domain(), Options()))
-    assert classifier.capture.is_static
-    torch.testing.assert_close(fast.forward(x), model(x), atol=1e-4, rtol=1e-4)
+    fast = tuned(*examine(classifier, x.flatten(1), Domain(), Options()))[0]
+    assert fast.capture.is_static
+    torch.testing.assert_close(fast.searched(x), model(x), atol=1e-4, rtol=1e-4)

@@ -8,9 +8,9 @@ from torch import nn
 
 import advfrontier as af
 from advfrontier.config.problem import Options
-from advfrontier.engine import preparation
 from advfrontier.engine.evaluation import Request, check_request, run_evaluation
 from advfrontier.errors import InputError
+from advfrontier.models import fast_copy
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import MixedPrecision
 from advfrontier.runs.merging import merge_parts
@@ -105,7 +105,7 @@ def test_parts_in_different_precisions_are_not_merged(tmp_path):
 
 
 def test_l0_is_searched_in_full_precision(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparation, "mixed_precision_for", lambda *_: HOPELESS)
+    monkeypatch.setattr(fast_copy, "mixed_precision_for", lambda *_: HOPELESS)
     model = affine(4)
     x, y = labelled(model, (24,), 6)
     result = searched(tmp_path, model, (x, y), "l0", 100)
@@ -141,7 +141,7 @@ def test_it_is_declined_where_it_would_mislead_or_do_nothing(build, settings):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.challenged
 def test_the_checks_run_in_full_precision_and_catch_what_it_lost(monkeypatch):
-    monkeypatch.setattr(preparation, "mixed_precision_for", lambda *_: HOPELESS)
+    monkeypatch.setattr(fast_copy, "mixed_precision_for", lambda *_: HOPELESS)
     model = affine(4)
     x, y = labelled(model, (24,), 6)
     loose = af.evaluate(model, (x, y), "l1", solver="fmn", budget=100, mixed_precision=True)

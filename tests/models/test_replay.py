@@ -1,6 +1,7 @@
 """Each test runs on a stand-in for CUDA's graphs, and on the real ones where there is a GPU."""
 
 import gc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from recorders import TapeRecorder
 
 import advfrontier as af
 from advfrontier.config.problem import Options
-from advfrontier.engine import preparation
 from advfrontier.engine.ensembles.race import Race
+from advfrontier.models import fast_copy
 from advfrontier.models.checks import examine
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import evaluation_mode, from_callable
@@ -23,7 +24,7 @@ from tests.models.test_devices import needs_cuda
 class Watched:
     def __init__(self, device):
         self.device, self.recorded, self.replays = torch.device(device), 0, 0
-        self._recorder = preparation._recorder_on(self.device) or TapeRecorder()
+        self._recorder = fast_copy._recorder_on(self.device) or TapeRecorder()
         self.rehearse = self._recorder.rehearse
 
     def record(self, work):
@@ -42,15 +43,14 @@ class Watched:
 
     def classifier(self, forward):
         classifier = Classifier(from_callable(forward, device=self.device), (3, 8, 8))
-        trial = examine(classifier, self.points(8, seed=1).detach(), Domain(), Options())
-        preparation.lay_out(classifier, trial, 1, None)
-        return classifier
+        examined = examine(classifier, self.points(8, seed=1).detach(), Domain(), Options())
+        return fast_copy.lay_out(*examined, 1, None)[0]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def graphs(request, monkeypatch):
     watched = Watched(request.param)
-    monkeypatch.setattr(preparation, "_recorder_on", lambda device: watched)
+    monkeypatch.setattr(fast_copy, "_recorder_on", lambda device: watched)
     with evaluation_mode(from_callable(abs, device=watched.device)):
         yield watched
 
@@ -140,9 +140,8 @@ def test_what_is_not_replayed(graphs, monkeypatch):
     graphs.classifier(lambda x: network(x + np.random.normal(0, 0.05))).search_pass(points)
     classifier = graphs.classifier(network)
     classifier.true_logits(points)
-    with classifier.averaging(2):
-        classifier.search_pass(points)
-    monkeypatch.setattr(preparation, "_MOST_REPLAYED_BYTES", 1 << 20)
+    replace(classifier, draws=2).search_pass(points)
+    monkeypatch.setattr(fast_copy, "_MOST_REPLAYED_BYTES", 1 << 20)
     graphs.classifier(network).search_pass(graphs.points(100))
     monkeypatch.setenv("ADVFRONTIER_GRAPH_REPLAY", "0")
     graphs.classifier(network).search_pass(points)

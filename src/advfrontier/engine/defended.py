@@ -12,14 +12,13 @@ from torch import Tensor
 from advfrontier.config import defences as plans
 from advfrontier.config.problem import Options
 from advfrontier.data.samples import InputsOfRun
-from advfrontier.engine.preparation import Request
-from advfrontier.engine.problem import Problem, Wrapped
+from advfrontier.engine.problem import Problem, with_goal
 from advfrontier.errors import InputError
 from advfrontier.models.checks import CALIBRATION_SAMPLES, examine
 from advfrontier.models.classifier import MODEL, Classifier, Read, View
 from advfrontier.models.defences import inputs, outputs
 from advfrontier.models.defences.inputs import Transform, jpeg, median, pillow, total_variation
-from advfrontier.models.fast_copy import tune
+from advfrontier.models.fast_copy import tuned
 from advfrontier.models.model import Forward, seed_models
 from advfrontier.models.outputs import Logits, OutputAdapter
 from advfrontier.runs.manifest import DataMetadata, channel_axis, spread
@@ -91,27 +90,28 @@ class Defence:
     """Whether it adds a last class, for the inputs that it rejects."""
 
     def __call__(self, problem: Problem) -> Problem:
-        bare, form = problem.classifier, problem.calibration.form
+        bare, variant = tuned(problem.classifier, problem.calibration)[0], problem.calibration.variant
         classifier, options = self._classifier(bare)
-        if form is not None:
-            searched = self._defended(bare.logits, tune(bare, problem.calibration).forward)
-            form = replace(
-                form,
+        if variant is not None:
+            searched = self._defended(bare.logits, bare.searched)
+            variant = replace(
+                variant,
                 forward=lambda batch: Logits(searched(batch)),
                 views=self._views(bare),
-                has_steps=form.has_steps or self.has_steps,
+                has_steps=variant.has_steps or self.has_steps,
             )
         first = torch.from_numpy(problem.samples.flat(range(CALIBRATION_SAMPLES))).to(bare.model.device)
-        trial = examine(classifier, first, problem.domain, options, written=form)
-        classifier.passes += bare.passes
+        classifier, calibration = examine(classifier, first, problem.domain, options, written=variant)
         goal = problem.data.goal
         if self.rejects:
             goal = goal.model_copy(update={"abstain_class": problem.calibration.classes})
         return replace(
             problem,
             classifier=classifier,
-            calibration=replace(trial, lost=trial.lost or problem.calibration.lost),
+            calibration=replace(calibration, lost=calibration.lost or problem.calibration.lost),
             data=problem.data.model_copy(update={"goal": goal}),
+            origin=replace(problem.origin, wraps=(*problem.origin.wraps, self)),
+            passes=problem.passes + classifier.passes,
         )
 
     def _views(self, bare: Classifier) -> tuple[View, ...]:
@@ -141,9 +141,9 @@ class Defence:
                 *model.preprocessing,
             ),
         )
-        reading = OutputAdapter() if self.decides else replace(bare.adapter, key=None)
-        options = Options(scores=reading.kind, threshold=reading.threshold)
-        return Classifier(model, bare.shape, adapter=reading), options
+        adapter = OutputAdapter() if self.decides else replace(bare.adapter, key=None)
+        options = Options(scores=adapter.kind, threshold=adapter.threshold)
+        return Classifier(model, bare.shape, adapter=adapter), options
 
     def _defended(self, read: Callable[[Tensor, Forward], Tensor], forward: Forward) -> Transform:
         return self.around(lambda batch: read(batch.flatten(1).contiguous(), forward))
@@ -163,7 +163,7 @@ def check_defence(problem: Problem, name: str, spec: plans.DefenceSpec) -> None:
 
 
 def _faults(problem: Problem, spec: plans.DefenceSpec) -> Iterator[str]:
-    frame, reading, goal = Frame(problem.data), problem.classifier.adapter, problem.data.goal
+    frame, adapter, goal = Frame(problem.data), problem.classifier.adapter, problem.data.goal
     image, shape = frame.image_shape, problem.data.shape
     if isinstance(spec, plans.Median | plans.Jpeg | plans.TotalVariation) and image is None:
         yield f"is for images, but a sample has shape {shape}. Leave it out."
@@ -175,9 +175,9 @@ def _faults(problem: Problem, spec: plans.DefenceSpec) -> Iterator[str]:
         yield "works on each feature's range, and the data has none. Give its bounds."
     if not isinstance(spec, plans.OutputRounding | plans.Cutoff | plans.Detector):
         return
-    if reading.kind == "labels":
+    if adapter.kind == "labels":
         yield "needs probabilities, and the model gives labels alone. Make it return scores, or leave it out."
-    if reading.threshold not in (None, 0.5 if reading.kind == "probabilities" else 0.0):
+    if adapter.threshold not in (None, 0.5 if adapter.kind == "probabilities" else 0.0):
         yield "decides by the likeliest class, and the model has a threshold of its own. Leave one out."
     if goal.top_k > 1 or goal.abstain_class is not None or goal.abstain_below is not None:
         yield "makes one decision of its own, which suits neither top-k nor abstention. Leave one out."
@@ -185,13 +185,11 @@ def _faults(problem: Problem, spec: plans.DefenceSpec) -> Iterator[str]:
         yield "changes the goal, which a run folder fixes. Give the data itself."
 
 
-def defended_request(request: Request, name: str, spec: plans.DefenceSpec, problem: Problem) -> Request:
-    """The request for the same model and data, behind the defence. `problem` is the bare model's."""
+def behind_defence(problem: Problem, name: str, spec: plans.DefenceSpec) -> Problem:
+    """The same model and data, behind the defence."""
     check_defence(problem, name, spec)
     if isinstance(spec, plans.Cutoff):
-        return replace(
-            request, options=replace(request.options, abstain=spec.confidence, expect_accuracy=None)
-        )
+        return with_goal(problem, replace(problem.origin.options, abstain=spec.confidence))
     defence = partial(Defence, name, spec.describe())
     if isinstance(spec, plans.OutputRounding):
         rounded = partial(outputs.after_rounding, decimals=spec.decimals)
@@ -202,7 +200,7 @@ def defended_request(request: Request, name: str, spec: plans.DefenceSpec, probl
         transform = transform_for(spec, Frame(problem.data))
         has_steps = isinstance(spec, plans.BitDepth | plans.Thermometer | plans.Jpeg)
         wrap = defence(repr(spec), lambda model: lambda batch: model(transform(batch)), has_steps)
-    return replace(request, model=Wrapped(request.model, wrap))
+    return wrap(problem)
 
 
 def transform_for(spec: plans.DefenceSpec, frame: Frame) -> Transform:

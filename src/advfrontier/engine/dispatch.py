@@ -15,10 +15,10 @@ from advfrontier import progress
 from advfrontier.config.problem import Options
 from advfrontier.engine.executor import Chain, Executor, Files, pickled
 from advfrontier.engine.loop import Ensemble
-from advfrontier.engine.preparation import lay_out
 from advfrontier.engine.problem import DataSpec, Origin, Problem, examined
 from advfrontier.engine.unit import Job
 from advfrontier.errors import InputError, OutOfMemoryError, describe, ran_out_of_memory
+from advfrontier.models.fast_copy import lay_out
 from advfrontier.models.loaders.hubs import HUBS
 from advfrontier.models.loaders.quantised_torch import picklable
 from advfrontier.models.loaders.torch_files import names_a_function
@@ -121,7 +121,7 @@ class JobInitialiser:
         return _Opener(
             *self._labels(),
             replace(origin.options, surrogate=None, labels=None, target=None),
-            origin.terms,
+            origin.spec,
             origin.data,
             origin.wraps,
             job.ensemble,
@@ -168,9 +168,14 @@ class _Opener:
         with ExitStack() as stack:
             problem = self._problem(parcel, stack)
             self._check_is_same(problem)
-            lay_out(problem.classifier, problem.calibration, 1, self.manifest.layout)
-            problem.classifier.draws = self.manifest.model.draws
-            yield Job(problem.classifier, self.ensemble, self.manifest, problem.domain, self.extendable)
+            classifier = lay_out(problem.classifier, problem.calibration, 1, self.manifest.layout)[0]
+            yield Job(
+                replace(classifier, draws=self.manifest.model.draws),
+                self.ensemble,
+                self.manifest,
+                problem.domain,
+                self.extendable,
+            )
 
     def _problem(self, parcel: Path, stack: ExitStack) -> Problem:
         options, terms = self.options, self.terms
@@ -234,7 +239,8 @@ class Dispatcher:
             self._halve()
 
     def _halve(self) -> None:
-        self.job.classifier.replay = None  # its recordings would keep the memory of the larger batches
+        if replay := self.job.classifier.replay:
+            replay.give_up()  # its recordings would keep the memory of the larger batches
         manifest = self.job.manifest
         layout = manifest.layout.model_copy(update={"batch_rows": manifest.layout.batch_rows // 2})
         progress.say(f"Memory ran out. Going on with batches of {layout.batch_rows}.")

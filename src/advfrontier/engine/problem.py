@@ -41,9 +41,9 @@ Labels = NDArray[np.int64]
 
 
 def goal_of(
-    options: Options, labels: Labels, names: Classes, classes: int, columns: int
+    options: Options, labels: Labels, names: Classes, adapter: OutputAdapter, columns: int
 ) -> tuple[GoalSpec, Labels | None]:
-    """A model of labels has more `columns` than real `classes`."""
+    classes = adapter.classes_among(columns)
     top_k = whole_number(options.top_k, "top-k", 1)
     if top_k > 1 and (top_k >= classes or options.target is not None or options.abstain is not None):
         raise InputError(
@@ -126,7 +126,7 @@ class Origin:
     model: Model
     surrogate: Model | None
     options: Options
-    terms: DataSpec
+    spec: DataSpec
     data: DataMetadata
     wraps: tuple[Callable[["Problem"], "Problem"], ...] = ()
 
@@ -143,19 +143,21 @@ class Problem:
     domain: Domain
     notes: tuple[str, ...]
     origin: Origin
+    passes: int = 0
+    """Through the model, while it was examined."""
 
     def model_metadata(self, name: object = None, draws: int = 1) -> ModelMetadata:
         """`draws` is how many the search asks for, should the model be random."""
-        model, trial, form = self.classifier.model, self.calibration, self.calibration.form
+        model, calibration, variant = self.classifier.model, self.calibration, self.calibration.variant
         return ModelMetadata(
             name=str(name or model.name).encode(errors="replace").decode(),
             sha256=model.digest,
-            classes=trial.classes,
-            signature=trial.signature,
-            tolerance=max(trial.resolution * trial.scale, 8 * trial.rounding, 1e-30),
-            repairs=form.repairs if form else (),
-            fidelity=form.fidelity if form else None,
-            has_steps=bool(form and form.has_steps),
+            classes=calibration.classes,
+            signature=calibration.signature,
+            tolerance=max(calibration.resolution * calibration.scale, 8 * calibration.rounding, 1e-30),
+            repairs=variant.repairs if variant else (),
+            fidelity=variant.fidelity if variant else None,
+            has_steps=bool(variant and variant.has_steps),
             draws=max(draws, _LEAST_DRAWS) if self.classifier.is_random else 1,
         )
 
@@ -179,22 +181,17 @@ class Problem:
         return sum(int(np.sum(self.classify(rows, CLEAN_ROWS)[1] == self.labels[rows])) for rows in parts)
 
 
-@dataclass(frozen=True)
-class Wrapped:
-    """Stands where a model does. That is loaded and checked bare, and `wrap` then puts a defence round it."""
-
-    source: object
-    wrap: Callable[[Problem], Problem]
-
-
 @contextmanager
 def open_problem(source: object, data: object, limit: int | None, options: Options) -> Iterator[Problem]:
-    """Inside, the model is set up for a search. Building it or reading a loader may draw at random."""
-    if isinstance(source, Wrapped):
-        with open_problem(source.source, data, limit, options) as bare:
-            origin = replace(bare.origin, wraps=(*bare.origin.wraps, source.wrap))
-            yield replace(source.wrap(bare), origin=origin)
+    """Load the model and the data, and check them against each other.
+
+    Inside, the model is set up for a search. A `source` that is an open problem is used as it is, so that
+    several tasks share one loading.
+    """
+    if isinstance(source, Problem):
+        yield source
         return
+    # Building a model or reading a loader may draw at random.
     with torch.inference_mode(False), random_state_kept():
         model = load_model(source, options, device_of(data))
         grey = model.input_shape[0] == 1 if model.crop and model.input_shape else None
@@ -204,15 +201,27 @@ def open_problem(source: object, data: object, limit: int | None, options: Optio
             if options.surrogate is not None:
                 surrogate = load_model(options.surrogate, options.for_surrogate(), model.device)
                 stack.enter_context(evaluation_mode(surrogate))
-            notes = {
-                "The model was in training mode, and was evaluated in evaluation mode.": was_training,
-                f"The data has only {len(samples)} samples, so all were used.": len(samples) < (limit or 0),
-                "The model ran on the CPU. To use the GPU, give --device cuda.": leaves_a_gpu_idle(
-                    source, model, options
-                ),
-            }
-            applying = [note for note, applies in notes.items() if applies]
-            yield _bring_together(source, model, surrogate, samples, options, applying)
+            notes = []
+            if was_training:
+                notes.append("The model was in training mode, and was evaluated in evaluation mode.")
+            if len(samples) < (limit or 0):
+                notes.append(f"The data has only {len(samples)} samples, so all were used.")
+            if leaves_a_gpu_idle(source, model, options):
+                notes.append("The model ran on the CPU. To use the GPU, give --device cuda.")
+            yield _bring_together(source, model, surrogate, samples, options, notes)
+
+
+def with_goal(problem: Problem, options: Options) -> Problem:
+    """The same model and data, with the goal of these options. Neither is loaded or hashed again."""
+    origin = problem.origin
+    spec = replace(origin.spec, by_probability=abstains_by_probability(options))
+    classifier, calibration, _ = examined(origin.model, origin.surrogate, spec, options)
+    goal, targets = goal_of(options, problem.labels, problem.names, classifier.adapter, calibration.classes)
+    data = problem.data.model_copy(update={"goal": goal})
+    origin = replace(origin, options=options, spec=spec, data=data)
+    return replace(
+        problem, classifier=classifier, calibration=calibration, targets=targets, data=data, origin=origin
+    )
 
 
 def _bring_together(
@@ -238,20 +247,19 @@ def _bring_together(
     by_probability = bool(run.manifest.data.goal.abstain_below) if run else abstains_by_probability(options)
     highest = max([*names.places.values(), *declared.values(), 0 if labels is None else int(labels.max())])
     excerpt = replace(samples, source=first, count=len(first), labels=None)
-    terms = DataSpec(excerpt, metadata, names, highest, by_probability)
-    classifier, trial, domain = examined(model, surrogate, terms, options)
-    reading = classifier.adapter
+    spec = DataSpec(excerpt, metadata, names, highest, by_probability)
+    classifier, calibration, domain = examined(model, surrogate, spec, options)
+    adapter = classifier.adapter
     if labels is None:
         labels = _own_labels(classifier, samples)
-    elif names.is_guessed and reading.kind != "labels":
-        notes.append(_numbering_note(list(names.places), trial.classes))
-    classes = reading.known_labels if reading.kind == "labels" else trial.classes
-    check_label_range(labels, classes)
+    elif names.is_guessed and adapter.kind != "labels":
+        notes.append(_numbering_note(list(names.places), calibration.classes))
+    check_label_range(labels, adapter.classes_among(calibration.classes))
 
     goal, targets = (
         (run.manifest.data.goal, _targets_of(run))
         if run
-        else goal_of(options, labels, names, classes, trial.classes)
+        else goal_of(options, labels, names, adapter, calibration.classes)
     )
     if classifier.adapter.kind == "labels" and (goal.top_k > 1 or goal.abstain_below):
         raise InputError(
@@ -261,7 +269,7 @@ def _bring_together(
     data = DataMetadata(sha256=digest, samples=len(samples), shape=samples.shape, domain=metadata, goal=goal)
     problem = Problem(
         classifier,
-        trial,
+        calibration,
         samples,
         names,
         labels,
@@ -269,7 +277,8 @@ def _bring_together(
         data,
         domain,
         (*notes, *samples.notes, *domain_notes),
-        Origin(source, model, surrogate, options, terms, data),
+        Origin(source, model, surrogate, options, spec, data),
+        classifier.passes,
     )
     if options.expect_accuracy is not None:
         _check_accuracy(problem, options.expect_accuracy)
@@ -277,22 +286,21 @@ def _bring_together(
 
 
 def examined(
-    model: Model, surrogate: Model | None, terms: DataSpec, options: Options
+    model: Model, surrogate: Model | None, spec: DataSpec, options: Options
 ) -> tuple[Classifier, Calibration, Domain]:
-    samples = terms.first
+    samples = spec.first
     if model.for_table is not None:
-        model = model.for_table(model, samples.columns, terms.by_probability, _table_points(terms, options))
-    classifier = _classifier_for(model, samples, options, terms.names)
-    classifier.adapter.known_labels = max(len(model.class_names), terms.highest_label + 1)
-    domain = domain_of(terms.domain, samples.shape, device := classifier.model.device)
+        model = model.for_table(model, samples.columns, spec.by_probability, _table_points(spec, options))
+    classifier = _classifier_for(model, spec, options)
+    domain = domain_of(spec.domain, samples.shape, device := classifier.model.device)
     first = torch.from_numpy(samples.flat(range(CALIBRATION_SAMPLES))).to(device)
-    return classifier, examine(classifier, first, domain, options, surrogate), domain
+    return *examine(classifier, first, domain, options, surrogate), domain
 
 
-def _table_points(terms: DataSpec, options: Options) -> Tensor:
+def _table_points(spec: DataSpec, options: Options) -> Tensor:
     """The first samples, and points ever further from them, as an estimator is given them."""
-    samples, cpu = terms.first, torch.device("cpu")
-    domain = domain_of(terms.domain, samples.shape, cpu)
+    samples, cpu = spec.first, torch.device("cpu")
+    domain = domain_of(spec.domain, samples.shape, cpu)
     clean = torch.from_numpy(samples.flat(range(CALIBRATION_SAMPLES)))
     box, rng = domain.box(clean), np.random.default_rng(0)
     points = []
@@ -305,21 +313,25 @@ def _table_points(terms: DataSpec, options: Options) -> Tensor:
     return batch.double() if samples.raw(range(1)).dtype == np.float64 else batch
 
 
-def _classifier_for(model: Model, samples: Samples, options: Options, names: Classes) -> Classifier:
-    feed = preprocessing_for(samples.shape, model.input_shape, options, model.device)
+def _classifier_for(model: Model, spec: DataSpec, options: Options) -> Classifier:
+    samples = spec.first
+    preprocess = preprocessing_for(samples.shape, model.input_shape, options, model.device)
     batch = torch.from_numpy(samples.flat(range(2))).to(model.device).view(-1, *samples.shape)
     doubles = samples.raw(range(1)).dtype == np.float64
-    reading = OutputAdapter(None if options.output is None else str(options.output))
-    model = in_its_own_terms(model, feed(batch), names.places, doubles)  # which may return it to the CPU
-    feed = preprocessing_for(samples.shape, model.input_shape, options, model.device)
+    model = in_its_own_terms(
+        model, preprocess(batch), spec.names.places, doubles
+    )  # which may return it to the CPU
+    preprocess = preprocessing_for(samples.shape, model.input_shape, options, model.device)
     if model.check_inputs is not None and not keeps_units(options):
         first = torch.from_numpy(samples.flat(range(CALIBRATION_SAMPLES))).to(model.device)
-        model.check_inputs(feed(first.view(-1, *samples.shape)))
-    return Classifier(model, samples.shape, feed, reading)
+        model.check_inputs(preprocess(first.view(-1, *samples.shape)))
+    key = None if options.output is None else str(options.output)
+    adapter = OutputAdapter(key, known_labels=max(len(model.class_names), spec.highest_label + 1))
+    return Classifier(model, samples.shape, preprocess, adapter)
 
 
 def _own_labels(classifier: Classifier, samples: Samples) -> Labels:
-    device, reading = classifier.model.device, classifier.adapter
+    device, adapter = classifier.model.device, classifier.adapter
     draws = range(CLEAN_DRAWS if classifier.is_random else 1)
     seed_models(0)
 
@@ -328,7 +340,7 @@ def _own_labels(classifier: Classifier, samples: Samples) -> Labels:
 
     parts = (torch.from_numpy(samples.flat(rows)).to(device) for rows in samples.parts())
     labels = np.concatenate([commonest(points).cpu().numpy() for points in parts])
-    if reading.kind == "labels" and labels.max() >= reading.known_labels:
+    if adapter.kind == "labels" and labels.max() >= adapter.known_labels:
         raise InputError(
             "The model gives labels beyond those of the first samples. List its classes in a schema."
         )
@@ -336,7 +348,7 @@ def _own_labels(classifier: Classifier, samples: Samples) -> Labels:
 
 
 def _numbering_note(names: list[str], classes: int) -> str:
-    listed = ", ".join(names[:6]) + ", ..." * (len(names) > 6)
+    listed = ", ".join(names if len(names) <= 6 else [*names[:6], "..."])
     if len(names) != classes:
         raise InputError(
             f"The labels are {len(names)} names ({listed}), but the model has {classes} outputs. Give class "

@@ -12,9 +12,10 @@ from torch.utils._pytree import tree_map_only
 from advfrontier.config.problem import Options
 from advfrontier.errors import InputError, ModelError
 from advfrontier.models.classifier import Classifier
+from advfrontier.models.inside import Inside
 from advfrontier.models.model import Forward, Model, seed_models
 from advfrontier.models.outputs import masked_classes, saturated_share
-from advfrontier.models.variants import Variant, best_form, measured
+from advfrontier.models.variants import Variant, best_variant, measured
 from advfrontier.threats.domain import Domain
 
 CALIBRATION_SAMPLES = 8
@@ -25,12 +26,12 @@ _MOST_SATURATED = 0.125
 
 @dataclass(frozen=True)
 class Calibration:
-    """The model's own answers on a few points, against which any other form of it is checked."""
+    """The model's own answers on a few points, against which any other variant of it is checked."""
 
     points: Tensor
     logits: Tensor
     searched: Tensor
-    """The logits of the searched form, which keep what a saturated output has lost."""
+    """The logits of the searched variant, which keep what a saturated output has lost."""
     gradient: Tensor
     rounding: float
     """The largest change in a logit that another batch size or runtime caused."""
@@ -38,9 +39,9 @@ class Calibration:
     """The relative error in a logit that the model's precision allows."""
     noise: float
     """The typical deviation of a margin from one pass to the next. 0 unless the model is random."""
-    form: Variant | None
+    variant: Variant | None = None
     """None if there is no gradient."""
-    lost: str | None
+    lost: str | None = None
     """Why a model of a kind that has gradients gave none."""
 
     @property
@@ -54,7 +55,9 @@ class Calibration:
     @property
     def signature(self) -> list[float]:
         """Logits off the data, which expose a change in code that leaves the weights alone."""
-        if self.noise and not (self.form and self.form.fidelity is not None):  # seeding does not repeat them
+        if self.noise and not (
+            self.variant and self.variant.fidelity is not None
+        ):  # seeding does not repeat them
             return []
         return self.logits[-4:, :_SIGNATURE_CLASSES].flatten().tolist()
 
@@ -84,81 +87,97 @@ def examine(
     options: Options,
     surrogate: Model | None = None,
     written: Variant | None = None,
-) -> Calibration:
-    """Learn how the model behaves, set `classifier` up to match, and refuse what cannot be evaluated.
+) -> tuple[Classifier, Calibration]:
+    """Learn how the model behaves, and refuse what cannot be evaluated. Returns the classifier to search.
 
-    `written` is a form whose backward pass was written for this model. No other is then tried.
+    `written` is a variant whose backward pass was written for this model. No other is then tried.
     """
+    resolution = max(classifier.relative_tolerance, 2 * torch.finfo(classifier.model.dtype).eps)
     try:
-        return _examine(classifier, clean, domain, options, surrogate, written)
+        classifier, points, outputs = _with_fitted_adapter(classifier, clean, domain, options, resolution)
+        logits, rounding, noise = _steadiness(classifier, points, resolution)
+        classifier = replace(classifier, is_random=noise > 0, has_gradients=False)
+        calibration = Calibration(
+            points, logits, logits, torch.zeros_like(points), rounding, resolution, noise
+        )
+        try:
+            if written is None:
+                inside = Inside.of(classifier, points)
+                classifier = replace(classifier, capture=inside.capture if inside else None)
+                variant = best_variant(classifier, inside, points, domain, surrogate)
+            else:
+                variant = measured(written, classifier, points, domain)
+        except ModelError as error:
+            should_have = classifier.model.gradients and classifier.adapter.kind != "labels"
+            return classifier, replace(calibration, lost=str(error) if should_have else None)
+        if (
+            written is None
+            and "logits" not in variant.repairs
+            and saturated_share(outputs) >= _MOST_SATURATED
+        ):
+            variant = replace(variant, misleads=True)
+        is_converted = written is None and classifier.model.forward is not classifier.model.original
+        return _with_variant(classifier, calibration, variant, is_converted)
     except ModelError as error:
         raise InputError(
             f"The model fails on some batches. {error} It must take any batch size, from 1."
         ) from error
 
 
-def _examine(
-    classifier: Classifier,
-    clean: Tensor,
-    domain: Domain,
-    options: Options,
-    surrogate: Model | None,
-    written: Variant | None,
-) -> Calibration:
-    points, reading = torch.cat([clean, _shaken(clean, domain)]), classifier.adapter
-    outputs = _first_pass(classifier, points)
-    reading.masked = masked_classes(outputs)
-    ranked = outputs if reading.masked is None else outputs[:, ~reading.masked]
+def _with_fitted_adapter(
+    classifier: Classifier, clean: Tensor, domain: Domain, options: Options, resolution: float
+) -> tuple[Classifier, Tensor, Tensor]:
+    """Also the calibration points at which the output is finite, and the scores there."""
+    points = torch.cat([clean, _with_noise(clean, domain)])
+    classifier, output = _first_pass(classifier, points)
+    classifier = replace(classifier, adapter=classifier.adapter.keyed(output, len(points)))
+    scores, model = classifier.adapter.scores(output, len(points)), classifier.model
+    masked = masked_classes(scores)
+    ranked = scores if masked is None else scores[:, ~masked]
     ruled_out = (ranked == -torch.inf) & ranked.isfinite().any(1, keepdim=True)
-    finite, reading.rules_out = (ranked.isfinite() | ruled_out).all(1), bool(ruled_out.any())
+    finite = (ranked.isfinite() | ruled_out).all(1)
     if not finite[: len(clean)].any():
         raise InputError(
             f"The model's output is NaN or infinite for each of the first {len(clean)} samples. Check its "
             "weights, and the range of inputs that it takes."
         )
-    points, outputs = points[finite], outputs[finite]
-    resolution = max(classifier.relative_tolerance, 2 * torch.finfo(classifier.model.dtype).eps)
-    evidence = outputs
-    if outputs.shape[1] == 1:  # a logit can stay within 0..1 all over the data, but hardly in the corners
+    evidence = scores = scores[finite]
+    if scores.shape[1] == 1:  # a logit can stay within 0..1 all over the data, but hardly in the corners
         with torch.no_grad():
-            far = classifier.scores(_corners(clean, domain), classifier.model.original)
-        evidence = torch.cat([outputs, far[far.isfinite().all(1)]])
-    reading.learn(evidence, options, resolution, classifier.model.gradients)
+            far = classifier.scores(_corners(clean, domain), model.original)
+        evidence = torch.cat([scores, far[far.isfinite().all(1)]])
+    adapter = classifier.adapter.fitted(evidence, options, resolution, model.gradients)
+    has_ties = adapter.has_ties or (model.approximation is not None and adapter.kind != "labels")
+    adapter = replace(adapter, masked=masked, rules_out=bool(ruled_out.any()), has_ties=has_ties)
+    return replace(classifier, adapter=adapter), points[finite], scores
 
-    reading.has_ties |= classifier.model.approximation is not None and reading.kind != "labels"
 
-    logits, rounding, noise = _steadiness(classifier, points, resolution)
-    classifier.is_random = noise > 0
-
-    form, lost, searched, gradient = None, None, logits, torch.zeros_like(points)
-    try:
-        if written is None:
-            form = best_form(classifier, points, domain, surrogate)
-        else:
-            form = measured(written, classifier, points, domain)
-    except ModelError as error:
-        lost = str(error) if classifier.model.gradients and reading.kind != "labels" else None
-    if form and not form.misleads and "logits" not in form.repairs and written is None:
-        form = replace(form, misleads=saturated_share(outputs) >= _MOST_SATURATED)
-    classifier.has_gradients = form is not None
-    if form is not None:
-        classifier.searched = classifier.fast = classifier.fast_eager = form.forward
-        classifier.views, classifier.misleads = form.views, form.misleads
-        seen, gradient = _same_draw(classifier, points, form.forward)
-        if "logits" in form.repairs:
-            searched = seen
-            with torch.no_grad():
-                seen = classifier.logits(points, classifier.model.forward)
-        is_converted = written is None and classifier.model.forward is not classifier.model.original
-        converted = _gap(
-            logits if noise and not is_converted else seen,
-            logits,
-            _allowed(logits, resolution) + 10 * noise,
-            "The differentiable form of the model differs from the original by {} in a logit. For an ONNX "
-            "file, give the torch model as file.py:function instead.",
-        )
-        rounding = max(rounding, 0 if noise else converted)
-    return Calibration(points, logits, searched, gradient, rounding, resolution, noise, form, lost)
+def _with_variant(
+    classifier: Classifier, calibration: Calibration, variant: Variant, is_converted: bool
+) -> tuple[Classifier, Calibration]:
+    """Refuses a variant whose logits are not the model's."""
+    classifier = replace(
+        classifier,
+        has_gradients=True,
+        variant=variant.forward,
+        views=variant.views,
+        misleads=variant.misleads,
+    )
+    points, logits, noise = calibration.points, calibration.logits, calibration.noise
+    seen, gradient = _same_draw(classifier, points, variant.forward)
+    calibration = replace(calibration, variant=variant, gradient=gradient)
+    if "logits" in variant.repairs:
+        calibration = replace(calibration, searched=seen)
+        with torch.no_grad():
+            seen = classifier.logits(points, classifier.model.forward)
+    gap = _gap(
+        logits if noise and not is_converted else seen,
+        logits,
+        _allowed(logits, calibration.resolution) + 10 * noise,
+        "The differentiable variant of the model differs from the original by {} in a logit. For an ONNX "
+        "file, give the torch model as file.py:function instead.",
+    )
+    return classifier, replace(calibration, rounding=max(calibration.rounding, 0 if noise else gap))
 
 
 def _steadiness(classifier: Classifier, points: Tensor, resolution: float) -> tuple[Tensor, float, float]:
@@ -209,7 +228,7 @@ def _corners(clean: Tensor, domain: Domain) -> Tensor:
     )
 
 
-def _shaken(clean: Tensor, domain: Domain) -> Tensor:
+def _with_noise(clean: Tensor, domain: Domain) -> Tensor:
     noise = torch.from_numpy(np.random.default_rng(0).random(tuple(clean.shape), dtype=np.float32)).to(
         clean.device
     )
@@ -217,19 +236,18 @@ def _shaken(clean: Tensor, domain: Domain) -> Tensor:
     return domain.place(clean, 0.1 * box.lower.clamp_min(-1).lerp(box.upper.clamp_max(1), noise))
 
 
-def _first_pass(classifier: Classifier, points: Tensor) -> Tensor:
+def _first_pass(classifier: Classifier, points: Tensor) -> tuple[Classifier, Any]:
+    """The model's output, and a classifier that allows autograd if the model cannot run without it."""
     model = classifier.model
     try:
         with torch.no_grad():
-            return classifier.scores(points, model.original)
+            return classifier, classifier.output(points, model.original)
     except ModelError as error:
         with suppress(ModelError), torch.no_grad():
-            outputs = classifier.scores(points, _with_autograd(model.original))
             forward = _with_autograd(model.forward)
             original = forward if model.forward is model.original else _with_autograd(model.original)
-            classifier.model = replace(model, forward=forward, original=original)
-            classifier.searched = classifier.fast = classifier.fast_eager = forward
-            return outputs
+            model = replace(model, forward=forward, original=original)
+            return replace(classifier, model=model), classifier.output(points, original)
         shape = classifier.shape
         channels_last = len(shape) == 3 and shape[2] in (1, 3) and shape[0] > 3
         fix = (

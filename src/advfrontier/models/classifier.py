@@ -1,8 +1,8 @@
 """A model as the engine sees it: flat float32 rows in, float32 logits out, every pass counted."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class Read:
 class View:
     name: str
     forward: Forward | None = None
-    """None for the searched form of the model."""
+    """None for the searched variant of the model."""
     has_own_margins: bool = False
     """If so, `forward` gives `[members, rows, classes]` logits, whose boundary is not quite the model's."""
     is_faithful: bool = False
@@ -79,36 +79,56 @@ NOISY = View("noisy-gradients", noise=2.0, draws=2)
 
 
 @dataclass
+class PassCounter:
+    """Forward and backward passes so far, one for each row."""
+
+    count: int = 0
+
+
+@dataclass(frozen=True)
 class Classifier:
+    """Immutable. A copy made by `dataclasses.replace` shares the model, and the count of its passes."""
+
     model: Model
     shape: tuple[int, ...]
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     adapter: OutputAdapter = field(default_factory=OutputAdapter)
     has_gradients: bool = True
     misleads: bool = False
-    """Whether the searched form's gradient does not tell how its margins change."""
+    """Whether the searched variant's gradient does not tell how its margins change."""
     is_random: bool = False
     draws: int = 1
     """Passes that the search averages for each query."""
     views: tuple[View, ...] = (MODEL,)
     """What the race searches."""
     view: View = MODEL
-    """The one that an oracle is to use."""
+    """What an oracle, and so any other solver, searches."""
     capture: Capture | None = None
     """None if the model's inside cannot be seen."""
-    passes: int = 0
-    """Forward and backward passes so far, one for each row."""
-    searched: Forward = field(init=False)
-    """The model's differentiable form, with any repairs to its backward pass."""
-    fast: Forward = field(init=False)
-    fast_eager: Forward = field(init=False)
-    """The same, unless that is compiled. A compiled model cannot be smoothed."""
-    mixed_precision: MixedPrecision | None = field(init=False, default=None)
+    variant: Forward | None = None
+    """Has the model's decisions, but a repaired backward pass or faster kernels."""
+    compiled: Forward | None = None
+    """Faster still. It cannot be smoothed, and bears only one backward pass."""
+    mixed_precision: MixedPrecision | None = None
     """Of the search's steps, if they have a lower precision than the model."""
-    replay: Replay | None = field(init=False, default=None)
+    replay: Replay | None = None
+    counter: PassCounter = field(default_factory=PassCounter)
 
-    def __post_init__(self) -> None:
-        self.searched = self.fast = self.fast_eager = self.model.forward
+    @property
+    def searched(self) -> Forward:
+        return self.model.forward if self.variant is None else self.variant
+
+    @property
+    def fast(self) -> Forward:
+        return self.searched if self.compiled is None else self.compiled
+
+    @property
+    def passes(self) -> int:
+        return self.counter.count
+
+    def through(self, view: View) -> "Classifier":
+        """The classifier on which every solver, the race included, searches this view alone."""
+        return replace(self, view=view, views=(view,))
 
     @property
     def relative_tolerance(self) -> float:
@@ -120,7 +140,7 @@ class Classifier:
         return self.model.dtype == torch.float64 and raw.dtype == np.float64
 
     def logits(self, points: Tensor, forward: Forward | None = None) -> Tensor:
-        """A differentiable pass, through the fast copy unless another form is given."""
+        """A differentiable pass, through the fast copy unless another function is given."""
         forward = self.fast if forward is None else forward
         if self.draws == 1:
             return self._once(points, forward)
@@ -132,72 +152,39 @@ class Classifier:
         if self.replay is not None and self.draws == 1:
             logits = self.replay(points, width, dtype)
             if logits is not None:
-                self.passes += len(points)
+                self.counter.count += len(points)
                 return logits
         return self.eager_pass(points, width, dtype)
 
     def eager_pass(self, points: Tensor, width: Tensor | None, dtype: torch.dtype | None) -> Tensor:
         # A recording cannot use autocast's cache of weights, which is freed on leaving.
         with torch.autocast(points.device.type, dtype, cache_enabled=False) if dtype else nullcontext():
-            return self.smoothed_pass(points, width, self.fast if width is None else self.fast_eager)
+            return self.smoothed_pass(points, width, self.fast if width is None else self.searched)
 
     def smoothed_pass(self, points: Tensor, width: Tensor | None, forward: Forward) -> Tensor:
         with smoothing(width):
             return self.logits(points, forward)
 
     def scores(self, points: Tensor, forward: Forward) -> Tensor:
-        return self.adapter.scores(self._output(points, forward), len(points))
+        return self.adapter.scores(self.output(points, forward), len(points))
 
     def _once(self, points: Tensor, forward: Forward) -> Tensor:
-        output = self._output(points, forward)
+        output = self.output(points, forward)
         if isinstance(output, Logits):
             return output.values
         return self.adapter.logits(self.adapter.scores(output, len(points)))
 
-    def _output(self, points: Tensor, forward: Forward) -> Any:
+    def output(self, points: Tensor, forward: Forward) -> Any:
         # The model's own code may write into its input, by ways that leave no trace.
         is_own = not isinstance(forward, Program)
         batch = self.preprocessing(points.view(-1, *self.shape)).to(self.model.dtype, copy=is_own)
-        self.passes += len(batch)
+        self.counter.count += len(batch)
         try:
             return forward(batch)
         except ModelError:  # from behind a defence
             raise
         except Exception as error:
             raise ModelError(f"The model raised {describe(error)}.") from error
-
-    @contextmanager
-    def averaging(self, draws: int) -> Iterator[None]:
-        before, self.draws = self.draws, draws
-        try:
-            yield
-        finally:
-            self.draws = before
-
-    @contextmanager
-    def through(self, *views: View) -> Iterator[None]:
-        """Inside, the race searches these views, and any other solver the first."""
-        before, (self.view, self.views) = (self.view, self.views), (views[0], views)
-        try:
-            yield
-        finally:
-            self.view, self.views = before
-
-    @contextmanager
-    def as_black_box(self) -> Iterator[None]:
-        before, self.has_gradients = self.has_gradients, False
-        try:
-            yield
-        finally:
-            self.has_gradients = before
-
-    @contextmanager
-    def at_full_precision(self) -> Iterator[None]:
-        before, self.mixed_precision = self.mixed_precision, None
-        try:
-            yield
-        finally:
-            self.mixed_precision = before
 
     def repeat_draw(self) -> None:
         """Makes a random model's next pass comparable with the others that follow this call."""
@@ -211,7 +198,7 @@ class Classifier:
 
     def gradient(self, logits: Tensor, points: Tensor, derivative: Tensor) -> Tensor:
         """Carry a derivative in the logits back to the points. Weights get no gradient."""
-        self.passes += len(points) * self.draws
+        self.counter.count += len(points) * self.draws
         try:
             if self.mixed_precision is None:
                 return torch.autograd.grad(logits, points, derivative)[0].contiguous()

@@ -1,43 +1,134 @@
-"""Choosing the fastest copy and the lowest precision that still give the original's answers."""
+"""The fastest copy of a model that still gives its answers, and the batches in which it is searched.
 
+Nothing here depends on the budget, so that a run that is extended is laid out like one that was not.
+"""
+
+import math
+import os
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from advfrontier.errors import InputError, ModelError
 from advfrontier.models.checks import Calibration
-from advfrontier.models.classifier import Classifier, Read, View
+from advfrontier.models.classifier import Classifier, PassCounter, Read, View
 from advfrontier.models.graph.acceleration import accelerated, row_bytes
 from advfrontier.models.graph.program import Program
 from advfrontier.models.model import Forward
-from advfrontier.runs.manifest import MixedPrecision
+from advfrontier.models.replay import CudaRecorder, Recorder, Replay
+from advfrontier.runs.manifest import Layout, MixedPrecision
 
+_SOLVER_VECTORS = 12
+_CPU_WORKING_BYTES = 32 << 20
+_ACCELERATOR_WORKING_BYTES = 2 << 30
+_MOST_REPLAYED_BYTES = 512 << 20
+"""A larger batch should keep a GPU busy without help, and padding it would only cost time and memory."""
+_NOMINAL_BUDGET = 1000
+_FLOPS_THAT_REPAY_COMPILING = {"cpu": 1e14, "cuda": 2e15}
+"""Each is about a quarter of an hour on two cores, or some minutes on a GPU; compiling takes about one."""
 _REQUIRED_GAIN = 1.15
 _MOST_DRIFT = 1e-3
+_SAFETY = 2.0
+"""The search keeps the luckiest of many roundings, and the calibration sees only a few."""
+_MOST_MARGIN_LOST = 0.1
+_MOST_GRADIENT_DRIFT = 0.3
 
 
-@dataclass(frozen=True)
-class FastCopy:
-    forward: Forward
-    kind: str
-    """One of "folded", "channels-last", "compiled" and "original"."""
-    row_bytes: int
-    """The memory that one row's activations take."""
+def lay_out(
+    classifier: Classifier,
+    calibration: Calibration,
+    searches: int,
+    earlier: Layout | None,
+    mixed: bool = False,
+) -> tuple[Classifier, Layout]:
+    """Choose a layout for so many (sample, norm) pairs, or repeat one. The classifier follows it."""
+    classifier, kind, seen_bytes = tuned(classifier, calibration)
+    if earlier is None:
+        layout = _batches_for(classifier, kind, seen_bytes)
+        if _repays_compiling(classifier, calibration, searches, seen_bytes):
+            classifier = with_compiled(classifier, calibration, layout.batch_rows)
+        precision = mixed_precision_for(classifier, calibration) if mixed else None
+    else:
+        layout, precision = earlier, earlier.mixed_precision
+        if earlier.fast_copy == "compiled":
+            classifier = with_compiled(classifier, calibration, rows=None)
+        if precision is not None:
+            _check_repeats(classifier, calibration, precision)
+    kind = kind if classifier.compiled is None else "compiled"
+    classifier = replace(classifier, mixed_precision=precision)
+    classifier = replace(classifier, replay=_replay_for(classifier, calibration, seen_bytes))
+    return classifier, layout.model_copy(update={"fast_copy": kind, "mixed_precision": precision})
 
 
-def tune(classifier: Classifier, trial: Calibration) -> FastCopy:
-    """The accelerated form if it matches the trial, or else the searched one. The views follow it."""
+def _batches_for(classifier: Classifier, kind: str, seen_bytes: int) -> Layout:
+    features = math.prod(classifier.shape)
+    # Activations outside torch cannot be seen, and are taken to be those of a usual network.
+    unseen = 64 * features if len(classifier.shape) > 2 else 0
+    each_row = (seen_bytes or unseen) + 4 * _SOLVER_VECTORS * features
+    if classifier.model.device.type == "cpu":
+        batch_rows = _power_of_two(_CPU_WORKING_BYTES / each_row, 8, 512)
+        shard_samples = _power_of_two(min(2 * batch_rows, 2**19 / features), 16, 256)
+    else:
+        batch_rows = _power_of_two(_ACCELERATOR_WORKING_BYTES / each_row, 8, 4096)
+        shard_samples = min(batch_rows, 1024)
+    return Layout(shard_samples=shard_samples, batch_rows=batch_rows, fast_copy=kind)
+
+
+def _power_of_two(near: float, least: int, most: int) -> int:
+    return min(max(1 << max(round(math.log2(near)), 0), least), most)
+
+
+def _repays_compiling(
+    classifier: Classifier, calibration: Calibration, searches: int, row_bytes: int
+) -> bool:
+    needed = _FLOPS_THAT_REPAY_COMPILING.get(classifier.model.device.type, math.inf) / (
+        searches * _NOMINAL_BUDGET
+    )
+    if 2000 * row_bytes < needed:  # no usual layer does more for each byte, and counting is slow to start
+        return False
+    counter = FlopCounterMode(display=False)
+    try:
+        with counter, torch.no_grad():
+            classifier.logits(calibration.points[:1], classifier.model.forward)
+    except ModelError:
+        return False
+    return counter.get_total_flops() >= needed
+
+
+def _replay_for(classifier: Classifier, calibration: Calibration, seen_bytes: int) -> Replay | None:
+    """A recording would freeze a random model's draws from NumPy and Python."""
+    is_wanted = os.environ.get("ADVFRONTIER_GRAPH_REPLAY") != "0"
+    if not is_wanted or not classifier.has_gradients or classifier.is_random:
+        return None
+    if (recorder := _recorder_on(classifier.model.device)) is None:
+        return None
+    uncounted = replace(classifier, counter=PassCounter())  # recording is no query
+    most_rows = _MOST_REPLAYED_BYTES // max(seen_bytes, 64 * calibration.points.shape[1])
+    return Replay(uncounted.eager_pass, recorder, calibration.points, most_rows)
+
+
+def _recorder_on(device: torch.device) -> Recorder | None:
+    return CudaRecorder(device) if device.type == "cuda" else None
+
+
+def tuned(classifier: Classifier, calibration: Calibration) -> tuple[Classifier, str, int]:
+    """With its variant and views accelerated, if they then still match the calibration.
+
+    Also returns the kind of copy ("folded", "channels-last" or "original"), and the bytes of one row's
+    activations, which are 0 if they cannot be seen.
+    """
     plain = classifier.searched
     programs = (_program_in(forward) for forward in (plain, *(view.forward for view in classifier.views)))
-    if (program := next(filter(None, programs), None)) is None:
-        return FastCopy(plain, "original", 0)
+    if not classifier.has_gradients or (program := next(filter(None, programs), None)) is None:
+        return classifier, "original", 0
     graph, candidate = program.capture.example, _accelerated(plain)
-    if not program.capture.is_static or not trial.is_matched_by(classifier, candidate):
-        return FastCopy(plain, "original", row_bytes(graph))
-    classifier.views = tuple(_with_fast_copy(view, classifier, trial) for view in classifier.views)
-    return FastCopy(candidate, accelerated(graph)[1], row_bytes(graph))
+    if not program.capture.is_static or not calibration.is_matched_by(classifier, candidate):
+        return classifier, "original", row_bytes(graph)
+    views = tuple(_with_fast_copy(view, classifier, calibration) for view in classifier.views)
+    return replace(classifier, variant=candidate, views=views), accelerated(graph)[1], row_bytes(graph)
 
 
 def _program_in(forward: Forward | None) -> Program | None:
@@ -55,30 +146,29 @@ def _accelerated(forward: Forward) -> Forward:
     )
 
 
-def _with_fast_copy(view: View, classifier: Classifier, trial: Calibration) -> View:
+def _with_fast_copy(view: View, classifier: Classifier, calibration: Calibration) -> View:
     if view.forward is None:
         return view
-    forms, answers = (view.forward, _accelerated(view.forward)), []
-    for forward in forms:
+    copies, answers = (view.forward, _accelerated(view.forward)), []
+    for forward in copies:
         classifier.repeat_draw()
         with torch.no_grad():
-            answers.append(classifier.logits(trial.points[:2], forward))
+            answers.append(classifier.logits(calibration.points[:2], forward))
     is_same = (answers[0] - answers[1]).abs().max() <= _MOST_DRIFT * answers[0].abs().max()
-    return replace(view, forward=forms[bool(is_same)])
+    return replace(view, forward=copies[bool(is_same)])
 
 
-def compiled(classifier: Classifier, trial: Calibration, eager: FastCopy, rows: int | None) -> FastCopy:
-    """The compiled model if it matches the trial and, when `rows` is given, beats `eager` on so many."""
+def with_compiled(classifier: Classifier, calibration: Calibration, rows: int | None) -> Classifier:
+    """The compiled model is kept if it matches the calibration, and is faster on so many `rows`, if any."""
     candidate = torch.compile(classifier.model.forward, dynamic=True)
-    if not trial.is_matched_by(classifier, candidate):  # a missing compiler lands here too
-        return eager
+    if not calibration.is_matched_by(classifier, candidate):  # a missing compiler lands here too
+        return classifier
     if rows is not None:
-        batch = trial.points[torch.arange(rows) % len(trial.points)]
-        if _REQUIRED_GAIN * _seconds(classifier, batch, candidate) > _seconds(
-            classifier, batch, eager.forward
-        ):
-            return eager
-    return FastCopy(candidate, "compiled", eager.row_bytes)
+        batch = calibration.points[torch.arange(rows) % len(calibration.points)]
+        after, before = (_seconds(classifier, batch, forward) for forward in (candidate, classifier.searched))
+        if _REQUIRED_GAIN * after > before:
+            return classifier
+    return replace(classifier, compiled=candidate)
 
 
 def _seconds(classifier: Classifier, batch: Tensor, forward: Forward) -> float:
@@ -90,36 +180,32 @@ def _seconds(classifier: Classifier, batch: Tensor, forward: Forward) -> float:
     return min(times)
 
 
-_SAFETY = 2.0
-"""The search keeps the luckiest of many roundings, and the trial sees only a few."""
-_MOST_MARGIN_LOST = 0.1
-_MOST_GRADIENT_DRIFT = 0.3
-
-
-def mixed_precision_for(classifier: Classifier, trial: Calibration) -> MixedPrecision | None:
+def mixed_precision_for(classifier: Classifier, calibration: Calibration) -> MixedPrecision | None:
     """None if autocast fails on the model, does nothing to it, or is too coarse for it."""
     if not classifier.has_gradients or classifier.is_random:
         return None
     # float16 keeps three more bits, and every GPU has it.
-    chosen = MixedPrecision(dtype="float16" if trial.points.is_cuda else "bfloat16", slack=0)
+    chosen = MixedPrecision(dtype="float16" if calibration.points.is_cuda else "bfloat16", slack=0)
     try:
-        logits, gradient = _both_ways(classifier, trial, chosen)
+        logits, gradient = _both_ways(classifier, calibration, chosen)
     except (ModelError, InputError):
         return None
-    leading = trial.searched.topk(2)
-    errors = logits - trial.searched
+    leading = calibration.searched.topk(2)
+    errors = logits - calibration.searched
     slack = _SAFETY * float((errors - errors.gather(1, leading.indices[:, :1])).abs().max())
     margin = float(-leading.values.diff().median())
-    drift = (gradient - trial.gradient).norm(dim=1) / trial.gradient.norm(dim=1).clamp_min(1e-30)
-    is_sound = gradient.isfinite().ge(trial.gradient.isfinite()).all() and slack <= _MOST_MARGIN_LOST * margin
-    if trial.agrees_with(logits) or not (is_sound and drift.nanmedian() <= _MOST_GRADIENT_DRIFT):
+    drift = (gradient - calibration.gradient).norm(dim=1) / calibration.gradient.norm(dim=1).clamp_min(1e-30)
+    is_sound = (
+        gradient.isfinite().ge(calibration.gradient.isfinite()).all() and slack <= _MOST_MARGIN_LOST * margin
+    )
+    if calibration.agrees_with(logits) or not (is_sound and drift.nanmedian() <= _MOST_GRADIENT_DRIFT):
         return None
     return chosen.model_copy(update={"slack": slack})
 
 
-def check_repeats(classifier: Classifier, trial: Calibration, earlier: MixedPrecision) -> None:
+def _check_repeats(classifier: Classifier, calibration: Calibration, earlier: MixedPrecision) -> None:
     try:
-        _both_ways(classifier, trial, earlier)
+        _both_ways(classifier, calibration, earlier)
     except ModelError as error:
         raise InputError(
             f"The run began in {earlier.dtype}, in which the model fails here. {error} Resume it on the "
@@ -128,11 +214,11 @@ def check_repeats(classifier: Classifier, trial: Calibration, earlier: MixedPrec
 
 
 def _both_ways(
-    classifier: Classifier, trial: Calibration, precision: MixedPrecision
+    classifier: Classifier, calibration: Calibration, precision: MixedPrecision
 ) -> tuple[Tensor, Tensor]:
     """The logits of a plain pass and its gradient. A smoothed one only has to run."""
-    points, dtype = trial.points.detach().requires_grad_(), getattr(torch, precision.dtype)
-    for width in (torch.full_like(trial.logits[:, :1], 0.3), None):
+    points, dtype = calibration.points.detach().requires_grad_(), getattr(torch, precision.dtype)
+    for width in (torch.full_like(calibration.logits[:, :1], 0.3), None):
         logits = classifier.eager_pass(points, width, dtype)
         gradient = classifier.gradient(logits, points, classifier.contrast(logits))
     return logits.detach(), gradient

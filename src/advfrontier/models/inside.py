@@ -1,7 +1,4 @@
-"""What can be seen of a model in its capture, and the forms and views that follow from that.
-
-Reading off what a model hands to its first and its last layer.
-"""
+"""What can be seen of a model in its capture, and the variants and views that follow from that."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -37,7 +34,7 @@ _STEP_WIDTH = 0.1
 class Inside:
     capture: Capture
     inputs: Tensor
-    """The trial batch, as the model takes it."""
+    """The calibration batch, as the model takes it."""
     adapter: OutputAdapter
     front: Front | None
     unsquash: BeforeSquashing | None
@@ -46,6 +43,8 @@ class Inside:
     def of(cls, classifier: Classifier, points: Tensor) -> "Inside | None":
         """None if no way from the input to the output can be seen."""
         adapter, model = classifier.adapter, classifier.model
+        if model.approximation is not None:
+            return None
         inputs = classifier.preprocessing(points.view(-1, *classifier.shape)).to(model.dtype)
 
         def scores_of(forward: Forward) -> Callable[[Tensor], Tensor]:
@@ -58,11 +57,11 @@ class Inside:
                     expected = classifier.scores(points, fixed)
                 scores = with_free_batch(scores_of(fixed.forward), fixed.size, inputs, expected) or scores
             capture = Capture.of(scores, inputs, classifier.is_random)
-            classifier.passes += capture.passes
+            classifier.counter.count += capture.passes
             if not varies((graph := capture.example).output):
                 return None
             is_squashed = adapter.kind == "probabilities"
-            classifier.passes += len(inputs) * (is_squashed + bool(bottlenecks(graph)))
+            classifier.counter.count += len(inputs) * (is_squashed + bool(bottlenecks(graph)))
             with torch.no_grad():
                 front = Front.of(graph, inputs)
                 inside = cls(
@@ -90,15 +89,15 @@ class Inside:
         choices = (node.varies and node.dtype in (torch.bool, torch.int64) for node in nodes)
         return not self.capture.is_static or any(choices)
 
-    def forms(self) -> Iterator[tuple[str, Forward]]:
+    def variants(self) -> Iterator[tuple[str, Forward]]:
         """They have the model's decisions, and differ in their backward pass."""
-        yield "captured", self._form(lambda graph: graph, 0.0)
+        yield "captured", self._variant(lambda graph: graph, 0.0)
         if self.has_steps or any(node.name == "soft_curve" for node in Program(self.capture).graph.nodes):
-            yield "soft-steps", self._form(lambda graph: graph, _STEP_WIDTH)
+            yield "soft-steps", self._variant(lambda graph: graph, _STEP_WIDTH)
         if self.front is not None:
-            yield STRAIGHT_THROUGH, self._form(self.front.straight_through, 0.0)
+            yield STRAIGHT_THROUGH, self._variant(self.front.straight_through, 0.0)
 
-    def _form(self, cut: Rewrite, least_width: float) -> Forward:
+    def _variant(self, cut: Rewrite, least_width: float) -> Forward:
         if (unsquash := self.unsquash) is None:
             return Program(self.capture, cut, least_width=least_width)
         program = Program(self.capture, lambda graph: unsquash(cut(graph)), False, least_width)
@@ -108,7 +107,11 @@ class Inside:
         """Those with margins of their own, the most promising first."""
         graph = self.capture.example
         is_processed = has_post_processing(self.unsquash(graph) if self.unsquash else graph)
-        count = len(members(graph, self._width(classes))) if is_processed or not self.capture.is_static else 0
+        count = (
+            len(members(graph, self.adapter.classes_among(classes)))
+            if is_processed or not self.capture.is_static
+            else 0
+        )
         found = [self._view("core", classes, skips_front=True)] if self.front else []
         if count == 1:
             found.append(self._view("logits", classes))
@@ -127,18 +130,18 @@ class Inside:
         )
         if not self.capture.is_static or self.adapter.kind == "labels" or not any(layers):
             return []
-        form = self._form(lambda graph: graph, _STEP_WIDTH / 4)
-        read = form if isinstance(form, Read) else Read(form, self.adapter.logits)
+        variant = self._variant(lambda graph: graph, _STEP_WIDTH / 4)
+        read = variant if isinstance(variant, Read) else Read(variant, self.adapter.logits)
         relaxed = Read(read.program, lambda scores: read.logits(scores)[None])
         return [
             View("relaxed-steps", relaxed, has_own_margins=True, follows_change=True),
-            View("narrow-steps", form, follows_change=True),
+            View("narrow-steps", variant, follows_change=True),
         ]
 
     def route_views(self, classes: int) -> list[View]:
         """One for each way that a gate can send a sample. Both margins are brought to a usual size of 1."""
         graph, views = self.capture.example, []
-        found = routes(graph, self._width(classes)) if self.capture.is_static else []
+        found = routes(graph, self.adapter.classes_among(classes)) if self.capture.is_static else []
         if not found or self.adapter.kind == "labels":
             return []
         with torch.no_grad():
@@ -159,14 +162,10 @@ class Inside:
         logits = (self.adapter.logits(scores) / margin).nan_to_num(0, 1e6, -1e6)
         return torch.cat([logits[None], (shortfalls / gaps).T[..., None].expand(-1, *logits.shape)])
 
-    def _width(self, classes: int) -> int:
-        """Of a layer's logits. Labels are read with further columns."""
-        return self.adapter.known_labels if self.adapter.kind == "labels" else classes
-
     def _view(self, name: str, classes: int, pick: slice = slice(None), skips_front: bool = False) -> View:
         def cut(graph: Graph) -> Graph:
             graph = self.front.skipped(graph) if skips_front and self.front else graph
-            found = members(graph, self._width(classes))
+            found = members(graph, self.adapter.classes_among(classes))
             parts = found[pick] or found or [Node(self.adapter.logits, (graph.output,))]
             shape = (len(parts), graph.rows, classes)
             return graph.ending_at(Node(member_logits, (classes, *parts), {}, shape, torch.float32))
@@ -183,14 +182,14 @@ def _instead(graph: Graph, captured: Graph) -> Graph:
 
 
 def first_layer_input(classifier: Classifier) -> Forward:
-    return _reading_off(classifier, last=False)
+    return _layer_input(classifier, last=False)
 
 
 def last_layer_input(classifier: Classifier) -> Forward:
-    return _reading_off(classifier, last=True)
+    return _layer_input(classifier, last=True)
 
 
-def _reading_off(classifier: Classifier, last: bool) -> Forward:
+def _layer_input(classifier: Classifier, last: bool) -> Forward:
     """With no column if no such layer can be seen."""
     if classifier.capture is None:
         return lambda batch: Logits(batch.flatten(1)[:, :0].float())

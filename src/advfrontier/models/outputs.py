@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,18 +13,20 @@ from advfrontier.errors import InputError, unknown_choice
 
 KINDS = ("logits", "probabilities", "labels")
 
-_TIE_LEAD = 1e-3
+_TIE_MARGIN = 1e-3
 
 
 @dataclass(frozen=True)
 class Logits:
-    """What a repaired model returns. It needs no reading."""
+    """What a repaired model returns. It needs no adapter."""
 
     values: Tensor
 
 
-@dataclass
+@dataclass(frozen=True)
 class OutputAdapter:
+    """What a model's output is, and how it becomes logits."""
+
     key: str | None = None
     """Which of several outputs holds the scores."""
     kind: str = "logits"
@@ -41,7 +43,7 @@ class OutputAdapter:
 
     def scores(self, output: Any, rows: int) -> Tensor:
         """As `[rows, columns]`, but otherwise as they were returned."""
-        chosen = output if isinstance(output, Tensor) else self._choose(output, rows)
+        chosen = output if isinstance(output, Tensor) else self._named_part(output, rows)[1]
         if (scores := _as_rows(chosen, rows)) is None:
             raise InputError(
                 f"The model returns shape {tuple(chosen.shape)} for {rows} samples. Make it return one row "
@@ -60,11 +62,11 @@ class OutputAdapter:
         scores = scores if scores.dtype == torch.float64 else scores.float()
         tiny = 1e-300 if scores.dtype == torch.float64 else 1e-37
         if self.threshold is not None:
-            lead = scores - self.threshold
+            margin = scores - self.threshold
             if self.kind == "probabilities":
                 odds = scores.clamp_min(tiny).log() - (1 - scores).clamp_min(tiny).log()
-                lead = odds - math.log(self.threshold / (1 - self.threshold))
-            return torch.cat([torch.zeros_like(lead), lead], 1).float()
+                margin = odds - math.log(self.threshold / (1 - self.threshold))
+            return torch.cat([torch.zeros_like(margin), margin], 1).float()
         scores = self._without_masked(scores)
         logits = (scores.clamp_min(tiny).log() if self.kind == "probabilities" else scores).float()
         return _with_ties_broken(logits, scores.argmax(1, keepdim=True)) if self.has_ties else logits
@@ -73,8 +75,8 @@ class OutputAdapter:
         """What `logits` would make of these logits' probabilities, had those not been rounded."""
         if self.threshold is None:
             return self._without_masked(logits).float().log_softmax(1)
-        lead = logits.float() - math.log(self.threshold / (1 - self.threshold))
-        return torch.cat([torch.zeros_like(lead), lead], 1)
+        margin = logits.float() - math.log(self.threshold / (1 - self.threshold))
+        return torch.cat([torch.zeros_like(margin), margin], 1)
 
     def _without_masked(self, scores: Tensor) -> Tensor:
         """A class that is ruled out comes a little behind the others."""
@@ -86,8 +88,18 @@ class OutputAdapter:
             masked, last - last.abs() / 2 - masked.sum(1, True).eq(len(masked.T) - 1).float(), scores
         )
 
-    def learn(self, scores: Tensor, options: Options, resolution: float, differentiable: bool) -> None:
-        """Decide what these finite scores are, unless the user has said."""
+    def classes_among(self, columns: int) -> int:
+        """The number of real classes, if the logits have so many columns."""
+        return self.known_labels if self.kind == "labels" else columns
+
+    def keyed(self, output: Any, rows: int) -> "OutputAdapter":
+        """The adapter that always takes the part of an output in which this one has its scores."""
+        return self if isinstance(output, Tensor) else replace(self, key=self._named_part(output, rows)[0])
+
+    def fitted(
+        self, scores: Tensor, options: Options, resolution: float, differentiable: bool
+    ) -> "OutputAdapter":
+        """The adapter for these finite scores. Their kind is guessed, unless the user has stated it."""
         single, values = scores.shape[1] == 1, scores.double()
         shares = bool(values.min() >= 0 and values.max() <= 1 + resolution)
         whole = not differentiable and not shares and values.equal(values.round()) and values.min() >= 0
@@ -97,36 +109,31 @@ class OutputAdapter:
             guess = "probabilities"
         else:
             guess = "logits"
-        self.kind = options.scores or guess
-        if self.kind not in KINDS:
-            raise unknown_choice("kind of scores", self.kind, KINDS)
-        if (self.kind == "labels" and not single) or (self.kind == "probabilities" and not shares):
+        if (kind := options.scores or guess) not in KINDS:
+            raise unknown_choice("kind of scores", kind, KINDS)
+        if (kind == "labels" and not single) or (kind == "probabilities" and not shares):
             raise InputError(
                 f"The model's {scores.shape[1]} outputs span {values.min():.3g}..{values.max():.3g}, and are "
-                f"no {self.kind}. Leave out --scores."
+                f"no {kind}. Leave out --scores."
             )
         varying = values[:, values.amax(0) > values.amin(0)]
         varying = varying[varying.isfinite()]
-        self.has_ties = not single and 4 * len(varying.unique()) <= 3 * len(varying)
-        if self.kind == "labels":
-            self.known_labels = max(self.known_labels, int(values.max()) + 1, 2)
-        if single and self.kind != "labels":
-            default = 0.5 if self.kind == "probabilities" else 0.0
-            self.threshold = default if options.threshold is None else float(options.threshold)
-            if not (0 < self.threshold < 1 if default else math.isfinite(self.threshold)):
-                raise InputError(
-                    f"The threshold {self.threshold} is out of range for {self.kind}. Change it."
-                )
-        elif options.threshold is not None:
+        adapter = replace(
+            self, kind=kind, has_ties=not single and 4 * len(varying.unique()) <= 3 * len(varying)
+        )
+        if single and kind != "labels":
+            default = 0.5 if kind == "probabilities" else 0.0
+            threshold = default if options.threshold is None else float(options.threshold)
+            if not (0 < threshold < 1 if default else math.isfinite(threshold)):
+                raise InputError(f"The threshold {threshold} is out of range for {kind}. Change it.")
+            return replace(adapter, threshold=threshold)
+        if options.threshold is not None:
             raise InputError(
                 "--threshold is for a model with a single score. Leave it out, or see --abstain."
             )
-
-    def learn_like(self, scores: Tensor, other: "OutputAdapter") -> None:
-        """For a stand-in, whose single score has the other's threshold if it is of the same kind."""
-        self.learn(scores, Options(), 1e-4, differentiable=True)
-        if self.threshold is not None and self.kind == other.kind:
-            self.threshold = other.threshold
+        if kind == "labels":
+            return replace(adapter, known_labels=max(self.known_labels, int(values.max()) + 1, 2))
+        return adapter
 
     def _check_still_fits(self, scores: Tensor) -> None:
         """One score is read by a guess from a few points, and a wrong guess would give false points."""
@@ -142,28 +149,25 @@ class OutputAdapter:
         what = self.kind if self.threshold is None else f"{single}, class 1 above {self.threshold:g}"
         return what if self.key is None else f"{what}, from output {self.key}"
 
-    def _choose(self, output: Any, rows: int) -> Tensor:
-        named = dict(_tensors_in(output))
-        if self.key is None:
-            fitting = [
-                key
-                for key, part in named.items()
-                if part.is_floating_point() and _as_rows(part, rows) is not None
-            ]
+    def _named_part(self, output: Any, rows: int) -> tuple[str, Tensor]:
+        named, key = dict(_tensors_in(output)), self.key
+        if key is None:
+            floats = {name: part for name, part in named.items() if part.is_floating_point()}
+            fitting = [name for name, part in floats.items() if _as_rows(part, rows) is not None]
             if "logits" in fitting or len(fitting) == 1:
-                self.key = "logits" if "logits" in fitting else fitting[0]
-        if self.key not in named:
-            held = ", ".join(f"{key} {tuple(part.shape)}" for key, part in named.items())
+                key = "logits" if "logits" in fitting else fitting[0]
+        if key is None or key not in named:
+            held = ", ".join(f"{name} {tuple(part.shape)}" for name, part in named.items())
             fix = "Name the scores with --output." if named else "Make it return a tensor of scores."
             raise InputError(f"The model returns a {type(output).__name__} with {held or 'no tensor'}. {fix}")
-        return named[self.key or ""]
+        return key, named[key]
 
 
 def _with_ties_broken(logits: Tensor, winners: Tensor) -> Tensor:
-    """The first of the leading classes is the prediction, so it gets a lead that the search can see."""
+    """The first of the leading classes is the prediction, so it gets a margin that the search can see."""
     plain = logits.detach()
-    leading, lead = plain.topk(2).values, _TIE_LEAD * plain.abs().amax(1, keepdim=True).clamp_min(1)
-    return logits.scatter_add(1, winners, lead * (leading[:, :1] == leading[:, 1:]))
+    leading, margin = plain.topk(2).values, _TIE_MARGIN * plain.abs().amax(1, keepdim=True).clamp_min(1)
+    return logits.scatter_add(1, winners, margin * (leading[:, :1] == leading[:, 1:]))
 
 
 def _tensors_in(output: Any, path: tuple[str, ...] = ()) -> list[tuple[str, Tensor]]:

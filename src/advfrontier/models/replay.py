@@ -1,7 +1,5 @@
 """Replaying a pass as a CUDA graph, which spares the host from launching each kernel.
 
-Replaying a pass from its recorded kernels, which spares the host from launching each of them.
-
 A recording reads and writes fixed buffers, and runs none of the model's Python. Each is made when it is
 first needed, for a batch that is padded to a power of two, and must then agree with the eager pass.
 """
@@ -50,10 +48,14 @@ class Replay:
                 with torch.enable_grad():
                     self._recordings[key] = self._checked_recording(*key)
             except Exception:  # if the fault is the model's own, the eager pass will report it
-                self._recordings, self._most_rows = {}, 0
+                self.give_up()
                 return None
         logits: Tensor = _Replayed.apply(points, width, self._recordings[key], self)
         return logits
+
+    def give_up(self) -> None:
+        """Frees the recordings. Every later pass is made eagerly."""
+        self._recordings, self._most_rows = {}, 0
 
     def _checked_recording(self, rows: int, smooths: bool, dtype: torch.dtype | None) -> "_Recording":
         """Recorded on copies of one specimen, and checked on all of them, with other widths."""

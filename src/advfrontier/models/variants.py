@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advfrontier.errors import InputError, ModelError
+from advfrontier.config.problem import Options
+from advfrontier.errors import InputError, ModelError, describe
 from advfrontier.models.classifier import MODEL, NOISY, Classifier, Read, View
 from advfrontier.models.graph.cuts import member_logits
 from advfrontier.models.inside import STRAIGHT_THROUGH, Inside
@@ -25,7 +26,7 @@ EXACT = 0.95
 
 @dataclass(frozen=True)
 class Gradients:
-    """A form's logits at the trial points, and the gradients of their leading margins."""
+    """A variant's logits at the calibration points, and the gradients of their leading margins."""
 
     classifier: Classifier
     forward: Forward
@@ -82,30 +83,35 @@ def surrogate_classifier(
     classifier: Classifier, surrogate: Model, points: Tensor, classes: int
 ) -> Classifier:
     """It takes the model's inputs, and its logits have the model's columns."""
-    reading = OutputAdapter()
+    try:
+        with torch.no_grad():
+            batch = classifier.preprocessing(points.view(-1, *classifier.shape))
+            output = surrogate.forward(batch.to(surrogate.device, surrogate.dtype, copy=True))
+    except Exception as error:
+        raise InputError(
+            f"The surrogate must take the model's inputs, but fails on them. It raised {describe(error)}."
+        ) from error
+    adapter, own = OutputAdapter().keyed(output, len(points)), classifier.adapter
+    scores = adapter.scores(output, len(points))
+    adapter = adapter.fitted(scores, Options(), 1e-4, differentiable=True)
+    if adapter.threshold is not None and adapter.kind == own.kind:
+        adapter = replace(adapter, threshold=own.threshold)
 
     def moved(batch: Tensor) -> Tensor:
         """It may be on another device than the model."""
         output = surrogate.forward(batch.to(surrogate.device, surrogate.dtype))
-        return reading.scores(output, len(batch)).to(batch.device)
+        return adapter.scores(output, len(batch)).to(batch.device)
 
     is_at_hand = (surrogate.device, surrogate.dtype) == (points.device, classifier.model.dtype)
     forward = surrogate.forward if is_at_hand else moved
     model = Model(surrogate.name, surrogate.digest, forward, forward, points.device, classifier.model.dtype)
-    stand_in = Classifier(model, classifier.shape, classifier.preprocessing, reading)
-    try:
-        with torch.no_grad():
-            scores = stand_in.scores(points, forward)
-    except ModelError as error:
-        raise InputError(f"The surrogate must take the model's inputs, but fails on them. {error}") from error
-    reading.learn_like(scores, classifier.adapter)
-    guessed, own = reading.logits(scores).shape[1], classifier.adapter
-    wanted = own.known_labels if own.kind == "labels" else classes
+    guessed = adapter.logits(scores).shape[1]
+    wanted = own.classes_among(classes)
     if guessed < wanted or (guessed > wanted and own.kind != "labels"):
         raise InputError(
             f"The surrogate has {guessed} classes and the model {wanted}. Give one with the model's classes."
         )
-    return stand_in
+    return Classifier(model, classifier.shape, classifier.preprocessing, adapter)
 
 
 def with_gradient_of(classifier: Classifier, stand_in: Forward, points: Tensor) -> Forward:
@@ -120,8 +126,8 @@ def with_gradient_of(classifier: Classifier, stand_in: Forward, points: Tensor) 
             values = own.logits(own.scores(classifier.model.original(batch.detach().clone()), len(batch)))
         if not batch.requires_grad:
             return Logits(values)
-        slopes = stand_in(batch).values
-        return Logits(values + scale * (slopes - slopes.detach()).nan_to_num(0, 0, 0))
+        smooth = stand_in(batch).values
+        return Logits(values + scale * (smooth - smooth.detach()).nan_to_num(0, 0, 0))
 
     return forward
 
@@ -163,16 +169,18 @@ class _Candidate:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Batch:
+    """The calibration batch, on which variants and views are compared."""
+
     classifier: Classifier
     points: Tensor
     domain: Domain
 
-    def candidates(self, forms: Iterable[tuple[str, Forward]]) -> tuple[list[_Candidate], str]:
-        """The forms that have a gradient, and why the last without one has none."""
+    def candidates(self, forwards: Iterable[tuple[str, Forward]]) -> tuple[list[_Candidate], str]:
+        """The variants that have a gradient, and why the last without one has none."""
         found: list[_Candidate] = []
         failure = "It has no backward pass."
-        for name, forward in forms:
+        for name, forward in forwards:
             try:
                 gradients = Gradients.of(self.classifier, forward, self.points)
                 twin = next((one for one in found if one.gradients.point_like(gradients, 1)), None)
@@ -214,107 +222,103 @@ class _Trial:
         return not (gradients.point_like(searched, 1) and next(logits).allclose(next(logits), atol=1e-3))
 
 
-def best_form(classifier: Classifier, points: Tensor, domain: Domain, surrogate: Model | None) -> Variant:
-    """Raises `ModelError` if no form has a gradient."""
-    model, trial = classifier.model, _Trial(classifier, points, domain)
+def best_variant(
+    classifier: Classifier, inside: Inside | None, points: Tensor, domain: Domain, surrogate: Model | None
+) -> Variant:
+    """Raises `ModelError` if no variant has a gradient."""
+    model, batch = classifier.model, _Batch(classifier, points, domain)
     classes = classifier.true_logits(points[:1]).shape[1]
-    stand_ins = list(_stand_ins(model, surrogate, trial, classes))
-    inside = Inside.of(classifier, points) if model.approximation is None else None
-    classifier.capture = inside.capture if inside else None
+    stand_ins = list(_stand_ins(model, surrogate, batch, classes))
     inner = inside.views(classes) if inside else []
 
-    forms = [*(inside.forms() if inside else ()), *[(_OWN, model.forward)] * model.gradients]
-    candidates, failure = trial.candidates(forms if classifier.adapter.kind != "labels" else ())
+    forwards = list(inside.variants()) if inside else []
+    if model.gradients:
+        forwards.append((_OWN, model.forward))
+    candidates, failure = batch.candidates(forwards if classifier.adapter.kind != "labels" else ())
     own = next((one for one in candidates if one.name == _OWN), None)
-    # Solvers other than the race take one form, so that may have to borrow a view's gradient.
-    lenders = stand_ins or ([] if candidates else list(filter(trial.agrees, inner))[:1])
-    borrowed = ((view.name, with_gradient_of(classifier, view.mean, points)) for view in lenders)
-    if not (everyone := candidates + trial.candidates(borrowed)[0]):
+    # Solvers other than the race take one variant, so that may have to take a view's gradient.
+    sources = stand_ins or ([] if candidates else list(filter(batch.agrees, inner))[:1])
+    steered = ((view.name, with_gradient_of(classifier, view.mean, points)) for view in sources)
+    if not (everyone := candidates + batch.candidates(steered)[0]):
         raise ModelError(failure)
-    best = everyone[0]  # the capture, which also passes what the trial points do not show
+    best = everyone[0]  # the capture, which also passes what the calibration points do not show
     for candidate in everyone:
         best = candidate if candidate.score > best.score + _WORTH_A_CHANGE else best
 
     may_hide, has_steps = (inside.chooses, inside.has_steps) if inside else (False, False)
-    steering = [*stand_ins, *_distinct_views(inner, best, may_hide, trial)]
-    steering = [replace(view, is_faithful=trial.is_faithful(view)) for view in steering]
-    routes = list(filter(trial.runs, inside.route_views(classes))) if inside else []
+    steering = [*stand_ins, *_distinct_views(inner, best, may_hide, batch)]
+    steering = [replace(view, is_faithful=batch.is_faithful(view)) for view in steering]
+    routes = list(filter(batch.runs, inside.route_views(classes))) if inside else []
     if len(routes) > 2:  # each exit or expert is then searched on its own route
         steering = [view for view in steering if not view.name.startswith(("member", "majority"))]
-    others = _other_backward_passes(candidates, best, may_hide, trial)
+    others = _other_backward_passes(candidates, best, may_hide, batch)
     is_unsaturated = isinstance(best.gradients.forward, Read)
     is_changed = best in candidates and not (own and own.gradients.point_like(best.gradients))
-    repairs = {
-        STRAIGHT_THROUGH: is_changed and (has_steps or not is_unsaturated),
-        "logits": is_unsaturated,
-        **{view.name: True for view in stand_ins},
-    }
+    repairs = [STRAIGHT_THROUGH] if is_changed and (has_steps or not is_unsaturated) else []
+    if is_unsaturated:
+        repairs.append("logits")
     searched = [MODEL] if best.score >= _LEAST_USEFUL_FIDELITY or not steering else []
     step_views = inside.step_views(classes) if inside else []
-    searched = [] if step_views and best.score < _LEAST_FIDELITY else searched  # those are its better forms
+    searched = (
+        [] if step_views and best.score < _LEAST_FIDELITY else searched
+    )  # those are its better variants
     searched += [NOISY] if best is own else []  # nothing inside it is smoothed
     return Variant(
         best.gradients.forward,
-        tuple(name for name, applies in repairs.items() if applies),
-        (
-            *searched,
-            *step_views,
-            *steering[:1],
-            *others,
-            *routes,
-            *steering[1:],
-        ),
+        (*repairs, *(view.name for view in stand_ins)),
+        (*searched, *step_views, *steering[:1], *others, *routes, *steering[1:]),
         has_steps,
         best.fidelity,
-        misleads=not trial.passes(best, _LEAST_FIDELITY) if best in candidates else best.score < EXACT,
+        misleads=not batch.passes(best, _LEAST_FIDELITY) if best in candidates else best.score < EXACT,
         was_lost=own is None,
     )
 
 
-def measured(form: Variant, classifier: Classifier, points: Tensor, domain: Domain) -> Variant:
-    """A form whose backward pass is a stand-in that was written for the model, with its fidelity."""
-    gradients = Gradients.of(classifier, form.forward, points)
+def measured(variant: Variant, classifier: Classifier, points: Tensor, domain: Domain) -> Variant:
+    """A variant whose backward pass is a stand-in that was written for the model, with its fidelity."""
+    gradients = Gradients.of(classifier, variant.forward, points)
     fidelity = gradients.fidelity(domain)
     misleads = fidelity is not None and fidelity < _LEAST_USEFUL_FIDELITY
     misleads = misleads and (gradients.fidelity(domain, along_gradient=True) or 0) < _LEAST_USEFUL_FIDELITY
-    return replace(form, fidelity=fidelity, misleads=form.misleads or misleads)
+    return replace(variant, fidelity=fidelity, misleads=variant.misleads or misleads)
 
 
-def _distinct_views(views: list[View], best: _Candidate, may_hide: bool, trial: _Trial) -> Iterator[View]:
-    """Those that differ from the searched form, or that may do so at points which were not tried."""
+def _distinct_views(views: list[View], best: _Candidate, may_hide: bool, batch: _Batch) -> Iterator[View]:
+    """Those that differ from the searched variant, or that may do so at points which were not tried."""
     for view in views:
         with suppress(ModelError):
-            if (trial.differs(view, best.gradients) or may_hide) and trial.agrees(view):
+            if (batch.differs(view, best.gradients) or may_hide) and batch.agrees(view):
                 yield view
 
 
 def _other_backward_passes(
-    candidates: list[_Candidate], best: _Candidate, may_hide: bool, trial: _Trial
+    candidates: list[_Candidate], best: _Candidate, may_hide: bool, batch: _Batch
 ) -> list[View]:
     seen, views = [best.gradients], []
     for one in candidates:
         is_new = not any(map(one.gradients.point_like, seen))
         is_precaution = may_hide and one.name == STRAIGHT_THROUGH and one is not best
-        if is_precaution or (is_new and trial.passes(one, _LEAST_USEFUL_FIDELITY)):
+        if is_precaution or (is_new and batch.passes(one, _LEAST_USEFUL_FIDELITY)):
             views.append(View(one.name, one.gradients.forward))
             seen.append(one.gradients)
     return views
 
 
-def _stand_ins(model: Model, surrogate: Model | None, trial: _Trial, classes: int) -> Iterator[View]:
+def _stand_ins(model: Model, surrogate: Model | None, batch: _Batch, classes: int) -> Iterator[View]:
     if model.approximation is not None:
         with suppress(InputError):  # the model is then a black box
-            yield _view_of("approximation", replace(model, forward=model.approximation), trial, classes)
+            yield _view_of("approximation", replace(model, forward=model.approximation), batch, classes)
     if surrogate is not None:
         forward = surrogate.approximation or surrogate.forward
-        yield _view_of("surrogate", replace(surrogate, forward=forward), trial, classes)
+        yield _view_of("surrogate", replace(surrogate, forward=forward), batch, classes)
 
 
-def _view_of(name: str, stand_in: Model, trial: _Trial, classes: int) -> View:
+def _view_of(name: str, stand_in: Model, batch: _Batch, classes: int) -> View:
     """The stand-in is captured and repaired like any model."""
-    classifier = surrogate_classifier(trial.classifier, stand_in, trial.points, classes)
+    classifier = surrogate_classifier(batch.classifier, stand_in, batch.points, classes)
     try:
-        forward = best_form(classifier, trial.points, trial.domain, None).forward
+        inside = Inside.of(classifier, batch.points)
+        forward = best_variant(classifier, inside, batch.points, batch.domain, None).forward
     except ModelError as error:
         raise InputError(f"The {name} gives no gradient. {error} Give one that does.") from error
     read = forward if isinstance(forward, Read) else Read(forward, classifier.adapter.logits)

@@ -228,9 +228,9 @@ class Oracle:
         if view.noise and width is not None:
             with torch.no_grad():
                 exact = classifier.search_pass(leaf.detach())
-            near = classifier.smoothed_pass(self._with_noise(leaf, width), width, classifier.fast_eager)
+            near = classifier.smoothed_pass(self._with_noise(leaf, width), width, classifier.searched)
             near = near.view(view.draws, *exact.shape).mean(0)
-            classifier.passes += (view.draws - 1) * len(leaf) * classifier.draws
+            classifier.counter.count += (view.draws - 1) * len(leaf) * classifier.draws
             return self._goal(with_backward_of(exact, near))
         if view.forward is None:
             return self._goal(classifier.search_pass(leaf, width, mixed=self._mixed is not None))
@@ -264,7 +264,7 @@ class Oracle:
         point = self.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
         # A compiled model reuses its buffers, and so bears only one backward pass.
-        logits = self._goal(self.classifier.logits(leaf, self.classifier.fast_eager))
+        logits = self._goal(self.classifier.logits(leaf, self.classifier.searched))
         success = self._record(point, self._finite_margin(self._scores(logits.detach())))[0]
         return Jacobian(logits, self._true_hot, success, leaf, self.clean, self.domain, self._charge_backward)
 
@@ -327,13 +327,12 @@ class Oracle:
         index = self.ledger.shard.index(rows)
         targets = None if self.targets is None else self.targets[index]
         best = Best(self.best.distance[index], self.best.point[index])
-        with self.classifier.through(self.view):
-            correction = self.correction.of_rows(index)
-            return Oracle(self.classifier, self.ledger, self.samples[rows], targets, best, correction)
+        correction = self.correction.of_rows(index)
+        return Oracle(self.classifier, self.ledger, self.samples[rows], targets, best, correction)
 
     def _charge_backward(self) -> None:
         self.ledger.charge(0, self._rows_of_sample)
-        self.classifier.passes += len(self.samples) * self.classifier.draws
+        self.classifier.counter.count += len(self.samples) * self.classifier.draws
 
     def _forward(self, delta: Tensor) -> tuple[Tensor, Scores, Tensor]:
         self.ledger.charge(self._rows_of_sample)

@@ -118,8 +118,8 @@ def binarisation(probes: Probes, radius: float) -> dict[str, Indicator]:
     job, shard, classifier = probes.job, probes.unit.shard, probes.job.classifier
     if classifier.is_random or shard.domain.is_discrete or "surrogate" in job.manifest.model.repairs:
         return {}
-    headless, rows = replace(classifier, passes=0, views=(MODEL,)), job.manifest.layout.batch_rows
-    headless.fast = headless.fast_eager = last_layer_input(classifier)
+    headless = replace(classifier, variant=last_layer_input(classifier), compiled=None, views=(MODEL,))
+    rows = job.manifest.layout.batch_rows
     with torch.no_grad():
         features = torch.cat(list(map(headless.logits, shard.clean.split(rows))))
     if not features.shape[1]:
@@ -142,7 +142,6 @@ def binarisation(probes: Probes, radius: float) -> dict[str, Indicator]:
     )
     ledger = Ledger(two_classes, probes.norm, job.manifest.budget, focus=probes.focus and radius)
     job.ensemble.spend(Search(headless, ledger, job.manifest.settings.seed, rows))
-    classifier.passes += headless.passes
     missed = float(np.mean(ledger.distance > ON_THE_BALL * radius))
     return {
         "binarisation": Indicator(value=missed, limit=_MOST_MISSED, samples=len(kept)),

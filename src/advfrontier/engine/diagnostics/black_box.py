@@ -108,6 +108,7 @@ class _Restart:
     attempt: int
 
     def spend(self, search: Search) -> None:
+        search = replace(search, classifier=replace(search.classifier, has_gradients=False))
         search_aside(search, self._search, "restart", self.queries, f"restart {self.attempt}")
 
     def _search(self, search: Search) -> None:

@@ -64,8 +64,7 @@ def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1
     if not classifier.is_random and not job.manifest.settings.fixed_radius:
         found["rounding"] = probes.rounding_share(_MOST_ROUNDING)
     if not classifier.has_gradients or _is_misled(probes):
-        with classifier.as_black_box():
-            agreement = black_box_checks(probes, on_charge)
+        agreement = black_box_checks(probes, on_charge)
     elif _is_rough(job, found) and not job.manifest.settings.fixed_radius:
         restart = Restart(
             effort * max(job.manifest.budget, FULL_HEAT), probes.drawn.attempt, job.manifest.model.has_steps

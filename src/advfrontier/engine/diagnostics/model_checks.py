@@ -10,20 +10,22 @@ from advfrontier.runs.manifest import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED, La
 
 
 def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> list[str]:
-    classifier, reading, form = problem.classifier, problem.classifier.adapter, problem.calibration.form
-    repairs, tried = form.repairs if form else (), len(problem.calibration.points)
+    classifier, adapter, variant = problem.classifier, problem.classifier.adapter, problem.calibration.variant
+    repairs, tried = variant.repairs if variant else (), len(problem.calibration.points)
     views = [
         view.name for view in classifier.views if view.name not in ("model", "surrogate", "approximation")
     ]
     low, high = wilson_interval(LEAST_FOOLED, FRESH_DRAWS)
     blocked = (
-        "is zero or missing for {0} of {0} points tried" if form and form.was_lost else "is partly blocked"
+        "is zero or missing for {0} of {0} points tried"
+        if variant and variant.was_lost
+        else "is partly blocked"
     )
     notes = {
         "The model returns probabilities, so their logarithms were attacked"
         + (
             ", as read from inside it." if "logits" in repairs else ". Logits keep more of the gradient."
-        ): reading.kind == "probabilities" and classifier.has_gradients,
+        ): adapter.kind == "probabilities" and classifier.has_gradients,
         f"The model's own gradient {blocked.format(tried)}, so the search used a straight-through backward "
         "pass. Every point was judged on the unmodified model.": "straight-through" in repairs,
         "The search also took gradients from the surrogate. Every point was judged on the unmodified "
@@ -40,10 +42,10 @@ def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> list[str]:
         "With more than 10 classes, untargeted FAB weighs only the nine likeliest at each step.": (
             ensemble.name == "autoattack-plus" and problem.calibration.classes > 10
         ),
-        f"The model's output was read as {reading.describe()}.": bool(
-            reading.key or reading.threshold is not None
+        f"The model's output was read as {adapter.describe()}.": bool(
+            adapter.key or adapter.threshold is not None
         ),
-        f"The search was gradient-free, by the model's {'labels' if reading.kind == 'labels' else 'scores'}. "
+        f"The search was gradient-free, by the model's {'labels' if adapter.kind == 'labels' else 'scores'}. "
         "That is weaker than one with gradients, the more so the more features there are.": isinstance(
             ensemble, GradientFree
         ),
@@ -67,20 +69,20 @@ def notes_on_precision(layout: Layout, options: Options) -> list[str]:
 
 def doubts_on(problem: Problem, reviewed: bool = False) -> list[str]:
     """The last sentence of each is the next step. A review's own evidence decides most of them."""
-    form, is_random = problem.calibration.form, problem.classifier.is_random
-    if form is None and is_random:
+    variant, is_random = problem.calibration.variant, problem.classifier.is_random
+    if variant is None and is_random:
         return ["The model is random and gives no gradient, which misleads any search. Give it in torch."]
-    if form is None:
+    if variant is None:
         return [] if reviewed else why_no_gradient(problem)
-    if form.fidelity is None:
+    if variant.fidelity is None:
         return [
             "The model is random and seeding does not repeat its draws, so its gradient cannot be checked. "
             "Let it draw from the global generator of torch, NumPy or Python."
         ]
-    if form.misleads and (is_random or not reviewed):
+    if variant.misleads and (is_random or not reviewed):
         return [
             f"The gradient does not tell how the model's output changes (a correlation of "
-            f"{form.fidelity:.2f}), so the search may have been misled. Give a smooth version of the model "
+            f"{variant.fidelity:.2f}), so the search may have been misled. Give a smooth version of the model "
             "that returns logits as --surrogate."
         ]
     return []

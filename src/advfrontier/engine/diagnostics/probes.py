@@ -13,7 +13,7 @@ from torch import Tensor
 from advfrontier.engine.loop import Attack
 from advfrontier.engine.unit import Job, Unit
 from advfrontier.metrics.curves import ON_THE_BALL, Floats, wilson_interval
-from advfrontier.models.classifier import View
+from advfrontier.models.classifier import MODEL, View
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import Arrays, Record
 from advfrontier.runs.table import Status
@@ -142,9 +142,9 @@ class Probes:
             torch.from_numpy(self.results.arrays["point"]).to(shard.clean), shard.clean
         )
 
-    def oracle(self, budget: int) -> Oracle:
-        shard = self.unit.shard
-        return Oracle(self.job.classifier, Ledger(shard, self.norm, budget), np.arange(len(shard)))
+    def oracle(self, budget: int, view: View = MODEL) -> Oracle:
+        shard, classifier = self.unit.shard, self.job.classifier.through(view)
+        return Oracle(classifier, Ledger(shard, self.norm, budget), np.arange(len(shard)))
 
     @cached_property
     def best(self) -> Arrays:
@@ -225,8 +225,7 @@ class Probes:
         Near 0, the view's boundary is the model's, so that its gradient can vouch for those points.
         """
         changes = self.changes
-        with self.job.classifier.through(view):
-            oracle = self.oracle(1)
+        oracle = self.oracle(1, view)
         clean, there = oracle.view_margins(torch.zeros_like(changes)), oracle.view_margins(changes)
         gaps = (there / (clean - there)).abs().nan_to_num(1, 1).clamp_max(1)[changes.any(1)]
         return float(gaps.median()) if len(gaps) else 0.0

@@ -115,6 +115,10 @@ NEAR_THE_RADIUS = 1.1
 LEAST_DESCENT = 60
 
 
+def _through(view: View, search: Search) -> Search:
+    return replace(search, classifier=search.classifier.through(view))
+
+
 def _more_steps(search: Search) -> None:
     (Race() if search.classifier.has_gradients else AUTOMATIC).spend(search)
 
@@ -124,8 +128,7 @@ def _averaged_gradients(search: Search) -> None:
 
     It needs no sight of the model's inside, and so shares no fault of the capture.
     """
-    with search.classifier.through(NOISY):
-        Race().spend(search)
+    Race().spend(_through(NOISY, search))
 
 
 def _nearest_class(search: Search) -> None:
@@ -142,8 +145,7 @@ def _other_views(search: Search) -> None:
     """Each view goes on from the best point, since a short trial may have chosen the wrong one."""
     views = search.classifier.views[: max(1, search.ledger.budget // LEAST_DESCENT)]
     for view in views:
-        with search.classifier.through(view):
-            descend_from(search, _best_so_far(search), search.ledger.budget // len(views))
+        descend_from(_through(view, search), _best_so_far(search), search.ledger.budget // len(views))
 
 
 def _best_so_far(search: Search) -> KnownPoint:
@@ -156,8 +158,7 @@ def _best_so_far(search: Search) -> KnownPoint:
 
 def _decisions(search: Search) -> None:
     """By the labels of the unmodified model alone."""
-    with search.classifier.through(View("original", search.classifier.model.original)):
-        boundary_walk(search)
+    boundary_walk(_through(View("original", search.classifier.model.original), search))
 
 
 def without_gradients(search: Search) -> None:
@@ -246,9 +247,10 @@ def search_aside(
     scratch.distance[known] = ledger.distance[known]
     scratch.point[ledger.shard.index(known)] = ledger.point[ledger.shard.index(known)]
     seed = zlib.crc32(f"{search.seed} {label} {ledger.budget}".encode())
-    aside = replace(search, ledger=scratch, seed=seed, earlier_budget=0, warm_start=None, paused={})
     # At the model's own precision, so that the checks see what a mixed-precision search has lost.
-    with search.outside_budget("remedies"), search.classifier.at_full_precision():
+    search = replace(search, classifier=replace(search.classifier, mixed_precision=None))
+    aside = replace(search, ledger=scratch, seed=seed, earlier_budget=0, warm_start=None, paused={})
+    with search.outside_budget("remedies"):
         attack(replace(aside, incumbent=None) if afresh else aside)
     found = np.flatnonzero([bool(finder) for finder in scratch.finder])
     distances = torch.from_numpy(scratch.distance[found])

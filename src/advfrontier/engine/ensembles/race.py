@@ -290,8 +290,9 @@ class _Heat:
         self, samples: Indices, targets: Tensor | None = None, offset: Tensor | None = None
     ) -> Oracle:
         correction = None if offset is None else Correction.starting_at(offset)
-        with self._search.classifier.through(self._view):
-            return Oracle(self._search.classifier, self._ledger, samples, targets, correction=correction)
+        return Oracle(
+            self._search.classifier.through(self._view), self._ledger, samples, targets, correction=correction
+        )
 
     def _advance(self, batch: Batch, steps: int) -> None:
         advance(batch, range(steps))

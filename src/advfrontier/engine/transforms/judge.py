@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from advfrontier.engine.preparation import lay_out
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.transforms.family import ROUNDING, Family
+from advfrontier.models.fast_copy import lay_out
 from advfrontier.progress import Deadline
 from advfrontier.runs.manifest import FRESH_DRAWS, LEAST_FOOLED
 from advfrontier.runs.table import NO_CLASS, Status
@@ -157,12 +157,6 @@ class Judge:
 @contextmanager
 def judging(problem: Problem, deadline: Deadline) -> Iterator[Judge]:
     """Inside, the classifier has its fast copy, and averages the draws of a random model."""
-    classifier = problem.classifier
-    before = classifier.fast, classifier.fast_eager
-    try:
-        with classifier.averaging(1):
-            rows = lay_out(classifier, problem.calibration, 1, None).batch_rows
-        with classifier.averaging(problem.model_metadata().draws):
-            yield Judge(problem, rows, deadline)
-    finally:
-        classifier.fast, classifier.fast_eager = before
+    classifier, layout = lay_out(problem.classifier, problem.calibration, 1, None)
+    classifier = replace(classifier, draws=problem.model_metadata().draws)
+    yield Judge(replace(problem, classifier=classifier), layout.batch_rows, deadline)

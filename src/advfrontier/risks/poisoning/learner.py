@@ -154,7 +154,7 @@ class Trained:
     def __init__(self, problem: Problem, check_time: Callable[[], None]) -> None:
         self._classifier, self._check_time = problem.classifier, check_time
         self._points = problem.calibration.points[:2]
-        self.gradients_mislead = bool(problem.calibration.form and problem.calibration.form.misleads)
+        self.gradients_mislead = bool(problem.calibration.variant and problem.calibration.variant.misleads)
 
     def logits(self, points: Tensor) -> Tensor:
         """Of the user's own unmodified model."""

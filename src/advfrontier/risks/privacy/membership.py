@@ -63,7 +63,7 @@ def request_for(settings: MembershipSettings, target: Target, records: Records) 
         return replace(bare, samples=samples, labels=records.y, data=data, domain=domain)
 
     request = Request(
-        engine.Wrapped(settings.model, on_records),
+        on_records(target.problem),
         settings.members,
         "l2",
         settings.budget,

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from advfrontier.config.risk import Topic
-from advfrontier.engine.evaluation import Request, evaluated
-from advfrontier.engine.problem import Problem as EngineProblem
-from advfrontier.engine.problem import Wrapped
+from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.engine.problem import open_problem
 from advfrontier.metrics.statistics import share
 from advfrontier.risks.risk import Conditions, own_folder
 from advfrontier.risks.speech import SpeechSettings
@@ -51,31 +50,28 @@ class _Outcome:
 
 def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
     options = conditions.options
-    opened: list[Clips] = []
-
-    def wrap(bare: EngineProblem) -> EngineProblem:
-        problem = as_recordings(bare)
-        opened.append(clips_of(problem, Path(settings.data).expanduser(), settings.rate, options))
-        return problem
-
+    reading = replace(options, bounds="-1,1") if options.bounds is None else options
     request = Request(
-        Wrapped(settings.model, wrap),
+        settings.model,
         settings.data,
         "l2",
         settings.budget,
         seed=conditions.seed,
         samples=settings.samples,
-        options=replace(options, bounds="-1,1") if options.bounds is None else options,
+        options=reading,
         extendable=False,
         reviewed=True,
     )
     with (
         own_folder(conditions.folder / "run") as run_path,
         own_folder(conditions.folder / "wav") as wav_path,
-        evaluated(request, RunFolder(run_path), conditions.deadline),
+        open_problem(settings.model, settings.data, settings.samples, reading) as bare,
     ):
+        problem = as_recordings(bare)
+        clips = clips_of(problem, Path(settings.data).expanduser(), settings.rate, options)
+        run_evaluation(replace(request, model=problem), RunFolder(run_path), conditions.deadline)
         conditions.check_time()
-        run, clips = Run(RunFolder(run_path)), opened[0]
+        run = Run(RunFolder(run_path))
         levels = sorted({*map(float, _CURVE), float(settings.snr)})
         outcomes = list(_outcomes(run, clips, levels, wav_path, conditions))
         problems = [

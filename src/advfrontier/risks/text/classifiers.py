@@ -133,8 +133,7 @@ class TextClassifier:
             raise InputError(f"{error} It must take a list of strings of any length.") from error
         if not scores.isfinite().all():
             raise InputError("The classifier's output is NaN or infinite for some texts. Make it finite.")
-        self.adapter.known_labels = classes
-        self.adapter.learn(scores, Options(scores=kind), 1e-4, differentiable=False)
+        self.adapter = OutputAdapter(known_labels=classes).fitted(scores, Options(scores=kind), 1e-4, False)
         logits = self.adapter.logits(scores)
         scale = float(logits.abs().amax(1).median())
         wobble = float((self.adapter.logits(alone) - logits[:4]).abs().max())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from advfrontier import progress
 from advfrontier.config.defences import DefenceSpec
-from advfrontier.engine.defended import defended_request
+from advfrontier.engine.defended import behind_defence
 from advfrontier.engine.evaluation import prepared
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.problem import Problem as Subject
@@ -96,7 +96,7 @@ def judge_defence(
     problems = list[Finding]()
     with noting_failure(problems):
         context.deadline.check()
-        request = defended_request(context.request, name, spec, subject)
+        request = replace(context.request, model=behind_defence(subject, name, spec))
         context = replace(context, request=request, defence=(name, spec.model_dump_json()))
         with prepared(request) as (job, defended):
             correct = classify(defended, job.manifest)[0]

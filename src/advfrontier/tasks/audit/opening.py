@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -195,7 +194,8 @@ def open_audit(configuration: Configuration, out: Path, executor: Executor) -> I
             path = Path(configuration.located(plan.attack.memory)) if plan.attack.memory else None
             memory = Memory(path, manifest.model.name, plan.threats.budgets())
         identity = identity_of(request, subject, manifest)
-        yield Opened(replace(request, budget=manifest.budget), identity, subject, manifest, baseline, memory)
+        request = replace(request, model=subject, budget=manifest.budget)
+        yield Opened(request, identity, subject, manifest, baseline, memory)
 
 
 @contextmanager
@@ -242,7 +242,7 @@ def _check_threats(configuration: Configuration, request: Request, subject: Prob
                 alone = replace(request, norms=[norm], solver=name, budget=None, focus=spec.eps)
                 prepare(
                     alone,
-                    replace(subject, classifier=copy(subject.classifier)),
+                    subject,
                     RunFolder(Path(empty)),
                     False,
                 )
