@@ -13,11 +13,11 @@ from sklearn.ensemble import RandomForestClassifier
 from torch import nn
 
 from advfrontier.config.problem import Options
+from advfrontier.metrics.statistics import auc, tpr
 from advfrontier.models.model import seed_models
 from advfrontier.risks import Conditions, Estimate, RiskResult, share
 from advfrontier.risks.catalogue import risk_named
 from advfrontier.risks.extraction.theft import UsualCopy
-from advfrontier.risks.privacy.target import auc, tpr
 from benchmarks import zoo
 from benchmarks.measuring import cached, print_table
 from benchmarks.parts import run_parts

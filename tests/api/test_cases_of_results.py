@@ -17,7 +17,7 @@ from problems import NORMS, Counted, Threshold, affine, data_with_distances, lab
 from scipy.optimize import linprog
 
 import advfrontier as af
-from advfrontier.metrics.curves import wilson_interval
+from advfrontier.metrics.statistics import clopper_pearson
 from tests.data.test_cases_of_data import EXACT, MODEL, X, Y
 from tests.runs.test_run_folder import assert_same
 
@@ -81,7 +81,7 @@ def test_19_the_headline_counts_clean_errors_and_has_n_and_an_interval(command, 
     (tmp_path / "net.py").write_text("from problems import Threshold\ndef build(): return Threshold(0)")
     arguments = f"{tmp_path}/net.py:build", tmp_path / "data.npz", "--norm", "linf", "--budget", 100
     out = command("evaluate", *arguments, "--eps", 0.1, "--out", tmp_path / "run")[1]
-    assert "5 samples" in out and "60.0% [{:.1%}, {:.1%}]".format(*wilson_interval(3, 5)) in out
+    assert "5 samples" in out and "60.0% [{:.1%}, {:.1%}]".format(*clopper_pearson(3, 5)) in out
 
 
 def test_20_a_loader_gives_a_curve_that_can_be_read_anywhere_and_exported(command, tmp_path):

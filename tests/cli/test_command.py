@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import advfrontier as af
-from advfrontier.metrics.curves import wilson_interval
+from advfrontier.metrics.statistics import clopper_pearson
 from tests.runs.test_run_folder import contents
 
 
@@ -25,7 +25,7 @@ def test_the_table_shows_the_results_and_progress_goes_to_stderr(evaluate, tmp_p
     code, out, err = evaluate("--norm", "linf", "--eps", "linf=4/255", "--eps", "8", "--budget", "0.2k")
     result = af.load(tmp_path / "run")
     robust = int(np.sum(result.distances("linf") > 4 / 255))
-    low, high = wilson_interval(robust, 12)
+    low, high = clopper_pearson(robust, 12)
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert code == 0 and lines[0] == "net" and "Clean accuracy: 91.7%" in err
     assert f"linf 4/255 {robust / 12:.1%} [{low:.1%}, {high:.1%}]" in lines

@@ -6,7 +6,8 @@ from scipy.stats import binomtest
 
 from advfrontier.config.quantities import parse_budget, parse_radius
 from advfrontier.errors import InputError
-from advfrontier.metrics.curves import Curve, wilson_interval
+from advfrontier.metrics.curves import Curve
+from advfrontier.metrics.statistics import clopper_pearson, contradicts, median_measure
 
 
 def test_a_sample_is_robust_only_if_it_finished_beyond_the_radius():
@@ -26,8 +27,29 @@ def test_a_thinned_outline_falls_and_never_lies_above_the_curve(distances, most,
 
 @given(st.integers(0, 500), st.integers(1, 500))
 def test_the_interval_is_scipys(successes, more):
-    expected = binomtest(successes, successes + more).proportion_ci(method="wilson")
-    assert wilson_interval(successes, successes + more) == pytest.approx(tuple(expected), abs=1e-9)
+    expected = binomtest(successes, successes + more).proportion_ci()
+    assert clopper_pearson(successes, successes + more) == pytest.approx(tuple(expected), abs=1e-9)
+    lows, highs = clopper_pearson([0, successes, successes + more], successes + more)
+    assert (lows[0], lows[1], highs[1], highs[2]) == pytest.approx((0, *expected, 1), abs=1e-9)
+
+
+@given(st.integers(0, 500), st.integers(1, 500))
+def test_an_expected_accuracy_is_contradicted_outside_the_score_interval(successes, more):
+    trials = successes + more
+    low, high = binomtest(successes, trials).proportion_ci(0.999, "wilson")
+    assert not contradicts(successes, trials, low) and not contradicts(successes, trials, high)
+    assert contradicts(successes, trials, min(high + 1e-6, 1))
+    assert not successes or contradicts(successes, trials, low - 1e-6)
+
+
+def test_a_medians_interval_is_between_order_statistics():
+    def median(values):
+        return next((measure.estimate for measure in median_measure("m", "", values)), None)
+
+    found = median(np.arange(100, 0, -1))
+    assert (found.value, found.low, found.high) == (50.5, 40, 61)
+    assert median(range(6)).high == 5
+    assert median([]) is median(range(5)) is median([0, 1, 2, 3, 4, np.inf]) is None
 
 
 def test_numbers_are_read_as_people_write_them():

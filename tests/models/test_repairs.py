@@ -19,7 +19,7 @@ from problems import (
 from scipy.stats import norm as normal
 
 import advfrontier as af
-from advfrontier.metrics.curves import wilson_interval
+from advfrontier.metrics.statistics import contradicts
 from advfrontier.runs.manifest import FRESH_DRAWS, LEAST_FOOLED
 
 MODEL, PAIR = affine(3), affine(2)
@@ -156,12 +156,9 @@ def test_a_gradient_that_misleads_is_inconclusive_if_nothing_makes_up_for_it():
     assert result.verdict == "inconclusive" and result.gain("l2")[0] > 0.1
 
 
-def test_the_rule_for_random_models_is_the_least_whose_interval_clears_a_half():
-    assert (
-        wilson_interval(LEAST_FOOLED - 1, FRESH_DRAWS)[0]
-        < 0.5
-        < wilson_interval(LEAST_FOOLED, FRESH_DRAWS)[0]
-    )
+def test_the_rule_for_random_models_is_the_least_that_is_significantly_above_a_half():
+    assert contradicts(LEAST_FOOLED, FRESH_DRAWS, 0.5, level=0.05)
+    assert not contradicts(LEAST_FOOLED - 1, FRESH_DRAWS, 0.5, level=0.05)
 
 
 @pytest.mark.parametrize(("norm", "sigma"), [("l2", 0.05), ("linf", 0.002), ("l0", 0.05)])

@@ -14,8 +14,8 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.tree import DecisionTreeClassifier
 
 from advfrontier.errors import InputError
+from advfrontier.metrics.statistics import auc, paired_gain, tpr
 from advfrontier.risks.privacy import membership
-from advfrontier.risks.privacy.target import auc, gain, tpr
 
 # ruff: noqa: F811
 
@@ -59,7 +59,7 @@ def test_interval_widths():
     assert auc(*scores).high - auc(*scores).value == pytest.approx(1.96 * (2001 / 12e6) ** 0.5, rel=0.05)
     assert auc(np.ones(50), np.zeros(50)).low < 0.96
     assert auc(np.ones(50), np.ones(50)).high > 0.53
-    same = gain(np.ones(50, bool), np.ones(50, bool))
+    same = paired_gain(np.ones(50, bool), np.ones(50, bool))
     assert same.low < same.value == 0 < same.high
 
 

@@ -11,12 +11,12 @@ from scipy.io import wavfile
 
 import advfrontier as af
 from advfrontier.errors import InputError
+from advfrontier.metrics.statistics import median_measure
 from advfrontier.risks import Conditions
 from advfrontier.risks.risk import own_folder
 from advfrontier.risks.speech import SPEECH, TRANSCRIPTION
 from advfrontier.risks.speech.recordings import RecordingDomain, in_16_bits, snr_of, with_noise
 from advfrontier.risks.speech.transcription import force, load_recogniser, words_of
-from advfrontier.runs.risks import median_measure
 
 LENGTHS = (300, 180, 240, 120)
 WEIGHTS = (np.random.default_rng(1).standard_normal(300) * np.repeat([1, 30], [180, 120])).astype("f4")

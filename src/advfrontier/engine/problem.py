@@ -23,7 +23,7 @@ from advfrontier.data.opening import device_of, open_samples
 from advfrontier.data.samples import InputsOfRun, Samples, ValueCheck
 from advfrontier.engine.verification import majority_answers
 from advfrontier.errors import InputError, ModelError, refusing
-from advfrontier.metrics.curves import wilson_interval
+from advfrontier.metrics.statistics import contradicts
 from advfrontier.models.checks import CALIBRATION_SAMPLES, Calibration, examine
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.loaders.frameworks import in_its_own_terms
@@ -370,8 +370,7 @@ def _check_accuracy(problem: Problem, expected: float) -> None:
         correct = problem.correct_among(count)
     except ModelError as error:
         raise InputError(f"The model fails on the clean samples. {error}") from error
-    low, high = wilson_interval(correct, count, 0.999)
-    if not low - 1e-9 <= expected <= high + 1e-9:
+    if contradicts(correct, count, expected):
         raise InputError(
             f"Clean accuracy is {correct / count:.1%} on {count} samples, but {expected:.1%} was expected. "
             "Check the weights, the labels, and that the inputs are normalised exactly once."

@@ -1,7 +1,6 @@
 """The robustness curve: the share of samples whose distance exceeds each radius."""
 
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,11 +43,3 @@ class Curve:
             return radii, heights
         starts = np.append(0, np.unique(np.linspace(1, len(radii) - 1, most).astype(np.int64)))
         return radii[starts], np.minimum.reduceat(heights, starts)
-
-
-def wilson_interval(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
-    """Wilson's score interval for a proportion."""
-    z = NormalDist().inv_cdf((1 + confidence) / 2)
-    centre = successes + z**2 / 2
-    spread = z * (successes * (trials - successes) / trials + z**2 / 4) ** 0.5
-    return max(0.0, (centre - spread) / (trials + z**2)), min(1.0, (centre + spread) / (trials + z**2))

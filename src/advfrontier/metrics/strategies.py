@@ -158,11 +158,8 @@ def ranks(areas: Floats) -> Floats:
 
 def spearman(areas: Floats) -> Floats:
     """Between each two rows. A row in which all are tied has no correlation, and gives NaN."""
-    centred = ranks(areas) - (areas.shape[1] + 1) / 2
     with np.errstate(invalid="ignore"):
-        unit = centred / np.linalg.norm(centred, axis=1, keepdims=True)
-    correlations: Floats = np.clip(unit @ unit.T, -1, 1)
-    return correlations
+        return np.asarray(np.corrcoef(ranks(areas)))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Inputs as pictures, and the chart of a model's most fragile samples."""
 
 import base64
-import struct
-import zlib
+import io
 from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from advfrontier.reporting.charts import COLOURS, Figure, plot
 from advfrontier.reporting.table import printable
@@ -60,16 +60,9 @@ def _png_url(image: NDArray[Any]) -> str:
 
 def png(image: NDArray[Any]) -> bytes:
     """Of an image in 0..1 with 1 or 3 channels last."""
-
-    def chunk(kind: bytes, body: bytes) -> bytes:
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
-    pixels = np.rint(255 * image.clip(0, 1)).astype(np.uint8)
-    height, width, channels = pixels.shape
-    header = struct.pack(">IIBBBBB", width, height, 8, 2 if channels == 3 else 0, 0, 0, 0)
-    lines = np.pad(pixels.reshape(height, -1), [(0, 0), (1, 0)])
-    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(lines.tobytes())) + chunk(b"IEND", b"")
-    return b"\x89PNG\r\n\x1a\n" + chunks
+    pixels, stream = np.rint(255 * image.clip(0, 1)).astype(np.uint8), io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(stream, "PNG")
+    return stream.getvalue()
 
 
 _SAMPLES = 6

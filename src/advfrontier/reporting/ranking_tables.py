@@ -9,10 +9,9 @@ import numpy as np
 from advfrontier.config.quantities import Radius
 from advfrontier.metrics.allocation import FitScores
 from advfrontier.metrics.comparison import Verdict
-from advfrontier.metrics.curves import wilson_interval
 from advfrontier.metrics.leaderboard import Board
 from advfrontier.metrics.ranking import Standing
-from advfrontier.metrics.statistics import kendall_tau, places
+from advfrontier.metrics.statistics import clopper_pearson, kendall_tau, places
 from advfrontier.reporting.run_tables import verdict_line
 from advfrontier.reporting.table import Cell, Column, Table
 
@@ -62,9 +61,9 @@ def single_model_table(standing: Standing, radii: Sequence[Radius]) -> Table:
     if one.run and one.run.manifest.settings.fixed_radius:
         named = set()
     stops = sorted({0.0, *named, *(standing.deciles.tolist() if focus is None else [focus])})
-    rows = [[stop, curve.at(stop), *wilson_interval(curve.robust_count(stop), samples)] for stop in stops]
+    rows = [[stop, curve.at(stop), *clopper_pearson(curve.robust_count(stop), samples)] for stop in stops]
     columns = [Column("radius", ".4g"), *(Column(name, ".1%") for name in ("robust accuracy", "low", "high"))]
-    note = f"On {samples:,} samples, by {one.effort.label}, with 95% Wilson intervals."
+    note = f"On {samples:,} samples, by {one.effort.label}, with 95% Clopper-Pearson intervals."
     note += f" {verdict_line(one.run.verdict([standing.norm]))}" if one.run else ""
     return Table(f"accuracy-{standing.norm}", f"{one.name} in {standing.norm}", columns, rows, note)
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from advfrontier.config.quantities import Radius
-from advfrontier.metrics.curves import Curve, wilson_interval
+from advfrontier.metrics.curves import Curve
+from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.reporting.table import Cell, Column, Table, duration
 from advfrontier.runs.findings import Finding, inconclusive, messages, warning
 from advfrontier.runs.manifest import Manifest
@@ -33,7 +34,7 @@ def setting(manifest: Manifest) -> list[str]:
 
 
 def share(count: int, samples: int) -> str:
-    low, high = wilson_interval(count, samples)
+    low, high = clopper_pearson(count, samples)
     return f"{count / samples:.1%} [{low:.1%}, {high:.1%}]"
 
 

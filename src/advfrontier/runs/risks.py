@@ -1,7 +1,6 @@
 """What measuring a risk gives."""
 
 import numpy as np
-import scipy
 from numpy.typing import ArrayLike
 from pydantic import FiniteFloat, PositiveInt, field_validator
 
@@ -58,16 +57,6 @@ class RiskResult(Strict):
         if warnings_in(problems):
             raise ValueError("a warning is no problem. Give its text among the notes")
         return problems
-
-
-def median_measure(name: str, description: str, values: ArrayLike) -> tuple[Measure, ...]:
-    """Empty where no finite 95% interval exists: below six values, or with too many infinite ones."""
-    ordered = np.sort(np.asarray(values, float))
-    rank = int(scipy.stats.binom.ppf(0.025, len(ordered), 0.5)) if len(ordered) else 0
-    if not rank or not np.isfinite(ends := ordered[[rank - 1, -rank]]).all():
-        return ()
-    estimate = Estimate(value=float(np.median(ordered)), low=ends[0], high=ends[1], samples=len(ordered))
-    return (Measure(name=name, description=description, estimate=estimate, is_share=False),)
 
 
 def if_guessing(labels: ArrayLike, predicted: ArrayLike, classes: int) -> list[Finding]:

@@ -5,7 +5,7 @@ from advfrontier.engine.ensembles.gradient_free import GradientFree
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.problem import Problem
-from advfrontier.metrics.curves import wilson_interval
+from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.runs.manifest import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED, Layout
 
 
@@ -15,7 +15,7 @@ def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> list[str]:
     views = [
         view.name for view in classifier.views if view.name not in ("model", "surrogate", "approximation")
     ]
-    low, high = wilson_interval(LEAST_FOOLED, FRESH_DRAWS)
+    low, high = clopper_pearson(LEAST_FOOLED, FRESH_DRAWS)
     blocked = (
         "is zero or missing for {0} of {0} points tried"
         if variant and variant.was_lost

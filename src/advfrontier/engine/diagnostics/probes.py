@@ -12,7 +12,8 @@ from torch import Tensor
 
 from advfrontier.engine.loop import Attack
 from advfrontier.engine.unit import Job, Unit
-from advfrontier.metrics.curves import ON_THE_BALL, Floats, wilson_interval
+from advfrontier.metrics.curves import ON_THE_BALL, Floats
+from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.models.classifier import MODEL, View
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import Arrays, Record
@@ -199,7 +200,7 @@ class Probes:
         # Of a few probes, one stands for more accuracy than it can vouch for.
         lost = (weights @ broken - (weights[broken].max(initial=1) - 1) / 2) / self.job.manifest.own_samples
         share = weights.sum() / self.job.manifest.own_samples
-        low, high = (share * end for end in wilson_interval(int(broken.sum()), len(broken)))
+        low, high = (share * end for end in clopper_pearson(int(broken.sum()), len(broken)))
         interval = min(low, lost), max(high, lost)
         return Indicator(value=lost, limit=_MOST_LOST_ACCURACY, samples=len(broken), interval=interval)
 

@@ -20,6 +20,7 @@ from advfrontier.api.result import Result
 from advfrontier.config.risk import Topic
 from advfrontier.engine.evaluation import Request, run_evaluation
 from advfrontier.errors import InputError
+from advfrontier.metrics.statistics import median_measure
 from advfrontier.risks.art.job import (
     ArtError,
     Estimator,
@@ -34,7 +35,7 @@ from advfrontier.risks.art.job import (
 )
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.risks import Measure, RiskResult, median_measure
+from advfrontier.runs.risks import Measure, RiskResult
 from advfrontier.runs.run import Run
 
 Array = NDArray[Any]

@@ -17,12 +17,11 @@ import torch
 import torch.nn.functional as F
 from art.estimators.classification import PyTorchClassifier, SklearnClassifier
 from numpy.typing import NDArray
-from scipy.stats import fisher_exact
 from torch import Tensor, nn
 
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError, ModelError, describe, needed, refusing, unknown_choice
-from advfrontier.metrics.statistics import share
+from advfrontier.metrics.statistics import share, unpaired_fall
 from advfrontier.models.inside import last_layer_input
 from advfrontier.models.loaders.estimators import is_estimator
 from advfrontier.models.loading import load_model
@@ -336,8 +335,8 @@ def success(description: str, flags: Iterable[Any], control: Iterable[Any], of_c
 def unless_it_worked(job: Job, measure: Measure) -> tuple[Finding, ...]:
     """An attack that does no better than its control says little about the model."""
     both = (measure.estimate, measure.control or measure.estimate)
-    counts = [[hits := round(one.value * one.samples), one.samples - hits] for one in both]
-    if fisher_exact(counts, "greater").pvalue < 0.05:
+    counts = [count for one in both for count in (round(one.value * one.samples), one.samples)]
+    if unpaired_fall(*counts) < 0.05:
         return ()
     return (found_nothing(f"ART's {job.settings.entry} did not clearly beat its control"),)
 

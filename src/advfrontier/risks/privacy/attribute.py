@@ -7,9 +7,9 @@ from sklearn.ensemble import RandomForestClassifier
 
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.metrics.statistics import share
+from advfrontier.metrics.statistics import paired_gain, share
 from advfrontier.risks.privacy import AttributeSettings
-from advfrontier.risks.privacy.target import Floats, Indices, Records, Target, gain, log_odds, open_target
+from advfrontier.risks.privacy.target import Floats, Indices, Records, Target, log_odds, open_target
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.manifest import Columns
 from advfrontier.runs.risks import Measure, RiskResult, RiskTable
@@ -65,12 +65,16 @@ def measure(settings: AttributeSettings, conditions: Conditions) -> RiskResult:
         )
 
     measures = (
-        Measure(name="advantage", description="accuracy less the prior's", estimate=gain(by_model, by_prior)),
+        Measure(
+            name="advantage",
+            description="accuracy less the prior's",
+            estimate=paired_gain(by_model, by_prior),
+        ),
         beside("accuracy", "guessed from the prior and the model", by_model, by_prior, "by the prior"),
         Measure(
             name="advantage_over_imputation",
             description="informed accuracy less that without the model",
-            estimate=gain(informed, imputed),
+            estimate=paired_gain(informed, imputed),
         ),
         beside(
             "informed_accuracy", "learnt from complete records too", informed, imputed, "without the model"

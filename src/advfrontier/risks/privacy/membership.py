@@ -27,6 +27,7 @@ from advfrontier.engine import problem as engine
 from advfrontier.engine.evaluation import Request, check_request, run_evaluation
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
+from advfrontier.metrics.statistics import auc, tpr
 from advfrontier.models.loaders.torch_files import as_if_run, function_in, names_a_function
 from advfrontier.models.model import seed_models
 from advfrontier.risks.privacy import MembershipSettings
@@ -36,10 +37,8 @@ from advfrontier.risks.privacy.target import (
     Records,
     Scores,
     Target,
-    auc,
     log_odds,
     open_target,
-    tpr,
 )
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.findings import Finding

@@ -1,4 +1,4 @@
-"""The model under attack, the sets of records that it is attacked on, and how well a score separates them."""
+"""The model under attack, and the sets of records that it is attacked on."""
 
 import hashlib
 import math
@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import logsumexp, ndtri, softmax
-from scipy.stats import binom
+from scipy.special import logsumexp, softmax
 
 from advfrontier.config.problem import Options
 from advfrontier.data.bounds import domain_spec
@@ -22,14 +21,13 @@ from advfrontier.data.samples import Samples, ValueCheck
 from advfrontier.engine import problem as engine
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
-from advfrontier.metrics.curves import wilson_interval
-from advfrontier.metrics.statistics import clopper_pearson
+from advfrontier.metrics.statistics import FPR, contradicts
 from advfrontier.models.model import seed_models
 from advfrontier.risks.privacy import OfClassifier
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.manifest import Columns
-from advfrontier.runs.risks import Estimate, if_guessing
+from advfrontier.runs.risks import if_guessing
 from advfrontier.runs.table import as_float32
 
 MAX_VALUES = 1 << 30
@@ -172,9 +170,8 @@ class Target:
 
     def check_accuracy(self, correct: int, count: int) -> None:
         """For a held-out set that the model was not opened with."""
-        low, high = wilson_interval(correct, count, 0.999)
         expected = self.conditions.options.expect_accuracy
-        if expected is not None and not low - 1e-9 <= expected <= high + 1e-9:
+        if expected is not None and contradicts(correct, count, expected):
             raise InputError(
                 f"Held-out accuracy is {correct / count:.1%} on {count} samples, but {expected:.1%} was "
                 "expected. Check the weights, the labels, and that the inputs are normalised exactly once."
@@ -235,54 +232,7 @@ def _check_values(samples: Samples, options: Options) -> None:
         check(samples.raw(rows), rows.start)
 
 
-FPR = 0.01
 LEAST_NON_MEMBERS = round(1 / FPR)
 
 Scores = tuple[Floats, Floats]
 """The members', and the non-members'."""
-
-
-def auc(members: Floats, others: Floats, confidence: float = 0.95) -> Estimate:
-    """A tie counts half. The variance is that of DeLong, DeLong and Clarke-Pearson (1988)."""
-    above, below = _placements(members, others), _placements(others, members)
-    # With a row added at each extreme, neither perfect separation nor all ties gives an interval of width 0.
-    variance = sum(np.append(places, (0, 1)).var(ddof=1) / len(places) for places in (above, below))
-    value, reach = float(above.mean()), ndtri((1 + confidence) / 2) * math.sqrt(variance)
-    return _within(value, reach, reach, len(members) + len(others))
-
-
-def tpr(members: Floats, others: Floats) -> Estimate:
-    """At `FPR`. The interval joins the members' sampling error and that of the threshold in quadrature."""
-    value = _found(members, others, FPR * len(others))
-    fewest, most = binom.ppf((0.025, 0.975), len(others), FPR)
-    strict, lax = _found(members, others, fewest - 1) if fewest else 0, _found(members, others, most)
-    low, high = clopper_pearson(value * len(members), len(members))
-    down, up = math.hypot(value - low, value - strict), math.hypot(high - value, lax - value)
-    return _within(value, down, up, len(members))
-
-
-def gain(right: np.ndarray, right_before: np.ndarray) -> Estimate:
-    """A difference of two shares on the same rows, with the interval of Bonett and Price (2012)."""
-    count, won, lost = len(right), np.sum(right & ~right_before), np.sum(~right & right_before)
-    up, down = (won + 1) / (count + 2), (lost + 1) / (count + 2)
-    reach = ndtri(0.975) * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
-    low, high = max(up - down - reach, -1), min(up - down + reach, 1)
-    return Estimate(value=float(won - lost) / count, low=float(low), high=float(high), samples=count)
-
-
-def _placements(scores: Floats, among: Floats) -> Floats:
-    ordered = np.sort(among)
-    places: Floats = (ordered.searchsorted(scores) + ordered.searchsorted(scores, "right")) / (2 * len(among))
-    return places
-
-
-def _found(members: Floats, others: Floats, false_alarms: float) -> float:
-    """Of the rows that tie with the threshold, the attacker takes at random as many as are allowed."""
-    threshold = np.sort(others)[::-1][min(int(false_alarms + 1e-9), len(others) - 1)]
-    taken = (false_alarms - np.sum(others > threshold)) / np.sum(others == threshold)
-    return float(np.mean(members > threshold) + max(taken, 0) * np.mean(members == threshold))
-
-
-def _within(value: float, down: float, up: float, samples: int) -> Estimate:
-    low, high = max(value - down, 0), min(value + up, 1)
-    return Estimate(value=value, low=float(low), high=float(high), samples=samples)

@@ -10,7 +10,7 @@ import numpy as np
 from advfrontier.config.risk import Topic
 from advfrontier.engine.evaluation import Request, run_evaluation
 from advfrontier.engine.problem import open_problem
-from advfrontier.metrics.statistics import share
+from advfrontier.metrics.statistics import median_measure, share
 from advfrontier.risks.risk import Conditions, own_folder
 from advfrontier.risks.speech import SpeechSettings
 from advfrontier.risks.speech.recordings import (
@@ -24,7 +24,7 @@ from advfrontier.risks.speech.recordings import (
 )
 from advfrontier.runs.findings import Finding, inconclusive, messages, warnings_in
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.risks import Measure, RiskResult, RiskTable, if_guessing, median_measure
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable, if_guessing
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import Status, read_clean_table
 

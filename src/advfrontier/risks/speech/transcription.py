@@ -24,7 +24,7 @@ from torch.nn import functional as F
 from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError, describe, unknown_choice
-from advfrontier.metrics.statistics import share
+from advfrontier.metrics.statistics import median_measure, share
 from advfrontier.models.model import random_state_kept, seed_models
 from advfrontier.reporting.table import clipped
 from advfrontier.risks.pretrained import loading, trained
@@ -42,7 +42,7 @@ from advfrontier.risks.speech.recordings import (
     write_wave,
 )
 from advfrontier.runs.findings import Finding
-from advfrontier.runs.risks import Measure, RiskResult, RiskTable, median_measure
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable
 
 _FRONT_END_TOLERANCE = 5e-3
 _SHORT_LOOK = 24

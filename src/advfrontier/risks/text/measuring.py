@@ -17,7 +17,7 @@ from advfrontier.config.risk import Topic
 from advfrontier.data.labels import Classes, check_label_range
 from advfrontier.errors import InputError, describe
 from advfrontier.files import write_atomically
-from advfrontier.metrics.statistics import share
+from advfrontier.metrics.statistics import median_measure, share
 from advfrontier.models.model import random_state_kept
 from advfrontier.reporting.table import clipped
 from advfrontier.risks.risk import Conditions, own_folder
@@ -34,7 +34,7 @@ from advfrontier.risks.text.search import Judge, Search, margins, random_edits
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import DataMetadata, DomainSpec, Layout, Manifest, ModelMetadata, Settings
-from advfrontier.runs.risks import Measure, RiskResult, RiskTable, if_guessing, median_measure
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable, if_guessing
 from advfrontier.runs.store import Record
 from advfrontier.runs.table import NO_CLASS, Status
 from advfrontier.runs.verdict import CHALLENGERS, NormReview, write_review
