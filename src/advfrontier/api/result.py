@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from advfrontier.config.quantities import parse_radius
+from advfrontier.config.quantities import Radii, parse_radii, parse_radius
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import ON_THE_BALL, Curve
 from advfrontier.runs.findings import Finding, inconclusive, messages
@@ -20,8 +20,8 @@ from advfrontier.runs.verdict import ALL_CHALLENGERS
 class Result:
     """What `evaluate` and `load` return. Each array has one entry for each sample, in input order."""
 
-    def __init__(self, run: Run, keep_alive: object = None) -> None:
-        self._run = run
+    def __init__(self, run: Run, keep_alive: object = None, *, eps: Radii = None) -> None:
+        self._run, self._radii = run, parse_radii(eps, run.norms)
         self._keep_alive = keep_alive  # a temporary folder is removed when its last result goes
 
     def __repr__(self) -> str:
