@@ -9,7 +9,7 @@ from advfrontier.models.classifier import Classifier
 from advfrontier.runs.manifest import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED
 from advfrontier.runs.table import NO_CLASS
 from advfrontier.solvers.ledger import Indices, Shard
-from advfrontier.threats.goal import Goal
+from advfrontier.threats.goal import Goal, is_success, margin_of
 
 _BISECTIONS = 9
 _DRAWS_PER_BISECTION = 48
@@ -36,11 +36,8 @@ def margins_over_draws(
     classifier: Classifier, shard: Shard, index: Tensor, points: Tensor, draws: int, rows: int
 ) -> Tensor:
     """`[points, draws]` margins, negative where misclassified, on the user's own model."""
-    view, margins = shard.view_of(index), []
-    for _ in range(draws):
-        seen = view(classifier.true_logits(points, rows))
-        best_wrong = seen.scatter(1, shard.labels[index], -torch.inf).amax(1, keepdim=True)
-        margins.append(seen.gather(1, shard.labels[index]) - best_wrong)
+    view, labels = shard.view_of(index), shard.labels[index]
+    margins = [margin_of(view(classifier.true_logits(points, rows)), labels) for _ in range(draws)]
     return torch.cat(margins, 1).nan_to_num_(0, 0, 0)
 
 
@@ -111,9 +108,9 @@ def verify(
             tried if shard.exact is None else shard.exact[rows].where(tried == shard.clean[rows], tried)
         )
         logits = classifier.true_logits(exported, batch_rows)
-        seen = shard.view_of(rows)(logits)
-        excess = seen.amax(1, keepdim=True) - seen.gather(1, shard.labels[rows])
-        passed = (excess > (shard.tolerance[rows] / 2).clamp_max(ceiling)).view(-1) & logits.isfinite().all(1)
+        tolerance = (shard.tolerance[rows] / 2).clamp_max(ceiling)
+        passed = is_success(shard.view_of(rows)(logits), shard.labels[rows], tolerance).view(-1)
+        passed &= logits.isfinite().all(1)  # a goal's view may leave a logit out
         accepted[pending[passed]], predicted[pending[passed]] = tried[passed], logits.argmax(1)[passed]
         pending = pending[~passed]
     return accepted, predicted.cpu().numpy()
@@ -136,4 +133,4 @@ def survives_rounding(
     """Whether each point in 0..1 is still a success as an 8-bit image."""
     index = shard.index(samples)
     seen = shard.view_of(index)(classifier.true_logits((points * 255).round() / 255, rows))
-    return (seen.amax(1) > seen.gather(1, shard.labels[index])[:, 0]).cpu().numpy()
+    return is_success(seen, shard.labels[index]).view(-1).cpu().numpy()

@@ -16,7 +16,8 @@ from advfrontier.models.graph.repairs import CleanGaps
 from advfrontier.models.graph.smoothing import with_backward_of
 from advfrontier.solvers.ledger import TALLIES, Indices, Ledger
 from advfrontier.threats.domain import Domain
-from advfrontier.threats.rowwise import length, may_hold, overwrite_, total
+from advfrontier.threats.goal import compare
+from advfrontier.threats.rowwise import length, may_hold, not_finite, overwrite_, total
 
 _FIRST_STEP = 0.03
 _STEPS = (0.002, 0.5)
@@ -190,14 +191,14 @@ class Oracle:
         value, derivative = loss(scores)
         gradient = self.domain.pull_back_(self.classifier.gradient(logits, leaf, derivative))
         gradient_norm, margin = length(gradient), scores.margin
-        sound = not may_hold(_not_finite(total(scores.logits).add_(gradient_norm.log())))
+        sound = not may_hold(not_finite(total(scores.logits).add_(gradient_norm.log())))
         if sound:
             self._sound_steps += 1
         else:
             value, margin = value.nan_to_num(0.0, 0.0, 0.0), self._finite_margin(scores)
         success, size, improved = self._record(point, margin if judged is None else judged)
         if not sound:
-            gradient_norm = length(self._revive_(gradient, dead=_not_finite(gradient_norm.log())))
+            gradient_norm = length(self._revive_(gradient, dead=not_finite(gradient_norm.log())))
         if judged is None:
             return Reply(value, gradient, gradient_norm, margin, scores.rival, success, size, improved)
         # A step of 1 then asks for twice the radius. At the clean input only the logits give a scale.
@@ -270,7 +271,7 @@ class Oracle:
 
     def usable_(self, direction: Tensor) -> Tensor:
         """What a solver made of a Jacobian, counted and revived like the gradient of a query."""
-        if may_hold(dead := _not_finite(length(direction).log_())):
+        if may_hold(dead := not_finite(length(direction).log_())):
             return self._revive_(direction, dead)
         self._sound_steps += 1
         return direction
@@ -343,14 +344,12 @@ class Oracle:
         return margin, scores, point
 
     def _scores(self, logits: Tensor, tolerance: Tensor | None = None) -> Scores:
-        wrong = logits.scatter(1, self._labels, -torch.inf)
-        true = logits.gather(1, self._labels).add_(self._tolerance if tolerance is None else tolerance)
-        best_wrong, rival = wrong.max(1, keepdim=True)
-        return Scores(logits, wrong, true, true - best_wrong, rival, self._true_hot, self.targets)
+        compared = compare(logits, self._labels, self._tolerance if tolerance is None else tolerance)
+        return Scores(logits, *compared, self._true_hot, self.targets)
 
     def _finite_margin(self, scores: Scores) -> Tensor:
-        """Logits that are not finite are never a success."""
-        non_finite = _not_finite(total(scores.logits))
+        """`margin_of`, with a count of the non-finite rows, whose margin is positive and not NaN."""
+        non_finite = not_finite(total(scores.logits))
         self._tallies["non_finite"] += non_finite
         return torch.where(non_finite, self._tolerance, scores.margin)
 
@@ -391,7 +390,3 @@ def _noise(features: int, device: torch.device) -> Tensor:
 
 def _spread(scores: Scores) -> Tensor:
     return scores.logits.std(1, keepdim=True)
-
-
-def _not_finite(values: Tensor) -> Tensor:
-    return (values - values).isnan()  # a third of the kernels that `~values.isfinite()` launches

@@ -1,7 +1,5 @@
 """The set of valid inputs: bounds and scales, fixed features, whole numbers and categories.
 
-Domains other than the unit box: any bounds and scales, fixed features, whole numbers and categories.
-
 Points stay in the user's own units, so that a feature that is left alone keeps its bits. Only
 perturbations are rescaled, to the ranges of about 1 for which the solvers' constants are written.
 """
@@ -75,34 +73,32 @@ class Domain:
         return self
 
 
-def domain_of(metadata: DomainSpec, shape: Sequence[int], device: torch.device) -> Domain:
-    return Domain() if metadata == DomainSpec(l0=metadata.l0) else ConstrainedDomain(metadata, shape, device)
+def domain_of(spec: DomainSpec, shape: Sequence[int], device: torch.device) -> Domain:
+    return Domain() if spec == DomainSpec(l0=spec.l0) else ConstrainedDomain(spec, shape, device)
 
 
 class ConstrainedDomain(Domain):
-    def __init__(self, metadata: DomainSpec, shape: Sequence[int], device: torch.device) -> None:
-        low, high, scale = (
-            spread(values, shape, "domain") for values in (metadata.low, metadata.high, metadata.scale)
-        )
+    def __init__(self, spec: DomainSpec, shape: Sequence[int], device: torch.device) -> None:
+        low, high, scale = (spread(values, shape, "domain") for values in (spec.low, spec.high, spec.scale))
         movable, levels = high > low, np.zeros_like(low)
-        movable[list(metadata.immutable)] = False
-        levels[[*metadata.integer, *(k for group in metadata.one_hot for k in group)]] = 1
-        if metadata.eight_bit:
+        movable[list(spec.immutable)] = False
+        levels[[*spec.integer, *(k for group in spec.one_hot for k in group)]] = 1
+        if spec.eight_bit:
             levels = 255 / np.where(high > low, high - low, 1)
 
         def tensor(values: NDArray[Any]) -> Tensor:
             return torch.from_numpy(values.astype(np.float32)).to(device)
 
-        self.unit, self.is_discrete = metadata.unit, bool(levels[movable].any())
+        self.unit, self.is_discrete = spec.unit, bool(levels[movable].any())
         self._low, self._high = tensor(_float32_above(low)), tensor(-_float32_above(-high))
         self._scale, self._inverse = (
-            tensor(movable * scale * metadata.unit),
-            tensor(movable / scale / metadata.unit),
+            tensor(movable * scale * spec.unit),
+            tensor(movable / scale / spec.unit),
         )
-        self._width = float(np.max(movable * (high - low) / scale / metadata.unit)) or 1.0
-        self._origin, self._levels = tensor(low * metadata.eight_bit), tensor(np.where(levels > 0, levels, 1))
+        self._width = float(np.max(movable * (high - low) / scale / spec.unit)) or 1.0
+        self._origin, self._levels = tensor(low * spec.eight_bit), tensor(np.where(levels > 0, levels, 1))
         self._on_grid = tensor(levels) > 0
-        self._groups = [torch.tensor(group, device=device) for group in metadata.one_hot if movable[group[0]]]
+        self._groups = [torch.tensor(group, device=device) for group in spec.one_hot if movable[group[0]]]
         self._exact_scale, self._exact_levels = scale, levels
 
     def box(self, clean: Tensor) -> Box:

@@ -24,6 +24,8 @@ from advfrontier.threats.rowwise import (
     water_level,
 )
 
+_FILL_ROUNDS = 16
+
 
 class Norm(ABC):
     """Vectors have shape `[rows, features]`; radii, weights and sizes have shape `[rows, 1]`.
@@ -70,14 +72,14 @@ class Norm(ABC):
         attack".
         """
         corner = box.corner(normal * gap.sign())
-        slopes = normal.abs()
-        scale = peak(slopes).clamp_min_(TINY)
-        moves = self._cheapest_moves(slopes.div_(scale), corner.abs(), gap.abs() / scale)
+        weights = normal.abs()
+        scale = peak(weights).clamp_min_(TINY)
+        moves = self._cheapest_moves(weights.div_(scale), corner.abs(), gap.abs() / scale)
         return torch.copysign(moves, corner)
 
     @abstractmethod
-    def _cheapest_moves(self, slopes: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-        """The smallest `0 <= moves <= room` with `sum(slopes * moves) = gap`; slopes are at most 1."""
+    def _cheapest_moves(self, weights: Tensor, room: Tensor, gap: Tensor) -> Tensor:
+        """The smallest `0 <= moves <= room` with `sum(weights * moves) = gap`; weights are at most 1."""
 
     @abstractmethod
     def draw(
@@ -86,24 +88,21 @@ class Norm(ABC):
         """One perturbation, uniform in the ball. `lower` and `upper` are that row's box."""
 
 
-_FILL_ROUNDS = 16
-
-
 class DenseNorm(Norm):
     @abstractmethod
     def steepest(self, gradient: Tensor) -> Tensor:
         """The move of size 1 that gains most."""
 
-    def _cheapest_moves(self, slopes: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-        # The gain of min(time * speeds, room) is concave in time, so Newton's method climbs to the gap
+    def _cheapest_moves(self, weights: Tensor, room: Tensor, gap: Tensor) -> Tensor:
+        # The gain of min(time * speeds, room) is concave in time, so Newton's method nears the gap
         # from below and needs no safeguard.
-        speeds = self.steepest(slopes)
-        rates = slopes * speeds
+        speeds = self.steepest(weights)
+        rates = weights * speeds
         time = gap / total(rates).clamp_min_(TINY)
         moves, spare = torch.empty_like(room), torch.empty_like(room)
         for _ in range(_FILL_ROUNDS):
             torch.minimum(torch.mul(speeds, time, out=moves), room, out=moves)
-            missing = gap - total(torch.mul(slopes, moves, out=spare))
+            missing = gap - total(torch.mul(weights, moves, out=spare))
             if not may_hold(unsettled := missing > 1e-6 * gap):
                 break
             rate = total(torch.lt(moves, room, out=spare).mul_(rates))
@@ -166,13 +165,13 @@ class Linf(DenseNorm):
         return rng.uniform(-radius, radius, lower.size)
 
 
-def _fill_in_order(priority: Tensor, slopes: Tensor, room: Tensor, gap: Tensor) -> Tensor:
+def _fill_in_order(priority: Tensor, weights: Tensor, room: Tensor, gap: Tensor) -> Tensor:
     """Saturate features by falling priority; the last one takes only what is left of the gap."""
     order = priority.argsort(dim=1, descending=True, stable=True)
-    slopes, room = slopes.gather(1, order), room.gather(1, order)
-    gains = slopes * room
+    weights, room = weights.gather(1, order), room.gather(1, order)
+    gains = weights * room
     left = gap - (gains.cumsum(1) - gains)
-    moves = torch.minimum(left.clamp_min_(0) / slopes.clamp_min(TINY), room)
+    moves = torch.minimum(left.clamp_min_(0) / weights.clamp_min(TINY), room)
     return torch.empty_like(moves).scatter_(1, order, moves)
 
 
@@ -211,8 +210,8 @@ class L1(Norm):
         shrinkage = torch.minimum(delta, weight)
         return delta.sub_(torch.maximum(shrinkage, -weight, out=shrinkage))
 
-    def _cheapest_moves(self, slopes: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-        return _fill_in_order(slopes, slopes, room, gap)
+    def _cheapest_moves(self, weights: Tensor, room: Tensor, gap: Tensor) -> Tensor:
+        return _fill_in_order(weights, weights, room, gap)
 
     def draw(
         self, rng: np.random.Generator, radius: float, lower: NDArray[np.float32], upper: NDArray[np.float32]
@@ -249,8 +248,8 @@ class L0(Norm):
         roots = _two_thirds_root(magnitude.take(index), weight.take(index // delta.shape[1]))
         return kept.put_(index, roots.copysign_(delta.take(index)))
 
-    def _cheapest_moves(self, slopes: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-        return _fill_in_order(slopes * room, slopes, room, gap)
+    def _cheapest_moves(self, weights: Tensor, room: Tensor, gap: Tensor) -> Tensor:
+        return _fill_in_order(weights * room, weights, room, gap)
 
     def draw(
         self, rng: np.random.Generator, radius: float, lower: NDArray[np.float32], upper: NDArray[np.float32]
@@ -279,8 +278,8 @@ class PixelL0(L0):
     def project_(self, delta: Tensor, radius: Tensor, hint: Tensor | None = None) -> Tensor:
         return delta.mul_(self.leading(delta.square(), radius))
 
-    def _cheapest_moves(self, slopes: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-        gains = self._by_pixel(slopes * room)
+    def _cheapest_moves(self, weights: Tensor, room: Tensor, gap: Tensor) -> Tensor:
+        gains = self._by_pixel(weights * room)
         return self._by_value(super()._cheapest_moves(gains, torch.ones_like(gains), gap)) * room
 
     def _by_pixel(self, values: Tensor) -> Tensor:

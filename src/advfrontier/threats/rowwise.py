@@ -16,7 +16,7 @@ _SEARCH_ROUNDS = 24
 def may_hold(condition: Tensor) -> bool:
     """False only if the condition is known to fail in every row, so that masked work can be skipped.
 
-    Looking is free on a CPU. On an accelerator it would stall the queue, so the work is always done.
+    Reading it is free on a CPU. On an accelerator it would stall the queue, so the work is always done.
     """
     return not condition.is_cpu or bool(np.count_nonzero(condition.numpy()))
 
@@ -32,6 +32,10 @@ def peak(values: Tensor) -> Tensor:
 def length(values: Tensor) -> Tensor:
     result: Tensor = torch.linalg.vector_norm(values, dim=1, keepdim=True)
     return result
+
+
+def not_finite(values: Tensor) -> Tensor:
+    return (values - values).isnan()  # a third of the kernels that `~values.isfinite()` launches
 
 
 def at_least(values: Tensor, level: Tensor | float) -> Tensor:
@@ -55,8 +59,8 @@ def kth_largest(values: Tensor, rank: Tensor) -> Tensor:
         return values.sort(1, descending=True).values.gather(1, rank - 1)
     # NumPy's selection is vectorised, and several times as fast as torch.topk.
     deepest = int(rank.max())
-    leaders = np.partition(values.numpy(), features - deepest, axis=1)[:, features - deepest :]
-    return torch.from_numpy(np.sort(leaders, axis=1)).gather(1, deepest - rank)
+    largest = np.partition(values.numpy(), features - deepest, axis=1)[:, features - deepest :]
+    return torch.from_numpy(np.sort(largest, axis=1)).gather(1, deepest - rank)
 
 
 def largest_mask(scores: Tensor, count: Tensor) -> Tensor:
