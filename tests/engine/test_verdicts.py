@@ -10,7 +10,7 @@ import torch
 from problems import Counted, affine, exact_affine_distances, labelled, reported_passes
 
 import advfrontier as af
-from advfrontier.engine.diagnostics.remedies import Remedy
+from advfrontier.engine.diagnostics.remedies import FollowUp
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.metrics.statistics import rdi
 from advfrontier.tasks.diagnose import fosc
@@ -90,7 +90,7 @@ def test_an_interrupted_review_is_inconclusive_and_resumes_to_the_same_end(
     lazy_race, monkeypatch, tmp_path, survives
 ):
     lazy_race(2.0)
-    expected, calls, spend = af.evaluate(MODEL, (X, Y), "l2", budget=100), [], Remedy.spend
+    expected, calls, spend = af.evaluate(MODEL, (X, Y), "l2", budget=100), [], FollowUp.spend
 
     def interrupted(self, search):
         calls.append(self)
@@ -98,7 +98,7 @@ def test_an_interrupted_review_is_inconclusive_and_resumes_to_the_same_end(
             raise KeyboardInterrupt
         spend(self, search)
 
-    monkeypatch.setattr(Remedy, "spend", interrupted)
+    monkeypatch.setattr(FollowUp, "spend", interrupted)
     with pytest.raises(KeyboardInterrupt):
         af.evaluate(MODEL, (X, Y), "l2", budget=100, out=tmp_path)
     assert af.load(tmp_path).verdict == "inconclusive" and af.load(tmp_path).findings[0].check == "unfinished"

@@ -101,7 +101,7 @@ def test_an_audit_of_an_affine_model_finds_the_exact_figures(audit, tmp_path):
 def test_gates_judge_at_their_thresholds_and_a_changed_gate_repeats_no_attack(audit, monkeypatch):
     assert audit()[0] == 0
     monkeypatch.delattr(Race, "spend")
-    monkeypatch.delattr(attacks.Turn, "spend")
+    monkeypatch.delattr(attacks.FollowUp, "spend")
     for least, code, verdict in ((audit.union, 0, "warn"), (audit.union + 0.001, 1, "fail")):
         found, record = audit(gates={"min_robust_accuracy": least})
         assert (found, record.verdict) == (code, verdict)

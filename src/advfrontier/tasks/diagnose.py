@@ -1,12 +1,4 @@
-"""Every check on an evaluation: the usual ones at length, and those that cost too much for every run.
-
-FOSC (Wang et al., 2019): how much of the margin a further linear step could still take.
-
-The binarisation test (Zimmermann et al., 2022): plant an adversarial point, and see whether it is found.
-
-The model keeps all but its last linear layer. For each sample, a new last layer puts random points inside
-the ball in one class, and one point on its surface just barely in the other.
-"""
+"""Every check on an evaluation: the usual ones at length, and those that cost too much for every run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,6 +41,10 @@ _INNER_SHARE = 0.95
 _HARDNESS = 0.999
 _CHANCES = 200
 _MOST_MISSED = 0.05
+_TRANSFER_QUERIES = 300
+_PROBES = 32
+_EFFORT = 4
+_MOST_RDI_SHARDS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +60,8 @@ class _Readouts(Goal):
         )
 
     def view(self, logits: Tensor) -> Tensor:
-        lead = (logits * self.weights).sum(1, keepdim=True) + self.biases
-        return torch.cat([torch.zeros_like(lead), lead], 1)
+        margin = (logits * self.weights).sum(1, keepdim=True) + self.biases
+        return torch.cat([torch.zeros_like(margin), margin], 1)
 
 
 @dataclass(frozen=True)
@@ -84,9 +80,9 @@ class _Planter:
         outer = self._features(sample, rng, np.full(1 + _CHANCES, self.radius * (1 - 1e-4)), on_surface=True)
         centred = inner - inner.mean(0)
         # Fisher's direction, with enough shrinkage that no feature counts merely for never having moved.
-        scatter = centred.T @ centred / len(inner)
-        scatter += (0.1 * scatter.diagonal().mean() + 1e-30) * torch.eye(len(scatter))
-        weights = torch.linalg.solve(scatter, outer[0] - inner.mean(0))
+        covariance = centred.T @ centred / len(inner)
+        covariance += (0.1 * covariance.diagonal().mean() + 1e-30) * torch.eye(len(covariance))
+        weights = torch.linalg.solve(covariance, outer[0] - inner.mean(0))
         highest, planted = (inner @ weights).max(), outer[0] @ weights
         if not planted > highest:
             return None
@@ -114,7 +110,12 @@ class _Planter:
 
 
 def binarisation(probes: Probes, radius: float) -> dict[str, Indicator]:
-    """Empty where the test does not apply. `radius` is in the solvers' units."""
+    """Plant an adversarial point, and see whether the attack finds it (Zimmermann et al., 2022).
+
+    The model keeps all but its last linear layer. For each sample, a new last layer puts random points inside
+    the ball in one class, and one point on its surface just barely in the other. `radius` is in the solvers'
+    units. Empty where the test does not apply.
+    """
     job, shard, classifier = probes.job, probes.unit.shard, probes.job.classifier
     if classifier.is_random or shard.domain.is_discrete or "surrogate" in job.manifest.model.repairs:
         return {}
@@ -150,7 +151,10 @@ def binarisation(probes: Probes, radius: float) -> dict[str, Indicator]:
 
 
 def fosc(delta: Tensor, ascent: Tensor, radius: Tensor, norm: Norm, box: Box) -> Tensor:
-    """The gain left within the radius. In linf, features at the box's edge have none to give."""
+    """How much of the margin a further linear step could take within the radius (Wang et al., 2019).
+
+    In linf, features at the box's edge have none to give.
+    """
     if isinstance(norm, Linf):
         return total((box.clip_(ascent.sign() * radius) - delta) * ascent)
     return radius * norm.dual(ascent) - total(delta * ascent)
@@ -172,9 +176,6 @@ def gradient_indicators(probes: Probes) -> dict[str, Indicator]:
     return found
 
 
-_QUERIES = 300
-
-
 @dataclass(frozen=True)
 class Transfer:
     source: Classifier | None
@@ -185,18 +186,15 @@ class Transfer:
         source = self.source or fit_substitute(search.classifier, shard, search.batch_rows)
         logits = shard.view_of(torch.arange(len(shard)))(source.true_logits(shard.clean))
         there = Ledger(
-            replace(shard, logits=logits, tolerance=1e-4 * logits.abs().amax(1, True)), ledger.norm, _QUERIES
+            replace(shard, logits=logits, tolerance=1e-4 * logits.abs().amax(1, True)),
+            ledger.norm,
+            _TRANSFER_QUERIES,
         )
         Race().spend(Search(source, there, search.seed, search.batch_rows))
         here = Ledger(shard, ledger.norm, RAY_LOOKS)
-        trip = BlackBoxSequence(replace(search, ledger=here), RAY_LOOKS)
-        trip.along(shard.domain.offset(there.point, shard.clean), "transfer")
+        sequence = BlackBoxSequence(replace(search, ledger=here), RAY_LOOKS)
+        sequence.along(shard.domain.offset(there.point, shard.clean), "transfer")
         ledger.offer(np.arange(len(shard)), torch.from_numpy(here.distance), here.point, "transfer")
-
-
-_PROBES = 32
-_EFFORT = 4
-_MOST_RDI_SHARDS = 32
 
 
 def run_diagnosis(request: Request, folder: RunFolder, transfer_from: object = None) -> None:
@@ -232,10 +230,8 @@ def _source(model: object, request: Request) -> Iterator[Classifier | None]:
 
 
 def _on_probes(probes: Probes, source: Classifier | None) -> dict[str, Indicator]:
-    found = challenges(probes, lambda queries: None, _EFFORT)
-    found["transfer"] = probes.challenge(
-        Transfer(source), most_gain(probes.job, probes.norm), lambda queries: None
-    )
+    found = challenges(probes, _EFFORT)
+    found["transfer"] = probes.challenge(Transfer(source), most_gain(probes.job, probes.norm))
     if probes.job.classifier.has_gradients:
         found |= gradient_indicators(probes)
     sizes = probes.norm.size(probes.changes).median()

@@ -2,12 +2,10 @@
 
 A search that has stopped gaining may sit in a local optimum, which restarts show. Or it may lack the power
 for so many features, and then its restarts agree with it; a control with known distances shows that.
-
-A small network fitted to a model's answers around some samples (Papernot et al., 2017).
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advfrontier.engine.diagnostics.probes import Probes
-from advfrontier.engine.diagnostics.remedies import Remedy, search_aside
+from advfrontier.engine.diagnostics.remedies import remedy, restart
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.ensembles.sequence import BlackBoxSequence
@@ -32,12 +30,26 @@ from advfrontier.solvers.ledger import Ledger, Shard
 _COPIES = 32
 _HIDDEN = 128
 _STEPS = 200
+_BRIEF = 5
+"""A brief search has this many times fewer queries. Where it is enough, the checks end early."""
+_MOST_BRIEF_DISAGREEMENT = 0.004
+_MOST_DISAGREEMENT, _MOST_JOINT_DISAGREEMENT = 0.025, 0.015
+"""Of each restart, and of the better of two."""
+_MOST_ON_TREES, _MOST_ON_TREES_BY_LABELS = 0.015, 0.01
+"""Restarts there tend to miss the same small regions: distances were too long by 3 to 4 times as much."""
+_MOST_BRIEF_ON_TREES = 0.15
+"""Where a search needs all its effort to come near, it has none to spare for those regions."""
+_MOST_EXCESS = 0.03
+"""In the median. A lack of power shows in most samples, and a few misses may be the substitute's own."""
+_RACE_QUERIES = 400
 
 
 def fit_substitute(
     classifier: Classifier, shard: Shard, rows: int, changes: Tensor | None = None
 ) -> Classifier:
-    """It learns from mixtures of the samples, which lie on both sides of the model's boundaries.
+    """A small network fitted to the model's answers (Papernot et al., 2017).
+
+    It learns from mixtures of the samples, which lie on both sides of the model's boundaries.
 
     Successful `changes` show it a boundary even where all the samples are of one class.
     """
@@ -76,54 +88,29 @@ def fit_substitute(
     return Classifier(model, classifier.shape)
 
 
-OnCharge = Callable[[int], None]
-
-_BRIEF = 5
-"""A brief search has this many times fewer queries. Where it is enough, the checks end early."""
-_MOST_BRIEF_DISAGREEMENT = 0.004
-_MOST_DISAGREEMENT, _MOST_JOINT_DISAGREEMENT = 0.025, 0.015
-"""Of each restart, and of the better of two."""
-_MOST_ON_TREES, _MOST_ON_TREES_BY_LABELS = 0.015, 0.01
-"""Restarts there tend to miss the same small regions: distances were too long by 3 to 4 times as much."""
-_MOST_BRIEF_ON_TREES = 0.15
-"""Where a search needs all its effort to come near, it has none to spare for those regions."""
-_MOST_EXCESS = 0.03
-"""In the median. A lack of power shows in most samples, and a few misses may be the substitute's own."""
-_RACE_QUERIES = 400
-
-
 class _FromTheFarSide(BlackBoxSequence):
     def secant(self, stride: float, from_clean: bool) -> None:
         super().secant(stride, from_clean=False)
 
 
-@dataclass(frozen=True)
-class _Restart:
-    """The default search from scratch, begun at the boundary on the way to a sample of another class.
+def _from_the_far_side(attempt: int, search: Search) -> None:
+    """The default search, begun at the boundary on the way to a sample of another class.
 
     Secants from the clean input draw nothing at random, and would only repeat the run's.
     """
-
-    queries: int
-    attempt: int
-
-    def spend(self, search: Search) -> None:
-        search = replace(search, classifier=replace(search.classifier, has_gradients=False))
-        search_aside(search, self._search, "restart", self.queries, f"restart {self.attempt}")
-
-    def _search(self, search: Search) -> None:
-        trip = _FromTheFarSide(search, self.queries)
-        trip.along(trip.donors(self.attempt % 2), "donor")
-        trip.first_success(trip.left // 10)
-        AUTOMATIC.plan(trip)
+    search = replace(search, classifier=replace(search.classifier, has_gradients=False))
+    sequence = _FromTheFarSide(search, search.ledger.budget)
+    sequence.along(sequence.donors(attempt % 2), "donor")
+    sequence.first_success(sequence.left // 10)
+    AUTOMATIC.plan(sequence)
 
 
-def black_box_checks(probes: Probes, on_charge: OnCharge) -> dict[str, Indicator]:
+def black_box_checks(probes: Probes) -> dict[str, Indicator]:
     """The control is left out once the restarts have failed the run."""
-    found = {} if probes.job.manifest.settings.fixed_radius else {"restart": _restarts(probes, on_charge)}
+    found = {} if probes.job.manifest.settings.fixed_radius else {"restart": _restarts(probes)}
     if any(indicator.fires for indicator in found.values()):
         return found
-    control = _control(probes, on_charge)
+    control = _control(probes)
     return found if control is None else found | {"control": control}
 
 
@@ -131,28 +118,29 @@ def _full_effort(probes: Probes) -> int:
     return max(probes.job.manifest.budget, AUTOMATIC.default_budget)
 
 
-def _restarts(probes: Probes, on_charge: OnCharge) -> Indicator:
+def _restarts(probes: Probes) -> Indicator:
     """The mean share by which two searches from scratch differ from the run."""
-    known, rounds, spare = probes.results.arrays["distance"], probes.drawn.attempt, probes.headroom / 4
+    rounds, spare, weights = probes.drawn.attempt, probes.headroom / 4, probes.drawn.weights
 
     def apart(found: Floats) -> float:
-        with np.errstate(invalid="ignore"):
-            shares = np.where(found == known, 0, 1 - np.minimum(known, found) / np.maximum(known, found))
-        return float(np.average(np.nan_to_num(shares, nan=1), weights=probes.drawn.weights))
+        return float(np.average(probes.disagreement(found), weights=weights))
+
+    def restarted(queries: int, attempt: int) -> Floats:
+        return probes.distances_by(restart(partial(_from_the_far_side, attempt), queries, attempt))
 
     def disagreement(queries: int, attempt: int, limit: float, jointly: bool = False) -> Indicator:
-        first, limit = probes.from_scratch(_Restart(queries, attempt), on_charge), max(limit, spare)
+        first, limit = restarted(queries, attempt), max(limit, spare)
         if (value := apart(first)) <= (6 if jointly else 2) * limit:
-            second = probes.from_scratch(_Restart(queries, attempt + 1), on_charge)
+            second = restarted(queries, attempt + 1)
             value = apart(np.fmin(first, second)) if jointly else (value + apart(second)) / 2
-        return Indicator(value=value, limit=limit, samples=len(known))
+        return Indicator(value=value, limit=limit, samples=len(weights))
 
     classifier, queries = probes.job.classifier, _full_effort(probes)
     if not (brief := disagreement(queries // _BRIEF, 4 * rounds, _MOST_BRIEF_DISAGREEMENT)).fires:
         return brief
-    trip = BlackBoxSequence(_search(probes, classifier, probes.unit.shard, 100, on_charge), 100)
+    sequence = BlackBoxSequence(_search(probes, classifier, probes.unit.shard, 100), 100)
     # After a remedy the run is the best of several searches, so one alone falls farther short of it.
-    if probes.norm.discrete or not has_axis_aligned_boundary(trip):
+    if probes.norm.discrete or not has_axis_aligned_boundary(sequence):
         limit = _MOST_JOINT_DISAGREEMENT if rounds else _MOST_DISAGREEMENT
         return disagreement(queries, 4 * rounds + 2, limit, jointly=rounds > 0)
     if brief.value > (limit := max(_MOST_BRIEF_ON_TREES, spare)):
@@ -161,7 +149,7 @@ def _restarts(probes: Probes, on_charge: OnCharge) -> Indicator:
     return disagreement(queries, 4 * rounds + 2, limit * (4 / 3 if rounds else 1))
 
 
-def _control(probes: Probes, on_charge: OnCharge) -> Indicator | None:
+def _control(probes: Probes) -> Indicator | None:
     """By how much the search exceeds the race on a substitute, seeing of it what it sees of the model.
 
     It gets the effort that the run has had, with its remedies. None if the substitute has one answer only.
@@ -170,14 +158,11 @@ def _control(probes: Probes, on_charge: OnCharge) -> Indicator | None:
     points = torch.from_numpy(probes.best["point"]).to(shard.clean)
     substitute = fit_substitute(classifier, shard, rows, shard.domain.offset(points, shard.clean))
 
-    def check_time(queries: int) -> None:
-        on_charge(0)
-
     def search_of(model: Classifier, queries: int) -> Search:
         logits = model.true_logits(shard.clean, rows)
         tolerance = model.relative_tolerance * logits.abs().amax(1, keepdim=True)
         own = Shard(shard.ids, shard.clean, logits.argmax(1, keepdim=True), logits, tolerance, shard.domain)
-        return _search(probes, model, own, queries, check_time)
+        return _search(probes, model, own, queries)
 
     Race().spend(race := search_of(substitute, _RACE_QUERIES))
     if not (broken := np.isfinite(race.ledger.distance)).any():
@@ -191,14 +176,15 @@ def _control(probes: Probes, on_charge: OnCharge) -> Indicator | None:
     effort, limit = _full_effort(probes), max(_MOST_EXCESS, probes.headroom)
     search = search_of(hidden, effort)
     for attempt, queries in enumerate([effort // _BRIEF] + [effort] * (1 + probes.drawn.attempt)):
-        Remedy("more-steps", queries, attempt).spend(search)
+        remedy("more-steps", queries, attempt).spend(search)
         ratios = (search.ledger.distance[broken] / race.ledger.distance[broken]).clip(1, 10)
         if (excess := float(np.median(ratios) - 1)) <= limit:
             break
     return Indicator(value=excess, limit=limit, samples=int(broken.sum()))
 
 
-def _search(probes: Probes, model: Classifier, shard: Shard, queries: int, on_charge: OnCharge) -> Search:
+def _search(probes: Probes, model: Classifier, shard: Shard, queries: int) -> Search:
+    """Its queries are not the run's, so they only check the time."""
     manifest = probes.job.manifest
-    ledger = Ledger(shard, probes.norm, queries, on_charge)
+    ledger = Ledger(shard, probes.norm, queries, lambda queries: probes.on_charge(0))
     return Search(model, ledger, manifest.settings.seed, manifest.layout.batch_rows)

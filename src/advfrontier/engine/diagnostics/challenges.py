@@ -1,10 +1,16 @@
 """The evidence for a verdict: what searches that fail in other ways take off the probes' results."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 from advfrontier.engine.diagnostics.black_box import black_box_checks
 from advfrontier.engine.diagnostics.probes import Probes
-from advfrontier.engine.diagnostics.remedies import LEAST_DESCENT, Remedy, Restart
+from advfrontier.engine.diagnostics.remedies import (
+    LEAST_DESCENT,
+    cross_quantisation_steps,
+    more_steps,
+    remedy,
+    restart,
+)
 from advfrontier.engine.ensembles.race_plan import FULL_HEAT
 from advfrontier.engine.unit import Job
 from advfrontier.models.classifier import MODEL
@@ -52,11 +58,11 @@ def _least_queries(job: Job) -> int:
     return min(_LEAST_QUERIES + for_views, FULL_HEAT)
 
 
-def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1) -> dict[str, Indicator]:
+def challenges(probes: Probes, effort: int = 1) -> dict[str, Indicator]:
     """What each challenger that suits the model gains, and all together. `effort` scales their queries."""
     job, classifier, limit = probes.job, probes.job.classifier, most_gain(probes.job, probes.norm)
     found = {
-        name: probes.challenge(Remedy(name, effort * queries, -1 - probes.drawn.attempt), limit, on_charge)
+        name: probes.challenge(remedy(name, effort * queries, -1 - probes.drawn.attempt), limit)
         for name, queries in _challengers(job).items()
     }
     if job.manifest.model.fidelity is not None and (instability := probes.instability()):
@@ -64,13 +70,9 @@ def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1
     if not classifier.is_random and not job.manifest.settings.fixed_radius:
         found["rounding"] = probes.rounding_share(_MOST_ROUNDING)
     if not classifier.has_gradients or _is_misled(probes):
-        agreement = black_box_checks(probes, on_charge)
+        agreement = black_box_checks(probes)
     elif _is_rough(job, found) and not job.manifest.settings.fixed_radius:
-        restart = Restart(
-            effort * max(job.manifest.budget, FULL_HEAT), probes.drawn.attempt, job.manifest.model.has_steps
-        )
-        allowed = max(_MOST_DISAGREEMENT, probes.headroom / 2)
-        agreement = {"restart": probes.disagreement(restart, allowed, on_charge)}
+        agreement = {"restart": _restart_disagreement(probes, effort)}
     else:
         agreement = {}
     together = probes.gain(probes.best["distance"], limit)
@@ -78,6 +80,16 @@ def challenges(probes: Probes, on_charge: Callable[[int], None], effort: int = 1
     if "instability" in found and (agreement or (probes.focus is not None and not together.value)):
         found["instability"] = found["instability"].model_copy(update={"limit": None})
     return found | agreement | {ALL_CHALLENGERS: together}
+
+
+def _restart_disagreement(probes: Probes, effort: int) -> Indicator:
+    """With the default search once more, from scratch and with other draws."""
+    manifest = probes.job.manifest
+    again = restart(more_steps, effort * max(manifest.budget, FULL_HEAT), probes.drawn.attempt)
+    if manifest.model.has_steps:
+        again = replace(again, then=replace(again, attack=cross_quantisation_steps, stream=""))
+    shares = probes.disagreement(probes.distances_by(again), probes.norm.discrete)
+    return probes.mean(shares, max(_MOST_DISAGREEMENT, probes.headroom / 2))
 
 
 def _challengers(job: Job) -> dict[str, int]:

@@ -23,6 +23,15 @@ from advfrontier.solvers.ledger import Indices, Ledger
 from advfrontier.solvers.oracle import Oracle
 from advfrontier.threats.norms import Norm, norms_on
 
+KEPT_COLUMNS = frozenset({"point", "distance", "predicted", "survives_8_bit"})
+
+_MOST_LOST_ACCURACY = 0.02
+_RESAMPLES = 1000
+_NOISE = 0.03
+"""Of the length of a sample's change."""
+_NOISE_DRAWS = 4
+_MOST_INSTABILITY = 0.1
+
 
 def choose_probes(run: Run, norm: str, most: int, attempt: int) -> tuple[Indices, Floats]:
     """Their positions in order, and how many samples each stands for.
@@ -85,16 +94,6 @@ def _clean_margins(run: Run) -> Floats:
     return margins
 
 
-KEPT_COLUMNS = frozenset({"point", "distance", "predicted", "survives_8_bit"})
-
-_MOST_LOST_ACCURACY = 0.02
-_RESAMPLES = 1000
-_TREMOR = 0.03
-"""Of the length of a sample's change."""
-_TREMORS = 4
-_MOST_INSTABILITY = 0.1
-
-
 @dataclass(frozen=True)
 class Drawn:
     """What the run folder holds on the probes, so that a worker can do without it."""
@@ -118,6 +117,7 @@ def draw(run: Run, norm: str, most: int, attempt: int) -> Drawn:
 class Probes:
     job: Job
     drawn: Drawn
+    on_charge: Callable[[int], None] = lambda queries: None
 
     @cached_property
     def norm(self) -> Norm:
@@ -160,24 +160,21 @@ class Probes:
         nearest = float(self.best["distance"].min())
         return 0.0 if self.focus is None or not 0 < nearest < np.inf else 1 - self.focus / nearest
 
-    def challenge(self, attack: Attack, limit: float, on_charge: Callable[[int], None]) -> Indicator:
-        """How much the attack gains on the probes. Its points are verified like any others."""
-        return self.gain(self._attacked(self.results, attack, on_charge), limit)
+    def challenge(self, attack: Attack, limit: float) -> Indicator:
+        """How much the attack gains on the run's own points."""
+        return self.gain(self.distances_by(attack, self.results), limit)
 
-    def disagreement(self, attack: Attack, limit: float, on_charge: Callable[[int], None]) -> Indicator:
-        """The mean share by which the attack's distances, found from scratch, differ from the run's."""
-        known, found = self.results.arrays["distance"], self._attacked(None, attack, on_charge)
-        larger, smaller = np.fmax(known, found), np.fmin(known, found)
+    def disagreement(self, found: Floats, spared: int = 0) -> Floats:
+        """For each probe, the share by which another search's distance differs, beyond `spared`."""
+        known = self.results.arrays["distance"]
+        larger, smaller = np.maximum(known, found), np.minimum(known, found)
         with np.errstate(invalid="ignore"):
-            shares = np.where(larger == smaller, 0, np.fmax(1 - (smaller + self.norm.discrete) / larger, 0))
-        return self._mean(np.where(np.isnan(found), 1, shares), limit)
+            shares = np.where(larger == smaller, 0, np.maximum(1 - (smaller + spared) / larger, 0))
+        return np.nan_to_num(shares, nan=1)
 
-    def from_scratch(self, attack: Attack, on_charge: Callable[[int], None]) -> Floats:
-        """The attack's own distances."""
-        return self._attacked(None, attack, on_charge)
-
-    def _attacked(self, start: Record | None, attack: Attack, on_charge: Callable[[int], None]) -> Floats:
-        record = self.unit.remedied(start, attack, on_charge)
+    def distances_by(self, attack: Attack, start: Record | None = None) -> Floats:
+        """What the attack finds from `start`, or from scratch. Its points are verified like any others."""
+        record = self.unit.remedied(start, attack, self.on_charge)
         found = record.arrays | {
             "finder": np.array(record.metadata["solvers"], object)[record.arrays["solver"]]
         }
@@ -186,16 +183,12 @@ class Probes:
             self.best[name][better] = found[name][better]
         return found["distance"]
 
-    def shrinkage(self, found: Floats) -> Floats:
-        """For each probe, the share that comes off its distance. In l0 the first feature is not counted."""
-        known = self.results.arrays["distance"]
-        with np.errstate(invalid="ignore"):
-            return np.where(found < known, np.fmax(1 - (found + self.norm.discrete) / known, 0), 0)
-
     def gain(self, found: Floats, limit: float) -> Indicator:
         """The mean share by which distances shrink, or with a focus the robust accuracy that is lost."""
         if self.focus is None:
-            return self._mean(self.shrinkage(found), limit)
+            # In l0 the first feature that comes off is not counted.
+            shares = self.disagreement(found, self.norm.discrete)
+            return self.mean(np.where(found < self.results.arrays["distance"], shares, 0), limit)
         broken, weights = found <= ON_THE_BALL * self.focus, self.drawn.weights
         # Of a few probes, one stands for more accuracy than it can vouch for.
         lost = (weights @ broken - (weights[broken].max(initial=1) - 1) / 2) / self.job.manifest.own_samples
@@ -204,7 +197,7 @@ class Probes:
         interval = min(low, lost), max(high, lost)
         return Indicator(value=lost, limit=_MOST_LOST_ACCURACY, samples=len(broken), interval=interval)
 
-    def _mean(self, shares: Floats, limit: float) -> Indicator:
+    def mean(self, shares: Floats, limit: float) -> Indicator:
         """Over all samples, with a 95% bootstrap interval."""
         weights = self.drawn.weights
         rows = np.random.default_rng(0).integers(len(shares), size=(_RESAMPLES, len(shares)))
@@ -215,7 +208,7 @@ class Probes:
         )
 
     def rounding_share(self, limit: float) -> Indicator:
-        """The lead that a point needs against rounding, as a share of the whole fall from the clean input."""
+        """The margin that a point needs against rounding, as a share of the whole fall from the clean input."""
         shares = (self.unit.shard.tolerance / self.oracle(1).clean_margin()).nan_to_num(1).clamp(0, 1)
         value = float(np.average(shares.view(-1).cpu().numpy(), weights=self.drawn.weights))
         return Indicator(value=value, limit=max(limit, self.headroom), samples=len(shares))
@@ -232,8 +225,8 @@ class Probes:
         return float(gaps.median()) if len(gaps) else 0.0
 
     def instability(self) -> Indicator | None:
-        """How far the margin strays when a point trembles, as a share of its fall from the clean input."""
-        changes, oracle = self.changes, self.oracle(1 + _TREMORS)
+        """How far the margin strays under noise on a point, as a share of its fall from the clean input."""
+        changes, oracle = self.changes, self.oracle(1 + _NOISE_DRAWS)
         if not (moved := changes.any(1)).any():
             return None
 
@@ -242,9 +235,9 @@ class Probes:
             return oracle.margin(change)
 
         margin, rng = margin_at(changes), np.random.default_rng(0)
-        spread = _TREMOR * changes.square().mean(1, keepdim=True).sqrt()
-        tremors = torch.from_numpy(rng.standard_normal((_TREMORS, *changes.shape), np.float32)).to(changes)
-        strays = torch.cat([margin_at(changes + spread * tremor) - margin for tremor in tremors], 1).abs()
+        spread = _NOISE * changes.square().mean(1, keepdim=True).sqrt()
+        noise = torch.from_numpy(rng.standard_normal((_NOISE_DRAWS, *changes.shape), np.float32)).to(changes)
+        strays = torch.cat([margin_at(changes + spread * draw) - margin for draw in noise], 1).abs()
         shares = (strays.mean(1, keepdim=True) / (oracle.clean_margin() - margin).abs()).nan_to_num(0, 1)
         value = float(shares[moved].clamp_max(1).mean())
         return Indicator(value=value, limit=_MOST_INSTABILITY, samples=int(moved.sum()))

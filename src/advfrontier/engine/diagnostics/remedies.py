@@ -1,52 +1,147 @@
-"""Further searches outside the budget. Each goes on from the best points known.
-
-For a model that rounds each feature: moving features just past their steps, and no farther.
-
-Rounding does not protect a model in l1 or l2. It exposes it, since a feature that lies near a step gives a
-whole step's effect for a tiny move. Gradients cannot see that, but the input of the first layer shows it.
-"""
+"""Follow-up attacks outside the budget: the verdict's challengers and remedies, and an audit's later stages."""
 
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from advfrontier import progress
 from advfrontier.config.quantities import ORDERS
+from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC, boundary_walk
 from advfrontier.engine.ensembles.race import Race, descend_from, search_below
 from advfrontier.engine.ensembles.sequence import BlackBoxSequence
+from advfrontier.engine.executor import Chain, Task
 from advfrontier.engine.loop import KnownPoint, Search, in_batches
+from advfrontier.engine.unit import remedy_unit
 from advfrontier.models.classifier import NOISY, View
 from advfrontier.models.inside import first_layer_input
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.store import Record
 from advfrontier.solvers import losses
 from advfrontier.solvers.ledger import Ledger
 from advfrontier.solvers.oracle import Best, Oracle
 from advfrontier.threats.rowwise import TINY
 
-Reader = Callable[[Tensor], Tensor]
-
+NEAR_THE_RADIUS = 1.1
+LEAST_DESCENT = 60
 _HALVINGS = 14
-_THRIFTS = (1, 1, 0.5, 1.5)
+_COST_EXPONENTS = (1, 1, 0.5, 1.5)
 """How much a move's cost counts in each round, since no one greedy order is best."""
 _PAST_THE_STEP = 1.0001
 
+Codes = Callable[[Tensor], Tensor]
 
-def climb_stairs(search: Search) -> None:
+
+@dataclass(frozen=True)
+class FollowUp:
+    """An attack that runs on a ledger of its own. The search keeps what it improves."""
+
+    name: str
+    attack: Callable[[Search], None]
+    queries: int
+    """For each sample."""
+    stream: str
+    """Decides its random draws."""
+    afresh: bool = False
+    """Whether the known points of the samples that are still open are hidden from it."""
+    then: "FollowUp | None" = None
+
+    def spend(self, search: Search) -> None:
+        ledger = search.ledger
+        own = Ledger(ledger.shard, ledger.norm, self.queries, ledger.on_charge, ledger.focus)
+        known = ~ledger.still_open if self.afresh else np.ones(len(ledger.shard), bool)
+        own.distance[known] = ledger.distance[known]
+        own.point[ledger.shard.index(known)] = ledger.point[ledger.shard.index(known)]
+        aside = replace(
+            search,
+            # At the model's own precision, so that the checks see what a mixed-precision search has lost.
+            classifier=replace(search.classifier, mixed_precision=None),
+            ledger=own,
+            seed=zlib.crc32(f"{search.seed} {self.stream} {ledger.budget}".encode()),
+            earlier_budget=0,
+            incumbent=None if self.afresh else search.incumbent,
+            warm_start=None,
+            paused={},
+        )
+        with search.outside_budget("remedies"):
+            self.attack(aside)
+        found = np.flatnonzero([bool(finder) for finder in own.finder])
+        ledger.offer(
+            found, torch.from_numpy(own.distance[found]), own.point[ledger.shard.index(found)], self.name
+        )
+        if self.then is not None:
+            self.then.spend(search)
+
+
+def run_follow_up(
+    follow_up: FollowUp,
+    dispatcher: Dispatcher,
+    folder: RunFolder,
+    norm: str,
+    owed: Callable[[Record], int],
+    note: Callable[[Record, Record], dict[str, Any]],
+) -> None:
+    """Run it on the finished units of one norm, so that a resumed run repeats none of it.
+
+    `owed` says for how many samples a unit still needs it. `note` is given the unit before and after, and
+    returns the metadata by which `owed` will know that it is done.
+    """
+    shards, pending = dispatcher.job.manifest.own_shards(), {}
+    for shard in shards:
+        unit = Record.read(folder.unit_file(shard, norm), "distance".__eq__)
+        assert unit is not None
+        if samples := owed(unit):
+            pending[shard] = samples * follow_up.queries
+
+    def on_shard(shard: int, queries: int) -> Chain:
+        path = folder.unit_file(shard, norm)
+        before, inputs = Record.read(path), Record.read(folder.inputs_file(shard))
+        assert before is not None and inputs is not None
+        work = partial(remedy_unit, inputs, shards[shard], norm, before, follow_up)
+        after = yield Task(f"{norm}, {follow_up.name}", queries, work)
+        Record(after.arrays, before.metadata | after.metadata | note(before, after)).write(path)
+
+    if pending:
+        samples = sum(pending.values()) // follow_up.queries
+        progress.say(f"{norm}: following up with {follow_up.name} on {samples} samples.")
+        progress.begin(sum(pending.values()))
+        dispatcher.run(starmap(on_shard, pending.items()))
+
+
+def remedy(name: str, queries: int, attempt: int) -> FollowUp:
+    """One of `REMEDIES`, which goes on from the best points known. Each attempt has its own draws."""
+    return FollowUp(name, REMEDIES[name], queries, f"{name} {attempt}")
+
+
+def restart(attack: Callable[[Search], None], queries: int, attempt: int) -> FollowUp:
+    """For a search from scratch, whose distances are compared with the run's."""
+    return FollowUp("restart", attack, queries, f"restart {attempt}")
+
+
+def cross_quantisation_steps(search: Search) -> None:
+    """For a model that rounds each feature: move features just past their steps, and no farther.
+
+    Rounding exposes a model in l1 and l2, since a feature that lies near a step gives a whole step's effect
+    for a tiny move. Gradients cannot see that, but the input of the first layer shows it.
+    """
     ledger = search.ledger
     for samples in in_batches(ledger.open_samples(), search.batch_rows):
         index = ledger.shard.index(samples)
         best = Best(ledger.point.new_tensor(ledger.distance[samples]).view(-1, 1), ledger.point[index])
         oracle = Oracle(search.classifier, ledger, samples, best=best)
-        if read := _reader(oracle):
-            _climb(oracle, read)
+        if read := _feature_codes(oracle):
+            _cross_steps(oracle, read)
         oracle.close("steps")
 
 
-def _reader(oracle: Oracle) -> Reader | None:
+def _feature_codes(oracle: Oracle) -> Codes | None:
     """Gives a value for each feature that changes exactly when the first layer sees that feature change.
 
     The layer may get several values for each feature, as with a thermometer code. None if it mixes features.
@@ -72,7 +167,7 @@ def _reader(oracle: Oracle) -> Reader | None:
     return None
 
 
-def _least_share(oracle: Oracle, read: Reader, delta: Tensor, to_first_step: bool) -> Tensor:
+def _least_share(oracle: Oracle, read: Codes, delta: Tensor, to_first_step: bool) -> Tensor:
     """Of each feature's move: the least that changes what is seen, or that gives what the whole move does."""
 
     def seen(share: Tensor | float) -> Tensor:
@@ -87,7 +182,7 @@ def _least_share(oracle: Oracle, read: Reader, delta: Tensor, to_first_step: boo
     return high * (start != end)
 
 
-def _climb(oracle: Oracle, read: Reader) -> None:
+def _cross_steps(oracle: Oracle, read: Codes) -> None:
     best = oracle.domain.offset(oracle.best.point, oracle.clean)
     oracle.margin(best * _least_share(oracle, read, best, False))
     if (order := ORDERS[oracle.norm.name]) not in (1, 2):
@@ -97,11 +192,11 @@ def _climb(oracle: Oracle, read: Reader) -> None:
     )
     heights = torch.where(up * down != 0, up - down, 2 * (up - down))
     ascent = torch.zeros_like(best)
-    for thrift in _THRIFTS:
+    for exponent in _COST_EXPONENTS:
         best = oracle.domain.offset(oracle.best.point, oracle.clean)
         ascent -= oracle.query(best, losses.margin).gradient
         moves = _PAST_THE_STEP * torch.where(ascent > 0, up, down)
-        worth = (ascent.abs() * heights / moves.abs().pow(thrift * order).clamp_min(TINY)).where(
+        worth = (ascent.abs() * heights / moves.abs().pow(exponent * order).clamp_min(TINY)).where(
             moves != 0, 0
         )
         low, high = torch.zeros_like(best[:, :1]), torch.full_like(best[:, :1], best.shape[1])
@@ -111,15 +206,11 @@ def _climb(oracle: Oracle, read: Reader) -> None:
             low, high = low.where(enough, count), count.where(enough, high)
 
 
-NEAR_THE_RADIUS = 1.1
-LEAST_DESCENT = 60
-
-
 def _through(view: View, search: Search) -> Search:
     return replace(search, classifier=search.classifier.through(view))
 
 
-def _more_steps(search: Search) -> None:
+def more_steps(search: Search) -> None:
     (Race() if search.classifier.has_gradients else AUTOMATIC).spend(search)
 
 
@@ -135,14 +226,14 @@ def _nearest_class(search: Search) -> None:
     """From the far side: to the boundary on the way to a near sample of another class, then down."""
     ledger, shard = search.ledger, search.ledger.shard
     own = Ledger(shard, ledger.norm, ledger.budget, ledger.on_charge, ledger.focus)
-    trip = BlackBoxSequence(search := replace(search, ledger=own), ledger.budget)
-    trip.along(trip.donors(search.seed % 2), "nearest-class")
-    descend_from(search, _best_so_far(search), trip.left)
+    sequence = BlackBoxSequence(search := replace(search, ledger=own), ledger.budget)
+    sequence.along(sequence.donors(search.seed % 2), "nearest-class")
+    descend_from(search, _best_so_far(search), sequence.left)
     ledger.offer(np.arange(len(shard)), torch.from_numpy(own.distance), own.point, "nearest-class")
 
 
 def _other_views(search: Search) -> None:
-    """Each view goes on from the best point, since a short trial may have chosen the wrong one."""
+    """Each view goes on from the best point, since a short comparison may have chosen the wrong one."""
     views = search.classifier.views[: max(1, search.ledger.budget // LEAST_DESCENT)]
     for view in views:
         descend_from(_through(view, search), _best_so_far(search), search.ledger.budget // len(views))
@@ -162,11 +253,11 @@ def _decisions(search: Search) -> None:
 
 
 def without_gradients(search: Search) -> None:
-    trip = BlackBoxSequence(search, search.ledger.budget)
+    sequence = BlackBoxSequence(search, search.ledger.budget)
     if search.classifier.adapter.kind == "labels" or len(search.classifier.shape) == 1:
         AUTOMATIC.spend(search)
     else:
-        trip.random_search(trip.left)
+        sequence.random_search(sequence.left)
 
 
 def _unbounded(search: Search) -> None:
@@ -176,20 +267,20 @@ def _unbounded(search: Search) -> None:
     BlackBoxSequence(search, ledger.budget // 2).first_success(ledger.budget // 4)
     rivals = shard.rivals()[:, :1]
     spent = ledger.budget // 2
-    _more_steps(replace(search, earlier_budget=spent, incumbent=KnownPoint(ledger.point.clone(), rivals)))
+    more_steps(replace(search, earlier_budget=spent, incumbent=KnownPoint(ledger.point.clone(), rivals)))
 
 
 def _near_the_radius(search: Search) -> None:
     """For the survivors of a focus that a slightly better search would break."""
     ledger = search.ledger
     ledger.distance[ledger.distance > NEAR_THE_RADIUS * ledger.good_enough] = 0
-    _more_steps(search)
+    more_steps(search)
 
 
 REMEDIES: dict[str, Callable[[Search], None]] = {
     "unbounded": _unbounded,
     "averaged-gradients": _averaged_gradients,
-    "more-steps": _more_steps,
+    "more-steps": more_steps,
     "other-views": _other_views,
     "near-the-radius": _near_the_radius,
     "smaller-radius": search_below,
@@ -197,61 +288,6 @@ REMEDIES: dict[str, Callable[[Search], None]] = {
     "gradient-free": without_gradients,
     "decisions": _decisions,
     "black-box": AUTOMATIC.spend,
-    "steps": climb_stairs,
+    "steps": cross_quantisation_steps,
 }
 """In the order in which they are applied."""
-
-
-@dataclass(frozen=True)
-class Remedy:
-    name: str
-    queries: int
-    """For each sample."""
-    attempt: int = 0
-    """Each has its own random draws."""
-
-    def spend(self, search: Search) -> None:
-        label = f"{self.name} {self.attempt}"
-        search_aside(search, REMEDIES[self.name], self.name, self.queries, label)
-
-
-@dataclass(frozen=True)
-class Restart:
-    """The default search once more, from scratch and with other draws."""
-
-    queries: int
-    attempt: int
-    has_steps: bool = False
-
-    def spend(self, search: Search) -> None:
-        search_aside(search, _more_steps, "restart", self.queries, f"restart {self.attempt}")
-        if self.has_steps:
-            search_aside(search, climb_stairs, "restart", self.queries, "")
-
-
-def search_aside(
-    search: Search,
-    attack: Callable[[Search], None],
-    name: str,
-    queries: int,
-    label: str,
-    afresh: bool = False,
-) -> None:
-    """Run `attack` on an account of its own, and keep what it improves. `label` decides its draws.
-
-    `afresh` hides the known points of the samples that are still open, so that earlier searches have no say.
-    """
-    ledger = search.ledger
-    scratch = Ledger(ledger.shard, ledger.norm, queries, ledger.on_charge, ledger.focus)
-    known = ~ledger.still_open if afresh else np.ones(len(ledger.shard), bool)
-    scratch.distance[known] = ledger.distance[known]
-    scratch.point[ledger.shard.index(known)] = ledger.point[ledger.shard.index(known)]
-    seed = zlib.crc32(f"{search.seed} {label} {ledger.budget}".encode())
-    # At the model's own precision, so that the checks see what a mixed-precision search has lost.
-    search = replace(search, classifier=replace(search.classifier, mixed_precision=None))
-    aside = replace(search, ledger=scratch, seed=seed, earlier_budget=0, warm_start=None, paused={})
-    with search.outside_budget("remedies"):
-        attack(replace(aside, incumbent=None) if afresh else aside)
-    found = np.flatnonzero([bool(finder) for finder in scratch.finder])
-    distances = torch.from_numpy(scratch.distance[found])
-    ledger.offer(found, distances, scratch.point[ledger.shard.index(found)], name)

@@ -1,7 +1,4 @@
-"""After the search: challenge its results, apply the remedies that this calls for, and challenge again.
-
-Keeping the challengers' points, which a remedy need not find again.
-"""
+"""After the search: challenge its results, apply the remedies that this calls for, and challenge again."""
 
 import json
 from dataclasses import dataclass
@@ -9,14 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from advfrontier import progress
 from advfrontier.engine.diagnostics.challenges import challenges, most_gain, probe_count
 from advfrontier.engine.diagnostics.probes import KEPT_COLUMNS, Drawn, Probes, draw
-from advfrontier.engine.diagnostics.remedies import NEAR_THE_RADIUS, REMEDIES, Remedy
+from advfrontier.engine.diagnostics.remedies import NEAR_THE_RADIUS, REMEDIES, remedy, run_follow_up
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC
 from advfrontier.engine.executor import Chain, OnCharge, Task
-from advfrontier.engine.unit import Job, norms_of, remedy_unit, share_points
+from advfrontier.engine.unit import Job, norms_of, share_points
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
@@ -36,41 +32,6 @@ from advfrontier.threats.norms import Norm
 
 _LEAST_GAIN = 0.005
 """Less is the usual difference between two searches' last steps."""
-
-
-def better_points(probes: Probes) -> Record:
-    known, best = probes.results.arrays["distance"], probes.best
-    better = best["distance"] < (1 - _LEAST_GAIN) * known
-    if probes.focus is not None:
-        better |= best["distance"] <= ON_THE_BALL * probes.focus
-    arrays = {name: best[name][better] for name in best.keys() & KEPT_COLUMNS}
-    return Record(arrays | {"id": probes.drawn.ids[better]}, {"finders": best["finder"][better].tolist()})
-
-
-def adopt_points(points: Record, folder: RunFolder, manifest: Manifest, norm: str) -> None:
-    """Repeating this changes nothing, so it may be interrupted."""
-    shards, rows = np.divmod(points.arrays["id"], manifest.layout.shard_samples)
-    for shard in np.unique(shards).tolist():
-        unit = Record.read(path := folder.unit_file(shard, norm))
-        assert unit is not None
-        arrays, solvers = unit.arrays, unit.metadata["solvers"]
-        places = [
-            place
-            for place in np.flatnonzero(shards == shard)
-            if points.arrays["distance"][place] < arrays["distance"][rows[place]]
-        ]
-        for place, row in zip(places, rows[places], strict=True):
-            for name in arrays.keys() & points.arrays.keys():
-                arrays[name][row] = points.arrays[name][place]
-            if (finder := points.metadata["finders"][place]) not in solvers:
-                solvers.append(finder)
-            arrays["solver"][row] = solvers.index(finder)
-            if arrays["status"][row] == Status.UNBROKEN:
-                arrays["status"][row] = Status.BROKEN
-        if places:
-            unit.write(path)
-
-
 _MOST_ROUNDS = 3
 _MOST_REMEDIES = 2
 """Of the challengers, in one round."""
@@ -104,8 +65,8 @@ def review_all(dispatcher: Dispatcher, folder: RunFolder, may_remedy: bool) -> N
 
 def _measure(drawn: Drawn, job: Job, on_charge: OnCharge) -> tuple[dict[str, Indicator], Record, int]:
     """The indicators, the points that beat the run's, and the passes that they took."""
-    before, probes = job.classifier.passes, Probes(job, drawn)
-    return challenges(probes, on_charge), better_points(probes), job.classifier.passes - before
+    before, probes = job.classifier.passes, Probes(job, drawn, on_charge)
+    return challenges(probes), _better_points(probes), job.classifier.passes - before
 
 
 @dataclass(frozen=True)
@@ -150,7 +111,7 @@ class Reviewer:
         wanted = self._next_round(measured)
         # A run that needs no remedy stays its budget's own, and so equals the merge of its parts.
         if self.may_remedy and not self._is_part and (wanted or state.rounds):
-            adopt_points(record, self.folder, self.job.manifest, name)
+            _adopt_points(record, self.folder, self.job.manifest, name)
         rounds = (*state.rounds, wanted) if wanted and not self._is_part else state.rounds
         write_review(self.folder, name, measured.model_copy(update={"rounds": rounds, "done": not wanted}))
         path.unlink()
@@ -203,26 +164,52 @@ class Reviewer:
         return is_large or (together.largest or 0) > _OUTLIER
 
     def apply_remedies(self) -> None:
-        """Each unit notes how many of the remedies it has had."""
-        manifest, shards = self.job.manifest, self.job.manifest.own_shards()
         for number, name in enumerate(self._stored().remedies):
-            least = _OWN_QUERIES.get(name, self.job.ensemble.default_budget)
-            remedy = Remedy(name, max(manifest.budget, least), number)
-            if owed := [shard for shard in shards if self._remedies_had(shard) <= number]:
-                progress.say(f"{self.norm.name}: the checks call for a remedy: {name}.")
-                progress.begin(remedy.queries * sum(len(shards[shard]) for shard in owed))
-                self.dispatcher.run(self._remedying(shard, shards[shard], remedy) for shard in owed)
+            self._apply(name, number)
 
-    def _remedies_had(self, shard: int) -> int:
-        record = Record.read(self.folder.unit_file(shard, self.norm.name), "status".__eq__)
-        assert record is not None
-        return int(record.metadata.get("remedies", 0))
+    def _apply(self, name: str, number: int) -> None:
+        """Each unit notes how many of the remedies it has had."""
+        queries = max(self.job.manifest.budget, _OWN_QUERIES.get(name, self.job.ensemble.default_budget))
+        run_follow_up(
+            remedy(name, queries, number),
+            self.dispatcher,
+            self.folder,
+            self.norm.name,
+            owed=lambda unit: (
+                len(unit.arrays["distance"]) if unit.metadata.get("remedies", 0) <= number else 0
+            ),
+            note=lambda before, after: {"remedies": number + 1},
+        )
 
-    def _remedying(self, shard: int, rows: range, remedy: Remedy) -> Chain:
-        norm, path = self.norm.name, self.folder.unit_file(shard, self.norm.name)
-        earlier, inputs = Record.read(path), Record.read(self.folder.inputs_file(shard))
-        assert earlier is not None and inputs is not None
-        work = partial(remedy_unit, inputs, rows, norm, earlier, remedy)
-        record = yield Task(f"{norm}, {remedy.name}", remedy.queries * len(rows), work)
-        record.metadata["remedies"] = remedy.attempt + 1
-        record.write(path)
+
+def _better_points(probes: Probes) -> Record:
+    known, best = probes.results.arrays["distance"], probes.best
+    better = best["distance"] < (1 - _LEAST_GAIN) * known
+    if probes.focus is not None:
+        better |= best["distance"] <= ON_THE_BALL * probes.focus
+    arrays = {name: best[name][better] for name in best.keys() & KEPT_COLUMNS}
+    return Record(arrays | {"id": probes.drawn.ids[better]}, {"finders": best["finder"][better].tolist()})
+
+
+def _adopt_points(points: Record, folder: RunFolder, manifest: Manifest, norm: str) -> None:
+    """Keeps the challengers' points. Repeating this changes nothing, so it may be interrupted."""
+    shards, rows = np.divmod(points.arrays["id"], manifest.layout.shard_samples)
+    for shard in np.unique(shards).tolist():
+        unit = Record.read(path := folder.unit_file(shard, norm))
+        assert unit is not None
+        arrays, solvers = unit.arrays, unit.metadata["solvers"]
+        places = [
+            place
+            for place in np.flatnonzero(shards == shard)
+            if points.arrays["distance"][place] < arrays["distance"][rows[place]]
+        ]
+        for place, row in zip(places, rows[places], strict=True):
+            for name in arrays.keys() & points.arrays.keys():
+                arrays[name][row] = points.arrays[name][place]
+            if (finder := points.metadata["finders"][place]) not in solvers:
+                solvers.append(finder)
+            arrays["solver"][row] = solvers.index(finder)
+            if arrays["status"][row] == Status.UNBROKEN:
+                arrays["status"][row] = Status.BROKEN
+        if places:
+            unit.write(path)

@@ -1,10 +1,9 @@
 """Every threat of an audit against one model, bare or behind a defence."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import starmap
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,16 +11,15 @@ from advfrontier import progress
 from advfrontier.config.audit import Tier
 from advfrontier.config.threats import TransformSpec
 from advfrontier.engine import transforms
-from advfrontier.engine.diagnostics.remedies import search_aside, without_gradients
+from advfrontier.engine.diagnostics.remedies import FollowUp, run_follow_up, without_gradients
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
 from advfrontier.engine.evaluation import Request, evaluated, run_evaluation
-from advfrontier.engine.executor import Chain, Task
 from advfrontier.engine.loop import Search
 from advfrontier.engine.problem import Problem as Subject
-from advfrontier.engine.unit import Job, norms_of, remedy_unit, share_points
+from advfrontier.engine.unit import Job, norms_of, share_points
 from advfrontier.errors import TimeUpError
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.runs.audit import Stage
@@ -35,79 +33,67 @@ from advfrontier.tasks.audit.gates import Flags, Survival, problems_of
 from advfrontier.tasks.audit.opening import Context, noting_failure
 from advfrontier.tasks.certify.certification import certify_run
 
+Access = Literal["gradients", "queries"]
+
+_CURVE_SHARE = 4
+_LEAST_QUERIES = 100
+_MILP_SECONDS = 60
 _LARGER = 4
 _CHECK = "gradient-free check"
 
 
-@dataclass(frozen=True)
-class Turn:
-    name: str
-    access: Literal["gradients", "queries"]
-    queries: int
-    attack: Callable[[Search], None]
-
-    def spend(self, search: Search) -> None:
-        # The others start afresh, so that their order cannot change the result. The check is always last.
-        search_aside(search, self.attack, self.name, self.queries, self.name, afresh=self.name != _CHECK)
-
-
-def access_of(ensemble: str) -> Literal["gradients", "queries"]:
+def access_of(ensemble: str) -> Access:
     return "queries" if ensemble in GRADIENT_FREE else "gradients"
 
 
-def turns_for(
+def later_stages(
     job: Job, norm: str, tier: Tier, named: Sequence[str], promise: Callable[[str], float]
-) -> list[Turn]:
-    classifier, budget, first, turns = job.classifier, job.manifest.budget, job.ensemble, []
+) -> list[tuple[FollowUp, Access]]:
+    """The attacks that follow the first search in a norm, each on the samples that still survive."""
+    classifier, budget, first, stages = job.classifier, job.manifest.budget, job.ensemble, []
+
+    def add(name: str, kind: str, attack: Callable[[Search], None], queries: int) -> None:
+        # Each starts afresh, so that their order cannot change the result.
+        stages.append((FollowUp(name, attack, queries, name, afresh=True), access_of(kind)))
+
     for name in named:
         solver = choose_ensemble(None, name, [norm])
-        turns.append(Turn(name, access_of(name), solver.default_budget, solver.spend))
+        add(name, name, solver.spend, solver.default_budget)
     if tier == "exhaustive":
-        turns.append(Turn(f"{first.name} x{_LARGER}", access_of(first.name), _LARGER * budget, first.spend))
+        add(f"{first.name} x{_LARGER}", first.name, first.spend, _LARGER * budget)
         reference = FIXED_RADIUS["autoattack-rand" if classifier.is_random else "autoattack"]
         if classifier.has_gradients and norm in reference.norms and not job.domain.is_discrete:
-            turns += [
-                Turn(f"autoattack {part.name}", access_of(part.name), part.runs * part.queries, part.attack)
-                for part in reference.components(norm)
-            ]
-    # Gradients have all their turns first, since a later break by queries alone is a sign of masking.
-    turns.sort(key=lambda turn: (turn.access == "queries", -promise(turn.name)))
+            for part in reference.components(norm):
+                add(f"autoattack {part.name}", part.name, part.attack, part.runs * part.queries)
+    # Those with gradients go first, since a later break by queries alone is a sign of masking.
+    stages.sort(key=lambda stage: (stage[1] == "queries", -promise(stage[0].name)))
     if tier != "fast" and classifier.has_gradients:
-        turns.append(Turn(_CHECK, "queries", budget, without_gradients))
-    return turns
+        stages.append((FollowUp(_CHECK, without_gradients, budget, _CHECK), "queries"))
+    return stages
 
 
-def take_turn(turn: Turn, dispatcher: Dispatcher, folder: RunFolder, norm: str) -> None:
-    """Each unit notes the turns that it has had, so a resumed audit repeats none."""
-    job, owed = dispatcher.job, {}
-    radius, shards = (job.manifest.settings.focus or {})[norm], job.manifest.shards()
-    for shard in range(len(shards)):
-        record = Record.read(folder.unit_file(shard, norm), "distance".__eq__)
-        assert record is not None
-        if turn.name not in record.metadata.get("stages", {}) and (standing := _standing(record, radius)):
-            owed[shard] = standing
+def _run_stage(stage: FollowUp, access: Access, dispatcher: Dispatcher, folder: RunFolder, norm: str) -> None:
+    job = dispatcher.job
+    edge = ON_THE_BALL * (job.manifest.settings.focus or {})[norm]
 
-    def taking(shard: int, standing: int) -> Chain:
-        path = folder.unit_file(shard, norm)
-        earlier, inputs = Record.read(path), Record.read(folder.inputs_file(shard))
-        assert earlier is not None and inputs is not None
-        work = partial(remedy_unit, inputs, shards[shard], norm, earlier, turn)
-        record = yield Task(f"{norm}, {turn.name}", standing * turn.queries, work)
-        seconds = record.metadata["seconds"] - earlier.metadata["seconds"]
-        account = [turn.access, standing, standing - _standing(record, radius), seconds]
-        stages = earlier.metadata.get("stages", {}) | {turn.name: account}
-        Record(record.arrays, earlier.metadata | record.metadata | {"stages": stages}).write(path)
-        if job.ensemble.shares_points:
-            share_points(job, folder, shard)
+    def survivors(unit: Record) -> int:
+        return int(np.sum(unit.arrays["distance"] > edge))
 
-    if owed:
-        progress.say(f"{norm}: {turn.name}, on the {sum(owed.values())} samples still standing.")
-    progress.begin(sum(owed.values()) * turn.queries)
-    dispatcher.run(starmap(taking, owed.items()))
+    def owed(unit: Record) -> int:
+        return 0 if stage.name in unit.metadata.get("stages", {}) else survivors(unit)
+
+    def note(before: Record, after: Record) -> dict[str, Any]:
+        seconds = after.metadata["seconds"] - before.metadata["seconds"]
+        account = [access, survivors(before), survivors(before) - survivors(after), seconds]
+        return {"stages": before.metadata.get("stages", {}) | {stage.name: account}}
+
+    run_follow_up(stage, dispatcher, folder, norm, owed, note)
+    for shard in job.manifest.own_shards() if job.ensemble.shares_points else ():
+        share_points(job, folder, shard)
 
 
-def turns_taken(folder: RunFolder, norm: str, shards: int) -> list[Stage]:
-    accounts: dict[tuple[str, Literal["gradients", "queries"]], list[list[float]]] = {}
+def _stages_run(folder: RunFolder, norm: str, shards: int) -> list[Stage]:
+    accounts: dict[tuple[str, Access], list[list[float]]] = {}
     for shard in range(shards):
         record = Record.read(folder.unit_file(shard, norm), "status".__eq__)
         for name, (access, *account) in record.metadata.get("stages", {}).items() if record else ():
@@ -117,15 +103,6 @@ def turns_taken(folder: RunFolder, norm: str, shards: int) -> list[Stage]:
         Stage(name=name, access=access, tried=int(tried), broke=int(broke), seconds=seconds)
         for (name, access), (tried, broke, seconds) in totals.items()
     ]
-
-
-def _standing(record: Record, radius: float) -> int:
-    return int(np.sum(record.arrays["distance"] > ON_THE_BALL * radius))
-
-
-_CURVE_SHARE = 4
-_LEAST_QUERIES = 100
-_MILP_SECONDS = 60
 
 
 def attack_norms(context: Context, correct: Flags) -> tuple[dict[str, Survival], Run | None]:
@@ -162,8 +139,8 @@ def _search(context: Context, request: Request, folder: RunFolder) -> None:
         job = dispatcher.job
         for norm in norms_of(job):
             promise = partial(context.memory.promise, norm.name)
-            for turn in turns_for(job, norm.name, tier, specs[norm.name].attacks, promise):
-                dispatcher.retry_on_oom(partial(take_turn, turn, dispatcher, folder, norm.name))
+            for stage, access in later_stages(job, norm.name, tier, specs[norm.name].attacks, promise):
+                dispatcher.retry_on_oom(partial(_run_stage, stage, access, dispatcher, folder, norm.name))
 
 
 def _check_finished(run: Run) -> None:
@@ -220,7 +197,7 @@ def _survival(context: Context, run: Run, curves: Run | None, norm: str, stopped
 
 
 def _stages(run: Run, norm: str, broken: int) -> Iterator[Stage]:
-    later, name = turns_taken(run.folder, norm, len(run.manifest.shards())), run.manifest.settings.ensemble
+    later, name = _stages_run(run.folder, norm, len(run.manifest.shards())), run.manifest.settings.ensemble
     yield Stage(
         name=name,
         access=access_of(name),
