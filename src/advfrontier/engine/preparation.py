@@ -14,9 +14,9 @@ import torch
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import parse_budget, parse_duration, parse_part, parse_radius, whole_number
 from advfrontier.engine.diagnostics.model_checks import (
-    doubts_on,
     notes_on,
     notes_on_precision,
+    unreliable_because,
     why_no_gradient,
 )
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
@@ -175,7 +175,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
             *notes_on(replace(problem, classifier=classifier), plan.ensemble, reviewed),
             *notes_on_precision(layout, request.options),
         ),
-        doubts=tuple(doubts_on(problem, reviewed)),
+        doubts=tuple(unreliable_because(problem, reviewed)),
         reviewed=reviewed,
         preprocessing=(*problem.samples.steps, *classifier.preprocessing.steps, *model.preprocessing),
         columns=problem.samples.columns,

@@ -50,7 +50,8 @@ def exact_float32(with_cudnn: bool) -> Iterator[None]:
         (cudnn, "deterministic", True),
     ]
     with suppress(RuntimeError):  # torch refuses to read its older switch while the newer ones disagree
-        wanted += [(cudnn, "allow_tf32", False)] * cudnn.allow_tf32
+        if cudnn.allow_tf32:
+            wanted.append((cudnn, "allow_tf32", False))
     wanted += [(layers, "fp32_precision", "ieee") for layers in (cudnn.conv, cudnn.rnn)]
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
     try:
@@ -98,7 +99,7 @@ class Model:
     gradients: bool = True
     """False if it is of a kind that has none."""
     approximation: Forward | None = None
-    """A differentiable function whose decisions are nearly the model's, such as an int8 graph's float form.
+    """A differentiable function whose decisions are nearly the model's, such as an int8 graph's float variant.
 
     It takes the model's inputs and returns scores for the same classes, on any scale.
     """
@@ -181,7 +182,7 @@ def random_state_kept(accelerators: Sequence[torch.device] = ()) -> Iterator[Non
 
 
 def seed_models(seed: int) -> None:
-    """Seed the generators that a random model is likely to use. Call it inside `borrowed`."""
+    """Seed the generators that a random model is likely to use. Call it inside `evaluation_mode`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)

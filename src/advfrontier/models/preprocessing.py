@@ -64,7 +64,8 @@ def keeps_units(options: Options) -> bool:
 
 
 def _listed(values: list[float]) -> str:
-    return ", ".join(f"{value:g}" for value in values[:4]) + ", ..." * (len(values) > 4)
+    first = ", ".join(f"{value:g}" for value in values[:4])
+    return first if len(values) <= 4 else f"{first}, ..."
 
 
 def _arrangement(
@@ -86,6 +87,5 @@ def _arrangement(
     sizes = tuple(size for size in wanted if size)
     long_axes = sorted(([size for size in own if size > 1] for own in (shape, sizes)), key=len)
     harmless = long_axes[0] == long_axes[1] or (len(long_axes[0]) == 1 and len(long_axes[1]) == 2)
-    return None, sizes if harmless and len(sizes) == len(wanted) and math.prod(sizes) == math.prod(
-        shape
-    ) else None
+    fills = len(sizes) == len(wanted) and math.prod(sizes) == math.prod(shape)
+    return None, (sizes if harmless and fills else None)

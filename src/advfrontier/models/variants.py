@@ -262,7 +262,8 @@ def best_variant(
     searched = (
         [] if step_views and best.score < _LEAST_FIDELITY else searched
     )  # those are its better variants
-    searched += [NOISY] if best is own else []  # nothing inside it is smoothed
+    if best is own:  # nothing inside it is smoothed
+        searched.append(NOISY)
     return Variant(
         best.gradients.forward,
         (*repairs, *(view.name for view in stand_ins)),

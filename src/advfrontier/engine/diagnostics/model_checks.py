@@ -1,4 +1,6 @@
-"""What the checks on a model mean for a run: warnings, and doubts that make it inconclusive."""
+"""What the checks on a model mean for a run: warnings, and findings that make it inconclusive."""
+
+from collections.abc import Iterator
 
 from advfrontier.config.problem import Options
 from advfrontier.engine.ensembles.gradient_free import GradientFree
@@ -9,49 +11,57 @@ from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.runs.manifest import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED, Layout
 
 
-def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> list[str]:
-    classifier, adapter, variant = problem.classifier, problem.classifier.adapter, problem.calibration.variant
-    repairs, tried = variant.repairs if variant else (), len(problem.calibration.points)
-    views = [
-        view.name for view in classifier.views if view.name not in ("model", "surrogate", "approximation")
-    ]
-    low, high = clopper_pearson(LEAST_FOOLED, FRESH_DRAWS)
-    blocked = (
-        "is zero or missing for {0} of {0} points tried"
-        if variant and variant.was_lost
-        else "is partly blocked"
-    )
-    notes = {
-        "The model returns probabilities, so their logarithms were attacked"
-        + (
-            ", as read from inside it." if "logits" in repairs else ". Logits keep more of the gradient."
-        ): adapter.kind == "probabilities" and classifier.has_gradients,
-        f"The model's own gradient {blocked.format(tried)}, so the search used a straight-through backward "
-        "pass. Every point was judged on the unmodified model.": "straight-through" in repairs,
-        "The search also took gradients from the surrogate. Every point was judged on the unmodified "
-        "model.": "surrogate" in repairs,
-        "The search took its gradients from a differentiable form of the model. Every point was judged on "
-        "the model itself.": "approximation" in repairs,
-        f"The race also searched these views of the model: {', '.join(views)}. Every point was judged on the "
-        "model itself.": bool(views) and isinstance(ensemble, Race),
-        f"The model is random, so each query averages {classifier.draws} draws. A sample is correct if most "
-        f"of {CLEAN_DRAWS} draws give its label. A point counts if it fools the model on at least "
-        f"{LEAST_FOOLED} of {FRESH_DRAWS} fresh draws, a rate of {LEAST_FOOLED / FRESH_DRAWS:.0%} with the "
-        f"95% interval [{low:.1%}, {high:.1%}]. If it should not be random, call module.eval() "
-        "first.": classifier.is_random,
-        "With more than 10 classes, untargeted FAB weighs only the nine likeliest at each step.": (
-            ensemble.name == "autoattack-plus" and problem.calibration.classes > 10
-        ),
-        f"The model's output was read as {adapter.describe()}.": bool(
-            adapter.key or adapter.threshold is not None
-        ),
-        f"The search was gradient-free, by the model's {'labels' if adapter.kind == 'labels' else 'scores'}. "
-        "That is weaker than one with gradients, the more so the more features there are.": isinstance(
-            ensemble, GradientFree
-        ),
-    }
-    causes = why_no_gradient(problem) if reviewed else []
-    return [*problem.notes, *causes, *(note for note, applies in notes.items() if applies)]
+def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> Iterator[str]:
+    classifier, adapter = problem.classifier, problem.classifier.adapter
+    yield from problem.notes
+    if reviewed:
+        yield from why_no_gradient(problem)
+    yield from _notes_on_gradients(problem, ensemble)
+    if classifier.is_random:
+        low, high = clopper_pearson(LEAST_FOOLED, FRESH_DRAWS)
+        yield (
+            f"The model is random, so each query averages {classifier.draws} draws. A sample is correct if "
+            f"most of {CLEAN_DRAWS} draws give its label. A point counts if it fools the model on at least "
+            f"{LEAST_FOOLED} of {FRESH_DRAWS} fresh draws, a rate of {LEAST_FOOLED / FRESH_DRAWS:.0%} with "
+            f"the 95% interval [{low:.1%}, {high:.1%}]. If it should not be random, call module.eval() first."
+        )
+    if ensemble.name == "autoattack-plus" and problem.calibration.classes > 10:
+        yield "With more than 10 classes, untargeted FAB weighs only the nine likeliest at each step."
+    if adapter.key or adapter.threshold is not None:
+        yield f"The model's output was read as {adapter.describe()}."
+    if isinstance(ensemble, GradientFree):
+        seen = "labels" if adapter.kind == "labels" else "scores"
+        yield (
+            f"The search was gradient-free, by the model's {seen}. That is weaker than one with gradients, "
+            "the more so the more features there are."
+        )
+
+
+def _notes_on_gradients(problem: Problem, ensemble: Ensemble) -> Iterator[str]:
+    if (variant := problem.calibration.variant) is None:
+        return
+    if problem.classifier.adapter.kind == "probabilities":
+        how = (
+            ", as read from inside it."
+            if "logits" in variant.repairs
+            else ". Logits keep more of the gradient."
+        )
+        yield f"The model returns probabilities, so their logarithms were attacked{how}"
+    verified = "Every point was verified on the unmodified model."
+    if "straight-through" in variant.repairs:
+        tried = len(problem.calibration.points)
+        state = (
+            f"zero or missing for {tried} of {tried} points tried" if variant.was_lost else "partly blocked"
+        )
+        repair = "the search used a straight-through backward pass"
+        yield f"The model's own gradient is {state}, so {repair}. {verified}"
+    if "surrogate" in variant.repairs:
+        yield f"The search also took gradients from the surrogate. {verified}"
+    if "approximation" in variant.repairs:
+        yield f"The search took its gradients from a differentiable variant of the model. {verified}"
+    views = [view.name for view in variant.views if view.name not in ("model", "surrogate", "approximation")]
+    if views and isinstance(ensemble, Race):
+        yield f"The race also searched these views of the model: {', '.join(views)}. {verified}"
 
 
 def notes_on_precision(layout: Layout, options: Options) -> list[str]:
@@ -67,8 +77,8 @@ def notes_on_precision(layout: Layout, options: Options) -> list[str]:
     return [declined] if options.mixed_precision else []
 
 
-def doubts_on(problem: Problem, reviewed: bool = False) -> list[str]:
-    """The last sentence of each is the next step. A review's own evidence decides most of them."""
+def unreliable_because(problem: Problem, reviewed: bool = False) -> list[str]:
+    """Why no search can be trusted, with the next step last. A review's evidence settles most cases."""
     variant, is_random = problem.calibration.variant, problem.classifier.is_random
     if variant is None and is_random:
         return ["The model is random and gives no gradient, which misleads any search. Give it in torch."]

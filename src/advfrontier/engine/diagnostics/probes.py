@@ -225,7 +225,7 @@ class Probes:
         return float(gaps.median()) if len(gaps) else 0.0
 
     def instability(self) -> Indicator | None:
-        """How far the margin strays under noise on a point, as a share of its fall from the clean input."""
+        """How far noise on a point moves the margin, as a share of its fall from the clean input."""
         changes, oracle = self.changes, self.oracle(1 + _NOISE_DRAWS)
         if not (moved := changes.any(1)).any():
             return None

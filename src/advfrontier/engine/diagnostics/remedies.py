@@ -1,4 +1,4 @@
-"""Follow-up attacks outside the budget: the verdict's challengers and remedies, and an audit's later stages."""
+"""Follow-up attacks outside the budget: a verdict's challengers and remedies, and an audit's stages."""
 
 import zlib
 from collections.abc import Callable

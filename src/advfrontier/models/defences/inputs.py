@@ -1,13 +1,6 @@
-"""Defences that change the input, which lies in 0..1, each with a backward pass for an adaptive attack.
+"""Defences that change the input, which lies in 0..1.
 
-Backward passes for steps that have none (BPDA: Athalye, Carlini and Wagner, 2018).
-
-Denoising by total variation: the z that minimises |z - x|^2 / 2 + weight * TV(z), channel by channel.
-
-TV is isotropic (Rudin, Osher and Fatemi, 1992). The solver is the fast gradient projection on the dual of
-Beck and Teboulle (2009), for a fixed number of steps.
-
-JPEG by Pillow, with the backward pass of a differentiable codec (after Shin and Song, 2017).
+Each has a backward pass for an adaptive attack (BPDA: Athalye, Carlini and Wagner, 2018, arXiv:1802.00420).
 """
 
 import io
@@ -23,6 +16,7 @@ from scipy.fft import dct
 from torch import Tensor
 
 from advfrontier.errors import needed
+from advfrontier.models.graph.smoothing import with_backward_of
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -30,31 +24,15 @@ REACH = 1.5 / 255
 """About how far an attack moves a value for the sake of getting it rounded the other way."""
 
 
-def with_slope_of(values: Tensor, stand_in: Tensor) -> Tensor:
-    """Exactly these values, and the stand-in's backward pass."""
-    joined: Tensor = _WithSlope.apply(stand_in, values.detach())
-    return joined
-
-
-def slope_of_rounding(values: Tensor, blur: Tensor) -> Tensor:
+def rounding_derivative(values: Tensor, blur: Tensor) -> Tensor:
     """The derivative of rounding to whole numbers, after blurring it by a Cauchy kernel of this width.
 
     That is the Poisson kernel. It is 1 on average and never 0, and it peaks where a small move gains a whole
-    step, which the usual slope of 1 hides from an attack.
+    step, which the usual derivative of 1 hides from an attack.
     """
     damping = torch.exp(-2 * torch.pi * blur)
     waves = values.detach().mul(2 * torch.pi).cos_()
     return waves.mul_(2 * damping).add_(1 + damping**2).reciprocal_().mul_(1 - damping**2)
-
-
-class _WithSlope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, values: Tensor) -> Tensor:
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
 
 
 _LEAST_BLUR = 0.1
@@ -80,7 +58,7 @@ def _stepped(rounded: Tensor, values: Tensor, steps: int, shift: float) -> Tenso
     if not values.requires_grad:
         return rounded
     blur = values.new_tensor(max(_LEAST_BLUR, REACH * steps))
-    return with_slope_of(rounded, values * slope_of_rounding(values.detach() * steps + shift, blur))
+    return with_backward_of(rounded, values * rounding_derivative(values.detach() * steps + shift, blur))
 
 
 def noise(values: Tensor, sigma: float) -> Tensor:
@@ -156,11 +134,16 @@ def _merge_exchange(count: int) -> Iterator[tuple[int, int]]:
 
 
 _STEP = 1 / 8
-_PROBE = 1e-3
+_DIFFERENCE_STEP = 1e-3
 """The root mean square of the finite difference."""
 
 
 def total_variation(images: Tensor, weight: float, steps: int) -> Tensor:
+    """The z that minimises |z - x|^2 / 2 + weight * TV(z), channel by channel.
+
+    TV is isotropic (Rudin, Osher and Fatemi, 1992). The solver is the fast gradient projection on the dual of
+    Beck and Teboulle (2009), for a fixed number of steps.
+    """
     denoised: Tensor = _Denoise.apply(images.contiguous(), weight, steps)
     return denoised.clamp(0, 1)
 
@@ -179,7 +162,7 @@ class _Denoise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         images, denoised = ctx.saved_tensors
-        size = gradient.square().mean((1, 2, 3), keepdim=True).sqrt_().clamp_min_(1e-20) / _PROBE
+        size = gradient.square().mean((1, 2, 3), keepdim=True).sqrt_().clamp_min_(1e-20) / _DIFFERENCE_STEP
         moved = _denoised(torch.addcdiv(images, gradient, size).contiguous(), *ctx.settings)
         return moved.sub_(denoised).mul_(size), None, None
 
@@ -221,12 +204,13 @@ def pillow() -> Any:
 
 
 def jpeg(images: Tensor, quality: int) -> Tensor:
+    """By Pillow, with the backward pass of a differentiable codec (after Shin and Song, 2017)."""
     pixels = (images.detach() * 255).round_().clamp_(0, 255).byte().movedim(1, 3).contiguous().cpu().numpy()
     module = pillow()
     for picture in pixels if pixels.shape[3] == 3 else pixels[..., 0]:
         picture[:] = np.asarray(_recoded(module, picture, quality))
     decoded = torch.from_numpy(pixels).movedim(3, 1).contiguous().to(images).div_(255)
-    return with_slope_of(decoded, _codec(images, quality)) if images.requires_grad else decoded
+    return with_backward_of(decoded, _codec(images, quality)) if images.requires_grad else decoded
 
 
 def _recoded(module: Any, picture: np.ndarray, quality: int) -> Any:
@@ -255,8 +239,13 @@ def _through_rounding(planes: Tensor, steps: Tensor) -> Tensor:
     basis = _basis().to(planes)
     blocks = planes.unflatten(3, (-1, _BLOCK)).unflatten(2, (-1, _BLOCK)).transpose(3, 4)
     coefficients = blocks.flatten(4) @ basis.T
-    slopes = slope_of_rounding(coefficients / steps, REACH / steps)
-    return torch.matmul(coefficients * slopes, basis).view(blocks.shape).transpose(3, 4).reshape(planes.shape)
+    derivative = rounding_derivative(coefficients / steps, REACH / steps)
+    return (
+        torch.matmul(coefficients * derivative, basis)
+        .view(blocks.shape)
+        .transpose(3, 4)
+        .reshape(planes.shape)
+    )
 
 
 @cache

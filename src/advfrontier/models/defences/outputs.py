@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advfrontier.models.defences.inputs import Transform, with_slope_of
+from advfrontier.models.defences.inputs import Transform
+from advfrontier.models.graph.smoothing import with_backward_of
 
 _TINY = 1e-12
 _AGREEMENT = 5.0
@@ -47,19 +48,21 @@ def threshold_for(scores: np.ndarray, false_positive_rate: float) -> float:
 
 
 def after_detection(logits: Tensor, threshold: float) -> Tensor:
-    """Each class's lead over the rest, and a last class at 0, which wins if the input is rejected.
+    """Each class's margin over the rest, and a last class at 0, which wins if the input is rejected.
 
     The score's own gradient leads back to the true class, where all copies agree too. So a rejected input
     follows the copy that is least sure of its class, and lowers the score only besides.
     """
     own, score = logits[0], suspicion(logits)[:, None]
     top, winner = own.topk(2)[0], own.argmax(1, keepdim=True)
-    lead = top[:, :1] - top[:, 1:]
+    margin = top[:, :1] - top[:, 1:]
     # As log-odds, a score changes about as logits do.
     room = (torch.logit(score.new_tensor(threshold / 2)) - torch.logit(score.detach() / 2, _TINY)).float()
     chosen = winner.expand(len(logits), -1, -1)
     sureness = logits.gather(2, chosen) - logits.scatter(2, chosen, -torch.inf).logsumexp(2, keepdim=True)
     evasion = -(-sureness).logsumexp(0) - _AGREEMENT * score.float()
     accepted = room > 0
-    standing = with_slope_of((lead * room.clamp(0, 1)).where(accepted, room), lead.where(accepted, evasion))
-    return torch.cat([(own - top[:, :1]).scatter(1, winner, standing), torch.zeros_like(lead)], 1)
+    decided = with_backward_of(
+        (margin * room.clamp(0, 1)).where(accepted, room), margin.where(accepted, evasion)
+    )
+    return torch.cat([(own - top[:, :1]).scatter(1, winner, decided), torch.zeros_like(margin)], 1)

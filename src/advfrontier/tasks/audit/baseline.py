@@ -17,6 +17,7 @@ from advfrontier.tasks.audit.gates import Flags, Survival, share_of, union_of
 NAME = "baseline.json"
 MOST_HISTORY = 200
 _VERSION: Final = 1
+_LARGE_FALL = 0.1
 
 
 class Baseline(Sealed):
@@ -77,9 +78,6 @@ def baseline_of(
         rdi=rdi,
         history=history,
     )
-
-
-_LARGE_FALL = 0.1
 
 
 def incomparable(baseline: Baseline, plan: AuditPlan, data: DataMetadata, budget: int) -> str | None:

@@ -1,4 +1,4 @@
-"""Judging a defence by attacking through it, beside an attacker who does not know of it."""
+"""Testing a defence by attacking through it, beside an attacker who does not know of it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,6 @@ from advfrontier.config.defences import DefenceSpec
 from advfrontier.engine.defended import behind_defence
 from advfrontier.engine.evaluation import prepared
 from advfrontier.engine.problem import Problem
-from advfrontier.engine.problem import Problem as Subject
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.metrics.statistics import paired_fall
@@ -32,6 +31,9 @@ from advfrontier.threats.norms import Norm, norms_on
 
 _SHARES_OF_THE_RADIUS = (0.5, 0.9, 1 - 1e-3, 1 - 1e-5, 1)
 """Rounding can put a scaled point outside the ball. The largest share that stays inside is used."""
+_FRAGILE = 0.5
+"""Of the defended model's clean accuracy."""
+_SIGNIFICANCE = 0.05
 
 
 def naive_survivors(problem: Problem, run: Run, norm: str, radius: float) -> NDArray[np.bool_]:
@@ -83,20 +85,15 @@ def _fooled(problem: Problem, rows: range, points: Tensor, batch_rows: int) -> N
     return 2 * fooled > draws
 
 
-_FRAGILE = 0.5
-"""Of the defended model's clean accuracy."""
-_SIGNIFICANCE = 0.05
-
-
-def judge_defence(
-    context: Context, subject: Subject, name: str, spec: DefenceSpec, bare: Survival, run: Run | None
+def attack_defence(
+    context: Context, problem: Problem, name: str, spec: DefenceSpec, bare: Survival, run: Run | None
 ) -> DefenceResult:
     """`bare` is the union without the defence, and `run` holds the points that were found then."""
     progress.say(f"Attacking through {spec.describe()}.")
     problems = list[Finding]()
     with noting_failure(problems):
         context.deadline.check()
-        request = replace(context.request, model=behind_defence(subject, name, spec))
+        request = replace(context.request, model=behind_defence(problem, name, spec))
         context = replace(context, request=request, defence=(name, spec.model_dump_json()))
         with prepared(request) as (job, defended):
             correct = classify(defended, job.manifest)[0]

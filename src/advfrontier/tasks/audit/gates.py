@@ -29,10 +29,17 @@ from advfrontier.runs.risks import Estimate
 
 Flags = NDArray[np.bool_]
 
+_WORST_FIRST: tuple[State, ...] = ("fail", "inconclusive", "warn", "pass")
+_ROUNDING = 1e-12
+_UNTRUSTED = "The attacks did not finish or cannot be trusted, so this may be too kind"
+
 
 @dataclass(frozen=True)
 class Survival:
-    """A sample that is neither did not finish. It counts as broken in figures, but cannot fail a gate."""
+    """What became of each sample under one threat.
+
+    One that neither survives nor is broken did not finish. It counts as broken, but cannot fail a gate.
+    """
 
     survives: Flags
     broken: Flags
@@ -115,47 +122,42 @@ def _competitiveness(own: Mapping[str, float], reference: ReferencePlan) -> Comp
     return Competitiveness(**statistics.competitiveness(own, reference.accuracies), stability=stability)
 
 
-_WORST_FIRST: tuple[State, ...] = ("fail", "inconclusive", "warn", "pass")
-_ROUNDING = 1e-12
-_UNTRUSTED = "The attacks did not finish or cannot be trusted, so this may be too kind"
-
-
 def verdict_of(gates: Iterable[Gate]) -> State:
     return min((gate.state for gate in gates), key=_WORST_FIRST.index, default="inconclusive")
 
 
-def judge(
+def gates_on(
     configuration: Configuration,
     correct: Flags,
     threats: Mapping[str, Survival],
     defences: Sequence[DefenceResult],
     drift: Drift | None,
 ) -> tuple[Gate, ...]:
-    def gate(rule: Any, key: Key, finding: dict[str, Any], subject: str | None = None) -> Gate:
-        return Gate(rule=rule, subject=subject, place=Place.of(configuration.tree, key), **finding)
+    def gate(rule: Any, key: Key, fields: dict[str, Any], subject: str | None = None) -> Gate:
+        return Gate(rule=rule, subject=subject, place=Place.of(configuration.tree, key), **fields)
 
     plan, union, found = configuration.plan.gates, union_of(threats.values()), []
     if plan.min_robust_accuracy is not None:
-        finding = _at_least("Robust accuracy against all threats", union, plan.min_robust_accuracy)
-        found.append(gate("union-accuracy", ("gates", "min_robust_accuracy"), finding))
+        fields = _at_least("Robust accuracy against all threats", union, plan.min_robust_accuracy)
+        found.append(gate("union-accuracy", ("gates", "min_robust_accuracy"), fields))
     for name, least in plan.min_threat_accuracy.items():
-        finding = _at_least(f"Robust accuracy against {name}", threats[name], least)
-        found.append(gate("threat-accuracy", ("gates", "min_threat_accuracy", name), finding, name))
+        fields = _at_least(f"Robust accuracy against {name}", threats[name], least)
+        found.append(gate("threat-accuracy", ("gates", "min_threat_accuracy", name), fields, name))
     if plan.min_clean_accuracy is not None:
-        finding = _at_least("Clean accuracy", Survival(correct, ~correct), plan.min_clean_accuracy)
-        found.append(gate("clean-accuracy", ("gates", "min_clean_accuracy"), finding))
+        fields = _at_least("Clean accuracy", Survival(correct, ~correct), plan.min_clean_accuracy)
+        found.append(gate("clean-accuracy", ("gates", "min_clean_accuracy"), fields))
     if plan.max_attack_success_rate is not None:
-        finding = _success_at_most(union, correct, plan.max_attack_success_rate)
-        found.append(gate("success-rate", ("gates", "max_attack_success_rate"), finding))
+        fields = _success_at_most(union, correct, plan.max_attack_success_rate)
+        found.append(gate("success-rate", ("gates", "max_attack_success_rate"), fields))
     if drift is not None:
-        found += [gate("drift", ("drift",), finding, measure) for measure, finding in _drift(drift)]
+        found += [gate("drift", ("drift",), fields, measure) for measure, fields in _drift(drift)]
 
     problems = [(name, problem) for name, threat in threats.items() for problem in threat.problems]
-    doubts = [(name, problem) for name, problem in problems if problem.check not in (*NOT_RUN, "tier")]
-    gaps = [one for one in problems if one not in doubts] + list(_undecided(defences))
-    clear = "No sign of a failed attack is left" + " in the work that was done" * bool(gaps) + "."
+    failures = [(name, problem) for name, problem in problems if problem.check not in (*NOT_RUN, "tier")]
+    gaps = [one for one in problems if one not in failures] + list(_undecided(defences))
+    clear = f"No sign of a failed attack is left{' in the work that was done' if gaps else ''}."
     masking = _listed(
-        doubts, plan.masking, "The attacks may have failed where the model did not hold.", clear
+        failures, plan.masking, "The attacks may have failed where the model did not hold.", clear
     )
     complete = _listed(gaps, "inconclusive", "The audit is not complete.", "Every planned attack finished.")
     return *found, gate("masking", ("gates", "masking"), masking), gate("complete", ("threats",), complete)
@@ -219,10 +221,12 @@ def _undecided(defences: Sequence[DefenceResult]) -> Iterator[tuple[str, Finding
                 yield f"the defence {defence.name}", problem
 
 
-def _listed(problems: Sequence[tuple[str, Finding]], state: State, lead: str, clear: str) -> dict[str, Any]:
+def _listed(
+    problems: Sequence[tuple[str, Finding]], state: State, opening: str, clear: str
+) -> dict[str, Any]:
     if not problems:
         return {"state": "pass", "message": clear}
     names = ", ".join(dict.fromkeys(name for name, problem in problems if problem == problems[0][1]))
     first, others = problems[0][1], len({problem for _, problem in problems}) - 1
-    more = f" The report lists {others} more." * bool(others)
-    return {"state": state, "message": f"{lead} For {names}: {first.message} {first.next_step}{more}"}
+    more = f" The report lists {others} more." if others else ""
+    return {"state": state, "message": f"{opening} For {names}: {first.message} {first.next_step}{more}"}

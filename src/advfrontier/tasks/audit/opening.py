@@ -74,36 +74,37 @@ class AuditFolder:
             yield
 
 
-_PROBES = 256
+_IDENTITY_POINTS = 256
 _ROWS = 32
-_READING = ("output", "scores", "threshold", "mean", "std")
+_MODEL_OPTIONS = ("output", "scores", "threshold", "mean", "std")
 
 
-def identity_of(request: Request, subject: Problem, manifest: Manifest) -> str:
+def identity_of(request: Request, problem: Problem, manifest: Manifest) -> str:
     """A model's digest covers its weights, but not its code, nor what a function or an estimator holds."""
-    reading = [value for name, value in asdict(request.options).items() if name in _READING]
-    metadata = [manifest.model.sha256, manifest.data.model_dump_json(), reading]
-    metadata += ["mixed precision"] * request.options.mixed_precision
+    options = [value for name, value in asdict(request.options).items() if name in _MODEL_OPTIONS]
+    metadata = [manifest.model.sha256, manifest.data.model_dump_json(), options]
+    if request.options.mixed_precision:
+        metadata.append("mixed precision")
     digest = hashlib.sha256(repr(metadata).encode())
     model = str(request.model)
-    for name in (model * names_a_function(model), str(request.options.surrogate or "")):
+    for name in (model if names_a_function(model) else "", str(request.options.surrogate or "")):
         path = Path(name.rpartition(":")[0] if names_a_function(name) else name)
         if path.is_file():
             with path.open("rb") as stream:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
         else:
             digest.update(name.encode(errors="replace"))
-    digest.update(_answers(subject).tobytes())
+    digest.update(_answers(problem).tobytes())
     return digest.hexdigest()
 
 
-def _answers(subject: Problem) -> np.ndarray:
+def _answers(problem: Problem) -> np.ndarray:
     """At points from the samples part of the way to one another, where boundaries lie."""
-    classifier, domain, rng, answers = subject.classifier, subject.domain, np.random.default_rng(0), []
+    classifier, domain, rng, answers = problem.classifier, problem.domain, np.random.default_rng(0), []
     classifier.repeat_draw()
-    for start in range(0, _PROBES, _ROWS):
-        first = start % len(subject.samples)
-        clean = torch.from_numpy(subject.samples.flat(range(first, min(first + _ROWS, len(subject.samples)))))
+    for start in range(0, _IDENTITY_POINTS, _ROWS):
+        first = start % len(problem.samples)
+        clean = torch.from_numpy(problem.samples.flat(range(first, min(first + _ROWS, len(problem.samples)))))
         rows, others = (clean[rng.integers(len(clean), size=_ROWS)].to(classifier.model.device) for _ in "ab")
         shares = torch.from_numpy(rng.random((_ROWS, 1), np.float32)).to(rows)
         points = domain.place(rows, shares * domain.offset(others, rows))
@@ -118,7 +119,7 @@ class _Notes(Strict):
     format: Literal["advfrontier-memory"]
     version: Literal[1]
     stages: dict[str, dict[str, Stage]]
-    """By model, threat and budget, and then by name: its latest turn."""
+    """By model, threat and budget, and then by name: its latest result."""
 
 
 _MEMORY_FILE = DocumentKind("attack memory", _Notes, _VERSION, 16, "Delete it, or name another file.")
@@ -142,8 +143,10 @@ class Memory:
         if self.path is None:
             return
         known = self._read()
-        for threat, turns in stages.items():
-            known.setdefault(self._key(threat), {}).update({turn.name: turn for turn in turns if turn.tried})
+        for threat, ran in stages.items():
+            known.setdefault(self._key(threat), {}).update(
+                {stage.name: stage for stage in ran if stage.tried}
+            )
         write_document(self.path, _Notes(format="advfrontier-memory", version=_VERSION, stages=known))
 
     def _read(self) -> dict[str, dict[str, Stage]]:
@@ -160,7 +163,7 @@ _FAST_BUDGET = 100
 class Opened:
     request: Request
     identity: str
-    subject: Problem
+    problem: Problem
     manifest: Manifest
     baseline: Baseline | None
     memory: Memory
@@ -183,19 +186,19 @@ def open_audit(configuration: Configuration, out: Path, executor: Executor) -> I
         reviewed=plan.attack.tier != "fast",
         executor=executor,
     )
-    with prepared(request) as (job, subject):
+    with prepared(request) as (job, problem):
         manifest = job.manifest
-        _check_subject(configuration, manifest)
-        _check_threats(configuration, request, subject)
+        _check_model(configuration, manifest)
+        _check_threats(configuration, request, problem)
         if baseline and (reason := incomparable(baseline, plan, manifest.data, manifest.budget)):
             fix = "Restore the settings, or make a new baseline."
             raise configuration.tree.error(("drift",), f"the baseline cannot be compared: {reason}. {fix}")
         with _blaming(configuration, ("attack", "memory")):
             path = Path(configuration.located(plan.attack.memory)) if plan.attack.memory else None
             memory = Memory(path, manifest.model.name, plan.threats.budgets())
-        identity = identity_of(request, subject, manifest)
-        request = replace(request, model=subject, budget=manifest.budget)
-        yield Opened(request, identity, subject, manifest, baseline, memory)
+        identity = identity_of(request, problem, manifest)
+        request = replace(request, model=problem, budget=manifest.budget)
+        yield Opened(request, identity, problem, manifest, baseline, memory)
 
 
 @contextmanager
@@ -220,7 +223,7 @@ def _is_rewritten(path: Path, out: Path) -> bool:
     return (path.parent if path.name in CONCLUSIONS else path) in (out, out / "previous")
 
 
-def _check_subject(configuration: Configuration, manifest: Manifest) -> None:
+def _check_model(configuration: Configuration, manifest: Manifest) -> None:
     found = {"input_shape": manifest.data.shape, "classes": manifest.model.classes}
     for key, value in found.items():
         if (stated := getattr(configuration.plan.model, key)) not in (None, value):
@@ -228,10 +231,10 @@ def _check_subject(configuration: Configuration, manifest: Manifest) -> None:
             raise configuration.tree.error(("model", key), message)
 
 
-def _check_threats(configuration: Configuration, request: Request, subject: Problem) -> None:
+def _check_threats(configuration: Configuration, request: Request, problem: Problem) -> None:
     plan = configuration.plan
     for norm, spec in plan.threats.norms().items():
-        if subject.data.domain.eight_bit and ON_THE_BALL * spec.eps < subject.domain.unit / 255:
+        if problem.data.domain.eight_bit and ON_THE_BALL * spec.eps < problem.domain.unit / 255:
             message = f"{norm} is below one level of 8 bits, so it allows no change. Give 1/255 or more."
             raise configuration.tree.error(("threats", norm), message)
         for position, name in enumerate(spec.attacks):
@@ -242,23 +245,23 @@ def _check_threats(configuration: Configuration, request: Request, subject: Prob
                 alone = replace(request, norms=[norm], solver=name, budget=None, focus=spec.eps)
                 prepare(
                     alone,
-                    subject,
+                    problem,
                     RunFolder(Path(empty)),
                     False,
                 )
         if spec.certify:
             with _blaming(configuration, ("threats", norm, "certify")):
-                network = extract(subject).network
+                network = extract(problem).network
                 if spec.certify == "milp" and norm == "l2":
                     raise InputError("milp cannot certify in l2. Use crown.")
                 if spec.certify == "milp":
                     check_fits_milp(network)
     for name, transform in plan.threats.transforms().items():
         with _blaming(configuration, ("threats", name)):
-            transforms.check(subject, name, transform)
+            transforms.check(problem, name, transform)
     for name, defence in plan.defences.chosen().items():
         with _blaming(configuration, ("defences", name)):
-            check_defence(subject, name, defence)
+            check_defence(problem, name, defence)
 
 
 _TIMEOUT = Finding(
@@ -288,7 +291,7 @@ class Context:
 
 @contextmanager
 def noting_failure(problems: list[Finding]) -> Iterator[None]:
-    """A crash or a timeout becomes a problem, and the audit goes on to say so in its reports."""
+    """A crash or a timeout becomes a finding, and the audit goes on to say so in its reports."""
     try:
         yield
     except TimeUpError:

@@ -3,8 +3,9 @@
 import hashlib
 import platform
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from advfrontier.config.documents import write_document
 from advfrontier.config.threats import written
 from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.engine.problem import Problem
-from advfrontier.metrics.curves import ON_THE_BALL, Curve, Floats
+from advfrontier.metrics.curves import ON_THE_BALL, Curve
 from advfrontier.metrics.statistics import rdi
 from advfrontier.progress import Deadline
 from advfrontier.reporting.audit import write_reports
@@ -29,11 +30,11 @@ from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import near_chance
 from advfrontier.tasks.audit import baseline
 from advfrontier.tasks.audit.attacks import attack_all, classify
-from advfrontier.tasks.audit.defences import judge_defence
+from advfrontier.tasks.audit.defences import attack_defence
 from advfrontier.tasks.audit.gates import (
     Flags,
     Survival,
-    judge,
+    gates_on,
     share_of,
     success_rate,
     summary_of,
@@ -45,35 +46,8 @@ from advfrontier.tasks.audit.risks import planned_risks
 from advfrontier.version import VERSION
 
 _ROWS = 32
-
-
-def prescreen(problem: Problem, logits: Floats) -> Prescreen:
-    """`logits` are of the first samples."""
-    classifier, count = problem.classifier, len(logits)
-    finite = logits[np.isfinite(logits).all(1)]
-    has_scores = classifier.adapter.kind != "labels" and len(finite) > 0
-    return Prescreen(
-        samples=count,
-        rdi=rdi(finite, finite.argmax(1)) if has_scores else None,
-        gradient_norm=_gradient_norm(problem, count) if classifier.has_gradients and count else None,
-    )
-
-
-def _gradient_norm(problem: Problem, count: int) -> float | None:
-    """The mean l2 length of the cross-entropy's gradient."""
-    classifier, lengths = problem.classifier, []
-    for start in range(0, count, _ROWS):
-        rows = range(start, min(start + _ROWS, count))
-        points = torch.from_numpy(problem.samples.flat(rows)).to(classifier.model.device).requires_grad_()
-        logits = classifier.logits(points)
-        labels = torch.from_numpy(problem.labels[rows]).to(points.device)
-        derivative = logits.detach().softmax(1) - F.one_hot(labels, logits.shape[1])
-        lengths.append(classifier.gradient(logits, points, derivative).norm(dim=1))
-    mean = torch.cat(lengths).mean()
-    return float(mean) if mean.isfinite() else None
-
-
 _CURVE_CORNERS = 200
+_NO_PRESCREEN = Prescreen(samples=0, rdi=None, gradient_norm=None)
 
 
 @dataclass(frozen=True)
@@ -83,6 +57,9 @@ class Evasion:
     gates: tuple[Gate, ...]
     baseline: baseline.Baseline | None
     """None unless every attack finished and can be trusted."""
+
+
+_NO_THREATS = Evasion({"prescreen": _NO_PRESCREEN, "summary": None, "threats": ()}, (), None)
 
 
 def audit_threats(
@@ -96,11 +73,11 @@ def audit_threats(
     context = Context(plan, opened.request, opened.identity, folder, opened.memory, deadline)
     opened.memory.remember({})  # a file that cannot be written is refused before the work
     correct, screen = _prescreen(opened, plan.prescreen.samples)
-    threats, run = attack_all(context, opened.subject, correct)
+    threats, run = attack_all(context, opened.problem, correct)
     opened.memory.remember({name: one.stages for name, one in threats.items()})
     union = union_of(threats.values())
     defences = tuple(
-        judge_defence(context, opened.subject, name, spec, union, run).model_copy(
+        attack_defence(context, opened.problem, name, spec, union, run).model_copy(
             update={"place": Place.of(configuration.tree, ("defences", name))}
         )
         for name, spec in plan.defences.chosen().items()
@@ -124,41 +101,63 @@ def audit_threats(
         "threats": tuple(_result(configuration, name, one, correct) for name, one in threats.items()),
         "defences": defences,
         "drift": change,
-        "warnings": (*_cautions(plan, manifest, correct), *context.warnings),
+        "warnings": (*_warnings(plan, manifest, correct), *context.warnings),
     }
     history = change.history if change else (moment,)
     kept = baseline.baseline_of(plan, manifest, survivors, screen.rdi, history)
     return Evasion(
-        fields, judge(configuration, correct, threats, defences, change), None if union.problems else kept
+        fields, gates_on(configuration, correct, threats, defences, change), None if union.problems else kept
     )
 
 
 def _prescreen(opened: Opened, samples: int) -> tuple[Flags, Prescreen]:
-    correct, logits = classify(opened.subject, opened.manifest, samples)
-    screen, problems = Prescreen(samples=0, rdi=None, gradient_norm=None), list[Finding]()
-    with noting_failure(problems):
-        screen = prescreen(opened.subject, logits)
-    notes = (*opened.manifest.notes, *(f"The pre-screen stopped. {one.message}" for one in problems))
+    """Which samples are correct, and cheap figures on the first few, which never lead to less testing."""
+    problem, stopped = opened.problem, list[Finding]()
+    correct, logits = classify(problem, opened.manifest, samples)
+    screen = _NO_PRESCREEN
+    with noting_failure(stopped):
+        finite = logits[np.isfinite(logits).all(1)]
+        has_scores = problem.classifier.adapter.kind != "labels" and len(finite) > 0
+        screen = Prescreen(
+            samples=len(logits),
+            rdi=rdi(finite, finite.argmax(1)) if has_scores else None,
+            gradient_norm=_gradient_norm(problem, len(logits), opened.manifest.model.draws),
+        )
+    notes = (*opened.manifest.notes, *(f"The pre-screen stopped. {one.message}" for one in stopped))
     return correct, screen.model_copy(update={"notes": notes})
 
 
-def _cautions(plan: AuditPlan, manifest: Manifest, correct: Flags) -> list[str]:
-    gates, domain = plan.gates, manifest.data.domain
+def _gradient_norm(problem: Problem, count: int, draws: int) -> float | None:
+    """The mean l2 length of the cross-entropy's gradient."""
+    classifier, lengths = replace(problem.classifier, draws=draws), []
+    if not classifier.has_gradients or not count:
+        return None
+    for start in range(0, count, _ROWS):
+        rows = range(start, min(start + _ROWS, count))
+        points = torch.from_numpy(problem.samples.flat(rows)).to(classifier.model.device).requires_grad_()
+        logits = classifier.logits(points)
+        labels = torch.from_numpy(problem.labels[rows]).to(points.device)
+        derivative = logits.detach().softmax(1) - F.one_hot(labels, logits.shape[1])
+        lengths.append(classifier.gradient(logits, points, derivative).norm(dim=1))
+    mean = torch.cat(lengths).mean()
+    return float(mean) if mean.isfinite() else None
+
+
+def _warnings(plan: AuditPlan, manifest: Manifest, correct: Flags) -> Iterator[str]:
+    gates, unit = plan.gates, manifest.data.domain.unit
+    if manifest.data.goal.own_labels:
+        yield "The labels are the model's own predictions, so this measures stability, not accuracy."
     limits = (gates.min_robust_accuracy, gates.max_attack_success_rate, plan.drift)
-    cautions = {
-        "The labels are the model's own predictions, so this measures stability, not accuracy.": (
-            manifest.data.goal.own_labels
-        ),
-        "No gate judges robust accuracy.": limits == (None,) * 3 and not gates.min_threat_accuracy,
-        **{
-            f"The {norm} radius is under a thousandth of a feature's range of {domain.unit:g}. Radii are in "
-            "the data's own units.": spec.eps < domain.unit / 1000
-            for norm, spec in plan.threats.norms().items()
-            if norm != "l0"
-        },
-    }
-    chance = near_chance(int(correct.sum()), len(correct), manifest.model.classes)
-    return [caution for caution, applies in cautions.items() if applies] + ([chance] if chance else [])
+    if all(limit is None for limit in limits) and not gates.min_threat_accuracy:
+        yield "No gate judges robust accuracy."
+    for norm, spec in plan.threats.norms().items():
+        if norm != "l0" and spec.eps < unit / 1000:
+            yield (
+                f"The {norm} radius is under a thousandth of a feature's range of {unit:g}. Radii are in the "
+                "data's own units."
+            )
+    if chance := near_chance(int(correct.sum()), len(correct), manifest.model.classes):
+        yield chance
 
 
 def _result(configuration: Configuration, name: str, found: Survival, correct: Flags) -> ThreatResult:
@@ -185,17 +184,6 @@ def _result(configuration: Configuration, name: str, found: Survival, correct: F
         problems=found.problems,
         place=Place.of(configuration.tree, ("threats", name)),
     )
-
-
-_NO_THREATS = Evasion(
-    {
-        "prescreen": Prescreen(samples=0, rdi=None, gradient_norm=None),
-        "summary": None,
-        "threats": (),
-    },
-    (),
-    None,
-)
 
 
 def run_audit(configuration: Configuration, out: Path, executor: Executor = IN_PROCESS) -> AuditRecord:

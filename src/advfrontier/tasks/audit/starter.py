@@ -46,7 +46,10 @@ def starter_for(model: str, data: str, options: Options, folder: Path) -> str:
     given = {name: value for name, value in asdict(options).items() if value != usual[name] and value != []}
     given["table_schema"] = given.pop("schema", None)
     files = ["weights", "surrogate", "table_schema"]
-    files += ["labels"] * (not options.own_labels) + ["target"] * str(options.target).lower().endswith(".npy")
+    if not options.own_labels:
+        files.append("labels")
+    if str(options.target).lower().endswith(".npy"):
+        files.append("target")
     given |= {name: _relative(str(given[name]), folder) for name in files if given.get(name)}
     sections = (
         _section("model", ModelPlan, given | {"path": _relative(model, folder)}),
@@ -89,4 +92,4 @@ def _threats_for(problem: Problem) -> str:
     is_grey = len(shape) == 2 or shape[channel_axis(shape) or 0] == 1
     linf, l2 = ("0.1", 6 * length) if is_grey else ("8/255", length)
     linf = linf if unit == 1 else f"{unit * (0.1 if is_grey else 8 / 255):.3g}"
-    return f"  linf: {linf}\n  l2: {l2 * unit:.2g}\n" + _FOR_IMAGES * problem.data.is_picture
+    return f"  linf: {linf}\n  l2: {l2 * unit:.2g}\n" + (_FOR_IMAGES if problem.data.is_picture else "")
