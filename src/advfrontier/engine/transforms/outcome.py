@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from advfrontier.engine.diagnostics.model_checks import doubts_on
+from advfrontier.engine.diagnostics.model_checks import unreliable_because
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.transforms.family import Family
 from advfrontier.runs.findings import Finding
@@ -119,7 +119,7 @@ def findings_on_gradients(
         )
         yield Finding(check="no-gradients", norm=name, message=message, next_step=_SURROGATE)
         return
-    for doubt in doubts_on(problem):
+    for doubt in unreliable_because(problem):
         yield Finding.from_text("model", doubt, name)
     if count := np.sum(dead & standing):
         message = (

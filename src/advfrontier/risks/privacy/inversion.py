@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 
 from advfrontier import progress
 from advfrontier.config.risk import Topic
-from advfrontier.engine.diagnostics.model_checks import doubts_on
+from advfrontier.engine.diagnostics.model_checks import unreliable_because
 from advfrontier.errors import InputError
 from advfrontier.files import replacing
 from advfrontier.metrics.statistics import share
@@ -148,7 +148,7 @@ def _estimated_gradient(
 
 
 def _doubts(target: Target, reached: np.ndarray) -> list[Finding]:
-    causes = [doubt.rpartition(". ") for doubt in doubts_on(target.problem)]
+    causes = [doubt.rpartition(". ") for doubt in unreliable_because(target.problem)]
     problems = [Finding(check="gradients", message=f"{cause}.", next_step=step) for cause, _, step in causes]
     if reached.mean() <= _LEAST_REACHED:
         message = f"The model takes only {reached.sum()} of {len(reached)} reconstructions for their class."

@@ -239,7 +239,7 @@ def tables_of(outcomes: Sequence[TextResult]) -> tuple[RiskTable, ...]:
     return (curve, examples) if fooled else (curve,)
 
 
-def doubts_on(outcomes: Sequence[TextResult], has_scores: bool) -> Iterator[Finding]:
+def unreliable_because(outcomes: Sequence[TextResult], has_scores: bool) -> Iterator[Finding]:
     attacked = _attacked(outcomes)
     if not attacked:
         message = "No text is classified correctly, so there was nothing to attack."
@@ -295,7 +295,7 @@ def measure(settings: TextSettings, conditions: Conditions) -> RiskResult:
         _save_and_verify(saved / "adversarial.jsonl", outcomes, classifier)
         has_scores = classifier.adapter.kind != "labels" and not _is_one_hot(classifier, texts[:_TRIAL])
         guessing = if_guessing(labels[: len(texts)], [one.clean_prediction for one in outcomes], classes)
-        problems = (*doubts_on(outcomes, has_scores), *(guessing if settings.is_gated else ()))
+        problems = (*unreliable_because(outcomes, has_scores), *(guessing if settings.is_gated else ()))
         name = "hotflip and search" if gradients else "search"
         effort = Effort(name, settings.budget, conditions.seed, threat.hexdigest())
         doubts = [f"{problem.message} {problem.next_step}" for problem in problems]
