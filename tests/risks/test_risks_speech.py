@@ -13,10 +13,10 @@ import advfrontier as af
 from advfrontier.errors import InputError
 from advfrontier.metrics.statistics import median_measure
 from advfrontier.risks import Conditions
-from advfrontier.risks.risk import own_folder
 from advfrontier.risks.speech import SPEECH, TRANSCRIPTION
 from advfrontier.risks.speech.recordings import RecordingDomain, in_16_bits, snr_of, with_noise
 from advfrontier.risks.speech.transcription import force, load_recogniser, words_of
+from advfrontier.runs.store import Store
 
 LENGTHS = (300, 180, 240, 120)
 WEIGHTS = (np.random.default_rng(1).standard_normal(300) * np.repeat([1, 30], [180, 120])).astype("f4")
@@ -125,13 +125,13 @@ def test_the_interval_of_a_median_is_that_of_the_sign_test():
 
 def test_a_saved_folder_is_replaced_only_if_it_is_ours_and_the_work_succeeds(tmp_path):
     for name in "ab":
-        with own_folder(tmp_path / "wav") as draft:
+        with Store(tmp_path / "wav").replacing() as draft:
             (draft / name).touch()
-    with pytest.raises(ZeroDivisionError), own_folder(tmp_path / "wav"):
+    with pytest.raises(ZeroDivisionError), Store(tmp_path / "wav").replacing():
         raise ZeroDivisionError
     assert [file.name for file in tmp_path.glob("*/[ab]")] == ["b"]
     (tmp_path / "run").mkdir()
-    with pytest.raises(InputError, match="not written by this test"), own_folder(tmp_path / "run"):
+    with pytest.raises(InputError, match="not written by this test"), Store(tmp_path / "run").replacing():
         pass
 
 

@@ -188,10 +188,11 @@ def test_a_stored_network_with_strides_gives_its_stored_logits():
         np.testing.assert_allclose(logits.detach(), test["logits"], atol=1e-6)
 
 
-def test_a_network_without_strides_is_still_saved_in_version_1(tmp_path):
+def test_a_network_of_version_1_is_saved_in_todays_version(tmp_path):
     save_network(load_network(STORED), tmp_path / "m.safetensors", "")
     with safe_open(STORED, "pt") as old, safe_open(tmp_path / "m.safetensors", "pt") as new:
-        assert old.metadata()["advfrontier-network"] == new.metadata()["advfrontier-network"]
+        was, now = (json.loads(file.metadata()["advfrontier-network"]) for file in (old, new))
+    assert now == was | {"version": 2, "strided": False}
 
 
 def test_complex_weights_are_refused(tmp_path):

@@ -24,8 +24,8 @@ from advfrontier.reporting.risks import judgements, tables_of
 from advfrontier.risks.catalogue import risk_named, risk_names
 from advfrontier.risks.risk import Conditions, Risk
 from advfrontier.runs.findings import warning
-from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.risks import RiskResult
+from advfrontier.runs.store import Store
 
 PASSING_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
@@ -57,7 +57,7 @@ def _command_for(name: str, chosen: Risk) -> Callable[..., None]:
         deadline = Deadline.after(parse_duration(time_limit) if time_limit else None)
         with TemporaryDirectory(prefix="advfrontier-") as scratch, searching():
             folder = out.expanduser() if out else Path(scratch)
-            with RunFolder(folder).locked():
+            with Store(folder).locked():
                 (folder / "risk.json").unlink(missing_ok=True)
                 conditions = Conditions(folder, whole_number(seed, "seed", 0), given, deadline)
                 result = chosen.run(settings, conditions)

@@ -9,7 +9,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -186,6 +186,8 @@ class DocumentKind(Generic[SchemaT]):
     """The latest that this release reads, or None for someone else's format."""
     most_megabytes: int
     fix: str
+    upgrade: Callable[[Any], Any] | None = None
+    """Brings a document of an earlier version up to the latest."""
 
     def read(self, path: Path) -> SchemaT:
         return self.validated(self._parse(path), path)
@@ -196,6 +198,9 @@ class DocumentKind(Generic[SchemaT]):
             raise InputError(f"The {self.noun} {path} has format version {version}. Upgrade advfrontier.")
         if issubclass(self.schema, Sealed):
             document = unsealed(document, path, self.fix)
+        if self.upgrade:
+            with refusing(f"The {self.noun} {path} is invalid", self.fix):
+                document = self.upgrade(document)
         try:
             return self.schema.model_validate(document)
         except ValidationError as error:
@@ -235,7 +240,7 @@ def write_document(path: Path, document: BaseModel, indent: int | None = 2, **op
 
 
 def unsealed(document: Any, path: object, fix: str) -> Any:
-    """Without its checksum, which must fit. Files from earlier releases have none."""
+    """Without its checksum, which must fit. A file that was edited on purpose has none."""
     if not isinstance(document, dict) or _CHECKSUM not in document:
         return document
     content = {key: value for key, value in document.items() if key != _CHECKSUM}

@@ -15,12 +15,12 @@ from advfrontier.engine.executor import Chain, Task
 from advfrontier.engine.preparation import Request, make_plan, prepare
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.engine.unit import Job, norms_of, run_unit, share_points
-from advfrontier.errors import InputError, TimeUpError
+from advfrontier.errors import TimeUpError
 from advfrontier.progress import Deadline
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import Manifest
+from advfrontier.runs.manifest import MANIFEST, Manifest
 from advfrontier.runs.run import near_chance
-from advfrontier.runs.store import DamagedRecordError, Record
+from advfrontier.runs.store import Record
 from advfrontier.runs.verdict import read_review, write_review
 
 
@@ -29,7 +29,7 @@ def classify_clean(job: Job, problem: Problem, folder: RunFolder) -> dict[int, i
     correct, manifest = {}, job.manifest
     for shard, rows in manifest.own_shards().items():
         stamp = manifest.stamp(rows.start, "inputs")
-        if (record := _read_whole(folder.inputs_file(shard), stamp)) is None:
+        if (record := Record.resume(folder.inputs_file(shard), stamp)) is None:
             logits, predicted = problem.classify(rows, manifest.layout.batch_rows)
             arrays = {"x": problem.samples.raw(rows), "label": problem.labels[rows], "logits": logits.numpy()}
             targets = {} if problem.targets is None else {"target": problem.targets[rows]}
@@ -61,20 +61,12 @@ def run_units(dispatcher: Dispatcher, correct: Mapping[int, int], folder: RunFol
     dispatcher.run(_units_of(job, folder, shard, shards[shard], norms) for shard, norms in groups)
 
 
-def _read_whole(path: Path, stamp: str) -> Record | None:
-    try:
-        return Record.read(path, stamp=stamp)
-    except DamagedRecordError:
-        progress.say(f"{path} is damaged, and will be recomputed.")
-        return None
-
-
 def _budgets_spent(job: Job, folder: RunFolder, shard: int, rows: range) -> dict[str, int]:
     """By norm. Units that have traded points are redone together, since each depends on the others."""
     files = {norm.name: folder.unit_file(shard, norm.name) for norm in norms_of(job)}
     spent = {}
     for norm, file in files.items():
-        unit = _read_whole(file, job.manifest.stamp(rows.start, norm))
+        unit = Record.resume(file, job.manifest.stamp(rows.start, norm))
         spent[norm] = unit.metadata["budget"] if unit else 0
     damaged = [norm for norm, file in files.items() if not spent[norm] and file.exists()]
     sound = [norm for norm in files if spent[norm]] if damaged and job.ensemble.shares_points else []
@@ -146,10 +138,7 @@ def evaluated(request: Request, folder: RunFolder, deadline: Deadline | None = N
             if job.manifest.reviewed:
                 review_all(dispatcher, folder, request.remedies)
 
-        with folder.locked():
-            if folder.existing_manifest() != earlier:
-                raise InputError(f"Another process has just written to {folder.path}. Try again.")
-            folder.write_manifest(job.manifest)
+        with folder.writing(MANIFEST, earlier, job.manifest):
             try:
                 dispatcher.retry_on_oom(finish)
             except TimeUpError:

@@ -188,7 +188,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
 def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> Plan:
     """The default search follows the model, or the run so far. One that was named must suit the model."""
     classifier, named = problem.classifier, request.attack or request.ensemble or request.solver
-    # Before format 3 no backward pass was repaired, so such a run may have begun without gradients.
+    # A run that began without gradients goes on so, even if the backward pass can now be repaired.
     began_without = earlier and earlier.settings.ensemble == AUTOMATIC.name and earlier.model.fidelity is None
     with_gradients = classifier.has_gradients and not began_without
     plan = make_plan(request if named or with_gradients else replace(request, attack=AUTOMATIC))
@@ -211,8 +211,7 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
 def _check_continues(
     earlier: Manifest, model: ModelMetadata, data: DataMetadata, plan: Plan, folder: RunFolder
 ) -> None:
-    if differences := earlier.differences(model, data, plan.settings):
-        raise folder.differing(differences)
+    folder.check_same(earlier.differences(model, data, plan.settings))
     if plan.budget < earlier.budget and plan.budget < (spent := _largest_budget_spent(earlier, folder)):
         raise InputError(
             f"{folder.path} holds results at a budget of {spent}, above the {plan.budget} asked for. Ask "

@@ -94,8 +94,8 @@ MAX_PAUSED_BYTES = 1 << 20
 _COUNTS = ("solver", "queries", "backward", "rejected", "stretched")
 
 
-def completed(earlier: Record | None, inputs: Arrays, clean: np.ndarray) -> Record:
-    """With the optional arrays that its writer left out. None is a unit that was never begun."""
+def blank_unit(inputs: Arrays, clean: np.ndarray) -> Record:
+    """A unit that was never begun."""
     predicted = inputs["predicted"]
     wrong = (predicted != inputs["label"]) & (predicted != NO_CLASS)
     blank: Arrays = {
@@ -106,11 +106,7 @@ def completed(earlier: Record | None, inputs: Arrays, clean: np.ndarray) -> Reco
         "milestones": np.where(wrong, 0, np.inf).astype(np.float32)[:, None].repeat(len(MILESTONES), 1),
         **{name: np.zeros(len(wrong), np.int64) for name in (*_COUNTS, *TALLIES)},
     }
-    if earlier is None:
-        return Record(blank, {"budget": 0, "solvers": [""], "overhead": {}, "seconds": 0.0})
-    unknown = earlier.metadata["budget"] > MILESTONES
-    blank["milestones"] = np.where(unknown, np.nan, earlier.arrays["distance"][:, None]).astype("f4")
-    return Record(blank | earlier.arrays, earlier.metadata)
+    return Record(blank, {"budget": 0, "solvers": [""], "overhead": {}, "seconds": 0.0})
 
 
 def assign_statuses(arrays: Arrays, attacked: Indices) -> None:
@@ -224,7 +220,7 @@ class Unit:
         return KnownPoint(self._on_device(unit.arrays["point"]), rivals)
 
     def _resume(self, stored: Record | None, on_charge: Callable[[int], None]) -> tuple[Search, Record]:
-        earlier = completed(stored, self._inputs, self._clean)
+        earlier = stored or blank_unit(self._inputs, self._clean)
         manifest, arrays, attacked = self._job.manifest, earlier.arrays, self._attacked
         drift = _DRIFT_PER_FEATURE * self._clean.shape[1] if self._norm.name == "l2" else 0
         focus = self._focus and self._focus / self.unit * (1 - drift if drift > 1e-5 else 1)

@@ -3,17 +3,17 @@
 import hashlib
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from advfrontier.config.documents import DocumentKind, Sealed, write_document
+from advfrontier.config.documents import Sealed
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.ranking import check_whole_curves
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
+from advfrontier.runs.store import Store, StoredDocument
 from advfrontier.runs.table import as_float32
 
 
@@ -24,13 +24,12 @@ class AttackNote(Sealed):
     crash: str | None
 
 
-_NOTE_FILE = DocumentKind("note", AttackNote, 1, 1, "Delete it, and run that attack again.")
+_NOTE_FILE = StoredDocument(
+    "note", AttackNote, 1, 1, "Delete it, and run that attack again.", name="attack.json"
+)
 
 
-@dataclass(frozen=True)
-class BenchFolder:
-    path: Path
-
+class BenchFolder(Store):
     def run_of(self, model: str, norm: str, attack: str) -> RunFolder:
         return RunFolder(self.path / file_name(model) / norm / file_name(attack))
 
@@ -54,12 +53,11 @@ class BenchFolder:
 def write_note(folder: RunFolder, attack: str, crash: str | None) -> None:
     attack, crash = (text.encode(errors="replace").decode() for text in (attack, crash or ""))
     note = AttackNote(format="advfrontier-attack", version=1, attack=attack, crash=crash or None)
-    write_document(folder.path / "attack.json", note)
+    folder.write(_NOTE_FILE, note)
 
 
 def read_note(folder: RunFolder) -> AttackNote | None:
-    path = folder.path / "attack.json"
-    return _NOTE_FILE.read(path) if path.exists() else None
+    return folder.read(_NOTE_FILE)
 
 
 def file_name(text: str) -> str:

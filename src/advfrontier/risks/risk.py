@@ -1,12 +1,9 @@
 """The one interface of every risk."""
 
 import pkgutil
-import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from advfrontier.config.problem import Options
@@ -83,21 +80,3 @@ def _idle_limits(settings: RiskSettings, result: RiskResult) -> Iterator[Finding
         if settings.max.get(name, 1) > 1 or settings.min.get(name, 0) < 0:
             message = f"{name} is a share, so its limit cannot fail."
             yield Finding(check="limit", message=message, next_step="Give one from 0 to 1, as 0.05 or 5%.")
-
-
-_MARK = ".advfrontier"
-
-
-@contextmanager
-def own_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty draft, which takes the place of `path` only if the work succeeds."""
-    if path.is_symlink() or (path.exists() and not (path / _MARK).is_file()):
-        raise InputError(f"{path} exists, and was not written by this test. Move it, or use another --out.")
-    with TemporaryDirectory(prefix=".draft-", dir=path.parent) as scratch:
-        draft = Path(scratch) / path.name
-        draft.mkdir()
-        (draft / _MARK).write_text("The next run replaces this folder and all that is in it.\n")
-        yield draft
-        if path.exists():
-            shutil.rmtree(path)
-        draft.rename(path)

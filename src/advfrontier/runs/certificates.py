@@ -7,18 +7,16 @@ import hashlib
 import json
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from advfrontier.config.documents import DocumentKind, Sealed, Strict
-from advfrontier.errors import InputError
+from advfrontier.config.documents import Sealed, Strict
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import ABSTAINED, DataMetadata, Manifest, ModelMetadata
-from advfrontier.runs.store import REAL, DamagedRecordError, Record, fitting_array, whole_columns
+from advfrontier.runs.store import REAL, Record, StoredDocument
 from advfrontier.runs.table import NO_CLASS
 
 METHODS = ("ibp", "crown", "milp")
@@ -40,18 +38,6 @@ def stamp(model: ModelMetadata, data: DataMetadata, **what: object) -> dict[str,
     return {"version": VERSION, "subject": hashlib.sha256(json.dumps(subject).encode()).hexdigest(), **what}
 
 
-def read_stamped(path: Path, metadata: dict[str, Any]) -> Record | None:
-    try:
-        record = Record.read(path)
-    except DamagedRecordError as error:
-        raise DamagedRecordError(f"{path} is damaged. Run the same `certify` again, or delete it.") from error
-    if record is not None and record.metadata != metadata:
-        if (version := record.metadata.get("version")) != VERSION:
-            raise InputError(f"{path} has format version {version!r}. Upgrade advfrontier.")
-        raise InputError(f"{path} was made for another model, other data or other settings. Delete it.")
-    return record
-
-
 def method_column(
     folder: RunFolder, manifest: Manifest, norm: str, method: str, name: str = "radius"
 ) -> NDArray[np.float64]:
@@ -60,8 +46,8 @@ def method_column(
     for shard, rows in enumerate(manifest.shards()):
         if (path := folder.certificate_file(shard, norm, method)).exists():
             metadata = stamp(manifest.model, manifest.data, norm=norm, method=method, start=rows.start)
-            if record := read_stamped(path, metadata):
-                column[rows.start : rows.stop] = fitting_array(record, path, name, REAL, len(rows))
+            if record := Record.read(path, stamp=metadata):
+                column[rows.start : rows.stop] = record.array(path, name, REAL, len(rows))
     return column
 
 
@@ -130,8 +116,14 @@ class SmoothingSettings(Sealed):
         )
 
 
-SETTINGS_FILE = DocumentKind(
-    "smoothing settings", SmoothingSettings, 1, 64, "Run `certify --method smoothing` into a new folder."
+SETTINGS_FILE = StoredDocument(
+    "smoothing settings",
+    SmoothingSettings,
+    1,
+    64,
+    "Run `certify --method smoothing` into a new folder.",
+    name="smoothing/settings.json",
+    describes=["smoothing/*.safetensors"],
 )
 
 
@@ -151,8 +143,8 @@ class Smoothed:
         settings = SETTINGS_FILE.read(folder.smoothing_file)
         parts = []
         for shard, rows in enumerate(settings.shards()):
-            if record := read_stamped(path := folder.votes_file(shard), settings.metadata(rows)):
-                parts.append((rows, whole_columns(record, path, COLUMNS, len(rows))))
+            if record := Record.read(path := folder.votes_file(shard), stamp=settings.metadata(rows)):
+                parts.append((rows, record.whole_columns(path, COLUMNS, len(rows))))
         columns = np.full((len(COLUMNS), settings.data.samples), NO_CLASS, np.int64)
         for rows, part in parts:
             columns[:, rows] = part

@@ -1,21 +1,13 @@
-"""Where each part of a run lives, and who may write there."""
+"""The run folder: where each part of a run lives."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from advfrontier.config.documents import write_document
 from advfrontier.errors import InputError
-from advfrontier.runs.manifest import Manifest, read_manifest
+from advfrontier.runs.manifest import MANIFEST, Manifest
+from advfrontier.runs.store import Store
 
 
-@dataclass(frozen=True)
-class RunFolder:
-    path: Path
-
+class RunFolder(Store):
     def inputs_file(self, shard: int) -> Path:
         """The shard's clean inputs, labels and logits."""
         return self.path / "shards" / f"{shard:06d}.inputs.safetensors"
@@ -59,15 +51,7 @@ class RunFolder:
 
     def existing_manifest(self) -> Manifest | None:
         """The manifest, or None if a new run may start here."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file, but a run needs a folder. Name a folder.")
-        if (self.path / "manifest.json").exists():
-            return read_manifest(self.path / "manifest.json")
-        if (self.path / "shards").exists():
-            raise InputError(
-                f"{self.path} has shards but no manifest.json. Restore it, or use another folder."
-            )
-        return None
+        return self.read(MANIFEST)
 
     def manifest(self) -> Manifest:
         manifest = self.existing_manifest()
@@ -84,29 +68,5 @@ class RunFolder:
             raise InputError(f"{self.path} {cause}. Name the folder that `evaluate` was given as --out.")
         return manifest
 
-    def differing(self, differences: Sequence[str]) -> InputError:
-        return InputError(
-            f"{self.path} holds a run that differs in {'; '.join(differences)}. Restore what changed, or use "
-            "another folder."
-        )
-
     def write_manifest(self, manifest: Manifest) -> None:
-        write_document(self.path / "manifest.json", manifest)
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other writers out. The system releases the lock if this process dies."""
-        lock = FileLock(self.path / ".lock", blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout as error:
-            raise InputError(
-                f"Another process is writing to {self.path}. Wait for it, or use another folder."
-            ) from error
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Use another folder.") from error
-        try:
-            yield
-        finally:
-            lock.release()
+        self.write(MANIFEST, manifest)

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from numbers import Real
-from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from advfrontier.config.documents import Strict, first_fault, parse_json, unsealed
-from advfrontier.errors import InputError, refusing
-from advfrontier.files import read_bytes
+from advfrontier.config.documents import Strict
+from advfrontier.errors import InputError
+from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding, warning
+from advfrontier.runs.store import StoredDocument
 
 ABSTAINED = -2
 """Stands for the predicted class of a sample on which the model's confidence was too low."""
@@ -126,11 +126,8 @@ def spread(values: Sequence[float], shape: Sequence[int], what: str) -> NDArray[
     return np.broadcast_to(np.reshape(values, along), shape).astype(float).ravel()
 
 
-FORMAT: Final = "advfrontier-run"
 VERSION: Final = 3
-"""Earlier versions lack some keys, whose defaults say what they meant."""
 MOST_PARTS = 100_000
-_MAX_BYTES = 64 << 20
 
 NormName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,32}$")]
 
@@ -212,8 +209,8 @@ class Layout(Strict):
 
 
 class Manifest(Strict):
-    format: Literal["advfrontier-run"] = FORMAT
-    version: Literal[1, 2, 3] = VERSION
+    format: Literal["advfrontier-run"] = "advfrontier-run"
+    version: Literal[3] = VERSION
     model: ModelMetadata
     data: DataMetadata
     settings: Settings
@@ -221,13 +218,13 @@ class Manifest(Strict):
     layout: Layout
     environment: dict[str, str]
     notes: tuple[str, ...]
-    doubts: tuple[str, ...] = ()
+    doubts: tuple[str, ...]
     """What was found in the model that makes the results inconclusive."""
     preprocessing: tuple[str, ...] = ()
     columns: Columns | None = None
     classes: dict[str, int] = Field(default_factory=dict)
     """Each class's index, if the labels were names."""
-    reviewed: bool = False
+    reviewed: bool
     """Whether the results await the checks in review.json before they stand."""
     check_passes: int
     """Passes spent on checking the model, over every start of this run."""
@@ -257,7 +254,7 @@ class Manifest(Strict):
         """How a request differs from this run, in the user's terms."""
         found = subject_differences(self.model, self.data, model, data)
         # Other repairs are the release's own choice, and leave every stored point as good as it was.
-        if self.version >= 3 and ("surrogate" in model.repairs) != ("surrogate" in self.model.repairs):
+        if ("surrogate" in model.repairs) != ("surrogate" in self.model.repairs):
             repairs = (" and ".join(metadata.repairs) or "its own" for metadata in (self.model, model))
             found.append(_changed("the model's backward pass", *repairs))
         old = self.settings
@@ -306,21 +303,16 @@ def _changed(what: str, old: object, new: object, unit: str = "") -> str:
     return f"{what} ({unit}was {old}, now {new})"
 
 
-def read_manifest(path: Path) -> Manifest:
-    fix = "Restore it, or evaluate into another folder."
-    with refusing(f"{path} cannot be read", fix):
-        document = parse_json(read_bytes(path, _MAX_BYTES))
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InputError(f"{path} was not written by advfrontier. Use another folder.")
-    if document.get("version") not in range(1, VERSION + 1):
-        raise InputError(
-            f"{path} has format version {document.get('version')!r}, and this release reads versions "
-            f"up to {VERSION}. Upgrade advfrontier."
-        )
-    try:
-        return Manifest.model_validate(unsealed(document, path, fix))
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged at {first_fault(error)}. {fix}") from error
+MANIFEST = StoredDocument(
+    "manifest",
+    Manifest,
+    VERSION,
+    64,
+    "Restore it, or evaluate into another folder.",
+    upgrade.manifest,
+    name="manifest.json",
+    describes=["shards"],
+)
 
 
 CLEAN_DRAWS = 101

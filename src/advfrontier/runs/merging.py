@@ -6,8 +6,8 @@ from pathlib import Path
 from advfrontier.errors import InputError
 from advfrontier.files import write_atomically
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.store import DamagedRecordError, Record
+from advfrontier.runs.manifest import MANIFEST, Manifest
+from advfrontier.runs.store import Record
 from advfrontier.runs.verdict import Indicator, NormReview, read_review, write_review
 
 _Parts = dict[RunFolder, Manifest]
@@ -22,11 +22,9 @@ def merge_parts(folders: Sequence[RunFolder], out: RunFolder) -> None:
     for folder, manifest in parts.items():
         for file, _, stamp in _files(folder, manifest, out):
             _check_finished(file, stamp, folder, whole.budget)
-    if (earlier := out.existing_manifest()) and (differences := _differences(earlier, whole)):
-        raise out.differing(differences)
-    with out.locked():
-        if earlier is None:
-            out.write_manifest(whole)
+    if earlier := out.existing_manifest():
+        out.check_same(_differences(earlier, whole))
+    with out.writing(MANIFEST, earlier, earlier or whole):
         reviews = read_review(out, whole.budget)
         if any(review.rounds for review in reviews.values()):  # its results have since been improved
             return
@@ -106,13 +104,11 @@ def _files(folder: RunFolder, manifest: Manifest, out: RunFolder) -> Iterator[tu
 
 
 def _check_finished(file: Path, stamp: str, folder: RunFolder, budget: int) -> None:
-    fix = f"Run the command that wrote {folder.path} again."
-    try:
-        record = Record.read(file, stamp=stamp)
-    except DamagedRecordError as error:
-        raise InputError(f"{file} is damaged. {fix}") from error
+    record = Record.read(file, stamp=stamp)
     if record is None or record.metadata.get("budget", budget) != budget:
-        raise InputError(f"There is a gap: {file} is missing or unfinished. {fix}")
+        raise InputError(
+            f"There is a gap: {file} is missing or unfinished. Run the command that wrote {folder.path} again."
+        )
 
 
 def _joined_review(parts: _Parts, norm: str) -> NormReview | None:

@@ -16,7 +16,7 @@ from advfrontier.runs.certificates import certified_radii
 from advfrontier.runs.findings import Finding, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import ABSTAINED, CLEAN_DRAWS
-from advfrontier.runs.store import REAL, WHOLE, Arrays, Record, fitting_array
+from advfrontier.runs.store import REAL, WHOLE, Arrays, Record
 from advfrontier.runs.table import (
     MILESTONES,
     NO_CLASS,
@@ -108,7 +108,7 @@ class Run:
         shapes = {"x": data.shape, "point": (math.prod(data.shape),), "milestones": (len(MILESTONES),)}
         row = shapes[name] if name in shapes else record.arrays[name].shape[1:]
         rows = min(size, data.samples - shard * size)
-        return fitting_array(record, self._file(shard, norm), name, WHOLE + REAL, rows, *row)
+        return record.array(self._file(shard, norm), name, WHOLE + REAL, rows, *row)
 
     def _rows(self, samples: Sequence[int], name: str, norm: str | None) -> NDArray[Any]:
         @lru_cache(maxsize=1)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.store import REAL, Record, fitting_array, misfit, whole_columns
+from advfrontier.runs.store import REAL, Record, does_not_fit
 
 
 class Status(IntEnum):
@@ -53,11 +53,11 @@ def read_clean_table(folder: RunFolder, manifest: Manifest) -> CleanTable:
     """The files are checked first, so that a damaged count of samples takes no memory."""
     shards, parts = manifest.shards(), []
     if (beyond := folder.inputs_file(len(shards))).exists():
-        raise misfit(beyond)
+        raise does_not_fit(beyond)
     for shard, samples in enumerate(shards):
         path, stamp = folder.inputs_file(shard), manifest.stamp(samples.start, "inputs")
         if record := Record.read(path, _CLEAN.__contains__, stamp):
-            parts.append((samples, whole_columns(record, path, _CLEAN, len(samples))))
+            parts.append((samples, record.whole_columns(path, _CLEAN, len(samples))))
     table = CleanTable(*np.full((2, manifest.data.samples), NO_CLASS, np.int64))
     for rows, part in parts:
         table.label[rows.start : rows.stop], table.predicted[rows.start : rows.stop] = part
@@ -95,19 +95,19 @@ def read_norm_table(folder: RunFolder, manifest: Manifest, norm: str, clean: Cle
 
 def _checked_metadata(unit: Record, path: Path, rows: int) -> _UnitMetadata:
     others = {"predicted", "queries", *unit.arrays} - {"distance"}
-    status, solver, *_ = whole_columns(unit, path, ("status", "solver", *others), rows)
-    distance = fitting_array(unit, path, "distance", REAL, rows)
+    status, solver, *_ = unit.whole_columns(path, ("status", "solver", *others), rows)
+    distance = unit.array(path, "distance", REAL, rows)
     try:
         metadata = _UnitMetadata.model_validate(unit.metadata)
     except ValidationError as error:
-        raise misfit(path) from error
+        raise does_not_fit(path) from error
     is_sound = np.select(
         [status == Status.MISCLASSIFIED, status == Status.BROKEN, status == Status.UNBROKEN],
         [distance == 0, (distance >= 0) & (distance < np.inf), distance == np.inf],
         np.isin(status, (Status.UNFINISHED, Status.ERROR)),
     )
     if not (is_sound & (solver >= 0) & (solver < len(metadata.solvers))).all():
-        raise misfit(path)
+        raise does_not_fit(path)
     return metadata
 
 

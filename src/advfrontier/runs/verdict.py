@@ -6,19 +6,22 @@ The indicators I1 to I6 are those of Pintor et al. (2022). docs/verdict.md defin
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Final, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
-from advfrontier.config.documents import DocumentKind, Sealed, Strict, write_document
+from advfrontier.config.documents import Sealed, Strict
+from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest, Settings
+from advfrontier.runs.store import StoredDocument
 from advfrontier.runs.table import NormTable, Status
 
-_NAME = "review.json"
 _VERSION: Final = 2
 CHALLENGERS: Final = 2
 """Numbers the set of challengers that this release uses."""
@@ -44,7 +47,7 @@ class NormReview(Strict):
     """Of the results that were checked."""
     rounds: tuple[tuple[str, ...], ...] = ()
     """The remedies, in the order in which they were decided on."""
-    challengers: PositiveInt = 1
+    challengers: PositiveInt = CHALLENGERS
     """The set that was used."""
     done: bool = False
     indicators: dict[str, Indicator] = {}  # noqa: RUF012
@@ -60,25 +63,27 @@ class NormReview(Strict):
 
 class Review(Sealed):
     format: Literal["advfrontier-review"] = "advfrontier-review"
-    version: Literal[1, 2] = _VERSION
+    version: Literal[2] = _VERSION
     norms: dict[str, NormReview] = {}  # noqa: RUF012
 
 
-_FILE = DocumentKind("review", Review, _VERSION, 1, "Delete it, and run the same evaluation again.")
+_FILE = StoredDocument(
+    "review", Review, _VERSION, 1, "Delete it, and run the same evaluation again.", name="review.json"
+)
 
 
 def read_review(folder: RunFolder, budget: int) -> dict[str, NormReview]:
     """By norm. Of a review of the results at another budget, only its cost is left."""
-    path = folder.path / _NAME
-    stored = _FILE.read(path).norms if path.exists() else {}
+    upgraded = partial(upgrade.review, has_steps=lambda: folder.manifest().model.has_steps)
+    stored = folder.read(replace(_FILE, upgrade=upgraded)) or Review()
     return {
         norm: review if review.budget == budget else NormReview(budget=budget, passes=review.passes)
-        for norm, review in stored.items()
+        for norm, review in stored.norms.items()
     }
 
 
 def write_review(folder: RunFolder, norm: str, review: NormReview) -> None:
-    write_document(folder.path / _NAME, Review(norms=read_review(folder, review.budget) | {norm: review}))
+    folder.write(_FILE, Review(norms=read_review(folder, review.budget) | {norm: review}))
 
 
 ALL_CHALLENGERS = "challengers"
@@ -198,7 +203,7 @@ def tallied(run: Tables, norm: str) -> dict[str, Indicator]:
         "stretched": rate(columns["stretched"], 0.05),
     }
     if not manifest.settings.fixed_radius:
-        # Fixed features can leave a sample truly unbreakable, and earlier releases only warned.
+        # Fixed features can leave a sample truly unbreakable, and without a review it is only a warning.
         decides = manifest.reviewed and not manifest.data.domain.immutable
         found["unbroken"] = rate(status == Status.UNBROKEN, 0.01 if decides else None)
     return found
@@ -206,9 +211,6 @@ def tallied(run: Tables, norm: str) -> dict[str, Indicator]:
 
 def indicators(run: Tables, norm: str, review: NormReview | None) -> dict[str, Indicator]:
     found = tallied(run, norm) | (review.indicators | review.diagnosis if review and review.done else {})
-    is_earlier = review is not None and review.challengers < CHALLENGERS
-    if is_earlier and run.manifest.model.has_steps and "instability" in found:  # as that release read it
-        found["instability"] = found["instability"].model_copy(update={"limit": None})
     return {name: found[name] for name in CHECKS if name in found}
 
 

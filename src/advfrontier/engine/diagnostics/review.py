@@ -17,7 +17,7 @@ from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import Run
-from advfrontier.runs.store import DamagedRecordError, Record
+from advfrontier.runs.store import Record
 from advfrontier.runs.table import Status
 from advfrontier.runs.verdict import (
     ALL_CHALLENGERS,
@@ -93,11 +93,7 @@ class Reviewer:
         """Every decision is written down before it is carried out, so that a resumed review repeats it."""
         state, name, path = self._stored(), self.norm.name, self.folder.probes_file(self.norm.name)
         stamp = self.job.manifest.stamp(len(state.rounds), f"{name} {state.budget} {state.passes}")
-        try:
-            record = Record.read(path, stamp=stamp)
-        except DamagedRecordError:
-            record = None
-        if record is None:
+        if (record := Record.resume(path, stamp)) is None:
             drawn = draw(
                 Run(self.folder), name, probe_count(self.job, bool(state.rounds)), attempt=len(state.rounds)
             )
@@ -117,7 +113,7 @@ class Reviewer:
         path.unlink()
 
     def _stored(self) -> NormReview:
-        """The checks of an earlier release are run again."""
+        """Checks that were made with another set of challengers are run again."""
         budget = self.job.manifest.budget
         stored = read_review(self.folder, budget).get(self.norm.name) or NormReview(budget=budget)
         is_current = stored.challengers == CHALLENGERS

@@ -28,6 +28,7 @@ from advfrontier.errors import InputError, describe, refusing
 from advfrontier.files import write_atomically
 from advfrontier.models.loaders.quantised_torch import from_torch
 from advfrontier.models.model import Model, device_named, from_callable, moved
+from advfrontier.runs import upgrade
 
 USER_FILE_PREFIX = "_advfrontier_user_"
 """Of the modules that were named as file.py:function."""
@@ -171,18 +172,18 @@ _Widths = Annotated[tuple[_Width, ...], Field(max_length=16)]
 class Architecture(Strict):
     """Blocks of 3x3 convolutions that each end in 2x2 pooling, then dropout, then dense layers."""
 
-    version: Literal[1, 2] = 1
+    version: Literal[2] = 2
     shape: Annotated[tuple[_Width, ...], Field(min_length=1, max_length=3)]
     blocks: Annotated[tuple[Annotated[_Widths, Field(min_length=1)], ...], Field(max_length=8)] = ()
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     dense: _Widths
     classes: Annotated[StrictInt, Field(ge=2, le=65_536)]
     strided: StrictBool = False
-    """Since version 2. In place of pooling, each block's last convolution is 4x4 with a stride of 2."""
+    """In place of pooling, each block's last convolution is 4x4 with a stride of 2."""
 
     def with_strides(self) -> Self:
         """And without dropout."""
-        return self.model_copy(update={"version": 2, "strided": True, "dropout": 0.0})
+        return self.model_copy(update={"strided": True, "dropout": 0.0})
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -194,7 +195,7 @@ class Architecture(Strict):
         return self
 
 
-_ARCHITECTURE = DocumentKind("architecture in", Architecture, 2, 1, "Train the model again.")
+_ARCHITECTURE = DocumentKind("architecture in", Architecture, 2, 1, "Train the model again.", upgrade.network)
 
 
 class Network(nn.Module):
@@ -224,8 +225,7 @@ class Network(nn.Module):
 
 def save_network(network: Network, path: Path, training: str) -> None:
     weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    newer = {"strided"} if network.architecture.version == 1 else None  # earlier releases can open the rest
-    metadata = {_KEY: network.architecture.model_dump_json(exclude=newer), "training": training}
+    metadata = {_KEY: network.architecture.model_dump_json(), "training": training}
     write_atomically(path, safetensors.torch.save(weights, metadata))
 
 

@@ -11,7 +11,7 @@ from advfrontier.config.risk import Topic
 from advfrontier.engine.evaluation import Request, run_evaluation
 from advfrontier.engine.problem import open_problem
 from advfrontier.metrics.statistics import median_measure, share
-from advfrontier.risks.risk import Conditions, own_folder
+from advfrontier.risks.risk import Conditions
 from advfrontier.risks.speech import SpeechSettings
 from advfrontier.risks.speech.recordings import (
     Clips,
@@ -26,6 +26,7 @@ from advfrontier.runs.findings import Finding, inconclusive, messages, warnings_
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.risks import Measure, RiskResult, RiskTable, if_guessing
 from advfrontier.runs.run import Run
+from advfrontier.runs.store import Store
 from advfrontier.runs.table import Status, read_clean_table
 
 _CURVE = (0, 10, 20, 25, 30, 35, 40, 45, 50, 60, 70)
@@ -63,8 +64,8 @@ def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
         reviewed=True,
     )
     with (
-        own_folder(conditions.folder / "run") as run_path,
-        own_folder(conditions.folder / "wav") as wav_path,
+        Store(conditions.folder / "run").replacing() as run_path,
+        Store(conditions.folder / "wav").replacing() as wav_path,
         open_problem(settings.model, settings.data, settings.samples, reading) as bare,
     ):
         problem = as_recordings(bare)

@@ -28,7 +28,7 @@ from advfrontier.metrics.statistics import median_measure, share
 from advfrontier.models.model import random_state_kept, seed_models
 from advfrontier.reporting.table import clipped
 from advfrontier.risks.pretrained import loading, trained
-from advfrontier.risks.risk import Conditions, own_folder
+from advfrontier.risks.risk import Conditions
 from advfrontier.risks.speech import TranscriptionSettings
 from advfrontier.risks.speech.recordings import (
     HIGHEST,
@@ -43,6 +43,7 @@ from advfrontier.risks.speech.recordings import (
 )
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import Measure, RiskResult, RiskTable
+from advfrontier.runs.store import Store
 
 _FRONT_END_TOLERANCE = 5e-3
 _SHORT_LOOK = 24
@@ -295,7 +296,7 @@ def measure(settings: TranscriptionSettings, conditions: Conditions) -> RiskResu
     files = _files_in(Path(settings.recordings).expanduser())[: settings.samples]
     rates = [read_wave(file)[0] for file in files]
     with (
-        own_folder(conditions.folder / "wav") as folder,
+        Store(conditions.folder / "wav").replacing() as folder,
         torch.inference_mode(False),
         torch.enable_grad(),
         random_state_kept(),

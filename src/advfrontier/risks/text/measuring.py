@@ -20,7 +20,7 @@ from advfrontier.files import write_atomically
 from advfrontier.metrics.statistics import median_measure, share
 from advfrontier.models.model import random_state_kept
 from advfrontier.reporting.table import clipped
-from advfrontier.risks.risk import Conditions, own_folder
+from advfrontier.risks.risk import Conditions
 from advfrontier.risks.text import TextSettings
 from advfrontier.risks.text.classifiers import (
     Corpus,
@@ -35,7 +35,7 @@ from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import DataMetadata, DomainSpec, Layout, Manifest, ModelMetadata, Settings
 from advfrontier.runs.risks import Measure, RiskResult, RiskTable, if_guessing
-from advfrontier.runs.store import Record
+from advfrontier.runs.store import Record, Store
 from advfrontier.runs.table import NO_CLASS, Status
 from advfrontier.runs.verdict import CHALLENGERS, NormReview, write_review
 from advfrontier.version import VERSION
@@ -271,8 +271,8 @@ def measure(settings: TextSettings, conditions: Conditions) -> RiskResult:
     synonyms = read_synonyms(Path(settings.synonyms).expanduser()) if settings.synonyms else None
     texts, notes = corpus.texts[: settings.samples], [_MEANING]
     with (
-        own_folder(conditions.folder / "run") as run,
-        own_folder(conditions.folder / "texts") as saved,
+        Store(conditions.folder / "run").replacing() as run,
+        Store(conditions.folder / "texts").replacing() as saved,
         torch.inference_mode(False),
         random_state_kept(),
     ):

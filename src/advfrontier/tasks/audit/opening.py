@@ -30,6 +30,7 @@ from advfrontier.runs.audit import Stage
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
+from advfrontier.runs.store import Store, StoredDocument
 from advfrontier.tasks.audit import baseline
 from advfrontier.tasks.audit.baseline import Baseline, incomparable, read_baseline
 from advfrontier.tasks.certify.extraction import extract
@@ -43,13 +44,12 @@ class _Mark(Strict):
     version: Literal[1]
 
 
-_FILE = DocumentKind("audit folder's file", _Mark, 1, 1, "Use another folder.")
+_FILE = StoredDocument(
+    "audit folder's file", _Mark, 1, 1, "Use another folder.", name="audit.json", describes=CONCLUSIONS
+)
 
 
-@dataclass(frozen=True)
-class AuditFolder:
-    path: Path
-
+class AuditFolder(Store):
     def run(self, name: str, *settings: object) -> Path:
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         return self.path / "runs" / f"{name}-{digest[:12]}"
@@ -57,15 +57,9 @@ class AuditFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Earlier conclusions are set aside first, so that an audit that is killed leaves no stale pass."""
-        mark, previous = self.path / "audit.json", self.path / "previous"
-        with RunFolder(self.path).locked():
+        previous, mark = self.path / "previous", _Mark(format="advfrontier-audit-folder", version=1)
+        with self.writing(_FILE, self.read(_FILE), mark):
             found = [name for name in CONCLUSIONS if (self.path / name).exists()]
-            if mark.exists():
-                _FILE.read(mark)
-            elif found:
-                raise InputError(f"{self.path} has a {found[0]} that no audit wrote. Use another folder.")
-            else:
-                write_document(mark, _Mark(format="advfrontier-audit-folder", version=1))
             for name in CONCLUSIONS if FILE_NAMES["json"] in found else ():
                 (previous / name).unlink(missing_ok=True)
             for name in found:

@@ -21,10 +21,10 @@ from advfrontier.engine.preparation import make_plan
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError
 from advfrontier.progress import NO_DEADLINE, Deadline
-from advfrontier.runs.certificates import read_stamped, stamp
+from advfrontier.runs.certificates import stamp
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import DataMetadata, Manifest, ModelMetadata, subject_differences
-from advfrontier.runs.store import Arrays, DamagedRecordError, Record
+from advfrontier.runs.store import Arrays, Record
 from advfrontier.runs.table import Status, as_float32
 from advfrontier.tasks.certify.bounds import (
     Claim,
@@ -46,8 +46,7 @@ def samples_to_open(stored: DataMetadata | None, asked: int | None) -> int | Non
 
 
 def check_same(folder: RunFolder, model: ModelMetadata, data: DataMetadata, problem: Problem) -> None:
-    if differences := subject_differences(model, data, problem.model_metadata(), problem.data):
-        raise folder.differing(differences)
+    folder.check_same(subject_differences(model, data, problem.model_metadata(), problem.data))
 
 
 def among_first(count: int, rows: range, is_missing: NDArray[np.bool_]) -> list[int]:
@@ -59,12 +58,8 @@ class Sheet:
     """One file's arrays, as an earlier process left them. They are written now and then, and on leaving."""
 
     def __init__(self, path: Path, metadata: dict[str, Any], blank: Arrays) -> None:
-        try:
-            earlier = read_stamped(path, metadata)
-        except DamagedRecordError:
-            progress.say(f"{path} is damaged, and will be recomputed.")
-            path.unlink()
-            earlier = None
+        if (earlier := Record.resume(path, metadata)) is None:
+            path.unlink(missing_ok=True)
         self._path, self._record = path, earlier or Record(blank, metadata)
         self.arrays = self._record.arrays
         self._written, self._is_behind = time.monotonic(), False

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier import progress
-from advfrontier.config.documents import write_document
 from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError
@@ -25,17 +24,14 @@ _BATCH_VALUES, _MOST_ROWS = 1 << 18, 2048
 
 
 def certify_smoothed(request: Request, noise: Noise, folder: RunFolder) -> None:
-    run, earlier = folder.existing_manifest(), _stored_settings(folder)
-    if earlier and earlier.noise != noise:
-        changes = (
+    run, earlier = folder.existing_manifest(), folder.read(SETTINGS_FILE)
+    if earlier:
+        changes = [
             f"{key} (was {old:g}, now {new:g})"
             for (key, old), (_, new) in zip(earlier.noise, noise, strict=True)
             if old != new
-        )
-        raise InputError(
-            f"{folder.path} holds a smoothed classifier that differs in {'; '.join(changes)}. Restore what "
-            "changed, or use another folder."
-        )
+        ]
+        folder.check_same(changes, "a smoothed classifier")
     stored = earlier or run
     limit = samples_to_open(stored.data if stored else None, request.samples)
     with open_problem(request.model, request.data, limit, request.options) as problem:
@@ -48,15 +44,8 @@ def certify_smoothed(request: Request, noise: Noise, folder: RunFolder) -> None:
         norms: Any = dict.fromkeys([*(earlier.norms if earlier else ()), *(request.norms or ["l2"])])
         model = stored.model if stored else problem.model_metadata()
         settings = SmoothingSettings(model=model, data=problem.data, noise=noise, norms=tuple(norms))
-        with folder.locked():
-            if _stored_settings(folder) != earlier:
-                raise InputError(f"Another process has just written to {folder.path}. Try again.")
-            write_document(folder.smoothing_file, settings)
+        with folder.writing(SETTINGS_FILE, earlier, settings):
             _vote_on_all(problem, settings, request.samples or len(problem.samples), folder)
-
-
-def _stored_settings(folder: RunFolder) -> SmoothingSettings | None:
-    return SETTINGS_FILE.read(folder.smoothing_file) if folder.smoothing_file.exists() else None
 
 
 def _vote_on_all(problem: Problem, settings: SmoothingSettings, count: int, folder: RunFolder) -> None:

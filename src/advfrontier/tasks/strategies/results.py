@@ -8,27 +8,26 @@ from typing import Annotated, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, model_validator
 
-from advfrontier.config.documents import DocumentKind, Sealed, Strict
+from advfrontier.config.documents import Sealed, Strict
 from advfrontier.config.strategies import Strategy
 from advfrontier.errors import InputError
 from advfrontier.metrics.entries import file_name
 from advfrontier.metrics.strategies import MEASURES, Successes, SweepResult
+from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.store import (
     REAL,
     WHOLE,
-    DamagedRecordError,
     Record,
-    fitting_array,
-    misfit,
-    whole_columns,
+    Store,
+    StoredDocument,
+    does_not_fit,
 )
 
 MOST_SAMPLES = 5_000
 MOST_STEPS = 10_000
 MOST_TRIALS = 100
-_FACTS = "sweep.json"
 
 
 class Member(Strict):
@@ -65,7 +64,17 @@ class SweepMetadata(Sealed):
         return f"{self.dataset}, robust" if self.robust else self.dataset
 
 
-SWEEP = DocumentKind("sweep", SweepMetadata, 1, 80, "Restore it, or use another folder.")
+SWEEP = StoredDocument(
+    "sweep",
+    SweepMetadata,
+    1,
+    80,
+    "Restore it, or use another folder.",
+    upgrade.sweep,
+    name="sweep.json",
+    describes=["**/*.safetensors"],
+    indent=None,
+)
 
 
 class Piece(NamedTuple):
@@ -76,21 +85,14 @@ class Piece(NamedTuple):
     file: Path
 
 
-@dataclass(frozen=True)
-class SweepFolder:
-    path: Path
-
+class SweepFolder(Store):
     @classmethod
     def of(cls, results: Path, dataset: str, robust: bool) -> Self:
         return cls(results / f"{file_name(dataset)}.{'robust' if robust else 'plain'}")
 
     @classmethod
     def all_in(cls, results: Path) -> list[Self]:
-        return [cls(file.parent) for file in sorted(results.glob(f"*/{_FACTS}"))]
-
-    @property
-    def metadata_file(self) -> Path:
-        return self.path / _FACTS
+        return [cls(file.parent) for file in sorted(results.glob(f"*/{SWEEP.name}"))]
 
     @property
     def race_file(self) -> Path:
@@ -122,16 +124,16 @@ def read_results(path: Path) -> Results:
         raise InputError(f"{path} holds no sweep. Give a MODEL and its DATA to make one, or --study.")
     results = Results()
     for folder in folders:
-        metadata = SWEEP.read(folder.metadata_file)
-        race, pieces = whole_record(folder.race_file), list(folder.pieces(metadata))
+        metadata = SWEEP.read(folder.path / SWEEP.name)
+        race, pieces = Record.resume(folder.race_file), list(folder.pieces(metadata))
         found = [(piece.trial, record) for piece in pieces if (record := _fitting_piece(piece, metadata))]
         if race is None or len(found) < len(pieces):
             text = f"{metadata.title} is unfinished, and left out. Run the same command again."
             results.findings.append(Finding.from_text("unfinished", text))
             continue
-        budgets = fitting_array(race, folder.race_file, "budget", WHOLE, None)
+        budgets = race.array(folder.race_file, "budget", WHOLE, None)
         shape = len(budgets) or 1, metadata.problem.data.samples, len(MEASURES)
-        fitting_array(race, folder.race_file, "size", REAL, *shape)
+        race.array(folder.race_file, "size", REAL, *shape)
         results.outcomes.append(outcome := _outcome(metadata, found, race))
         findings = metadata.problem.findings() + list(map(warning, _cautions(metadata, outcome)))
         findings += (
@@ -150,22 +152,15 @@ def read_results(path: Path) -> Results:
     return results
 
 
-def whole_record(file: Path) -> Record | None:
-    try:
-        return Record.read(file)
-    except DamagedRecordError:
-        return None
-
-
 def _fitting_piece(piece: Piece, metadata: SweepMetadata) -> Record | None:
-    if (record := whole_record(piece.file)) is None:
+    if (record := Record.resume(piece.file)) is None:
         return None
-    rows = len(fitting_array(record, piece.file, "size", REAL, None, len(MEASURES)))
-    strategy, sample, _ = whole_columns(record, piece.file, ("strategy", "sample", "step"), rows)
+    rows = len(record.array(piece.file, "size", REAL, None, len(MEASURES)))
+    strategy, sample, _ = record.whole_columns(piece.file, ("strategy", "sample", "step"), rows)
     is_tallied = all(isinstance(record.metadata.get(name), int) for name in _TALLIES)
     is_ours = np.isin(strategy, piece.numbers) & np.isin(sample, range(metadata.problem.data.samples))
     if not (is_tallied and is_ours.all()):
-        raise misfit(piece.file)
+        raise does_not_fit(piece.file)
     return record
 
 

@@ -21,7 +21,6 @@ import torch
 from torch import Tensor
 
 from advfrontier import progress
-from advfrontier.config.documents import write_document
 from advfrontier.config.strategies import STRATEGIES, solver_name
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.catalogue import solver_alone
@@ -36,7 +35,6 @@ from advfrontier.errors import InputError
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.strategies import MEASURES
 from advfrontier.models.model import seed_models
-from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.store import Arrays, Record
 from advfrontier.solvers.composed.parts import PARTS, Heading
@@ -44,7 +42,7 @@ from advfrontier.solvers.composed.solver import Surface, Traveller
 from advfrontier.solvers.ledger import Indices, Ledger, Shard
 from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import QUERIES_PER_STEP
-from advfrontier.tasks.strategies.results import SWEEP, Member, SweepFolder, SweepMetadata, whole_record
+from advfrontier.tasks.strategies.results import SWEEP, Member, SweepFolder, SweepMetadata
 from advfrontier.threats.norms import NORMS
 
 PATIENCE = 10
@@ -266,9 +264,12 @@ class Sweep:
             prepared(checked_as_a_solver(self.request)) as (job, problem),
         ):
             inputs = inputs_of(job, problem)
-            with RunFolder(folder.path).locked():
-                metadata = self._metadata(folder, job.manifest, search_of(job, inputs))
-                write_document(folder.metadata_file, metadata, indent=None)
+            if earlier := folder.read(SWEEP):
+                folder.check_same(self._differences(earlier, job.manifest), "a sweep")
+                metadata = earlier.model_copy(update={"trials": max(earlier.trials, self.trials)})
+            else:
+                metadata = self._metadata(job.manifest, search_of(job, inputs))
+            with folder.writing(SWEEP, earlier, metadata):
                 dispatcher = Dispatcher(job, problem.origin, self.request.executor)
                 dispatcher.retry_on_oom(partial(self._run_missing, dispatcher, folder, metadata, inputs))
 
@@ -283,20 +284,16 @@ class Sweep:
                 partial(_run_piece, inputs, trial, numbers, self.steps),
             )
             for trial, numbers, file in folder.pieces(metadata)
-            if not whole_record(file)
+            if not Record.resume(file)
         }
-        if not whole_record(folder.race_file):
+        if not Record.resume(folder.race_file):
             owed[folder.race_file] = Task(
                 f"{metadata.title}, the race", 0, partial(_race, inputs, self.steps)
             )
         progress.begin(sum(task.size for task in owed.values()))
         dispatcher.run(starmap(_writing, owed.items()))
 
-    def _metadata(self, folder: SweepFolder, manifest: Manifest, search: Search) -> SweepMetadata:
-        if folder.metadata_file.exists():
-            return self._continuing(SWEEP.read(folder.metadata_file), manifest, folder)
-        if any(folder.path.rglob("*.safetensors")):
-            raise InputError(f"{folder.metadata_file} is missing. Restore it, or use another folder.")
+    def _metadata(self, manifest: Manifest, search: Search) -> SweepMetadata:
         timed = zip(self.numbers, seconds_per_step(search, self.numbers, self.steps), strict=True)
         return SweepMetadata(
             dataset=self.dataset.encode(errors="replace").decode(),
@@ -309,20 +306,15 @@ class Sweep:
             members=tuple(Member(number=k, parts=STRATEGIES[k], seconds_per_step=time) for k, time in timed),
         )
 
-    def _continuing(self, earlier: SweepMetadata, manifest: Manifest, folder: SweepFolder) -> SweepMetadata:
-        members = [(member.number, member.parts) for member in earlier.members]
-        changes = {
-            f"the steps (was {earlier.steps}, now {self.steps})": earlier.steps != self.steps,
-            "the strategies chosen": members != [(number, STRATEGIES[number]) for number in self.numbers],
-            "the file of parts": earlier.parts_sha256 != self.parts_sha256,
-        }
-        differences = earlier.problem.differences(manifest.model, manifest.data, manifest.settings)
-        if differences := differences + [change for change, applies in changes.items() if applies]:
-            raise InputError(
-                f"{folder.path} holds a sweep that differs in {'; '.join(differences)}. Restore what "
-                "changed, or give another --dataset or --out."
-            )
-        return earlier.model_copy(update={"trials": max(earlier.trials, self.trials)})
+    def _differences(self, earlier: SweepMetadata, manifest: Manifest) -> list[str]:
+        found = earlier.problem.differences(manifest.model, manifest.data, manifest.settings)
+        if earlier.steps != self.steps:
+            found.append(f"the steps (was {earlier.steps}, now {self.steps})")
+        if [(one.number, one.parts) for one in earlier.members] != [(k, STRATEGIES[k]) for k in self.numbers]:
+            found.append("the strategies chosen")
+        if earlier.parts_sha256 != self.parts_sha256:
+            found.append("the file of parts")
+        return found
 
 
 def _writing(file: Path, task: Task) -> Chain:
