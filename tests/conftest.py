@@ -114,12 +114,12 @@ def no_charts(monkeypatch):
 
 
 @pytest.fixture
-def office(monkeypatch):
+def fake_backend(monkeypatch):
     """Takes the place of worker processes."""
-    from worker_kit import Office
+    from worker_kit import FakeBackend
 
-    monkeypatch.setattr("advfrontier.engine.executor.LocalAgency", office := Office())
-    yield office
+    monkeypatch.setattr("advfrontier.engine.executor.LocalBackend", backend := FakeBackend())
+    yield backend
     gc.collect()  # or a lost worker would restore torch's modes in the middle of a later test
 
 

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from advfrontier.engine.executor import Desk
+from advfrontier.allocator import has_ended
+from advfrontier.engine.executor import Worker
 from advfrontier.runs.run import open_run
 
 
-class Office:
-    """Stands for `LocalAgency`. Every message is still pickled, but no process has to import torch."""
+class FakeBackend:
+    """Stands for `LocalBackend`. Every message is still pickled, but no process has to import torch."""
 
     def __init__(self):
         self.messages, self.loses = [], lambda method, count: False
@@ -25,56 +26,58 @@ class Office:
         self.count, self.threads = count, torch.get_num_threads()
         return self
 
-    def places(self, needs_gpu):
+    def capacity(self, needs_gpu):
         return self.count
 
-    def hire(self, place, needs_gpu):
-        return Clerk(self, place)
+    def start(self, index, needs_gpu):
+        return FakeHandle(self, index)
 
     def sent(self, method):
-        return [(place, arguments) for place, name, arguments in self.messages if name == method]
+        return [(index, arguments) for index, name, arguments in self.messages if name == method]
 
 
-class Clerk:
-    def __init__(self, office, place):
-        self.office, self.place, self.desk = office, place, Desk()
+class FakeHandle:
+    def __init__(self, fake_backend, index):
+        self.fake_backend, self.index, self.worker = fake_backend, index, Worker()
 
     def send(self, message):
         method, arguments = pickle.loads(message)
-        self.office.messages.append((self.place, method, arguments))
+        self.fake_backend.messages.append((self.index, method, arguments))
         answer = Future()
-        if self.office.loses(method, len(self.office.sent(method))):
+        if self.fake_backend.loses(method, len(self.fake_backend.sent(method))):
             answer.set_exception(ChildProcessError("unplugged"))
         else:
-            answer.set_result(self.desk.answer(message))
+            answer.set_result(self.worker.answer(message))
         return answer
 
     def stop(self):
-        self.desk.clear()
+        self.worker.clear()
 
 
-class Mortal(nn.Module):
+class Crashing(nn.Module):
     """Kills the first worker that gets far into a search."""
 
-    def __init__(self, model, grave, forks=False):
+    def __init__(self, model, marker, forks=False):
         super().__init__()
         self.forks = forks
-        self.model, self.grave, self.driver, self.calls = model, str(grave), os.getpid(), 0
+        self.model, self.marker, self.driver, self.calls = model, str(marker), os.getpid(), 0
 
     def forward(self, batch):
-        float(batch.detach().sum())  # a number from the input, or the search would run a graph in its place
+        float(batch.detach().sum())  # a number from the input, or the search would run a graph in its index
         if os.getpid() != self.driver:
             self.calls += 1
             print("A model may print.")
-            if self.calls > 150 and not Path(self.grave).exists():
-                Path(self.grave).touch()
-                if self.forks and not os.fork():  # a helper that would keep the dead worker's line open
-                    time.sleep(600)
+            if self.calls > 150 and not Path(self.marker).exists():
+                Path(self.marker).touch()
+                # A helper keeps the dead worker's pipes open, until the test removes the marker.
+                if self.forks and not os.fork():
+                    while Path(self.marker).exists() and not has_ended(self.driver):
+                        time.sleep(0.1)
                 os.kill(os.getpid(), signal.SIGKILL)
         return self.model(batch)
 
 
-class Cramped(nn.Module):
+class MemoryLimited(nn.Module):
     """Has room for so many rows once the checks are over."""
 
     def __init__(self, model, rows, error):

@@ -35,7 +35,7 @@ def _two_nodes() -> Iterator[Any]:
 def _actors(cluster: Any) -> list[int]:
     """The processes of our own cluster that are at work on a unit."""
     raylets = [node.all_processes["raylet"][0].process.pid for node in cluster.list_all_nodes()]
-    listing = ["pgrep", "-P", ",".join(map(str, raylets)), "-f", "ray::Desk.answer"]
+    listing = ["pgrep", "-P", ",".join(map(str, raylets)), "-f", "ray::Worker.answer"]
     return list(map(int, subprocess.run(listing, capture_output=True).stdout.split()))
 
 

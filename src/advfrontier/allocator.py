@@ -1,10 +1,23 @@
-"""Settings for processes that are ours. The library never makes them in a caller's process."""
+"""Settings for processes that are ours. The library never makes them in a caller's process.
+
+Nothing here imports torch, so that a worker has them from its first moment.
+"""
 
 import atexit
 import ctypes
 import gc
+import os
 import platform
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from threading import Thread
 
+import psutil
+
+POLL_SECONDS = 0.25
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _YOUNG_SWEEPS_FOR_A_FULL_ONE = 200
@@ -28,3 +41,27 @@ def release_freed_memory() -> None:
     """Give it back after the search, so that drawing the chart does not add to the peak."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def become_worker(driver: int, scratch: str, import_path: list[str]) -> None:
+    """Leave Ctrl-C and stdout to the driver, and end when it does."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    sys.path[:] = import_path
+    Thread(target=_end_with, args=(driver, scratch), daemon=True).start()
+
+
+def _end_with(driver: int, scratch: str) -> None:
+    while not has_ended(driver):
+        time.sleep(POLL_SECONDS)
+    shutil.rmtree(scratch, ignore_errors=True)
+    for process in (*psutil.Process().children(recursive=True), psutil.Process()):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def has_ended(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True

@@ -1,7 +1,7 @@
 """How long work tells its progress, and learns that its time is up.
 
-Work calls `say`, `begin`, `part` and `advance`. Inside `listening` they reach its callbacks. Outside, messages
-go to the logger "advfrontier.progress" at the level INFO, and nothing is counted.
+Work calls `say`, `begin`, `part` and `advance`. Inside `listening` they reach its callbacks. Outside,
+messages go to the logger "advfrontier.progress" at the level INFO, and nothing is counted.
 """
 
 import logging
@@ -53,7 +53,7 @@ _listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
 def listening(
     on_message: Callable[[str], None], on_progress: Callable[[str, int, int], None] = lambda *_: None
 ) -> Iterator[None]:
-    """`on_progress` is given the label of the part in hand, the work done and the total. Each stage starts at 0."""
+    """`on_progress` is given the label of the current part, the work done in this stage, and its total."""
     token = _listener.set(_Listener(on_message, on_progress))
     try:
         yield

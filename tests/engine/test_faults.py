@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from problems import affine, exact_affine_distances, labelled
-from worker_kit import Cramped, assert_same_table
+from worker_kit import MemoryLimited, assert_same_table
 
 import advfrontier as af
 
@@ -28,7 +28,7 @@ def evaluate(out, model=rounded, **options):
 @pytest.mark.sampled(2)
 @pytest.mark.challenged
 def test_a_disk_that_is_full_at_every_other_write_still_ends_in_the_same_table(
-    tmp_path, monkeypatch, office, workers, recwarn, brief_challenges
+    tmp_path, monkeypatch, fake_backend, workers, recwarn, brief_challenges
 ):
     assert "remedies" in evaluate(tmp_path / "whole").warnings[-1]
     room, failures = 0, 0
@@ -88,10 +88,12 @@ def test_ctrl_c_has_an_exit_code_of_its_own_and_loses_no_finished_unit(command, 
         (MemoryError(), 1),
     ],
 )
-def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch, office, error, workers):
+def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch, fake_backend, error, workers):
     monkeypatch.setattr("advfrontier.models.fast_copy._CPU_WORKING_BYTES", 1 << 17)
     data = labelled(MODEL, (24,), 40)
-    result = af.evaluate(Cramped(MODEL, 16, error), data, "l2", budget=200, out=tmp_path, workers=workers)
+    result = af.evaluate(
+        MemoryLimited(MODEL, 16, error), data, "l2", budget=200, out=tmp_path, workers=workers
+    )
     assert result.verdict == "trusted"
     assert af.run.open_run(tmp_path).manifest.layout.batch_rows == 16
     np.testing.assert_allclose(result.distances("l2"), exact_affine_distances(MODEL, *data, "l2"), rtol=0.01)

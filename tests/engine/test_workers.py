@@ -1,21 +1,27 @@
 import json
 import math
 import operator
+import os
 import pickle
+import signal
+import subprocess
 import sys
 import threading
+import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from problems import affine, labelled
-from worker_kit import Mortal, assert_same_table
+from worker_kit import Crashing, assert_same_table
 
 import advfrontier as af
+from advfrontier.allocator import has_ended
 from advfrontier.config.strategies import PUBLISHED, STRATEGIES
-from advfrontier.engine.executor import Crew, Task, pickled
+from advfrontier.engine.executor import Task, WorkerPool, pickled
 from advfrontier.models.loaders.torch_files import function_in
 from advfrontier.progress import NO_DEADLINE
 from advfrontier.runs.store import Record
@@ -32,9 +38,10 @@ def linear():
 
 def test_processes_give_the_same_table_though_one_is_killed(linear, tmp_path, capfd, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
-    model = Mortal(linear[0], tmp_path / "grave", forks=True)
+    model = Crashing(linear[0], tmp_path / "marker", forks=True)
     af.evaluate(model, linear[1], **SETTINGS, out=tmp_path / "one")
     result = af.evaluate(model, linear[1], **SETTINGS, out=tmp_path / "two", workers=2, progress=True)
+    (tmp_path / "marker").unlink()
     assert "A worker was lost while on l" in capfd.readouterr().err
     assert result.verdict == "trusted"
     assert_same_table(tmp_path / "one", tmp_path / "two")
@@ -43,11 +50,70 @@ def test_processes_give_the_same_table_though_one_is_killed(linear, tmp_path, ca
 def test_ray_gives_the_same_table_though_a_worker_is_killed(linear, tmp_path, monkeypatch):
     pytest.importorskip("ray")
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
-    model = Mortal(linear[0], tmp_path / "grave")
+    model = Crashing(linear[0], tmp_path / "marker")
     af.evaluate(model, linear[1], **SETTINGS, out=tmp_path / "one")
     af.evaluate(model, linear[1], **SETTINGS, out=tmp_path / "ray", ray="local", workers=1)
-    assert (tmp_path / "grave").exists()
+    assert (tmp_path / "marker").exists()
     assert_same_table(tmp_path / "one", tmp_path / "ray")
+
+
+SCRIPT = """
+import os, pathlib, subprocess, sys, time, torch, advfrontier as af
+print("The script ran.", flush=True)
+driver = os.getpid()
+
+def model(x):
+    if os.getpid() != driver:
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+        print("The model printed.")
+        pathlib.Path("busy").touch()
+        time.sleep(300)
+    return x - x.flip(1)
+
+x = torch.rand(8, 2)
+af.evaluate(model, (x, x.argmax(1)), "l2", budget=100, workers=2, out="run")
+"""
+
+
+@pytest.mark.parametrize("ending", ["killed", "ctrl-c"])
+@pytest.mark.sampled(2)
+def test_a_script_needs_no_guard_and_leaves_no_process_or_file_behind(tmp_path, ending):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    (scratch := tmp_path / "scratch").mkdir()
+    driver = subprocess.Popen(
+        [sys.executable, "script.py"],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not (tmp_path / "busy").exists():
+        assert driver.poll() is None, driver.communicate()
+        time.sleep(0.1)
+    started = psutil.Process(driver.pid).children(recursive=True)
+    assert list(scratch.glob("advfrontier-worker-*"))
+    if ending == "killed":
+        driver.kill()
+    else:
+        os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
+    out, error = driver.communicate(timeout=120)  # returns once every process has let go of the pipes
+    assert out == "The script ran.\n" and "The model printed." in error
+    assert "A worker" not in error and error.count("Traceback") == (ending == "ctrl-c")
+    psutil.wait_procs(started, timeout=1)
+    assert all(has_ended(process.pid) for process in started)
+    assert not list(scratch.glob("advfrontier-worker-*"))
+
+
+def test_a_full_temporary_folder_is_named_and_is_no_lost_worker(linear, tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("advfrontier.engine.executor.Path.write_bytes", full)
+    with pytest.raises(af.InputError, match=r"No space left.*TMPDIR"):
+        af.evaluate(*linear, **SETTINGS, workers=2)
 
 
 def noisy(model):
@@ -68,23 +134,23 @@ def rounded(model):
     ],
     ids=["random", "remedied", "targeted", "surrogate"],
 )
-def test_workers_rebuild_the_same_job(linear, office, tmp_path, wrap, options, recwarn):
+def test_workers_rebuild_the_same_job(linear, fake_backend, tmp_path, wrap, options, recwarn):
     model, data = wrap(linear[0]), tuple(part[:20] for part in linear[1])
     af.evaluate(model, data, budget=100, **options, out=tmp_path / "one")
     af.evaluate(model, data, budget=100, **options, out=tmp_path / "two", workers=2)
-    assert {place for place, _ in office.sent("perform")} == {0, 1}
+    assert {index for index, _ in fake_backend.sent("perform")} == {0, 1}
     assert_same_table(tmp_path / "one", tmp_path / "two")
     assert len({(tmp_path / name / "review.json").read_text() for name in ("one", "two")}) == 1
 
 
-def test_the_checks_of_two_norms_go_to_two_workers(linear, office):
+def test_the_checks_of_two_norms_go_to_two_workers(linear, fake_backend):
     af.evaluate(*linear, **SETTINGS, workers=2)
-    checks = [(place, work.args[0].norm) for place, (work, _) in office.sent("perform")[-2:]]
+    checks = [(index, work.args[0].norm) for index, (work, _) in fake_backend.sent("perform")[-2:]]
     assert checks == [(0, "l2"), (1, "linf")] or checks == [(0, "linf"), (1, "l2")]
 
 
 @pytest.mark.parametrize(("workers", "chains"), [(2, 3), (2, 7), (3, 4), (3, 10), (4, 13)])
-def test_no_worker_idles_while_the_last_chains_finish(office, workers, chains):
+def test_no_worker_idles_while_the_last_chains_finish(fake_backend, workers, chains):
     """Tasks of equal length end in the order of their start, so each one's round is known."""
     rounds, free_at = [], [0] * workers
 
@@ -92,18 +158,20 @@ def test_no_worker_idles_while_the_last_chains_finish(office, workers, chains):
         ready = 0
         for _ in range(4):
             yield Task("", 1, operator.is_)
-            place = office.sent("perform")[len(rounds)][0]
-            ready = free_at[place] = max(ready, free_at[place]) + 1
+            index = fake_backend.sent("perform")[len(rounds)][0]
+            ready = free_at[index] = max(ready, free_at[index]) + 1
             rounds.append(ready)
 
-    briefing = SimpleNamespace(parcel_name="", needs_gpu=False, parcel=dict, opener=lambda: nullcontext)
-    executor = Crew(office(workers, 1))
-    executor.run(briefing, (chain() for _ in range(chains)), NO_DEADLINE)
-    executor.dismiss()
+    initialiser = SimpleNamespace(
+        model_key="", needs_gpu=False, serialised_model=dict, opener=lambda: nullcontext
+    )
+    executor = WorkerPool(fake_backend(workers, 1))
+    executor.run(initialiser, (chain() for _ in range(chains)), NO_DEADLINE)
+    executor.stop()
     assert max(rounds) == math.ceil(4 * chains / workers)
 
 
-def test_a_model_in_files_reaches_each_worker_once_and_needs_no_shared_disk(linear, office, tmp_path):
+def test_a_model_in_files_reaches_each_worker_once_and_needs_no_shared_disk(linear, fake_backend, tmp_path):
     onnx = pytest.importorskip("onnx")
     path = tmp_path / "net.onnx"
     torch.onnx.export(linear[0], linear[1][0], path, input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
@@ -115,9 +183,9 @@ def test_a_model_in_files_reaches_each_worker_once_and_needs_no_shared_disk(line
     assert len(runs) == 2
     for run in runs:
         assert_same_table(tmp_path / "1" / run, tmp_path / "2" / run)
-    parcels = [(place, sorted(files)) for place, (_, files, _) in office.sent("brief") if files]
-    assert parcels == [(place, ["model/net.onnx", "model/weights"]) for place in (0, 1)]
-    assert len(office.sent("brief")) == 4
+    models = [(index, sorted(files)) for index, (_, files, _) in fake_backend.sent("initialise") if files]
+    assert models == [(index, ["model/net.onnx", "model/weights"]) for index in (0, 1)]
+    assert len(fake_backend.sent("initialise")) == 4
 
 
 def test_the_users_own_modules_travel_with_the_model(tmp_path, monkeypatch):
@@ -148,7 +216,7 @@ def arrays_under(folder):
 
 @pytest.mark.parametrize("name", ["strategies", "allocate", "audit"])
 @pytest.mark.sampled(2)
-def test_every_command_hands_out_its_units(name, command, files, office, tmp_path, monkeypatch):
+def test_every_command_hands_out_its_units(name, command, files, fake_backend, tmp_path, monkeypatch):
     monkeypatch.setattr("advfrontier.engine.ensembles.race.Race.default_budget", 100)
     monkeypatch.setattr("advfrontier.cli.strategies._report", lambda *arguments: None)
     monkeypatch.setattr("advfrontier.tasks.allocate._SOLVERS", ())
@@ -170,28 +238,28 @@ def test_every_command_hands_out_its_units(name, command, files, office, tmp_pat
     for count in (1, 2):
         code, _, error = command(name, *arguments, "--out", tmp_path / str(count), "--workers", count)
         assert code == 0, error
-        assert bool(office.sent("perform")) == (count == 2)
+        assert bool(fake_backend.sent("perform")) == (count == 2)
     alone = arrays_under(tmp_path / "1")
     assert alone
     np.testing.assert_equal(arrays_under(tmp_path / "2"), alone)
 
 
-@pytest.mark.parametrize("method", ["brief", "perform"])
-def test_work_that_kills_every_worker_is_never_robustness(linear, office, tmp_path, method):
-    office.loses = lambda name, count: name == method and count > 2 * (method == "perform")
+@pytest.mark.parametrize("method", ["initialise", "perform"])
+def test_work_that_kills_every_worker_is_never_robustness(linear, fake_backend, tmp_path, method):
+    fake_backend.loses = lambda name, count: name == method and count > 2 * (method == "perform")
     with pytest.raises(af.ModelError, match="Every worker died"):
         af.evaluate(*linear, **SETTINGS, out=tmp_path / "run", workers=2)
     assert af.load(tmp_path / "run").verdict == "inconclusive"
-    office.loses = lambda name, count: False
+    fake_backend.loses = lambda name, count: False
     af.evaluate(*linear, **SETTINGS, out=tmp_path / "run", workers=2)
     af.evaluate(*linear, **SETTINGS, out=tmp_path / "one")
     assert_same_table(tmp_path / "run", tmp_path / "one")
 
 
-def test_the_time_limit_holds_in_workers_and_what_they_found_is_kept(linear, office, tmp_path):
+def test_the_time_limit_holds_in_workers_and_what_they_found_is_kept(linear, fake_backend, tmp_path):
     with pytest.warns(RuntimeWarning, match="unfinished"):
         af.evaluate(*linear, **SETTINGS, out=tmp_path, workers=2, time_limit=0.001)
-    assert len(list(tmp_path.glob("shards/*.partial.*"))) == len(office.sent("perform")) == 2
+    assert len(list(tmp_path.glob("shards/*.partial.*"))) == len(fake_backend.sent("perform")) == 2
 
 
 class Forgetful(torch.nn.Linear):
@@ -199,7 +267,7 @@ class Forgetful(torch.nn.Linear):
         return Forgetful, (self.in_features, self.out_features)
 
 
-def test_a_model_that_arrives_changed_or_cannot_travel_is_refused(linear, office):
+def test_a_model_that_arrives_changed_or_cannot_travel_is_refused(linear, fake_backend):
     (forgetful := Forgetful(24, 4)).load_state_dict(linear[0].state_dict())
     with pytest.raises(af.InputError, match="behaves differently in a worker"):
         af.evaluate(forgetful, linear[1], **SETTINGS, workers=2)
@@ -216,7 +284,7 @@ def test_a_model_that_arrives_changed_or_cannot_travel_is_refused(linear, office
         (("--ray", "local"), "pip install 'advfrontier[ray]'"),
     ],
 )
-def test_bad_crews_are_refused_before_anything_is_written(
+def test_bad_workers_are_refused_before_anything_is_written(
     command, files, tmp_path, monkeypatch, flags, message
 ):
     monkeypatch.setitem(sys.modules, "ray", None)

@@ -195,7 +195,7 @@ def test_a_float_model_that_is_only_ready_for_quantisation_keeps_its_gradients()
 
 @pytest.mark.parametrize("quantise", [dynamic, eager, by_fx])
 @pytest.mark.sampled(3)
-def test_a_quantised_module_reaches_the_workers(tmp_path, office, small_shards, quantise):
+def test_a_quantised_module_reaches_the_workers(tmp_path, fake_backend, small_shards, quantise):
     module = quantise(seeded(Residual).eval())
     for workers in (1, 2):
         af.evaluate(

@@ -4,7 +4,7 @@ import hashlib
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import torch
 
 from advfrontier import progress
 from advfrontier.config.problem import Options
-from advfrontier.engine.executor import Chain, Executor, Files, pickled
+from advfrontier.engine.executor import Chain, Executor, Files, Opener, pickled
 from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.problem import DataSpec, Origin, Problem, examined
 from advfrontier.engine.unit import Job
@@ -33,8 +33,8 @@ _PICKLE = "model.pickle"
 
 
 @dataclass(frozen=True)
-class Label:
-    """Says where in a parcel the model is."""
+class SerialisedModel:
+    """How a model goes to a worker: as its own files, as a pickle, or by its name."""
 
     folder: str
     file: str | None
@@ -43,7 +43,7 @@ class Label:
     """If it was given as file.py:function or a hub's name. That serves where it cannot be pickled."""
 
     @classmethod
-    def of(cls, source: object, folder: str) -> "Label":
+    def of(cls, source: object, folder: str) -> "SerialisedModel":
         if (path := _file_of(source)) is not None:
             return cls(folder, path.absolute().name, None)
         return cls(folder, None, str(source) if isinstance(source, str | os.PathLike) else None)
@@ -62,14 +62,17 @@ class Label:
                 ) from error
             return {}
 
-    def unpacked(self, parcel: Path, options: Options) -> Model:
-        folder = parcel / self.folder
+    def unpacked(self, received: Path, options: Options) -> Model:
+        folder = received / self.folder
         if self.file is not None:
             return load_model(folder / self.file, options)
-        with suppress(*[Exception] * (self.name is not None)):
+        try:
             model: Model = pickle.loads((folder / _PICKLE).read_bytes())
-            return model
-        return load_model(self.name, options)
+        except Exception:
+            if self.name is None:
+                raise
+            return load_model(self.name, options)
+        return model
 
     def _files(self, path: Path) -> dict[str, Path]:
         if path.is_dir():
@@ -92,15 +95,13 @@ def _file_of(source: object) -> Path | None:
 
 @dataclass(frozen=True, eq=False)
 class JobInitialiser:
+    """The `WorkerInitialiser` of an evaluation."""
+
     job: Job
     origin: Origin
 
     @property
-    def subject(self) -> Job:
-        return self.job
-
-    @property
-    def parcel_name(self) -> str:
+    def model_key(self) -> str:
         sources = (self.origin.source, self.origin.options.surrogate)
         names = [str(one) if isinstance(one, str | Path) else id(one) for one in sources]
         return hashlib.sha256(repr((names, self.origin.model.digest)).encode()).hexdigest()[:16]
@@ -109,17 +110,17 @@ class JobInitialiser:
     def needs_gpu(self) -> bool:
         return self.origin.model.device.type == "cuda"
 
-    def parcel(self) -> Files:
-        origin, (model, surrogate) = self.origin, self._labels()
+    def serialised_model(self) -> Files:
+        origin, (model, surrogate) = self.origin, self._models()
         files = model.packed(origin.source, origin.model)
         if origin.surrogate is not None and surrogate is not None:
             files |= surrogate.packed(origin.options.surrogate, origin.surrogate)
         return files
 
-    def opener(self) -> Callable[[Path], AbstractContextManager[Job]]:
+    def opener(self) -> Opener:
         origin, job = self.origin, self.job
         return _Opener(
-            *self._labels(),
+            *self._models(),
             replace(origin.options, surrogate=None, labels=None, target=None),
             origin.spec,
             origin.data,
@@ -133,18 +134,18 @@ class JobInitialiser:
             VERSION,
         )
 
-    def _labels(self) -> tuple[Label, Label | None]:
+    def _models(self) -> tuple[SerialisedModel, SerialisedModel | None]:
         surrogate = self.origin.options.surrogate
         return (
-            Label.of(self.origin.source, "model"),
-            None if surrogate is None else Label.of(surrogate, "surrogate"),
+            SerialisedModel.of(self.origin.source, "model"),
+            None if surrogate is None else SerialisedModel.of(surrogate, "surrogate"),
         )
 
 
 @dataclass(frozen=True)
 class _Opener:
-    model: Label
-    surrogate: Label | None
+    model: SerialisedModel
+    surrogate: SerialisedModel | None
     options: Options
     terms: DataSpec
     data: DataMetadata
@@ -158,7 +159,7 @@ class _Opener:
     version: str
 
     @contextmanager
-    def __call__(self, parcel: Path) -> Iterator[Job]:
+    def __call__(self, received: Path) -> Iterator[Job]:
         if self.version != VERSION:
             raise InputError(f"A worker has advfrontier {VERSION}. Install {self.version} on every node.")
         torch.set_num_threads(self.threads)
@@ -166,7 +167,7 @@ class _Opener:
             if name not in PARTS[family]:
                 add_part(family, name, part)
         with ExitStack() as stack:
-            problem = self._problem(parcel, stack)
+            problem = self._problem(received, stack)
             self._check_is_same(problem)
             classifier = lay_out(problem.classifier, problem.calibration, 1, self.manifest.layout)[0]
             yield Job(
@@ -177,13 +178,13 @@ class _Opener:
                 self.extendable,
             )
 
-    def _problem(self, parcel: Path, stack: ExitStack) -> Problem:
+    def _problem(self, received: Path, stack: ExitStack) -> Problem:
         options, terms = self.options, self.terms
-        model = self.model.unpacked(parcel, options)
+        model = self.model.unpacked(received, options)
         stack.enter_context(evaluation_mode(model))
         surrogate = None
         if self.surrogate is not None:
-            surrogate = self.surrogate.unpacked(parcel, options.for_surrogate())
+            surrogate = self.surrogate.unpacked(received, options.for_surrogate())
             stack.enter_context(evaluation_mode(surrogate))
         origin = Origin(self.model, model, surrogate, options, terms, self.data)
         classifier, trial, domain = examined(model, surrogate, terms, options)

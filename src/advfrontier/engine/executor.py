@@ -1,20 +1,23 @@
-"""The executor: running tasks in this process, in local workers or on Ray."""
+"""The executor: running chains of tasks in this process, in local workers or on Ray.
+
+The driver alone reads the data and writes results. A `WorkerPool` schedules the tasks and redoes those of a
+lost worker. A `Backend` only starts workers and carries bytes to them.
+"""
 
 import logging
 import os
 import pickle
+import re
 import signal
 import socket
-import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from multiprocessing import Pipe
+from functools import cache
 from pathlib import Path
-from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
@@ -25,7 +28,7 @@ import cloudpickle
 import torch
 
 from advfrontier import progress
-from advfrontier.allocator import keep_freed_memory, sweep_less
+from advfrontier.allocator import POLL_SECONDS, become_worker, has_ended, keep_freed_memory, sweep_less
 from advfrontier.config.quantities import whole_number
 from advfrontier.errors import (
     InputError,
@@ -40,36 +43,521 @@ from advfrontier.errors import (
 from advfrontier.models.loaders.torch_files import USER_FILE_PREFIX
 from advfrontier.progress import Deadline
 
+MOST_WORKERS = 1024
+MOST_LOSSES = 3
+"""Once so many workers have died on one task, the task is taken to be what kills them."""
+
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""Despite its name, this keeps every port on 127.0.0.1 on Linux too."""
+_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
+_SECONDS_TO_CONNECT = 5
+
+OnCharge = Callable[[int], None]
+"""Is told of the queries that a task spends, and raises once the deadline has passed."""
+Files = Mapping[str, bytes]
+"""Their contents, by relative path."""
+Opener = Callable[[Path], AbstractContextManager[Any]]
+
+
+class Task(NamedTuple):
+    label: str
+    size: int
+    """Its share of the progress."""
+    work: Callable[[Any, OnCharge], Any]
+    """Is given the job. It must write nothing, since it may run elsewhere, or twice."""
+
+
+Chain = Generator[Task, Any, None]
+"""Yields tasks that follow one another, and is sent each one's result to commit. It stays in the driver."""
+
+
+class WorkerInitialiser(Protocol):
+    """The job that tasks work on, and how a worker builds its own copy."""
+
+    @property
+    def job(self) -> Any: ...
+
+    @property
+    def needs_gpu(self) -> bool: ...
+
+    @property
+    def model_key(self) -> str:
+        """A worker that has the serialised model of this key is not sent it again."""
+
+    def serialised_model(self) -> Files: ...
+
+    def opener(self) -> Opener:
+        """A worker calls the opener with the folder of the serialised model, and gets the job."""
+
+
+class Executor:
+    """Runs tasks in this process."""
+
+    def run(self, initialiser: WorkerInitialiser, chains: Iterable[Chain], deadline: Deadline) -> None:
+        """A task's error is thrown into its chain and raised. What is under way is committed first."""
+
+        def on_charge(queries: int) -> None:
+            progress.advance(queries)
+            deadline.check()
+
+        for chain in chains:
+            with suppress(StopIteration):
+                task = next(chain)
+                while True:
+                    try:
+                        with progress.part(task.label, task.size):
+                            result = task.work(initialiser.job, on_charge)
+                    except (Exception, TimeUpError) as error:
+                        with suppress(StopIteration):
+                            chain.throw(error)
+                        raise
+                    task = chain.send(result)
+
+    def matching_threads(self) -> AbstractContextManager[None]:
+        """Inside, the driver has as many threads as a task has, since another number rounds differently."""
+        return nullcontext()
+
+
+IN_PROCESS = Executor()
+
+
+@contextmanager
+def make_executor(workers: int | None, ray: str | None) -> Iterator[Executor]:
+    """The executor that `--workers` and `--ray` ask for. Its workers end with the context."""
+    if workers is not None and (workers := whole_number(workers, "number of workers", 1)) > MOST_WORKERS:
+        raise InputError(f"{workers:,} workers are over the limit of {MOST_WORKERS:,}. Give fewer.")
+    if ray is None and workers in (None, 1):
+        yield IN_PROCESS
+        return
+    threads = _threads_for_each(workers if ray in (None, "local") else None)
+    with ExitStack() as stack:
+        if ray is None:
+            pool = WorkerPool(LocalBackend(workers or 1, threads))
+        else:
+            pool = WorkerPool(
+                RayBackend(stack.enter_context(_connected(str(ray), workers, threads)), workers, threads)
+            )
+        stack.callback(pool.stop)
+        yield pool
+
+
+def _threads_for_each(sharing_this_machine: int | None) -> int:
+    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(stated):
+        return int(stated)
+    return max(torch.get_num_threads() // sharing_this_machine, 1) if sharing_this_machine else 1
+
+
+class WorkerHandle(Protocol):
+    def send(self, message: bytes) -> Future[bytes]:
+        """Call `Worker.answer` in the worker. The future fails if the worker is lost."""
+
+    def stop(self) -> None: ...
+
+
+class Backend(Protocol):
+    @property
+    def threads(self) -> int:
+        """For each worker."""
+
+    def capacity(self, needs_gpu: bool) -> int: ...
+
+    def start(self, index: int, needs_gpu: bool) -> WorkerHandle: ...
+
+
+@dataclass(eq=False)
+class _Pending:
+    chain: Chain
+    task: Task
+    position: int
+    """How many tasks of the chain came before."""
+    losses: int = 0
+
+
+@dataclass
+class _Slot:
+    """What the driver knows of one worker."""
+
+    index: int
+    worker: WorkerHandle
+    model_keys: set[str] = field(default_factory=set)
+    initialiser: WorkerInitialiser | None = None
+    pending: _Pending | None = None
+    """None while the worker is idle, or being initialised."""
+    is_busy: bool = False
+
+
+class WorkerPool(Executor):
+    """Runs tasks in workers, which start when there is work for them and stay from one `run` to the next."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.slots: dict[int, _Slot] = {}
+        self.awaited: dict[Future[bytes], _Slot] = {}
+
+    def run(self, initialiser: WorkerInitialiser, chains: Iterable[Chain], deadline: Deadline) -> None:
+        try:
+            failure = _Scheduler(self, initialiser, deque(chains), deadline).run()
+        except BaseException:
+            self.stop()
+            raise
+        if failure is not None:
+            raise failure
+
+    @contextmanager
+    def matching_threads(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if (before := torch.get_num_threads()) != self.backend.threads:
+                stack.callback(torch.set_num_threads, before)
+                torch.set_num_threads(self.backend.threads)
+            yield
+
+    def stop(self) -> None:
+        self.awaited.clear()
+        while self.slots:
+            self.slots.popitem()[1].worker.stop()
+
+
+@dataclass
+class _Scheduler:
+    """One run of a pool. After a failure it begins nothing more, and waits for the tasks under way."""
+
+    pool: WorkerPool
+    initialiser: WorkerInitialiser
+    unopened: deque[Chain]
+    deadline: Deadline
+    waiting: deque[_Pending] = field(default_factory=deque)
+    under_way: int = 0
+    failed_starts: int = 0
+    failure: BaseException | None = None
+
+    def run(self) -> BaseException | None:
+        capacity, awaited = self.pool.backend.capacity(self.initialiser.needs_gpu), self.pool.awaited
+        while True:
+            if self.failure is None:
+                self._open_chains(capacity)
+                self._start_workers(min(capacity, len(self.waiting) + self.under_way))
+                self._hand_out()
+            if not self.under_way and (self.failure is not None or not self.waiting):
+                return self.failure
+            # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
+            if done := wait(awaited, POLL_SECONDS, FIRST_COMPLETED).done:
+                oldest = next(answer for answer in awaited if answer in done)
+                self._receive(awaited.pop(oldest), oldest)
+
+    def _open_chains(self, capacity: int) -> None:
+        """So few that memory does not grow with the data. The last ones are opened early, and together."""
+        while self.unopened and (len(self.waiting) < capacity or len(self.unopened) <= capacity):
+            self._advance(self.unopened.popleft(), None, 0)
+
+    def _advance(self, chain: Chain, result: object, position: int) -> None:
+        with suppress(StopIteration):
+            self.waiting.append(_Pending(chain, chain.send(result), position))
+
+    def _take_next(self) -> _Pending:
+        """At the end the chains that lag go first, or the last would keep one worker busy alone."""
+        pending = self.waiting[0] if self.unopened else min(self.waiting, key=lambda one: one.position)
+        self.waiting.remove(pending)
+        return pending
+
+    def _start_workers(self, wanted: int) -> None:
+        slots = self.pool.slots
+        if wanted and not slots and not self.failed_starts:
+            progress.say("Starting 1 worker." if wanted == 1 else f"Starting {wanted} workers.")
+        for index in range(wanted):
+            if index not in slots:
+                slots[index] = _Slot(index, self.pool.backend.start(index, self.initialiser.needs_gpu))
+
+    def _hand_out(self) -> None:
+        for slot in self.pool.slots.values():
+            if slot.is_busy or not self.waiting:
+                continue
+            if slot.initialiser is self.initialiser:
+                slot.pending = self._take_next()
+                self.under_way += 1
+                self._send(slot, "perform", slot.pending.task.work, self.deadline.seconds_left)
+            else:
+                slot.initialiser, key = self.initialiser, self.initialiser.model_key
+                files = {} if key in slot.model_keys else self.initialiser.serialised_model()
+                self._send(slot, "initialise", key, files, self.initialiser.opener())
+
+    def _send(self, slot: _Slot, method: str, *arguments: object) -> None:
+        with refusing("The work cannot be sent to a worker", "Run it without --workers and --ray."):
+            message = pickled((method, arguments), with_own_code=method == "initialise")
+        slot.is_busy = True
+        self.pool.awaited[slot.worker.send(message)] = slot
+
+    def _receive(self, slot: _Slot, answer: Future[bytes]) -> None:
+        pending, slot.pending, slot.is_busy = slot.pending, None, False
+        if pending is not None:
+            self.under_way -= 1
+        if (loss := answer.exception()) is not None:
+            self._lose(slot, pending, loss)
+            return
+        result, error = pickle.loads(answer.result())
+        if pending is None:
+            self._note_initialised(slot, error)
+        elif error is not None:
+            self.failure = self.failure or error
+            with suppress(type(error), StopIteration):
+                pending.chain.throw(error)
+        else:
+            with progress.part(pending.task.label, pending.task.size):
+                self._advance(pending.chain, result, pending.position + 1)
+
+    def _note_initialised(self, slot: _Slot, error: BaseException | None) -> None:
+        assert slot.initialiser is not None
+        if error is None:
+            slot.model_keys.add(slot.initialiser.model_key)
+            self.failed_starts = 0
+            return
+        if slot.initialiser is self.initialiser:  # or it is the late answer to a run that has ended
+            self.failure = self.failure or error
+        slot.initialiser = None
+
+    def _lose(self, slot: _Slot, pending: _Pending | None, loss: BaseException) -> None:
+        self.pool.slots.pop(slot.index).worker.stop()
+        if pending is None:
+            self.failed_starts += 1
+            doing, is_hopeless = "starting", self.failed_starts >= MOST_LOSSES * (len(self.pool.slots) + 1)
+        else:
+            pending.losses += 1
+            self.waiting.appendleft(pending)
+            doing, is_hopeless = f"on {pending.task.label}", pending.losses >= MOST_LOSSES
+        progress.say(f"A worker was lost while {doing} ({describe(loss)}).")
+        if is_hopeless:
+            self.failure = self.failure or ModelError(
+                f"Every worker died while {doing}. The model may crash, or memory be too small for so many."
+            )
+
+
+class Worker:
+    """Lives in a worker's process, on either backend. It keeps one job open, and the models sent so far."""
+
+    def __init__(self, scratch: Path | None = None) -> None:
+        keep_freed_memory()
+        sweep_less()
+        self._models = TemporaryDirectory(
+            prefix="advfrontier-worker-", dir=scratch, ignore_cleanup_errors=True
+        )
+        self._opened = ExitStack()
+        self._job: object = None
+
+    def answer(self, message: bytes) -> bytes:
+        """A message is a method's name and its arguments. The answer is its value, and its error."""
+        try:
+            method, arguments = pickle.loads(message)
+            return pickle.dumps((getattr(self, method)(*arguments), None))
+        except (Exception, SystemExit, TimeUpError) as error:
+            return pickle.dumps((None, _portable(error)))
+
+    def initialise(self, model_key: str, files: Files, opener: Opener) -> None:
+        self._opened.close()
+        self._job, folder = None, Path(self._models.name, model_key)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        self._job = self._opened.enter_context(opener(folder))
+
+    def perform(self, work: Callable[[Any, OnCharge], Any], seconds: float) -> Any:
+        deadline = Deadline.after(seconds)
+        return work(self._job, lambda queries: deadline.check())
+
+    def clear(self) -> None:
+        self._models.cleanup()
+
+
+def _portable(error: BaseException) -> BaseException:
+    """Pickling drops an error's cause, and may fail on another library's class."""
+    if ran_out_of_memory(error):
+        return OutOfMemoryError(f"A worker ran out of memory ({describe(error)}).")
+    if type(error).__module__.startswith("advfrontier."):
+        return error
+    return ModelError(f"A worker raised {describe(error)}.")
+
+
+@dataclass(frozen=True)
+class LocalBackend:
+    count: int
+    threads: int
+
+    def capacity(self, needs_gpu: bool) -> int:
+        return self.count
+
+    def start(self, index: int, needs_gpu: bool) -> WorkerHandle:
+        environment = {
+            "OMP_NUM_THREADS": str(self.threads),
+            "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # or loky would restart a worker whose model takes 300 MB
+            "PYTHONSAFEPATH": "1",
+            "PYTHONUNBUFFERED": "1",
+        }
+        if needs_gpu:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
+            environment["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
+        with refusing("A worker cannot be started", "Give fewer --workers, or leave them out."):
+            return _LocalHandle(environment)
+
+
+class _LocalHandle:
+    """A loky pool of one process, so that each worker has its own GPU and its death stops no other.
+
+    Unlike multiprocessing, loky does not run the user's script again. Messages go through a file, because a
+    pool waits for ever on a worker that dies in the middle of a long message on its pipe.
+    """
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        from loky import ProcessPoolExecutor
+
+        self._scratch = TemporaryDirectory(prefix="advfrontier-worker-", ignore_cleanup_errors=True)
+        arguments = (os.getpid(), self._scratch.name, _import_path())
+        self._process = ProcessPoolExecutor(1, initializer=become_worker, initargs=arguments, env=environment)
+        self._pid = self._process.submit(os.getpid)
+        self._thread = ThreadPoolExecutor(1)
+
+    def send(self, message: bytes) -> Future[bytes]:
+        return self._thread.submit(self._exchange, message)
+
+    def _exchange(self, message: bytes) -> bytes:
+        file = Path(self._scratch.name, "message")
+        try:
+            file.write_bytes(message)
+            answer = self._process.submit(_answer_in_place, file)
+            # loky misses a worker's death while a process that the model forked lives on.
+            while not wait([answer], POLL_SECONDS).done:
+                if has_ended(self._pid.result()) and not wait([answer], 4 * POLL_SECONDS).done:
+                    raise BrokenExecutor
+            answer.result()
+            return file.read_bytes()
+        except BrokenExecutor as error:
+            status = re.search(r"\{(.+)\}", str(error))
+            raise ChildProcessError(f"it ended with {status[1]}" if status else "it ended") from error
+        except OSError as error:
+            cause = f"A worker cannot use {file.parent} ({describe(error)})"
+            return pickle.dumps(
+                (None, InputError(f"{cause}. Make room there, or set TMPDIR, and run it again."))
+            )
+
+    def stop(self) -> None:
+        self._process.shutdown(kill_workers=True)
+        self._thread.shutdown()
+        self._scratch.cleanup()
+
+
+_worker_in = cache(Worker)
+
+
+def _answer_in_place(file: Path) -> None:
+    file.write_bytes(_worker_in(file.parent).answer(file.read_bytes()))
+
+
+@dataclass(frozen=True)
+class RayBackend:
+    ray: Any
+    count: int | None
+    threads: int
+
+    def capacity(self, needs_gpu: bool) -> int:
+        nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
+        fitting = sum(
+            int(min(node.get("CPU", 0) // self.threads, node.get("GPU", 0) if needs_gpu else float("inf")))
+            for node in nodes
+        )
+        if not (self.count or fitting):
+            needs = f"{self.threads} CPUs and a GPU" if needs_gpu else f"{self.threads} CPUs"
+            raise InputError(
+                f"No node of the Ray cluster has {needs}. Add one, lower OMP_NUM_THREADS, or give --workers "
+                "to wait for an autoscaler."
+            )
+        return self.count or fitting
+
+    def start(self, index: int, needs_gpu: bool) -> WorkerHandle:
+        resources = {"num_cpus": self.threads, "num_gpus": int(needs_gpu), "scheduling_strategy": "SPREAD"}
+        return _RayHandle(self.ray, self.ray.remote(**resources)(Worker).remote())
+
+
+@dataclass(frozen=True)
+class _RayHandle:
+    ray: Any
+    actor: Any
+
+    def send(self, message: bytes) -> Future[bytes]:
+        answer: Future[bytes] = self.actor.answer.remote(message).future()
+        return answer
+
+    def stop(self) -> None:
+        self.ray.wait([self.actor.clear.remote()], timeout=0.1)
+        self.ray.kill(self.actor)
+
+
+@contextmanager
+def kept_private() -> Iterator[Any]:
+    """Gives Ray, such that the nodes that it starts talk to nothing beyond this machine."""
+    with patch.dict(os.environ, _ON_LOOPBACK | _NO_REPORTS), ExitStack() as stack:
+        ray = _import_ray()
+        with refusing(f"Ray {ray.__version__} cannot be kept on loopback", "Give --workers instead."):
+            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            # That server asks for cloud metadata even with the dashboard and usage reporting off.
+            stack.enter_context(patch("ray._private.node.Node.start_api_server"))
+        yield ray
+
+
+@contextmanager
+def _connected(address: str, count: int | None, threads: int) -> Iterator[Any]:
+    """Gives Ray. If the program is connected already, "auto" uses that connection and leaves it open."""
+    with ExitStack() as stack:
+        if address == "local":
+            ray = stack.enter_context(kept_private())
+            settings = {"include_dashboard": False, "num_cpus": count and count * threads}
+        else:
+            stack.enter_context(patch.dict(os.environ, _NO_REPORTS))
+            ray, settings = _import_ray(), {}
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            with refusing(f"Ray cannot be reached at {address}", "Give local, auto or the head's HOST:PORT."):
+                if address not in ("local", "auto"):
+                    _check_reachable(address)
+                on_termination = signal.getsignal(signal.SIGTERM)
+                ray.init(address, logging_level=logging.ERROR, **settings)
+            with suppress(ValueError, TypeError):  # Ray's handler raises SystemExit, as if the model had
+                signal.signal(signal.SIGTERM, on_termination)
+        elif address != "auto":
+            raise InputError('This program is connected to Ray already. Give ray="auto" to use that.')
+        yield ray
+
+
+def _import_ray() -> Any:
+    return needed("ray", "--ray", "'advfrontier[ray]'")
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would try a dead address for minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if not (parts.hostname and parts.port):
+        raise ValueError("it has no host and port")
+    socket.create_connection((parts.hostname, parts.port), _SECONDS_TO_CONNECT).close()
+
 
 def pickled(value: object, with_own_code: bool = False) -> bytes:
-    """Functions and classes of the user's own modules go by name, or `with_own_code` whole, if they can.
+    """Functions and classes of the user's own modules go by name, or `with_own_code` by value, if they can.
 
-    A file that was named cannot be imported by name, so its code always goes whole.
+    A file given as file.py:function cannot be imported by name, so then its code goes by value in any case.
     """
     own = _own_modules() if with_own_code else []
     named = [module for module in own if module.__name__.startswith(USER_FILE_PREFIX)]
     if own != named:
         with suppress(Exception):
-            return _with_whole(own, value)
-    return _with_whole(named, value)
+            return _pickled_by_value(own, value)
+    return _pickled_by_value(named, value)
 
 
-def named_folders() -> list[str]:
-    """Those of the files that were named, whose code may import its neighbours at any time."""
-    named = (module for name, module in list(sys.modules.items()) if name.startswith(USER_FILE_PREFIX))
-    return sorted({str(Path(module.__file__ or "").resolve().parent) for module in named})
-
-
-def _with_whole(modules: list[ModuleType], value: object) -> bytes:
+def _pickled_by_value(modules: list[ModuleType], value: object) -> bytes:
     registered = cloudpickle.list_registry_pickle_by_value()
-    modules = [module for module in modules if module.__name__ not in registered]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return bytes(cloudpickle.dumps(value))
-    finally:
+    with ExitStack() as stack:
         for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
+            if module.__name__ not in registered:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return bytes(cloudpickle.dumps(value))
 
 
 def _own_modules() -> list[ModuleType]:
@@ -89,480 +577,8 @@ def _own_modules() -> list[ModuleType]:
     return [module for module, file in files.items() if any(map(file.is_relative_to, homes))]
 
 
-OnCharge = Callable[[int], None]
-Files = Mapping[str, bytes]
-"""By relative path."""
-
-
-class Task(NamedTuple):
-    label: str
-    size: int
-    """Its share of the progress."""
-    work: Callable[[Any, OnCharge], Any]
-    """Gets what the briefing opened. It must write nothing, since it may run elsewhere, or twice."""
-
-
-Chain = Generator[Task, Any, None]
-"""Yields tasks that follow one another, and is sent each one's result to commit. It stays in the driver."""
-
-
-class Briefing(Protocol):
-    """What a worker needs before it can take tasks."""
-
-    @property
-    def subject(self) -> Any: ...
-
-    @property
-    def parcel_name(self) -> str:
-        """A worker that holds a parcel of this name is not sent it again."""
-
-    @property
-    def needs_gpu(self) -> bool: ...
-
-    def parcel(self) -> Files: ...
-
-    def opener(self) -> Callable[[Path], AbstractContextManager[Any]]:
-        """The worker calls that with the folder of the parcel's files."""
-
-
-class Executor:
-    """Runs tasks in this process."""
-
-    def run(self, briefing: Briefing, chains: Iterable[Chain], deadline: Deadline) -> None:
-        def on_charge(queries: int) -> None:
-            progress.advance(queries)
-            deadline.check()
-
-        for chain in chains:
-            with suppress(StopIteration):
-                task = next(chain)
-                while True:
-                    try:
-                        with progress.part(task.label, task.size):
-                            result = task.work(briefing.subject, on_charge)
-                    except (Exception, TimeUpError) as error:
-                        with suppress(StopIteration):
-                            chain.throw(error)
-                        raise
-                    task = chain.send(result)
-
-    def matching_threads(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-IN_PROCESS = Executor()
-
-
-MOST_LOSSES = 3
-"""For one task. Beyond that, the task is what kills them."""
-
-
-class Worker(Protocol):
-    def send(self, message: bytes) -> Future[bytes]:
-        """To its `Desk`. The future fails if the worker is lost."""
-
-    def stop(self) -> None: ...
-
-
-class Agency(Protocol):
-    @property
-    def threads(self) -> int:
-        """For each worker."""
-
-    def places(self, needs_gpu: bool) -> int: ...
-
-    def hire(self, place: int, needs_gpu: bool) -> Worker: ...
-
-
-@dataclass(eq=False)
-class _Errand:
-    chain: Chain
-    task: Task
-    turn: int
-    """How many tasks of the chain came before."""
-    losses: int = 0
-
-
-@dataclass
-class _Hand:
-    place: int
-    worker: Worker
-    parcels: set[str] = field(default_factory=set)
-    briefing: Briefing | None = None
-    errand: _Errand | None = None
-    """None while it is idle, or being briefed."""
-    is_busy: bool = False
-
-
-class Crew(Executor):
-    """Workers are hired when there is work for them, and are kept from one `run` to the next."""
-
-    def __init__(self, agency: Agency) -> None:
-        self.agency = agency
-        self.hands: dict[int, _Hand] = {}
-        self.answers: SimpleQueue[tuple[_Hand, Future[bytes]]] = SimpleQueue()
-
-    def run(self, briefing: Briefing, chains: Iterable[Chain], deadline: Deadline) -> None:
-        """After an error nothing more is begun, what is under way is committed, and the error is raised."""
-        try:
-            failure = _Shift(self, briefing, deque(chains), deadline).work()
-        except BaseException:
-            self.dismiss()
-            raise
-        if failure is not None:
-            raise failure
-
-    @contextmanager
-    def matching_threads(self) -> Iterator[None]:
-        """Another number of threads rounds differently, so the driver's own passes take the workers' number."""
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.agency.threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
-
-    def dismiss(self) -> None:
-        while self.hands:
-            self.hands.popitem()[1].worker.stop()
-        self.answers = SimpleQueue()
-
-
-@dataclass
-class _Shift:
-    executor: Crew
-    briefing: Briefing
-    unopened: deque[Chain]
-    deadline: Deadline
-    waiting: deque[_Errand] = field(default_factory=deque)
-    under_way: int = 0
-    false_starts: int = 0
-    failure: BaseException | None = None
-
-    def work(self) -> BaseException | None:
-        places = self.executor.agency.places(self.briefing.needs_gpu)
-        while True:
-            if self.failure is None:
-                self._open_chains(places)
-                self._hire(min(places, len(self.waiting) + self.under_way))
-                self._hand_out()
-            if not self.under_way and (self.failure is not None or not self.waiting):
-                return self.failure
-            self._receive(*self.executor.answers.get())
-
-    def _open_chains(self, places: int) -> None:
-        """So few that memory does not grow with the data. The last ones are opened early, and together."""
-        while self.unopened and (len(self.waiting) < places or len(self.unopened) <= places):
-            self._go_on(self.unopened.popleft(), None, 0)
-
-    def _go_on(self, chain: Chain, result: object, turn: int) -> None:
-        with suppress(StopIteration):
-            self.waiting.append(_Errand(chain, chain.send(result), turn))
-
-    def _next_errand(self) -> _Errand:
-        """At the end the chains that lag go first, or the last would keep one worker busy alone."""
-        errand = self.waiting[0] if self.unopened else min(self.waiting, key=lambda errand: errand.turn)
-        self.waiting.remove(errand)
-        return errand
-
-    def _hire(self, wanted: int) -> None:
-        hands = self.executor.hands
-        if wanted and not hands and not self.false_starts:
-            progress.say(f"Starting {wanted} worker{'s' * (wanted > 1)}.")
-        for place in range(wanted):
-            if place not in hands:
-                hands[place] = _Hand(place, self.executor.agency.hire(place, self.briefing.needs_gpu))
-
-    def _hand_out(self) -> None:
-        name = self.briefing.parcel_name
-        for hand in self.executor.hands.values():
-            if hand.is_busy or not self.waiting:
-                continue
-            if hand.briefing is self.briefing:
-                hand.errand, self.under_way = self._next_errand(), self.under_way + 1
-                self._send(hand, "perform", hand.errand.task.work, self.deadline.seconds_left)
-            else:
-                hand.briefing, files = self.briefing, {} if name in hand.parcels else self.briefing.parcel()
-                self._send(hand, "brief", name, files, self.briefing.opener())
-
-    def _send(self, hand: _Hand, method: str, *arguments: object) -> None:
-        with refusing("The work cannot be sent to a worker", "Run it without --workers and --ray."):
-            message = pickled((method, arguments), with_own_code=method == "brief")
-        answers, hand.is_busy = self.executor.answers, True
-        hand.worker.send(message).add_done_callback(lambda answer: answers.put((hand, answer)))
-
-    def _receive(self, hand: _Hand, answer: Future[bytes]) -> None:
-        errand, hand.errand, hand.is_busy = hand.errand, None, False
-        self.under_way -= errand is not None
-        if (loss := answer.exception()) is not None:
-            self._replace(hand, errand, loss)
-            return
-        result, error = pickle.loads(answer.result())
-        if errand is None:
-            self._note_briefing(hand, error)
-        elif error is not None:
-            self.failure = self.failure or error
-            with suppress(type(error), StopIteration):
-                errand.chain.throw(error)
-        else:
-            with progress.part(errand.task.label, errand.task.size):
-                self._go_on(errand.chain, result, errand.turn + 1)
-
-    def _note_briefing(self, hand: _Hand, error: Any) -> None:
-        """It may be an earlier shift's."""
-        assert hand.briefing is not None
-        if error is None:
-            hand.parcels.add(hand.briefing.parcel_name)
-            self.false_starts = 0
-            return
-        if hand.briefing is self.briefing:
-            self.failure = self.failure or error
-        hand.briefing = None
-
-    def _replace(self, hand: _Hand, errand: _Errand | None, loss: BaseException) -> None:
-        self.executor.hands.pop(hand.place).worker.stop()
-        if errand is None:
-            self.false_starts += 1
-            doing, is_hopeless = "starting", self.false_starts >= MOST_LOSSES * (len(self.executor.hands) + 1)
-        else:
-            errand.losses += 1
-            self.waiting.appendleft(errand)
-            doing, is_hopeless = f"on {errand.task.label}", errand.losses >= MOST_LOSSES
-        progress.say(f"A worker was lost while {doing} ({describe(loss)}).")
-        if is_hopeless:
-            self.failure = self.failure or ModelError(
-                f"Every worker died while {doing}. The model may crash, or memory be too small for so many."
-            )
-
-
-class Desk:
-    def __init__(self) -> None:
-        keep_freed_memory()
-        sweep_less()
-        self._scratch = TemporaryDirectory(prefix="advfrontier-worker-", ignore_cleanup_errors=True)
-        self._opened = ExitStack()
-        self._subject: object = None
-
-    def answer(self, message: bytes) -> bytes:
-        """A message is a method's name and its arguments. The answer is its value, and its error."""
-        try:
-            method, arguments = pickle.loads(message)
-            return pickle.dumps((getattr(self, method)(*arguments), None))
-        except (Exception, SystemExit, TimeUpError) as error:
-            return pickle.dumps((None, _portable(error)))
-
-    def brief(
-        self, parcel_name: str, files: Files, opener: Callable[[Path], AbstractContextManager[Any]]
-    ) -> None:
-        self._opened.close()
-        self._subject, folder = None, Path(self._scratch.name, parcel_name)
-        for name, content in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-        self._subject = self._opened.enter_context(opener(folder))
-
-    def perform(self, work: Callable[[Any, OnCharge], Any], seconds: float) -> Any:
-        deadline = Deadline.after(seconds)
-        return work(self._subject, lambda queries: deadline.check())
-
-    def clear(self) -> None:
-        self._scratch.cleanup()
-
-
-def _portable(error: BaseException) -> BaseException:
-    """Pickling drops an error's cause, and may fail on a stranger's class."""
-    if ran_out_of_memory(error):
-        return OutOfMemoryError(f"A worker ran out of memory ({describe(error)}).")
-    if type(error).__module__.startswith("advfrontier."):
-        return error
-    return ModelError(f"A worker raised {describe(error)}.")
-
-
-_SECONDS_TO_LEAVE = 2
-_STDERR = 2
-
-
-@dataclass(frozen=True)
-class LocalAgency:
-    count: int
-    threads: int
-
-    def places(self, needs_gpu: bool) -> int:
-        return self.count
-
-    def hire(self, place: int, needs_gpu: bool) -> "LocalWorker":
-        folders = [*sys.path, *named_folders()]
-        settings = {
-            "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in folders),
-            "OMP_NUM_THREADS": str(self.threads),
-        }
-        if needs_gpu:
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
-            settings["CUDA_VISIBLE_DEVICES"] = gpus[place % len(gpus)]
-        return LocalWorker(settings)
-
-
-class LocalWorker:
-    """Unlike multiprocessing, this does not run the user's script again, nor copy the driver's threads."""
-
-    def __init__(self, settings: dict[str, str]) -> None:
-        self._line, its_end = Pipe()
-        with its_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "advfrontier.engine.child", str(its_end.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,
-                pass_fds=[its_end.fileno()],
-                env=os.environ | settings,
-                start_new_session=True,  # Ctrl-C is for the driver to handle
-            )
-        self._courier = ThreadPoolExecutor(1)
-
-    def send(self, message: bytes) -> Future[bytes]:
-        return self._courier.submit(self._exchange, message)
-
-    def _exchange(self, message: bytes) -> bytes:
-        try:
-            self._line.send_bytes(message)
-            return self._line.recv_bytes()
-        except (OSError, EOFError) as error:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_SECONDS_TO_LEAVE)
-            raise ChildProcessError(f"it ended with status {self._process.returncode}") from error
-
-    def stop(self) -> None:
-        """Shutting the line down also wakes the courier. The group holds whatever the model started."""
-        with suppress(OSError), socket.socket(fileno=os.dup(self._line.fileno())) as line:
-            line.shutdown(socket.SHUT_RDWR)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_SECONDS_TO_LEAVE)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._courier.shutdown()
-        self._line.close()
-
-
-_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""Despite its name, this keeps every port on 127.0.0.1 on Linux too."""
-_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
-_SECONDS_TO_CONNECT = 5
-
-
-@dataclass(frozen=True)
-class RayAgency:
-    ray: Any
-    count: int | None
-    threads: int
-
-    def places(self, needs_gpu: bool) -> int:
-        nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
-        fitting = sum(
-            int(min(node.get("CPU", 0) // self.threads, node.get("GPU", 0) if needs_gpu else float("inf")))
-            for node in nodes
-        )
-        if not (self.count or fitting):
-            raise InputError(
-                f"No node of the Ray cluster has {self.threads} CPUs{' and a GPU' * needs_gpu}. Add one, "
-                "lower OMP_NUM_THREADS, or give --workers to wait for an autoscaler."
-            )
-        return self.count or fitting
-
-    def hire(self, place: int, needs_gpu: bool) -> "RayWorker":
-        resources = {"num_cpus": self.threads, "num_gpus": int(needs_gpu), "scheduling_strategy": "SPREAD"}
-        return RayWorker(self.ray, self.ray.remote(**resources)(Desk).remote())
-
-
-@dataclass(frozen=True)
-class RayWorker:
-    ray: Any
-    actor: Any
-
-    def send(self, message: bytes) -> Future[bytes]:
-        answer: Future[bytes] = self.actor.answer.remote(message).future()
-        return answer
-
-    def stop(self) -> None:
-        self.ray.wait([self.actor.clear.remote()], timeout=0.1)
-        self.ray.kill(self.actor)
-
-
-@contextmanager
-def kept_private() -> Iterator[Any]:
-    """Gives Ray, such that the nodes that it starts talk to nothing beyond this machine."""
-    with patch.dict(os.environ, _ON_LOOPBACK | _NO_REPORTS):
-        ray = _imported()
-        with ExitStack() as stack:
-            with refusing(f"Ray {ray.__version__} cannot be kept on loopback", "Give --workers instead."):
-                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-                # That server asks for cloud metadata even with the dashboard and usage reporting off.
-                stack.enter_context(patch("ray._private.node.Node.start_api_server"))
-            yield ray
-
-
-@contextmanager
-def on_ray(address: str, count: int | None, threads: int) -> Iterator[RayAgency]:
-    """If the program has connected to Ray itself, "auto" uses that connection and leaves it open."""
-    with ExitStack() as stack:
-        if address == "local":
-            ray = stack.enter_context(kept_private())
-            settings = {"include_dashboard": False, "num_cpus": count and count * threads}
-        else:
-            stack.enter_context(patch.dict(os.environ, _NO_REPORTS))
-            ray, settings = _imported(), {}
-        if not ray.is_initialized():
-            stack.callback(ray.shutdown)
-            with refusing(f"Ray cannot be reached at {address}", "Give local, auto or the head's HOST:PORT."):
-                if address not in ("local", "auto"):
-                    _knock(address)
-                on_termination = signal.getsignal(signal.SIGTERM)
-                ray.init(address, logging_level=logging.ERROR, **settings)
-            with suppress(ValueError, TypeError):  # Ray's handler raises SystemExit, as if the model had
-                signal.signal(signal.SIGTERM, on_termination)
-        elif address != "auto":
-            raise InputError('This program is connected to Ray already. Give ray="auto" to use that.')
-        yield RayAgency(ray, count, threads)
-
-
-def _imported() -> Any:
-    return needed("ray", "--ray", "'advfrontier[ray]'")
-
-
-def _knock(address: str) -> None:
-    """Ray itself would try a dead address for minutes."""
-    place = urlsplit(address if "://" in address else f"//{address}")
-    if not (place.hostname and place.port):
-        raise ValueError("it has no host and port")
-    socket.create_connection((place.hostname, place.port), _SECONDS_TO_CONNECT).close()
-
-
-MOST_WORKERS = 1024
-
-
-@contextmanager
-def make_executor(workers: int | None, ray: str | None) -> Iterator[Executor]:
-    if workers is not None and (workers := whole_number(workers, "number of workers", 1)) > MOST_WORKERS:
-        raise InputError(f"{workers:,} workers are over the limit of {MOST_WORKERS:,}. Give fewer.")
-    if ray is None and workers in (None, 1):
-        yield IN_PROCESS
-        return
-    threads = _threads_for_each(workers if ray in (None, "local") else None)
-    with ExitStack() as stack:
-        agency: Agency
-        if ray is None and os.name != "posix":
-            raise InputError("Local workers need Linux or macOS. Add --ray local, or use --shard.")
-        if ray is None:
-            agency = LocalAgency(workers or 1, threads)
-        else:
-            pass
-
-            agency = stack.enter_context(on_ray(str(ray), workers, threads))
-        stack.callback((executor := Crew(agency)).dismiss)
-        yield executor
-
-
-def _threads_for_each(sharing_this_machine: int | None) -> int:
-    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(stated):
-        return int(stated)
-    return max(torch.get_num_threads() // sharing_this_machine, 1) if sharing_this_machine else 1
+def _import_path() -> list[str]:
+    """The driver's, and the folders of the files that were named, which may import their neighbours late."""
+    named = (module for name, module in list(sys.modules.items()) if name.startswith(USER_FILE_PREFIX))
+    folders = sorted({str(Path(module.__file__ or "").resolve().parent) for module in named})
+    return [str(Path(folder).absolute()) for folder in (*sys.path, *folders)]
