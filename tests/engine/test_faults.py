@@ -9,6 +9,7 @@ from problems import affine, exact_affine_distances, labelled
 from worker_kit import MemoryLimited, assert_same_table
 
 import advfrontier as af
+from advfrontier.runs.run import open_run
 
 pytestmark = pytest.mark.usefixtures("small_shards", "no_charts")
 MODEL = affine(4)
@@ -95,7 +96,7 @@ def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch, fake_back
         MemoryLimited(MODEL, 16, error), data, "l2", budget=200, out=tmp_path, workers=workers
     )
     assert result.verdict == "trusted"
-    assert af.run.open_run(tmp_path).manifest.layout.batch_rows == 16
+    assert open_run(tmp_path).manifest.layout.batch_rows == 16
     np.testing.assert_allclose(result.distances("l2"), exact_affine_distances(MODEL, *data, "l2"), rtol=0.01)
 
 
