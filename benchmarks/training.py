@@ -38,7 +38,9 @@ def trained(method: str, epochs: int = EPOCHS) -> tuple[Path, float, float]:
     def work() -> tuple[float, float]:
         splits, takes = read_dataset("mnist", shared("data")), TAKES[method]
         norms, steps = (takes.norms, 5) if takes.several_norms else ((), None)
-        choices = Choices(method, norms, [f"linf={RADIUS}"] if takes.norms else (), steps)
+        choices = Choices(
+            method=method, norms=norms, eps={"linf": RADIUS} if takes.norms else None, pgd_steps=steps
+        )
         settings = choices.settings("mnist", splits.train.x.shape[1:])
         training = Training(replace(RECIPES["mnist"], epochs=epochs), method, settings=settings)
         start = time.process_time()

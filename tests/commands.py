@@ -5,16 +5,15 @@ from functools import cache
 import typer
 from typer.main import get_command
 
-from advfrontier.cli.app import app
-from advfrontier.cli.risk import _command_for
-from advfrontier.risks.catalogue import OWN, risk_named
+from advfrontier.cli.app import app, risk_command
+from advfrontier.risks.catalogue import OWN
 
 
 @cache
 def commands():
     risks = typer.Typer(add_completion=False)
     for name in OWN:
-        risks.command(name)(_command_for(name, risk_named(name)))
+        risks.command(name)(risk_command(name))
     root = get_command(app)
     return {
         "advfrontier": root,

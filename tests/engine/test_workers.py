@@ -218,7 +218,7 @@ def arrays_under(folder):
 @pytest.mark.sampled(2)
 def test_every_command_hands_out_its_units(name, command, files, fake_backend, tmp_path, monkeypatch):
     monkeypatch.setattr("advfrontier.engine.ensembles.race.Race.default_budget", 100)
-    monkeypatch.setattr("advfrontier.cli.strategies._report", lambda *arguments: None)
+    monkeypatch.setattr("advfrontier.tasks.strategies.study.write_report", lambda *arguments: [])
     monkeypatch.setattr("advfrontier.tasks.allocate._SOLVERS", ())
     plan = {
         "model": {"path": files[0]},

@@ -13,7 +13,6 @@ from markdown_it import MarkdownIt
 from problems import Threshold, convnet, data_with_distances, labelled
 
 import advfrontier as af
-from advfrontier.cli.report import report
 from advfrontier.reporting.table import Column, Table
 
 SCRIPT, FORMULA = "<script>x</script>", "=1+1"
@@ -44,7 +43,7 @@ def made(tmp_path_factory):
     for k, name in enumerate(DISTANCES):
         af.evaluate(Threshold(k), data, "linf", budget=100, name=name, out=runs[k])
     af.benchmark(Threshold(0), data, {SCRIPT: "race", FORMULA: "fmn"}, "linf", budget=100, out=root / "bench")
-    report([*runs, root / "bench"], root / "report.html", root / "figures")
+    af.report([*runs, root / "bench"], out=root / "report.html", figures=root / "figures")
     return root
 
 

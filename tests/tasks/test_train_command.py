@@ -56,12 +56,12 @@ def test_the_file_records_the_settings(tmp_path, train):
 @pytest.mark.parametrize(
     ("choices", "radii"),
     [
-        (Choices("pgd"), None),
-        (Choices("pgd", eps=["l1=5"]), {"l1": 5}),
-        (Choices("pgd", norms=["linf"]), {"linf": 0.3}),
-        (Choices("worst-case"), {"linf": 0.3, "l2": 1.5, "l1": 12}),
-        (Choices("worst-case", norms=["l2", "linf"], eps=["l2=1"]), {"linf": 0.3, "l2": 1}),
-        (Choices("worst-case", eps=["l2=1", "l1=4"]), {"l2": 1, "l1": 4}),
+        (Choices(method="pgd"), None),
+        (Choices(method="pgd", eps=["l1=5"]), {"l1": 5}),
+        (Choices(method="pgd", norms=["linf"]), {"linf": 0.3}),
+        (Choices(method="worst-case"), {"linf": 0.3, "l2": 1.5, "l1": 12}),
+        (Choices(method="worst-case", norms=["l2", "linf"], eps=["l2=1"]), {"linf": 0.3, "l2": 1}),
+        (Choices(method="worst-case", eps=["l2=1", "l1=4"]), {"l2": 1, "l1": 4}),
     ],
 )
 def test_norms_and_radii_are_filled_in(choices, radii):
@@ -105,7 +105,7 @@ def test_a_choice_that_does_not_apply_is_refused(tmp_path, train, options, cause
 )
 def test_a_table_needs_a_radius_and_a_method_for_tables(method, cause):
     with pytest.raises(af.InputError, match=cause):
-        Choices(method).settings("phishing", (48,))
+        Choices(method=method).settings("phishing", (48,))
 
 
 def test_a_collapse_stops_training_and_is_told_and_recorded(tmp_path, train, monkeypatch):

@@ -30,6 +30,10 @@ class Result:
             f"<Result of {manifest.model.name!r}: {manifest.data.samples} samples, {', '.join(self.norms)}>"
         )
 
+    def __fspath__(self) -> str:
+        """Its run folder, so that a result can be given wherever a folder can."""
+        return str(self._run.folder.path)
+
     def _repr_html_(self) -> str:
         from advfrontier.reporting.page import run_html
 

@@ -1,55 +1,81 @@
-"""The `advfrontier` command, and how it ends."""
+"""The `advfrontier` command: which function and which output each subcommand has, and how errors end it."""
 
 import sys
 import traceback
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
-from advfrontier import __version__
+import advfrontier as af
 from advfrontier.allocator import sweep_less
-from advfrontier.cli.allocate import allocate
-from advfrontier.cli.audit import audit, init
-from advfrontier.cli.bench import bench, leaderboard
-from advfrontier.cli.certify import certify
-from advfrontier.cli.check import check
-from advfrontier.cli.compare import compare
-from advfrontier.cli.demo import demo
-from advfrontier.cli.diagnose import diagnose
-from advfrontier.cli.evaluate import evaluate
-from advfrontier.cli.export import export
-from advfrontier.cli.list import list_catalogue
-from advfrontier.cli.merge import merge
-from advfrontier.cli.options import BAD_INPUT, INCONCLUSIVE
-from advfrontier.cli.rank import rank
-from advfrontier.cli.report import report
-from advfrontier.cli.risk import PASSING_ON, risk
-from advfrontier.cli.strategies import strategies
-from advfrontier.cli.train import train
+from advfrontier.cli import output
+from advfrontier.cli.flags import Exit, command_for, risk_flags
 from advfrontier.errors import InputError, ModelError, describe, ran_out_of_memory
 from advfrontier.reporting.table import printable
+from advfrontier.risks.catalogue import risk_named, risk_names
+
+COMMANDS: dict[str, tuple[Callable[..., Any], Callable[..., None]]] = {
+    "demo": (af.demo, output.demo),
+    "check": (af.check, output.tables),
+    "evaluate": (af.evaluate, output.evaluate),
+    "merge": (af.merge, output.merge),
+    "diagnose": (af.diagnose, output.tables),
+    "certify": (af.certify, output.certify),
+    "export": (af.export, output.export),
+    "rank": (af.rank, output.tables),
+    "compare": (af.compare, output.tables),
+    "report": (af.report, output.report),
+    "init": (af.init, output.init),
+    "audit": (af.audit, output.audit),
+    "bench": (af.benchmark, output.tables),
+    "leaderboard": (af.leaderboard, output.tables),
+    "allocate": (af.allocate, output.allocate),
+    "strategies": (af.strategies, output.strategies),
+    "train": (af.train, output.train),
+    "list": (af.catalogue, output.tables),
+}
+_PLAIN: dict[str, Any] = {
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": None,
+}
+_PASSING_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 
-def _summary(command: object) -> str:
-    """Typer would cut it to one line."""
-    return (command.__doc__ or "").partition("\n")[0]
+def _summary(function: object) -> str:
+    return (function.__doc__ or "").partition("\n")[0]
 
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
-for command in (
-    *(demo, check, evaluate, merge, diagnose, certify, export, rank, compare, report),
-    *(init, audit, bench, leaderboard, allocate, strategies, train),
-):
-    app.command(short_help=_summary(command))(command)
-app.command(short_help=_summary(risk), context_settings=PASSING_ON)(risk)
-app.command("list", short_help=_summary(list_catalogue))(list_catalogue)
+app = typer.Typer(no_args_is_help=True, **_PLAIN)
+for name, (function, show) in COMMANDS.items():
+    text = f"{_summary(function)}\n\n{show.__doc__ or ''}"
+    app.command(name, help=text, short_help=_summary(function))(command_for(function, show))
+
+
+@app.command("risk", short_help=_summary(af.risk), context_settings=_PASSING_ON)
+def _risk(context: typer.Context) -> None:
+    """A risk is loaded, and its flags are made, only when it is named."""
+    risks = typer.Typer(**_PLAIN)
+    for name in risk_names() if context.args[:1] in ([], ["--help"]) else context.args[:1]:
+        risks.command(name, help=risk_named(name).summary)(risk_command(name))
+    risks.callback(help=_summary(af.risk))(lambda: None)
+    risks(context.args or ["--help"], prog_name="advfrontier risk")
+
+
+def risk_command(name: str) -> Callable[..., None]:
+    schema = risk_named(name).settings
+
+    def gather(flags: dict[str, Any]) -> dict[str, Any]:
+        own = {key: flags.pop(key) for key in schema.model_fields if key in flags}
+        return flags | {"name": name, "settings": own}
+
+    return command_for(af.risk, output.risk, risk_flags(schema), gather)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"advfrontier {__version__}")
+        print(f"advfrontier {af.__version__}")
         raise typer.Exit
 
 
@@ -71,18 +97,18 @@ def main() -> None:
         app(prog_name="advfrontier")
     except InputError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        sys.exit(Exit.BAD_INPUT)
     except ModelError as error:
         print(
             f"Inconclusive: {printable(str(error))} Finished work is kept, and the rest does not count as "
             "robust. Mend the cause, then run the same command again.",
             file=sys.stderr,
         )
-        sys.exit(INCONCLUSIVE)
+        sys.exit(Exit.INCONCLUSIVE)
     except OSError as error:
         place = f" ({printable(str(error.filename)):.200})" if error.filename else ""
         print(f"Error: {error.strerror or describe(error)}{place}. Check the path.", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        sys.exit(Exit.BAD_INPUT)
     except Exception as error:  # Python's own exit code would read as a failed gate
         if ran_out_of_memory(error):
             cause = f"Memory ran out ({describe(error)}). Free some, then run the same command again."
@@ -90,4 +116,4 @@ def main() -> None:
             traceback.print_exc()
             cause = "this is a fault in advfrontier. Please report it."
         print(f"Inconclusive: {printable(cause)}", file=sys.stderr)
-        sys.exit(INCONCLUSIVE)
+        sys.exit(Exit.INCONCLUSIVE)

@@ -1,79 +1,180 @@
-"""How a command that makes tables prints them and ends."""
+"""How each command prints what its function returned, and which exit code it ends with."""
 
-import contextlib
 import json
+import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from advfrontier import progress
-from advfrontier.allocator import keep_freed_memory, release_freed_memory
-from advfrontier.cli.options import INCONCLUSIVE, INTERRUPTED
-from advfrontier.errors import ModelError, describe
-from advfrontier.reporting.progress import progress_display
-from advfrontier.reporting.table import Table
-from advfrontier.reporting.terminal import print_tables, print_warnings
-from advfrontier.runs.findings import Finding, inconclusive
+from advfrontier.api.auditing import RiskReport, TrainedModel
+from advfrontier.api.command import Report, path_of
+from advfrontier.api.comparing import Allocation
+from advfrontier.api.evaluating import Certification, Export
+from advfrontier.api.result import Result
+from advfrontier.cli.flags import Exit, Style
+from advfrontier.config import commands as config
+from advfrontier.config.quantities import parse_radii
+from advfrontier.reporting.certificates import Band, print_bands, print_smoothed
+from advfrontier.reporting.table import Table, printable
+from advfrontier.reporting.terminal import print_summary, print_tables, print_warnings
+from advfrontier.runs.audit import AuditRecord
+from advfrontier.runs.certificates import Smoothed
+from advfrontier.runs.findings import Finding, inconclusive, messages
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.table import Status
 
-if TYPE_CHECKING:
-    from advfrontier.engine.executor import Executor
-
-
-class Style(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-    CSV = "csv"
-    MARKDOWN = "markdown"
-    LATEX = "latex"
-
-
-Format = Annotated[Style, typer.Option("--format", case_sensitive=False, help="How to print the results.")]
-Json = Annotated[bool, typer.Option("--json", help="The same as --format json.")]
-
-_WRITERS = {Style.CSV: Table.as_csv, Style.MARKDOWN: Table.as_markdown, Style.LATEX: Table.as_latex}
+_WRITERS = {Style.MARKDOWN: Table.as_markdown, Style.LATEX: Table.as_latex}
 
 
-@contextlib.contextmanager
-def searching() -> Iterator[None]:
-    """Progress goes to stderr, and so does whatever the user's code prints."""
-    keep_freed_memory()
-    with progress_display(visible=True), contextlib.redirect_stdout(sys.stderr):
-        try:
-            yield
-        except SystemExit as error:  # its code must not pass for ours
-            raise ModelError(f"The model raised {describe(error)}.") from error
-        except KeyboardInterrupt as error:
-            progress.say("Interrupted. Finished work is kept; run the same command again to go on.")
-            raise typer.Exit(INTERRUPTED) from error
-    release_freed_memory()
-
-
-@contextlib.contextmanager
-def searching_with(workers: int | None, ray: str | None) -> Iterator["Executor"]:
-    from advfrontier.engine.executor import make_executor
-
-    with searching(), make_executor(workers, ray) as executor:
-        yield executor
-
-
-def conclude(
-    style: Style,
-    tables: Sequence[Table],
-    document: Any,
-    findings: Sequence[Finding] = (),
-    verdict: str | None = None,
-) -> None:
+def tables(found: Report, given: object, style: Style) -> None:
     if style is Style.TABLE:
-        print_tables(tables)
+        print_tables(found.tables)
     elif style is Style.JSON:
-        print(json.dumps(document, indent=2, allow_nan=False))
+        print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
     elif style is Style.CSV:
-        print(Table.stacked(tables).as_csv(), end="")
+        print(Table.stacked(found.tables).as_csv(), end="")
     else:
-        print("\n".join(map(_WRITERS[style], tables)), end="")
-    print_warnings(findings, verdict, stderr=style is not Style.TABLE)
+        print("\n".join(map(_WRITERS[style], found.tables)), end="")
+    print_warnings(found.findings, found.verdict, stderr=style is not Style.TABLE)
+    _end(found.findings)
+
+
+def evaluate(result: Result, given: config.EvaluateConfig) -> None:
+    if given.shard is None:
+        _summarise(result, given.out)
+        return
+    # A part has no verdict. It succeeds if it is ready to be merged.
+    run = result._run
+    own = [sample for rows in run.manifest.own_shards().values() for sample in rows]
+    if any(Status.UNFINISHED in run.column(norm, "status")[own] for norm in run.norms):
+        print(f"Inconclusive: part {given.shard} is unfinished. Run the same command again.")
+        raise typer.Exit(Exit.INCONCLUSIVE)
+    print(
+        f"Part {given.shard} is done: {len(own):,} of {run.manifest.data.samples:,} samples. Join all the "
+        "parts with `advfrontier merge`, which gives the results and the verdict."
+    )
+
+
+def merge(result: Result, given: config.MergeConfig) -> None:
+    if any(finding.check == "unfinished" for finding in result.findings):
+        print("The checks need the whole run. Repeat the evaluation without --shard, with this --out.")
+    _summarise(result, given.out)
+
+
+def demo(results: dict[str, Result], given: config.DemoConfig) -> None:
+    for result in results.values():
+        print_summary(result._run, result._radii)
+        print()
+    _say("Runs", ", ".join(str(path_of(given.out) / name) for name in results))
+    _draw(list(results.values()), given.out)
+    _end([finding for result in results.values() for finding in result.findings])
+
+
+def certify(found: Certification, given: config.CertifyConfig) -> None:
+    norms, count = list(found.radii), max(map(len, found.radii.values()))
+    radii = parse_radii(given.eps, norms)
+    if found.result is None:
+        print_smoothed(Smoothed.read(RunFolder(path_of(given.out or ""))), norms, count, radii)
+    else:
+        print_bands([Band(found.result._run, norm, count) for norm in norms], radii, given.method)
+        _draw([found.result], given.out)
+    _end(found.findings)
+
+
+def export(found: Export, given: object) -> None:
+    print(found.text, end="")
+    for message in messages(found.findings):
+        _say("Warning", message, stderr=True)
+
+
+def report(found: Report, given: config.ReportConfig) -> None:
+    _say("Report", path_of(given.out))
+    if given.figures is not None:
+        _say("Charts and tables", given.figures)
+    print_warnings(found.findings, found.verdict)
+    _end(found.findings)
+
+
+def allocate(found: Allocation, given: object, style: Style) -> None:
+    print(f"Use it with --ensemble {printable(str(found.ensemble))}", file=sys.stderr)
+    tables(found, given, style)
+
+
+def strategies(found: Report, given: config.StrategiesConfig, style: Style) -> None:
+    if given.only_list and style in (Style.TABLE, Style.CSV):
+        print(found.tables[0].as_csv(), end="")
+        return
+    if given.out and not given.only_list:
+        from advfrontier.tasks.strategies.study import PAGE_NAME
+
+        _say("Report", path_of(given.out) / PAGE_NAME, stderr=True)
+    tables(found, given, style)
+
+
+def train(found: TrainedModel, given: object) -> None:
+    print(f"Test accuracy: {found.test_accuracy:.1%} of {found.test_samples:,} samples.")
+    words = ["advfrontier", "evaluate", str(found.model), str(found.test_data), "--out", "DIR"]
+    _say("Evaluate it with", shlex.join(words))
+
+
+def init(file: Path, given: object) -> None:
+    shown = printable(str(file))
+    print(f"Wrote {shown}. Set its radii and gates, then run: advfrontier audit {shown} --out audit")
+
+
+def _print_schema(asked: bool) -> None:
+    if asked:
+        from advfrontier.tasks.audit.risks import json_schema
+
+        print(json.dumps(json_schema(), indent=1))
+        raise typer.Exit
+
+
+def audit(
+    record: AuditRecord,
+    given: config.AuditConfig,
+    schema: Annotated[
+        bool, typer.Option("--schema", callback=_print_schema, is_eager=True, help="Print its JSON Schema.")
+    ] = False,
+) -> None:
+    """Exit codes: 0 passed (warnings included), 1 a gate failed, 2 bad usage or input, 3 inconclusive."""
+    from advfrontier.reporting.audit.terminal import show
+
+    show(record)
+    _say("Reports", given.out)
+    codes = {"pass": 0, "warn": 0, "fail": Exit.GATE_FAILED, "inconclusive": Exit.INCONCLUSIVE}
+    raise typer.Exit(codes[record.verdict])
+
+
+def risk(found: RiskReport, given: object, style: Style) -> None:
+    try:
+        tables(found, given, style)
+    finally:
+        if "fail" in found.gates.values():
+            raise typer.Exit(Exit.GATE_FAILED)
+
+
+def _summarise(result: Result, out: config.Out) -> None:
+    print_summary(result._run, result._radii)
+    _draw([result], out)
+    _end(result.findings)
+
+
+def _draw(results: Sequence[Result], out: config.Out) -> None:
+    """An attack at one radius has no curve."""
+    if out is not None and not results[0]._run.manifest.settings.fixed_radius:
+        from advfrontier.reporting.charts import write_curves
+
+        _say("Chart", write_curves([result._run for result in results], path_of(out)))
+
+
+def _say(heading: str, value: object, stderr: bool = False) -> None:
+    print(f"{heading}: {printable(str(value))}", file=sys.stderr if stderr else sys.stdout)
+
+
+def _end(findings: Sequence[Finding]) -> None:
     if inconclusive(findings):
-        raise typer.Exit(INCONCLUSIVE)
+        raise typer.Exit(Exit.INCONCLUSIVE)

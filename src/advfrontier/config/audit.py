@@ -1,8 +1,8 @@
-"""An audit's configuration.
+"""An audit's configuration. docs/audit.md explains every key."""
 
-An audit's configuration. docs/audit.md explains every key.
-"""
-
+import json
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, get_args
@@ -15,7 +15,7 @@ from advfrontier.config.problem import DataPlan, GoalPlan, Location, ModelPlan, 
 from advfrontier.config.quantities import Fraction, Positive, Section, parse_budget, parse_duration
 from advfrontier.config.risk import RiskSettings
 from advfrontier.config.threats import Threats
-from advfrontier.errors import unknown_choice
+from advfrontier.errors import refusing, unknown_choice
 
 VERSION: Final = 1
 Tier = Literal["fast", "standard", "exhaustive"]
@@ -137,8 +137,8 @@ class Configuration:
         return located(name, self.tree.path.parent)
 
 
-def read_configuration(path: Path) -> Configuration:
-    tree = read_tree(path)
+def read_configuration(source: Path | Mapping[str, Any]) -> Configuration:
+    tree = read_tree(source) if isinstance(source, Path) else _tree_of(source)
     version = str(tree.document.get("version") if isinstance(tree.document, dict) else "")
     if version.isdecimal() and len(version) < 9 and int(version) > VERSION:
         raise tree.error(("version",), f"this has format version {version}. Upgrade advfrontier.")
@@ -148,6 +148,18 @@ def read_configuration(path: Path) -> Configuration:
     if plan.reference:
         _check_reference(plan.reference, plan.threats.names(), tree)
     return Configuration(plan, tree)
+
+
+def _tree_of(mapping: Mapping[str, Any]) -> Tree:
+    """As if read from a file in the working directory: numbers are text, and None is a key left blank."""
+    with refusing("The configuration holds an object", "Give numbers, text, lists, mappings and paths."):
+        text = json.dumps(dict(mapping), default=os.fspath)
+
+    def with_blanks(pairs: dict[str, Any]) -> dict[str, Any]:
+        return {key: {} if value is None else value for key, value in pairs.items()}
+
+    document = json.loads(text, object_hook=with_blanks, parse_int=str, parse_float=str)
+    return Tree(Path("configuration"), text.encode(), document, {})
 
 
 def _check_sections(plan: AuditPlan, tree: Tree) -> None:
@@ -209,7 +221,7 @@ def subject_of(
     paths = {key: parts[key].path for key in fields if parts[key]}
     settings = checked(configuration.tree, schema, entry | paths, ("risks", name))
     data = parts["data"]
-    if data and "data" not in fields and (data.labels != "model" or settings.is_gated):
+    if data and "data" not in fields and (dict(data)["labels"] != "model" or settings.is_gated):
         data = data.model_copy(update={"labels": None})  # such a risk reads other files
     return settings, parts["model"], data
 

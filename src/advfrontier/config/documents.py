@@ -306,6 +306,8 @@ class Tree:
         return next((self.spans[known] for known in above if known in self.spans), Span())
 
     def error(self, key: Key, message: str) -> InputError:
+        if self.document and not self.spans:  # it was given as a mapping, and has no lines
+            return InputError(f"{self.path}: {message}")
         return error_at(self.path, self.span(key).line, message)
 
 

@@ -1,70 +1,23 @@
-"""What users can say about their model, their data, the domain and the goal.
-
-What users can say about their model, their data, the domain and the goal. docs/ explains each.
-"""
+"""What users can say about their model, their data, the domain and the goal."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, WithJsonSchema
 
-from advfrontier.config.quantities import Fraction, Number, Section
-from advfrontier.errors import unknown_choice
-
-File = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Options:
-    weights: File | None = None
-    allow_pickle: bool = False
-    output: str | int | None = None
-    scores: str | None = None
-    threshold: float | None = None
-    mean: Any = None
-    std: Any = None
-    surrogate: Any = None
-    device: Any = None
-    mixed_precision: bool = False
-
-    label: str | int | None = None
-    labels: File | None = None
-    drop: Sequence[str | int] = ()
-    decimal: str | None = None
-    size: int | None = None
-    expect_accuracy: float | None = None
-
-    bounds: Any = None
-    schema: File | Mapping[str, Any] | None = None
-    l0: str = "values"
-    eight_bit: bool = False
-
-    target: Any = None
-    top_k: int = 1
-    abstain: int | float | str | None = None
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        names = [option.name for option in fields(cls)]
-        if unknown := [name for name in given if name not in names]:
-            raise unknown_choice("option", unknown[0], names)
-        stated = {name: value for name, value in given.items() if value is not None}
-        return cls(
-            **stated | {"drop": [drop]} if isinstance(drop := stated.get("drop"), str | int) else stated
-        )
-
-    def for_surrogate(self) -> "Options":
-        """Those that apply to loading the surrogate too."""
-        return Options(allow_pickle=self.allow_pickle, device=self.device)
-
-    @property
-    def own_labels(self) -> bool:
-        """Whether the model's clean predictions serve as the labels."""
-        return isinstance(self.labels, str) and self.labels == "model"
-
+from advfrontier.config.quantities import Fraction, Number, Section, listed
+from advfrontier.config.settings import (
+    File,
+    Flag,
+    SettingGroup,
+    YamlKey,
+    key_name,
+    settings_of,
+    with_keys_of,
+)
 
 HUBS = ("timm:", "hf:", "robustbench:")
 
@@ -75,65 +28,119 @@ def _as_a_flag(given: Any) -> Any:
     return ",".join(map(str, given)) if isinstance(given, list) else given
 
 
+def _as_a_tuple(given: object) -> tuple[Any, ...]:
+    return tuple(listed(given))
+
+
 Location = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 Word = Annotated[str, WithJsonSchema({"type": ["string", "number"]})]
 Numbers = Annotated[str, BeforeValidator(_as_a_flag), WithJsonSchema({"type": ["array", "string", "number"]})]
+_Device = Annotated[str, Field(pattern=r"^(cpu|cuda(:[0-9]{1,3})?)$")]
 
 
+class ModelOptions(SettingGroup):
+    weights: Annotated[File | None, YamlKey(Location)] = None
+    """safetensors or a checkpoint, for file.py:function or a hub's name."""
+    allow_pickle: bool = False
+    """Load pickled objects, which can run any code."""
+    output: Annotated[str | int | None, YamlKey(Word)] = None
+    """The key or position of the scores, among several outputs."""
+    scores: Annotated[str | None, YamlKey(Literal["logits", "probabilities", "labels"])] = None
+    """logits, probabilities or labels. By default it is detected."""
+    threshold: Annotated[float | None, YamlKey(Number)] = None
+    """Above this, a single output means class 1. By default 0, or 0.5 for a probability."""
+    mean: Annotated[Any, YamlKey(Numbers)] = None
+    """Subtract this before the model: one number, or one for each channel."""
+    std: Annotated[Any, YamlKey(Numbers)] = None
+    """Divide by this, after the mean is subtracted."""
+    surrogate: Annotated[Any, YamlKey(Location)] = None
+    """A differentiable model whose backward pass stands in for this one's."""
+    device: Annotated[Any, YamlKey(_Device)] = None
+    """Where to put the model: cpu, cuda or cuda:N. By default a file is loaded on the CPU."""
+
+
+class PrecisionOptions(SettingGroup):
+    mixed_precision: bool = False
+    """Take the search's steps in 16 bits. Points are still verified in full."""
+
+
+class DataOptions(SettingGroup):
+    label: Annotated[str | int | None, YamlKey(Word)] = None
+    """The column of the labels, by name or position."""
+    labels: Annotated[File | None, Flag(kind=str), YamlKey(Location)] = None
+    """A file of labels, or `model` for the model's own predictions."""
+    drop: Annotated[Sequence[str | int], YamlKey(tuple[Word, ...]), _as_a_tuple] = ()
+    """The columns that are no features."""
+    decimal: str | None = None
+    """A table's decimal mark, where that is ambiguous."""
+    size: Annotated[int | None, YamlKey(PositiveInt)] = None
+    """Resize and crop images to this side, or cut and pad recordings to this length."""
+    expect_accuracy: Annotated[float | None, YamlKey(Fraction)] = None
+    """Stop unless clean accuracy agrees with this share."""
+    bounds: Annotated[Any, YamlKey(Numbers)] = None
+    """LOW,HIGH of the inputs; LOW,LOW,LOW:HIGH,HIGH,HIGH by channel; or none. By default 0,1."""
+    schema: Annotated[File | Mapping[str, Any] | None, YamlKey(Location, "table_schema")] = None
+    """A table's ranges, scales and constraints, in YAML or JSON."""
+
+
+class ImageOptions(SettingGroup):
+    l0: Annotated[str, YamlKey(Literal["values", "pixels"])] = "values"
+    """What l0 counts: values or pixels."""
+    eight_bit: Annotated[bool, Flag("--8-bit")] = False
+    """Search only images that 8 bits can hold."""
+
+
+class GoalOptions(SettingGroup):
+    target: Annotated[Any, YamlKey(Word)] = None
+    """The class to reach, `next`, or an .npy file with a class for each sample."""
+    top_k: Annotated[int, YamlKey(PositiveInt)] = 1
+    """A success must push the label out of the top so many."""
+    abstain: Annotated[int | float | str | None, YamlKey(Word)] = None
+    """The class that means abstention, or the probability below which the model abstains."""
+
+
+class Options(ModelOptions, PrecisionOptions, DataOptions, ImageOptions, GoalOptions):
+    """All that opening a problem takes, besides the model and the data."""
+
+    def for_surrogate(self) -> "Options":
+        """Those that apply to loading the surrogate too."""
+        return Options(allow_pickle=self.allow_pickle, device=self.device)
+
+    @property
+    def own_labels(self) -> bool:
+        """Whether the model's clean predictions serve as the labels."""
+        return isinstance(self.labels, str) and self.labels == "model"
+
+    def with_paths(self, moved: Callable[[str], str]) -> Self:
+        """The same, with `moved` applied to each option that names a file."""
+        files = {"weights": self.weights, "surrogate": self.surrogate, "schema": self.schema}
+        if not self.own_labels:
+            files["labels"] = self.labels
+        if str(self.target).lower().endswith(".npy"):
+            files["target"] = self.target
+        changes: Any = {name: moved(os.fspath(file)) for name, file in files.items() if file}
+        return replace(self, **changes)
+
+
+@with_keys_of(ModelOptions, PrecisionOptions)
 class ModelPlan(Section):
     path: Location = Field(description="A model file, file.py:function, or timm:, hf: or robustbench:NAME.")
     name: Word | None = Field(default=None, description="For the reports. By default its file's stem.")
-    weights: Location | None = Field(default=None, description="For file.py:function or a hub's name.")
-    allow_pickle: bool = Field(default=False, description="Load pickled objects, which can run any code.")
-    output: Word | None = Field(default=None, description="The key or position of the scores, among several.")
-    scores: Literal["logits", "probabilities", "labels"] | None = Field(
-        default=None, description="Else detected."
-    )
-    threshold: Number | None = Field(default=None, description="Above this, a single output means class 1.")
-    mean: Numbers | None = Field(
-        default=None, description="Subtracted before the model, for all or each channel."
-    )
-    std: Numbers | None = Field(default=None, description="The inputs are then divided by this.")
-    surrogate: Location | None = Field(default=None, description="A model whose backward pass stands in.")
-    device: str | None = Field(
-        default=None, pattern=r"^(cpu|cuda(:[0-9]{1,3})?)$", description="cpu, cuda or cuda:N."
-    )
-    mixed_precision: bool = Field(default=False, description="Take the search's steps in 16 bits.")
     input_shape: tuple[PositiveInt, ...] | None = Field(
         default=None, description="Stop unless a sample has it."
     )
     classes: PositiveInt | None = Field(default=None, description="Stop unless the model has so many.")
 
 
+@with_keys_of(DataOptions, ImageOptions)
 class DataPlan(Section):
     path: Location = Field(description="Labelled held-out data: arrays, a table, or a folder.")
     samples: PositiveInt | None = Field(default=None, lt=2**31, description="Use only the first so many.")
-    label: Word | None = Field(default=None, description="The column of the labels, by name or position.")
-    labels: Location | None = Field(
-        default=None, description="A file of labels, or `model` for its predictions."
-    )
-    drop: tuple[Word, ...] = Field(default=(), description="Columns that are no features.")
-    decimal: str | None = Field(default=None, description="A table's decimal mark, where that is ambiguous.")
-    size: PositiveInt | None = Field(
-        default=None, description="The side of images, or the length of recordings."
-    )
-    expect_accuracy: Fraction | None = Field(default=None, description="Stop unless clean accuracy agrees.")
-    bounds: Numbers | None = Field(
-        default=None, description="[LOW, HIGH] of the inputs, or none. By default 0..1."
-    )
-    table_schema: Location | None = Field(
-        default=None, description="A table's ranges, scales and constraints."
-    )
-    l0: Literal["values", "pixels"] = Field(default="values", description="What l0 counts.")
-    eight_bit: bool = Field(default=False, description="Search only images that 8 bits can hold.")
 
 
+@with_keys_of(GoalOptions)
 class GoalPlan(Section):
-    target: Word | None = Field(default=None, description="The class to reach, `next`, or an .npy file.")
-    top_k: PositiveInt = Field(default=1, description="A success must push the label out of the top so many.")
-    abstain: Word | None = Field(
-        default=None, description="The class, or the probability, that means abstention."
-    )
+    pass
 
 
 def located(name: str, folder: Path) -> str:
@@ -144,13 +151,6 @@ def located(name: str, folder: Path) -> str:
 
 
 def options_of(model: ModelPlan | None, data: DataPlan | None, goal: GoalPlan, folder: Path) -> Options:
-    model, data = model or ModelPlan(path="."), data or DataPlan(path=".")
-    given = (
-        model.model_dump(exclude={"path", "name", "input_shape", "classes"})
-        | data.model_dump(exclude={"path", "samples", "table_schema"})
-        | goal.model_dump()
-        | {"schema": data.table_schema}
-    )
-    files = ["weights", "surrogate", "schema"]
-    files += ["labels"] * (data.labels != "model") + ["target"] * str(goal.target).lower().endswith(".npy")
-    return Options.of(given | {name: located(str(given[name]), folder) for name in files if given[name]})
+    keys = dict(model or ()) | dict(data or ()) | dict(goal)
+    given = {name: keys.get(key_name(setting)) for name, setting in settings_of(Options).items()}
+    return Options.of(given).with_paths(lambda name: located(name, folder))

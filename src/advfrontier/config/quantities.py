@@ -25,13 +25,18 @@ def listed(given: Any) -> list[Any]:
     """Where several values may be given, one stands for a list of one, and None for an empty list."""
     if given is None:
         return []
-    is_several = isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1)
+    is_several = isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1) > 0
     return list(given) if is_several else [given]
 
 
-def whole_number(value: object, what: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**63:
-        raise InputError(f"The {what} is {value!r}. Give a whole number, {least} or more.")
+def whole_number(value: object, what: str, least: int, most: int | None = None) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= (most or 2**63 - 1)
+    ):
+        span = f", {least} or more" if most is None else f" from {least} to {most:,}"
+        raise InputError(f"The {what} is {value!r}. Give a whole number{span}.")
     return int(value)
 
 

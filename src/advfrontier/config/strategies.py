@@ -9,6 +9,9 @@ from typing import NamedTuple
 from advfrontier.errors import InputError, unknown_choice
 
 MOST_STRATEGIES = 20_000
+MOST_SAMPLES = 5_000
+MOST_STEPS = 10_000
+MOST_TRIALS = 100
 
 
 class Strategy(NamedTuple):
@@ -21,7 +24,7 @@ class Strategy(NamedTuple):
 
     @property
     def surface(self) -> tuple[str, str, str]:
-        """The parts that turn the model into a direction. The others, the traveller, follow it."""
+        """The parts that turn the model into a direction. The other parts follow it."""
         return self.loss, self.saliency_map, self.norm
 
 

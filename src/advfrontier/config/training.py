@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from advfrontier.config.quantities import ORDERS, Number, parse_radii
+from advfrontier.config.quantities import ORDERS, Number, Radii, listed, parse_radii
+from advfrontier.config.settings import Flag, SettingGroup, whole
 from advfrontier.errors import InputError, unknown_choice
 
 
@@ -91,23 +92,34 @@ TAKES = {
 }
 
 
-@dataclass(frozen=True)
-class Choices:
-    """As the user wrote them."""
+_DEFAULTS = "; ".join(
+    f"{method}: {', '.join(f'{name}={one.default:g}' for name, one in takes.parameters.items())}"
+    for method, takes in TAKES.items()
+    if takes.parameters
+)
+_SET = Flag("--set", metavar="NAME=VALUE", help=f"The method's parameters. By default, {_DEFAULTS}.")
 
-    method: str
-    norms: Sequence[str] = ()
-    eps: Sequence[str] = ()
-    steps: int | None = None
-    parameters: Sequence[str] = ()
+
+class Choices(SettingGroup):
+    """A method of training, as the user describes it."""
+
+    method: Annotated[str, Flag(help=f"{', '.join(TAKES)}."), str.lower] = "plain"
+    norms: Annotated[str | Sequence[str], Flag("--norm")] = ()
+    """linf, l2 or l1. By default linf, or all three for worst-case."""
+    eps: Radii = None
+    """The radius to train at: 8/255, or linf=8/255 for each of several norms. By default the usual one for
+    those images."""
+    pgd_steps: Annotated[int | None, whole("number of PGD steps", 1)] = None
+    """Of the attack on each batch. By default 10, or the recipe's for pgd alone."""
+    parameters: Annotated[Mapping[str, float] | Sequence[str], _SET] = ()
 
     def __post_init__(self) -> None:
         if self.method not in TAKES:
             raise unknown_choice("method", self.method, TAKES)
         for flag, given, need in (
             ("--norm", self.norms, "norms"),
-            ("--eps", self.eps, "norms"),
-            ("--pgd-steps", self.steps, "has_steps"),
+            ("--eps", listed(self.eps), "norms"),
+            ("--pgd-steps", self.pgd_steps, "has_steps"),
             ("--set", self.parameters, "parameters"),
         ):
             if given and not getattr(TAKES[self.method], need):
@@ -119,18 +131,18 @@ class Choices:
         takes = TAKES[self.method]
         if takes.images_only and len(shape) == 1:
             raise InputError(f"{self.method} is for images, and {dataset} is a table. Give another --method.")
-        if self.method == "pgd" and not (self.norms or self.eps or self.parameters):
+        if self.method == "pgd" and not (self.norms or listed(self.eps) or self.parameters):
             return {}
         settings: dict[str, Any] = {"eps": self._radii(dataset, math.prod(shape))} if takes.norms else {}
         if takes.has_steps:
-            settings["steps"] = self.steps or _STEPS
+            settings["steps"] = self.pgd_steps or _STEPS
         return settings | self._parameters()
 
     def _norms(self) -> list[str]:
         takes = TAKES[self.method]
-        named = [text.rpartition("=")[0] for text in self.eps if "=" in text]
+        named = [radius.norm for radius in parse_radii(self.eps, ()) if radius.norm]
         usual = takes.norms if takes.several_norms else _LINF
-        norms = {name.strip().lower() for name in self.norms or named or usual}
+        norms = {name.strip().lower() for name in listed(self.norms) or named or usual}
         if others := norms - set(takes.norms):
             raise InputError(
                 f"{self.method} cannot train in {min(others)!r}. Use {' or '.join(takes.norms)}."
@@ -163,7 +175,10 @@ class Choices:
 
     def _parameters(self) -> dict[str, float]:
         offered, given = TAKES[self.method].parameters, dict[str, float]()
-        for text in self.parameters:
+        stated = self.parameters
+        for text in (
+            [f"{key}={stated[key]}" for key in stated] if isinstance(stated, Mapping) else listed(stated)
+        ):
             name, _, number = (part.strip() for part in text.lower().partition("="))
             if name not in offered:
                 raise unknown_choice(f"parameter of {self.method}", name, offered)

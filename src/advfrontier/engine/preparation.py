@@ -2,17 +2,25 @@
 
 import hashlib
 import math
-import os
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
 
+from advfrontier.config.commands import Evaluation
 from advfrontier.config.problem import Options
-from advfrontier.config.quantities import parse_budget, parse_duration, parse_part, parse_radius, whole_number
+from advfrontier.config.quantities import (
+    listed,
+    one_for_each_norm,
+    parse_budget,
+    parse_duration,
+    parse_part,
+    parse_radii,
+    parse_radius,
+    whole_number,
+)
 from advfrontier.engine.diagnostics.model_checks import (
     notes_on,
     notes_on_precision,
@@ -49,32 +57,16 @@ from advfrontier.threats.norms import norm_named
 from advfrontier.version import VERSION
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `evaluate`, as the user gave them."""
+class Request(Evaluation):
+    """The settings of an evaluation, with what only the engine's callers can give."""
 
-    model: object
-    data: object
-    norms: str | Sequence[str] | None = None
-    budget: int | str | None = None
-    ensemble: str | os.PathLike[str] | None = None
-    solver: str | None = None
-    seed: int = 0
-    samples: int | None = None
-    name: str | None = None
-    trajectories: bool = False
-    focus: object = None
-    time_limit: float | str | None = None
+    budget: int | str | None = field(default=None, kw_only=False)
     options: Options = field(default_factory=Options)
     extendable: bool = True
     reviewed: bool = False
     """Whether the results are checked, and so can be trusted."""
-    remedies: bool = True
-    """Whether a failed check leads to more searching. It does only for the default searches."""
     attack: Ensemble | None = None
     """Takes the place of `ensemble` and `solver`."""
-    shard: str | None = None
-    """As in "2/8"."""
     executor: Executor = IN_PROCESS
 
 
@@ -89,11 +81,8 @@ class Plan:
 
 def make_plan(request: Request) -> Plan:
     """Check the settings, which needs neither the model nor the data."""
-    given = request.norms
-    is_several = isinstance(given, Iterable) and not isinstance(given, str)
-    names: Any = given if is_several else [] if given is None else [given]
-    norms = tuple(dict.fromkeys(norm_named(name).name for name in names))
-    if given is not None and not norms:
+    norms = tuple(dict.fromkeys(norm_named(name).name for name in listed(request.norms)))
+    if request.norms is not None and not norms:
         raise InputError("The list of norms is empty. Name at least one of l0, l1, l2 and linf.")
     ensemble = request.attack or choose_ensemble(request.ensemble, request.solver, norms)
     norms = norms or ensemble.norms
@@ -110,7 +99,7 @@ def make_plan(request: Request) -> Plan:
         ensemble_sha256=hashlib.sha256(definition.encode()).hexdigest(),
         seed=whole_number(request.seed, "seed", 0),
         trajectories=bool(request.trajectories),
-        focus=_focus_by_norm(request.focus, norms),
+        focus=_focus_of(request, norms, isinstance(ensemble, FixedRadius)),
         fixed_radius=isinstance(ensemble, FixedRadius),
         part=None if request.shard is None else parse_part(request.shard, MOST_PARTS),
     )
@@ -131,17 +120,28 @@ def make_plan(request: Request) -> Plan:
     )
 
 
-def _focus_by_norm(focus: object, norms: tuple[str, ...]) -> dict[str, float] | None:
-    if focus is None:
-        return None
+def _focus_of(request: Request, norms: tuple[str, ...], at_one_radius: bool) -> dict[str, float] | None:
+    """`eps` gives the radius if `focus` is True, or if the attack needs one and `focus` names none."""
+    focus, radii = request.focus, parse_radii(request.eps, ())
+    if focus is None or isinstance(focus, bool):
+        if not focus and not (at_one_radius and radii):
+            return None
+        focus = one_for_each_norm(radii, norms)
     if not isinstance(focus, Mapping):
-        return dict.fromkeys(norms, parse_radius(focus))
+        focus = dict.fromkeys(norms, focus)
     focus = {str(norm).lower(): radius for norm, radius in focus.items()}
     if missing := [norm for norm in norms if norm not in focus]:
         raise InputError(
             f"The focus has no radius for {', '.join(missing)}. Give one, or leave that norm out."
         )
-    return {norm: parse_radius(focus[norm]) for norm in norms}
+    by_norm = {norm: parse_radius(focus[norm]) for norm in norms}
+    for norm, value in by_norm.items():
+        if others := [one.text for one in radii if one.applies_to(norm) and one.value != value]:
+            raise InputError(
+                f"A search that is focused on {value:g} in {norm} overstates robustness at eps {others[0]}. "
+                "Leave out focus or eps."
+            )
+    return by_norm
 
 
 def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: bool = True) -> Job:

@@ -3,11 +3,11 @@
 import json
 import math
 import os
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from advfrontier.config.problem import DataPlan, GoalPlan, ModelPlan, Options, located
+from advfrontier.config.settings import key_name, settings_of
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.runs.manifest import channel_axis
 
@@ -42,15 +42,8 @@ _FOR_IMAGES = """\
 def starter_for(model: str, data: str, options: Options, folder: Path) -> str:
     with open_problem(model, data, _SAMPLES, options) as problem:
         threats, samples = _threats_for(problem), problem.data.samples
-    usual = asdict(Options())
-    given = {name: value for name, value in asdict(options).items() if value != usual[name] and value != []}
-    given["table_schema"] = given.pop("schema", None)
-    files = ["weights", "surrogate", "table_schema"]
-    if not options.own_labels:
-        files.append("labels")
-    if str(options.target).lower().endswith(".npy"):
-        files.append("target")
-    given |= {name: _relative(str(given[name]), folder) for name in files if given.get(name)}
+    moved = options.with_paths(lambda name: _relative(name, folder))
+    given = {key_name(settings_of(Options)[name]): value for name, value in moved.stated().items()}
     sections = (
         _section("model", ModelPlan, given | {"path": _relative(model, folder)}),
         _section("data", DataPlan, given | {"path": _relative(data, folder), "samples": samples}),
@@ -80,7 +73,7 @@ def _section(name: str, schema: Any, given: dict[str, Any]) -> str:
 
 
 def _quoted(value: Any) -> str:
-    plain = json.dumps(value, ensure_ascii=False)
+    plain = json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
     return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in plain)
 
 

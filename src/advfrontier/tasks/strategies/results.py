@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, model_validator
 
 from advfrontier.config.documents import Sealed, Strict
-from advfrontier.config.strategies import Strategy
+from advfrontier.config.strategies import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS, Strategy
 from advfrontier.errors import InputError
 from advfrontier.metrics.entries import file_name
 from advfrontier.metrics.strategies import MEASURES, Successes, SweepResult
@@ -24,10 +24,6 @@ from advfrontier.runs.store import (
     StoredDocument,
     does_not_fit,
 )
-
-MOST_SAMPLES = 5_000
-MOST_STEPS = 10_000
-MOST_TRIALS = 100
 
 
 class Member(Strict):

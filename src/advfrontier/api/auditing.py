@@ -1,0 +1,203 @@
+"""The commands that gate and harden a model: init, audit, risk, train, and the catalogue."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from advfrontier.api.command import Report, command, folder_for, path_of
+from advfrontier.config import commands as config
+from advfrontier.config.audit import read_configuration
+from advfrontier.config.problem import Options
+from advfrontier.config.quantities import parse_duration
+from advfrontier.config.risk import RiskSettings
+from advfrontier.config.training import recipe_named
+from advfrontier.errors import InputError, unknown_choice
+from advfrontier.files import write_atomically
+from advfrontier.progress import Deadline
+from advfrontier.reporting.catalogue import CATALOGUE
+from advfrontier.reporting.risks import judgements, tables_of
+from advfrontier.reporting.table import Column, Table
+from advfrontier.risks.catalogue import risk_named
+from advfrontier.risks.risk import Conditions
+from advfrontier.runs.audit import AuditRecord
+from advfrontier.runs.findings import warning
+from advfrontier.runs.risks import Estimate
+
+_CATALOGUE_COLUMNS = [Column(heading) for heading in ("name", "how", "use", "note")]
+
+
+@dataclass(repr=False, kw_only=True)
+class RiskReport(Report):
+    """What `risk` returns."""
+
+    measures: dict[str, Estimate]
+    """Each has a `value`, and the `low` and `high` ends of its 95% interval."""
+    gates: dict[str, str]
+    """For each limit, as in "max auc": "pass", "warn", "fail" or "inconclusive"."""
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """What `train` returns. `evaluate` takes its two files."""
+
+    model: Path
+    test_data: Path
+    test_accuracy: float
+    test_samples: int
+
+
+@command(config.InitConfig)
+def init(given: config.InitConfig) -> Path:
+    """Check a model and its data, and write a commented configuration for `audit`.
+
+    The configuration names the model and the data, so both must be files. It returns the file's path::
+
+        af.audit(af.init("model.onnx", "test.npz"), out="audit")
+    """
+    if (out := path_of(given.out)).exists():
+        raise InputError(f"{out} exists, and is left as it is. Give another file as --out.")
+    files = (given.model, given.data, given.surrogate or "", given.schema or "")
+    if not all(isinstance(file, str | os.PathLike) for file in files):
+        raise InputError("A configuration can only name files. Save each object, and give its path.")
+
+    from advfrontier.tasks.audit.starter import starter_for
+
+    text = starter_for(os.fspath(given.model), os.fspath(given.data), given.part(Options), out.parent)
+    write_atomically(out, text.encode())
+    return out
+
+
+@command(config.AuditConfig)
+def audit(given: config.AuditConfig) -> AuditRecord:
+    """Attack a model as a configuration says, hold it to that configuration's gates, and leave the evidence.
+
+    The configuration is a file, or a mapping with the same keys, whose paths are relative to the working
+    directory. It returns what report.json holds. A failed gate raises nothing, so read the `verdict`::
+
+        record = af.audit({
+            "model": {"path": "model.onnx"},
+            "data": {"path": "test.npz"},
+            "threats": {"linf": 8 / 255},
+            "gates": {"min_robust_accuracy": 0.4},
+        })
+        assert record.verdict in ("pass", "warn"), record.gates
+    """
+    source = given.config if isinstance(given.config, Mapping) else path_of(given.config)
+    configuration, (folder, _owner) = read_configuration(source), folder_for(given.out)
+
+    from advfrontier.engine.executor import make_executor
+    from advfrontier.tasks.audit.pipeline import run_audit
+
+    with make_executor(given.workers, given.ray) as executor:
+        return run_audit(configuration, folder.path, executor)
+
+
+@command(config.RiskConfig)
+def risk(given: config.RiskConfig) -> RiskReport:
+    """Measure a risk beyond evasion: poisoning, theft, privacy, speech, text, or a language model's.
+
+    Each risk has settings of its own, which `advfrontier risk NAME --help` lists. `max` and `min` set limits
+    on its measures. A limit that is broken raises nothing, so read the `gates`::
+
+        settings = {"model": "model.onnx", "members": "train.npz", "non_members": "test.npz", "max": 0.6}
+        found = af.risk("membership", settings)
+        found.measures["auc"].value, found.gates["max auc"]
+    """
+    chosen, options = risk_named(given.name), given.part(Options)
+    settings = _risk_settings(chosen.settings, given.settings)
+    if not settings.takes_options and (unused := options.stated()):
+        raise InputError(f"The keyword {min(unused)} has no effect on the risk {given.name}. Leave it out.")
+    deadline = Deadline.after(parse_duration(given.time_limit) if given.time_limit else None)
+    folder, _owner = folder_for(given.out)
+    with folder.locked():
+        (folder.path / "risk.json").unlink(missing_ok=True)
+        result = chosen.run(settings, Conditions(folder.path, given.seed, options, deadline))
+
+    gates = list(judgements(given.name, settings, result))
+    measures = {measure.name: measure.estimate for measure in result.measures}
+    document = {
+        **{name: estimate.value for name, estimate in measures.items()},
+        "format": "advfrontier-risk",
+        "version": 1,
+        "risk": given.name,
+        "verdict": "inconclusive" if result.problems else "trusted",
+        "gates": [gate._asdict() for gate in gates],
+        **result.model_dump(exclude=None if given.out else {"files"}),
+    }
+    write_atomically(folder.path / "risk.json", json.dumps(document, indent=2).encode() + b"\n")
+    notes = [*result.notes, *(f"Gate: {one.state}. {one.message}" for one in gates if one.state != "pass")]
+    states: dict[str, str] = {f"{gate.side} {gate.measure}": gate.state for gate in gates}
+    findings = [*map(warning, notes), *result.problems]
+    return RiskReport(tables_of(given.name, result), document, findings, measures=measures, gates=states)
+
+
+def _risk_settings(schema: type[RiskSettings], given: Any) -> RiskSettings:
+    if isinstance(given, Mapping):
+        given = {key: os.fspath(one) if isinstance(one, os.PathLike) else one for key, one in given.items()}
+        if unknown := [key for key in given if key not in schema.model_fields]:
+            raise unknown_choice("setting", unknown[0], schema.model_fields)
+    try:
+        return schema.model_validate(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Value error, ").rstrip(".").replace("Input", "It", 1)
+        if not fault["loc"]:
+            raise InputError(f"{cause}.") from error
+        if fault["type"] == "missing":
+            raise InputError(f"The setting {fault['loc'][0]} is missing. Add it.") from error
+        flag = str(fault["loc"][0]).replace("_", "-")
+        raise InputError(f"--{flag} is {fault['input']!r:.60}: {cause}.") from error
+
+
+@command(config.TrainConfig)
+def train(given: config.TrainConfig) -> TrainedModel:
+    """Train a small model, plainly or with a defence.
+
+    Each data set has a recipe for its network and optimiser. `parameters` may be a mapping::
+
+        trained = af.train("mnist", "data/", method="trades", parameters={"beta": 3}, out="m.safetensors")
+        af.evaluate(trained.model, trained.test_data, "linf")
+    """
+    dataset, out = given.dataset.lower(), path_of(given.out)
+    recipe = recipe_named(dataset)
+    recipe = replace(
+        recipe, epochs=given.epochs or recipe.epochs, pgd_steps=given.pgd_steps or recipe.pgd_steps
+    )
+    if out.suffix.lower() != ".safetensors" or out.is_dir():
+        raise InputError(f"{out} cannot be the model's file. Name one that ends in .safetensors.")
+
+    from advfrontier.tasks.train.datasets import read_dataset
+    from advfrontier.tasks.train.fit import Training, test_file_of
+
+    if not given.overwrite and (taken := [file for file in (out, test_file_of(out)) if file.exists()]):
+        raise InputError(f"{taken[0]} exists already. Give another --out, or add --overwrite.")
+    splits = read_dataset(dataset, path_of(given.files))
+    settings = given.settings(dataset, splits.train.x.shape[1:])
+    accuracy = Training(recipe, given.method, given.seed, given.samples, settings).run(splits, out)
+    return TrainedModel(out, test_file_of(out), accuracy, len(splits.test.y))
+
+
+@command(config.CatalogueConfig)
+def catalogue(given: config.CatalogueConfig) -> Report:
+    """List every attack and defence as native, through ART, or absent with the reason.
+
+    This is `advfrontier list`.
+
+    >>> import advfrontier as af
+    >>> {entry["how"] for entry in af.catalogue("deepfool", how="native").to_dict()["entries"]}
+    {'native'}
+    """
+    tables, entries, word = [], [], given.word.casefold()
+    for group, items in CATALOGUE.items():
+        mentions = (item for item in items if word in " ".join((group, *item)).casefold())
+        if chosen := [item for item in mentions if given.how in (None, item.how)]:
+            tables.append(Table(group, group, _CATALOGUE_COLUMNS, chosen))
+            entries += [{"group": group, **item._asdict()} for item in chosen]
+    if not entries:
+        raise InputError(f"No such entry mentions {given.word!r:.60}. Leave the word out to see them all.")
+    return Report(tables, {"format": "advfrontier-catalogue", "version": 1, "entries": entries})

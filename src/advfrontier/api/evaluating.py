@@ -1,0 +1,321 @@
+"""The commands that work on one model's run: check, evaluate, merge, diagnose, certify, export and demo."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from advfrontier import progress
+from advfrontier.api.command import (
+    Report,
+    command,
+    folder_for,
+    is_run_folder,
+    optional_path,
+    path_of,
+    paths_of,
+    requesting,
+)
+from advfrontier.api.result import Result
+from advfrontier.config import commands as config
+from advfrontier.config.quantities import ORDERS, Radius, listed, parse_duration, parse_radii, parse_radius
+from advfrontier.errors import InputError, unknown_choice
+from advfrontier.files import replacing, write_atomically
+from advfrontier.reporting import export as writers
+from advfrontier.reporting.run_tables import checks_table, verdict_json
+from advfrontier.runs.certificates import Noise, Smoothed
+from advfrontier.runs.findings import Finding, warning
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.merging import merge_parts
+from advfrontier.runs.run import Run, open_run
+
+_METHOD_OF = {"time_limit": "milp", "sigma": "smoothing", "draws": "smoothing", "alpha": "smoothing"}
+_DEMO_RADII = ("l0=2", "l1=1.5", "l2=0.5", "linf=0.1")
+_DEMO_TRAINING_RADII = {"plain": 0.0, "adversarially-trained": 0.12}
+
+
+@dataclass(repr=False, kw_only=True)
+class Check(Report):
+    """What `check` returns."""
+
+    clean_accuracy: float
+    """Of up to 512 samples."""
+    has_gradients: bool
+    estimated_seconds: float
+    """Roughly how long `evaluate` would take."""
+
+
+@dataclass(repr=False, kw_only=True)
+class Diagnosis(Report):
+    """What `diagnose` returns: a table of checks for each norm."""
+
+    result: Result
+    """The evaluation that was checked."""
+
+
+@dataclass(frozen=True)
+class Certification:
+    """What `certify` returns."""
+
+    radii: dict[str, NDArray[np.float64]]
+    """By norm, the radius that is proved safe for each sample. 0 where none is."""
+    result: Result | None
+    """The attack on the same samples, which bounds the truth from above. None for smoothing."""
+    findings: Sequence[Finding] = ()
+    """Any contradiction between a certificate and the attack."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export` returns."""
+
+    text: str
+    """The table, if it went to no file. For png, how many images survive rounding."""
+    findings: Sequence[Finding]
+
+
+def result_in(folder: RunFolder, owner: object, radii: Sequence[Radius] = ()) -> Result:
+    """Its path is absolute, so that it outlives a change of the working directory."""
+    result = Result(Run(RunFolder(folder.path.absolute())), owner)
+    result._radii = list(radii)  # some may be for a norm that the search turned out not to cover
+    return result
+
+
+@command(config.CheckConfig)
+def check(given: config.CheckConfig) -> Check:
+    """Show how a model and its data are understood, and how long a run would take.
+
+    It makes the checks that `evaluate` makes before it starts, and writes nothing.
+
+    >>> import advfrontier as af
+    >>> found = af.check(lambda x: x, ([[0.8, 0.2], [0.4, 0.6]], [0, 0]), "linf")
+    >>> found.clean_accuracy, found.has_gradients
+    (0.5, True)
+    """
+    from advfrontier.tasks.check import inspect
+
+    with requesting(given) as request:
+        found = inspect(request)
+    return Check(
+        [found.table()],
+        found.as_json(),
+        found.findings,
+        clean_accuracy=found.correct / found.classified,
+        has_gradients=found.gradients,
+        estimated_seconds=found.seconds,
+    )
+
+
+@command(config.EvaluateConfig)
+def evaluate(given: config.EvaluateConfig) -> Result:
+    """Find the smallest change that fools the model, for each sample.
+
+    Those distances give the robust accuracy at every radius, so no radius need be chosen first. `eps` (a
+    number, several, or a mapping from norm to radius) only says where the result reports it, except that an
+    attack at one radius, such as "pgd" or "autoattack", runs there. To spend the budget on one radius, give
+    it as `focus`, or give `focus=True` with `eps`.
+
+    The model may also be a torch module, a function on torch, NumPy, JAX or TensorFlow arrays, a Keras model
+    or a fitted estimator. It is evaluated in evaluation mode, on its own device, and left as it was. The data
+    may also be a pair `(x, y)` of arrays or tensors, a data set, a loader or a DataFrame.
+
+    >>> import advfrontier as af
+    >>> data = [[0.8, 0.2], [0.45, 0.55]], [0, 1]
+    >>> result = af.evaluate(lambda x: x, data, "linf", solver="pgd", eps=0.1)
+    >>> result.robust_accuracy("linf", 0.1)
+    0.5
+
+    Raises:
+        InputError: The model, data, settings or folder cannot be used. Nothing was changed.
+        ModelError: The model raised during the search. What was finished is kept in `out`.
+    """
+    radii, (folder, owner) = parse_radii(given.eps, listed(given.norms)), folder_for(given.out)
+
+    from advfrontier.engine.evaluation import run_evaluation
+
+    with requesting(given, reviewed=True, extendable=given.out is not None) as request:
+        run_evaluation(request, folder)
+    return result_in(folder, owner, radii)
+
+
+@command(config.MergeConfig)
+def merge(given: config.MergeConfig) -> Result:
+    """Join the parts of an evaluation. Gaps and overlaps are refused.
+
+    The parts are folders, or the results of `evaluate(..., shard="2/8")`::
+
+        parts = [af.evaluate(model, data, shard=f"{i}/2") for i in (1, 2)]
+        whole = af.merge(parts, out="runs/whole")
+    """
+    parts, whole = [RunFolder(path) for path in paths_of(given.parts)], RunFolder(path_of(given.out))
+    if not parts:
+        raise InputError("There is nothing to merge. Give the folder of each part.")
+    radii = parse_radii(given.eps, parts[0].manifest().settings.norms)
+    merge_parts(parts, whole)
+    return result_in(whole, None, radii)
+
+
+@command(config.DiagnoseConfig)
+def diagnose(given: config.DiagnoseConfig) -> Diagnosis:
+    """Evaluate, run every check for a failed attack, and say whether the result can be trusted.
+
+    Beyond the checks of `evaluate`, it tries transfer from another model and examines the gradients. In place
+    of the data it takes an earlier result of this model, whose settings then apply::
+
+        diagnosis = af.diagnose(model, result)
+        diagnosis.verdict, diagnosis.findings
+    """
+    radii, resumes = parse_radii(given.eps, listed(given.norms)), is_run_folder(given.data)
+    own = (given.out, given.norms, given.budget, given.solver, radii, given.samples, given.seed)
+    if resumes and any(own):
+        raise InputError(
+            f"{path_of(given.data)} is a run folder, and has its own settings. Give only the model's options."
+        )
+    folder, owner = folder_for(given.data if resumes else given.out)
+
+    from advfrontier.engine.preparation import request_for
+    from advfrontier.tasks.diagnose import run_diagnosis
+
+    with requesting(given) as request:
+        request = request_for(open_run(folder.path), request) if resumes else request
+        run_diagnosis(request, folder, given.transfer_from)
+    run, result = Run(folder), result_in(folder, owner, radii)
+    tables = [checks_table(run, norm) for norm in run.norms]
+    return Diagnosis(tables, verdict_json(run), run.findings(), run.verdict(), result=result)
+
+
+@command(config.CertifyConfig)
+def certify(given: config.CertifyConfig) -> Certification:
+    """Prove, for each sample, a radius within which no change fools the model.
+
+    An attack bounds each sample's true distance from above, and a certificate bounds it from below. The
+    methods are interval bounds (https://arxiv.org/abs/1810.12715), CROWN (https://arxiv.org/abs/1811.00866),
+    an exact mixed-integer program (https://arxiv.org/abs/1711.07356), and randomised smoothing
+    (https://arxiv.org/abs/1902.02918), which certifies the smoothed classifier. An earlier result can be
+    `out`, and then gains the certificates::
+
+        proved = af.certify(model, (x, y), "linf", out=result)
+        certified_accuracy = (proved.radii["linf"] > 8 / 255).mean()
+    """
+    for name, method in _METHOD_OF.items():
+        if getattr(given, name) is not None and given.method != method:
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} is for --method {method}, not {given.method}. Leave it out.")
+    folder, owner = folder_for(given.out)
+    norms, noise = _norms_to_certify(given, folder), _noise(given)
+    radii, seconds = parse_radii(given.eps, norms), parse_duration(given.time_limit or 60)
+
+    from advfrontier.tasks.certify.certification import certify_run
+    from advfrontier.tasks.certify.smoothing import certify_smoothed
+
+    with requesting(given, norms=norms, eps=None, time_limit=None, reviewed=True) as request:
+        if given.method == "smoothing":
+            certify_smoothed(request, noise, folder)
+            result, radii_in, findings = None, Smoothed.read(folder).radii, []
+        else:
+            certify_run(request, given.method, seconds, folder)
+            result = result_in(folder, owner, radii)
+            radii_in, findings = result.certified, result.findings
+    proved = {norm: np.nan_to_num(radii_in(norm)[: given.samples], posinf=np.inf) for norm in norms}
+    contradictions = [one for one in findings if one.check == "certificate" and one.norm in norms]
+    return Certification(proved, result, contradictions)
+
+
+def _norms_to_certify(given: config.CertifyConfig, folder: RunFolder) -> list[str]:
+    offered = ["l1", "linf"] if given.method == "milp" else ["l1", "l2", "linf"]
+    norms = list(dict.fromkeys(str(norm).lower() for norm in listed(given.norms)))
+    if not norms:
+        run = folder.existing_manifest()
+        usual = ["l2"] if given.method == "smoothing" else list(run.settings.norms) if run else offered
+        norms = [norm for norm in usual if norm in offered] or usual
+    for norm in norms:
+        if norm not in ORDERS:
+            raise unknown_choice("norm", norm, offered)
+        if norm not in offered:
+            raise InputError(f"{given.method} cannot certify in {norm}. Give --norm {' or '.join(offered)}.")
+    return norms
+
+
+def _noise(given: config.CertifyConfig) -> Noise:
+    try:
+        sigma = parse_radius(0.25 if given.sigma is None else given.sigma)
+    except InputError:
+        sigma = 0
+    if not 1e-30 < sigma < 1e30:
+        raise InputError(f"--sigma is {given.sigma!r}. Give a number above 0, such as 0.25.")
+    alpha = 0.001 if given.alpha is None else given.alpha
+    if not isinstance(alpha, float) or not 0 < alpha < 0.5:
+        raise InputError(f"--alpha is {alpha}. Give a probability between 0 and 0.5, such as 0.001.")
+    return Noise(sigma=sigma, draws=given.draws or 100_000, alpha=alpha, seed=given.seed)
+
+
+@command(config.ExportConfig)
+def export(given: config.ExportConfig) -> Export:
+    """Write a run's per-sample table, or its adversarial inputs.
+
+    It takes a result or a run folder, and needs neither the model nor torch::
+
+        af.export(result, out="points.npz")
+        text = af.export("runs/mine", format="json").text
+    """
+    source, out = RunFolder(path_of(given.folder)), optional_path(given.out)
+    suffix = out.suffix.lower()[1:] if out else ""
+    kind = given.format or (suffix if suffix in ("json", "npz", "png") else "csv")
+    _check_destination(kind, source, out)
+    has_votes = source.smoothing_file.exists()
+    if given.smoothed or (has_votes and source.existing_manifest() is None):
+        if kind in ("png", "npz"):
+            raise InputError("A smoothed classifier has no adversarial inputs. Give --format csv or json.")
+        votes = Smoothed.read(source)
+        rows, findings = writers.smoothed_rows(votes), [warning(votes.settings.describe())]
+    else:
+        run = Run(source)
+        findings = run.findings()
+        if has_votes:
+            apart = "The smoothed classifier's certificates are not in this table. Add --smoothed for them."
+            findings = [*findings, warning(apart)]
+        if out and kind == "png":
+            return Export("".join(f"{line}\n" for line in writers.write_pngs(run, out)), findings)
+        if out and kind == "npz":
+            with replacing(out) as stream:
+                writers.write_npz(run, stream, given.clean)
+            return Export("", findings)
+        rows = writers.run_rows(run)
+    (writers.write_json if kind == "json" else writers.write_csv)(rows, table := io.StringIO())
+    if out:
+        write_atomically(out, table.getvalue().encode())
+    return Export("" if out else table.getvalue(), findings)
+
+
+def _check_destination(kind: str, source: RunFolder, out: Path | None) -> None:
+    if kind == "png":
+        if out is None or source.owns(out):
+            raise InputError("The png format needs a folder of its own. Add --out DIR.")
+    elif out is None:
+        if kind == "npz":
+            raise InputError("The npz format is binary, and needs a file. Add --out FILE.npz.")
+    elif out.is_dir() or source.owns(out):
+        raise InputError(f"{out} is a folder, or part of the run itself. Name another file with --out.")
+
+
+@command(config.DemoConfig)
+def demo(given: config.DemoConfig) -> dict[str, Result]:
+    """Train two small digit classifiers and evaluate them. Works offline.
+
+    It returns the results of the "plain" and the "adversarially-trained" one, by those names::
+
+        af.rank(af.demo().values())
+    """
+    from advfrontier.tasks.demo import digits, trained_network
+
+    out, results = path_of(given.out), {}
+    RunFolder(out).existing_manifest()
+    training, test = digits()
+    for name, radius in _DEMO_TRAINING_RADII.items():
+        progress.say(f"Preparing the {name} network on scikit-learn's handwritten digits.")
+        network = trained_network(training, radius, out / f"{name}.safetensors")
+        results[name] = evaluate(network, test, name=name, eps=_DEMO_RADII, out=out / name)
+    return results
