@@ -13,7 +13,6 @@ import pytest
 from commands import commands, flags_of
 from pydantic import BaseModel
 
-from advfrontier.config.problem import Options
 from advfrontier.data.schema import Schema
 from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
@@ -22,7 +21,10 @@ from advfrontier.tasks.audit.risks import json_schema
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
 MODULES = ("advfrontier", "advfrontier.risks", "advfrontier.solvers.composed")
-MADE_BY_US = ("Result", "Ranking", "Leaderboard", "Conditions", "InputError", "ModelError")
+MADE_BY_US = (
+    *("Result", "Report", "Ranking", "Leaderboard", "Check", "Diagnosis", "Certification", "Comparison"),
+    *("Allocation", "Export", "RiskReport", "TrainedModel", "Conditions", "InputError", "ModelError"),
+)
 
 
 def arguments_of(function):
@@ -31,17 +33,16 @@ def arguments_of(function):
         return
     parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
     for position, one in enumerate(parameters):
-        if one.kind is one.VAR_KEYWORD:
-            yield from (option.name for option in dataclasses.fields(Options) if one.name == "options")
-        else:
-            place = "" if one.kind is one.KEYWORD_ONLY else f"{position}:"
-            yield f"{place}{one.name}{'!' * (one.default is one.empty)}"
+        place = "" if one.kind is one.KEYWORD_ONLY else f"{position}:"
+        yield f"{place}{one.name}{'!' * (one.default is one.empty)}"
 
 
 def members_of(kind):
     if issubclass(kind, BaseModel):
         return dict.fromkeys(sorted(kind.__class_vars__))
-    fields, own = kind.__annotations__ if dataclasses.is_dataclass(kind) else (), vars(kind)
+    fields = [one.name for one in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else ()
+    ours = (base for base in reversed(kind.__mro__) if base.__module__.startswith("advfrontier"))
+    own = {name: value for base in ours for name, value in vars(base).items()}
     return {name: own.get(name) for name in (*fields, *own) if not name.startswith("_")}
 
 
