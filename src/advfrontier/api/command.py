@@ -111,9 +111,12 @@ def is_run_folder(given: object) -> bool:
 
 
 def folder_for(out: File | None) -> tuple[RunFolder, object]:
-    """The folder and its owner. Without `out` it is temporary, and lasts for as long as the owner is held."""
+    """The folder and its owner. Without `out` it is temporary, and lasts for as long as the owner is held.
+
+    Its path is absolute, so that a result outlives a change of the working directory.
+    """
     if out is not None:
-        return RunFolder(path_of(out)), out
+        return RunFolder(path_of(out).absolute()), out
     scratch = TemporaryDirectory(prefix="advfrontier-")
     return RunFolder(Path(scratch.name)), scratch
 

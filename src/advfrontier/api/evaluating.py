@@ -78,8 +78,7 @@ class Export:
 
 
 def result_in(folder: RunFolder, owner: object, radii: Sequence[Radius] = ()) -> Result:
-    """Its path is absolute, so that it outlives a change of the working directory."""
-    result = Result(Run(RunFolder(folder.path.absolute())), owner)
+    result = Result(Run(folder), owner)
     result._radii = list(radii)  # some may be for a norm that the search turned out not to cover
     return result
 
@@ -150,12 +149,12 @@ def merge(given: config.MergeConfig) -> Result:
         parts = [af.evaluate(model, data, shard=f"{i}/2") for i in (1, 2)]
         whole = af.merge(parts, out="runs/whole")
     """
-    parts, whole = [RunFolder(path) for path in paths_of(given.parts)], RunFolder(path_of(given.out))
+    parts, (whole, owner) = [RunFolder(path) for path in paths_of(given.parts)], folder_for(given.out)
     if not parts:
         raise InputError("There is nothing to merge. Give the folder of each part.")
     radii = parse_radii(given.eps, parts[0].manifest().settings.norms)
     merge_parts(parts, whole)
-    return result_in(whole, None, radii)
+    return result_in(whole, owner, radii)
 
 
 @command(config.DiagnoseConfig)

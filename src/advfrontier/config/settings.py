@@ -104,8 +104,7 @@ def whole(what: str, least: int, most: int | None = None) -> Callable[[object], 
     return partial(whole_number, what=what, least=least, most=most)
 
 
-@cache
-def settings_of(group: type) -> dict[str, Setting]:
+def settings_of(group: type[SettingGroup]) -> dict[str, Setting]:
     """Those taken by position come first, then the group's own, then those of each base in turn."""
     known = {one.name: one for one in fields(group)}
     bases = [base for base in group.__mro__ if issubclass(base, SettingGroup) and base is not SettingGroup]
