@@ -20,9 +20,8 @@ from advfrontier.errors import InputError
 from advfrontier.runs.certificates import Noise, Smoothed, method_column
 from advfrontier.runs.folder import RunFolder
 from advfrontier.tasks.certify.bounds import Claim, Region
-from advfrontier.tasks.certify.certification import certify_run
+from advfrontier.tasks.certify.certification import certify_run, certify_smoothed
 from advfrontier.tasks.certify.extraction import extract
-from advfrontier.tasks.certify.smoothing import certify_smoothed
 from benchmarks import zoo
 from benchmarks.exact import exact_distance
 from benchmarks.measuring import CACHE, cached, print_table
@@ -90,7 +89,7 @@ def published() -> None:
             holds, bounds = False, None
             for eps in PUBLISHED if (claim.gaps > 0).all() else ():
                 bounds = bounds if holds else claim.bounds(eps / 255, True, bounds)
-                holds = holds or bool(claim.strains(bounds).max() < 1)
+                holds = holds or bool(claim.gap_shares(bounds).max() < 1)
                 counts[eps] += holds
         return [count / len(y) for count in counts.values()]
 

@@ -207,8 +207,7 @@ def certify(given: config.CertifyConfig) -> Certification:
     norms, noise = _norms_to_certify(given, folder), _noise(given)
     radii, seconds = parse_radii(given.eps, norms), parse_duration(given.time_limit or 60)
 
-    from advfrontier.tasks.certify.certification import certify_run
-    from advfrontier.tasks.certify.smoothing import certify_smoothed
+    from advfrontier.tasks.certify.certification import certify_run, certify_smoothed
 
     with requesting(given, norms=norms, eps=None, time_limit=None, reviewed=True) as request:
         if given.method == "smoothing":

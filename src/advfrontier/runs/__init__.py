@@ -1,1 +1,1 @@
-"""The run folder: a versioned manifest, per-sample tables, and atomic writes."""
+"""What is kept on disk: the store, the run folder, findings, and the upgrade of old formats."""

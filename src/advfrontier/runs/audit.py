@@ -11,6 +11,10 @@ from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import Estimate, RiskResult
 
 VERSION: Final = 1
+ROBUSTNESS_RULES = ("union-accuracy", "threat-accuracy", "success-rate")
+NOT_RUN = ("crash", "timeout", "unfinished", "error")
+"""The checks that mean missing work."""
+
 State = Literal["pass", "warn", "fail", "inconclusive"]
 
 
@@ -27,7 +31,7 @@ class Place(Strict):
 
 
 class Stage(Strict):
-    """One search, run on the samples that the earlier ones left standing."""
+    """One search, run on the samples that the earlier ones left unbroken."""
 
     name: str
     access: Literal["gradients", "queries", "transfer"]
@@ -223,11 +227,6 @@ class AuditRecord(Strict):
 RECORD_FILE = DocumentKind("audit report", AuditRecord, VERSION, 64, "Run the audit again.")
 
 
-ROBUSTNESS_RULES = ("union-accuracy", "threat-accuracy", "success-rate")
-NOT_RUN = ("crash", "timeout", "unfinished", "error")
-"""The checks that mean missing work."""
-
-
 def share_text(estimate: Estimate) -> str:
     return f"{estimate.value:.1%} [{estimate.low:.1%}, {estimate.high:.1%}]"
 
@@ -268,14 +267,14 @@ def gates_of(record: AuditRecord) -> list[Gate]:
     gates = list(record.gates)
     if any(gate.state in ("fail", "inconclusive") for gate in gates):
         return gates
-    doubtful = [threat for threat in record.threats if threat.problems]
+    unsettled = [threat for threat in record.threats if threat.problems]
     if (
         is_empty(record)
-        or doubtful
+        or unsettled
         or any(one.result.problems for one in record.risks)
         or record.verdict in ("fail", "inconclusive")
     ):
-        place = doubtful[0].place if doubtful else Place()
+        place = unsettled[0].place if unsettled else Place()
         message = "The gates do not account for all that the audit found. Read report.json."
         gates.append(Gate(rule="complete", state="inconclusive", message=message, place=place))
     return gates

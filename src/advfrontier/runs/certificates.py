@@ -1,13 +1,11 @@
-"""Stored certificates: the proved radii of a run's own model, and a smoothed classifier's votes.
-
-A smoothed classifier's votes, and the radii that follow from them (Cohen et al. 2019).
-"""
+"""Stored certificates: the proved radii of a run's own model, and the votes of a smoothed classifier."""
 
 import hashlib
 import json
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,21 +19,32 @@ from advfrontier.runs.table import NO_CLASS
 
 METHODS = ("ibp", "crown", "milp")
 VERSION = 1
+SELECTION_DRAWS = 100
+COLUMNS = ("label", "chosen", "votes")
+"""Of a file of votes."""
+_SHARD_SAMPLES = 1024
 
 
-def stamp(model: ModelMetadata, data: DataMetadata, **what: object) -> dict[str, Any]:
-    """The metadata of a file of certificates, which tie it to one model, data set and domain."""
-    domain = data.domain
-    subject = [
-        model.sha256,
-        model.signature,
-        data.sha256,
-        domain.low,
-        domain.high,
-        domain.scale,
-        domain.immutable,
+class CertificateFile(NamedTuple):
+    """The place of one shard's certificates. Its stamp ties it to a model, data set, domain and method."""
+
+    path: Path
+    rows: range
+    stamp: dict[str, Any]
+
+
+def _stamp(model: ModelMetadata, data: DataMetadata, **method: object) -> dict[str, Any]:
+    limits = data.domain.low, data.domain.high, data.domain.scale, data.domain.immutable
+    subject = json.dumps([model.sha256, model.signature, data.sha256, *limits])
+    return {"version": VERSION, "subject": hashlib.sha256(subject.encode()).hexdigest(), **method}
+
+
+def proof_files(folder: RunFolder, manifest: Manifest, norm: str, method: str) -> list[CertificateFile]:
+    stamp = _stamp(manifest.model, manifest.data, norm=norm, method=method)
+    return [
+        CertificateFile(folder.certificate_file(shard, norm, method), rows, stamp | {"start": rows.start})
+        for shard, rows in enumerate(manifest.shards())
     ]
-    return {"version": VERSION, "subject": hashlib.sha256(json.dumps(subject).encode()).hexdigest(), **what}
 
 
 def method_column(
@@ -43,28 +52,21 @@ def method_column(
 ) -> NDArray[np.float64]:
     """NaN for each sample that the method has not been run on."""
     column = np.full(manifest.data.samples, np.nan)
-    for shard, rows in enumerate(manifest.shards()):
-        if (path := folder.certificate_file(shard, norm, method)).exists():
-            metadata = stamp(manifest.model, manifest.data, norm=norm, method=method, start=rows.start)
-            if record := Record.read(path, stamp=metadata):
-                column[rows.start : rows.stop] = record.array(path, name, REAL, len(rows))
+    if (folder.path / "certificates").exists():  # most runs have none, and a stamp takes time
+        for path, rows, stamp in proof_files(folder, manifest, norm, method):
+            if record := Record.read(path, stamp=stamp):
+                column[rows] = record.array(path, name, REAL, len(rows))
     return column
 
 
 def certified_radii(folder: RunFolder, manifest: Manifest, norm: str) -> NDArray[np.float64]:
     """Each sample's best over the methods: 0 if it is misclassified, and NaN if it has none."""
-    best: NDArray[np.float64] = np.fmax.reduce(
-        [method_column(folder, manifest, norm, method) for method in METHODS]
-    )
-    return best
-
-
-SELECTION_DRAWS = 100
-COLUMNS = ("label", "chosen", "votes")
-_SHARD_SAMPLES = 1024
+    return np.asarray(np.fmax.reduce([method_column(folder, manifest, norm, method) for method in METHODS]))
 
 
 class Noise(Strict):
+    """The Gaussian noise of a smoothed classifier (Cohen et al. 2019), and how its votes are counted."""
+
     sigma: PositiveFloat
     draws: PositiveInt
     alpha: Annotated[float, Field(gt=0, lt=1)]
@@ -91,12 +93,12 @@ class SmoothingSettings(Sealed):
     def queries(self) -> int:
         return SELECTION_DRAWS + self.noise.draws
 
-    def shards(self) -> list[range]:
-        rows = range(self.data.samples)
-        return [rows[start : start + _SHARD_SAMPLES] for start in rows[::_SHARD_SAMPLES]]
-
-    def metadata(self, rows: range) -> dict[str, Any]:
-        return stamp(self.model, self.data, noise=self.noise.model_dump(), start=rows.start)
+    def files(self, folder: RunFolder) -> list[CertificateFile]:
+        stamp = _stamp(self.model, self.data, noise=self.noise.model_dump())
+        return [
+            CertificateFile(folder.votes_file(shard), rows, stamp | {"start": rows.start})
+            for shard, rows in enumerate(self.data.shards(_SHARD_SAMPLES))
+        ]
 
     def radii(self, votes: NDArray[np.int64], norm: str) -> NDArray[np.float64]:
         """Of the largest ball in that norm inside the l2 ball."""
@@ -129,7 +131,7 @@ SETTINGS_FILE = StoredDocument(
 
 @dataclass(frozen=True)
 class Smoothed:
-    """Each column has `NO_CLASS` for a sample that is unfinished."""
+    """A smoothed classifier's votes. Each column has `NO_CLASS` for a sample that is unfinished."""
 
     settings: SmoothingSettings
     label: NDArray[np.int64]
@@ -142,8 +144,8 @@ class Smoothed:
     def read(cls, folder: RunFolder) -> Self:
         settings = SETTINGS_FILE.read(folder.smoothing_file)
         parts = []
-        for shard, rows in enumerate(settings.shards()):
-            if record := Record.read(path := folder.votes_file(shard), stamp=settings.metadata(rows)):
+        for path, rows, stamp in settings.files(folder):
+            if record := Record.read(path, stamp=stamp):
                 parts.append((rows, record.whole_columns(path, COLUMNS, len(rows))))
         columns = np.full((len(COLUMNS), settings.data.samples), NO_CLASS, np.int64)
         for rows, part in parts:

@@ -25,12 +25,9 @@ class RunFolder(Store):
         return self.path / "shards" / f"probes.{norm}.safetensors"
 
     def result_file(self, shard: int, norm: str) -> Path:
-        whole = self.unit_file(shard, norm)
-        return (
-            whole
-            if whole.exists() or not self.partial_file(shard, norm).exists()
-            else self.partial_file(shard, norm)
-        )
+        """The unit, or what there is of it."""
+        whole, partial = self.unit_file(shard, norm), self.partial_file(shard, norm)
+        return partial if partial.exists() and not whole.exists() else whole
 
     def certificate_file(self, shard: int, norm: str, method: str) -> Path:
         """The radii that one method has proved for the shard."""
@@ -38,15 +35,16 @@ class RunFolder(Store):
 
     @property
     def smoothing_file(self) -> Path:
-        """What the smoothed classifier is. It has nothing in common with the other files but the folder."""
+        """What the smoothed classifier is. Its files are independent of the run's."""
         return self.path / "smoothing" / "settings.json"
 
     def votes_file(self, shard: int) -> Path:
         return self.path / "smoothing" / f"{shard:06d}.votes.safetensors"
 
     def owns(self, file: Path) -> bool:
+        """Whether writing to this file would harm the run."""
         root, file = self.path.resolve(), file.resolve()
-        parts = ("manifest.json", "shards", "certificates", "smoothing")
+        parts = ("manifest.json", "review.json", "shards", "certificates", "smoothing")
         return any(file.is_relative_to(root / part) for part in parts)
 
     def existing_manifest(self) -> Manifest | None:
@@ -54,19 +52,19 @@ class RunFolder(Store):
         return self.read(MANIFEST)
 
     def manifest(self) -> Manifest:
-        manifest = self.existing_manifest()
-        if manifest is None and self.smoothing_file.exists():
+        """The manifest, or an error that says what the folder holds instead."""
+        if manifest := self.existing_manifest():
+            return manifest
+        if self.smoothing_file.exists():
             raise InputError(
                 f"{self.path} holds a smoothed classifier's certificates, and no distances. Export them as "
                 "csv or json, or name the folder that `evaluate` was given as --out."
             )
-        if manifest is None and (inner := sorted(self.path.glob("*/manifest.json"))):
+        if inner := sorted(self.path.glob("*/manifest.json")):
             runs = " ".join(str(file.parent) for file in inner[:4])
             raise InputError(f"{self.path} has no manifest.json, but holds runs. Name those, as in {runs}.")
-        if manifest is None:
-            cause = "has no manifest.json" if self.path.exists() else "does not exist"
-            raise InputError(f"{self.path} {cause}. Name the folder that `evaluate` was given as --out.")
-        return manifest
+        cause = "has no manifest.json" if self.path.exists() else "does not exist"
+        raise InputError(f"{self.path} {cause}. Name the folder that `evaluate` was given as --out.")
 
     def write_manifest(self, manifest: Manifest) -> None:
         self.write(MANIFEST, manifest)

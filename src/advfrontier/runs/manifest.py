@@ -17,8 +17,17 @@ from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.store import StoredDocument
 
+VERSION: Final = 3
+MOST_PARTS = 100_000
 ABSTAINED = -2
 """Stands for the predicted class of a sample on which the model's confidence was too low."""
+CLEAN_DRAWS = 101
+"""A clean sample of a random model is correct if most of so many draws give its label."""
+FRESH_DRAWS = 400
+LEAST_FOOLED = 220
+"""The fewest of those that the score test, at 5%, puts above one half."""
+
+NormName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,32}$")]
 
 
 class DomainSpec(Strict):
@@ -38,18 +47,19 @@ class DomainSpec(Strict):
 
     def describe(self) -> str:
         alike = len(set(self.low)) == len(set(self.high)) == 1
+        parts = [f"{min(self.low):g}..{max(self.high):g}" + ("" if alike else " at the widest")]
+        if set(self.scale) != {1}:
+            parts.append("distances in each feature's scale")
         counts = {"integer": self.integer, "immutable": self.immutable, "one-hot groups": self.one_hot}
-        parts = [
-            f"{min(self.low):g}..{max(self.high):g}" + ("" if alike else " at the widest"),
-            *["distances in each feature's scale"] * (set(self.scale) != {1}),
-            *(f"{len(members)} {kind}" for kind, members in counts.items() if members),
-            *["8-bit"] * self.eight_bit,
-            f"l0 counts {self.l0}",
-        ]
-        return ", ".join(parts)
+        parts += [f"{len(members)} {kind}" for kind, members in counts.items() if members]
+        if self.eight_bit:
+            parts.append("8-bit")
+        return ", ".join([*parts, f"l0 counts {self.l0}"])
 
 
 class GoalSpec(Strict):
+    """What counts as a success."""
+
     target: str | None = None
     """Describes the targets. Each sample's own is stored with its input."""
     top_k: PositiveInt = 1
@@ -85,13 +95,8 @@ class Columns(Strict):
 
     @cached_property
     def _starts(self) -> dict[str, int]:
-        return dict(
-            zip(
-                self.names,
-                accumulate((len(self._features_of(n)) for n in self.names), initial=0),
-                strict=False,
-            )
-        )
+        widths = (len(self._features_of(name)) for name in self.names)
+        return dict(zip(self.names, accumulate(widths, initial=0), strict=False))
 
     def positions(self, name: str) -> list[int]:
         return [self._starts[name] + k for k in range(len(self._features_of(name)))]
@@ -101,12 +106,12 @@ class Columns(Strict):
 
 
 def label_texts(labels: Iterable[Any]) -> list[str]:
-    """So that 1, 1.0, True and "1" are one label."""
+    """Each label as text, so that 1, 1.0, True and "1" are one label."""
     return [f"{float(label):.15g}" if isinstance(label, Real | np.bool_) else str(label) for label in labels]
 
 
 def channel_axis(shape: Sequence[int]) -> int | None:
-    """Of one sample. Channels come first, unless only the last axis is short enough."""
+    """The axis of one sample's channels: the first, unless only the last is short enough."""
     if len(shape) < 3:
         return None
     return len(shape) - 1 if shape[0] > 4 >= shape[-1] else 0
@@ -126,12 +131,6 @@ def spread(values: Sequence[float], shape: Sequence[int], what: str) -> NDArray[
     return np.broadcast_to(np.reshape(values, along), shape).astype(float).ravel()
 
 
-VERSION: Final = 3
-MOST_PARTS = 100_000
-
-NormName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,32}$")]
-
-
 class ModelMetadata(Strict):
     name: str
     sha256: str
@@ -139,7 +138,7 @@ class ModelMetadata(Strict):
     signature: list[float]
     """Logits at a few fixed points, for models whose code can change while their weights do not."""
     tolerance: float
-    """The least lead of a wrong logit that counts as a misclassification."""
+    """The least margin of a wrong logit that counts as a misclassification."""
     repairs: tuple[str, ...] = ()
     """What was done to its backward pass."""
     fidelity: float | None = None
@@ -164,6 +163,9 @@ class DataMetadata(Strict):
         colours = len(self.shape) == 2 or (len(self.shape) == 3 and self.shape[axis or 0] in (1, 3))
         return colours and set(self.domain.low) == {0} and set(self.domain.high) == {1}
 
+    def shards(self, size: int) -> list[range]:
+        return [range(start, min(start + size, self.samples)) for start in range(0, self.samples, size)]
+
     def threat_difference(self, other: "DataMetadata") -> str | None:
         for name in ("domain", "goal"):
             mine, theirs = getattr(self, name), getattr(other, name)
@@ -184,7 +186,7 @@ class Settings(Strict):
     focus: dict[NormName, float] | None
     """The one radius that matters in each norm, if the run was made for one."""
     fixed_radius: bool = False
-    """Whether the attack looks within the focus alone, so that `unbroken` means robust only there."""
+    """Whether the attack searches within the focus alone, so that `unbroken` means robust only there."""
     part: tuple[NonNegativeInt, Annotated[int, Field(gt=0, le=MOST_PARTS)]] | None = None
     """With `--shard i/n`, the folder holds only the shards whose numbers leave i when divided by n."""
 
@@ -192,7 +194,7 @@ class Settings(Strict):
 class MixedPrecision(Strict):
     dtype: Literal["float16", "bfloat16"]
     slack: Annotated[float, Field(ge=0, allow_inf_nan=False)]
-    """The further lead that a wrong logit needs in that precision."""
+    """The further margin that a wrong logit needs in that precision."""
 
 
 class Layout(Strict):
@@ -209,6 +211,8 @@ class Layout(Strict):
 
 
 class Manifest(Strict):
+    """The content of manifest.json, which docs/run-folder.md describes key by key."""
+
     format: Literal["advfrontier-run"] = "advfrontier-run"
     version: Literal[3] = VERSION
     model: ModelMetadata
@@ -218,8 +222,9 @@ class Manifest(Strict):
     layout: Layout
     environment: dict[str, str]
     notes: tuple[str, ...]
+    """The text of each warning on the model."""
     doubts: tuple[str, ...]
-    """What was found in the model that makes the results inconclusive."""
+    """The text of each finding on the model that makes the results inconclusive."""
     preprocessing: tuple[str, ...] = ()
     columns: Columns | None = None
     classes: dict[str, int] = Field(default_factory=dict)
@@ -234,8 +239,7 @@ class Manifest(Strict):
         return [*(Finding.from_text("model", text) for text in self.doubts), *map(warning, self.notes)]
 
     def shards(self) -> list[range]:
-        samples, size = self.data.samples, self.layout.shard_samples
-        return [range(start, min(start + size, samples)) for start in range(0, samples, size)]
+        return self.data.shards(self.layout.shard_samples)
 
     def own_shards(self) -> dict[int, range]:
         """By number, those that this folder is to hold."""
@@ -255,7 +259,7 @@ class Manifest(Strict):
         found = subject_differences(self.model, self.data, model, data)
         # Other repairs are the release's own choice, and leave every stored point as good as it was.
         if ("surrogate" in model.repairs) != ("surrogate" in self.model.repairs):
-            repairs = (" and ".join(metadata.repairs) or "its own" for metadata in (self.model, model))
+            repairs = (" and ".join(one.repairs) or "its own" for one in (self.model, model))
             found.append(_changed("the model's backward pass", *repairs))
         old = self.settings
         if set(settings.norms) != set(old.norms):
@@ -313,10 +317,3 @@ MANIFEST = StoredDocument(
     name="manifest.json",
     describes=["shards"],
 )
-
-
-CLEAN_DRAWS = 101
-"""A clean sample is correct if most of so many draws give its label."""
-FRESH_DRAWS = 400
-LEAST_FOOLED = 220
-"""The fewest of those that the score test, at 5%, puts above one half."""

@@ -14,14 +14,20 @@ _Parts = dict[RunFolder, Manifest]
 
 
 def merge_parts(folders: Sequence[RunFolder], out: RunFolder) -> None:
-    """Everything is checked before anything is written. Repeating it finishes an interrupted merge."""
+    """Write the whole run to `out`.
+
+    Everything is checked before anything is written. Repeating it finishes an interrupted merge.
+    """
     manifests = [folder.manifest() for folder in folders]
     _check_cover(folders, manifests)
     parts = dict(zip(folders, manifests, strict=True))
     whole = _whole(parts)
     for folder, manifest in parts.items():
         for file, _, stamp in _files(folder, manifest, out):
-            _check_finished(file, stamp, folder, whole.budget)
+            record = Record.read(file, stamp=stamp)
+            if record is None or record.metadata.get("budget", whole.budget) != whole.budget:
+                fix = f"Run the command that wrote {folder.path} again."
+                raise InputError(f"There is a gap: {file} is missing or unfinished. {fix}")
     if earlier := out.existing_manifest():
         out.check_same(_differences(earlier, whole))
     with out.writing(MANIFEST, earlier, earlier or whole):
@@ -55,18 +61,14 @@ def _check_cover(folders: Sequence[RunFolder], manifests: Sequence[Manifest]) ->
             )
         holders[index] = folder
     if missing := [f"{index}/{count}" for index in range(count) if index not in holders]:
+        listed = ", ".join(missing if len(missing) <= 8 else [*missing[:8], "..."])
         raise InputError(
-            f"There is a gap: part {', '.join(missing[:8])}{', ...' * (len(missing) > 8)} is missing. Run it "
-            "with --shard, and name its folder too."
+            f"There is a gap: part {listed} is missing. Run it with --shard, and name its folder too."
         )
 
 
 def _whole(parts: _Parts) -> Manifest:
-    wholes = {
-        folder: manifest.model_copy(update={"settings": manifest.settings.model_copy(update={"part": None})})
-        for folder, manifest in parts.items()
-    }
-    (first_folder, first), *others = wholes.items()
+    (first_folder, first), *others = [(folder, _without_part(one)) for folder, one in parts.items()]
     for folder, manifest in others:
         if differences := _differences(first, manifest):
             raise InputError(
@@ -75,14 +77,16 @@ def _whole(parts: _Parts) -> Manifest:
             )
     everyone = parts.values()
     smallest = min((manifest.layout for manifest in everyone), key=lambda layout: layout.batch_rows)
-    return first.model_copy(
-        update={
-            "layout": smallest,
-            "notes": tuple(dict.fromkeys(note for manifest in everyone for note in manifest.notes)),
-            "doubts": tuple(dict.fromkeys(doubt for manifest in everyone for doubt in manifest.doubts)),
-            "check_passes": sum(manifest.check_passes for manifest in everyone),
-        }
-    )
+    texts = {
+        key: tuple(dict.fromkeys(text for manifest in everyone for text in getattr(manifest, key)))
+        for key in ("notes", "doubts")
+    }
+    passes = sum(manifest.check_passes for manifest in everyone)
+    return first.model_copy(update={"layout": smallest, "check_passes": passes, **texts})
+
+
+def _without_part(manifest: Manifest) -> Manifest:
+    return manifest.model_copy(update={"settings": manifest.settings.model_copy(update={"part": None})})
 
 
 def _differences(one: Manifest, other: Manifest) -> list[str]:
@@ -96,38 +100,23 @@ def _differences(one: Manifest, other: Manifest) -> list[str]:
 
 
 def _files(folder: RunFolder, manifest: Manifest, out: RunFolder) -> Iterator[tuple[Path, Path, str]]:
-    """Each with its place in `out`, and its stamp."""
+    """Each of a part's files, with its place in `out` and its stamp."""
     for shard, rows in manifest.own_shards().items():
         yield folder.inputs_file(shard), out.inputs_file(shard), manifest.stamp(rows.start, "inputs")
         for norm in manifest.settings.norms:
             yield folder.unit_file(shard, norm), out.unit_file(shard, norm), manifest.stamp(rows.start, norm)
 
 
-def _check_finished(file: Path, stamp: str, folder: RunFolder, budget: int) -> None:
-    record = Record.read(file, stamp=stamp)
-    if record is None or record.metadata.get("budget", budget) != budget:
-        raise InputError(
-            f"There is a gap: {file} is missing or unfinished. Run the command that wrote {folder.path} again."
-        )
-
-
 def _joined_review(parts: _Parts, norm: str) -> NormReview | None:
     """The worst that any part measured. None unless each has been checked, and calls for no remedy."""
-    reviews = []
-    for folder, manifest in parts.items():
-        review = read_review(folder, manifest.budget).get(norm)
-        if review is None or not review.done:
-            return None
-        reviews.append(review)
+    found = [read_review(folder, manifest.budget).get(norm) for folder, manifest in parts.items()]
+    if len(reviews := [review for review in found if review and review.done]) < len(parts):
+        return None
     worst: dict[str, Indicator] = {}
     for review in reviews:
         for name, indicator in review.indicators.items():
             worst[name] = max(worst.get(name, indicator), indicator, key=lambda one: (one.fires, one.value))
-    passes = sum(review.passes for review in reviews)
+    passes, challengers = sum(one.passes for one in reviews), min(one.challengers for one in reviews)
     return NormReview(
-        budget=reviews[0].budget,
-        challengers=min(one.challengers for one in reviews),
-        done=True,
-        indicators=worst,
-        passes=passes,
+        budget=reviews[0].budget, challengers=challengers, done=True, indicators=worst, passes=passes
     )

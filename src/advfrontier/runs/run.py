@@ -26,18 +26,7 @@ from advfrontier.runs.table import (
     read_clean_table,
     read_norm_table,
 )
-from advfrontier.runs.verdict import (
-    CHALLENGERS,
-    CHECKS,
-    Indicator,
-    finding_of,
-    findings_in,
-    findings_on_certificates,
-    indicators,
-    read_review,
-)
-
-_SQUARE_HELPS = 0.002
+from advfrontier.runs.verdict import CHECKS, Indicator, findings_in, read_review, tallied
 
 
 class Run:
@@ -77,9 +66,7 @@ class Run:
 
     def stored(self, norm: str | None, name: str) -> Iterator[NDArray[Any] | None]:
         """One array of each shard's unit, or of its inputs. None where it was not written."""
-        for shard in range(len(self.manifest.shards())):
-            record = Record.read(self._file(shard, norm), name.__eq__)
-            yield self._fitting(record, shard, norm, name) if record and record.arrays else None
+        return (self._array(shard, norm, name) for shard in range(len(self.manifest.shards())))
 
     def inputs(self, samples: Sequence[int]) -> NDArray[Any]:
         """These samples' clean inputs, as they were stored."""
@@ -103,22 +90,24 @@ class Run:
     def _file(self, shard: int, norm: str | None) -> Path:
         return self.folder.inputs_file(shard) if norm is None else self.folder.result_file(shard, norm)
 
-    def _fitting(self, record: Record, shard: int, norm: str | None, name: str) -> NDArray[Any]:
+    def _array(self, shard: int, norm: str | None, name: str) -> NDArray[Any] | None:
+        record = Record.read(path := self._file(shard, norm), name.__eq__)
+        if record is None or name not in record.arrays:
+            return None
         data, size = self.manifest.data, self.manifest.layout.shard_samples
         shapes = {"x": data.shape, "point": (math.prod(data.shape),), "milestones": (len(MILESTONES),)}
-        row = shapes[name] if name in shapes else record.arrays[name].shape[1:]
-        rows = min(size, data.samples - shard * size)
-        return record.array(self._file(shard, norm), name, WHOLE + REAL, rows, *row)
+        row = shapes.get(name, record.arrays[name].shape[1:])
+        return record.array(path, name, WHOLE + REAL, min(size, data.samples - shard * size), *row)
+
+    def _required(self, shard: int, norm: str | None, name: str) -> NDArray[Any]:
+        if (array := self._array(shard, norm, name)) is None:
+            raise InputError(f"{self._file(shard, norm)} is missing. Run the same evaluation again.")
+        return array
 
     def _rows(self, samples: Sequence[int], name: str, norm: str | None) -> NDArray[Any]:
-        @lru_cache(maxsize=1)
-        def whole(shard: int) -> NDArray[Any]:
-            if (record := Record.read(path := self._file(shard, norm), name.__eq__)) is None:
-                raise InputError(f"{path} is missing. Run the same evaluation again.")
-            return self._fitting(record, shard, norm, name)
-
+        whole = lru_cache(maxsize=1)(self._required)
         places = (divmod(int(sample), self.manifest.layout.shard_samples) for sample in samples)
-        return np.array([whole(shard)[row].copy() for shard, row in places])
+        return np.array([whole(shard, norm, name)[row].copy() for shard, row in places])
 
     def by_queries(self, norm: str) -> dict[int, NDArray[np.float64]]:
         """The distances as they stood after rising numbers of queries, the last being the budget."""
@@ -134,13 +123,11 @@ class Run:
 
     @property
     def correct(self) -> NDArray[np.bool_]:
-        correct: NDArray[np.bool_] = (self.clean.predicted == self.clean.label) & (
-            self.clean.label != NO_CLASS
-        )
-        return correct
+        return np.asarray((self.clean.predicted == self.clean.label) & (self.clean.label != NO_CLASS))
 
     @property
     def overhead(self) -> dict[str, int]:
+        """Passes through the model outside the budget, by purpose."""
         draws = CLEAN_DRAWS if self.manifest.model.draws > 1 else 1
         clean = draws * int(np.sum(self.clean.label != NO_CLASS))
         passes = Counter(checks=self.manifest.check_passes, clean=clean)
@@ -153,15 +140,17 @@ class Run:
         return (self.manifest.settings.focus or {}).get(norm)
 
     def indicators(self, norm: str) -> dict[str, Indicator]:
-        return indicators(self, norm, self.reviews.get(norm))
+        """Those that the search tallied, and those of a finished review, in the order of `CHECKS`."""
+        found = tallied(self, norm)
+        if (review := self.reviews.get(norm)) and review.done:
+            found |= review.indicators | review.diagnosis
+        return {name: found[name] for name in CHECKS if name in found}
 
     def findings(self, norms: Sequence[str] = ()) -> list[Finding]:
         """Why the results cannot be taken as they stand, if so, and what else a reader should know."""
         found = [*self.manifest.findings(), *map(warning, self._warnings())]
         for norm in norms or self.norms:
-            found += findings_in(self, norm, self.reviews.get(norm))
-            found += findings_on_certificates(self, norm, self.certified(norm))
-            found += (warning(text, norm) for text in self._warnings_in(norm))
+            found += findings_in(self, norm)
         return found
 
     def certified(self, norm: str) -> NDArray[np.float64]:
@@ -188,46 +177,20 @@ class Run:
                 "Run `advfrontier diagnose` on the folder."
             )
 
-    def _warnings_in(self, norm: str) -> Iterator[str]:
-        radius, settings = self.focus(norm), self.manifest.settings
-        if settings.fixed_radius and radius is not None:
-            yield f"{settings.ensemble} searched at eps {radius:.6g}, and answers for that radius alone."
-            squared = np.mean(
-                (self.column(norm, "solver") == "square") & (self.robust_distances(norm) <= radius)
-            )
-            if squared > _SQUARE_HELPS:
-                yield f"Square broke {squared:.1%} of the samples where gradients failed, as if masked."
-        elif radius is not None:
-            yield (
-                f"this run is focused on eps {radius:.6g}. The curve below that is loose, and overstates "
-                "robustness, as does the median. Above it the curve is less tight than usual."
-            )
-        if (unbroken := self.indicators(norm).get("unbroken")) and unbroken.value and not unbroken.fires:
-            yield str(finding_of("unbroken", unbroken, norm, settings)).removeprefix(f"{norm}: ")
-        if count := np.count_nonzero(self.column(norm, "non_finite")):
-            yield f"the model gave non-finite outputs near {count} samples; none counted."
-        if (review := self.reviews.get(norm)) and review.done and review.challengers < CHALLENGERS:
-            yield "an earlier release gave the verdict, by weaker checks. Run the same evaluation again."
-        if review and review.remedies:
-            yield f"the checks called for remedies outside the budget: {', '.join(review.remedies)}."
-
     def adversarial_shards(self, norm: str) -> Iterator[NDArray[Any]]:
         """Each shard's points, in float64 if the data was, and otherwise in float32."""
         distances = self.column(norm, "distance")
         for shard, samples in enumerate(self.manifest.shards()):
-            inputs = Record.read(self.folder.inputs_file(shard), "x".__eq__)
-            if inputs is None:
-                raise InputError(f"{self.folder.path} lacks some inputs. Run the same evaluation again.")
-            raw = self._fitting(inputs, shard, None, "x")
+            raw = self._required(shard, None, "x")
             clean = points = as_float32(raw)
-            if unit := Record.read(self.folder.result_file(shard, norm), {"point", "distance"}.__contains__):
-                stored, known = unit.arrays["distance"], distances[samples.start : samples.stop]
-                if not np.array_equal(stored[np.isfinite(stored)], known[np.isfinite(stored)]):
+            if (flat := self._array(shard, norm, "point")) is not None:
+                points, stored = flat.reshape(raw.shape), self._required(shard, norm, "distance")
+                if np.any(np.isfinite(stored) & (stored != distances[samples])):
                     raise InputError(f"{self.folder.path} has changed since it was opened. Load it again.")
-                points = self._fitting(unit, shard, norm, "point").reshape(raw.shape)
             yield np.where(points == clean, raw, points) if raw.dtype == np.float64 else points
 
     def trajectories(self, norm: str) -> dict[str, NDArray[np.float32]]:
+        """For each solver's run, each sample's best distance after every 10 queries."""
         self.table(norm)
         if not self.manifest.settings.trajectories:
             raise InputError(
@@ -238,18 +201,17 @@ class Run:
         traces: dict[str, NDArray[np.float32]] = {}
         unattacked = np.where(self.column(norm, "distance") == 0, 0, np.inf).astype(np.float32)
         for shard, samples in enumerate(self.manifest.shards()):
-            unit = Record.read(
-                self.folder.result_file(shard, norm), lambda name: name.startswith("trajectory/")
-            )
+            unit = Record.read(self._file(shard, norm), lambda name: name.startswith("trajectory/"))
             for name, part in unit.arrays.items() if unit else ():
                 run = name.removeprefix("trajectory/")
                 if run not in traces:
                     traces[run] = np.repeat(unattacked[:, None], part.shape[1], axis=1)
-                traces[run][samples.start : samples.stop][self.correct[samples.start : samples.stop]] = part
+                traces[run][samples.start + np.flatnonzero(self.correct[samples])] = part
         return traces
 
 
 def near_chance(correct: int, samples: int, classes: int) -> str | None:
+    """A warning if the clean accuracy is about that of guessing."""
     if samples < 20 or correct / samples > 1.2 / classes:
         return None
     return (

@@ -213,7 +213,7 @@ class Store:
     def writing(
         self, kind: StoredDocument[SchemaT], earlier: SchemaT | None, document: SchemaT
     ) -> Iterator[None]:
-        """Lock the folder, and put `document` in the place of the `earlier` one that it was checked against."""
+        """Lock the folder and write `document`, unless the `earlier` one has changed since it was read."""
         with self.locked():
             if self.read(kind) != earlier:
                 raise InputError(f"Another process has just written to {self.path}. Try again.")

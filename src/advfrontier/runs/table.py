@@ -14,6 +14,12 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.store import REAL, Record, does_not_fit
 
+NO_CLASS = -1
+MILESTONES = np.array([step * 10**power for power in range(6) for step in (10, 15, 20, 30, 50, 70)])
+"""The numbers of queries after which a unit records each distance."""
+_COUNTS = ("queries", "live_gradients", "detours", "non_finite", "rejected", "stretched")
+_CLEAN = ("label", "predicted")
+
 
 class Status(IntEnum):
     MISCLASSIFIED = 0
@@ -21,11 +27,6 @@ class Status(IntEnum):
     UNBROKEN = 2
     UNFINISHED = 3
     ERROR = 4
-
-
-NO_CLASS = -1
-_COUNTS = ("queries", "live_gradients", "detours", "non_finite", "rejected", "stretched")
-_CLEAN = ("label", "predicted")
 
 
 class _UnitMetadata(BaseModel, defer_build=True):
@@ -109,9 +110,6 @@ def _checked_metadata(unit: Record, path: Path, rows: int) -> _UnitMetadata:
     if not (is_sound & (solver >= 0) & (solver < len(metadata.solvers))).all():
         raise does_not_fit(path)
     return metadata
-
-
-MILESTONES = np.array([step * 10**power for power in range(6) for step in (10, 15, 20, 30, 50, 70)])
 
 
 def as_float32(raw: NDArray[Any]) -> NDArray[np.float32]:

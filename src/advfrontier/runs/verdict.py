@@ -1,33 +1,39 @@
-"""Whether a run's numbers can be trusted: the indicators of attack failure, as review.json stores them.
+"""Whether a run's numbers can be trusted: the indicators of attack failure, and the findings that follow.
 
-Whether a run's numbers can be trusted: the indicators of attack failure, and what to do about each.
-
-The indicators I1 to I6 are those of Pintor et al. (2022). docs/verdict.md defines them all.
+The indicators I1 to I6 are those of Pintor et al. (2022), https://arxiv.org/abs/2106.09947. docs/verdict.md
+defines them all, and review.json stores those that the checks measured.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Final, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Annotated, Final, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from advfrontier.config.documents import Sealed, Strict
 from advfrontier.runs import upgrade
-from advfrontier.runs.findings import Finding
+from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import Manifest, Settings
+from advfrontier.runs.manifest import Settings
 from advfrontier.runs.store import StoredDocument
-from advfrontier.runs.table import NormTable, Status
+from advfrontier.runs.table import Status
+
+if TYPE_CHECKING:
+    from advfrontier.runs.run import Run
 
 _VERSION: Final = 2
 CHALLENGERS: Final = 2
 """Numbers the set of challengers that this release uses."""
+ALL_CHALLENGERS = "challengers"
+_DEAD_SHARE = 0.5
+_SQUARE_HELPS = 0.002
 
 
 class Indicator(Strict):
+    """One measurement of a check. Above its limit, it makes the run inconclusive."""
+
     value: Annotated[FiniteFloat, Field(gt=-1e100, lt=1e100)]
     limit: FiniteFloat | None
     """None if it is only shown."""
@@ -43,6 +49,8 @@ class Indicator(Strict):
 
 
 class NormReview(Strict):
+    """The state of the checks in one norm."""
+
     budget: PositiveInt
     """Of the results that were checked."""
     rounds: tuple[tuple[str, ...], ...] = ()
@@ -86,11 +94,6 @@ def write_review(folder: RunFolder, norm: str, review: NormReview) -> None:
     folder.write(_FILE, Review(norms=read_review(folder, review.budget) | {norm: review}))
 
 
-ALL_CHALLENGERS = "challengers"
-
-_DEAD_SHARE = 0.5
-
-
 class Check(NamedTuple):
     title: str
     message: str = ""
@@ -98,8 +101,8 @@ class Check(NamedTuple):
     next_step: str = ""
 
 
-_STRONGER = "Raise --budget, or use the default search."
-_SMOOTH = "Give a smooth version of the model as --surrogate."
+_MORE_SEARCH = "Raise --budget, or use the default search"
+_STRONGER, _OR_SURROGATE = f"{_MORE_SEARCH}.", f"{_MORE_SEARCH}; or give a --surrogate."
 CHECKS = {
     "dead-gradients": Check(
         "I1 unavailable gradients",
@@ -110,7 +113,7 @@ CHECKS = {
     "instability": Check(
         "I2 unstable predictions",
         "the margin jumps by {value:.0%} when a point barely moves, so no gradient describes the model.",
-        _SMOOTH,
+        "Give a smooth version of the model as --surrogate.",
     ),
     "rejected": Check("I3 successes that did not verify"),
     "more-steps": Check("I4 gain from more steps", "a further search {gain}.", _STRONGER),
@@ -129,7 +132,7 @@ CHECKS = {
     "gradient-free": Check(
         "gain from a gradient-free search",
         "a search without gradients {gain}, so the attack is weak or the gradients are masked.",
-        f"{_STRONGER[:-1]}; or give a --surrogate.",
+        _OR_SURROGATE,
     ),
     "averaged-gradients": Check("gain from averaged gradients", "averaged gradients {gain}.", _STRONGER),
     "other-views": Check("gain from other views", "other views of the model {gain}.", _STRONGER),
@@ -142,7 +145,7 @@ CHECKS = {
     "decisions": Check(
         "gain from a walk by labels alone",
         "a search by labels alone {gain}, so the attack is weak or the scores mislead it.",
-        f"{_STRONGER[:-1]}; or give a --surrogate.",
+        _OR_SURROGATE,
     ),
     "rounding": Check(
         "share of the margin kept against rounding",
@@ -172,7 +175,7 @@ CHECKS = {
     "binarisation": Check(
         "planted points missed",
         "the attack missed {count} of {samples} adversarial points that were planted for it.",
-        f"{_STRONGER[:-1]}; or give a --surrogate.",
+        _OR_SURROGATE,
     ),
     "binarisation-by-chance": Check("planted points found by noise"),
     "fosc": Check("FOSC, scale-free"),
@@ -181,13 +184,7 @@ CHECKS = {
 }
 
 
-class Tables(Protocol):
-    manifest: Manifest
-
-    def table(self, norm: str) -> NormTable: ...
-
-
-def tallied(run: Tables, norm: str) -> dict[str, Indicator]:
+def tallied(run: "Run", norm: str) -> dict[str, Indicator]:
     """The indicators that every search keeps count of."""
     columns, manifest = run.table(norm).columns, run.manifest
     status = columns["status"]
@@ -209,12 +206,7 @@ def tallied(run: Tables, norm: str) -> dict[str, Indicator]:
     return found
 
 
-def indicators(run: Tables, norm: str, review: NormReview | None) -> dict[str, Indicator]:
-    found = tallied(run, norm) | (review.indicators | review.diagnosis if review and review.done else {})
-    return {name: found[name] for name in CHECKS if name in found}
-
-
-def finding_of(name: str, indicator: Indicator, norm: str, settings: Settings) -> Finding:
+def _finding_of(name: str, indicator: Indicator, norm: str | None, settings: Settings) -> Finding:
     value, samples = indicator.value, indicator.samples
     gain = (
         f"lowered robust accuracy by about {100 * value:.0f} points"
@@ -224,13 +216,30 @@ def finding_of(name: str, indicator: Indicator, norm: str, settings: Settings) -
     message = CHECKS[name].message.format(
         value=value, samples=samples, count=round(value * samples), gain=f"{gain} on {samples} samples tried"
     )
-    is_whole = settings.fixed_radius and CHECKS[name].next_step.startswith(_STRONGER[:-1])
+    is_whole = settings.fixed_radius and CHECKS[name].next_step.startswith(_MORE_SEARCH)
     next_step = "Use the default search, with --focus." if is_whole else CHECKS[name].next_step
     return Finding(check=name, message=message, next_step=next_step, norm=norm)
 
 
-def findings_in(run: Tables, norm: str, review: NormReview | None) -> Iterator[Finding]:
-    status, manifest = run.table(norm).columns["status"], run.manifest
+def findings_in(run: "Run", norm: str) -> Iterator[Finding]:
+    """All that is wrong with the results in one norm, or worth knowing about them."""
+    yield from _missing_work(run, norm)
+    fired = {name: one for name, one in run.indicators(norm).items() if one.fires}
+    for name, indicator in fired.items():
+        if name != ALL_CHALLENGERS or len(fired) == 1:
+            yield _finding_of(name, indicator, norm, run.manifest.settings)
+    if len(wrong := np.flatnonzero(run.certified(norm) > run.column(norm, "distance"))):
+        message = (
+            f"{len(wrong)} certified radii (first: sample {wrong[0]}) exceed a verified distance, so the "
+            "certified network is not the model that was attacked."
+        )
+        next_step = "Trust no certificate in this folder, and report the fault."
+        yield Finding(check="certificate", message=message, next_step=next_step, norm=norm)
+    yield from (warning(text, norm) for text in _warnings(run, norm))
+
+
+def _missing_work(run: "Run", norm: str) -> Iterator[Finding]:
+    status, manifest, review = run.column(norm, "status"), run.manifest, run.reviews.get(norm)
     of_all, again = f"of {manifest.data.samples} samples", "Run the same evaluation again to finish them."
     if manifest.settings.part is not None:
         again = "This is one part of a run. Finish every part, and join them with `advfrontier merge`."
@@ -241,25 +250,30 @@ def findings_in(run: Tables, norm: str, review: NormReview | None) -> Iterator[F
         message = "the checks on the results are unfinished."
         yield Finding(check="unfinished", message=message, next_step=again, norm=norm)
     if len(failed := np.flatnonzero(status == Status.ERROR)):
-        yield Finding(
-            check="error",
-            norm=norm,
-            message=f"{len(failed)} {of_all} (first: sample {failed[0]}) ended in an error, and do not count as "
-            "robust. The model gave them non-finite outputs, no gradient, or another answer on verification.",
-            next_step="Check it on those samples.",
+        message = (
+            f"{len(failed)} {of_all} (first: sample {failed[0]}) ended in an error, and do not count as "
+            "robust. The model gave them non-finite outputs, no gradient, or another answer on verification."
         )
-    fired = {name: one for name, one in indicators(run, norm, review).items() if one.fires}
-    for name, indicator in fired.items():
-        if name != ALL_CHALLENGERS or len(fired) == 1:
-            yield finding_of(name, indicator, norm, manifest.settings)
+        yield Finding(check="error", message=message, next_step="Check it on those samples.", norm=norm)
 
 
-def findings_on_certificates(run: Tables, norm: str, certified: NDArray[np.float64]) -> Iterator[Finding]:
-    if len(wrong := np.flatnonzero(certified > run.table(norm).columns["distance"])):
-        yield Finding(
-            check="certificate",
-            norm=norm,
-            message=f"{len(wrong)} certified radii (first: sample {wrong[0]}) exceed a verified distance, so the "
-            "certified network is not the model that was attacked.",
-            next_step="Trust no certificate in this folder, and report the fault.",
+def _warnings(run: "Run", norm: str) -> Iterator[str]:
+    radius, settings = run.focus(norm), run.manifest.settings
+    if settings.fixed_radius and radius is not None:
+        yield f"{settings.ensemble} searched at eps {radius:.6g}, and answers for that radius alone."
+        squared = np.mean((run.column(norm, "solver") == "square") & (run.robust_distances(norm) <= radius))
+        if squared > _SQUARE_HELPS:
+            yield f"Square broke {squared:.1%} of the samples where gradients failed, as if masked."
+    elif radius is not None:
+        yield (
+            f"this run is focused on eps {radius:.6g}. The curve below that is loose, and overstates "
+            "robustness, as does the median. Above it the curve is less tight than usual."
         )
+    if (unbroken := run.indicators(norm).get("unbroken")) and unbroken.value and not unbroken.fires:
+        yield str(_finding_of("unbroken", unbroken, None, settings))
+    if count := np.count_nonzero(run.column(norm, "non_finite")):
+        yield f"the model gave non-finite outputs near {count} samples; none counted."
+    if (review := run.reviews.get(norm)) and review.done and review.challengers < CHALLENGERS:
+        yield "an earlier release gave the verdict, by weaker checks. Run the same evaluation again."
+    if review and review.remedies:
+        yield f"the checks called for remedies outside the budget: {', '.join(review.remedies)}."

@@ -1,6 +1,7 @@
 """Bounds on a network over a ball, and the largest radius at which they prove a sample's label.
 
-Interval bounds (Gowal et al. 2018), and CROWN's linear bounds (Zhang et al. 2018).
+There are interval bounds (Gowal et al. 2018, https://arxiv.org/abs/1810.12715), and the linear bounds of
+CROWN (Zhang et al. 2018, https://arxiv.org/abs/1811.00866).
 
 All bounds are on the change from the values at the clean point. Those values are computed in float64, and
 biases drop out, so that rounding is relative to the change and not to the values.
@@ -20,9 +21,14 @@ from torch import Tensor
 from advfrontier.config.quantities import ORDERS
 from advfrontier.runs.manifest import DataMetadata, spread
 from advfrontier.tasks.certify.extraction import Extracted
-from advfrontier.tasks.certify.network import INPUT, Network, Relu
+from advfrontier.tasks.certify.network import INPUT, Relu, ReluNetwork
 
 _NEWTON_STEPS = 12
+_FLOAT32_WIDENING = 1 + 1e-4
+"""Hidden neurons are bounded in float32, for speed. The logits are bounded in float64."""
+_INTERVAL_PRECISION, _LINEAR_PRECISION = 1e-4, 3e-3
+_SECANT_ATTEMPTS, _MOST_ATTEMPTS = 8, 40
+_LONGEST_STEP = math.log(100)
 
 
 def scale_of(data: DataMetadata) -> Tensor:
@@ -76,48 +82,46 @@ class Region:
             return rows @ middle + rows.abs() @ half
         rising = rows.sign().clamp_min_(0)
         room = torch.addcmul(self.fall.to(rows.dtype) * (1 - rising), self.rise.to(rows.dtype), rising)
-        slopes = rows.abs().mul_(self.scale.to(rows.dtype)).mul_(room.sign())
-        return (_largest_in_l1 if self.norm == "l1" else _largest_in_l2)(slopes, room, self.radius)
+        weights = rows.abs().mul_(self.scale.to(rows.dtype)).mul_(room.sign())
+        return (_largest_in_l1 if self.norm == "l1" else _largest_in_l2)(weights, room, self.radius)
 
 
-# Each bound is the value of the Lagrangian dual, which holds at any price. The search only tightens it.
+# Each bound is the value of the Lagrangian dual, which holds at any multiplier. The search only tightens it.
 
 
-def _largest_in_l1(slopes: Tensor, room: Tensor, radius: float) -> Tensor:
-    """The best price is the slope at which the steepest features have used up the radius."""
-    count, features = int(4 * radius) + 4, slopes.shape[1]
+def _largest_in_l1(weights: Tensor, room: Tensor, radius: float) -> Tensor:
+    """The best multiplier is the weight at which the heaviest features have used up the radius."""
+    count, features = int(4 * radius) + 4, weights.shape[1]
     while True:
-        steepest, order = slopes.topk(min(count, features), dim=1)
+        heaviest, order = weights.topk(min(count, features), dim=1)
         is_beyond = room.gather(1, order).cumsum(1) >= radius
-        if count >= features or (is_beyond[:, -1] | ~(steepest[:, -1] > 0)).all():
+        if count >= features or (is_beyond[:, -1] | ~(heaviest[:, -1] > 0)).all():
             break
         count *= 4
-    price = (steepest * is_beyond).amax(1, keepdim=True)
-    return price[:, 0] * radius + (slopes - price).clamp_min_(0).mul_(room).sum(1)
+    multiplier = (heaviest * is_beyond).amax(1, keepdim=True)
+    return multiplier[:, 0] * radius + (weights - multiplier).clamp_min_(0).mul_(room).sum(1)
 
 
-def _largest_in_l2(slopes: Tensor, room: Tensor, radius: float) -> Tensor:
-    """The best move is `min(time * slopes, room)`, at the time when that reaches the ball's surface."""
-    limits = torch.finfo(slopes.dtype)
-    squares, close = slopes.square(), 1 - limits.eps**0.25
-    time = (radius / squares.sum(1, keepdim=True).sqrt()).clamp_(limits.tiny**0.5, limits.max**0.25)
+def _largest_in_l2(weights: Tensor, room: Tensor, radius: float) -> Tensor:
+    """The best move is `min(factor * weights, room)`, with the factor that takes it to the ball's edge."""
+    limits = torch.finfo(weights.dtype)
+    squares, close = weights.square(), 1 - limits.eps**0.25
+    factor = (radius / squares.sum(1, keepdim=True).sqrt()).clamp_(limits.tiny**0.5, limits.max**0.25)
     for step in range(_NEWTON_STEPS):
-        move = (slopes * time).clamp_max_(room)
+        move = (weights * factor).clamp_max_(room)
         used = torch.linalg.vecdot(move, move)[:, None]
-        if step == _NEWTON_STEPS - 1 or not ((used < close * radius**2) & (time < limits.max**0.25)).any():
+        if step == _NEWTON_STEPS - 1 or not ((used < close * radius**2) & (factor < limits.max**0.25)).any():
             break
         growth = torch.linalg.vecdot(squares, (room - move).sign_())[:, None].clamp_min_(limits.tiny)
-        time = (time.square() + (radius**2 - used).clamp_min(0) / growth).sqrt().clamp_max_(limits.max**0.25)
-    bound: Tensor = torch.linalg.vecdot(slopes, move) + ((radius**2 - used) / (2 * time))[:, 0]
+        factor = (
+            (factor.square() + (radius**2 - used).clamp_min(0) / growth).sqrt().clamp_max_(limits.max**0.25)
+        )
+    bound: Tensor = torch.linalg.vecdot(weights, move) + ((radius**2 - used) / (2 * factor))[:, 0]
     return bound
 
 
-_FLOAT32_WIDENING = 1 + 1e-4
-"""Hidden neurons are bounded in float32, for speed. The logits are bounded in float64."""
-
-
 @dataclass(frozen=True)
-class Layer:
+class ReluInputs:
     """The inputs of one ReLU: their clean values, and how far they can fall and rise."""
 
     clean: Tensor
@@ -150,9 +154,11 @@ class Layer:
 
 @dataclass(frozen=True)
 class Bounds:
-    network: Network
+    """What is known of every ReLU's input over a region."""
+
+    network: ReluNetwork
     region: Region
-    layers: dict[int, Layer]
+    layers: dict[int, ReluInputs]
     """By the place of each ReLU."""
     is_linear: bool
 
@@ -172,7 +178,7 @@ class Bounds:
 
         return self.region.largest(self.network.pull_back(place, rows, at_relu)).add_(total)
 
-    def refine(self, place: int, layer: Layer) -> None:
+    def refine(self, place: int, layer: ReluInputs) -> None:
         """First towards the kink, and then the other way for the neurons that are still unstable."""
         for towards in (1, -1):
             unstable = layer.is_unstable.nonzero()[:, 0]
@@ -186,7 +192,7 @@ class Bounds:
 
 
 def propagate(
-    network: Network,
+    network: ReluNetwork,
     clean: Mapping[int, Tensor],
     region: Region,
     reach: Mapping[int, Tensor],
@@ -199,11 +205,11 @@ def propagate(
     for place, node in network.nodes.items():
         if isinstance(node, Relu):
             middle, half = intervals[node.source]
-            layer = Layer(clean[node.source], (half - middle).abs(), (half + middle).abs())
+            layer = ReluInputs(clean[node.source], (half - middle).abs(), (half + middle).abs())
             known = [(reach[node.source] * region.radius,) * 2] if node.source in reach else []
             known += [(wider.layers[place].fall, wider.layers[place].rise)] if wider else []
             for fall, rise in known:
-                layer = Layer(layer.clean, layer.fall.fmin(fall), layer.rise.fmin(rise))
+                layer = ReluInputs(layer.clean, layer.fall.fmin(fall), layer.rise.fmin(rise))
             if is_linear:
                 bounds.refine(node.source, layer)
             bounds.layers[place], intervals[place] = layer, layer.output_interval
@@ -216,7 +222,7 @@ def propagate(
     return bounds
 
 
-def first_layer_reach(network: Network, norm: str, scale: Tensor) -> dict[int, Tensor]:
+def first_layer_reach(network: ReluNetwork, norm: str, scale: Tensor) -> dict[int, Tensor]:
     """How far each neuron of a first layer moves for a change of size 1. In linf, intervals say as much."""
     if norm == "linf":
         return {}
@@ -224,8 +230,8 @@ def first_layer_reach(network: Network, norm: str, scale: Tensor) -> dict[int, T
     for place, norms in reach.items():
         for chunk in network.chunks(len(norms)):
             rows = network.unit_rows(place, torch.arange(len(norms))[chunk], torch.float64)
-            slopes = network.pull_back(place, rows, lambda *_: None) * scale
-            norms[chunk] = slopes.abs().amax(1) if norm == "l1" else slopes.norm(dim=1)
+            weights = network.pull_back(place, rows, lambda *_: None) * scale
+            norms[chunk] = weights.abs().amax(1) if norm == "l1" else weights.norm(dim=1)
     return reach
 
 
@@ -239,11 +245,6 @@ def full_precision() -> Iterator[None]:
         yield
     finally:
         mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision = earlier
-
-
-_INTERVAL_PRECISION, _LINEAR_PRECISION = 1e-4, 3e-3
-_SECANT_TRIALS, _MOST_TRIALS = 8, 40
-_LONGEST_STEP = math.log(100)
 
 
 class Claim:
@@ -264,7 +265,7 @@ class Claim:
     def bounds(self, radius: float, is_linear: bool, wider: Bounds | None = None) -> Bounds:
         return propagate(self.network, self.clean, self.region.within(radius), self._reach, is_linear, wider)
 
-    def strains(self, bounds: Bounds) -> Tensor:
+    def gap_shares(self, bounds: Bounds) -> Tensor:
         """The share of its gap that each rival could close. Below 1 is a proof."""
         chunks = self.network.chunks(len(self.rivals))
         gains = torch.cat([bounds.largest(self.network.output, self.rivals[chunk]) for chunk in chunks])
@@ -272,6 +273,7 @@ class Claim:
 
 
 def certified_radius(claim: Claim, is_linear: bool) -> float:
+    """The largest radius that intervals prove or, if `is_linear`, that CROWN proves."""
     if not (claim.gaps > 0).all() or not claim.region.widest:
         return 0.0
     by_intervals = _search(claim, False, 1e-3 * claim.region.widest)
@@ -285,35 +287,35 @@ def _search(claim: Claim, is_linear: bool, radius: float) -> float:
     widest, precision = claim.region.widest, _LINEAR_PRECISION if is_linear else _INTERVAL_PRECISION
     proved, failed, radius = 0.0, math.inf, min(radius, widest)
     wider, last = None, None
-    for trial in range(_MOST_TRIALS):
+    for attempt in range(_MOST_ATTEMPTS):
         bounds = claim.bounds(radius, is_linear, wider)
-        strain = float(claim.strains(bounds).max().clamp(1e-100, 1e100))
-        if strain < 1:
+        share = float(claim.gap_shares(bounds).max().clamp(1e-100, 1e100))
+        if share < 1:
             proved = radius
         else:
             failed, wider = radius, bounds
-        step, last = _step(radius, strain, last), (radius, strain)
-        is_near = 1 - 2 * precision < strain < 1 and step < precision
+        step, last = _step(radius, share, last), (radius, share)
+        is_near = 1 - 2 * precision < share < 1 and step < precision
         if is_near or proved >= min(widest, failed * (1 - precision)):
             break
         radius *= math.exp(min(max(step - precision / 3, -_LONGEST_STEP), _LONGEST_STEP))
         radius = min(max(radius, proved * (1 + precision / 2)), widest)
-        is_stalled = trial >= _SECANT_TRIALS and proved and failed < math.inf
+        is_stalled = attempt >= _SECANT_ATTEMPTS and proved and failed < math.inf
         if radius >= failed or is_stalled:
             radius = math.sqrt(proved * failed) or failed / 2
     return proved
 
 
-def _step(radius: float, strain: float, last: tuple[float, float] | None) -> float:
-    """The logarithm of the factor on the radius that should bring the strain to 1.
+def _step(radius: float, share: float, last: tuple[float, float] | None) -> float:
+    """The logarithm of the factor on the radius that should bring the largest of `gap_shares` to 1.
 
-    As neurons turn unstable, the strain grows about as `r * exp(b * r)`. Where the box slows it, as a power.
+    As neurons turn unstable, the share grows about as `r * exp(b * r)`. Where the box slows it, as a power.
     """
     if last is None or last[0] == radius:
-        return -math.log(strain) / 1.5
+        return -math.log(share) / 1.5
     span = math.log(radius / last[0])
-    power = math.log(strain / last[1]) / span
+    power = math.log(share / last[1]) / span
     if power <= 1:
-        return -math.log(strain) / max(power, 1e-3)
+        return -math.log(share) / max(power, 1e-3)
     growth = (power - 1) * span * radius / (radius - last[0])
-    return math.log(wrightomega(math.log(growth / strain) + growth) / growth)
+    return math.log(wrightomega(math.log(growth / share) + growth) / growth)

@@ -1,13 +1,9 @@
-"""Certifying a run's samples by bounds or by MILP, and adding the radii to its folder.
-
-What the methods share: checking that a folder is of this problem, and storing work as it is done.
-"""
+"""Certifying samples into a run folder: by bounds or MILP on the model itself, or by randomised smoothing."""
 
 import math
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,16 +12,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier import progress
-from advfrontier.engine.evaluation import Request, run_evaluation
-from advfrontier.engine.preparation import make_plan
+from advfrontier.engine.evaluation import run_evaluation
+from advfrontier.engine.preparation import Request, make_plan
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError
+from advfrontier.models.model import seed_models
 from advfrontier.progress import NO_DEADLINE, Deadline
-from advfrontier.runs.certificates import stamp
+from advfrontier.runs.certificates import (
+    COLUMNS,
+    SELECTION_DRAWS,
+    SETTINGS_FILE,
+    CertificateFile,
+    Noise,
+    SmoothingSettings,
+    proof_files,
+)
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import DataMetadata, Manifest, ModelMetadata, subject_differences
+from advfrontier.runs.manifest import GoalSpec, Manifest, subject_differences
 from advfrontier.runs.store import Arrays, Record
-from advfrontier.runs.table import Status, as_float32
+from advfrontier.runs.table import NO_CLASS, Status, as_float32
 from advfrontier.tasks.certify.bounds import (
     Claim,
     Region,
@@ -38,80 +43,45 @@ from advfrontier.tasks.certify.extraction import Extracted, extract
 from advfrontier.tasks.certify.milp import check_fits_milp, exact_radius
 
 _SECONDS_BETWEEN_WRITES = 10
+_BATCH_VALUES, _MOST_ROWS = 1 << 18, 2048
 
-
-def samples_to_open(stored: DataMetadata | None, asked: int | None) -> int | None:
-    """A folder's data is known by the hash of all its samples, however few of them are certified."""
-    return max(stored.samples, asked or 0) if stored else asked
-
-
-def check_same(folder: RunFolder, model: ModelMetadata, data: DataMetadata, problem: Problem) -> None:
-    folder.check_same(subject_differences(model, data, problem.model_metadata(), problem.data))
-
-
-def among_first(count: int, rows: range, is_missing: NDArray[np.bool_]) -> list[int]:
-    """The missing rows of a shard that are among the first so many samples of all."""
-    return [row for row in np.flatnonzero(is_missing).tolist() if rows[row] < count]
-
-
-class Sheet:
-    """One file's arrays, as an earlier process left them. They are written now and then, and on leaving."""
-
-    def __init__(self, path: Path, metadata: dict[str, Any], blank: Arrays) -> None:
-        if (earlier := Record.resume(path, metadata)) is None:
-            path.unlink(missing_ok=True)
-        self._path, self._record = path, earlier or Record(blank, metadata)
-        self.arrays = self._record.arrays
-        self._written, self._is_behind = time.monotonic(), False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        self._write()
-
-    def set(self, row: int, **values: float) -> None:
-        for name, value in values.items():
-            self.arrays[name][row] = value
-        self._is_behind = True
-        if time.monotonic() > self._written + _SECONDS_BETWEEN_WRITES:
-            self._write()
-
-    def _write(self) -> None:
-        if self._is_behind:
-            self._record.write(self._path)
-        self._written, self._is_behind = time.monotonic(), False
+_Certifier = Callable[[int, Arrays], None]
+"""Certifies one row of a shard, and enters that in the shard's columns."""
 
 
 def certify_run(
-    request: Request,
-    method: str,
-    seconds: float,
-    folder: RunFolder,
-    deadline: Deadline = NO_DEADLINE,
+    request: Request, method: str, seconds: float, folder: RunFolder, deadline: Deadline = NO_DEADLINE
 ) -> None:
-    """`seconds` is MILP's limit for each sample. A new folder is given the default evaluation first."""
+    """Add radii proved by `ibp`, `crown` or `milp` to a run. A new folder gets the default evaluation first.
+
+    `seconds` is MILP's limit for each sample.
+    """
     earlier, norms = folder.existing_manifest(), list(request.norms or ())
     if earlier and (absent := [norm for norm in norms if norm not in earlier.settings.norms]):
         raise InputError(
             f"{folder.path} holds a run in {', '.join(earlier.settings.norms)}, with no {absent[0]}. Name "
             "one of its norms, or use another folder."
         )
-    limit = samples_to_open(earlier.data if earlier else None, request.samples)
+    limit, seconds = _samples_to_open(earlier, request.samples), seconds if method == "milp" else math.inf
     with open_problem(request.model, request.data, limit, request.options) as problem:
-        if earlier:
-            check_same(folder, earlier.model, earlier.data, problem)
+        _check_same(folder, earlier, problem)
         model = extract(problem)
         if method == "milp":
             check_fits_milp(model.network)
         if earlier is None or _was_interrupted(earlier, request, folder):
             run_evaluation(replace(request, samples=limit), folder)
         with folder.locked(), torch.no_grad(), full_precision():
-            manifest = folder.manifest()
-            check_same(folder, manifest.model, manifest.data, problem)
-            job = _Job(problem, model, folder, manifest, method, seconds if method == "milp" else math.inf)
+            _check_same(folder, manifest := folder.manifest(), problem)
             for norm in norms:
-                job.run(norm, request.samples or manifest.data.samples, deadline)
+                _fill(
+                    proof_files(folder, manifest, norm, method),
+                    {"radius": np.nan, "time_limit": 0.0},
+                    lambda columns: columns["time_limit"] < seconds,
+                    _provers(problem, model, folder, norm, method, seconds),
+                    f"{method} in {norm}",
+                    request.samples,
+                    deadline,
+                )
 
 
 def _was_interrupted(manifest: Manifest, request: Request, folder: RunFolder) -> bool:
@@ -122,59 +92,141 @@ def _was_interrupted(manifest: Manifest, request: Request, folder: RunFolder) ->
     )
 
 
-@dataclass(frozen=True)
-class _Job:
-    problem: Problem
-    model: Extracted
-    folder: RunFolder
-    manifest: Manifest
-    method: str
-    seconds: float
+def _provers(
+    problem: Problem, model: Extracted, folder: RunFolder, norm: str, method: str, seconds: float
+) -> Callable[[int, range], _Certifier]:
+    batch_rows = folder.manifest().layout.batch_rows
+    reach = cache(lambda: first_layer_reach(model.network, norm, scale_of(problem.data)))
 
-    def run(self, norm: str, count: int, deadline: Deadline) -> None:
-        manifest, owed = self.manifest, {}
-        for shard, rows in enumerate(manifest.shards()):
-            metadata = stamp(manifest.model, manifest.data, norm=norm, method=self.method, start=rows.start)
-            blank = {"radius": np.full(len(rows), np.nan), "time_limit": np.zeros(len(rows))}
-            sheet = Sheet(self.folder.certificate_file(shard, norm, self.method), metadata, blank)
-            if missing := among_first(count, rows, sheet.arrays["time_limit"] < self.seconds):
-                owed[shard] = sheet, rows, missing
-        progress.begin(sum(len(missing) for *_, missing in owed.values()))
-
-        reach = first_layer_reach(self.model.network, norm, scale_of(manifest.data)) if owed else {}
-        for shard, (sheet, rows, missing) in owed.items():
-            claims, leads = self._claims(rows, norm, reach), self._attack_points(shard, norm)
-            with sheet:
-                for row in missing:
-                    deadline.check()
-                    with progress.part(f"{self.method} in {norm}, sample {rows[row]}", 1):
-                        radius, is_finished = self._prove(claims(row), leads.get(row))
-                    best = np.fmax(radius, sheet.arrays["radius"][row])
-                    sheet.set(row, radius=best, time_limit=math.inf if is_finished else self.seconds)
-
-    def _claims(self, rows: range, norm: str, reach: dict[int, Tensor]) -> Callable[[int], Claim | None]:
-        """For each row of a shard. A sample that the model gets wrong has none."""
-        problem = self.problem
+    def on_shard(shard: int, rows: range) -> _Certifier:
         raw, labels = problem.samples.raw(rows), problem.labels[rows]
         points = torch.from_numpy(raw if problem.classifier.takes_exactly(raw) else as_float32(raw))
-        correct = problem.classify(rows, self.manifest.layout.batch_rows)[1] == labels
+        correct = problem.classify(rows, batch_rows)[1] == labels
+        adversarial = _adversarial_points(folder, shard, norm) if method == "milp" else {}
 
-        def claim(row: int) -> Claim | None:
-            point = points[row].flatten().double()
-            region = Region.around(point, norm, problem.data)
-            return Claim(self.model, point, int(labels[row]), region, reach) if correct[row] else None
+        def prove(row: int, columns: Arrays) -> None:
+            radius, is_finished = 0.0, True
+            if correct[row]:
+                point = points[row].flatten().double()
+                claim = Claim(
+                    model, point, int(labels[row]), Region.around(point, norm, problem.data), reach()
+                )
+                radius = certified_radius(claim, is_linear=method != "ibp")
+                if method == "milp":
+                    radius, is_finished = exact_radius(claim, radius, seconds, adversarial.get(row))
+            columns["radius"][row] = np.fmax(radius, columns["radius"][row])
+            columns["time_limit"][row] = math.inf if is_finished else seconds
 
-        return claim
+        return prove
 
-    def _attack_points(self, shard: int, norm: str) -> dict[int, Tensor]:
-        wanted = {"point", "status"}.__contains__
-        if self.method != "milp" or not (unit := Record.read(self.folder.result_file(shard, norm), wanted)):
-            return {}
-        broken = np.flatnonzero(unit.arrays["status"] == Status.BROKEN).tolist()
-        return {row: torch.tensor(unit.arrays["point"][row]).double() for row in broken}
+    return on_shard
 
-    def _prove(self, claim: Claim | None, lead: Tensor | None) -> tuple[float, bool]:
-        if claim is None:
-            return 0.0, True
-        radius = certified_radius(claim, is_linear=self.method != "ibp")
-        return exact_radius(claim, radius, self.seconds, lead) if self.method == "milp" else (radius, True)
+
+def _adversarial_points(folder: RunFolder, shard: int, norm: str) -> dict[int, Tensor]:
+    if not (unit := Record.read(folder.result_file(shard, norm), {"point", "status"}.__contains__)):
+        return {}
+    broken = np.flatnonzero(unit.arrays["status"] == Status.BROKEN).tolist()
+    return {row: torch.tensor(unit.arrays["point"][row]).double() for row in broken}
+
+
+def certify_smoothed(request: Request, noise: Noise, folder: RunFolder) -> None:
+    """Count the model's answers under Gaussian noise, from which the smoothed classifier's radii follow.
+
+    This is the procedure CERTIFY of Cohen et al. (2019), https://arxiv.org/abs/1902.02918.
+    """
+    run, earlier = folder.existing_manifest(), folder.read(SETTINGS_FILE)
+    if earlier:
+        now = dict(noise)
+        changes = [f"{key} (was {old:g}, now {now[key]:g})" for key, old in earlier.noise if old != now[key]]
+        folder.check_same(changes, "a smoothed classifier")
+    stored = earlier or run
+    limit = _samples_to_open(stored, request.samples)
+    with open_problem(request.model, request.data, limit, request.options) as problem:
+        _check_same(folder, stored, problem)
+        if (goal := problem.data.goal) != GoalSpec(own_labels=goal.own_labels):
+            raise InputError(
+                "Smoothing certifies plain misclassification. Leave out --target, --top-k and --abstain."
+            )
+        norms: Any = dict.fromkeys([*(earlier.norms if earlier else ()), *(request.norms or ["l2"])])
+        model = stored.model if stored else problem.model_metadata()
+        settings = SmoothingSettings(model=model, data=problem.data, noise=noise, norms=tuple(norms))
+        with folder.writing(SETTINGS_FILE, earlier, settings):
+            _fill(
+                settings.files(folder),
+                dict.fromkeys(COLUMNS, NO_CLASS),
+                lambda columns: columns["label"] == NO_CLASS,
+                lambda _, rows: partial(_vote, problem, noise, rows),
+                "smoothing",
+                request.samples,
+            )
+
+
+def _vote(problem: Problem, noise: Noise, rows: range, row: int, columns: Arrays) -> None:
+    """The noise is added before any normalisation, and not clipped. An output with NaN votes for nothing."""
+    classifier, sample = problem.classifier, rows[row]
+    deviation = (noise.sigma * scale_of(problem.data)).to(classifier.model.device, torch.float32)
+    point = torch.from_numpy(problem.samples.flat(rows[row : row + 1])).to(deviation.device)
+    generator = np.random.default_rng([noise.seed, sample])
+    seed_models(int(generator.integers(2**32)))
+    batch_rows = min(max(_BATCH_VALUES // point.shape[1], 1), _MOST_ROWS)
+
+    def votes(draws: int) -> NDArray[np.int64]:
+        counts = 0
+        for start in range(0, draws, batch_rows):
+            normal = generator.standard_normal((min(batch_rows, draws - start), point.shape[1]), np.float32)
+            noisy = point.addcmul(torch.from_numpy(normal).to(point.device), deviation)
+            logits = classifier.true_logits(noisy, batch_rows)
+            answers = logits.argmax(1)[~logits.isnan().any(1)]
+            counts = counts + answers.bincount(minlength=logits.shape[1]).cpu().numpy()
+        return np.asarray(counts)
+
+    chosen = int(votes(SELECTION_DRAWS).argmax())
+    columns["votes"][row], columns["chosen"][row] = votes(noise.draws)[chosen], chosen
+    columns["label"][row] = problem.labels[sample]
+
+
+def _samples_to_open(stored: Manifest | SmoothingSettings | None, asked: int | None) -> int | None:
+    """A folder's data is known by the hash of all its samples, however few of them are certified."""
+    return max(stored.data.samples, asked or 0) if stored else asked
+
+
+def _check_same(folder: RunFolder, stored: Manifest | SmoothingSettings | None, problem: Problem) -> None:
+    if stored:
+        folder.check_same(
+            subject_differences(stored.model, stored.data, problem.model_metadata(), problem.data)
+        )
+
+
+def _fill(
+    files: Sequence[CertificateFile],
+    blank: Mapping[str, float],
+    is_missing: Callable[[Arrays], NDArray[np.bool_]],
+    on_shard: Callable[[int, range], _Certifier],
+    label: str,
+    samples: int | None,
+    deadline: Deadline = NO_DEADLINE,
+) -> None:
+    """Certify what is missing among the first so many samples. A file is written often, and on any error."""
+    owed = []
+    for shard, (path, rows, stamp) in enumerate(files):
+        if (record := Record.resume(path, stamp)) is None:
+            path.unlink(missing_ok=True)
+            record = Record({name: np.full(len(rows), value) for name, value in blank.items()}, stamp)
+        is_asked = np.array(rows) < (samples or math.inf)
+        if missing := np.flatnonzero(is_missing(record.arrays) & is_asked).tolist():
+            owed.append((shard, path, rows, record, missing))
+    progress.begin(sum(len(missing) for *_, missing in owed))
+
+    for shard, path, rows, record, missing in owed:
+        certify, next_write, is_written = on_shard(shard, rows), Deadline.after(_SECONDS_BETWEEN_WRITES), True
+        try:
+            for row in missing:
+                deadline.check()
+                with progress.part(f"{label}, sample {rows[row]}", 1):
+                    certify(row, record.arrays)
+                if is_written := next_write.seconds_left < 0:
+                    record.write(path)
+                    next_write = Deadline.after(_SECONDS_BETWEEN_WRITES)
+        finally:
+            if not is_written:
+                record.write(path)

@@ -17,8 +17,17 @@ from advfrontier.errors import InputError, describe
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.graph.capture import CaptureError, Recording, on_a_copy, record
 from advfrontier.models.graph.graph import Node, aten, leaves
-from advfrontier.tasks.certify.network import INPUT, Affine, Graph, Network, Opaque, Relu, Selection, Symbol
-from advfrontier.tasks.certify.rules import RULES, Call, UnsupportedError
+from advfrontier.tasks.certify.network import (
+    INPUT,
+    Affine,
+    Opaque,
+    Relu,
+    ReluNetwork,
+    Selection,
+    Symbol,
+    SymbolGraph,
+)
+from advfrontier.tasks.certify.rules import RULES, NoRuleError, RuleCall
 
 MOST_VALUES = 1 << 24
 _PRECISE = (torch.float32, torch.float64)
@@ -28,11 +37,27 @@ _VIEWS = {
     *("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unfold", "diagonal"),
     *("contiguous", "read_strided"),
 }
-"""The same call moves the names."""
+"""Operators that only rearrange values, so that the same call rearranges a symbol's names."""
+MOST_FEATURES = 1 << 16
+_MOST_MISMATCH = 1e-3
+"""Of the largest logit."""
+_ROUNDING_FACTOR = 8
+_HEAD_FUNCTIONS: dict[tuple[str, ...], Callable[[Tensor], Tensor]] = {
+    (): lambda logits: logits,
+    ("sigmoid",): torch.sigmoid,
+    **dict.fromkeys([("softmax",), ("log_softmax", "exp")], lambda logits: logits.softmax(1)),
+    **dict.fromkeys([("log_softmax",), ("softmax", "log")], lambda logits: logits.log_softmax(1)),
+}
 
 
-class RefusalError(Exception):
-    """What the model does that no fixed network can."""
+class RefusalError(InputError):
+    """The model does something that no fixed ReLU network can."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"The model {cause}. ibp, crown and milp bound fixed ReLU networks alone. --method smoothing "
+            "takes any model, and certifies its smoothed form."
+        )
 
 
 def traced(function: Callable[[Tensor], Tensor], point: Tensor) -> Symbol:
@@ -42,7 +67,7 @@ def traced(function: Callable[[Tensor], Tensor], point: Tensor) -> Symbol:
     except CaptureError as error:
         raise RefusalError(error.cause) from error
     _check(recording)
-    captured, graph = recording.graph, Graph()
+    captured, graph = recording.graph, SymbolGraph()
     values: dict[Node, Any] = {captured.input: graph.add(Affine(point.numel()), point.shape)}
     readers = Counter(source for node in captured.nodes for source in node.sources)
 
@@ -75,7 +100,7 @@ def _check(recording: Recording) -> None:
         raise RefusalError(f"computes over {MOST_VALUES:,} values for one sample, which is the limit")
 
 
-def _read(graph: Graph, call: Node) -> Symbol | Node:
+def _read(graph: SymbolGraph, call: Node) -> Symbol | Node:
     """A call with several outputs is read when one of them is taken, since only then is its shape known."""
     if call.dtype is None:
         return call
@@ -90,12 +115,14 @@ def _read(graph: Graph, call: Node) -> Symbol | Node:
         names = call.op(symbol.names, *settings, **call.kwargs)
         return Symbol(graph, names if place is None else names[place])
     if not place and call.size and call.name in RULES and call.dtype in _PRECISE:
-        with suppress(UnsupportedError):
-            return RULES[call.name](Call(graph, call.op, torch.Size(call.shape)), *call.args, **call.kwargs)
+        with suppress(NoRuleError):
+            return RULES[call.name](
+                RuleCall(graph, call.op, torch.Size(call.shape)), *call.args, **call.kwargs
+            )
     return _opaque(graph, call)
 
 
-def _opaque(graph: Graph, call: Node) -> Symbol:
+def _opaque(graph: SymbolGraph, call: Node) -> Symbol:
     sources = [part for part in leaves((*call.args, *call.kwargs.values())) if isinstance(part, Symbol)]
     layer = f"a cast to {call.dtype}" if call.name == "to_copy" else _layer(call)
     is_head = call.name in _HEADS and (len(call.args) == 1 or call.args[1] in (-1, len(call.shape) - 1))
@@ -112,84 +139,71 @@ def _layer(call: Node) -> str:
     return f"{name} (in {call.module})" if call.module else name
 
 
-MOST_FEATURES = 1 << 16
-_MOST_MISMATCH = 1e-3
-"""Of the largest logit."""
-_ROUNDING_FACTOR = 8
-_HEAD_FUNCTIONS: dict[tuple[str, ...], Callable[[Tensor], Tensor]] = {
-    (): lambda logits: logits,
-    ("sigmoid",): torch.sigmoid,
-    **dict.fromkeys([("softmax",), ("log_softmax", "exp")], lambda logits: logits.softmax(1)),
-    **dict.fromkeys([("log_softmax",), ("softmax", "log")], lambda logits: logits.log_softmax(1)),
-}
-
-
 @dataclass(frozen=True)
 class Extracted:
-    network: Network
+    """A model as a network, and how far the two may differ by rounding."""
+
+    network: ReluNetwork
     rounding: float
-    """How far the model's own arithmetic may move a logit's lead, whatever the logits' size."""
+    """How far the model's own arithmetic may move a margin, whatever the logits' size."""
     resolution: float
     """The same, as a share of the largest logit."""
 
     def allowance(self, logits: Tensor) -> float:
-        """The lead that a proof must leave to the label."""
+        """The margin that a proof must leave to the label."""
         return max(self.rounding, self.resolution * float(logits.topk(2).values.abs().max()))
 
 
 def extract(problem: Problem) -> Extracted:
-    classifier, trial, reading = problem.classifier, problem.calibration, problem.classifier.adapter
+    """Raises `InputError` unless the model is a fixed ReLU network that gives the same scores."""
+    classifier, calibration, adapter = problem.classifier, problem.calibration, problem.classifier.adapter
     _check_kind(classifier)
-    points = _trial_points(problem)
+    points = _test_points(problem)
     (scores, heads), (again, _) = (_without_heads(_traced(classifier, points[row])) for row in (0, -1))
     network = _network_of(scores)
     logits, repeated = (
         each.values(points.cpu().double())[each.output] for each in (network, _network_of(again))
     )
     if logits.shape != repeated.shape or not logits.equal(repeated):
-        raise _refusal("computes something else on each pass, or gives values that are not finite")
+        raise RefusalError("computes something else on each pass, or gives values that are not finite")
 
     with torch.no_grad():
         real = classifier.scores(points, classifier.model.original).cpu().double()
-    ranked = slice(None) if reading.masked is None else ~reading.masked.cpu()
+    ranked = slice(None) if adapter.masked is None else ~adapter.masked.cpu()
     mismatch = float((_HEAD_FUNCTIONS[heads](logits) - real)[:, ranked].abs().max())
-    scale = float(logits[:, ranked].abs().max()) + bool(heads)
+    scale = float(logits[:, ranked].abs().max()) + (1 if heads else 0)
     if not mismatch <= _MOST_MISMATCH * scale:
-        raise _refusal(f"differs by {mismatch:.3g} in a score from the layers that were read from it")
-    rounding = max(trial.resolution * trial.scale, _ROUNDING_FACTOR * max(mismatch, trial.rounding))
-    if (threshold := reading.threshold) is not None:
+        raise RefusalError(f"differs by {mismatch:.3g} in a score from the layers that were read from it")
+    rounding = max(
+        calibration.resolution * calibration.scale, _ROUNDING_FACTOR * max(mismatch, calibration.rounding)
+    )
+    if (threshold := adapter.threshold) is not None:
         if heads:
             if not 0 < threshold < 1:
-                raise _refusal(f"ends in a sigmoid, which never passes the threshold {threshold:g}")
-            rounding += trial.resolution / (threshold * (1 - threshold))
+                raise RefusalError(f"ends in a sigmoid, which never passes the threshold {threshold:g}")
+            rounding += calibration.resolution / (threshold * (1 - threshold))
             threshold = math.log(threshold / (1 - threshold))
         network = _with_two_classes(network, threshold)
-    return Extracted(network, rounding + trial.resolution * bool(heads), trial.resolution)
-
-
-def _refusal(cause: str) -> InputError:
-    return InputError(
-        f"The model {cause}. ibp, crown and milp bound fixed ReLU networks alone. --method smoothing takes "
-        "any model, and certifies its smoothed form."
+    return Extracted(
+        network, rounding + calibration.resolution if heads else rounding, calibration.resolution
     )
 
 
 def _check_kind(classifier: Classifier) -> None:
     model = classifier.model
-    causes = {
-        "is random": classifier.is_random,
-        "gives labels, not scores": classifier.adapter.kind == "labels",
-        "has no layers that torch can read, as with trees or a NumPy stage": not model.gradients,
-        f"computes in {model.dtype}, which rounds too coarsely": torch.finfo(model.dtype).bits < 32,
-        f"takes over {MOST_FEATURES:,} features, which is the limit": math.prod(classifier.shape)
-        > MOST_FEATURES,
-    }
-    for cause, applies in causes.items():
-        if applies:
-            raise _refusal(cause)
+    if classifier.is_random:
+        raise RefusalError("is random")
+    if classifier.adapter.kind == "labels":
+        raise RefusalError("gives labels, not scores")
+    if not model.gradients:
+        raise RefusalError("has no layers that torch can read, as with trees or a NumPy stage")
+    if torch.finfo(model.dtype).bits < 32:
+        raise RefusalError(f"computes in {model.dtype}, which rounds too coarsely")
+    if math.prod(classifier.shape) > MOST_FEATURES:
+        raise RefusalError(f"takes over {MOST_FEATURES:,} features, which is the limit")
 
 
-def _trial_points(problem: Problem) -> Tensor:
+def _test_points(problem: Problem) -> Tensor:
     """On the data, near it, and far from it."""
     near, domain = problem.calibration.points, problem.domain
     box = domain.box(near)
@@ -201,10 +215,10 @@ def _trial_points(problem: Problem) -> Tensor:
 def _traced(classifier: Classifier, point: Tensor) -> Symbol:
     try:
         return traced(lambda x: classifier.scores(x, classifier.model.forward), point[None])
-    except RefusalError as error:
-        raise _refusal(str(error)) from error
+    except RefusalError:
+        raise
     except Exception as error:
-        raise _refusal(f"cannot be traced ({describe(error)})") from error
+        raise RefusalError(f"cannot be traced ({describe(error)})") from error
 
 
 def _without_heads(scores: Symbol) -> tuple[Symbol, tuple[str, ...]]:
@@ -224,17 +238,17 @@ def _without_heads(scores: Symbol) -> tuple[Symbol, tuple[str, ...]]:
     return (inner, heads) if fits else (scores, ())
 
 
-def _network_of(scores: Symbol) -> Network:
+def _network_of(scores: Symbol) -> ReluNetwork:
     needed, nodes = {INPUT, output := scores.place()}, scores.graph.nodes
     for place in range(output, 0, -1):
         needed.update(nodes[place].sources if place in needed else ())
     kept = {place: nodes[place] for place in sorted(needed)}
     if layers := dict.fromkeys(node.layer for node in kept.values() if isinstance(node, Opaque)):
-        raise _refusal(f"has an unsupported layer: {', '.join(list(layers)[:6])}")
-    return Network({place: node for place, node in kept.items() if isinstance(node, Affine | Relu)})
+        raise RefusalError(f"has an unsupported layer: {', '.join(list(layers)[:6])}")
+    return ReluNetwork({place: node for place, node in kept.items() if isinstance(node, Affine | Relu)})
 
 
-def _with_two_classes(network: Network, threshold: float) -> Network:
+def _with_two_classes(network: ReluNetwork, threshold: float) -> ReluNetwork:
     second = Selection(torch.tensor([0]), torch.tensor([1]), 1, 2)
     logits = Affine(2, ((network.output, second),), torch.tensor([0, -threshold], dtype=torch.float64))
-    return Network(network.nodes | {network.output + 1: logits})
+    return ReluNetwork(network.nodes | {network.output + 1: logits})

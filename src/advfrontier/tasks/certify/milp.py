@@ -1,13 +1,10 @@
 """A sample's exact radius, by a mixed-integer linear program at each radius tried.
 
-A network near one point as a mixed-integer linear program (Tjeng et al. 2019).
-
-Stable neurons are substituted away. Variables and rows are scaled to about 1, since the solver's
-tolerances are absolute.
+The program is that of Tjeng et al. (2019), https://arxiv.org/abs/1711.07356. Stable neurons are substituted
+away. Variables and rows are scaled to about 1, since the solver's tolerances are absolute.
 """
 
 import math
-import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,15 +21,20 @@ from torch import Tensor
 from advfrontier.config.quantities import ORDERS
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import Floats
+from advfrontier.progress import Deadline
 from advfrontier.tasks.certify.bounds import Bounds, Claim
-from advfrontier.tasks.certify.network import INPUT, Network
+from advfrontier.tasks.certify.network import INPUT, ReluNetwork
 
+MOST_NEURONS = 20_000
+_PRECISION = 1e-4
+_FIRST_GROWTH, _MOST_GROWTH = 0.02, 0.25
+_LONGEST_JUMP, _SHARE_FOR_JUMPS = 2, 0.75
+_SLACK = 1e-6
+"""Of a rival's gap, for the solver's own rounding."""
 _INFEASIBLE = 2
+_HEURISTICS = ("rins", "rens", "root_reduced_cost", "feasibility_jump")
 _FOR_PROOFS = {
-    **{
-        f"mip_heuristic_run_{name}": False
-        for name in ("rins", "rens", "root_reduced_cost", "feasibility_jump")
-    },
+    **{f"mip_heuristic_run_{name}": False for name in _HEURISTICS},
     "mip_heuristic_effort": 0.0,
     "mip_pscost_minreliable": 0,
 }
@@ -44,10 +46,10 @@ class UndecidedError(Exception):
 
 
 def solve(
-    costs: Floats, constraints: Sequence[LinearConstraint], limits: Limits, whole: Any, deadline: float
+    costs: Floats, constraints: Sequence[LinearConstraint], limits: Limits, whole: Any, deadline: Deadline
 ) -> Floats | None:
     """None only if the solver has shown that there is no solution."""
-    if (seconds := deadline - time.monotonic()) <= 0:
+    if (seconds := deadline.seconds_left) <= 0:
         raise UndecidedError
     options = {"time_limit": seconds, "mip_rel_gap": 0.01, **_tuning()}
     with warnings.catch_warnings(action="ignore"):  # that SciPy passes the tuning on unread
@@ -70,12 +72,8 @@ def _tuning() -> dict[str, object]:
     return dict(_FOR_PROOFS)
 
 
-_SLACK = 1e-6
-"""Of a rival's gap, for the solver's own rounding."""
-
-
-class Program:
-    """Its variables are shares from 0 to 1, in this order.
+class Encoding:
+    """A network near one point, as linear constraints. Its variables are shares from 0 to 1, in this order.
 
     - Each feature's rise, and each one's fall, of the radius.
     - For the unstable neurons: each output, of its largest; each input, of its range; whether each is on.
@@ -90,17 +88,17 @@ class Program:
         self._tops = np.ones(len(self._whole))
         self._tops[: 2 * features] = torch.cat([region.rise, region.fall]).numpy() / region.radius
         self._relus = self._relu_constraints() if self._neurons else []
-        moves = (
-            sparse.eye_array(features) if region.norm == "linf" else sparse.csr_array(np.ones((1, features)))
-        )
+        moves = sparse.eye_array(features) if region.norm == "linf" else sparse.csr_array([[1.0] * features])
         rest = sparse.csr_array((moves.shape[0], 3 * self._neurons)), -np.ones((moves.shape[0], 1))
         self._size = LinearConstraint(sparse.hstack([moves, moves, *rest]), ub=0)
 
-    def pattern_that_passes(self, rival: int, deadline: float) -> Floats | None:
+    def pattern_that_passes(self, rival: int, deadline: Deadline) -> Floats | None:
         """Which neurons are on at some point where the rival catches up. None proves that there is none."""
         passing = self._passing(rival)
         # In linf the ball is in the variables' limits. With a row for each feature, HiGHS takes minutes.
-        constraints = [*self._relus, passing, *[self._size] * (self._bounds.region.norm == "l1")]
+        constraints = [*self._relus, passing]
+        if self._bounds.region.norm == "l1":
+            constraints.append(self._size)
         point = solve(-passing.A.toarray()[0], constraints, Limits(0, self._tops), self._whole, deadline)
         return None if point is None else point[self._whole > 0].round()
 
@@ -108,7 +106,7 @@ class Program:
         states = (values[place][0, neurons].numpy() > 0 for place, neurons in self._unstable.items())
         return np.concatenate([np.empty(0), *states])
 
-    def nearest(self, rival: int, pattern: Floats, deadline: float) -> float | None:
+    def nearest(self, rival: int, pattern: Floats, deadline: Deadline) -> float | None:
         """The least radius at which the rival catches up with just these neurons on."""
         lowest, highest = np.zeros_like(self._tops), self._tops.copy()
         lowest[self._whole > 0] = highest[self._whole > 0] = pattern
@@ -149,10 +147,8 @@ class Program:
                 rows = network.unit_rows(source, neurons, width.dtype) / width[:, None]
                 matrix, constant = self._change(source, rows)
                 matrices.append(matrix)
-                columns.append(
-                    np.stack([(fall / width).numpy() + constant, ((clean - fall) / width).numpy()])
-                )
-        (start, low), size = np.hstack(columns), len(self._whole)
+                columns.append([(fall / width).numpy() + constant, ((clean - fall) / width).numpy()])
+        (start, low), size = np.concatenate(columns, 1), len(self._whole)
         output, share, on = (
             sparse.eye_array(self._neurons, size, k=size - 1 - back * self._neurons) for back in (3, 2, 1)
         )
@@ -165,13 +161,7 @@ class Program:
         ]
 
 
-MOST_NEURONS = 20_000
-_PRECISION = 1e-4
-_FIRST_GROWTH, _MOST_GROWTH = 0.02, 0.25
-_LONGEST_LEAP, _SHARE_FOR_LEAPS = 2, 0.75
-
-
-def check_fits_milp(network: Network) -> None:
+def check_fits_milp(network: ReluNetwork) -> None:
     neurons = network.nodes[INPUT].size + sum(relu.size for relu in network.relus.values())
     if neurons > MOST_NEURONS:
         raise InputError(
@@ -181,44 +171,44 @@ def check_fits_milp(network: Network) -> None:
 
 
 def exact_radius(
-    claim: Claim, proved: float, seconds: float, lead: Tensor | None = None
+    claim: Claim, proved: float, seconds: float, adversarial: Tensor | None = None
 ) -> tuple[float, bool]:
     """From a radius that bounds have proved: the largest proved in time, and whether that is the end.
 
     A pattern of neurons that lets a rival pass has a nearest point, and the next proof is tried just inside
-    it. While that is far off, or once it has been too slow, the radius grows from below instead. `lead`
-    is a misclassified point, which only suggests the first pattern.
+    it. While that is far off, or once it has been too slow, the radius grows from below instead.
+    `adversarial` is a misclassified point, which only suggests the first pattern.
     """
     if not proved:
         return proved, True
-    start, widest = time.monotonic(), claim.region.widest
-    deadline, last_leap = start + seconds, start + _SHARE_FOR_LEAPS * seconds
+    widest = claim.region.widest
+    deadline, for_jumps = Deadline.after(seconds), Deadline.after(_SHARE_FOR_JUMPS * seconds)
     safe, growth, broken = np.full(len(claim.gaps), proved), _FIRST_GROWTH, math.inf
     with suppress(UndecidedError):
-        broken = math.inf if lead is None else _nearest_like(claim, lead, last_leap)
+        broken = math.inf if adversarial is None else _nearest_like(claim, adversarial, for_jumps)
     while (proved := float(safe.min())) < min(widest, broken * (1 - 2 * _PRECISION)):
-        leaps = broken < _LONGEST_LEAP * proved and time.monotonic() < last_leap
-        radius = min(broken * (1 - _PRECISION), widest, math.inf if leaps else proved * (1 + growth))
+        jumps = broken < _LONGEST_JUMP * proved and for_jumps.seconds_left > 0
+        radius = min(broken * (1 - _PRECISION), widest, math.inf if jumps else proved * (1 + growth))
         try:
-            broken = min(broken, _try(claim, radius, safe, last_leap if leaps else deadline))
+            broken = min(broken, _try(claim, radius, safe, for_jumps if jumps else deadline))
         except UndecidedError:
-            if not leaps:
+            if not jumps:
                 return float(safe.min()), False
-            last_leap = start
-        growth = growth if leaps else min(2 * growth, _MOST_GROWTH)
+            for_jumps = Deadline.after(0)
+        growth = growth if jumps else min(2 * growth, _MOST_GROWTH)
     return proved, True
 
 
-def _program(claim: Claim, radius: float, deadline: float) -> tuple[Program, Floats]:
-    if time.monotonic() >= deadline:
+def _program(claim: Claim, radius: float, deadline: Deadline) -> tuple[Encoding, Floats]:
+    if deadline.seconds_left <= 0:
         raise UndecidedError
     bounds = claim.bounds(radius, is_linear=True)
-    if not (strains := claim.strains(bounds)).isfinite().all():
+    if not (gap_shares := claim.gap_shares(bounds)).isfinite().all():
         raise UndecidedError
-    return Program(claim, bounds), strains.numpy()
+    return Encoding(claim, bounds), gap_shares.numpy()
 
 
-def _nearest_like(claim: Claim, point: Tensor, deadline: float) -> float:
+def _nearest_like(claim: Claim, point: Tensor, deadline: Deadline) -> float:
     network, region = claim.network, claim.region
     moves = ((point - claim.clean[INPUT]) / region.scale).where(region.scale > 0, 0)
     program, _ = _program(claim, (1 + _PRECISION) * float(moves.norm(ORDERS[region.norm])), deadline)
@@ -227,12 +217,15 @@ def _nearest_like(claim: Claim, point: Tensor, deadline: float) -> float:
     return program.nearest(rival, program.pattern_of(values), deadline) or math.inf
 
 
-def _try(claim: Claim, radius: float, safe: Floats, deadline: float) -> float:
+def _try(claim: Claim, radius: float, safe: Floats, deadline: Deadline) -> float:
     """Raises each rival's `safe` radius where that is proved. Returns a radius that is not safe, or inf."""
-    program, strains = _program(claim, radius, deadline)
-    for rival in np.argsort(-strains).tolist():
+    program, gap_shares = _program(claim, radius, deadline)
+    for rival in np.argsort(-gap_shares).tolist():
         if safe[rival] < radius:
-            if strains[rival] >= 1 and (pattern := program.pattern_that_passes(rival, deadline)) is not None:
+            if (
+                gap_shares[rival] >= 1
+                and (pattern := program.pattern_that_passes(rival, deadline)) is not None
+            ):
                 return program.nearest(rival, pattern, deadline) or radius
             safe[rival] = radius
     return math.inf

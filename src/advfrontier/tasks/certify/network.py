@@ -1,8 +1,7 @@
 """A ReLU network on one sample, as linear maps and ReLUs, and the symbols from which it is built.
 
-Tensors whose elements are numbers that name a network's values, and the network that they build up.
-
-Reshaping, slicing or padding such a tensor needs no rule of its own: the same call moves the names.
+A symbol is a tensor of integers, each of which names one value of the network. Reshaping, slicing or padding
+a symbol therefore needs no rule of its own: the same call rearranges the names.
 """
 
 import math
@@ -16,7 +15,11 @@ from torch import Tensor
 
 from advfrontier.models.graph.acceleration import StridedConv
 
+INPUT = 0
+_CHUNK_VALUES = 1 << 18
 _THIN_CHANNELS = 8
+_PLACE_BITS = 32
+"""A name is its node's place in the high bits, and its position there in these low ones."""
 
 
 class LinearMap(Protocol):
@@ -26,7 +29,8 @@ class LinearMap(Protocol):
     def transposed(self, rows: Tensor) -> Tensor: ...
 
 
-def _forms_of(weight: Tensor) -> Callable[[torch.dtype, bool], Tensor]:
+def _variants_of(weight: Tensor) -> Callable[[torch.dtype, bool], Tensor]:
+    """The weight or its magnitudes in a precision, each computed once."""
     return cache(lambda dtype, absolute: (weight.abs() if absolute else weight).to(dtype))
 
 
@@ -40,7 +44,7 @@ class Identity:
 
 class Scale:
     def __init__(self, factors: Tensor) -> None:
-        self._factors = _forms_of(factors.flatten())
+        self._factors = _variants_of(factors.flatten())
 
     def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
         return rows * self._factors(rows.dtype, absolute)
@@ -53,7 +57,7 @@ class Dense:
     """Multiplies the last axis by an `[inputs, outputs]` matrix."""
 
     def __init__(self, matrix: Tensor) -> None:
-        self._matrix = _forms_of(matrix)
+        self._matrix = _variants_of(matrix)
 
     def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
         return _times(rows, self._matrix(rows.dtype, absolute))
@@ -107,7 +111,7 @@ class Convolution:
     """`settings` are stride, padding, dilation, transposed, output padding and groups, as aten has them."""
 
     def __init__(self, weight: Tensor, settings: tuple[Any, ...], shapes: tuple[torch.Size, ...]) -> None:
-        self._weight, self._settings = _forms_of(weight), settings
+        self._weight, self._settings = _variants_of(weight), settings
         self._input_shape, self._output_shape = (shape[1:] for shape in shapes)
         self._thin = None
         match settings:
@@ -129,10 +133,6 @@ class Convolution:
             batch, like, self._weight(rows.dtype, False), None, *self._settings, [True, False, False]
         )[0]
         return gradient.reshape(len(rows), -1)
-
-
-INPUT = 0
-_CHUNK_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ AtRelu = Callable[[int, Tensor], Tensor | None]
 
 
 @dataclass(frozen=True)
-class Network:
+class ReluNetwork:
     nodes: dict[int, Affine | Relu]
     """By their places, in order. The last has the logits."""
 
@@ -200,7 +200,7 @@ class Network:
         return pending[INPUT] if pending else rows.new_zeros(len(rows), self.nodes[INPUT].size)
 
     def chunks(self, count: int) -> Iterator[slice]:
-        """Of so many rows, each few enough for the cache."""
+        """Slices of so many rows, each small enough for the processor's cache."""
         step = max(_CHUNK_VALUES // max(node.size for node in self.nodes.values()), 8)
         return (slice(start, start + step) for start in range(0, count, step))
 
@@ -218,10 +218,6 @@ class Network:
         return sorted(affine & {relu.source for relu in self.relus.values()})
 
 
-_PLACE_BITS = 32
-"""A name is its node's place in the high bits, and its position there in these low ones."""
-
-
 @dataclass(frozen=True)
 class Opaque:
     """The output of a layer that cannot be bounded. It does no harm unless the logits depend on it."""
@@ -235,7 +231,7 @@ class Opaque:
 
 
 @dataclass
-class Graph:
+class SymbolGraph:
     nodes: list[Affine | Relu | Opaque] = field(default_factory=list)
 
     def add(self, node: Affine | Relu | Opaque, shape: torch.Size) -> "Symbol":
@@ -255,7 +251,7 @@ def as_constant(value: Tensor | float) -> Tensor:
 
 @dataclass(frozen=True)
 class Symbol:
-    graph: Graph
+    graph: SymbolGraph
     names: Tensor
 
     @property
@@ -271,7 +267,7 @@ class Symbol:
         return flat >> _PLACE_BITS, flat & (1 << _PLACE_BITS) - 1
 
     def place(self) -> int:
-        """Of a node that holds just these values, in this order."""
+        """The place of a node that holds just these values, in this order."""
         nodes, size = self.graph.nodes, self.names.numel()
         owners, positions = self.addresses()
         sources = owners.unique().tolist()

@@ -1,7 +1,5 @@
 """The rule for each operator, in terms of linear maps and ReLUs.
 
-Sums, products and activations, in terms of linear maps and ReLUs.
-
 A rule gets the call and its arguments, with a `Symbol` for each tensor that depends on the input.
 """
 
@@ -18,22 +16,22 @@ from advfrontier.models.graph.acceleration import BATCH_NORMS
 from advfrontier.tasks.certify.network import (
     Convolution,
     Dense,
-    Graph,
     Operand,
     Pooling,
     Symbol,
+    SymbolGraph,
     as_constant,
     scaled,
 )
 
 
-class UnsupportedError(Exception):
+class NoRuleError(Exception):
     """The operator has a rule, but not for such arguments."""
 
 
 @dataclass(frozen=True)
-class Call:
-    graph: Graph
+class RuleCall:
+    graph: SymbolGraph
     operator: Any
     shape: torch.Size
     """Of its first output."""
@@ -41,7 +39,7 @@ class Call:
 
 def constant(value: Operand) -> Tensor:
     if isinstance(value, Symbol):
-        raise UnsupportedError
+        raise NoRuleError
     return as_constant(value)
 
 
@@ -52,27 +50,27 @@ def _symbol_first(first: Operand, second: Operand) -> tuple[Symbol, Operand]:
     return second, first
 
 
-def _add(call: Call, first: Operand, second: Operand, alpha: float = 1) -> Symbol:
+def _add(call: RuleCall, first: Operand, second: Operand, alpha: float = 1) -> Symbol:
     symbol, other = _symbol_first(first, scaled(second, alpha))
     return symbol + other
 
 
-def _multiply(call: Call, first: Operand, second: Operand) -> Symbol:
+def _multiply(call: RuleCall, first: Operand, second: Operand) -> Symbol:
     symbol, other = _symbol_first(first, second)
     return symbol * constant(other)
 
 
-def _divide(call: Call, first: Operand, second: Operand, rounding_mode: str | None = None) -> Symbol:
+def _divide(call: RuleCall, first: Operand, second: Operand, rounding_mode: str | None = None) -> Symbol:
     if rounding_mode is not None:
-        raise UnsupportedError
+        raise NoRuleError
     return _multiply(call, first, 1 / constant(second))
 
 
-def _matrix_product(call: Call, first: Operand, second: Operand) -> Symbol:
+def _matrix_product(call: RuleCall, first: Operand, second: Operand) -> Symbol:
     if isinstance(first, Symbol):
         matrix = constant(second)
         if matrix.ndim == 3 and not (matrix == matrix[:1]).all():
-            raise UnsupportedError
+            raise NoRuleError
         matrix = matrix[0] if matrix.ndim == 3 else matrix.reshape(len(matrix), -1)
         return first.mapped(Dense(matrix), call.shape)
     assert isinstance(second, Symbol)
@@ -83,21 +81,21 @@ def _matrix_product(call: Call, first: Operand, second: Operand) -> Symbol:
 
 
 def _add_product(
-    call: Call, bias: Operand, first: Operand, second: Operand, beta: float = 1, alpha: float = 1
+    call: RuleCall, bias: Operand, first: Operand, second: Operand, beta: float = 1, alpha: float = 1
 ) -> Symbol:
     return _matrix_product(call, first, second) * alpha + scaled(bias, beta)
 
 
-def maximum(call: Call, first: Operand, second: Operand) -> Symbol:
+def maximum(call: RuleCall, first: Operand, second: Operand) -> Symbol:
     symbol, other = _symbol_first(first, second)
     return (symbol - other).relu() + other
 
 
-def _minimum(call: Call, first: Operand, second: Operand) -> Symbol:
+def _minimum(call: RuleCall, first: Operand, second: Operand) -> Symbol:
     return maximum(call, scaled(first, -1), scaled(second, -1)) * -1
 
 
-def _clamp(call: Call, x: Operand, low: Operand | None = None, high: Operand | None = None) -> Symbol:
+def _clamp(call: RuleCall, x: Operand, low: Operand | None = None, high: Operand | None = None) -> Symbol:
     clamped = call.graph.lifted(x)
     for limit, rule, none in ((low, maximum, -torch.inf), (high, _minimum, torch.inf)):
         if isinstance(limit, Symbol) or (limit is not None and (as_constant(limit) != none).any()):
@@ -105,44 +103,24 @@ def _clamp(call: Call, x: Operand, low: Operand | None = None, high: Operand | N
     return clamped
 
 
-def _leaky_relu(call: Call, x: Symbol, slope: Operand = 0.01) -> Symbol:
+def _leaky_relu(call: RuleCall, x: Symbol, slope: Operand = 0.01) -> Symbol:
     slopes = constant(slope)
     return x * slopes + x.relu() * (1 - slopes)
 
 
-ARITHMETIC: dict[str, Callable[..., Symbol]] = {
-    "add": _add,
-    "sub": lambda call, first, second, alpha=1: _add(call, first, second, -alpha),
-    "rsub": lambda call, first, second, alpha=1: _add(call, second, first, -alpha),
-    "neg": lambda call, x: x * -1,
-    "mul": _multiply,
-    "div": _divide,
-    **dict.fromkeys(("mm", "bmm", "mv"), _matrix_product),
-    "addmm": _add_product,
-    "relu": lambda call, x: x.relu(),
-    "abs": lambda call, x: x.relu() + (x * -1).relu(),
-    **dict.fromkeys(("leaky_relu", "prelu_kernel"), _leaky_relu),
-    **dict.fromkeys(("clamp", "clamp_min"), _clamp),
-    "clamp_max": lambda call, x, high: _clamp(call, x, None, high),
-    "hardtanh": lambda call, x, low=-1, high=1: _clamp(call, x, low, high),
-    "maximum": maximum,
-    "minimum": _minimum,
-}
-
-
-def _by_channel(values: Operand, call: Call) -> Tensor:
+def _by_channel(values: Operand, call: RuleCall) -> Tensor:
     return constant(values).view(-1, *[1] * (len(call.shape) - 2))
 
 
-def _convolution(call: Call, x: Symbol, weight: Operand, bias: Operand | None, *settings: Any) -> Symbol:
+def _convolution(call: RuleCall, x: Symbol, weight: Operand, bias: Operand | None, *settings: Any) -> Symbol:
     output = x.mapped(Convolution(constant(weight), settings[:6], (x.shape, call.shape)), call.shape)
     return output if bias is None else output + _by_channel(bias, call)
 
 
-def _batch_norm(call: Call, x: Symbol, *arguments: Any) -> Symbol:
+def _batch_norm(call: RuleCall, x: Symbol, *arguments: Any) -> Symbol:
     """Its variants differ only in whether a flag for training comes before the momentum and epsilon."""
     if len(arguments) not in (6, 7) or (len(arguments) == 7 and arguments[4]):
-        raise UnsupportedError
+        raise NoRuleError
     weight, bias, mean, variance = (
         _by_channel(default if given is None else given, call)
         for given, default in zip(arguments, (1, 0, 0, 1), strict=False)
@@ -151,15 +129,15 @@ def _batch_norm(call: Call, x: Symbol, *arguments: Any) -> Symbol:
     return x * factor + (bias - mean * factor)
 
 
-def _pool(call: Call, x: Symbol, *settings: Any) -> Symbol:
+def _pool(call: RuleCall, x: Symbol, *settings: Any) -> Symbol:
     if any(isinstance(setting, int) and setting < 0 for setting in settings):  # a divisor
-        raise UnsupportedError
+        raise NoRuleError
     pooling = Pooling(lambda rows: call.operator(rows.flatten(0, 1), *settings), tuple(x.shape))
     return x.mapped(pooling, call.shape)
 
 
 def _sum(
-    call: Call, x: Symbol, axes: list[int] | None = None, keep: bool = False, dtype: Any = None
+    call: RuleCall, x: Symbol, axes: list[int] | None = None, keep: bool = False, dtype: Any = None
 ) -> Symbol:
     if not x.shape:
         return x
@@ -167,12 +145,18 @@ def _sum(
     return x.mapped(Pooling(lambda rows: rows.sum(shifted), tuple(x.shape)), call.shape)
 
 
-def _mean(call: Call, x: Symbol, *arguments: Any, **options: Any) -> Symbol:
+def _mean(call: RuleCall, x: Symbol, *arguments: Any, **options: Any) -> Symbol:
     return _sum(call, x, *arguments, **options) * (call.shape.numel() / x.shape.numel())
 
 
 def _max_pool(
-    call: Call, x: Symbol, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), *_: Any
+    call: RuleCall,
+    x: Symbol,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    *_: Any,
 ) -> Symbol:
     kernel, stride, padding, dilation = (
         (list(pair) * 2)[:2] for pair in (kernel, stride or kernel, padding, dilation)
@@ -189,23 +173,23 @@ def _max_pool(
     best = x.with_names(names.where(names >= 0, names.amax(-1, keepdim=True)))
     while (count := best.shape[-1]) > 1:
         halves = best.names[..., : count // 2], best.names[..., count // 2 : count - count % 2]
-        winners = maximum(call, *map(x.with_names, halves))
-        best = x.with_names(torch.cat([winners.names, best.names[..., count - count % 2 :]], -1))
+        larger = maximum(call, *map(x.with_names, halves))
+        best = x.with_names(torch.cat([larger.names, best.names[..., count - count % 2 :]], -1))
     return x.with_names(best.names[..., 0])
 
 
-def _move(call: Call, values: Any, *settings: Any) -> Symbol:
+def _move(call: RuleCall, values: Any, *settings: Any) -> Symbol:
     """The names pass through float64, for which every operator has a kernel, and which holds them exactly."""
     names = tree_map_only((Symbol, Tensor), lambda part: call.graph.lifted(part).names.double(), values)
     settings = tree_map_only(Symbol, constant, tree_map_only(Tensor, Tensor.cpu, settings))
     return Symbol(call.graph, call.operator(names, *settings).long())
 
 
-def _pad(call: Call, x: Symbol, widths: list[int], value: float = 0) -> Symbol:
+def _pad(call: RuleCall, x: Symbol, widths: list[int], value: float = 0) -> Symbol:
     return x.with_names(F.pad(x.names, widths, value=int(call.graph.lifted(value).names)))
 
 
-def _write(call: Call, whole: Operand, *settings: Any) -> Symbol:
+def _write(call: RuleCall, whole: Operand, *settings: Any) -> Symbol:
     *geometry, part = settings
     names = call.operator(call.graph.lifted(whole).names, *geometry, call.graph.lifted(part).names)
     return Symbol(call.graph, names)
@@ -217,7 +201,22 @@ _MOVES = (
     *(f"{kind}_pad{axes}d" for kind in ("reflection", "replication") for axes in (1, 2, 3)),
 )
 RULES: dict[str, Callable[..., Symbol]] = {
-    **ARITHMETIC,
+    "add": _add,
+    "sub": lambda call, first, second, alpha=1: _add(call, first, second, -alpha),
+    "rsub": lambda call, first, second, alpha=1: _add(call, second, first, -alpha),
+    "neg": lambda call, x: x * -1,
+    "mul": _multiply,
+    "div": _divide,
+    **dict.fromkeys(("mm", "bmm", "mv"), _matrix_product),
+    "addmm": _add_product,
+    "relu": lambda call, x: x.relu(),
+    "abs": lambda call, x: x.relu() + (x * -1).relu(),
+    **dict.fromkeys(("leaky_relu", "prelu_kernel"), _leaky_relu),
+    **dict.fromkeys(("clamp", "clamp_min"), _clamp),
+    "clamp_max": lambda call, x, high: _clamp(call, x, None, high),
+    "hardtanh": lambda call, x, low=-1, high=1: _clamp(call, x, low, high),
+    "maximum": maximum,
+    "minimum": _minimum,
     "convolution": _convolution,
     **dict.fromkeys(BATCH_NORMS, _batch_norm),
     **dict.fromkeys(("avg_pool2d", "avg_pool3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"), _pool),
