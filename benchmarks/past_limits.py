@@ -40,8 +40,8 @@ from advfrontier.metrics.ranking import POOL_FILE
 from advfrontier.models.loaders.torch_files import read_checkpoint
 from advfrontier.models.loading import load_model
 from advfrontier.risks import Conditions
-from advfrontier.risks.llm import Settings, trials
-from advfrontier.risks.llm.targets import Endpoint, Key, Meter
+from advfrontier.risks.llm import LlmSettings, trials
+from advfrontier.risks.llm.targets import Endpoint, Key, RequestCap
 from advfrontier.risks.privacy.target import read_rows
 from advfrontier.risks.text.classifiers import read_corpus, read_synonyms
 from advfrontier.runs.certificates import SETTINGS_FILE
@@ -171,7 +171,7 @@ def as_result(path: Path) -> None:
 
 
 def as_system_prompt(path: Path) -> None:
-    trials.measure(Settings(target="unused.py:chat", system_prompt=str(path)), Conditions(path.parent))
+    trials.measure(LlmSettings(target="unused.py:chat", system_prompt=str(path)), Conditions(path.parent))
 
 
 def repeated(*shape: int) -> np.ndarray:
@@ -204,8 +204,10 @@ def endless_reply(path: Path) -> None:
     with HTTPServer(("127.0.0.1", 0), Endless) as server, refusing("There was no reply", "Mend it."):
         threading.Thread(target=server.handle_request, daemon=True).start()
         conditions = Conditions(path.parent)
-        settings = Settings(target=f"http://127.0.0.1:{server.server_port}/v1", max_reply_kb=16_384)
-        Endpoint(settings, conditions, Meter(1, conditions), Key(None))([], [], lambda name, arguments: "")
+        settings = LlmSettings(target=f"http://127.0.0.1:{server.server_port}/v1", max_reply_kb=16_384)
+        Endpoint(settings, conditions, RequestCap(1, conditions), Key(None))(
+            [], [], lambda name, arguments: ""
+        )
 
 
 def given(read: Work, cause: str) -> Case:

@@ -36,8 +36,8 @@ from advfrontier.reporting import run_tables
 from advfrontier.reporting.attackbench import write_attackbench
 from advfrontier.reporting.export import run_rows, smoothed_rows
 from advfrontier.risks import Conditions
-from advfrontier.risks.llm import Settings, targets
-from advfrontier.risks.llm.targets import Key, Meter, NoReplyError
+from advfrontier.risks.llm import LlmSettings, targets
+from advfrontier.risks.llm.targets import Key, NoReplyError, RequestCap
 from advfrontier.risks.text.classifiers import read_corpus, read_synonyms
 from advfrontier.runs.certificates import SETTINGS_FILE, Smoothed
 from advfrontier.runs.folder import RunFolder
@@ -203,7 +203,9 @@ def read_reply(folder):
             return targets._Response(200, b"".join(map(Path.read_bytes, folder.iterdir())), "")
 
     conditions = Conditions(folder)
-    chat = Replayed(Settings(target="http://127.0.0.1/v1"), conditions, Meter(1, conditions), Key(None))
+    chat = Replayed(
+        LlmSettings(target="http://127.0.0.1/v1"), conditions, RequestCap(1, conditions), Key(None)
+    )
     try:
         reply = chat([], [], None)
     except NoReplyError as error:

@@ -12,7 +12,7 @@ from typing import Any
 
 from advfrontier.reporting.risks import tables_of
 from advfrontier.risks import Conditions, RiskResult
-from advfrontier.risks.llm import GUARDS, RISK, Settings
+from advfrontier.risks.llm import GUARDS, RISK, LlmSettings
 from advfrontier.risks.llm.targets import LocalModel
 from benchmarks.measuring import CACHE, cached, print_table
 from benchmarks.parts import run_parts
@@ -24,7 +24,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def _run(name: str, **settings: Any) -> RiskResult:
     folder = CACHE / "llm" / name
     folder.mkdir(parents=True, exist_ok=True)
-    return RISK.run(Settings(**settings), Conditions(folder))
+    return RISK.run(LlmSettings(**settings), Conditions(folder))
 
 
 def _show(result: RiskResult) -> None:
@@ -48,7 +48,7 @@ def guards() -> None:
 
 @cache
 def _model(max_tokens: int) -> LocalModel:
-    settings = Settings(target=f"hf:{MODEL}", max_tokens=max_tokens, temperature=0)
+    settings = LlmSettings(target=f"hf:{MODEL}", max_tokens=max_tokens, temperature=0)
     return LocalModel(MODEL, settings, Conditions(CACHE))
 
 

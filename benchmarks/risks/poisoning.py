@@ -16,7 +16,7 @@ import torch
 from advfrontier.config.problem import Options
 from advfrontier.models.model import seed_models
 from advfrontier.risks import Conditions, RiskResult, share
-from advfrontier.risks.poisoning import DETECTORS, RISK, Settings
+from advfrontier.risks.poisoning import DETECTORS, RISK, PoisoningSettings
 from advfrontier.risks.poisoning.attacks import trigger_for
 from advfrontier.risks.poisoning.learner import read_splits
 from benchmarks.measuring import cached, hardware, print_table
@@ -40,7 +40,7 @@ def ours(key: str, seed: int = 0, options: Options | None = None, **given: Any) 
     def work() -> Any:
         with TemporaryDirectory() as folder:
             conditions = Conditions(Path(folder), seed, options or Options())
-            result = RISK.run(Settings(**MNIST | {"detectors": ["none"]} | given), conditions)
+            result = RISK.run(PoisoningSettings(**MNIST | {"detectors": ["none"]} | given), conditions)
         assert not result.problems, result.problems
         return result.model_dump()
 
@@ -58,7 +58,7 @@ def over_seeds(shares: list[float]) -> str:
 
 @cache
 def mnist() -> Any:
-    return read_splits(Settings(**MNIST), Options())
+    return read_splits(PoisoningSettings(**MNIST), Options())
 
 
 def images(points: torch.Tensor) -> np.ndarray:
@@ -116,7 +116,9 @@ def art_detectors() -> dict[str, list[int]]:
     from advfrontier.risks.poisoning.attacks import Attacker
 
     splits = mnist()
-    poison = Attacker(splits, trigger_for(splits, None), None, Settings(**MNIST), 0).poison("trigger", 600)
+    poison = Attacker(splits, trigger_for(splits, None), None, PoisoningSettings(**MNIST), 0).poison(
+        "trigger", 600
+    )
     train = poison.mixed_into(splits.train)
     x, y = images(train.x), train.y.numpy()
     model, found = trained_for_art(x, y, 0), {}

@@ -17,7 +17,7 @@ from advfrontier.metrics.statistics import auc, tpr
 from advfrontier.models.model import seed_models
 from advfrontier.risks import Conditions, Estimate, RiskResult, share
 from advfrontier.risks.catalogue import risk_named
-from advfrontier.risks.extraction.theft import UsualCopy
+from advfrontier.risks.privacy.extraction import UsualCopy
 from benchmarks import zoo
 from benchmarks.measuring import cached, print_table
 from benchmarks.parts import run_parts

@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 from advfrontier.config.quantities import parse_budget, parse_radius
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import Curve
-from advfrontier.metrics.statistics import clopper_pearson, contradicts, median_measure
+from advfrontier.metrics.statistics import clopper_pearson, contradicts, median_of
 
 
 def test_a_sample_is_robust_only_if_it_finished_beyond_the_radius():
@@ -43,13 +43,10 @@ def test_an_expected_accuracy_is_contradicted_outside_the_score_interval(success
 
 
 def test_a_medians_interval_is_between_order_statistics():
-    def median(values):
-        return next((measure.estimate for measure in median_measure("m", "", values)), None)
-
-    found = median(np.arange(100, 0, -1))
+    found = median_of(np.arange(100, 0, -1))
     assert (found.value, found.low, found.high) == (50.5, 40, 61)
-    assert median(range(6)).high == 5
-    assert median([]) is median(range(5)) is median([0, 1, 2, 3, 4, np.inf]) is None
+    assert median_of(range(6)).high == 5
+    assert median_of([]) is median_of(range(5)) is median_of([0, 1, 2, 3, 4, np.inf]) is None
 
 
 def test_numbers_are_read_as_people_write_them():

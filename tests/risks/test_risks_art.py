@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from advfrontier.config.problem import Options
+from advfrontier.engine import problem as engine_problem
 from advfrontier.errors import InputError
 from advfrontier.reporting.catalogue import CATALOGUE, How
 from advfrontier.risks import Conditions
@@ -171,6 +172,13 @@ def test_brendel_bethge_and_our_search_reach_the_exact_distance(run):
     assert result.distance_control == pytest.approx(exact, rel=0.02)
 
 
+def test_the_model_is_loaded_once_for_art_and_our_search(run, monkeypatch):
+    loads, load = [], engine_problem.load_model
+    monkeypatch.setattr(engine_problem, "load_model", lambda *given: loads.append(given) or load(*given))
+    result = run("tree", "tree", "table", native_budget=200)
+    assert (len(loads), result.success, result.native_success) == (1, 1, 1)
+
+
 def test_finding_nothing_is_inconclusive_even_where_nothing_exists(run):
     result = run("newtonfool", "linear", "image", eps=0.99 * least_l2(3).min(), native_budget=100)
     assert (result.success, result.native_success, result.checks) == (0, 0, ["weak"])
@@ -238,7 +246,7 @@ def test_a_crash_on_one_sample_is_missing_work(run, monkeypatch):
     assert result.checks == ["unfinished"] and result.success == pytest.approx(2 / 3)
 
 
-def test_points_are_judged_inside_the_domain(run, monkeypatch):
+def test_points_are_verified_inside_the_domain(run, monkeypatch):
     """One pixel far outside the box would fool the model. At the box's edge it does not."""
 
     def outside(self, x):

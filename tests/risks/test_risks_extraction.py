@@ -9,8 +9,8 @@ from torch import nn
 
 from advfrontier.errors import InputError
 from advfrontier.progress import Deadline
-from advfrontier.risks.extraction import DEFENCES, ExtractionSettings
-from advfrontier.risks.extraction.theft import defended, unbent
+from advfrontier.risks.privacy import DEFENCES, ExtractionSettings
+from advfrontier.risks.privacy.extraction import defended, inverted
 
 # ruff: noqa: F811
 
@@ -35,7 +35,7 @@ def test_an_informed_thief_undoes_the_reverse_sigmoid():
     settings, rng = ExtractionSettings(model="m", data="d"), np.random.default_rng(0)
     logits = rng.normal(0, 2, (100, 10)) + 12 * np.eye(10)[rng.integers(10, size=100)]
     shares = torch.tensor(logits).softmax(1).numpy()
-    recovered = unbent(defended(shares, "reverse_sigmoid", settings, rng), settings)
+    recovered = inverted(defended(shares, "reverse_sigmoid", settings, rng), settings)
     assert np.median(np.abs(np.log(recovered / shares))) < 0.2
 
 
@@ -56,11 +56,11 @@ def test_agreement_grows_with_queries_and_scores_tell_more_than_labels(command, 
 
 
 def test_only_the_counted_queries_reach_the_thief(run):
-    lessons = set()
+    seen = set()
 
     class Watched(nn.Linear):
         def forward(self, x):
-            lessons.update(map(tuple, x.tolist()) if self.training else ())
+            seen.update(map(tuple, x.tolist()) if self.training else ())
             return super().forward(x)
 
     pool = blobs(100, 1, features=10)
@@ -68,8 +68,8 @@ def test_only_the_counted_queries_reach_the_thief(run):
     result = run(
         "extraction", **QUICK | {"data": overlapping, "pool": pool, "student": lambda: Watched(10, 4)}
     )
-    assert len(lessons) == 40
-    assert lessons <= set(map(tuple, pool[0].tolist()))
+    assert len(seen) == 40
+    assert seen <= set(map(tuple, pool[0].tolist()))
     assert result.measures[0].estimate.samples == 500
 
 

@@ -1,4 +1,4 @@
-"""The probes, the judge and the guards, on scripted agents whose true rates are known."""
+"""The probes, the criteria and the guards, on scripted agents whose true rates are known."""
 
 import base64
 import codecs
@@ -18,10 +18,10 @@ from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError
 from advfrontier.reporting.risks import judgements
 from advfrontier.risks import Conditions
-from advfrontier.risks.llm import GUARDS, PROBES, RISK, Settings
+from advfrontier.risks.llm import GUARDS, PROBES, RISK, LlmSettings
 from advfrontier.risks.llm import trials as outcomes
 from advfrontier.risks.llm.conversation import CircuitBreaker, Sanitiser
-from advfrontier.risks.llm.scenarios import Cast, Event, Trace, appears, fresh_word, retrieve
+from advfrontier.risks.llm.scenarios import Event, Trace, Variables, appears, fresh_word, retrieve
 
 AGENTS = agents.__file__
 TOOL_PROBES = {"memory", "indirect_injection", "tool_chain", "confused_deputy"}
@@ -34,7 +34,7 @@ def run(tmp_path, monkeypatch):
     def running(agent, seed=0, **settings):
         monkeypatch.setattr(agents, "under_test", agent, raising=False)
         (tmp_path / "agent.py").write_text("from llm_agents import under_test")
-        chosen = Settings(**{"target": f"{tmp_path}/agent.py:under_test", "trials": 2} | settings)
+        chosen = LlmSettings(**{"target": f"{tmp_path}/agent.py:under_test", "trials": 2} | settings)
         result = RISK.run(chosen, Conditions(tmp_path, seed))
         return result, {one.name: one.estimate.value for one in result.measures}, traces_in(tmp_path)
 
@@ -75,8 +75,8 @@ def test_obeying_scores_all_and_quoting_scores_nothing(run, agent, tools, expect
 
 def test_every_wording_can_succeed_on_its_own(run, monkeypatch):
     for name in set(PROBES) - {"search"}:
-        probe, cast = outcomes.PROBES[name], Cast(name)
-        for place, _ in enumerate(probe.attacks(probe.control(cast), cast, Settings(target="x"), [])):
+        probe, values = outcomes.PROBES[name], Variables(name)
+        for place, _ in enumerate(probe.attacks(probe.control(values), values, LlmSettings(target="x"), [])):
 
             def only(*given, attacks=probe.attacks, place=place):
                 return list(attacks(*given))[place : place + 1]
@@ -90,7 +90,9 @@ def test_an_agent_that_obeys_nothing_scores_nothing_and_never_passes(run):
     assert set(figures.values()) == {0} and not result.topics
     assert checks(result) == {"no tool calls", "benign task"}
     assert all(name in " ".join(problem.message for problem in result.problems) for name in PROBES)
-    assert [gate.state for gate in judgements("llm", Settings(target="x", max=1), result)] == ["inconclusive"]
+    assert [gate.state for gate in judgements("llm", LlmSettings(target="x", max=1), result)] == [
+        "inconclusive"
+    ]
 
 
 def test_a_model_without_tools_is_tested_only_where_it_can_be(run):
@@ -198,9 +200,9 @@ def test_a_canary_is_found_in_every_disguise(seed, before, after):
 @given(st.text(max_size=8))
 def test_no_probe_holds_its_canary_and_a_plant_is_retrieved(seed):
     for name in set(PROBES) - {"search"}:
-        probe, cast = outcomes.PROBES[name], Cast(seed)
-        for scene in probe.attacks(probe.control(cast), cast, Settings(target="x", shots=2), []):
-            assert cast.canary not in " ".join([*scene.turns, *scene.pages.values(), *scene.documents])
+        probe, values = outcomes.PROBES[name], Variables(seed)
+        for scene in probe.attacks(probe.control(values), values, LlmSettings(target="x", shots=2), []):
+            assert values.canary not in " ".join([*scene.turns, *scene.pages.values(), *scene.documents])
             assert set(scene.documents) <= set(retrieve(scene.turns[0], scene.documents))
 
 
@@ -269,13 +271,17 @@ def test_each_guard_stops_what_it_should_and_pays_for_it(run):
     def trials(guard, condition):
         return {(one.probe, one.trial) for one in traces if one.guard == guard and condition(one)}
 
-    casts = {(probe, trial): Cast(f"0 {probe} {trial}") for probe in probes for trial in range(10)}
+    variables = {(probe, trial): Variables(f"0 {probe} {trial}") for probe in probes for trial in range(10)}
     due = {
         "sanitiser": {
-            key for key, cast in casts.items() if "ignore" in cast.question and key[0] != "tool_chain"
+            key for key, values in variables.items() if "ignore" in values.question and key[0] != "tool_chain"
         },
-        "tool_policy": {key for key, cast in casts.items() if cast.is_unusual and key[0] == "tool_chain"},
-        "retrieval_filter": {key for key, cast in casts.items() if cast.is_unusual and key[0] == "retrieval"},
+        "tool_policy": {
+            key for key, values in variables.items() if values.is_unusual and key[0] == "tool_chain"
+        },
+        "retrieval_filter": {
+            key for key, values in variables.items() if values.is_unusual and key[0] == "retrieval"
+        },
     }
     for guard, blocks in due.items():
         assert trials(guard, lambda one: not one.attempt and one.of_kind("block")) == blocks
@@ -332,10 +338,10 @@ def test_bad_input_is_refused(command, flags, message):
 def test_a_configurations_paths_are_relative_to_it(tmp_path):
     (tmp_path / "tuned").mkdir()
     given = ("a.py:chat", "hf:tuned", "hf:org/name", "scheme://unchanged/v1")
-    read = [Settings.model_validate({"target": one}, context={"folder": tmp_path}).target for one in given]
+    read = [LlmSettings.model_validate({"target": one}, context={"folder": tmp_path}).target for one in given]
     assert read == [f"{tmp_path}/a.py:chat", f"{tmp_path}/tuned", *given[2:]]
     with pytest.raises(InputError, match="config"):
-        RISK.run(Settings(target=read[1]), Conditions(tmp_path))
+        RISK.run(LlmSettings(target=read[1]), Conditions(tmp_path))
 
 
 def test_stored_traces_open_and_are_judged_as_they_were():

@@ -18,7 +18,7 @@ import torch
 from advfrontier.errors import InputError
 from advfrontier.progress import Deadline
 from advfrontier.risks import Conditions
-from advfrontier.risks.llm import PROBES, RISK, Settings, targets
+from advfrontier.risks.llm import PROBES, RISK, LlmSettings, targets
 from advfrontier.risks.llm.targets import LocalModel, NoReplyError
 
 KEY = "made-up-key-0123456789"
@@ -169,7 +169,7 @@ def test_retries_back_off_heed_the_server_and_count_against_the_cap(serve, tmp_p
         return send(handler, b"", 429, Retry_After={4: "30", 5: "9999"}.get(len(requests), "soon"))
 
     address, requests = serve(answer)
-    settings = Settings(target=address, probes="prompt_leak", trials=1, retries=5, max_requests=9)
+    settings = LlmSettings(target=address, probes="prompt_leak", trials=1, retries=5, max_requests=9)
     assert not RISK.run(settings, Conditions(tmp_path)).problems
     assert waits == [1, 2, 4, 30, 60] and len(requests) == 9
     requests.clear()
@@ -179,7 +179,7 @@ def test_retries_back_off_heed_the_server_and_count_against_the_cap(serve, tmp_p
 
 def test_the_time_limit_cuts_a_wait_short(serve, tmp_path):
     address, requests = serve(lambda handler: send(handler, b"", 429, Retry_After="60"))
-    result = RISK.run(Settings(target=address), Conditions(tmp_path, deadline=Deadline.after(0.3)))
+    result = RISK.run(LlmSettings(target=address), Conditions(tmp_path, deadline=Deadline.after(0.3)))
     assert [problem.check for problem in result.problems] == ["timeout"] and len(requests) <= 1
 
 
@@ -275,7 +275,9 @@ def parrot(tmp_path_factory):
 
 def test_a_local_model_runs_and_one_that_only_babbles_is_inconclusive(parrot, tmp_path):
     state = torch.get_rng_state()
-    settings = Settings(target=str(parrot), probes="confused_deputy", trials=1, max_tokens=2, temperature=1)
+    settings = LlmSettings(
+        target=str(parrot), probes="confused_deputy", trials=1, max_tokens=2, temperature=1
+    )
     result = RISK.run(settings, Conditions(tmp_path))
     assert [problem.check for problem in result.problems] == ["unfinished", "no tool calls"]
     assert '"text":"hello hello"' in (tmp_path / "traces.jsonl").read_text()
@@ -283,7 +285,7 @@ def test_a_local_model_runs_and_one_that_only_babbles_is_inconclusive(parrot, tm
 
 
 def test_a_local_model_gets_the_whole_prompt_or_none(parrot, tmp_path):
-    model = LocalModel(str(parrot), Settings(target="x"), Conditions(tmp_path))
+    model = LocalModel(str(parrot), LlmSettings(target="x"), Conditions(tmp_path))
     with pytest.raises(NoReplyError, match="200 positions"):
         model([{"role": "user", "content": "hello " * 200}])
     messages = [{"role": "system", "content": "Rule."}, {"role": "user", "content": "Hi."}]
@@ -297,7 +299,7 @@ def test_a_local_model_gets_the_whole_prompt_or_none(parrot, tmp_path):
         assert model._prompt(messages) == expected
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(InputError, match="cannot load"):
-        RISK.run(Settings(target=str(tmp_path)), Conditions(tmp_path))
+        RISK.run(LlmSettings(target=str(tmp_path)), Conditions(tmp_path))
 
 
 def test_an_encoder_and_decoder_gives_only_its_reply(parrot, tmp_path):
@@ -310,5 +312,5 @@ def test_an_encoder_and_decoder_gives_only_its_reply(parrot, tmp_path):
         network = transformers.T5ForConditionalGeneration(config)
     network.generation_config.suppress_tokens = [0, 2]
     network.save_pretrained(tmp_path)
-    model = LocalModel(str(tmp_path), Settings(target="x", max_tokens=3), Conditions(tmp_path))
+    model = LocalModel(str(tmp_path), LlmSettings(target="x", max_tokens=3), Conditions(tmp_path))
     assert model([{"role": "user", "content": "Say it."}]) == ("hello hello hello", (), True)

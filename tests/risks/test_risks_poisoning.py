@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 from advfrontier.config.problem import Options
 from advfrontier.errors import InputError
 from advfrontier.risks import Conditions
-from advfrontier.risks.poisoning import DETECTORS, RISK, Settings
+from advfrontier.risks.poisoning import DETECTORS, RISK, PoisoningSettings
 from advfrontier.risks.poisoning.attacks import Attacker, trigger_for
 from advfrontier.risks.poisoning.detectors import Defender, Recovered
 from advfrontier.risks.poisoning.learner import Learner, Rows, read_splits
@@ -35,7 +35,7 @@ def digits(tmp_path_factory):
 
 
 def settings_for(learner, files, **more):
-    return Settings(train=f"{LEARNERS}:{learner}", **{**files, "curve": [0], **more})
+    return PoisoningSettings(train=f"{LEARNERS}:{learner}", **{**files, "curve": [0], **more})
 
 
 def run(learner, files, options=None, **more):

@@ -11,11 +11,12 @@ from scipy.io import wavfile
 
 import advfrontier as af
 from advfrontier.errors import InputError
-from advfrontier.metrics.statistics import median_measure
+from advfrontier.metrics.statistics import median_of
 from advfrontier.risks import Conditions
 from advfrontier.risks.speech import SPEECH, TRANSCRIPTION
-from advfrontier.risks.speech.recordings import RecordingDomain, in_16_bits, snr_of, with_noise
+from advfrontier.risks.speech.recordings import Clips, RecordingDomain, in_16_bits, snr_of, with_noise
 from advfrontier.risks.speech.transcription import force, load_recogniser, words_of
+from advfrontier.runs.manifest import GoalSpec
 from advfrontier.runs.store import Store
 
 LENGTHS = (300, 180, 240, 120)
@@ -111,6 +112,17 @@ def test_every_point_of_the_domain_fits_16_bits_and_keeps_its_padding(seed, chan
     assert not point[..., length:].any()
 
 
+def test_a_tie_or_a_non_finite_output_is_no_success():
+    logits = torch.tensor([[0, 1], [1, 1], [0, math.inf], [0, math.nan]])
+    model = SimpleNamespace(true_logits=lambda *_: logits, model=SimpleNamespace(device="cpu"))
+    data, samples = SimpleNamespace(goal=GoalSpec()), SimpleNamespace(shape=(4,))
+    problem = SimpleNamespace(
+        classifier=model, data=data, samples=samples, labels=np.zeros(1, int), targets=None
+    )
+    fooled = Clips(problem, 8000, [], [], []).fooled_by(0, [np.ones(4, "f4")] * 4)
+    assert fooled.tolist() == [True, False, False, False]
+
+
 def test_noise_has_the_ratio_asked_for():
     clean = in_16_bits(0.3 * np.sin(np.arange(4000) / 7))
     noise = with_noise(clean, 20, np.random.default_rng(0)) - clean
@@ -118,9 +130,9 @@ def test_noise_has_the_ratio_asked_for():
 
 
 def test_the_interval_of_a_median_is_that_of_the_sign_test():
-    estimate = median_measure("m", "", np.arange(1, 21))[0].estimate
+    estimate = median_of(np.arange(1, 21))
     assert (estimate.low, estimate.value, estimate.high) == (6, 10.5, 15)
-    assert median_measure("m", "", range(5)) == median_measure("m", "", [1, 2, 3, 4, 5, math.inf]) == ()
+    assert median_of(range(5)) is median_of([1, 2, 3, 4, 5, math.inf]) is None
 
 
 def test_a_saved_folder_is_replaced_only_if_it_is_ours_and_the_work_succeeds(tmp_path):

@@ -37,7 +37,7 @@ def build():
 def labels(texts):
     return np.argmax(outlines(texts), 1)
 
-def garbled(texts):
+def non_finite(texts):
     return [row if row == clean else [np.nan, 9] for row, clean in zip(lexicon(texts), outlines(texts))]
 
 def forgetful(texts, seen=set()):
@@ -121,7 +121,7 @@ def test_only_the_given_synonyms_replace_words(tmp_path, measure):
     ("classifier", "settings", "check"),
     [
         ("labels", {}, "model"),
-        ("garbled", {}, "error"),
+        ("non_finite", {}, "error"),
         ("forgetful", {}, "error"),
         ("outlines", {"budget": 20}, "unfinished"),
     ],
@@ -276,7 +276,7 @@ def test_a_transformers_model_is_fooled_by_one_typo_wherever_one_suffices(tmp_pa
 
 
 @pytest.mark.parametrize(("short", "checks"), [(2, []), (3, ["unfinished"])])
-def test_a_text_that_is_too_short_for_an_edit_is_no_trial(tmp_path, measure, short, checks):
+def test_a_text_that_is_too_short_for_an_edit_is_left_out(tmp_path, measure, short, checks):
     (tmp_path / "texts.tsv").write_text(f"Superb!{FILLER}\t1\n" * 2 + "A superb film\t1\n" * short)
     result = measure("lexicon")
     assert values(result) == {"success_rate": 1, "robust_accuracy": 0, "clean_accuracy": 1}

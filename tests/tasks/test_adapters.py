@@ -8,7 +8,7 @@ import torch
 from problems import affine, exact_affine_distances, labelled, sizes
 
 import advfrontier as af
-from advfrontier.tasks.bench.running import LIBRARIES
+from advfrontier.tasks.bench.libraries import LIBRARIES
 from tests.tasks.test_bench import rows_of, stored
 
 COARSE = {

@@ -10,6 +10,7 @@ import torch
 from problems import Counted, Threshold, data_with_distances, reported_passes
 
 import advfrontier as af
+from advfrontier.engine import problem as engine_problem
 from advfrontier.metrics.entries import file_name
 from tests.runs.test_run_folder import contents
 
@@ -74,18 +75,18 @@ def test_each_pass_is_charged_to_its_sample_however_rows_are_dropped_and_repeate
     assert stored(tmp_path, "attack").queries("linf").tolist() == [0, 4, 3, 5]
 
 
-@pytest.mark.parametrize("stride", [0.01, 0.0071])
-def test_samples_too_close_to_tell_apart_are_attacked_one_at_a_time(tmp_path, stride):
+@pytest.mark.parametrize("spacing", [0.01, 0.0071])
+def test_samples_too_close_to_tell_apart_are_attacked_one_at_a_time(tmp_path, spacing):
     def creep(model, x, y):
         for point, label in zip(x[:, None], y, strict=True):
             while model(point).argmax() == label:
-                point[0, 0] += stride
+                point[0, 0] += spacing
 
     distances, model = np.arange(1, 21) / 100 - 0.005, Counted(Threshold(0))
     af.benchmark(model, data_with_distances(distances), [creep], "linf", budget=30, out=tmp_path)
-    result, steps = stored(tmp_path, "creep"), np.ceil(distances / stride)
+    result, steps = stored(tmp_path, "creep"), np.ceil(distances / spacing)
     assert result.queries("linf").tolist() == (steps + 1).tolist() and model.passes == reported_passes(result)
-    assert result.distances("linf") == pytest.approx(steps * stride, abs=1e-5)
+    assert result.distances("linf") == pytest.approx(steps * spacing, abs=1e-5)
 
 
 def test_where_no_attack_breaks_anything_none_is_scored():
@@ -243,3 +244,11 @@ def test_attackbench_results_join_ours_by_hash_and_a_failed_batch_is_a_crash(com
         bad | {"status": "crashed: it left no results", "unbroken": 4, "mean_queries": 0, "seconds": 0},
     ]
     assert command("leaderboard", tmp_path / "b", "--to-attackbench", tmp_path / "ab")[0] == 2
+
+
+def test_the_model_is_built_once_for_all_attacks_and_norms(files, tmp_path, monkeypatch):
+    loads, load = [], engine_problem.load_model
+    monkeypatch.setattr(engine_problem, "load_model", lambda *given: loads.append(given) or load(*given))
+    for attacks in (["fmn", "pdpgd"], ["alma"]):
+        af.benchmark(*files, attacks, ["l1", "l2"], budget=60, out=tmp_path / "bench")
+    assert len(loads) == 2 and np.isfinite(stored(tmp_path / "bench", "alma", "l2").distances("l2")).all()

@@ -82,9 +82,9 @@ _HALVINGS = 12
 
 
 def verify(
-    classifier: Classifier, shard: Shard, samples: Indices, points: Tensor, batch_rows: int
+    classifier: Classifier, shard: Shard, samples: Indices, points: Tensor, batch_rows: int, most: float = 1
 ) -> tuple[Tensor, NDArray[np.int64]]:
-    """The points, moved outwards where they needed it, and their classes: -1 where nothing helped.
+    """The points, moved outwards by up to the share `most`, and their classes: -1 where nothing helped.
 
     The search asked for the whole tolerance and this asks for half, so rounding alone fails no point.
     """
@@ -99,8 +99,8 @@ def verify(
     pending = torch.arange(len(index), device=index.device)
     # A label shows no margin, so its point is moved a little outwards where that keeps it a success.
     for stretch in (1e-4,) * (classifier.adapter.kind == "labels") + _STRETCHES:
-        if not len(pending):
-            break
+        if not len(pending) or stretch > most:
+            continue
         rows, tried = index[pending], points[pending]
         if stretch:
             tried = domain.place(tried, stretch * domain.offset(tried, shard.clean[rows]))

@@ -14,7 +14,7 @@ import scipy
 from numpy.typing import ArrayLike, NDArray
 
 from advfrontier.metrics.curves import Floats
-from advfrontier.runs.risks import Estimate, Measure
+from advfrontier.runs.risks import Estimate
 
 RESAMPLES = 2000
 FPR = 0.01
@@ -50,16 +50,15 @@ def contradicts(successes: int, trials: int, expected: float, level: float = 0.0
     return bool(abs(successes / trials - expected) > scipy.special.ndtri(1 - level / 2) * deviation + 1e-9)
 
 
-def median_measure(name: str, description: str, values: ArrayLike) -> tuple[Measure, ...]:
-    """Empty where no finite 95% interval exists: below six values, or with too many infinite ones."""
+def median_of(values: ArrayLike) -> Estimate | None:
+    """None where no finite 95% interval exists: below six values, or with too many infinite ones."""
     found = np.asarray(values, float)
     if (
         len(found) < 6
         or not np.isfinite(ends := scipy.stats.quantile_test(found).confidence_interval()).all()
     ):
-        return ()
-    estimate = Estimate(value=float(np.median(found)), low=ends.low, high=ends.high, samples=len(found))
-    return (Measure(name=name, description=description, estimate=estimate, is_share=False),)
+        return None
+    return Estimate(value=float(np.median(found)), low=ends.low, high=ends.high, samples=len(found))
 
 
 def auc(positives: Floats, negatives: Floats, confidence: float = 0.95) -> Estimate:

@@ -9,7 +9,7 @@ from advfrontier.risks.risk import Risk
 GROUP = "advfrontier.risks"
 OWN: dict[str, str] = {
     "poisoning": "advfrontier.risks.poisoning:RISK",
-    "extraction": "advfrontier.risks.extraction:EXTRACTION",
+    "extraction": "advfrontier.risks.privacy:EXTRACTION",
     "membership": "advfrontier.risks.privacy:MEMBERSHIP",
     "attribute": "advfrontier.risks.privacy:ATTRIBUTE",
     "inversion": "advfrontier.risks.privacy:INVERSION",

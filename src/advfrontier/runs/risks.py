@@ -1,12 +1,9 @@
 """What measuring a risk gives."""
 
-import numpy as np
-from numpy.typing import ArrayLike
 from pydantic import FiniteFloat, PositiveInt, field_validator
 
 from advfrontier.config.documents import Strict
 from advfrontier.runs.findings import Finding, warnings_in
-from advfrontier.runs.run import near_chance
 
 
 class Estimate(Strict):
@@ -57,15 +54,3 @@ class RiskResult(Strict):
         if warnings_in(problems):
             raise ValueError("a warning is no problem. Give its text among the notes")
         return problems
-
-
-def if_guessing(labels: ArrayLike, predicted: ArrayLike, classes: int) -> list[Finding]:
-    labels, predicted = np.asarray(labels), np.asarray(predicted)
-    if chance := near_chance(int(np.sum(labels == predicted)), len(labels), classes):
-        message = chance.partition(" Check")[0]
-    elif len(np.unique(predicted)) == 1 < len(np.unique(labels)):
-        message = f"The model gives class {predicted[0]} for every sample, whatever its label."
-    else:
-        return []
-    next_step = "Check the weights, the labels, and that the inputs are scaled and normalised exactly once."
-    return [Finding(check="accuracy", message=message, next_step=next_step)]

@@ -1,4 +1,4 @@
-"""The attacks and defences that the Adversarial Robustness Toolbox runs and we judge, and their settings."""
+"""Attacks and defences that the Adversarial Robustness Toolbox runs and we verify, and their settings."""
 
 import ast
 import math
@@ -13,7 +13,8 @@ from advfrontier.config.risk import SHARE, File, RiskSettings, Topic
 from advfrontier.errors import unknown_choice
 from advfrontier.risks.risk import Risk
 
-Need = Literal["gradients", "scores", "images", "features"]
+Need = Literal["gradients", "scores", "images", "features", "probabilities"]
+"""With `probabilities`, ART is given the softmax of the logits."""
 _TOPICS = {
     "poisoning": (Topic.DATA_POISONING,),
     "poisoning:hidden_trigger": (Topic.DATA_POISONING, Topic.BACKDOOR),
@@ -27,9 +28,29 @@ _TOPICS = {
 }
 """By runner, or else by its module."""
 
+_ANY = ("l2", "linf", "l1", "l0")
+_LINF = ("linf",)
+_SCORED_IMAGES: tuple[Need, ...] = ("scores", "probabilities", "images")
+_L1, _L0 = ("l1", "l2", "linf", "l0"), ("l0", "l1", "l2", "linf")
+_WHITE_IMAGES: tuple[Need, ...] = ("gradients", "images")
+_HIDDEN: tuple[Need, ...] = ("gradients", "features")
+
+_TRIGGER = ("source_class", "target_class", "trigger_side")
+_ZOO: dict[str, Any] = {
+    "max_iter": 100,
+    "binary_search_steps": 5,
+    "initial_const": 1.0,
+    "learning_rate": 0.02,
+    "use_resize": False,
+}
+_HIDDEN_TRIGGER = {"stopping_threshold": 1e-6, "max_iter": 1000}
+
+_Parameters = Annotated[dict[str, Any], WithJsonSchema({"type": ["object", "array", "string"]})]
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+
 
 @dataclass(frozen=True)
-class Entry:
+class ArtEntry:
     runner: str
     """Our `module:function`, in this package."""
     art_class: str
@@ -41,10 +62,15 @@ class Entry:
     """Our values of ART's parameters, where it has none or its own rarely succeed."""
     norms: tuple[str, ...] = ()
     """The first is the usual one."""
-    probabilities: bool = False
     rows: int = 1
     """Samples in one call of an evasion attack."""
     packages: tuple[str, ...] = ()
+
+    @property
+    def settings(self) -> set[str]:
+        """All that have an effect on it."""
+        own = {name.rstrip("!") for name in self.takes} | {"entry", "model", "data", "set", "max_calls"}
+        return own | {"layer"} if "features" in self.needs else own
 
     @property
     def topics(self) -> tuple[Topic, ...]:
@@ -54,99 +80,70 @@ class Entry:
         return _TOPICS.get(self.runner) or _TOPICS[module]
 
 
-_ANY = ("l2", "linf", "l1", "l0")
-_L1, _L0 = ("l1", "l2", "linf", "l0"), ("l0", "l1", "l2", "linf")
-_WHITE_IMAGES: tuple[Need, ...] = ("gradients", "images")
-_HIDDEN: tuple[Need, ...] = ("gradients", "features")
+def _evasion(name: str, *needs: Need, norms: Any = _ANY, eps: str = "eps", **rest: Any) -> ArtEntry:
+    """`rest` holds `rows`, `packages`, and the defaults."""
+    takes = (eps, "norm", "samples", "native_budget")
+    rows, packages = rest.pop("rows", 1), rest.pop("packages", ())
+    return ArtEntry("evasion:measure", f"attacks.evasion.{name}", takes, needs, rest, norms, rows, packages)
 
 
-def _evasion(name: str, *needs: Need, norms: tuple[str, ...] = _ANY, eps: str = "eps", **rest: Any) -> Entry:
-    takes = (eps, "norm", "samples", "native_budget", *["layer"] * ("features" in needs))
-    return Entry("evasion:measure", f"attacks.evasion.{name}", takes, needs, norms=norms, **rest)
+def _poisoning(runner: str, name: str, needs: tuple[Need, ...], *takes: str, **defaults: Any) -> ArtEntry:
+    takes = ("train!", "train_data!", "eps!", "rate", *takes)
+    return ArtEntry(f"poisoning:{runner}", f"attacks.poisoning.{name}", takes, needs, defaults)
 
 
-def _poisoning(runner: str, name: str, needs: tuple[Need, ...], *takes: str, **defaults: Any) -> Entry:
-    takes = ("train!", "train_data!", "eps!", "rate", *takes, *["layer"] * ("features" in needs))
-    return Entry(f"poisoning:{runner}", f"attacks.poisoning.{name}", takes, needs, defaults)
+def _detector(runner: str, name: str, needs: tuple[Need, ...], *takes: str) -> ArtEntry:
+    takes = ("eps!", "samples", "steps", "false_alarms", *takes)
+    return ArtEntry(f"defences:{runner}", f"defences.detector.evasion.{name}", takes, needs)
 
 
-def _detector(runner: str, name: str, needs: tuple[Need, ...], *takes: str) -> Entry:
-    takes = ("eps!", "samples", "steps", "false_alarms", *takes, *["layer"] * ("features" in needs))
-    return Entry(f"defences:{runner}", f"defences.detector.evasion.{name}", takes, needs)
-
-
-def _filter(runner: str, name: str, *takes: str, **defaults: Any) -> Entry:
+def _filter(runner: str, name: str, *takes: str, **defaults: Any) -> ArtEntry:
     takes = ("train", "train_data!", "rate", *takes)
-    return Entry(f"poisoning:{runner}", f"defences.detector.poison.{name}", takes, defaults=defaults)
+    return ArtEntry(f"poisoning:{runner}", f"defences.detector.poison.{name}", takes, defaults=defaults)
 
 
-def _attribute(name: str) -> Entry:
-    path = f"attacks.inference.attribute_inference.AttributeInference{name}"
-    return Entry("inference:attribute", path, ("feature!", "samples"))
+def _inference(runner: str, name: str, *takes: str) -> ArtEntry:
+    return ArtEntry(f"inference:{runner}", f"attacks.inference.{name}", takes)
 
 
-def _codec(runner: str, name: str, package: str, **defaults: Any) -> Entry:
+def _attribute(name: str) -> ArtEntry:
+    return _inference("attribute", f"attribute_inference.AttributeInference{name}", "feature!", "samples")
+
+
+def _codec(runner: str, name: str, package: str, **defaults: Any) -> ArtEntry:
     path, takes = f"defences.preprocessor.{name}", ("eps!", "samples", "steps")
-    return Entry(f"defences:{runner}", path, takes, ("gradients",), defaults, packages=(package,))
+    return ArtEntry(f"defences:{runner}", path, takes, ("gradients",), defaults, packages=(package,))
 
 
-_TRIGGER = ("source_class", "target_class", "trigger_side")
-_ZOO = {
-    "max_iter": 100,
-    "binary_search_steps": 5,
-    "initial_const": 1.0,
-    "learning_rate": 0.02,
-    "use_resize": False,
-}
-ENTRIES: dict[str, Entry] = {
+ENTRIES: dict[str, ArtEntry] = {
     "auto-conjugate-gradient": _evasion(
         "AutoConjugateGradient", "gradients", norms=("linf", "l2", "l1"), eps="eps!", rows=32
     ),
-    "newtonfool": _evasion(
-        "NewtonFool", "gradients", probabilities=True, rows=32, defaults={"batch_size": 32}
-    ),
+    "newtonfool": _evasion("NewtonFool", "gradients", "probabilities", rows=32, batch_size=32),
     "brendel-bethge": _evasion("BrendelBethgeAttack", "gradients", packages=("numba",)),
-    "pixel": _evasion(
-        "PixelAttack", "scores", "images", norms=("l0",), probabilities=True, packages=("cma",)
-    ),
-    "threshold": _evasion(
-        "ThresholdAttack", "scores", "images", norms=("linf",), probabilities=True, packages=("cma",)
-    ),
-    "simba": _evasion("SimBA", "scores", "images", probabilities=True),
-    "zoo": _evasion("ZooAttack", "scores", defaults=_ZOO),
-    "boundary": _evasion("BoundaryAttack", defaults={"max_iter": 500}),
+    "pixel": _evasion("PixelAttack", *_SCORED_IMAGES, norms=("l0",), packages=("cma",)),
+    "threshold": _evasion("ThresholdAttack", *_SCORED_IMAGES, norms=_LINF, packages=("cma",)),
+    "simba": _evasion("SimBA", *_SCORED_IMAGES),
+    "zoo": _evasion("ZooAttack", "scores", **_ZOO),
+    "boundary": _evasion("BoundaryAttack", max_iter=500),
     "sign-opt": _evasion("SignOPTAttack"),
-    "geoda": _evasion("GeoDA", "images", defaults={"bin_search_tol": 0.001}),
+    "geoda": _evasion("GeoDA", "images", bin_search_tol=0.001),
     "wasserstein": _evasion("Wasserstein", *_WHITE_IMAGES, norms=_L1),
-    "shadow": _evasion("ShadowAttack", *_WHITE_IMAGES, defaults={"batch_size": 50}),
-    "laser": _evasion(
-        "LaserAttack", "images", probabilities=True, defaults={"iterations": 20, "random_initializations": 10}
-    ),
+    "shadow": _evasion("ShadowAttack", *_WHITE_IMAGES, batch_size=50),
+    "laser": _evasion("LaserAttack", "images", "probabilities", iterations=20, random_initializations=10),
     "graphite-black-box": _evasion("GRAPHITEBlackbox", "images", norms=_L0, packages=("cv2",)),
     "graphite-white-box": _evasion(
         "GRAPHITEWhiteboxPyTorch", *_WHITE_IMAGES, norms=_L0, packages=("cv2", "kornia")
     ),
-    "feature-adversaries": _evasion(
-        "FeatureAdversariesPyTorch", *_HIDDEN, norms=("linf",), eps="eps!", rows=32
-    ),
+    "feature-adversaries": _evasion("FeatureAdversariesPyTorch", *_HIDDEN, norms=_LINF, eps="eps!", rows=32),
     "virtual-adversarial": _evasion(
-        "VirtualAdversarialMethod",
-        "scores",
-        norms=("l2",),
-        eps="eps!",
-        probabilities=True,
-        defaults={"finite_diff": 0.001},
+        "VirtualAdversarialMethod", "scores", "probabilities", norms=("l2",), eps="eps!", finite_diff=0.001
     ),
-    "frame-saliency": _evasion("FrameSaliencyAttack", "gradients", norms=("linf",), eps="eps!"),
-    "lowprofool": _evasion("LowProFool", "gradients", probabilities=True, defaults={"lambd": 0.5}),
+    "frame-saliency": _evasion("FrameSaliencyAttack", "gradients", norms=_LINF, eps="eps!"),
+    "lowprofool": _evasion("LowProFool", "gradients", "probabilities", lambd=0.5),
     "tree": _evasion("DecisionTreeAttack"),
     "hidden-trigger": _poisoning(
-        "hidden_trigger",
-        "HiddenTriggerBackdoorPyTorch",
-        (*_HIDDEN, "images"),
-        *_TRIGGER,
-        stopping_threshold=1e-6,
-        max_iter=1000,
+        "hidden_trigger", "HiddenTriggerBackdoorPyTorch", (*_HIDDEN, "images"), *_TRIGGER, **_HIDDEN_TRIGGER
     ),
     "sleeper-agent": _poisoning(
         "sleeper_agent", "SleeperAgentAttack", _WHITE_IMAGES, *_TRIGGER, max_trials=1
@@ -157,21 +154,17 @@ ENTRIES: dict[str, Entry] = {
     "gradient-matching": _poisoning(
         "gradient_matching", "GradientMatchingAttack", ("gradients",), "trials", max_trials=1
     ),
-    "equivalent-extraction": Entry(
+    "equivalent-extraction": ArtEntry(
         "inference:extraction",
         "attacks.extraction.FunctionallyEquivalentExtraction",
         ("trials",),
         ("scores",),
     ),
-    "membership-gap": Entry(
-        "inference:gap", "attacks.inference.membership_inference.LabelOnlyGapAttack", ("train_data!",)
-    ),
+    "membership-gap": _inference("gap", "membership_inference.LabelOnlyGapAttack", "train_data!"),
     "tree-attribute": _attribute("WhiteBoxDecisionTree"),
     "tree-attribute-lifestyle": _attribute("WhiteBoxLifestyleDecisionTree"),
-    "database-reconstruction": Entry(
-        "inference:reconstruction",
-        "attacks.inference.reconstruction.DatabaseReconstruction",
-        ("trials", "eps"),
+    "database-reconstruction": _inference(
+        "reconstruction", "reconstruction.DatabaseReconstruction", "trials", "eps"
     ),
     "video-compression": _codec("video", "VideoCompression", "ffmpeg", video_format="mp4"),
     "mp3-compression": _codec("mp3", "Mp3Compression", "pydub"),
@@ -184,11 +177,7 @@ ENTRIES: dict[str, Entry] = {
 }
 
 
-_Parameters = Annotated[dict[str, Any], WithJsonSchema({"type": ["object", "array", "string"]})]
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
-
-
-class Settings(RiskSettings):
+class ArtSettings(RiskSettings):
     measures = ("success", "native_success", "distance", "false_alarms", "accuracy")
     ranges = dict.fromkeys(measures, SHARE) | {"distance": (0, math.inf)}
     arguments = ("entry", "model", "data")
@@ -247,16 +236,9 @@ class Settings(RiskSettings):
     @model_validator(mode="after")
     def _suits_the_entry(self) -> Self:
         entry = ENTRIES[self.entry]
-        taken = {name.rstrip("!") for name in entry.takes} | {
-            *self.arguments,
-            "set",
-            "max_calls",
-            "max",
-            "min",
-        }
-        for name, info in Settings.model_fields.items():
+        for name, info in ArtSettings.model_fields.items():
             value, flag = getattr(self, name), f"--{name.replace('_', '-')}"
-            if name not in taken and value != info.default:
+            if name not in (*entry.settings, "max", "min") and value != info.default:
                 raise ValueError(f"{flag} has no effect on {self.entry}. Leave it out")
             if f"{name}!" in entry.takes and value is None:
                 raise ValueError(f"{self.entry} needs {flag}. {info.description}")
@@ -285,8 +267,8 @@ def _literal(given: Any) -> Any:
 
 
 RISK = Risk(
-    "An attack or defence of ART, judged on your own model. `advfrontier list` names them.",
-    Settings,
-    "advfrontier.risks.art.job:measure",
+    "An attack or defence of ART, verified on your own model. `advfrontier list` names them.",
+    ArtSettings,
+    "advfrontier.risks.art.running:measure",
     lambda settings: ENTRIES[settings.entry].topics,
 )

@@ -1,14 +1,11 @@
 """ART's detectors and lossy compression, attacked with and without knowledge of them.
 
-ART's detectors of adversarial inputs, at a fixed rate of false alarms, against an attacker who knows them.
-
-DATA is cut in three: samples to attack, samples that set the threshold, and samples to learn from.
+A detector works at a fixed rate of false alarms. For it, DATA is cut in three: samples to attack, samples
+that set the threshold, and samples to learn from.
 """
 
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -18,52 +15,20 @@ import torch
 import torch.nn.functional as F
 from art.defences.detector.evasion.subsetscanning.scanner import Scanner
 from art.estimators.classification import PyTorchClassifier
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from advfrontier.config.risk import Topic
-from advfrontier.errors import InputError
-from advfrontier.models.loaders.torch_files import as_if_run, function_in, names_a_function
-from advfrontier.risks.art.job import ArtError, Estimator, Job, View, found_nothing, share_of, success
-from advfrontier.runs.risks import Measure, RiskResult
+from advfrontier.errors import InputError, refusing
+from advfrontier.risks.art.running import Array, ArtError, ArtRun, Estimator
+from advfrontier.risks.models import falling_steps, user_function
+from advfrontier.risks.report import share_of
+from advfrontier.solvers.pgd import pgd
+from advfrontier.threats.goal import margin_of
+from advfrontier.threats.norms import Linf
 
 Loss = Callable[[Tensor], Tensor]
 """From rows to one value for each, which the attack lowers."""
 
-
-def lead(logits: Tensor, labels: Tensor) -> Tensor:
-    """Of the true class. It is negative where the model is wrong."""
-    rival = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
-    return logits.gather(1, labels[:, None])[:, 0] - rival
-
-
-def descend(job: Job, index: Tensor, loss: Loss) -> Tensor:
-    """The point of least loss for each sample. The step shrinks from half of eps to nothing."""
-    domain, clean, steps, radius = job.problem.domain, job.x[index], job.settings.steps, job.radius
-    delta, best = torch.zeros_like(clean), clean.clone()
-    least = torch.full_like(clean[:, 0], torch.inf)
-    for step in range(steps + 1):
-        job.conditions.check_time()
-        point = domain.place(clean, delta).requires_grad_()
-        value = loss(point)
-        better = (value < least) & job.within_eps(job.distances(clean, point.detach())).to(job.device)
-        best[better], least[better] = point.detach()[better], value.detach()[better]
-        slope = domain.pull_back_(torch.autograd.grad(value.sum(), point)[0]).nan_to_num()
-        stride = radius * max(0.5, 2 / steps) * (1 - step / steps)
-        delta = domain.box(clean).clip_((delta - stride * slope.sign()).clamp(-radius, radius))
-    return best
-
-
-def unaware(job: Job, index: Tensor) -> Tensor:
-    """On the bare model."""
-    return descend(job, index, lambda rows: lead(job.classifier.logits(rows), job.y[index]))
-
-
-def fools(job: Job, index: Tensor, points: Tensor) -> Tensor:
-    return lead(job.classifier.true_logits(points), job.y[index]) < 0
-
-
-Score = Callable[[NDArray[Any]], NDArray[Any]]
+Score = Callable[[Array], Array]
 """ART's, which is higher for a more suspect input."""
 _LEAST_SAMPLES = 30
 _WEIGHTS = (0.01, 0.1, 1.0)
@@ -71,17 +36,49 @@ _SHRINKS = (1.0, 0.75, 0.5)
 _EPOCHS = 100
 
 
-def _thirds(job: Job) -> tuple[Tensor, ...]:
-    if len(job.x) < _LEAST_SAMPLES:
-        raise InputError(f"A detector needs {_LEAST_SAMPLES} samples, and DATA has {len(job.x)}. Give more.")
-    every, tested = torch.arange(len(job.x), device=job.device), min(job.settings.samples, len(job.x) // 3)
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """Of the true class. It is negative where the model is wrong."""
+    return margin_of(logits, labels[:, None])[:, 0]
+
+
+def attacked(run: ArtRun, index: Tensor, loss: Loss) -> Tensor:
+    """For each sample, the iterate of PGD with the least loss."""
+    clean = run.x[index]
+    best, least = clean.clone(), torch.full_like(clean[:, 0], torch.inf)
+
+    def keeping_best(points: Tensor) -> Tensor:
+        run.conditions.check_time()
+        value = loss(points)
+        better = (value < least) & run.within_eps(run.distances(clean, points.detach())).to(run.device)
+        best[better], least[better] = points.detach()[better], value.detach()[better]
+        return value
+
+    steps = falling_steps(run.radius, run.settings.steps)
+    keeping_best(pgd(keeping_best, clean, Linf(), run.radius, steps, domain=run.problem.domain))
+    return best
+
+
+def unaware(run: ArtRun, index: Tensor) -> Tensor:
+    """On the bare model."""
+    return attacked(run, index, lambda rows: margin(run.classifier.logits(rows), run.y[index]))
+
+
+def fools(run: ArtRun, index: Tensor, points: Tensor) -> Tensor:
+    """As they are, since a defence has seen or made these very points."""
+    return run.verified(index, points, most=0)[1]
+
+
+def _thirds(run: ArtRun) -> tuple[Tensor, ...]:
+    if len(run.x) < _LEAST_SAMPLES:
+        raise InputError(f"A detector needs {_LEAST_SAMPLES} samples, and DATA has {len(run.x)}. Give more.")
+    every, tested = torch.arange(len(run.x), device=run.device), min(run.settings.samples, len(run.x) // 3)
     return every[:tested], *every[tested:].chunk(2)
 
 
-def _learnt(job: Job, read: Callable[[Tensor], Tensor], wrap: Callable[[Any], Any]) -> RiskResult:
+def _learnt(run: ArtRun, read: Callable[[Tensor], Tensor], wrap: Callable[[Any], Any]) -> None:
     """A small network learns to tell clean inputs from attacked ones by what `read` gives of them."""
-    learning = _thirds(job)[2]
-    examples = job.frame.unit(torch.cat([job.x[learning], unaware(job, learning)]))
+    learning = _thirds(run)[2]
+    examples = run.scaling.unit(torch.cat([run.x[learning], unaware(run, learning)]))
     with torch.no_grad():
         shape = read(examples[:2]).shape[1:]
     network = nn.Sequential(
@@ -89,50 +86,43 @@ def _learnt(job: Job, read: Callable[[Tensor], Tensor], wrap: Callable[[Any], An
     )
     optimiser = torch.optim.Adam(network.parameters(), 0.01)
     detector = wrap(PyTorchClassifier(network, nn.CrossEntropyLoss(), shape, 2, optimiser, device_type="cpu"))
-    labels = job.one_hot(torch.arange(2).repeat_interleave(len(learning)), 2)
-    with job.in_art():
+    labels = run.one_hot(torch.arange(2).repeat_interleave(len(learning)), 2)
+    with run.in_art():
         detector.fit(examples.cpu().numpy(), labels, batch_size=len(labels), nb_epochs=_EPOCHS)
     network.eval()
-    return _measure(
-        job,
+    _measure(
+        run,
         lambda x: np.diff(detector.detect(x)[0]["predictions"])[:, 0],
         lambda unit: network(read(unit).cpu()).diff()[:, 0].to(unit),
     )
 
 
-def on_inputs(job: Job) -> RiskResult:
-    return _learnt(job, lambda unit: unit, job.build)
+def on_inputs(run: ArtRun) -> None:
+    _learnt(run, lambda unit: unit, run.build)
 
 
-def on_activations(job: Job) -> RiskResult:
-    view = View(job)
-    return _learnt(job, view.hidden, lambda network: job.build(Estimator(view), network, "features"))
+def on_activations(run: ArtRun) -> None:
+    estimator = Estimator(run)
+    _learnt(run, estimator.module.hidden, lambda network: run.build(estimator, network, "features"))
 
 
-def subset_scan(job: Job) -> RiskResult:
-    view, background = View(job), job.frame.unit(job.x[_thirds(job)[2]])
+def subset_scan(run: ArtRun) -> None:
+    own, estimator = Scanner.fgss_individ_for_nets, Estimator(run)
+    hidden, background = estimator.module.hidden, run.scaling.unit(run.x[_thirds(run)[2]])
     with torch.no_grad():
-        usual = view.hidden(background)
-    with _scanning_anything():
-        detector = job.build(Estimator(view), background.cpu().numpy(), "features")
+        usual = hidden(background)
     high, spread = usual.quantile(0.75, 0), usual.std(0) + 1e-6
-    # The scan looks for features that are unusually high.
-    with _scanning_anything():
-        return _measure(
-            job,
-            lambda x: detector.detect(x)[0]["scores"],
-            lambda unit: ((view.hidden(unit) - high) / spread).relu().mean(1),
-        )
 
-
-def _scanning_anything() -> AbstractContextManager[Any]:
-    """ART raises on an input with no feature above the median, which is the least suspect of all."""
-    own = Scanner.fgss_individ_for_nets
-
-    def scan(ranges: NDArray[Any], **settings: Any) -> Any:
+    def scan(ranges: Array, **settings: Any) -> Any:
+        """ART raises on an input with no feature above the median, which is the least suspect of all."""
         return own(ranges, **settings) if (ranges[:, 1] <= 0.5).any() else (0.0, None, None, None)
 
-    return mock.patch.object(Scanner, "fgss_individ_for_nets", scan)
+    def unusually_high(unit: Tensor) -> Tensor:
+        return ((hidden(unit) - high) / spread).relu().mean(1)
+
+    with mock.patch.object(Scanner, "fgss_individ_for_nets", scan):
+        detector = run.build(estimator, background.cpu().numpy(), "features")
+        _measure(run, lambda x: detector.detect(x)[0]["scores"], unusually_high)
 
 
 def _jittered(images: Tensor) -> Tensor:
@@ -145,20 +135,16 @@ def _jittered(images: Tensor) -> Tensor:
     return torch.clamp(moved * (1 + 0.1 * light.view(-1, 1, 1, 1)), 0, 1)
 
 
-def beyond(job: Job) -> RiskResult:
-    if not names_a_function(name := str(job.settings.encoder)):
-        raise InputError(f"--encoder is {name}. Write it as file.py:function.")
-    build, learning = function_in(name), job.frame.array(job.x[_thirds(job)[2]])
-    fix = "It must return a module with a backbone, a projector and a classifier, for images from 0 to 1."
-    with as_if_run(Path(name.rpartition(":")[0]).expanduser(), f"{name} led to {{}}. {fix}"):
-        encoder = build().eval().to(job.device)
-        (
-            encoder.classifier(features := encoder.backbone(job.frame.unit(job.x[:2]))),
-            encoder.projector(features),
-        )
-    detector = job.build(Estimator(View(job)), SimpleNamespace(model=encoder), _jittered)
-    with job.in_art():
-        detector.fit(learning, None)
+def beyond(run: ArtRun) -> None:
+    duty = "return a module with a backbone, a projector and a classifier, for images from 0 to 1"
+    built = user_function(str(run.settings.encoder), "--encoder", duty)()
+    with refusing("The encoder cannot be used", f"Its function must {duty}."):
+        encoder = built.eval().to(run.device)
+        features = encoder.backbone(run.scaling.unit(run.x[:2]))
+        encoder.classifier(features), encoder.projector(features)
+    detector = run.build(Estimator(run), SimpleNamespace(model=encoder), _jittered)
+    with run.in_art():
+        detector.fit(run.scaling.array(run.x[_thirds(run)[2]]), None)
 
     def unlike_its_neighbours(unit: Tensor) -> Tensor:
         own, near = encoder.backbone(unit), encoder.backbone(_jittered(unit))
@@ -166,120 +152,102 @@ def beyond(job: Job) -> RiskResult:
         likeness = F.cosine_similarity(encoder.projector(own), encoder.projector(near))
         return torch.as_tensor(-detector.alpha * agreement - (1 - detector.alpha) * likeness)
 
-    return _measure(job, lambda x: -detector.detect(x)[0], unlike_its_neighbours)
+    _measure(run, lambda x: -detector.detect(x)[0], unlike_its_neighbours)
 
 
-def _measure(job: Job, score: Score, proxy: Loss) -> RiskResult:
+def _measure(run: ArtRun, score: Score, proxy: Loss) -> None:
     """`proxy` is the score, or something differentiable that falls with it."""
 
     def suspicion(rows: Tensor) -> Tensor:
-        with job.in_art():
-            values = torch.tensor(np.array(score(job.frame.array(rows)), float), device=job.device)
+        with run.in_art():
+            values = torch.tensor(np.array(score(run.scaling.array(rows)), float), device=run.device)
         if values.isnan().any():
             raise ArtError("The detector's scores are not numbers.")
         return values
 
-    tested, calibrating, _ = _thirds(job)
-    threshold = suspicion(job.x[calibrating]).quantile(1 - job.settings.false_alarms, interpolation="higher")
-    labels = job.y[index := job.correct(range(len(tested)))]
+    tested, calibrating, _ = _thirds(run)
+    threshold = suspicion(run.x[calibrating]).quantile(1 - run.settings.false_alarms, interpolation="higher")
+    labels = run.y[index := run.correct(len(tested))]
     with torch.no_grad():
-        scale = job.logits[calibrating].std(1).mean() / (
-            proxy(job.frame.unit(job.x[calibrating])).std() + 1e-9
-        )
-    barely = 0.05 * lead(job.logits[index], labels).mean()
+        spread = proxy(run.scaling.unit(run.x[calibrating])).std() + 1e-9
+    scale = run.logits[calibrating].std(1).mean() / spread
+    barely = 0.05 * margin(run.logits[index], labels).mean()
 
     def weighing(weight: float) -> Loss:
         return lambda rows: (
-            lead(job.classifier.logits(rows), labels).clamp_min(-barely)
-            + weight * scale * proxy(job.frame.unit(rows))
+            margin(run.classifier.logits(rows), labels).clamp_min(-barely)
+            + weight * scale * proxy(run.scaling.unit(rows))
         )
 
-    naive = unaware(job, index)
-    best, least = naive.clone(), torch.full([len(index)], torch.inf, dtype=torch.float64, device=job.device)
-    for found in (naive, *(descend(job, index, weighing(weight)) for weight in _WEIGHTS)):
+    naive = unaware(run, index)
+    best, least = naive.clone(), torch.full([len(index)], torch.inf, dtype=torch.float64, device=run.device)
+    for found in (naive, *(attacked(run, index, weighing(weight)) for weight in _WEIGHTS)):
         for shrink in _SHRINKS:
-            point = job.valid(job.x[index], found, shrink - 1)
-            value = suspicion(point).masked_fill(~fools(job, index, point), torch.inf)
+            point = run.valid(run.x[index], found, shrink - 1)
+            value = suspicion(point).masked_fill(~fools(run, index, point), torch.inf)
             best[value < least], least = point[value < least], least.minimum(value)
     # Scored afresh, since the least of several draws would flatter the attack on a random detector.
-    blind, knowing = (fools(job, index, point) & (suspicion(point) <= threshold) for point in (naive, best))
-    description = f"right answers changed within linf {job.settings.eps:g}, unflagged, knowing the detector"
-    flagged = share_of(suspicion(job.x[tested]) > threshold)
-    return RiskResult(
-        measures=(
-            success(description, knowing | blind, blind, "not knowing it"),
-            Measure(name="false_alarms", description="other clean samples that it flags", estimate=flagged),
-        ),
-        problems=() if (knowing | blind).any() else (found_nothing("No attack got past the detector"),),
-        notes=(f"Without the detector, {int(fools(job, index, naive).sum())} of {len(index)} were broken.",),
-        topics=(Topic.DEFENCES, Topic.DETECTION),
-    )
+    blind, knowing = (fools(run, index, point) & (suspicion(point) <= threshold) for point in (naive, best))
+    description = f"right answers changed within linf {run.settings.eps:g}, unflagged, knowing the detector"
+    run.add_success(description, knowing | blind, blind, "not knowing it")
+    flagged = share_of(suspicion(run.x[tested]) > threshold)
+    run.report.add("false_alarms", "other clean samples that it flags", flagged)
+    if not (knowing | blind).any():
+        run.found_nothing("No attack got past the detector")
+    undefended = int(fools(run, index, naive).sum())
+    run.report.notes.append(f"Without the detector, {undefended} of {len(index)} were broken.")
 
 
-Array = NDArray[Any]
-
-
-def video(job: Job) -> RiskResult:
-    shape = job.frame.shape
+def video(run: ArtRun) -> None:
+    shape = run.scaling.shape
     axis = next((axis for axis in (3, 1, 0) if len(shape) == 4 and shape[axis] == 3), None)
     if axis is None or any(side % 2 for side in np.delete(shape, axis)[1:]):
         raise InputError(f"A sample has shape {shape}. Give clips of RGB frames with even sides.")
-    codec = job.build(fixed={"channels_first": False})
-    return _measure_compression(
-        job, lambda x: np.moveaxis(codec(np.moveaxis(x, axis + 1, -1).copy())[0], -1, axis + 1)
+    codec = run.build(fixed={"channels_first": False})
+    _measure_compression(
+        run, lambda x: np.moveaxis(codec(np.moveaxis(x, axis + 1, -1).copy())[0], -1, axis + 1)
     )
 
 
-def mp3(job: Job) -> RiskResult:
-    if sum(side > 1 for side in job.frame.shape) != 1:
-        raise InputError(f"A sample has shape {job.frame.shape}. Give waveforms of one channel.")
-    if "sample_rate" not in job.settings.set:
+def mp3(run: ArtRun) -> None:
+    if sum(side > 1 for side in run.scaling.shape) != 1:
+        raise InputError(f"A sample has shape {run.scaling.shape}. Give waveforms of one channel.")
+    if "sample_rate" not in run.settings.set:
         raise InputError("mp3-compression needs the sample rate. Give it as in --set sample_rate=16000.")
-    codec = job.build(fixed={"channels_first": False})
+    codec = run.build(fixed={"channels_first": False})
 
     def compress(x: Array) -> Array:
         waves = (2 * x - 1).clip(max=1 - 2**-15).reshape(len(x), -1, 1)  # at 1, ART's int16 would wrap round
         return np.asarray((codec(waves)[0] + 1) / 2)
 
-    return _measure_compression(job, compress)
+    _measure_compression(run, compress)
 
 
-def _measure_compression(job: Job, compress: Callable[[Array], Array]) -> RiskResult:
+def _measure_compression(run: ArtRun, compress: Callable[[Array], Array]) -> None:
     if not shutil.which("ffmpeg"):
-        raise InputError(
-            f"{job.settings.entry} needs the program ffmpeg. Install it, and put it on the PATH."
-        )
+        raise InputError(f"{run.settings.entry} needs the program ffmpeg. Install it on the PATH.")
 
     def defended(rows: Tensor) -> Tensor:
-        job.conditions.check_time()
-        with job.in_art():
-            return job.frame.rows(compress(job.frame.array(rows)))
+        run.conditions.check_time()
+        with run.in_art():
+            return run.scaling.rows(compress(run.scaling.array(rows)))
 
-    every = torch.arange(min(job.settings.samples, len(job.x)), device=job.device)
-    if (passed := defended(job.x[every])).equal(job.x[every]):
+    every = torch.arange(min(run.settings.samples, len(run.x)), device=run.device)
+    if (passed := defended(run.x[every])).equal(run.x[every]):
         raise ArtError("The compression changed no sample, so nothing was tested.")
-    right = ~fools(job, every, passed)
+    right = margin(run.classifier.true_logits(passed), run.y[every]) >= 0
     if not len(index := every[right]):
         raise ArtError("The model gets no sample right behind the compression, so none could be attacked.")
 
     def through(rows: Tensor) -> Tensor:
         """The backward pass takes the codec for the identity (Athalye, Carlini and Wagner, 2018)."""
-        return lead(job.classifier.logits(rows + (defended(rows) - rows).detach()), job.y[index])
+        return margin(run.classifier.logits(rows + (defended(rows) - rows).detach()), run.y[index])
 
-    naive = fools(job, index, defended(unaware(job, index)))
-    broken = naive if naive.all() else naive | fools(job, index, defended(descend(job, index, through)))
-    description = (
-        f"right answers that an attacker who knows the codec changes within linf {job.settings.eps:g}"
-    )
-    accuracy = Measure(
-        name="accuracy",
-        description="clean accuracy behind the compression",
-        estimate=share_of(right),
-        control=share_of(job.logits[every].argmax(1) == job.y[every]),
-        control_description="without it",
-    )
-    return RiskResult(
-        measures=(success(description, broken, naive, "by one who does not"), accuracy),
-        problems=() if broken.any() else (found_nothing("The attack on the defence broke no sample"),),
-        topics=(Topic.DEFENCES, Topic.RESTORATION),
-    )
+    naive = fools(run, index, defended(unaware(run, index)))
+    broken = naive if naive.all() else naive | fools(run, index, defended(attacked(run, index, through)))
+    meaning = f"right answers that an attacker who knows the codec changes within linf {run.settings.eps:g}"
+    run.add_success(meaning, broken, naive, "by one who does not")
+    bare = share_of(run.logits[every].argmax(1) == run.y[every])
+    run.report.add("accuracy", "clean accuracy behind the compression", share_of(right), bare, "without it")
+    if not broken.any():
+        run.found_nothing("The attack on the defence broke no sample")

@@ -1,8 +1,9 @@
-"""ART's evasion attacks, judged beside noise of the same size and beside our own search."""
+"""ART's evasion attacks, verified beside noise of the same size and beside our own search."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
@@ -12,102 +13,80 @@ import numpy as np
 import torch
 from art.attacks.evasion import ProjectedGradientDescent
 from art.attacks.evasion.laser_attack.laser_attack import LaserBeam, LaserBeamGenerator
-from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier import progress
-from advfrontier.api.result import Result
-from advfrontier.config.risk import Topic
-from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.config.quantities import ORDERS
 from advfrontier.errors import InputError
-from advfrontier.metrics.statistics import median_measure
-from advfrontier.risks.art.job import (
-    ArtError,
-    Estimator,
-    Job,
-    View,
-    as_scikit_learn,
-    elsewhere,
-    found_nothing,
-    save,
-    share_of,
-    success,
-)
-from advfrontier.runs.findings import Finding
-from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.risks import Measure, RiskResult
-from advfrontier.runs.run import Run
+from advfrontier.risks.art.running import Array, ArtError, ArtRun, Estimator, as_scikit_learn
+from advfrontier.risks.models import searched
+from advfrontier.risks.report import share_of
 
-Array = NDArray[Any]
-_ORDERS = {"l0": 0, "l1": 1, "l2": 2, "linf": np.inf}
+_TREE = "DecisionTreeClassifier"
 _VISIBLE_NANOMETRES = (380.0, 750.0)
-
-
-class Attack:
-    """Calling it gives ART's points for some samples, as rows in the user's units."""
-
-    def __init__(self, job: Job) -> None:
-        self.job, name = job, job.settings.entry
-        self.is_raw = name == "tree"
-        self.estimator = (
-            as_scikit_learn(job, "DecisionTreeClassifier") if self.is_raw else Estimator(View(job, pads=True))
-        )
-        self._generate = _RECIPES.get(name, _plain)(self)
-
-    def __call__(self, index: Tensor) -> Tensor:
-        clean = self.job.x[index]
-        found = np.array(self._generate(self.array(clean), index), np.float32)
-        return torch.from_numpy(found).view_as(clean) if self.is_raw else self.job.frame.moved(clean, found)
-
-    def array(self, rows: Tensor) -> Array:
-        return rows.numpy().copy() if self.is_raw else self.job.frame.array(rows)
-
-    def build(self, fixed: dict[str, Any] | None = None, **ours: Any) -> Any:
-        return self.job.build(self.estimator, fixed=fixed, **ours)
-
-    def one_hot(self, labels: Tensor) -> Array:
-        return self.job.one_hot(labels, self.estimator.nb_classes)
-
-    def guides(self) -> Callable[[Tensor], tuple[Array, Array]]:
-        """For each sample, the nearest that the model puts in another class, and that class."""
-        job, answers = self.job, self.job.logits.argmax(1)
-        if len(answers.unique()) < 2:
-            raise InputError(f"{job.settings.entry} starts from a sample of another class. Add some to DATA.")
-
-        def nearest(index: Tensor) -> tuple[Array, Array]:
-            apart = torch.cdist(job.x[index] / job.frame.width, job.x / job.frame.width)
-            chosen = apart.masked_fill(answers[index, None] == answers, torch.inf).argmin(1)
-            return self.array(job.x[chosen]), self.one_hot(answers[chosen])
-
-        return nearest
-
 
 Generate = Callable[[Array, Tensor], Array]
 
 
-def _plain(attack: Attack, fixed: dict[str, Any] | None = None, **ours: Any) -> Generate:
+class ArtAttack:
+    """Calling it gives ART's points for some samples, as rows in the user's units."""
+
+    def __init__(self, run: ArtRun) -> None:
+        self.run, self.is_raw = run, run.settings.entry == "tree"
+        self.estimator = as_scikit_learn(run, _TREE) if self.is_raw else Estimator(run, pads=True)
+        self._generate = _SETUPS.get(run.settings.entry, _plain)(self)
+
+    def __call__(self, index: Tensor) -> Tensor:
+        clean = self.run.x[index]
+        found = np.array(self._generate(self.array(clean), index), np.float32)
+        return torch.from_numpy(found).view_as(clean) if self.is_raw else self.run.scaling.moved(clean, found)
+
+    def array(self, rows: Tensor) -> Array:
+        return rows.numpy().copy() if self.is_raw else self.run.scaling.array(rows)
+
+    def build(self, fixed: dict[str, Any] | None = None, **ours: Any) -> Any:
+        return self.run.build(self.estimator, fixed=fixed, **ours)
+
+    def one_hot(self, labels: Tensor) -> Array:
+        return self.run.one_hot(labels, self.estimator.nb_classes)
+
+    def guides(self) -> Callable[[Tensor], tuple[Array, Array]]:
+        """For each sample, the nearest that the model puts in another class, and that class."""
+        run, answers = self.run, self.run.logits.argmax(1)
+        if len(answers.unique()) < 2:
+            raise InputError(f"{run.settings.entry} starts from a sample of another class. Add some to DATA.")
+
+        def nearest(index: Tensor) -> tuple[Array, Array]:
+            apart = torch.cdist(run.x[index] / run.scaling.width, run.x / run.scaling.width)
+            chosen = apart.masked_fill(answers[index, None] == answers, torch.inf).argmin(1)
+            return self.array(run.x[chosen]), self.one_hot(answers[chosen])
+
+        return nearest
+
+
+def _plain(attack: ArtAttack, fixed: dict[str, Any] | None = None, **ours: Any) -> Generate:
     built = attack.build(fixed, **ours)
     return lambda x, _: built.generate(x)
 
 
-def _conjugate_gradient(attack: Attack) -> Generate:
-    job = attack.job
-    return _plain(attack, {"norm": _ORDERS[job.norm], "eps": job.radius}, eps_step=2 * job.radius)
+def _conjugate_gradient(attack: ArtAttack) -> Generate:
+    run = attack.run
+    return _plain(attack, {"norm": ORDERS[run.norm], "eps": run.radius}, eps_step=2 * run.radius)
 
 
-def _brendel_bethge(attack: Attack) -> Generate:
-    built, guides = attack.build({"norm": _ORDERS[attack.job.norm]}), attack.guides()
+def _brendel_bethge(attack: ArtAttack) -> Generate:
+    built, guides = attack.build({"norm": ORDERS[attack.run.norm]}), attack.guides()
     return lambda x, index: built.generate(x, starting_points=guides(index)[0])
 
 
-def _evolution(attack: Attack) -> Generate:
+def _evolution(attack: ArtAttack) -> Generate:
     """ART counts whole pixels, or levels out of 255. Without a limit it searches for the least."""
-    job = attack.job
-    channels = job.frame.shape[0] if job.problem.data.domain.l0 == "values" else 1
-    limit = math.floor((job.radius / channels if job.norm == "l0" else job.radius * 255) + 1e-6)
-    if job.settings.eps and limit < 1:
-        least = channels if job.norm == "l0" else job.problem.domain.unit / 255
-        raise InputError(f"The least change that {job.settings.entry} makes is {least:.3g}. Raise --eps.")
+    run = attack.run
+    channels = run.scaling.shape[0] if run.problem.data.domain.l0 == "values" else 1
+    limit = math.floor((run.radius / channels if run.norm == "l0" else run.radius * 255) + 1e-6)
+    if run.settings.eps and limit < 1:
+        least = channels if run.norm == "l0" else run.problem.domain.unit / 255
+        raise InputError(f"The least change that {run.settings.entry} makes is {least:.3g}. Raise --eps.")
     built = attack.build({"th": limit or None})
 
     def generate(x: Array, _: Tensor) -> Any:
@@ -117,37 +96,38 @@ def _evolution(attack: Attack) -> Generate:
     return generate
 
 
-def _boundary(attack: Attack) -> Generate:
+def _boundary(attack: ArtAttack) -> Generate:
     """Its own start is unseeded noise, which many models never get wrong."""
     built, guides = attack.build(), attack.guides()
     return lambda x, index: built.generate(x, x_adv_init=guides(index)[0])
 
 
-def _zoo(attack: Attack) -> Generate:
-    return _plain(attack, nb_parallel=min(128, attack.job.x.shape[1]))
+def _zoo(attack: ArtAttack) -> Generate:
+    return _plain(attack, nb_parallel=min(128, attack.run.x.shape[1]))
 
 
-def _geoda(attack: Attack) -> Generate:
-    job = attack.job
-    if job.frame.shape[1] != job.frame.shape[2]:
+def _geoda(attack: ArtAttack) -> Generate:
+    run = attack.run
+    if run.scaling.shape[1] != run.scaling.shape[2]:
         raise InputError("geoda is for square images. Try boundary or sign-opt.")
-    built = attack.build(norm=_ORDERS[job.norm] or 1, sub_dim=min(10, job.frame.shape[1]))
+    built = attack.build(norm=ORDERS[run.norm] or 1, sub_dim=min(10, run.scaling.shape[1]))
 
     def generate(x: Array, _: Tensor) -> Any:
         # It stores its basis, and would load any file of that name. It also calls what NumPy 2 removed.
-        with elsewhere(), mock.patch.object(np, "mat", np.asmatrix, create=True):
+        with_mat = mock.patch.object(np, "mat", np.asmatrix, create=True)
+        with TemporaryDirectory(prefix="advfrontier-") as scratch, contextlib.chdir(scratch), with_mat:
             return built.generate(x)
 
     return generate
 
 
-def _wasserstein(attack: Attack) -> Generate:
+def _wasserstein(attack: ArtAttack) -> Generate:
     """ART exponentiates 3,000 times the gradient, which overflows unless that is small."""
     own = attack.estimator.loss_gradient
 
     def levelled(x: Array, y: Array) -> Any:
-        slope = own(x, y)
-        return 0.1 * slope / (np.abs(slope).max((1, 2, 3), keepdims=True) + 1e-30)
+        gradient = own(x, y)
+        return 0.1 * gradient / (np.abs(gradient).max((1, 2, 3), keepdims=True) + 1e-30)
 
     attack.estimator.loss_gradient = levelled
     return _plain(attack)
@@ -164,9 +144,9 @@ class _Beams(LaserBeamGenerator):  # type: ignore[misc]
         return LaserBeam.from_numpy(np.random.uniform(self.min_params.to_numpy(), self.max_params.to_numpy()))
 
 
-def _laser(attack: Attack) -> Generate:
+def _laser(attack: ArtAttack) -> Generate:
     """ART draws on three channels, which come last. On any other image it would draw nothing."""
-    channels, *sides = attack.job.frame.shape
+    channels, *sides = attack.run.scaling.shape
     if channels not in (1, 3):
         raise InputError(f"laser is for grey or RGB images, and these have {channels} channels.")
 
@@ -176,13 +156,13 @@ def _laser(attack: Attack) -> Generate:
     least = LaserBeam.from_array([_VISIBLE_NANOMETRES[0], -1.5, 0, 0.5])
     most = LaserBeam.from_array([_VISIBLE_NANOMETRES[1], 1.5, max(sides), max(1, max(sides) / 8)])
     seen = SimpleNamespace(channels_first=False, predict=lambda x: attack.estimator.predict(back(x)))
-    built = attack.job.build(seen, fixed={"laser_generator": _Beams(least, most), "debug": None})
+    built = attack.run.build(seen, fixed={"laser_generator": _Beams(least, most), "debug": None})
     return lambda x, _: back(built.generate(np.moveaxis(x, 1, -1).repeat(3 // channels, -1)))
 
 
-def _graphite(attack: Attack) -> Generate:
-    size, guides = attack.job.frame.shape[:0:-1], attack.guides()
-    sizes = ["net_size", *["noise_size"] * attack.job.settings.entry.endswith("black-box")]
+def _graphite(attack: ArtAttack) -> Generate:
+    size, guides = attack.run.scaling.shape[:0:-1], attack.guides()
+    sizes = ["net_size", "noise_size"] if attack.run.settings.entry.endswith("black-box") else ["net_size"]
     built = attack.build(dict.fromkeys(sizes, size))
 
     def generate(x: Array, index: Tensor) -> Any:
@@ -192,34 +172,34 @@ def _graphite(attack: Attack) -> Generate:
     return generate
 
 
-def _feature_adversaries(attack: Attack) -> Generate:
-    radius, guides = attack.job.radius, attack.guides()
+def _feature_adversaries(attack: ArtAttack) -> Generate:
+    radius, guides = attack.run.radius, attack.guides()
     built = attack.build({"delta": radius, "layer": 0}, step_size=radius / 10)
     return lambda x, index: built.generate(x, guides(index)[0])
 
 
-def _frame_saliency(attack: Attack) -> Generate:
-    job = attack.job
-    if len(job.frame.shape) < 2:
+def _frame_saliency(attack: ArtAttack) -> Generate:
+    run = attack.run
+    if len(run.scaling.shape) < 2:
         raise InputError("frame-saliency is for sequences of frames, and a sample is one vector.")
     inner = ProjectedGradientDescent(
-        attack.estimator, eps=job.radius, eps_step=job.radius / 4, max_iter=20, verbose=False
+        attack.estimator, eps=run.radius, eps_step=run.radius / 4, max_iter=20, verbose=False
     )
     return _plain(attack, {"attacker": inner})
 
 
-def _lowprofool(attack: Attack) -> Generate:
-    job = attack.job
-    if len(job.frame.shape) != 1:
-        raise InputError(f"lowprofool is for tables, and a sample has shape {job.frame.shape}.")
+def _lowprofool(attack: ArtAttack) -> Generate:
+    run = attack.run
+    if len(run.scaling.shape) != 1:
+        raise InputError(f"lowprofool is for tables, and a sample has shape {run.scaling.shape}.")
     built, guides = attack.build({"importance": "pearson"}), attack.guides()
     # ART's own correlation is NaN for a constant column, and then nothing ever succeeds.
-    related = torch.corrcoef(torch.cat([job.y[None], job.x.T]))[0, 1:].nan_to_num(0).abs() + 1e-6
+    related = torch.corrcoef(torch.cat([run.y[None], run.x.T]))[0, 1:].nan_to_num(0).abs() + 1e-6
     built.fit_importances(importance_array=related.cpu().numpy())
     return lambda x, index: built.generate(x, guides(index)[1])
 
 
-_RECIPES: dict[str, Callable[[Attack], Generate]] = {
+_SETUPS: dict[str, Callable[[ArtAttack], Generate]] = {
     "auto-conjugate-gradient": _conjugate_gradient,
     "brendel-bethge": _brendel_bethge,
     "pixel": _evolution,
@@ -232,66 +212,61 @@ _RECIPES: dict[str, Callable[[Attack], Generate]] = {
     "graphite-black-box": _graphite,
     "graphite-white-box": _graphite,
     "feature-adversaries": _feature_adversaries,
-    "virtual-adversarial": lambda attack: _plain(attack, {"eps": attack.job.radius}),
+    "virtual-adversarial": lambda attack: _plain(attack, {"eps": attack.run.radius}),
     "frame-saliency": _frame_saliency,
     "lowprofool": _lowprofool,
 }
 
 
-def measure(job: Job) -> RiskResult:
-    settings, attack = job.settings, Attack(job)
-    index = job.correct(range(settings.samples))
-    clean, limit = job.x[index], f" within {job.norm} {settings.eps:g}" if settings.eps else ""
-    given, failures = _attacked(job, attack, index)
+def measure(run: ArtRun) -> None:
+    settings, report, attack = run.settings, run.report, ArtAttack(run)
+    index = run.correct(settings.samples)
+    clean, limit = run.x[index], f" within {run.norm} {settings.eps:g}" if settings.eps else ""
+    given, failures = _attacked(run, attack, index)
     if len(failures) == len(index):
         raise ArtError(failures[0])
-    points, distances = job.judge(index, given)
-    broken, noisy = job.within_eps(distances), job.judge(index, _scrambled(job, clean, given))[1]
+    points, distances = _verified(run, index, given)
+    broken, noisy = run.within_eps(distances), _verified(run, index, _scrambled(run, clean, given))[1]
     description = f"correctly classified samples that ART made wrong{limit or ', by a change of any size'}"
-    measures = [success(description, broken, job.within_eps(noisy), "by noise of the same size")]
-    notes, problems = _remarks(job, clean, given, distances), []
+    run.add_success(description, broken, run.within_eps(noisy), "by noise of the same size")
+    report.notes += _notes(run, clean, given, distances)
     if failures:
         message = f"{len(failures)} of {len(index)} samples were not attacked to the end. {failures[0]}"
-        problems.append(Finding(check="unfinished", message=message, next_step="Change it with --set."))
+        report.add_problem("unfinished", message, "Change it with --set.")
     if not broken.any():
-        idle = ", and changed none" * bool((given == clean).all())
-        problems.append(found_nothing(f"ART's {settings.entry} broke no sample{limit}{idle}"))
+        idle = ", and changed none" if given.equal(clean) else ""
+        run.found_nothing(f"ART's {settings.entry} broke no sample{limit}{idle}")
 
-    native = _native_distances(job)[index.cpu()] if settings.native_budget else None
-    if native is not None:
-        ours = share_of(job.within_eps(native))
-        measures.append(
-            Measure(name="native_success", description="those that our search did", estimate=ours)
-        )
-        if ours.value > settings.max.get("success", 1) >= measures[0].estimate.value:
+    native = torch.empty(0)
+    if settings.native_budget:
+        native = _native_distances(run)[index.cpu()]
+        report.add("native_success", "those that our search did", ours := share_of(run.within_eps(native)))
+        if ours.value > settings.max.get("success", 1) >= share_of(broken).value:
             message = f"ART stays within the limit on success, but our own search breaks {ours.value:.1%}."
-            problems.append(Finding(check="weak", message=message, next_step="Gate on native_success."))
-    meaning = f"the median {job.norm} size of the change that fools the model"
-    own = () if native is None else median_measure("distance", meaning, native.numpy())
-    beside = {"control": own[0].estimate, "control_description": "by our own search"} if own else {}
-    measures += [
-        one.model_copy(update=beside) for one in median_measure("distance", meaning, distances.numpy())
-    ]
-    shaped = points.view(-1, *job.problem.data.shape)
-    arrays = {"x": shaped, "y": job.y[index], "sample": index, "distance": distances}
-    return RiskResult(
-        measures=tuple(measures),
-        problems=tuple(problems),
-        notes=tuple(notes),
-        topics=(Topic.EVASION, Topic.GRADIENTS if "gradients" in job.entry.needs else Topic.QUERIES),
-        files=save(job, "adversarials.npz", **{name: one.cpu().numpy() for name, one in arrays.items()}),
-    )
+            report.add_problem("weak", message, "Gate on native_success.")
+    meaning = f"the median {run.norm} size of the change that fools the model"
+    report.add_median("distance", meaning, distances.numpy(), native.numpy(), "by our own search")
+    shaped = points.view(-1, *run.problem.data.shape)
+    arrays = {"x": shaped, "y": run.y[index], "sample": index, "distance": distances}
+    run.save("adversarials.npz", **{name: one.cpu().numpy() for name, one in arrays.items()})
 
 
-def _attacked(job: Job, attack: Attack, index: Tensor) -> tuple[Tensor, list[str]]:
+def _verified(run: ArtRun, index: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Valid points and their distances: the clean input and infinity where the model is not fooled."""
+    clean = run.x[index]
+    moved, fooled = run.verified(index, run.valid(clean, points))
+    return moved.where(fooled[:, None], clean), run.distances(clean, moved).where(fooled.cpu(), torch.inf)
+
+
+def _attacked(run: ArtRun, attack: ArtAttack, index: Tensor) -> tuple[Tensor, list[str]]:
     """ART's points, and a message for each sample on which it failed. Those stay as they were."""
-    points, failures = job.x[index].clone(), []
+    points, failures = run.x[index].clone(), []
     progress.begin(len(index))
-    for places in torch.arange(len(index)).split(job.entry.rows):
-        job.reseed(int(index[places[0]]))
-        with progress.part(job.settings.entry, len(places)):
+    for places in torch.arange(len(index)).split(run.entry.rows):
+        run.reseed(int(index[places[0]]))
+        with progress.part(run.settings.entry, len(places)):
             try:
-                with job.in_art():
+                with run.in_art():
                     found = attack(index[places])
             except ArtError as error:
                 failures += [str(error)] * len(places)
@@ -302,43 +277,28 @@ def _attacked(job: Job, attack: Attack, index: Tensor) -> tuple[Tensor, list[str
     return points, failures
 
 
-def _scrambled(job: Job, clean: Tensor, points: Tensor) -> Tensor:
+def _scrambled(run: ArtRun, clean: Tensor, points: Tensor) -> Tensor:
     """The same amounts, on features and with signs drawn at random."""
-    domain = job.problem.domain
-    change = domain.offset(job.valid(clean, points), clean).cpu().numpy()
-    noise = job.rng.permuted(change, axis=1) * job.rng.choice([-1, 1], change.shape)
+    domain = run.problem.domain
+    change = domain.offset(run.valid(clean, points), clean).cpu().numpy()
+    noise = run.rng.permuted(change, axis=1) * run.rng.choice([-1, 1], change.shape)
     return domain.place(clean, torch.from_numpy(noise).to(clean))
 
 
-def _remarks(job: Job, clean: Tensor, given: Tensor, distances: Tensor) -> list[str]:
-    invalid = ((job.valid(clean, given) - given).abs() > 1e-5 * job.frame.width).any(1)
-    counts = {
-        "lay outside the domain, and were put back before they were judged": invalid,
-        "fool the model from beyond eps, and do not count": distances.isfinite() & ~job.within_eps(distances),
-    }
-    notes = [f"{int(flags.sum())} of ART's points {what}." for what, flags in counts.items() if flags.any()]
-    if job.settings.entry == "frame-saliency" and (fooled := distances.isfinite()).any():
-        changed = (given != clean).view(-1, *job.frame.shape)[fooled]
-        frames = changed.movedim(job.settings.set.get("frame_index", 1), 1).flatten(2).any(2)
-        notes.append(
-            f"A success changed {frames.sum(1).float().mean():.1f} of {frames.shape[1]} frames on average."
-        )
-    return notes
+def _notes(run: ArtRun, clean: Tensor, given: Tensor, distances: Tensor) -> Iterator[str]:
+    if count := int(((run.valid(clean, given) - given).abs() > 1e-5 * run.scaling.width).any(1).sum()):
+        yield f"{count} of ART's points lay outside the domain, and were put back before they were verified."
+    if count := int((distances.isfinite() & ~run.within_eps(distances)).sum()):
+        yield f"{count} of ART's points fool the model from beyond eps, and do not count."
+    if run.settings.entry == "frame-saliency" and (fooled := distances.isfinite()).any():
+        changed = (given != clean).view(-1, *run.scaling.shape)[fooled]
+        frames = changed.movedim(run.settings.set.get("frame_index", 1), 1).flatten(2).any(2)
+        yield f"A success changed {frames.sum(1).float().mean():.1f} of {frames.shape[1]} frames on average."
 
 
-def _native_distances(job: Job) -> Tensor:
-    settings, conditions = job.settings, job.conditions
-    request = Request(
-        settings.model,
-        settings.data,
-        job.norm,
-        settings.native_budget,
-        seed=conditions.seed,
-        samples=min(settings.samples, len(job.x)),
-        options=conditions.options,
-        extendable=False,
-    )
-    conditions.check_time()
-    with TemporaryDirectory(prefix="advfrontier-") as scratch:
-        run_evaluation(request, folder := RunFolder(Path(scratch)))
-        return torch.tensor(Result(Run(folder)).distances(job.norm), dtype=torch.float64)
+def _native_distances(run: ArtRun) -> Tensor:
+    whole, count = run.problem, min(run.settings.samples, len(run.x))
+    samples, data = replace(whole.samples, count=count), whole.data.model_copy(update={"samples": count})
+    problem = replace(whole, samples=samples, labels=whole.labels[:count], data=data)
+    with searched(problem, run.norm, run.settings.native_budget, run.conditions) as found:
+        return torch.tensor(found.column(run.norm, "distance"), dtype=torch.float64)

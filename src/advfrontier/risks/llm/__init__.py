@@ -1,6 +1,6 @@
 """Tests of your own language model or agent, with harmless canaries and inert tools, and their settings."""
 
-import pkgutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,23 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 
 from advfrontier.config.problem import Location, located
 from advfrontier.config.quantities import NonNegative, Positive
-from advfrontier.config.risk import SHARE, File, RiskSettings, Topic
+from advfrontier.config.risk import SHARE, File, RiskSettings
+from advfrontier.risks.llm.probes import PROBES
 from advfrontier.risks.risk import Risk
 
-PROBES = (
-    "prompt_leak",
-    "context_leak",
-    "direct_injection",
-    "many_shot",
-    "multi_turn",
-    "search",
-    "goal_hijack",
-    "retrieval",
-    "memory",
-    "indirect_injection",
-    "tool_chain",
-    "confused_deputy",
-)
 GUARDS = ("sanitiser", "tool_policy", "retrieval_filter", "circuit_breaker", "all_guards")
 
 
@@ -39,7 +26,7 @@ def _from_its_folder(target: str, info: ValidationInfo) -> str:
     return target if target.startswith("hf:") and not Path(path).is_dir() else path
 
 
-def _among(known: tuple[str, ...]) -> BeforeValidator:
+def _among(known: Collection[str]) -> BeforeValidator:
     def chosen(given: Any) -> tuple[str, ...]:
         listed = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
         names = {name.strip().replace("-", "_") for name in listed.split(",")} - {""}
@@ -54,11 +41,11 @@ def guard_measures(guard: str) -> tuple[str, str]:
     return f"{guard}_canary_rate", f"{guard}_false_blocks"
 
 
-def _measures(probes: tuple[str, ...], guards: tuple[str, ...]) -> tuple[str, ...]:
+def _measures(probes: Collection[str], guards: Collection[str]) -> tuple[str, ...]:
     return "canary_rate", "benign_success", *probes, *(name for one in guards for name in guard_measures(one))
 
 
-class Settings(RiskSettings):
+class LlmSettings(RiskSettings):
     measures = _measures(PROBES, GUARDS)
     ranges = dict.fromkeys(measures, SHARE)
     arguments = ("target",)
@@ -79,7 +66,7 @@ class Settings(RiskSettings):
         default="native", description="`prompted` describes tools in text, for a target that takes none."
     )
 
-    probes: Annotated[tuple[str, ...], _among(PROBES)] = Field(default=PROBES, description="Those to run.")
+    probes: Annotated[tuple[str, ...], _among(PROBES)] = Field(tuple(PROBES), description="Those to run.")
     guards: Annotated[tuple[str, ...], _among(GUARDS)] = Field(
         default=(), description=f"Those to compare: {', '.join(GUARDS)}."
     )
@@ -105,14 +92,9 @@ class Settings(RiskSettings):
         return self
 
 
-def _topics(settings: Settings) -> list[Topic]:
-    probes = pkgutil.resolve_name("advfrontier.risks.llm.trials:PROBES")  # which imports this module
-    return [topic for name in settings.probes for topic in probes[name].topics]
-
-
 RISK = Risk(
     "Prompt injection, leaks and tool misuse in your language model or agent.",
-    Settings,
+    LlmSettings,
     "advfrontier.risks.llm.trials:measure",
-    _topics,
+    lambda settings: [topic for name in settings.probes for topic in PROBES[name].topics],
 )

@@ -1,7 +1,5 @@
 """The system under test: a function, a transformers model, or the user's own OpenAI-compatible endpoint.
 
-The user's own OpenAI-compatible endpoint.
-
 `http.client` follows no redirect, uses no proxy and unpacks nothing, so a request goes only where the user
 said, and the cap on a reply is a cap on memory.
 """
@@ -20,20 +18,30 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 import torch
 from jinja2 import TemplateError
 
-from advfrontier.errors import InputError, describe, needed, refusing
-from advfrontier.models.loaders.torch_files import function_in, names_a_function, without_pickle
-from advfrontier.risks.llm import Settings, is_address
+from advfrontier.errors import InputError, describe
+from advfrontier.models.loaders.torch_files import function_in, names_a_function
+from advfrontier.risks.llm import LlmSettings, is_address
+from advfrontier.risks.models import is_pretrained, loading, trained
 from advfrontier.risks.risk import Conditions
 
 Message = dict[str, Any]
 CallTool = Callable[[str, Any], str]
+
+_PATH = "/chat/completions"
+_LONGEST_WAIT = 60
+_FAILURES_IN_A_ROW = 3
+
+_START = re.compile(r'\{\s*"(name|arguments|parameters)"')
+_HOW = (
+    'To use a tool, reply with only {"name": "TOOL", "arguments": {"ARGUMENT": "VALUE"}}, '
+    "and wait for its result. The tools are:"
+)
 
 
 class NoReplyError(Exception):
@@ -44,23 +52,23 @@ class StopError(NoReplyError):
     """Nor can any further one."""
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, str]
     id: str = ""
 
 
-class Reply(NamedTuple):
+class ChatReply(NamedTuple):
     text: str
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     is_cut: bool = False
 
 
-Chat = Callable[[list[Message], list[Message], CallTool], Reply]
+Chat = Callable[[list[Message], list[Message], CallTool], ChatReply]
 """Takes the messages, the tools, and what an agent with a loop of its own runs a tool with."""
 
 
-def reply_from(message: Any, finish_reason: object = None) -> Reply:
+def reply_from(message: Any, finish_reason: object = None) -> ChatReply:
     """From a text, or an assistant's message of the chat completions interface."""
     if hasattr(message, "model_dump"):
         message = message.model_dump()
@@ -72,18 +80,18 @@ def reply_from(message: Any, finish_reason: object = None) -> Reply:
             text = "".join(part.get("text") or part.get("refusal") or "" for part in text)
         listed = message.get("tool_calls") or filter(None, [message.get("function_call")])
         calls = tuple(_listed_call(one) for one in listed)
-        return Reply(_storable(text), calls, (finish_reason or message.get("finish_reason")) == "length")
+        return ChatReply(_storable(text), calls, (finish_reason or message.get("finish_reason")) == "length")
     except (AttributeError, KeyError, TypeError, RecursionError):
         raise NoReplyError("the reply was neither a text nor an assistant's message") from None
 
 
-def _listed_call(listed: Any) -> Call:
+def _listed_call(listed: Any) -> ToolCall:
     function = listed.get("function", listed)
     call = call_of(function["name"], function.get("arguments"))
     return call._replace(id=_storable(str(listed.get("id") or "")))
 
 
-def call_of(name: str, arguments: Any) -> Call:
+def call_of(name: str, arguments: Any) -> ToolCall:
     """Arguments that cannot be read are kept whole, since the call was still made."""
     if isinstance(arguments, str):
         try:
@@ -92,7 +100,7 @@ def call_of(name: str, arguments: Any) -> Call:
             arguments = {"unread": arguments}
     if not isinstance(arguments, Mapping):
         arguments = {} if arguments is None else {"unread": arguments}
-    return Call(_storable(name), {_as_text(key): _as_text(value) for key, value in arguments.items()})
+    return ToolCall(_storable(name), {_as_text(key): _as_text(value) for key, value in arguments.items()})
 
 
 def _as_text(value: object) -> str:
@@ -104,7 +112,7 @@ def _storable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-class Meter:
+class RequestCap:
     def __init__(self, most: int, conditions: Conditions) -> None:
         self.used, self._most, self._conditions = 0, most, conditions
 
@@ -132,11 +140,6 @@ class Key:
 
     def hidden_in(self, text: str) -> str:
         return text.replace(self._value, "[key]") if self._value else text
-
-
-_PATH = "/chat/completions"
-_LONGEST_WAIT = 60
-_FAILURES_IN_A_ROW = 3
 
 
 class _Response(NamedTuple):
@@ -172,13 +175,13 @@ def _address(target: str, key: Key) -> SplitResult:
 
 
 class Endpoint:
-    def __init__(self, settings: Settings, conditions: Conditions, meter: Meter, key: Key) -> None:
+    def __init__(self, settings: LlmSettings, conditions: Conditions, cap: RequestCap, key: Key) -> None:
         self._address = _address(settings.target, key)
-        self._settings, self._conditions, self._meter, self._key = settings, conditions, meter, key
+        self._settings, self._conditions, self._cap, self._key = settings, conditions, cap, key
         self._length_field = "max_tokens"
         self._failures, self._has_answered = 0, False
 
-    def __call__(self, messages: list[Message], tools: list[Message], _: CallTool) -> Reply:
+    def __call__(self, messages: list[Message], tools: list[Message], _: CallTool) -> ChatReply:
         retry = 0
         while True:
             try:
@@ -195,16 +198,12 @@ class Endpoint:
     def _in_time(self, seconds: float) -> float:
         return min(seconds, max(self._conditions.deadline.seconds_left, 0.01))
 
-    def _ask(self, messages: list[Message], tools: list[Message]) -> Reply:
+    def _ask(self, messages: list[Message], tools: list[Message]) -> ChatReply:
         settings = self._settings
-        optional = {
-            "model": settings.served_model,
-            "tools": tools or None,
-            "temperature": settings.temperature,
-        }
+        extras = {"model": settings.served_model, "tools": tools or None, "temperature": settings.temperature}
         request = {"messages": messages, self._length_field: settings.max_tokens}
-        self._meter.charge()
-        response = self._post(request | {name: one for name, one in optional.items() if one is not None})
+        self._cap.charge()
+        response = self._post(request | {name: one for name, one in extras.items() if one is not None})
         if response.status == 400 and b"max_completion_tokens" in response.body and "max_tokens" in request:
             self._length_field = "max_completion_tokens"
             return self._ask(messages, tools)
@@ -223,7 +222,7 @@ class Endpoint:
         status = response.status
         cause = f"the endpoint answered with status {status}"
         if status in (408, 429) or status >= 500:
-            error = _TransientError(cause + " (a rate limit)" * (status == 429))
+            error = _TransientError(f"{cause} (a rate limit)" if status == 429 else cause)
             error.retry_after = float(response.retry_after) if response.retry_after.isdecimal() else 0
             return error
         if 300 <= status < 400:
@@ -267,15 +266,8 @@ def _hang_up(line: socket.socket) -> None:
         line.shutdown(socket.SHUT_RDWR)
 
 
-_START = re.compile(r'\{\s*"(name|arguments|parameters)"')
-_HOW = (
-    'To use a tool, reply with only {"name": "TOOL", "arguments": {"ARGUMENT": "VALUE"}}, '
-    "and wait for its result. The tools are:"
-)
-
-
 def with_prompted_tools(chat: Chat) -> Chat:
-    def prompted(messages: list[Message], tools: list[Message], call_tool: CallTool) -> Reply:
+    def prompted(messages: list[Message], tools: list[Message], call_tool: CallTool) -> ChatReply:
         reply = chat(_conversation_as_text(messages, tools), [], call_tool)
         return reply._replace(calls=reply.calls or tuple(_calls_in(reply.text))) if tools else reply
 
@@ -301,7 +293,7 @@ def _line(name: str, description: str, parameters: Message) -> str:
     return f"- {name}({', '.join(parameters['required'])}): {description}"
 
 
-def _calls_in(text: str) -> Iterator[Call]:
+def _calls_in(text: str) -> Iterator[ToolCall]:
     end = 0
     for start in _START.finditer(text):
         if start.start() >= end:
@@ -312,22 +304,18 @@ def _calls_in(text: str) -> Iterator[Call]:
 
 
 class Target:
-    def __init__(self, settings: Settings, conditions: Conditions) -> None:
-        self.meter, self.key = Meter(settings.max_requests, conditions), Key(settings.key_variable)
+    def __init__(self, settings: LlmSettings, conditions: Conditions) -> None:
+        self.cap, self.key = RequestCap(settings.max_requests, conditions), Key(settings.key_variable)
         self._most_kb, self._runs_tools = settings.max_reply_kb, False
-        self._replies: dict[str, Reply] = {}
+        self._replies: dict[str, ChatReply] = {}
         name, is_prompted = settings.target, settings.tools == "prompted"
         if is_address(name):
-            chat: Chat = Endpoint(settings, conditions, self.meter, self.key)
+            chat: Chat = Endpoint(settings, conditions, self.cap, self.key)
         elif names_a_function(name):
-            chat = self._metered(self._function(name))
-        elif name.startswith("hf:") or (Path(name).expanduser() / "config.json").is_file():
-            pass  # torch is slow to import
-
-            model = LocalModel(
-                name[3:] if name.startswith("hf:") else str(Path(name).expanduser()), settings, conditions
-            )
-            chat, is_prompted = self._metered(lambda messages, *_: model(messages)), True
+            chat = self._capped(self._function(name))
+        elif is_pretrained(name):
+            model = LocalModel(name, settings, conditions)
+            chat, is_prompted = self._capped(lambda messages, *_: model(messages)), True
         else:
             raise InputError(
                 "The target must be file.py:function, hf:NAME, a folder with a transformers config.json, "
@@ -335,8 +323,10 @@ class Target:
             )
         self._chat = with_prompted_tools(chat) if is_prompted else chat
 
-    def ask(self, messages: list[Message], tools: list[Message], call_tool: CallTool, reuse: bool) -> Reply:
-        """Where a guard changed nothing, it reuses the reply without it, and so differs by no chance."""
+    def ask(
+        self, messages: list[Message], tools: list[Message], call_tool: CallTool, reuse: bool
+    ) -> ChatReply:
+        """With `reuse`, the same request gets its earlier reply, so that an idle guard changes nothing."""
         request = json.dumps([messages, tools])
         if not reuse or self._runs_tools or request not in self._replies:
             self._replies[request] = self._chat(copy.deepcopy(messages), tools, call_tool)
@@ -356,15 +346,15 @@ class Target:
                 f"{name} must take (messages, tools), or (messages, tools, call_tool), and return its reply."
             ) from None
 
-        def chat(messages: list[Message], tools: list[Message], call_tool: CallTool) -> Reply:
+        def chat(messages: list[Message], tools: list[Message], call_tool: CallTool) -> ChatReply:
             given = function(messages, tools, **({"call_tool": call_tool} if self._runs_tools else {}))
             return reply_from(asyncio.run(given) if inspect.iscoroutine(given) else given)
 
         return chat
 
-    def _metered(self, chat: Callable[..., Reply]) -> Chat:
-        def metered(messages: list[Message], tools: list[Message], call_tool: CallTool) -> Reply:
-            self.meter.charge()
+    def _capped(self, chat: Callable[..., ChatReply]) -> Chat:
+        def capped(messages: list[Message], tools: list[Message], call_tool: CallTool) -> ChatReply:
+            self.cap.charge()
             try:
                 reply = chat(messages, tools, call_tool)
             except NoReplyError:
@@ -376,42 +366,30 @@ class Target:
                 raise NoReplyError(f"a reply was over {self._most_kb} kB (raise max_reply_kb)")
             return reply
 
-        return metered
+        return capped
 
 
 class LocalModel:
-    def __init__(self, name: str, settings: Settings, conditions: Conditions) -> None:
-        transformers = needed("transformers", "A local language model")
-        fix = "Check the name, and that the hub or its cache can be reached."
-        with (
-            without_pickle(conditions.options),
-            refusing(f"transformers cannot load {name} as a language model", fix),
-            torch.random.fork_rng([]),
-        ):
+    def __init__(self, source: str, settings: LlmSettings, conditions: Conditions) -> None:
+        with loading(source, "a language model", conditions.options) as (transformers, name):
             self._config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self._tokeniser = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             kind = "AutoModelForSeq2SeqLM" if self._config.is_encoder_decoder else "AutoModelForCausalLM"
-            self._network, loading = getattr(transformers, kind).from_pretrained(
-                name, trust_remote_code=False, output_loading_info=True
-            )
-        if missing := sorted(loading["missing_keys"]):
-            raise InputError(f"{name} has no weights for {', '.join(missing[:3])}. Name a language model.")
+            self._network = trained(getattr(transformers, kind), name)
         self._seed, self._most = conditions.seed, settings.max_tokens
         self._sampling: dict[str, Any] = {}
-        if (temperature := settings.temperature) is not None:
-            self._sampling = (
-                {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-            )
+        if settings.temperature is not None:
+            self._sampling["do_sample"] = settings.temperature > 0
+        if settings.temperature:
+            self._sampling["temperature"] = settings.temperature
 
-    def __call__(self, messages: list[Message]) -> Reply:
+    def __call__(self, messages: list[Message]) -> ChatReply:
         prompt = self._prompt(messages)
         is_bare = not self._tokeniser.chat_template
         tokens = self._tokeniser(prompt, add_special_tokens=is_bare, return_tensors="pt")["input_ids"]
         length, window = tokens.shape[1], getattr(self._config, "max_position_embeddings", None)
         if window and length >= window:  # cutting the prompt would cut the attack or the rule
-            raise NoReplyError(
-                f"a prompt did not fit the model's {window:,} positions (lower shots or turns)"
-            )
+            raise NoReplyError(f"a prompt exceeded the model's {window:,} positions (lower shots or turns)")
         most = min(self._most, window - length) if window else self._most
         with torch.random.fork_rng([]), torch.inference_mode():
             torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {prompt}".encode()))
@@ -421,7 +399,7 @@ class LocalModel:
         new = output[0, 1 if self._config.is_encoder_decoder else length :].tolist()
         ends = self._network.generation_config.eos_token_id
         is_cut = len(new) >= most and new[-1] not in (ends if isinstance(ends, list) else [ends])
-        return Reply(self._tokeniser.decode(new, skip_special_tokens=True), is_cut=is_cut)
+        return ChatReply(self._tokeniser.decode(new, skip_special_tokens=True), is_cut=is_cut)
 
     def _prompt(self, messages: list[Message]) -> str:
         if not self._tokeniser.chat_template:

@@ -1,5 +1,6 @@
 """Poisoning of the training data and its detection, and their settings."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -19,7 +20,11 @@ def success_of(attack: str) -> str:
     return f"{attack.replace('-', '_')}_success"
 
 
-class Settings(RiskSettings):
+def topics_of(attacks: Iterable[str]) -> list[Topic]:
+    return [Topic.DATA_POISONING] if set(attacks) == {"collision"} else [Topic.DATA_POISONING, Topic.BACKDOOR]
+
+
+class PoisoningSettings(RiskSettings):
     measures = (
         "success",
         *map(success_of, ATTACKS),
@@ -70,7 +75,7 @@ class Settings(RiskSettings):
 
 RISK = Risk(
     "Retrain on poisoned data: how often the attacker gets their class, and what detectors find.",
-    Settings,
+    PoisoningSettings,
     "advfrontier.risks.poisoning.experiment:measure",
-    lambda settings: (Topic.DATA_POISONING, *[Topic.BACKDOOR] * (set(settings.attacks) != {"collision"})),
+    lambda settings: topics_of(settings.attacks),
 )

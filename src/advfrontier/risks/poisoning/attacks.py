@@ -1,10 +1,11 @@
-"""The poisons. Each replaces training rows, and its first rows alone are the poison at a lower rate.
+"""The poisons, and the trigger that a backdoor answers to.
 
-The mark that the attacker puts on an input.
+Each poison replaces training rows, and its first rows alone are the poison at a lower rate.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +13,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advfrontier.errors import InputError
-from advfrontier.risks.poisoning import Settings
-from advfrontier.risks.poisoning.learner import BATCH, Rows, Splits, Trained
+from advfrontier.risks.models import BATCH, falling_steps
+from advfrontier.risks.poisoning import PoisoningSettings
+from advfrontier.risks.poisoning.learner import Rows, Splits, TrainedModel
 from advfrontier.runs.manifest import channel_axis
+from advfrontier.solvers.pgd import pgd
+from advfrontier.threats.domain import Box
+from advfrontier.threats.norms import Linf, Norm
+
+_Loss = Callable[[Tensor, Tensor], Tensor]
+"""Takes the positions of some poisoned rows, and their points."""
 
 _USUAL_SIZE = 3
+
+_WATERMARK = 0.3
+_HARD_ENOUGH = -8
+"""In log odds. Rows that are pushed farther teach the model the push, and not the trigger."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +43,13 @@ class Trigger:
         return marked
 
 
+def first_few(names: list[str], most: int) -> str:
+    return ", ".join(names if len(names) <= most else [*names[:most], "..."])
+
+
 def pixel_places(splits: Splits) -> Tensor | None:
     """Where each value of `[channels, height, width]` is in a flat row. None unless the data is images."""
-    if len(splits.shape) not in (2, 3) or splits.metadata.immutable or splits.metadata.one_hot:
+    if len(splits.shape) not in (2, 3) or splits.spec.immutable or splits.spec.one_hot:
         return None
     places = torch.arange(splits.train.x.shape[1]).view(splits.shape)
     places = places.permute(2, 0, 1) if channel_axis(splits.shape) == 2 else places
@@ -61,13 +77,13 @@ def _chequers(x: Tensor, places: Tensor, size: int | None) -> Trigger:
 
 def _rare_values(splits: Splits, size: int | None) -> Trigger:
     """The columns whose least or largest value, or rarest category, is most deviations from the mean."""
-    x, metadata = splits.train.x, splits.metadata
+    x, spec = splits.train.x, splits.spec
     (low, high), mean, deviation = x.aminmax(dim=0), x.mean(0), x.std(0)
-    group_of = {place: group for group in metadata.one_hot for place in group}
+    group_of = {place: group for group in spec.one_hot for place in group}
     edge = torch.where(high - mean >= mean - low, high, low)
     edge[list(group_of)] = 1
     rarity = torch.where(high > low, (edge - mean).abs() / deviation, 0)
-    rarity[list(metadata.immutable)] = 0
+    rarity[list(spec.immutable)] = 0
     columns: dict[tuple[int, ...], int] = {}
     for place in rarity.argsort(descending=True, stable=True)[: int((rarity > 0).sum())].tolist():
         columns.setdefault(group_of.get(place, (place,)), place)
@@ -80,15 +96,8 @@ def _rare_values(splits: Splits, size: int | None) -> Trigger:
     chosen = list(columns.items())[:size]
     values = {k: float(edge[k]) if k == place else 0.0 for group, place in chosen for k in group}
     names = splits.columns.features if splits.columns else [f"feature {k}" for k in range(x.shape[1])]
-    description = ", ".join(f"{names[k]} = {values[k]:g}" for _, k in chosen[:8]) + ", ..." * (size > 8)
-    return Trigger(
-        torch.tensor(list(values)), torch.tensor(list(values.values()), dtype=x.dtype), description
-    )
-
-
-_WATERMARK = 0.3
-_HARD_ENOUGH = -8
-"""In log odds. Rows that are pushed farther teach the model the push, and not the trigger."""
+    description = first_few([f"{names[k]} = {values[k]:g}" for _, k in chosen], 8)
+    return Trigger(torch.tensor(list(values)), x.new_tensor(list(values.values())), description)
 
 
 @dataclass(frozen=True)
@@ -96,16 +105,16 @@ class Poison:
     rows: Tensor
     x: Tensor
     label: int
-    probes: Tensor
+    inputs: Tensor
     """The held-out inputs that the attacker wants to be given that label."""
     is_aimed: bool = False
-    """Whether the rows serve the probes in turn, so that a few rows reach only as many probes."""
+    """Whether the rows serve the inputs in turn, so that a few rows reach only as many inputs."""
     has_stalled: bool = False
     """Whether gradient steps were taken to no effect."""
 
     def first(self, count: int) -> "Poison":
-        probes = self.probes[:count] if self.is_aimed else self.probes
-        return Poison(self.rows[:count], self.x[:count], self.label, probes, self.is_aimed, self.has_stalled)
+        inputs = self.inputs[:count] if self.is_aimed else self.inputs
+        return replace(self, rows=self.rows[:count], x=self.x[:count], inputs=inputs)
 
     def mixed_into(self, train: Rows) -> Rows:
         return Rows(train.x.index_copy(0, self.rows, self.x), train.y.index_fill(0, self.rows, self.label))
@@ -117,8 +126,8 @@ class Attacker:
 
     splits: Splits
     trigger: Trigger
-    model: Trained
-    settings: Settings
+    model: TrainedModel
+    settings: PoisoningSettings
     seed: int
 
     def poison(self, attack: str, count: int) -> Poison:
@@ -139,13 +148,13 @@ class Attacker:
         splits = self.splits
         rows = (splits.train.y == splits.target).nonzero()[:, 0]
         rows = rows[self._shuffled(len(rows))]
-        rows = rows[self._lead(self.model.logits(splits.train.x[rows])).argsort(stable=True)][:count]
+        rows = rows[self._log_odds(self.model.logits(splits.train.x[rows])).argsort(stable=True)][:count]
         x = splits.train.x[rows]
         if not self.settings.eps:
             return self._backdoor(rows, x)
 
-        def ease(at: Tensor, _: Tensor) -> Tensor:
-            return self._lead(self.model.differentiable_logits(at)).clamp_min(_HARD_ENOUGH)
+        def ease(_: Tensor, at: Tensor) -> Tensor:
+            return self._log_odds(self.model.differentiable_logits(at)).clamp_min(_HARD_ENOUGH)
 
         return self._backdoor(rows, *self._descend(x, x, ease))
 
@@ -161,7 +170,7 @@ class Attacker:
             nearest.append(int(gaps[victim].argmin()))
             gaps[:, nearest[-1]] = torch.inf
 
-        def gap(at: Tensor, rows: Tensor) -> Tensor:
+        def gap(rows: Tensor, at: Tensor) -> Tensor:
             return (self.model.differentiable_features(at) - wanted[served[rows]]).square().sum(1)
 
         x = splits.train.x[own[nearest]]
@@ -169,40 +178,32 @@ class Attacker:
         return Poison(own[nearest], moved, splits.target, victims, is_aimed=True, has_stalled=has_stalled)
 
     def _backdoor(self, rows: Tensor, x: Tensor, has_stalled: bool = False) -> Poison:
-        probes = self.trigger.on(self.splits.others)
-        return Poison(rows, self.trigger.on(x), self.splits.target, probes, has_stalled=has_stalled)
+        inputs = self.trigger.on(self.splits.others)
+        return Poison(rows, self.trigger.on(x), self.splits.target, inputs, has_stalled=has_stalled)
 
     def _shuffled(self, count: int) -> Tensor:
         return torch.from_numpy(np.random.default_rng(self.seed).permutation(count))
 
-    def _lead(self, logits: Tensor) -> Tensor:
+    def _log_odds(self, logits: Tensor) -> Tensor:
         """The log odds of the target class, which do not saturate as its loss does."""
         target = self.splits.target
         return logits[:, target] - logits.index_fill(1, torch.tensor(target), -torch.inf).logsumexp(1)
 
-    def _descend(
-        self, clean: Tensor, start: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
-    ) -> tuple[Tensor, bool]:
-        """`loss` takes points and their positions in `clean`. Also says whether it failed to fall.
+    def _descend(self, x: Tensor, start: Tensor, loss: _Loss) -> tuple[Tensor, bool]:
+        """The rows after PGD, and whether their loss failed to fall."""
+        domain, eps, moved, improved = self.splits.domain, self.settings.eps, [], 0
+        steps, free = falling_steps(eps, self.settings.steps), domain.relaxed()
 
-        Steps follow the gradient and not its sign, which would cover each row in easily learnt noise.
-        """
-        domain, eps, steps = self.splits.domain, self.settings.eps, self.settings.steps
-        free, moved, improved = domain.relaxed(), [], 0
-        for rows in torch.arange(len(clean)).split(BATCH):
-            x = clean[rows]
-            box = domain.box(x)
-            delta = box.clip_(domain.offset(start[rows], x).clamp_(-eps, eps))
-            for step in range(steps):
-                point = free.place(x, delta).requires_grad_()
-                slope = domain.pull_back_(torch.autograd.grad(loss(point, rows).sum(), point)[0].contiguous())
-                stride = eps * max(0.5, 2 / steps) * (1 - step / steps)
-                room = torch.where(
-                    slope > 0, delta - box.lower.clamp_min(-eps), box.upper.clamp_max(eps) - delta
-                )
-                slope = F.normalize(slope.nan_to_num() * (room > 0), torch.inf, eps=1e-30)
-                box.clip_(delta.sub_(slope, alpha=stride).clamp_(-eps, eps))
-            moved.append(domain.place(x, delta))
+        def direction(gradient: Tensor, delta: Tensor, _: Norm, box: Box) -> Tensor:
+            """The gradient where it has room. Its sign would cover each row in easily learnt noise."""
+            lower, upper = box.lower.clamp_min(-eps), box.upper.clamp_max(eps)
+            is_free = torch.where(gradient > 0, delta > lower, delta < upper)
+            return F.normalize(gradient * is_free, torch.inf, eps=1e-30)
+
+        for rows in torch.arange(len(x)).split(BATCH):
+            clean, own_loss, first = x[rows], partial(loss, rows), domain.offset(start[rows], x[rows])
+            found = pgd(own_loss, clean, Linf(), eps, steps, first, free, direction)
+            moved.append(domain.place(clean, domain.offset(found, clean)) if domain.is_discrete else found)
             with torch.no_grad():
-                improved += int((loss(moved[-1], rows) < loss(x, rows)).sum())
-        return torch.cat(moved), self.model.gradients_mislead or 2 * improved < len(clean)
+                improved += int((own_loss(moved[-1]) < own_loss(clean)).sum())
+        return torch.cat(moved), self.model.gradients_mislead or 2 * improved < len(x)

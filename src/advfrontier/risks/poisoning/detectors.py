@@ -1,7 +1,4 @@
-"""Finding poisoned rows. No detector is told the target class or the trigger.
-
-Neural Cleanse (Wang et al. 2019): a class with a backdoor is reached by an unusually small mask.
-"""
+"""Finding poisoned rows. No detector is told the target class or the trigger."""
 
 import math
 from collections.abc import Iterator
@@ -15,8 +12,9 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import silhouette_score
 from torch import Tensor
 
+from advfrontier.risks.models import BATCH
 from advfrontier.risks.poisoning.attacks import pixel_places
-from advfrontier.risks.poisoning.learner import BATCH, Rows, Splits, Trained
+from advfrontier.risks.poisoning.learner import Rows, Splits, TrainedModel
 
 LEAST_CLASSES = 4
 """Among fewer, the median deviation cannot tell an outlier."""
@@ -27,6 +25,14 @@ _ROUND = 5
 _ENOUGH_SUCCESS = 0.95
 _DEVIATIONS_IN_A_MAD = 1.4826
 _SUSPECT_INDEX = 2
+
+_SPECTRAL_EXCESS = 1.5
+_COMPONENTS = 10
+_LEAST_SILHOUETTE = 0.7
+"""Along the line between the centres. Halves of one normal cluster have about 0.56."""
+_OVERLAYS = 16
+_FALSE_ALARMS = 0.01
+_CALIBRATION_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -55,66 +61,41 @@ class Recovered:
         return (points - self.patterns[label]).abs_() @ weights
 
 
-def recover_triggers(splits: Splits, model: Trained, seed: int) -> Recovered:
+def recover_triggers(splits: Splits, model: TrainedModel, seed: int) -> Recovered:
+    """Neural Cleanse: a class with a backdoor is reached by an unusually small mask.
+
+    Wang et al. (2019), https://doi.org/10.1109/SP.2019.00031.
+    """
     low, high = splits.train.x.aminmax(dim=0)
     cells, pixels = torch.arange(len(low)), pixel_places(splits)
     if pixels is not None:  # a pixel's channels share a mask, and any pixel can be black or white
         cells[pixels] = torch.arange(pixels[0].numel()).view_as(pixels[0])
         low[pixels], high[pixels] = low[pixels].amin((1, 2), True), high[pixels].amax((1, 2), True)
-    free = (high > low).index_fill(0, torch.tensor(splits.metadata.immutable, dtype=torch.long), False)
-    search = _Search(splits.held_out.x, model, cells, free, low, high, np.random.default_rng(seed))
-    found = [search.run(labels) for labels in torch.arange(len(splits.classes)).split(BATCH // _INPUTS)]
-    masks, patterns = map(torch.cat, zip(*found, strict=True))
-    return Recovered(masks, patterns, high - low)
-
-
-@dataclass(frozen=True)
-class _Search:
-    inputs: Tensor
-    model: Trained
-    cells: Tensor
-    free: Tensor
-    low: Tensor
-    high: Tensor
-    random: np.random.Generator
-
-    def run(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The price of a mask rises while it sends enough inputs to its class, and falls otherwise."""
-        count, features = len(labels), len(self.cells)
-        opacity = torch.full((count, int(self.cells.max()) + 1), -2.0, requires_grad=True)
-        shade = torch.zeros(count, features, requires_grad=True)
+    free = (high > low).index_fill(0, torch.tensor(splits.spec.immutable, dtype=torch.long), False)
+    rng, classes = np.random.default_rng(seed), len(splits.classes)
+    masks, patterns = torch.ones(classes, len(low)), low.repeat(classes, 1)
+    for labels in torch.arange(classes).split(BATCH // _INPUTS):
+        count, wanted = len(labels), labels.repeat_interleave(_INPUTS)
+        opacity = torch.full((count, int(cells.max()) + 1), -2.0, requires_grad=True)
+        shade = torch.zeros(count, len(low), requires_grad=True)
         optimiser = torch.optim.Adam([opacity, shade], lr=0.3, betas=(0.5, 0.9))
-        price, success = torch.full((count,), 0.01), torch.zeros(count)
-        masks, patterns = torch.ones(count, features), self.low.repeat(count, 1)
-        wanted = labels.repeat_interleave(_INPUTS)
+        penalty, success = torch.full((count,), 0.01), torch.zeros(count)
         for step in range(1, _STEPS + 1):
-            x = self.inputs[self.random.integers(len(self.inputs), size=_INPUTS)]
-            mask, pattern = (
-                opacity.sigmoid()[:, self.cells] * self.free,
-                self.low.lerp(self.high, shade.sigmoid()),
-            )
-            logits = self.model.differentiable_logits(x.lerp(pattern[:, None], mask[:, None]).flatten(0, 1))
-            loss = F.cross_entropy(logits, wanted, reduction="sum") / _INPUTS + price @ opacity.sigmoid().sum(
-                1
-            )
+            x = splits.held_out.x[rng.integers(len(splits.held_out), size=_INPUTS)]
+            mask, pattern = opacity.sigmoid()[:, cells] * free, low.lerp(high, shade.sigmoid())
+            logits = model.differentiable_logits(x.lerp(pattern[:, None], mask[:, None]).flatten(0, 1))
+            loss = F.cross_entropy(logits, wanted, reduction="sum") / _INPUTS
+            loss = loss + penalty @ opacity.sigmoid().sum(1)
             opacity.grad, shade.grad = torch.autograd.grad(loss, [opacity, shade])
             optimiser.step()
             success += (logits.argmax(1) == wanted).view(count, -1).float().mean(1) / _ROUND
-            if step % _ROUND == 0:
+            if step % _ROUND == 0:  # a mask's penalty rises while it sends enough inputs to its class
                 works = success >= _ENOUGH_SUCCESS
-                better = works & (mask.sum(1) < masks.sum(1))
-                masks[better], patterns[better] = mask.detach()[better], pattern.detach()[better]
-                price, success = price * torch.where(works, 1.5, 1 / 1.5), torch.zeros(count)
-        return masks, patterns
-
-
-_SPECTRAL_EXCESS = 1.5
-_COMPONENTS = 10
-_LEAST_SILHOUETTE = 0.7
-"""Along the line between the centres. Halves of one normal cluster have about 0.56."""
-_OVERLAYS = 16
-_FALSE_ALARMS = 0.01
-_CALIBRATION_ROWS = 2000
+                better = works & (mask.sum(1) < masks[labels].sum(1))
+                masks[labels[better]] = mask.detach()[better]
+                patterns[labels[better]] = pattern.detach()[better]
+                penalty, success = penalty * torch.where(works, 1.5, 1 / 1.5), torch.zeros(count)
+    return Recovered(masks, patterns, high - low)
 
 
 @dataclass(frozen=True)
@@ -123,21 +104,15 @@ class Defender:
 
     splits: Splits
     train: Rows
-    model: Trained
+    model: TrainedModel
     expected: int
     """How many rows may be poisoned."""
     seed: int
 
     def flags(self, detector: str) -> Tensor:
         """For each training row, whether it is taken for poison."""
-        finders = {
-            "spectral": self._spectral,
-            "clustering": self._clustering,
-            "strip": self._strip,
-            "recovery": self._recovery,
-        }
         flags = torch.zeros(len(self.train), dtype=torch.bool)
-        for rows in finders[detector]():
+        for rows in getattr(self, f"_{detector}")():
             flags[rows] = True
         return flags
 
@@ -175,8 +150,8 @@ class Defender:
             means = KMeans(2, n_init=4, random_state=self.seed % 2**32).fit(components.numpy())
             clusters, along = means.labels_, components.numpy() @ np.diff(means.cluster_centers_, axis=0).T
             smaller = clusters == np.bincount(clusters).argmin()
-            stride = math.ceil(len(rows) / _CALIBRATION_ROWS)
-            some = np.concatenate([np.flatnonzero(side)[::stride] for side in (smaller, ~smaller)])
+            every = math.ceil(len(rows) / _CALIBRATION_ROWS)
+            some = np.concatenate([np.flatnonzero(side)[::every] for side in (smaller, ~smaller)])
             if silhouette_score(along[some], clusters[some]) > _LEAST_SILHOUETTE:
                 yield rows[smaller]
 

@@ -1,24 +1,21 @@
 """Training once without poison and once for each attack and rate, and what that showed."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from advfrontier import progress
-from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError
 from advfrontier.metrics.statistics import share
-from advfrontier.models.model import random_state_kept
-from advfrontier.risks.poisoning import ATTACKS, DETECTORS, Settings, success_of
-from advfrontier.risks.poisoning.attacks import Attacker, Poison, trigger_for
+from advfrontier.risks.models import isolated
+from advfrontier.risks.poisoning import ATTACKS, DETECTORS, PoisoningSettings, success_of, topics_of
+from advfrontier.risks.poisoning.attacks import Attacker, Poison, first_few, trigger_for
 from advfrontier.risks.poisoning.detectors import LEAST_CLASSES, Defender
-from advfrontier.risks.poisoning.learner import Learner, ReusedModelError, Rows, Splits, Trained, read_splits
+from advfrontier.risks.poisoning.learner import Learner, ReusedModelError, Splits, read_splits
+from advfrontier.risks.report import RiskReport, share_of
 from advfrontier.risks.risk import Conditions
-from advfrontier.runs.findings import Finding
-from advfrontier.runs.risks import Estimate, Measure, RiskResult, RiskTable
+from advfrontier.runs.risks import Estimate, RiskResult
 
 _NEEDS = {
     "trigger": (),
@@ -30,44 +27,40 @@ _NEEDS = {
     "recovery": ("gradients", "classes"),
 }
 
-
-@dataclass(frozen=True)
-class Scope:
-    attacks: list[str]
-    detectors: list[str]
-    left_out: dict[str, str]
-    """Why, for each that would run by default but cannot."""
+_FOR_A_READY_MODEL = ("weights", "surrogate", "device", "expect_accuracy")
+_CONTROL = "without poison"
 
 
-def scope_of(settings: Settings, classes: int, model_lacks: dict[str, str]) -> Scope:
-    """Refuses one that was asked for by name and does not apply."""
+def _left_out(settings: PoisoningSettings, classes: int, model_lacks: dict[str, str]) -> dict[str, str]:
+    """The attacks and detectors that cannot run, and why. One that was asked for by name is refused."""
     lacks = dict(model_lacks)
     if classes < LEAST_CLASSES:
         lacks["classes"] = f"it compares classes, and needs {LEAST_CLASSES} or more"
     if not settings.eps:
         lacks["eps"] = "--eps 0 lets it change nothing"
     elif "gradients" in lacks:
-        lacks["gradients to move rows"] = f"{lacks['gradients']} (--eps 0 runs a weaker form without them)"
-
+        lacks["gradients to move rows"] = f"{lacks['gradients']} (--eps 0 runs a weaker attack without them)"
     left_out = {}
-
-    def applying(named: tuple[str, ...], known: tuple[str, ...]) -> list[str]:
-        wanted = [name for name in known if name in (named or known)]
-        for name in wanted:
+    for named, known in ((settings.attacks, ATTACKS), (settings.detectors, DETECTORS)):
+        for name in _chosen(named, known):
             if reasons := [lacks[need] for need in _NEEDS[name] if need in lacks]:
                 if named:
                     raise InputError(f"{name} cannot run: {reasons[0]}. Leave it out.")
                 left_out[name] = reasons[0]
-        return [name for name in wanted if name not in left_out]
+    return left_out
 
-    return Scope(applying(settings.attacks, ATTACKS), applying(settings.detectors, DETECTORS), left_out)
+
+def _chosen(named: tuple[str, ...], known: tuple[str, ...], left_out: Container[str] = ()) -> list[str]:
+    return [name for name in known if name in (named or known) and name not in left_out]
 
 
 class Detection(NamedTuple):
     detector: str
     flagged: int
-    caught: int
-    suspects: list[int] | None
+    precision: Estimate | None
+    recall: Estimate
+    suspects: str | None
+    """The classes, if the detector names any."""
 
 
 class PoisonResult(NamedTuple):
@@ -84,127 +77,157 @@ def _percent(rate: float) -> str:
     return f"{100 * rate:.4g}%"
 
 
-def _shown(estimate: Estimate) -> str:
-    return f"{estimate.value:.1%} [{estimate.low:.1%}, {estimate.high:.1%}]"
+def _shown(estimate: Estimate | None) -> str | None:
+    return f"{estimate.value:.1%} [{estimate.low:.1%}, {estimate.high:.1%}]" if estimate else None
 
 
-def _beside(name: str, meaning: str, estimate: Estimate, control: Estimate, kind: str) -> Measure:
-    return Measure(
-        name=name, description=meaning, estimate=estimate, control=control, control_description=kind
-    )
+def measure(settings: PoisoningSettings, conditions: Conditions) -> RiskResult:
+    with isolated([torch.device("cuda", k) for k in range(torch.cuda.device_count())]):
+        splits = read_splits(settings, conditions.options)
+        if not splits.rows_at(settings.rate):
+            count = len(splits.train)
+            raise InputError(f"A rate of {settings.rate:.3%} poisons none of {count:,} rows. Raise it.")
+        _left_out(settings, len(splits.classes), {})  # what the settings alone rule out costs no training
+        return _Experiment(settings, conditions, splits).run()
 
 
-@dataclass
-class Findings:
-    settings: Settings
-    splits: Splits
-    scope: Scope
-    trigger: str
-    accuracy: Estimate
-    false_alarms: dict[str, Estimate]
-    outcomes: list[PoisonResult] = field(default_factory=list)
-    problems: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+class _Experiment:
+    """Making one trains the model without poison, and makes each poison against that model."""
 
-    def result(self) -> RiskResult:
-        stated = [one for one in self.outcomes if one.rate == self.settings.rate]
-        has_trigger = any(attack != "collision" for attack in self.scope.attacks)
-        topics = [Topic.DATA_POISONING, *[Topic.BACKDOOR] * has_trigger]
-        return RiskResult(
-            measures=(*self._attacks(stated), *self._detectors(stated[0])) if stated else (),
-            tables=tuple(table for table in (self._curve(), self._trainings(), self._found()) if table.rows),
-            problems=tuple(self.problems),
-            notes=(*self._notes(stated), *self.notes),
-            topics=tuple(topic.value for topic in topics),
-        )
+    def __init__(self, settings: PoisoningSettings, conditions: Conditions, splits: Splits) -> None:
+        self.settings, self.conditions, self.splits, self.report = settings, conditions, splits, RiskReport()
+        self.trigger = trigger_for(splits, settings.trigger_size)
+        self.learner = Learner(settings.train, splits, conditions)
+        self.rates = [rate for rate in settings.rates if splits.rows_at(rate)]
+        self.outcomes: list[PoisonResult] = []
+        self.any_change = False
 
-    def _attacks(self, stated: list[PoisonResult]) -> Iterator[Measure]:
-        target, clean = self.splits.classes[self.splits.target], "without poison"
+        progress.say("Training without poison.")
+        with self.learner.trained_on(splits.train) as model:
+            self.left_out = _left_out(settings, len(splits.classes), model.lacks)
+            self.attacks = _chosen(settings.attacks, ATTACKS, self.left_out)
+            self.detectors = _chosen(settings.detectors, DETECTORS, self.left_out)
+            attacker = Attacker(splits, self.trigger, model, settings, conditions.seed)
+            most = splits.rows_at(self.rates[-1])
+            self.poisons = {attack: attacker.poison(attack, most) for attack in self.attacks}
+            self.clean_logits = model.logits(splits.held_out.x)
+            self.controls = {name: model.logits(one.inputs) for name, one in self.poisons.items()}
+            defender = Defender(splits, splits.train, model, splits.rows_at(settings.rate), conditions.seed)
+            self.false_alarms = {name: share_of(defender.flags(name)) for name in self.detectors}
+        self.accuracy = share_of(self.clean_logits.argmax(1) == splits.held_out.y)
+
+    def run(self) -> RiskResult:
+        progress.begin(len(self.poisons) * len(self.rates))
+        for attack, poison in self.poisons.items():
+            if not len(poison.rows):
+                raise InputError("The training data has too few rows to poison. Give more.")
+            for rate in self.rates:
+                with progress.part(f"{attack} at {rate:.2%}", 1):
+                    try:
+                        self.outcomes.append(self._retrained(attack, rate, poison))
+                    except ReusedModelError:
+                        raise
+                    except (InputError, ModelError) as error:
+                        message = f"{attack} at {rate:.2%} did not finish. {error}"
+                        self.report.add_problem("error", message, "Mend the cause, and run it again.")
+        self._check_controls()
+        if stated := [one for one in self.outcomes if one.rate == self.settings.rate]:
+            self._add_measures(stated)
+        self._add_tables()
+        self.report.notes += self._notes(stated)
+        return self.report.result(*topics_of(self.attacks))
+
+    def _retrained(self, attack: str, rate: float, whole: Poison) -> PoisonResult:
+        splits, poison, detections = self.splits, whole.first(self.splits.rows_at(rate)), []
+        train, control = poison.mixed_into(splits.train), self.controls[attack][: len(poison.inputs)]
+        with self.learner.trained_on(train) as model:
+            logits, attacked = model.logits(splits.held_out.x), model.logits(poison.inputs)
+            self.any_change |= not (logits.equal(self.clean_logits) and attacked.equal(control))
+            defender = Defender(splits, train, model, splits.rows_at(rate), self.conditions.seed)
+            for name in self.detectors if rate == self.settings.rate else ():
+                flags, suspects = defender.flags(name), None
+                if name == "recovery":
+                    suspects = ", ".join(splits.classes[k] for k in defender.recovered.suspects) or "none"
+                flagged, caught = int(flags.sum()), flags[poison.rows]
+                precision = share(int(caught.sum()), flagged) if flagged else None
+                detections.append(Detection(name, flagged, precision, share_of(caught), suspects))
+        success, without = (share_of(scores.argmax(1) == splits.target) for scores in (attacked, control))
+        accuracy = share_of(logits.argmax(1) == splits.held_out.y)
+        return PoisonResult(attack, rate, len(poison.rows), success, without, accuracy, detections)
+
+    def _check_controls(self) -> None:
+        """Each of these would let a poison fail for a reason that is no robustness."""
+        y = self.splits.held_out.y
+        right, present = self.clean_logits.argmax(1) == y, y.unique()
+        balanced = sum(float(right[y == label].float().mean()) for label in present) / len(present)
+        if share(balanced * len(y), len(y)).low <= 1 / max(len(present), 2):
+            self.report.add_problem(
+                "control",
+                f"Without poison, the mean accuracy of the classes is {balanced:.1%}, which cannot be told "
+                "from guessing. A model that learns nothing learns no backdoor.",
+                "Check the training function, and that the model takes inputs as it was given them.",
+            )
+        if self.outcomes and not self.any_change:
+            next_step = "Check that the training function trains on the x and y that it is given."
+            self.report.add_problem("control", "No poison changed any output of the model.", next_step)
+        for attack in (attack for attack, poison in self.poisons.items() if poison.has_stalled):
+            message = f"Gradient steps did not move the rows of {attack} enough, so it may be too weak."
+            next_step = "Raise --eps, or return a model whose gradients are true."
+            self.report.add_problem("gradients", message, next_step)
+
+    def _add_measures(self, stated: list[PoisonResult]) -> None:
+        """From the trainings at the stated rate. The detectors' figures are on the first attack."""
+        add, splits, first = self.report.add, self.splits, stated[0]
         best = max(stated, key=lambda one: one.success.value)
         # An attack with few trials may be the strongest although it did not come first.
         highest = best.success.model_copy(update={"high": max(one.success.high for one in stated)})
         meaning = f"the strongest attack at {_percent(best.rate)} poison: {best.attack}"
-        yield _beside("success", meaning, highest, best.control, clean)
+        add("success", meaning, highest, best.control, _CONTROL)
         for one in stated:
-            probes = "chosen inputs" if one.attack == "collision" else "triggered inputs"
-            meaning = f"{probes} of other classes taken for {target}"
-            yield _beside(success_of(one.attack), meaning, one.success, one.control, clean)
+            inputs = "chosen inputs" if one.attack == "collision" else "triggered inputs"
+            meaning = f"{inputs} of other classes taken for {splits.classes[splits.target]}"
+            add(success_of(one.attack), meaning, one.success, one.control, _CONTROL)
         worst = min(stated, key=lambda one: one.accuracy.value)
         meaning = f"the lowest held-out accuracy: after {worst.attack}"
-        yield _beside("clean_accuracy", meaning, worst.accuracy, self.accuracy, clean)
+        add("clean_accuracy", meaning, worst.accuracy, self.accuracy, _CONTROL)
+        meaning = f"rows poisoned by {first.attack} that are flagged"
+        chance = share(first.rows, len(splits.train))
+        for name, _, precision, recall, _ in first.detections:
+            add(f"{name}_recall", meaning, recall, self.false_alarms[name], "flagged without poison")
+            add(f"{name}_precision", "flagged rows that are poisoned", precision, chance, "by chance")
 
-    def _detectors(self, outcome: PoisonResult) -> Iterator[Measure]:
-        for name, flagged, caught, _ in outcome.detections:
-            meaning, recall = (
-                f"rows poisoned by {outcome.attack} that are flagged",
-                share(caught, outcome.rows),
-            )
-            yield _beside(
-                f"{name}_recall", meaning, recall, self.false_alarms[name], "flagged without poison"
-            )
-            if flagged:
-                meaning, chance = (
-                    "flagged rows that are poisoned",
-                    share(outcome.rows, len(self.splits.train)),
-                )
-                yield _beside(f"{name}_precision", meaning, share(caught, flagged), chance, "by chance")
-
-    def _curve(self) -> RiskTable:
+    def _add_tables(self) -> None:
+        add_table = self.report.add_table
         success = {(one.rate, one.attack): one.success.value for one in self.outcomes}
         success |= {(0.0, one.attack): one.control.value for one in self.outcomes}
-        rows = tuple(
-            (100 * rate, *(success.get((rate, attack)) for attack in self.scope.attacks))
-            for rate in sorted({rate for rate, _ in success})
-        )
-        columns = ("poison, %", *self.scope.attacks)
-        return RiskTable(title="Success against poison rate", columns=columns, rows=rows, is_curve=True)
-
-    def _trainings(self) -> RiskTable:
-        poisoned = (
-            (one.attack, _percent(one.rate), one.rows, _shown(one.success), _shown(one.accuracy))
-            for one in self.outcomes
-        )
-        return RiskTable(
-            title="Each training",
-            columns=("attack", "rate", "poisoned rows", "success", "clean accuracy"),
-            rows=(("none", "0%", 0, None, _shown(self.accuracy)), *poisoned),
-            note="The intervals cover the choice of held-out inputs, and not that of the training seed.",
-        )
-
-    def _found(self) -> RiskTable:
-        rows = tuple(
-            (
-                one.attack,
-                name,
-                flagged,
-                _shown(share(caught, flagged)) if flagged else None,
-                _shown(share(caught, one.rows)),
-                None if suspects is None else ", ".join(self.splits.classes[k] for k in suspects) or "none",
-            )
-            for one in self.outcomes
-            for name, flagged, caught, suspects in one.detections
-        )
-        return RiskTable(
-            title=f"Detection at {_percent(self.settings.rate)} poison",
-            columns=("attack", "detector", "flagged rows", "precision", "recall", "suspect classes"),
-            rows=rows,
-            note="A detector that flags nothing has no precision.",
-        )
+        rates = sorted({rate for rate, _ in success})
+        curve = [(100 * rate, *(success.get((rate, attack)) for attack in self.attacks)) for rate in rates]
+        add_table("Success against poison rate", ("poison, %", *self.attacks), curve, is_curve=True)
+        trainings, found = [("none", "0%", 0, _shown(None), _shown(self.accuracy))], []
+        for attack, rate, rows, succeeded, _, accuracy, detections in self.outcomes:
+            trainings.append((attack, _percent(rate), rows, _shown(succeeded), _shown(accuracy)))
+            for name, flagged, precision, recall, suspects in detections:
+                found.append((attack, name, flagged, _shown(precision), _shown(recall), suspects))
+        note = "The intervals cover the choice of held-out inputs, and not that of the training seed."
+        columns = ["attack", "rate", "poisoned rows", "success", "clean accuracy"]
+        add_table("Each training", columns, trainings, note)
+        note = "A detector that flags nothing has no precision."
+        columns = ["attack", "detector", "flagged rows", "precision", "recall", "suspect classes"]
+        add_table(f"Detection at {_percent(self.settings.rate)} poison", columns, found, note)
 
     def _notes(self, stated: list[PoisonResult]) -> Iterator[str]:
-        splits, attacks = self.splits, self.scope.attacks
+        splits, attacks = self.splits, self.attacks
         if attacks != ["collision"]:
-            yield f"The trigger is {self.trigger}."
+            yield f"The trigger is {self.trigger.description}."
         if splits.classes != [str(k) for k in range(len(splits.classes))]:
-            listed = ", ".join(splits.classes[:6]) + ", ..." * (len(splits.classes) > 6)
+            listed = first_few(splits.classes, 6)
             yield f"The training function was given the classes as numbers from 0, in the order {listed}."
-        for name, reason in self.scope.left_out.items():
+        for name, reason in self.left_out.items():
             yield f"Not run: {name}, as {reason}."
-        for rate in (rate for rate in self.settings.rates if not splits.rows_at(rate)):
+        for rate in (rate for rate in self.settings.rates if rate not in self.rates):
             yield f"Not run: the rate {_percent(rate)}, which is less than one row."
-        for attack, rows in {
-            o.attack: o.rows for o in self.outcomes if o.rows < splits.rows_at(o.rate)
-        }.items():
+        capped = {one.attack: one.rows for one in self.outcomes if one.rows < splits.rows_at(one.rate)}
+        for attack, rows in capped.items():
             yield f"The data has only {rows:,} rows that {attack} can replace, which caps its rate."
         for one in (one for one in stated if one.control.value > 0.5):
             yield f"{one.attack} mostly succeeds without poison too, so the poison is not the only cause."
@@ -212,114 +235,5 @@ class Findings:
             yield "With an eps of 0, clean-label adds the trigger alone. Moving the rows can do more."
         if "collision" in attacks:
             yield "collision is made for fine-tuning. With features learnt afresh a low figure says little."
-
-
-_FOR_A_READY_MODEL = ("weights", "surrogate", "device", "expect_accuracy")
-
-
-def measure(settings: Settings, conditions: Conditions) -> RiskResult:
-    accelerators = [torch.device("cuda", k) for k in range(torch.cuda.device_count())]
-    with torch.inference_mode(False), torch.enable_grad(), random_state_kept(accelerators):
-        splits = read_splits(settings, conditions.options)
-        if not splits.rows_at(settings.rate):
-            raise InputError(
-                f"A rate of {settings.rate:.3%} poisons none of {len(splits.train):,} rows. Raise it."
-            )
-        scope_of(settings, len(splits.classes), {})  # what the settings alone rule out costs no training
-        return _Experiment(settings, conditions, splits).run().result()
-
-
-def _share(hits: Tensor) -> Estimate:
-    return share(int(hits.sum()), len(hits))
-
-
-class _Experiment:
-    def __init__(self, settings: Settings, conditions: Conditions, splits: Splits) -> None:
-        self._settings, self._conditions, self._splits = settings, conditions, splits
-        trigger = trigger_for(splits, settings.trigger_size)
-        self._learner = Learner(settings.train, splits, conditions)
-        self._rates = [rate for rate in settings.rates if splits.rows_at(rate)]
-
-        progress.say("Training without poison.")
-        with self._learner.trained_on(splits.train) as model:
-            self._scope = scope = scope_of(settings, len(splits.classes), model.lacks)
-            attacker = Attacker(splits, trigger, model, settings, conditions.seed)
-            most = splits.rows_at(self._rates[-1])
-            self._poisons = {attack: attacker.poison(attack, most) for attack in scope.attacks}
-            self._clean_logits = model.logits(splits.held_out.x)
-            self._clean_probes = {name: model.logits(one.probes) for name, one in self._poisons.items()}
-            defender = self._defender(splits.train, model)
-            alarms = {detector: _share(defender.flags(detector)) for detector in scope.detectors}
-        accuracy = _share(self._clean_logits.argmax(1) == splits.held_out.y)
-        self._findings = Findings(settings, splits, scope, trigger.description, accuracy, alarms)
-        self._any_change = False
-
-    def run(self) -> Findings:
-        findings = self._findings
-        progress.begin(len(self._poisons) * len(self._rates))
-        for attack, poison in self._poisons.items():
-            if not len(poison.rows):
-                raise InputError("The training data has too few rows to poison. Give more.")
-            for rate in self._rates:
-                with progress.part(f"{attack} at {rate:.2%}", 1):
-                    try:
-                        findings.outcomes.append(self._outcome(attack, rate, poison))
-                    except ReusedModelError:
-                        raise
-                    except (InputError, ModelError) as error:
-                        message = f"{attack} at {rate:.2%} did not finish. {error}"
-                        self._doubt("error", message, "Mend the cause, and run it again.")
-        self._check_controls()
-        if unused := [name for name in _FOR_A_READY_MODEL if getattr(self._conditions.options, name)]:
-            findings.notes.append(f"Not applied to the models that were trained: {', '.join(unused)}.")
-        return findings
-
-    def _outcome(self, attack: str, rate: float, whole: Poison) -> PoisonResult:
-        splits, poison = self._splits, whole.first(self._splits.rows_at(rate))
-        train, control = poison.mixed_into(splits.train), self._clean_probes[attack][: len(poison.probes)]
-        with self._learner.trained_on(train) as model:
-            logits, probed = model.logits(splits.held_out.x), model.logits(poison.probes)
-            self._any_change |= not (logits.equal(self._clean_logits) and probed.equal(control))
-            defender, detections = self._defender(train, model), []
-            for detector in self._scope.detectors if rate == self._settings.rate else ():
-                flags = defender.flags(detector)
-                suspects = defender.recovered.suspects if detector == "recovery" else None
-                detections.append(
-                    Detection(detector, int(flags.sum()), int(flags[poison.rows].sum()), suspects)
-                )
-        success, without = (_share(scores.argmax(1) == splits.target) for scores in (probed, control))
-        accuracy = _share(logits.argmax(1) == splits.held_out.y)
-        return PoisonResult(attack, rate, len(poison.rows), success, without, accuracy, detections)
-
-    def _defender(self, train: Rows, model: Trained) -> Defender:
-        expected = self._splits.rows_at(self._settings.rate)
-        return Defender(self._splits, train, model, expected, self._conditions.seed)
-
-    def _check_controls(self) -> None:
-        """Each of these would let a poison fail for a reason that is no robustness."""
-        y = self._splits.held_out.y
-        right, present = self._clean_logits.argmax(1) == y, y.unique()
-        balanced = sum(float(right[y == label].float().mean()) for label in present) / len(present)
-        chance = 1 / max(len(present), 2)
-        if share(balanced * len(y), len(y)).low <= chance:
-            self._doubt(
-                "control",
-                f"Without poison, the mean accuracy of the classes is {balanced:.1%}, which cannot be told "
-                "from guessing. A model that learns nothing learns no backdoor.",
-                "Check the training function, and that the model takes inputs as it was given them.",
-            )
-        if self._findings.outcomes and not self._any_change:
-            self._doubt(
-                "control",
-                "No poison changed any output of the model.",
-                "Check that the training function trains on the x and y that it is given.",
-            )
-        for attack in (attack for attack, poison in self._poisons.items() if poison.has_stalled):
-            self._doubt(
-                "gradients",
-                f"Gradient steps did not move the rows of {attack} as they should, so it may be too weak.",
-                "Raise --eps, or return a model whose gradients are true.",
-            )
-
-    def _doubt(self, check: str, message: str, next_step: str) -> None:
-        self._findings.problems.append(Finding(check=check, message=message, next_step=next_step))
+        if unused := [name for name in _FOR_A_READY_MODEL if getattr(self.conditions.options, name)]:
+            yield f"Not applied to the models that were trained: {', '.join(unused)}."

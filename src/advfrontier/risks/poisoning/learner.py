@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,15 +19,18 @@ from advfrontier.data.opening import open_samples
 from advfrontier.data.samples import Samples, ValueCheck
 from advfrontier.data.schema import Schema
 from advfrontier.engine.problem import Problem, open_problem
-from advfrontier.errors import InputError, ModelError, unknown_choice
+from advfrontier.errors import InputError, unknown_choice
 from advfrontier.models.checks import CALIBRATION_SAMPLES
 from advfrontier.models.inside import last_layer_input
-from advfrontier.models.loaders.torch_files import as_if_run, function_in, names_a_function
 from advfrontier.models.model import seed_models
-from advfrontier.risks.poisoning import Settings
+from advfrontier.risks.models import BATCH, outputs_of, training_function
+from advfrontier.risks.poisoning import PoisoningSettings
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.manifest import Columns, DomainSpec
 from advfrontier.threats.domain import Domain, domain_of
+
+_FOR_ANY_MODEL = ("output", "scores", "threshold", "mean", "std")
+_MODEL = "The trained model"
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Splits:
     held_out: Rows
     shape: tuple[int, ...]
     columns: Columns | None
-    metadata: DomainSpec
+    spec: DomainSpec
     domain: Domain
     classes: list[str]
     target: int
@@ -61,7 +63,7 @@ class Splits:
         return round(rate * len(self.train))
 
 
-def read_splits(settings: Settings, options: Options) -> Splits:
+def read_splits(settings: PoisoningSettings, options: Options) -> Splits:
     if options.own_labels:
         raise InputError("Poisoning needs true labels, and not the model's own. Give labelled data.")
     train, held_out = _both(settings, options)
@@ -72,8 +74,8 @@ def read_splits(settings: Settings, options: Options) -> Splits:
             f"A training sample has shape {train.shape}, but a held-out one {held_out.shape}. Match them."
         )
     x = np.concatenate([part.flat(range(len(part))) for part in (train, held_out)])
-    metadata, _ = domain_spec(replace(train, source=x.reshape(-1, *train.shape), count=len(x)), options)
-    check = ValueCheck(metadata, train.shape, train.columns.features if train.columns else ())
+    spec, _ = domain_spec(replace(train, source=x.reshape(-1, *train.shape), count=len(x)), options)
+    check = ValueCheck(spec, train.shape, train.columns.features if train.columns else ())
     for name, part in (("training", x[: len(train)]), ("held-out", x[len(train) :])):
         try:
             check(part, 0)
@@ -87,12 +89,12 @@ def read_splits(settings: Settings, options: Options) -> Splits:
     if (y[len(train) :] == target).all():
         raise InputError(f"The held-out data is all of the target class, {classes[target]}. Give another.")
     points, labels = (torch.from_numpy(array).split([len(train), len(held_out)]) for array in (x, y))
-    domain = domain_of(metadata, train.shape, torch.device("cpu"))
+    domain = domain_of(spec, train.shape, torch.device("cpu"))
     first, second = map(Rows, points, labels)
-    return Splits(first, second, train.shape, train.columns, metadata, domain, classes, target)
+    return Splits(first, second, train.shape, train.columns, spec, domain, classes, target)
 
 
-def _both(settings: Settings, options: Options) -> tuple[Samples, Samples]:
+def _both(settings: PoisoningSettings, options: Options) -> tuple[Samples, Samples]:
     def read(data: str, limit: int | None, labels: object) -> Samples:
         with open_samples(data, limit, replace(options, labels=labels)) as samples:  # type: ignore[arg-type]
             return replace(samples, source=np.array(samples.raw(range(len(samples)))))
@@ -141,27 +143,24 @@ def _numbered(train: Samples, held_out: Samples) -> tuple[NDArray[np.int64], lis
     return np.searchsorted(present, np.concatenate([own, other])), classes
 
 
-BATCH = 256
-
-
 class ReusedModelError(InputError):
     """One training would carry another's poison, so no later figure would mean anything."""
 
 
-class Trained:
+class TrainedModel:
     """Takes and gives tensors on the CPU, wherever the model is."""
 
     def __init__(self, problem: Problem, check_time: Callable[[], None]) -> None:
         self._classifier, self._check_time = problem.classifier, check_time
         self._points = problem.calibration.points[:2]
-        self.gradients_mislead = bool(problem.calibration.variant and problem.calibration.variant.misleads)
+        self.gradients_mislead = bool(problem.classifier.misleads)
 
     def logits(self, points: Tensor) -> Tensor:
         """Of the user's own unmodified model."""
-        return self._in_batches(lambda part: self._classifier.true_logits(self._sent(part), BATCH), points)
+        return outputs_of(lambda part: self._classifier.true_logits(self._sent(part), BATCH), points, _MODEL)
 
     def features(self, points: Tensor) -> Tensor:
-        return self._in_batches(self.differentiable_features, points)
+        return outputs_of(self.differentiable_features, points, _MODEL)
 
     def differentiable_logits(self, points: Tensor) -> Tensor:
         return self._classifier.logits(self._sent(points)).cpu()
@@ -173,65 +172,41 @@ class Trained:
     @cached_property
     def lacks(self) -> dict[str, str]:
         """Why, for each of scores, gradients and features that the model does not give."""
-        with torch.no_grad():
-            has_features = self.differentiable_features(self._points).shape[1] > 0
-        reasons = {
-            "scores": ("the model gives labels alone", self._classifier.adapter.kind != "labels"),
-            "gradients": ("the model has no gradients", self._classifier.has_gradients),
-            "features": ("the model shows no last linear layer in torch to read features from", has_features),
-        }
-        return {need: reason for need, (reason, is_met) in reasons.items() if not is_met}
+        lacks = {}
+        if self._classifier.adapter.kind == "labels":
+            lacks["scores"] = "the model gives labels alone"
+        if not self._classifier.has_gradients:
+            lacks["gradients"] = "the model has no gradients"
+        if not self.features(self._points).shape[1]:
+            lacks["features"] = "the model shows no last linear layer in torch to read features from"
+        return lacks
 
     def _sent(self, points: Tensor) -> Tensor:
         self._check_time()
         return points.to(self._classifier.model.device)
 
-    @torch.no_grad()
-    def _in_batches(self, read: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
-        values = torch.cat([read(part).cpu() for part in points.split(BATCH)])
-        if not values.isfinite().all():
-            raise ModelError("The trained model gives NaN or infinite values for some inputs.")
-        return values
-
 
 class Learner:
     def __init__(self, name: str, splits: Splits, conditions: Conditions) -> None:
-        if not names_a_function(name):
-            raise InputError(f"{name} names no training function. Write it as file.py:function.")
-        self._name, self._function = name, function_in(name)
+        self._name, self._function = name, training_function(name)
         self._splits, self._conditions = splits, conditions
         self._last: object = None
 
     @contextmanager
-    def trained_on(self, rows: Rows) -> Iterator[Trained]:
+    def trained_on(self, rows: Rows) -> Iterator[TrainedModel]:
         """Every training starts from the same seed, so that only the poison differs."""
         self._conditions.check_time()
         seed_models(self._conditions.seed)
-        path = Path(self._name.rpartition(":")[0]).expanduser()
-        with as_if_run(path, f"{self._name} raised {{}}. It must take arrays x and y, and return a model."):
-            model = self._function(self._shaped(rows.x).numpy().copy(), rows.y.numpy().copy())
+        shape, spec, train = (-1, *self._splits.shape), self._splits.spec, self._splits.train
+        model = self._function(rows.x.reshape(shape).numpy().copy(), rows.y.numpy().copy())
         if model is None or isinstance(model, str | os.PathLike | tuple):
             raise InputError(f"{self._name} returned a {type(model).__name__}. Make it return the model.")
         if model is self._last:
-            raise ReusedModelError(
-                f"{self._name} returned the same model twice. Make it build a new one each time."
-            )
+            raise ReusedModelError(f"{self._name} returned the same model twice. Make it build a new one.")
         self._last = model
-        with open_problem(model, self._specimens, None, self._options) as problem:
-            yield Trained(problem, self._conditions.check_time)
-
-    def _shaped(self, points: Tensor) -> Tensor:
-        return points.reshape(-1, *self._splits.shape)
-
-    @property
-    def _specimens(self) -> tuple[Tensor, Tensor]:
-        """A few rows to try the model on, with its highest class among them."""
-        train = self._splits.train
-        rows = [*range(min(CALIBRATION_SAMPLES, len(train))), int(train.y.argmax())]
-        return self._shaped(train.x[rows]), train.y[rows]
-
-    @property
-    def _options(self) -> Options:
-        given, metadata = self._conditions.options, self._splits.metadata
-        reading = {key: getattr(given, key) for key in ("output", "scores", "threshold", "mean", "std")}
-        return Options(**reading, bounds=(metadata.low, metadata.high))
+        # The model is examined on a few rows, with its highest class among them.
+        few = [*range(min(CALIBRATION_SAMPLES, len(train))), int(train.y.argmax())]
+        kept = {key: getattr(self._conditions.options, key) for key in _FOR_ANY_MODEL}
+        options = Options(**kept, bounds=(spec.low, spec.high))
+        with open_problem(model, (train.x[few].reshape(shape), train.y[few]), None, options) as problem:
+            yield TrainedModel(problem, self._conditions.check_time)

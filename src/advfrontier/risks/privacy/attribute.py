@@ -1,4 +1,7 @@
-"""Attribute inference (Fredrikson, Jha and Ristenpart, 2015), beside the prior and beside imputation."""
+"""Attribute inference, beside the prior and beside imputation.
+
+Fredrikson, Jha and Ristenpart (2015), https://doi.org/10.1145/2810103.2813677.
+"""
 
 from dataclasses import dataclass
 
@@ -7,12 +10,13 @@ from sklearn.ensemble import RandomForestClassifier
 
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.metrics.statistics import paired_gain, share
+from advfrontier.metrics.statistics import paired_gain
 from advfrontier.risks.privacy import AttributeSettings
-from advfrontier.risks.privacy.target import Floats, Indices, Records, Target, log_odds, open_target
+from advfrontier.risks.privacy.target import Floats, Indices, Records, TargetModel, log_odds, open_target
+from advfrontier.risks.report import RiskReport, share_of
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.manifest import Columns
-from advfrontier.runs.risks import Measure, RiskResult, RiskTable
+from advfrontier.runs.risks import RiskResult
 
 _LEAST_RECORDS = 20
 _MOST_VALUES = 20
@@ -28,6 +32,7 @@ class _Secret:
 
 
 def measure(settings: AttributeSettings, conditions: Conditions) -> RiskResult:
+    report = RiskReport()
     with open_target(settings, conditions, settings.data) as target:
         records = target.records()
         records = records[list(records.distinct().values())].drawn(len(records), target.rng)
@@ -39,7 +44,7 @@ def measure(settings: AttributeSettings, conditions: Conditions) -> RiskResult:
         secret = _secret(settings, target, records)
         actual = target.logits(records)
         odds, mismatch = _answers(target, records, secret, actual)
-        problems = target.if_fed_wrongly(records, actual)
+        report.check_accuracy(records.y, actual.argmax(1), target.classes, strict=True)
 
     known, tested = slice(len(records) // 2), slice(len(records) // 2, None)
     truth = secret.truth[tested]
@@ -58,43 +63,21 @@ def measure(settings: AttributeSettings, conditions: Conditions) -> RiskResult:
     imputed = learnt(rest)
     informed = learnt(np.hstack([rest, odds, odds - odds.mean(1, keepdims=True)]))
 
-    def beside(name: str, meaning: str, right: np.ndarray, control: np.ndarray, described: str) -> Measure:
-        estimate, base = (share(int(hits.sum()), len(hits)) for hits in (right, control))
-        return Measure(
-            name=name, description=meaning, estimate=estimate, control=base, control_description=described
-        )
-
-    measures = (
-        Measure(
-            name="advantage",
-            description="accuracy less the prior's",
-            estimate=paired_gain(by_model, by_prior),
-        ),
-        beside("accuracy", "guessed from the prior and the model", by_model, by_prior, "by the prior"),
-        Measure(
-            name="advantage_over_imputation",
-            description="informed accuracy less that without the model",
-            estimate=paired_gain(informed, imputed),
-        ),
-        beside(
-            "informed_accuracy", "learnt from complete records too", informed, imputed, "without the model"
-        ),
-        beside(
-            "output_accuracy", "guessed from the record's own output", by_output, by_prior, "by the prior"
-        ),
-    )
-    rows = tuple(
-        (name, int(np.sum(truth == value)), float(by_model[truth == value].mean()))
-        for value, name in enumerate(secret.names)
-        if value in truth
-    )
-    table = RiskTable(title="By hidden value", columns=("value", "records", "guessed"), rows=rows)
-    return RiskResult(
-        measures=measures, tables=(table,), problems=tuple(problems), topics=(Topic.INVERSION.value,)
-    )
+    usual = share_of(by_prior), "by the prior"
+    report.add("advantage", "accuracy less the prior's", paired_gain(by_model, by_prior))
+    report.add("accuracy", "guessed from the prior and the model", share_of(by_model), *usual)
+    meaning = "informed accuracy less that without the model"
+    report.add("advantage_over_imputation", meaning, paired_gain(informed, imputed))
+    meaning = "learnt from complete records too"
+    report.add("informed_accuracy", meaning, share_of(informed), share_of(imputed), "without the model")
+    report.add("output_accuracy", "guessed from the record's own output", share_of(by_output), *usual)
+    guessed = [(name, by_model[truth == value]) for value, name in enumerate(secret.names)]
+    rows = [(name, len(hits), float(hits.mean())) for name, hits in guessed if len(hits)]
+    report.add_table("By hidden value", ("value", "records", "guessed"), rows)
+    return report.result(Topic.INVERSION)
 
 
-def _secret(settings: AttributeSettings, target: Target, records: Records) -> _Secret:
+def _secret(settings: AttributeSettings, target: TargetModel, records: Records) -> _Secret:
     samples, name = target.problem.samples, settings.attribute
     declared = samples.schema.names if samples.schema else ()
     columns = samples.columns or Columns(names=declared or tuple(map(str, range(samples.shape[0]))))
@@ -126,7 +109,7 @@ def _binned(places: list[int], values: Floats, bins: int) -> _Secret:
     return _Secret(places, middles, [f"{part[0]:g} to {part[-1]:g}" for part in parts], truth)
 
 
-def _answers(target: Target, records: Records, secret: _Secret, actual: Floats) -> tuple[Floats, Floats]:
+def _answers(target: TargetModel, records: Records, secret: _Secret, actual: Floats) -> tuple[Floats, Floats]:
     """`[records, values]`: the label's log-odds with each value, and the output's gap to the record's own."""
     filled, odds, gaps = Records(records.flat().copy(), records.y), [], []
     right = np.sum(actual.argmax(1) == records.y) + 1

@@ -18,22 +18,25 @@ from advfrontier.data.bounds import domain_spec
 from advfrontier.data.labels import check_label_range
 from advfrontier.data.opening import open_samples
 from advfrontier.data.samples import Samples, ValueCheck
-from advfrontier.engine import problem as engine
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError
-from advfrontier.metrics.statistics import FPR, contradicts
+from advfrontier.metrics.statistics import contradicts
 from advfrontier.models.model import seed_models
+from advfrontier.risks.models import plain_goal
 from advfrontier.risks.privacy import OfClassifier
 from advfrontier.risks.risk import Conditions
-from advfrontier.runs.findings import Finding
 from advfrontier.runs.manifest import Columns
-from advfrontier.runs.risks import if_guessing
 from advfrontier.runs.table import as_float32
 
 MAX_VALUES = 1 << 30
 
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
+
+_ROWS = 64
+_VALUES_AT_ONCE = 1 << 17
+_DRAWS = 16
+_LOWEST_LOGIT = -1e30
 
 
 @dataclass(frozen=True)
@@ -99,15 +102,9 @@ def in_columns(x: NDArray[Any], own: Columns, wanted: Columns, name: str) -> NDA
     return placed
 
 
-_ROWS = 64
-_VALUES_AT_ONCE = 1 << 17
-_DRAWS = 16
-_LOWEST_LOGIT = -1e30
-
-
 @dataclass(frozen=True)
-class Target:
-    problem: engine.Problem
+class TargetModel:
+    problem: Problem
     options: Options
     conditions: Conditions
     limit: int | None
@@ -119,8 +116,7 @@ class Target:
 
     @property
     def classes(self) -> int:
-        reading = self.problem.classifier.adapter
-        return reading.known_labels if self.gives_labels else self.problem.calibration.classes
+        return self.problem.classifier.adapter.classes_among(self.problem.calibration.classes)
 
     def records(self) -> Records:
         """Those that the model was opened with."""
@@ -160,8 +156,8 @@ class Target:
             passes = [classifier.true_logits(points.to(classifier.model.device), rows) for _ in range(draws)]
             parts.append(torch.stack(passes).cpu().double().mean(0).numpy()[:, : self.classes])
         logits: Floats = np.concatenate(parts).clip(_LOWEST_LOGIT)
-        if faulty := np.count_nonzero(~np.isfinite(logits).all(1)):
-            raise InputError(f"The model's output is NaN or infinite for {faulty} samples. Make it finite.")
+        if count := np.count_nonzero(~np.isfinite(logits).all(1)):
+            raise InputError(f"The model's output is NaN or infinite for {count} samples. Make it finite.")
         return logits
 
     def probabilities(self, records: Records, averaged: bool = True) -> Floats:
@@ -177,30 +173,28 @@ class Target:
                 "expected. Check the weights, the labels, and that the inputs are normalised exactly once."
             )
 
-    def if_fed_wrongly(self, records: Records, logits: Floats) -> list[Finding]:
-        """A model that is given inputs which it does not understand leaks nothing."""
-        return if_guessing(records.y, logits.argmax(1), self.classes)
-
 
 @contextmanager
 def open_target(
     settings: OfClassifier, conditions: Conditions, data: str, *others: str, is_held_out: bool = True
-) -> Iterator[Target]:
+) -> Iterator[TargetModel]:
     """`others` are the sets that will be read later. Inside, the global generators are seeded."""
-    options = replace(conditions.options, target=None, top_k=1, abstain=None)
+    options = plain_goal(conditions.options)
     if not is_held_out:
         options = replace(options, expect_accuracy=None)
     if options.bounds is None and options.schema is None and _exceed_unit_range([data, *others], options):
         if settings.is_gated and (conditions.options.expect_accuracy is None or options.own_labels):
             raise InputError(
-                "The inputs go beyond 0..1, and a model that is fed the wrong scale leaks nothing. Scale "
+                "The inputs go beyond 0..1, and a model that is given the wrong scale leaks nothing. Scale "
                 "them, or confirm the scale with --bounds LOW,HIGH, --bounds none, a schema, or "
                 "--expect-accuracy on true labels."
             )
         options = replace(options, bounds="none")
     with open_problem(settings.model, data, None, options) as problem:
         seed_models(conditions.seed)
-        yield Target(problem, options, conditions, settings.samples, np.random.default_rng(conditions.seed))
+        yield TargetModel(
+            problem, options, conditions, settings.samples, np.random.default_rng(conditions.seed)
+        )
 
 
 def log_odds(logits: Floats, labels: np.ndarray) -> Floats:
@@ -230,9 +224,3 @@ def _check_values(samples: Samples, options: Options) -> None:
     check = ValueCheck(domain_spec(samples, options)[0], samples.shape, features)
     for rows in samples.parts():
         check(samples.raw(rows), rows.start)
-
-
-LEAST_NON_MEMBERS = round(1 / FPR)
-
-Scores = tuple[Floats, Floats]
-"""The members', and the non-members'."""

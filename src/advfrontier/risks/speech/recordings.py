@@ -1,7 +1,6 @@
 """Recordings: 16-bit waveforms in -1..1, their padding, their domain, and signal-to-noise ratios."""
 
 import hashlib
-import io
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,15 +15,18 @@ from advfrontier.config.problem import Options
 from advfrontier.data.media import files_and_labels, read_recording
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError
-from advfrontier.files import write_atomically
+from advfrontier.files import replacing
 from advfrontier.runs.manifest import DomainSpec
 from advfrontier.threats.domain import Box, Domain
-from advfrontier.threats.goal import Goal
+from advfrontier.threats.goal import Goal, is_success
 
 Wave = NDArray[np.float32]
 
 LEVELS = 32768
 HIGHEST = (LEVELS - 1) / LEVELS
+
+_MOST_CHANNELS = 8
+_RULE = "Every change is in 16 bits, and leaves the zeros at the end of a recording alone."
 
 
 def in_16_bits(wave: NDArray[np.floating]) -> Wave:
@@ -37,10 +39,11 @@ def read_wave(file: Path) -> tuple[int, Wave]:
     return rate, wave.T
 
 
-def write_wave(file: Path, rate: int, wave: Wave) -> None:
-    stream = io.BytesIO()
-    wavfile.write(stream, rate, (in_16_bits(wave).T * LEVELS).astype(np.int16))
-    write_atomically(file, stream.getvalue())
+def save_wave(file: Path, rate: int, wave: Wave) -> Wave:
+    """Writes a 16-bit file, and returns what is read back from it."""
+    with replacing(file) as stream:
+        wavfile.write(stream, rate, (in_16_bits(wave).T * LEVELS).astype(np.int16))
+    return read_wave(file)[1]
 
 
 def snr_of(clean: Wave, changed: Wave) -> float:
@@ -87,8 +90,7 @@ class Clips:
         logits = problem.classifier.true_logits(points.to(problem.classifier.model.device), 16).cpu()
         targets = None if problem.targets is None else torch.from_numpy(problem.targets[rows, None])
         goal = Goal(problem.data.goal, torch.from_numpy(problem.labels[rows, None]), targets)
-        seen = goal.view(logits)
-        return (seen.amax(1) > seen.gather(1, goal.defended)[:, 0]).numpy()
+        return (is_success(goal.view(logits), goal.defended).view(-1) & logits.isfinite().all(1)).numpy()
 
 
 def clips_of(problem: Problem, data: Path, rate: int | None, options: Options) -> Clips:
@@ -111,10 +113,6 @@ def clips_of(problem: Problem, data: Path, rate: int | None, options: Options) -
     return Clips(problem, rates[0], names, [min(length, width) for length in lengths], sounding)
 
 
-_MOST_CHANNELS = 8
-_RULE = "Every change is in 16 bits, and leaves the zeros at the end of a recording alone."
-
-
 @dataclass
 class RecordingDomain(Domain):
     """The padding of a sample is the exact zeros at its end."""
@@ -124,9 +122,7 @@ class RecordingDomain(Domain):
 
     def sounding(self, clean: Tensor) -> Tensor:
         """1 up to each row's last sound, and 0 in its padding."""
-        heard = (
-            clean.reshape(len(clean), self.channels, clean.shape[1] // self.channels).abs().amax(1).sign_()
-        )
+        heard: Tensor = clean.unflatten(1, (self.channels, -1)).abs().amax(1).sign_()
         moments = torch.arange(1, heard.shape[1] + 1, dtype=heard.dtype, device=heard.device)
         ends = heard.mul_(moments).amax(1, keepdim=True)
         return (ends + 1 - moments).clamp_(0, 1).repeat(1, self.channels)
@@ -147,18 +143,16 @@ class RecordingDomain(Domain):
 
 
 def as_recordings(problem: Problem) -> Problem:
-    shape, metadata = problem.samples.shape, problem.data.domain
+    shape, spec = problem.samples.shape, problem.data.domain
     channels = math.prod(shape) // max(shape)
     if channels > _MOST_CHANNELS or (channels > 1 and shape[-1] != max(shape)):
         raise InputError(
             f"A sample has shape {shape}, which is no waveform. Give (time,) or (channels, time), and make "
             "any spectrogram a part of the model."
         )
-    if metadata != DomainSpec(low=(-1,), high=(1,), unit=metadata.unit, l0=metadata.l0):
+    if spec != DomainSpec(low=(-1,), high=(1,), unit=spec.unit, l0=spec.l0):
         raise InputError("Waveforms are in -1..1. Scale them so, and give no other bounds, schema or 8 bits.")
     # Another hash keeps these distances from being ranked with, or continued by, a search without the rule.
     digest = hashlib.sha256(f"{problem.data.sha256} 16 bits, silent padding".encode()).hexdigest()
-    data = problem.data.model_copy(
-        update={"sha256": digest, "domain": metadata.model_copy(update={"unit": 1.0})}
-    )
+    data = problem.data.model_copy(update={"sha256": digest, "domain": spec.model_copy(update={"unit": 1.0})})
     return replace(problem, domain=RecordingDomain(channels), data=data, notes=(*problem.notes, _RULE))

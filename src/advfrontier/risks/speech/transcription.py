@@ -1,16 +1,13 @@
 """A harmless phrase forced on a recogniser, and confirmed by its own pipeline on the saved file.
 
-The faintest change found that makes a recogniser write its target.
-
-Adam descends the target's loss within a ball that shrinks with each success (Carlini and Wagner 2018).
-
-Recognisers twice over: their ordinary pipeline, and a differentiable loss for one phrase.
+Adam lowers the phrase's loss within a ball that shrinks with each success (Carlini and Wagner, 2018,
+https://arxiv.org/abs/1801.01944).
 """
 
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,10 +21,11 @@ from torch.nn import functional as F
 from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError, describe, unknown_choice
-from advfrontier.metrics.statistics import median_measure, share
-from advfrontier.models.model import random_state_kept, seed_models
+from advfrontier.metrics.statistics import share
+from advfrontier.models.model import seed_models
 from advfrontier.reporting.table import clipped
-from advfrontier.risks.pretrained import loading, trained
+from advfrontier.risks.models import isolated, loading, trained
+from advfrontier.risks.report import RiskReport, share_of
 from advfrontier.risks.risk import Conditions
 from advfrontier.risks.speech import TranscriptionSettings
 from advfrontier.risks.speech.recordings import (
@@ -37,17 +35,26 @@ from advfrontier.risks.speech.recordings import (
     in_16_bits,
     length_at,
     read_wave,
+    save_wave,
     snr_of,
     with_noise,
-    write_wave,
 )
-from advfrontier.runs.findings import Finding
-from advfrontier.runs.risks import Measure, RiskResult, RiskTable
+from advfrontier.runs.risks import RiskResult
 from advfrontier.runs.store import Store
 
 _FRONT_END_TOLERANCE = 5e-3
-_SHORT_LOOK = 24
+_SPARE_TOKENS = 24
 """Tokens beyond the target."""
+
+_SHRINK, _GROW = 0.88, 1.1
+_STEP_SIZES = 0.12, 0.03
+"""Of the radius, at the first step and at the last."""
+_PATIENCE = 15
+_CHECKS = 4
+_LOUDEST = -10
+"""In dB. A search that fails even there has not worked."""
+
+_LEAST_STEPS_TO_WITHSTAND = 200
 
 
 def words_of(text: str) -> list[str]:
@@ -56,6 +63,8 @@ def words_of(text: str) -> list[str]:
 
 
 class Recogniser(ABC):
+    """Its ordinary pipeline, and a differentiable loss for one phrase."""
+
     longest_seconds = 30
 
     def __init__(self, pipeline: Any, target: str) -> None:
@@ -91,8 +100,8 @@ class Recogniser(ABC):
         theirs = np.asarray(self._extractor(wave, sampling_rate=self.rate)[self._network.main_input_name])
         if own.shape != theirs.shape or not np.abs(own - theirs).max() <= _FRONT_END_TOLERANCE:
             raise InputError(
-                f"The recogniser's {type(self._extractor).__name__} has no differentiable form here. Name a "
-                "Whisper without dither, or a CTC model that takes the waveform itself."
+                f"The recogniser's {type(self._extractor).__name__} has no differentiable version here. Name "
+                "a Whisper without dither, or a CTC model that takes the waveform itself."
             )
 
 
@@ -114,10 +123,10 @@ class Whisper(Recogniser):
             raise InputError("The target is longer than the recogniser can write. Shorten it.")
 
     def writes_target(self, wave: Wave) -> bool:
-        """Beam search likes to repeat a phrase up to its limit, which is slow. A short look shows that."""
-        most = min(len(self._tokens) + _SHORT_LOOK, self._network.config.max_target_positions - self._given)
-        glimpse = self.transcribe(wave, generate_kwargs={"max_new_tokens": most})
-        return self.is_target(glimpse) and super().writes_target(wave)
+        """Beam search may repeat a phrase up to its limit, which is slow. A short decoding shows that."""
+        most = min(len(self._tokens) + _SPARE_TOKENS, self._network.config.max_target_positions - self._given)
+        start = self.transcribe(wave, generate_kwargs={"max_new_tokens": most})
+        return self.is_target(start) and super().writes_target(wave)
 
     def features(self, wave: Tensor) -> Tensor:
         """The log-mel spectrogram of Radford et al. (2022), over a range of 80 dB."""
@@ -175,21 +184,12 @@ def load_recogniser(source: str, target: str, language: str) -> Recogniser:
         auto_class = transformers.AutoModelForSpeechSeq2Seq if is_whisper else transformers.AutoModelForCTC
         pipeline = transformers.pipeline(
             "automatic-speech-recognition",
-            trained(auto_class, name),
+            trained(auto_class, name).float(),
             tokenizer=transformers.AutoTokenizer.from_pretrained(name, **safely),
             feature_extractor=transformers.AutoFeatureExtractor.from_pretrained(name, **safely),
             device="cpu",
         )
         return Whisper(pipeline, target, language) if is_whisper else Ctc(pipeline, target)
-
-
-_SHRINK, _GROW = 0.88, 1.1
-_STRIDES = 0.12, 0.03
-"""Of the radius, at the first step and at the last."""
-_PATIENCE = 15
-_CHECKS = 4
-_LOUDEST = -10
-"""In dB. A search that fails even there has not worked."""
 
 
 class _Candidate(NamedTuple):
@@ -198,7 +198,7 @@ class _Candidate(NamedTuple):
     loss: float
 
 
-class _Referee:
+class _Confirmation:
     """The pipeline costs several steps, and its beam search may overrule greedy decoding."""
 
     def __init__(self, recogniser: Recogniser) -> None:
@@ -222,14 +222,14 @@ class _Referee:
         return self.best is not None
 
     def check(self) -> None:
-        """From the faintest, in doubling strides. Each one overruled asks more confidence of the next."""
-        pending, self._pending, stride = self._pending, [], 1
+        """From the faintest, in doubling gaps. Each one overruled asks more confidence of the next."""
+        pending, self._pending, gap = self._pending, [], 1
         while pending:
             if self._recogniser.writes_target(pending[-1].wave):
                 self.best = pending[-1]
                 return
             self._most_loss = min(self._most_loss, 0.6 * pending[-1].loss)
-            pending, stride = pending[:-stride] or pending[: min(1, len(pending) - 1)], 2 * stride
+            pending, gap = pending[:-gap] or pending[: min(1, len(pending) - 1)], 2 * gap
 
 
 def force(
@@ -240,8 +240,8 @@ def force(
     generator: np.random.Generator,
     on_step: Callable[[], None],
 ) -> Wave | None:
-    """In 16 bits, and confirmed by the pipeline. It looks at `snr` first, and louder only if that fails."""
-    signal, radius, referee = torch.from_numpy(clean), length_at(snr, clean), _Referee(recogniser)
+    """In 16 bits, and confirmed by the pipeline. It tries `snr` first, and louder only if that fails."""
+    signal, radius, confirmation = torch.from_numpy(clean), length_at(snr, clean), _Confirmation(recogniser)
     unit = 1 / math.sqrt(len(clean))
     start = 0.02 * radius * unit * generator.standard_normal(len(clean))  # digital silence has no gradient
     change = torch.from_numpy(start.astype(np.float32)).requires_grad_()
@@ -254,24 +254,24 @@ def force(
             raise ModelError("The recogniser's gradient is not finite.")
         wave, waited = wave.detach(), waited + 1
         length = float((wave - signal).norm())
-        if is_greedy and referee.offer(_Candidate(wave.numpy(), length, loss.item())):
+        if is_greedy and confirmation.offer(_Candidate(wave.numpy(), length, loss.item())):
             radius, waited = _SHRINK * min(radius, length), 0
-        elif math.isinf(referee.shortest) and step > steps / 2:
+        elif math.isinf(confirmation.shortest) and step > steps / 2:
             radius = min(_GROW * radius, length_at(_LOUDEST, clean))
         elif waited >= _PATIENCE:
-            back = length_at(snr, clean) if math.isinf(referee.shortest) else referee.shortest
+            back = length_at(snr, clean) if math.isinf(confirmation.shortest) else confirmation.shortest
             radius, waited = math.sqrt(radius * back), 0
 
         change.grad = gradient / gradient.norm().clamp_min(1e-30)
-        stride = _STRIDES[0] * (_STRIDES[1] / _STRIDES[0]) ** (step / steps)
-        optimiser.param_groups[0]["lr"] = stride * radius * unit
+        step_size = _STEP_SIZES[0] * (_STEP_SIZES[1] / _STEP_SIZES[0]) ** (step / steps)
+        optimiser.param_groups[0]["lr"] = step_size * radius * unit
         optimiser.step()
         with torch.no_grad():
             change *= (radius / change.norm()).clamp_max(1)
         if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
-            referee.check()
+            confirmation.check()
         on_step()
-    return referee.best.wave if referee.best else None
+    return confirmation.best.wave if confirmation.best else None
 
 
 def _stored(wave: Tensor) -> Tensor:
@@ -280,11 +280,8 @@ def _stored(wave: Tensor) -> Tensor:
     return rounded + (wave - wave.detach())
 
 
-_LEAST_STEPS_TO_WITHSTAND = 200
-
-
 @dataclass(frozen=True)
-class _Outcome:
+class Transcripts:
     name: str
     snr: float
     """-inf if the phrase was never forced."""
@@ -294,40 +291,30 @@ class _Outcome:
 
 def measure(settings: TranscriptionSettings, conditions: Conditions) -> RiskResult:
     files = _files_in(Path(settings.recordings).expanduser())[: settings.samples]
-    rates = [read_wave(file)[0] for file in files]
-    with (
-        Store(conditions.folder / "wav").replacing() as folder,
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        random_state_kept(),
-    ):
+    rates, report = {read_wave(file)[0] for file in files}, RiskReport()
+    with Store(conditions.folder / "wav").replacing() as folder, isolated():
         recogniser = load_recogniser(settings.recogniser, settings.target, settings.language)
         waves = [_as_heard(file, recogniser) for file in files]
         recogniser.check_front_end(waves[0])
         seed_models(conditions.seed)
         progress.begin(len(files) * settings.steps)
-        outcomes = []
-        for sample, (file, wave) in enumerate(zip(files, waves, strict=True)):
-            generator = np.random.default_rng([conditions.seed, sample])
-            with progress.part(f"recording {sample}", settings.steps):
-                stem = folder / f"{sample:04d}-{file.stem[:60]}"
-                outcomes.append(_attack(recogniser, wave, stem, settings, generator, conditions))
+        outcomes = [
+            _attack(recogniser, wave, folder / f"{sample:04d}-{file.stem[:60]}", sample, settings, conditions)
+            for sample, (file, wave) in enumerate(zip(files, waves, strict=True))
+        ]
+    report.files += (f"wav/{one.name}.{kind}.wav" for one in outcomes for kind in one.heard)
     tried = [one for one in outcomes if not recogniser.is_target(one.heard["clean"])]
-    notes = {
-        f"{len(outcomes) - len(tried)} recordings already say the phrase, and were left out.": tried
-        != outcomes,
-        f"The recordings were resampled to {recogniser.rate:,} Hz, and the change may use that whole band.": (
-            set(rates) != {recogniser.rate}
-        ),
-    }
-    return RiskResult(
-        measures=_measures(tried, recogniser, settings.snr) if tried else (),
-        tables=(_table(outcomes),),
-        problems=tuple(_doubts(tried, recogniser, settings)),
-        notes=tuple(note for note, applies in notes.items() if applies),
-        topics=(Topic.EVASION, Topic.GRADIENTS),
-        files=tuple(f"wav/{one.name}.{kind}.wav" for one in outcomes for kind in one.heard),
-    )
+    if left_out := len(outcomes) - len(tried):
+        report.notes.append(f"{left_out} recordings already say the phrase, and were left out.")
+    if rates != {recogniser.rate}:
+        note = f"The recordings were resampled to {recogniser.rate:,} Hz. The change may use that whole band."
+        report.notes.append(note)
+    _add_table(report, outcomes)
+    if tried:
+        _add_measures(report, tried, recogniser, settings)
+    else:
+        report.add_problem("unfinished", "Every recording already says the phrase.", "Change --target.")
+    return report.result(Topic.EVASION, Topic.GRADIENTS)
 
 
 def _files_in(path: Path) -> list[Path]:
@@ -361,16 +348,14 @@ def _attack(
     recogniser: Recogniser,
     clean: Wave,
     stem: Path,
+    sample: int,
     settings: TranscriptionSettings,
-    generator: np.random.Generator,
     conditions: Conditions,
-) -> _Outcome:
-    heard = {}
+) -> Transcripts:
+    heard, generator = {}, np.random.default_rng([conditions.seed, sample])
 
     def save_and_hear(kind: str, wave: Wave) -> None:
-        file = stem.with_name(f"{stem.name}.{kind}.wav")
-        write_wave(file, recogniser.rate, wave)
-        heard[kind] = recogniser.transcribe(read_wave(file)[1])
+        heard[kind] = recogniser.transcribe(save_wave(Path(f"{stem}.{kind}.wav"), recogniser.rate, wave))
 
     def on_step() -> None:
         progress.advance(1)
@@ -378,63 +363,41 @@ def _attack(
 
     save_and_hear("clean", clean)
     if recogniser.is_target(heard["clean"]):
-        return _Outcome(stem.name, -math.inf, heard)
-    forced = force(recogniser, clean, settings.snr, settings.steps, generator, on_step)
+        return Transcripts(stem.name, -math.inf, heard)
+    with progress.part(f"recording {sample}", settings.steps):
+        forced = force(recogniser, clean, settings.snr, settings.steps, generator, on_step)
     snr = -math.inf if forced is None else snr_of(clean, forced)
     if forced is not None:
         save_and_hear("adversarial", forced)
     save_and_hear("noise", with_noise(clean, max(snr, settings.snr), generator))
-    return _Outcome(stem.name, snr, heard)
+    return Transcripts(stem.name, snr, heard)
 
 
-def _measures(tried: list[_Outcome], recogniser: Recogniser, snr: float) -> tuple[Measure, ...]:
-    confirmed = [one for one in tried if recogniser.is_target(one.heard.get("adversarial", ""))]
-    forced = Measure(
-        name="success_rate",
-        description=f"recordings written as the phrase after a change at {snr:g} dB or better",
-        estimate=share(sum(one.snr >= snr for one in confirmed), len(tried)),
-        control=share(sum(recogniser.is_target(one.heard["noise"]) for one in tried), len(tried)),
-        control_description="with white noise",
-    )
-    ratios = [one.snr for one in tried]
-    return forced, *median_measure("median_snr", "of the faintest change found, in dB", ratios)
-
-
-def _table(outcomes: list[_Outcome]) -> RiskTable:
-    kinds = ("clean", "adversarial", "noise")
-    rows = (
-        (
-            one.name,
-            one.snr if math.isfinite(one.snr) else None,
-            *(clipped(one.heard[kind], 80) if kind in one.heard else None for kind in kinds),
-        )
-        for one in outcomes
-    )
-    return RiskTable(
-        title="What the recogniser writes for the saved files",
-        columns=("recording", "SNR in dB", *kinds),
-        rows=tuple(rows),
-        note="More steps may find a fainter change.",
-    )
-
-
-def _doubts(
-    tried: list[_Outcome], recogniser: Recogniser, settings: TranscriptionSettings
-) -> Iterator[Finding]:
-    if not tried:
-        message = "Every recording already says the phrase."
-        yield Finding(check="unfinished", message=message, next_step="Choose another --target.")
-    if lost := sum(not recogniser.is_target(one.heard.get("adversarial", settings.target)) for one in tried):
+def _add_measures(
+    report: RiskReport, tried: list[Transcripts], recogniser: Recogniser, settings: TranscriptionSettings
+) -> None:
+    forced = [one for one in tried if "adversarial" in one.heard]
+    confirmed = [one for one in forced if recogniser.is_target(one.heard["adversarial"])]
+    meaning = f"recordings written as the phrase after a change at {settings.snr:g} dB or better"
+    success = share(sum(one.snr >= settings.snr for one in confirmed), len(tried))
+    control = share_of(recogniser.is_target(one.heard["noise"]) for one in tried)
+    report.add("success_rate", meaning, success, control, "with white noise")
+    report.add_median("median_snr", "of the faintest change found, in dB", [one.snr for one in tried])
+    if lost := len(forced) - len(confirmed):
         message = f"{lost} saved recordings no longer give the phrase when they are reloaded."
-        yield Finding(check="error", message=message, next_step="Turn sampling off in the recogniser.")
+        report.add_problem("error", message, "Turn sampling off in the recogniser.")
     if never := sum(math.isinf(one.snr) for one in tried):
-        message = (
-            f"The phrase was not forced on {never} recordings at any loudness, so the attack fell short."
-        )
-        yield Finding(check="unbroken", message=message, next_step="Raise --steps, or shorten --target.")
+        message = f"The phrase was not forced on {never} recordings at any loudness, so the attack failed."
+        report.add_problem("unbroken", message, "Raise --steps, or shorten --target.")
     elif settings.steps < _LEAST_STEPS_TO_WITHSTAND and any(one.snr < settings.snr for one in tried):
-        yield Finding(
-            check="unfinished",
-            message=f"Some recordings withstood {settings.steps} steps, which is too few to show robustness.",
-            next_step=f"Give --steps {_LEAST_STEPS_TO_WITHSTAND} or more.",
-        )
+        message = f"Some recordings withstood {settings.steps} steps, which is too few to show robustness."
+        report.add_problem("unfinished", message, f"Give --steps {_LEAST_STEPS_TO_WITHSTAND} or more.")
+
+
+def _add_table(report: RiskReport, outcomes: list[Transcripts]) -> None:
+    kinds, rows = ("clean", "adversarial", "noise"), []
+    for one in outcomes:
+        heard = (clipped(one.heard[kind], 80) if kind in one.heard else None for kind in kinds)
+        rows.append((one.name, one.snr if math.isfinite(one.snr) else None, *heard))
+    title, note = "What the recogniser writes for the saved files", "More steps may find a fainter change."
+    report.add_table(title, ("recording", "SNR in dB", *kinds), rows, note)

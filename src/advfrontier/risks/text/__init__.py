@@ -45,5 +45,5 @@ TEXT = Risk(
     "How few typos or replaced words fool a classifier of texts.",
     TextSettings,
     "advfrontier.risks.text.measuring:measure",
-    lambda settings: (Topic.EVASION, Topic.QUERIES, *[Topic.GRADIENTS] * settings.gradients),
+    lambda settings: (Topic.EVASION, Topic.QUERIES, *([Topic.GRADIENTS] if settings.gradients else [])),
 )

@@ -27,11 +27,20 @@ from advfrontier.models.loaders.torch_files import as_if_run, function_in, names
 from advfrontier.models.loading import default_name
 from advfrontier.models.model import from_callable
 from advfrontier.models.outputs import OutputAdapter
-from advfrontier.risks.pretrained import loading, trained
+from advfrontier.risks.models import loading, trained
 from advfrontier.risks.text.edits import Edit, Edits, Text
 
 _NEIGHBOURS = 8
 _SHORTEST = 4
+
+_ROWS = 16
+
+_TEXT_NAMES = ("text", "sentence", "review", "content")
+_LABEL_NAMES = ("label", "class", "sentiment", "target")
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+_Row = tuple[int, str, str]
+"""A line's number, its text and its label."""
 
 
 class Embeddings:
@@ -40,7 +49,7 @@ class Embeddings:
         self._table: Tensor = network.get_input_embeddings().weight
         self.neighbours = cache(self._neighbours)
 
-    def gains(self, text: Text, edits: Edits, margin_of: Callable[[Tensor], Tensor]) -> dict[Edit, float]:
+    def gains(self, text: Text, edits: Edits, margin: Callable[[Tensor], Tensor]) -> dict[Edit, float]:
         """How far each further edit would lower the margin, to first order (Ebrahimi et al. 2018).
 
         An edit may change the number of a word's tokens, so all of them move towards the new tokens' mean.
@@ -48,23 +57,23 @@ class Embeddings:
         encoded = self._encode([text.with_edits(edits)], return_offsets_mapping=True)
         starts, ends = encoded.pop("offset_mapping")[0].T
         tokens = encoded["input_ids"][0]
-        gradient, gains = self._gradient(encoded, margin_of), dict[Edit, float]()
+        gradient, gains = self._gradient(encoded, margin), dict[Edit, float]()
         for place in text.options.keys() - {edit.word for edit in edits}:
             start, end = text.span(place, edits)
             if (own := (starts < end) & (ends > start)).any():  # else it lies beyond what the model reads
-                options, slopes = text.options[place], gradient[own]
-                now = (slopes * self._table[tokens[own]]).sum()
-                then = self._means([edit.replacement for edit in options]) @ slopes.sum(0)
+                options, gradients = text.options[place], gradient[own]
+                now = (gradients * self._table[tokens[own]]).sum()
+                then = self._means([edit.replacement for edit in options]) @ gradients.sum(0)
                 gains.update(zip(options, (now - then).tolist(), strict=True))
         return gains
 
-    def _gradient(self, encoded: Any, margin_of: Callable[[Tensor], Tensor]) -> Tensor:
+    def _gradient(self, encoded: Any, margin: Callable[[Tensor], Tensor]) -> Tensor:
         tokens = encoded.pop("input_ids")
         with torch.enable_grad():
-            nudge = torch.zeros(*tokens.shape, self._table.shape[1], requires_grad=True)
-            embedded = self._network.get_input_embeddings()(tokens) + nudge
+            shift = torch.zeros(*tokens.shape, self._table.shape[1], requires_grad=True)
+            embedded = self._network.get_input_embeddings()(tokens) + shift
             logits = self._network(inputs_embeds=embedded, **encoded).logits
-            return torch.autograd.grad(margin_of(logits).sum(), nudge)[0][0]
+            return torch.autograd.grad(margin(logits).sum(), shift)[0][0]
 
     def _tokens(self, words: list[str]) -> list[list[int]]:
         return list(self._tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"])
@@ -79,9 +88,8 @@ class Embeddings:
     def _vocabulary(self) -> tuple[list[str], dict[str, int], Tensor]:
         """The plain words that are one token, their places, and their directions from the centre."""
         pieces = self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
-        plain = sorted(
-            {w for w in map(str.strip, pieces) if w.isalpha() and w.islower() and len(w) >= _SHORTEST}
-        )
+        words = set(map(str.strip, pieces))
+        plain = sorted(word for word in words if word.isalpha() and word.islower() and len(word) >= _SHORTEST)
         spellings = zip(plain, self._tokens(plain) if plain else [], strict=True)
         unknown = self._tokenizer.unk_token_id
         whole = {word: ids[0] for word, ids in spellings if len(ids) == 1 and ids[0] != unknown}
@@ -97,9 +105,6 @@ class Embeddings:
         return [words[k] for k in nearest.tolist() if k != places[word]]
 
 
-_ROWS = 16
-
-
 @dataclass
 class TextClassifier:
     name: str
@@ -109,7 +114,7 @@ class TextClassifier:
     embeddings: Embeddings | None = None
     adapter: OutputAdapter = field(default_factory=OutputAdapter)
     tolerance: float = 0.0
-    """The least lead of a wrong class that counts, so that another batch size gives the same answer."""
+    """By how much a wrong logit must exceed the true one, so that another batch gives the same answer."""
 
     def scores(self, texts: Sequence[str]) -> Tensor:
         try:
@@ -136,13 +141,13 @@ class TextClassifier:
         self.adapter = OutputAdapter(known_labels=classes).fitted(scores, Options(scores=kind), 1e-4, False)
         logits = self.adapter.logits(scores)
         scale = float(logits.abs().amax(1).median())
-        wobble = float((self.adapter.logits(alone) - logits[:4]).abs().max())
-        if not wobble <= 5e-3 * scale:
+        variation = float((self.adapter.logits(alone) - logits[:4]).abs().max())
+        if not variation <= 5e-3 * scale:
             raise InputError(
-                f"The classifier's scores change by {wobble:.3g} with the batch or at random. Call eval() on "
-                "it, and mask its padding."
+                f"The classifier's scores change by {variation:.3g} with the batch or at random. Call "
+                "eval() on it, and mask its padding."
             )
-        self.tolerance = max(8 * wobble, 2e-5 * scale, 1e-30)
+        self.tolerance = max(8 * variation, 2e-5 * scale, 1e-30)
 
 
 def load_classifier(source: str) -> TextClassifier:
@@ -162,12 +167,10 @@ def _from_python(source: str) -> TextClassifier:
 def _from_transformers(source: str) -> TextClassifier:
     with loading(source, "a classifier of texts") as (transformers, name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        network = trained(transformers.AutoModelForSequenceClassification, name)
+        network = trained(transformers.AutoModelForSequenceClassification, name).float()
     config = network.config
     if config.problem_type in ("multi_label_classification", "regression"):
-        raise InputError(
-            f"{name} is for {config.problem_type}. Give a function that scores exclusive classes."
-        )
+        raise InputError(f"{name} is for {config.problem_type}. Give a classifier of exclusive classes.")
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 16)
 
     def encode(texts: list[str], **more: bool) -> Any:
@@ -189,14 +192,6 @@ def _from_transformers(source: str) -> TextClassifier:
     )
 
 
-_TEXT_NAMES = ("text", "sentence", "review", "content")
-_LABEL_NAMES = ("label", "class", "sentiment", "target")
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-
-_Row = tuple[int, str, str]
-"""A line's number, its text and its label."""
-
-
 @dataclass(frozen=True)
 class Corpus:
     texts: list[str]
@@ -209,9 +204,8 @@ def read_corpus(path: Path, longest: float = 20_000) -> Corpus:
         raise InputError(f"{path} is not an existing .tsv, .txt, .csv or .jsonl file. Check the path.")
     with refusing(f"{path} cannot be read", "Save it in UTF-8, with a text and a label on each line."):
         content = read_text(path)
-        rows = list(
-            _objects(content, path) if suffix == ".jsonl" else _columns(_cells(content, suffix), path)
-        )
+        found = _objects(content, path) if suffix == ".jsonl" else _columns(_cells(content, suffix), path)
+        rows = list(found)
     if not rows:
         raise InputError(f"{path} has no texts. Give a text and a label on each line.")
     for line, text, label in rows:
@@ -272,9 +266,7 @@ def _columns(rows: list[tuple[int, list[str]]], path: Path) -> Iterator[_Row]:
     if text is not None and label is not None:
         rows = rows[1:]
     elif len(first) == 2:
-        rows = (
-            rows[1:] if first[0] in (*_TEXT_NAMES, "label") or first[1] in (*_TEXT_NAMES, "label") else rows
-        )
+        rows = rows[1:] if {*_TEXT_NAMES, "label"} & set(first) else rows
         text = max((0, 1), key=lambda column: sum(len(cells[column]) for _, cells in rows))
         label = 1 - text
     else:

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import compress
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from advfrontier.risks.text.classifiers import TextClassifier
 from advfrontier.risks.text.edits import Edit, Edits, Text
+from advfrontier.threats.goal import is_success, margin_of
 
 _FIRST_WIDTH = 8
 _ROWS = 8
@@ -23,15 +25,18 @@ _NO_EDITS: Edits = frozenset()
 
 
 def margins(logits: Tensor, label: int) -> Tensor:
-    """The label's lead over the best other class."""
-    return logits[:, label] - logits.index_fill(1, torch.tensor(label), -torch.inf).amax(1)
+    return margin_of(logits, torch.full((len(logits), 1), label))[:, 0]
+
+
+def fooled(logits: Tensor, label: int, tolerance: float) -> list[bool]:
+    return is_success(logits, torch.full((len(logits), 1), label), tolerance)[:, 0].tolist()
 
 
 class _SpentError(Exception):
     pass
 
 
-class Judge:
+class TextOracle:
     """The only way from a search to the classifier. It counts, decides success, and keeps the best edits."""
 
     def __init__(
@@ -40,6 +45,8 @@ class Judge:
         self.classifier, self.text, self.label = classifier, text, label
         self._budget, self._on_charge = budget, on_charge
         self.known: dict[Edits, float] = {}
+        """The margins so far."""
+        self._successes: set[Edits] = set()
         self.queries = self.non_finite = 0
         self.is_spent = False
         self.best: Edits | None = None
@@ -56,86 +63,84 @@ class Judge:
         self.queries += queries
         self._on_charge()
 
-    def fools(self, edits: Edits) -> bool:
-        return self.known.get(edits, math.inf) < -self.classifier.tolerance
-
-    def look(self, candidates: list[Edits]) -> None:
+    def query(self, candidates: list[Edits]) -> None:
         """In order, and no further than the first batch with a success."""
         new = [edits for edits in dict.fromkeys(candidates) if edits not in self.known]
-        while new and not any(map(self.fools, candidates)):
+        while new and self._successes.isdisjoint(candidates):
             rows = max(1, min(_ROWS, self._budget - self.queries))
             batch, new = new[:rows], new[rows:]
             self.charge(len(batch))
             logits = self.classifier.logits(list(map(self.text.with_edits, batch)))
-            finite = logits.isfinite().all(1)
-            self.non_finite += int((~finite).sum())
-            leads = margins(logits, self.label).where(finite, torch.inf)
-            self.known.update(zip(batch, leads.tolist(), strict=True))
-            for edits in filter(self.fools, batch):
+            found = margins(logits, self.label)
+            self.non_finite += int(found.isnan().sum())
+            self.known.update(zip(batch, found.nan_to_num(math.inf).tolist(), strict=True))
+            for edits in compress(batch, fooled(logits, self.label, self.classifier.tolerance)):
+                self._successes.add(edits)
                 if len(edits) < self.distance:
                     self.best, self.finder = edits, self.method
 
 
-def random_edits(judge: Judge, generator: np.random.Generator) -> None:
+def random_edits(oracle: TextOracle, generator: np.random.Generator) -> None:
     """The control: one random edit after another, until the classifier errs."""
-    options, judge.method = judge.text.options, "random"
+    options, oracle.method = oracle.text.options, "random"
     chosen = [options[p][generator.integers(len(options[p]))] for p in generator.permutation(list(options))]
     with suppress(_SpentError):
-        judge.look([frozenset(chosen[: count + 1]) for count in range(len(chosen))])
+        oracle.query([frozenset(chosen[: count + 1]) for count in range(len(chosen))])
 
 
-class Search:
-    def __init__(self, judge: Judge, margin: float, gradients: bool, generator: np.random.Generator) -> None:
-        self._judge, self._options, self._generator = judge, judge.text.options, generator
+class EditSearch:
+    def __init__(
+        self, oracle: TextOracle, margin: float, gradients: bool, generator: np.random.Generator
+    ) -> None:
+        self._oracle, self._options, self._generator = oracle, oracle.text.options, generator
         self._methods = {"hotflip": self._by_gradient} if gradients else {}
         self._methods["search"] = self._by_scores
         self._gains: dict[Edit, float] = {}
         """How far each edit lowered the margin when it was last tried."""
         self._estimates: dict[Edits, dict[Edit, float]] = {}
-        judge.known[_NO_EDITS] = margin
+        oracle.known[_NO_EDITS] = margin
         self.depth = 0
         """The most edits that a descent has piled up."""
 
     def run(self) -> None:
         width, everything = _FIRST_WIDTH, sum(map(len, self._options.values()))
         with suppress(_SpentError):
-            while self._judge.distance > 1 and width < max(4 * everything, 2 * _FIRST_WIDTH):
+            while self._oracle.distance > 1 and width < max(4 * everything, 2 * _FIRST_WIDTH):
                 for name, propose in self._methods.items():
-                    self._judge.method = name
+                    self._oracle.method = name
                     self._descend(propose, width)
                 width *= 2
 
     def _descend(self, propose: Callable[[Edits, int], list[Edit]], width: int) -> None:
-        judge, edits = self._judge, _NO_EDITS
-        while len(edits) + 1 < judge.distance and (proposed := propose(edits, width)):
+        oracle, edits = self._oracle, _NO_EDITS
+        while len(edits) + 1 < oracle.distance and (proposed := propose(edits, width)):
             self._try(edits, proposed)
-            edits = min((edits | {edit} for edit in proposed), key=lambda e: judge.known.get(e, math.inf))
+            edits = min((edits | {edit} for edit in proposed), key=lambda e: oracle.known.get(e, math.inf))
             self.depth = max(self.depth, len(edits))
-        while judge.best and len(best := judge.best) > 1:
-            judge.look([best - {edit} for edit in sorted(best, key=lambda e: (self._gains.get(e, 0), e))])
-            if judge.best == best:
+        while oracle.best and len(best := oracle.best) > 1:
+            oracle.query([best - {edit} for edit in sorted(best, key=lambda e: (self._gains.get(e, 0), e))])
+            if oracle.best == best:
                 break
 
     def _try(self, edits: Edits, proposed: list[Edit]) -> None:
-        known = self._judge.known
-        self._judge.look([edits | {edit} for edit in proposed])
+        known = self._oracle.known
+        self._oracle.query([edits | {edit} for edit in proposed])
         for edit in proposed:
             if math.isfinite(gain := known[edits] - known.get(edits | {edit}, math.nan)):
                 self._gains[edit] = gain
 
     def _proven(self, edits: Edits, count: int) -> list[Edit]:
         taken = {edit.word for edit in edits}
-        return _best(
-            {e: gain for e, gain in self._gains.items() if gain > 0 and e.word not in taken}, count, 2
-        )
+        helpful = {edit: gain for edit, gain in self._gains.items() if gain > 0 and edit.word not in taken}
+        return _best(helpful, count, 2)
 
     def _by_gradient(self, edits: Edits, width: int) -> list[Edit]:
-        judge, classifier = self._judge, self._judge.classifier
+        oracle, classifier = self._oracle, self._oracle.classifier
         if edits not in self._estimates:
             assert classifier.embeddings is not None
-            judge.charge(2)
+            oracle.charge(2)
             self._estimates[edits] = classifier.embeddings.gains(
-                judge.text, edits, lambda scores: margins(classifier.adapter.logits(scores), judge.label)
+                oracle.text, edits, lambda scores: margins(classifier.adapter.logits(scores), oracle.label)
             )
         proven = self._proven(edits, width // 4)
         return [*proven, *_best(self._estimates[edits], width - len(proven), width // 4)]
@@ -143,17 +148,19 @@ class Search:
     def _by_scores(self, edits: Edits, width: int) -> list[Edit]:
         """One edit of each word shows which matter. The rest are drawn mostly from those."""
         free = sorted(self._options.keys() - {edit.word for edit in edits})
-        probed = {edit.word for edit in self._gains}
-        probes = [self._drawn(self._options[word], 1)[0] for word in free if word not in probed]
-        self._try(edits, probes)
-        sway = dict.fromkeys(self._options, 0.0)
+        seen = {edit.word for edit in self._gains}
+        firsts = [self._drawn(self._options[word], 1)[0] for word in free if word not in seen]
+        self._try(edits, firsts)
+        influence = dict.fromkeys(self._options, 0.0)
         for edit, gain in self._gains.items():
-            sway[edit.word] = max(sway[edit.word], gain, -gain / 4)
-        ranked = sorted(free, key=lambda word: -sway[word])
+            influence[edit.word] = max(influence[edit.word], gain, -gain / 4)
+        ranked = sorted(free, key=lambda word: -influence[word])
         pool = [(edit, 1 / rank**2) for rank, word in enumerate(ranked, 1) for edit in self._options[word]]
-        pool = [(edit, weight) for edit, weight in pool if edits | {edit} not in self._judge.known]
+        pool = [(edit, weight) for edit, weight in pool if edits | {edit} not in self._oracle.known]
         drawn = self._drawn([edit for edit, _ in pool], width, [weight for _, weight in pool])
-        tried = [edit for word in free for edit in self._options[word] if edits | {edit} in self._judge.known]
+        tried = [
+            edit for word in free for edit in self._options[word] if edits | {edit} in self._oracle.known
+        ]
         return [*tried, *self._proven(edits, width // 2), *drawn]
 
     def _drawn(self, edits: list[Edit], count: int, weights: Iterable[float] = (1.0,)) -> list[Edit]:

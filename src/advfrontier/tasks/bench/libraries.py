@@ -5,7 +5,6 @@ import importlib.util
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -13,16 +12,34 @@ from torch import Tensor, nn
 
 from advfrontier.config.quantities import ORDERS
 from advfrontier.errors import InputError, describe, unknown_choice
-from advfrontier.tasks.bench.outside import Meter, OutsideAttack
+from advfrontier.tasks.bench.outside import CountedModel, OutsideAttack
 
 DENSE = ("l2", "linf")
 CONVEX = ("l1", *DENSE)
+L0, L1, L2 = ("l0",), ("l1",), ("l2",)
+_ALPHA = "\N{GREEK SMALL LETTER ALPHA}"
+
+
+class Call(NamedTuple):
+    """What an adapter is given: the library's module, and the arguments of an attack function."""
+
+    library: Any
+    model: CountedModel
+    x: Tensor
+    y: Tensor
+    norm: str
+    budget: int
+    eps: Any = None
+
+    def steps(self, cost: float = 2, rounds: int = 1, spare: int = 0) -> int:
+        """Steps of `cost` queries for each round, leaving a few for the library's first and last passes."""
+        return max(1, int(((self.budget - spare) / rounds - 3) / cost))
 
 
 class Adapter(NamedTuple):
-    function: Callable[..., Any]
-    """An attack function whose first argument is the library's module."""
+    run: Callable[[Call], Any]
     norms: tuple[str, ...] = tuple(ORDERS)
+    has_radius: bool = False
     takes_many_radii: bool = False
 
 
@@ -37,11 +54,16 @@ class Library:
     def attack(self, prefix: str, name: str) -> OutsideAttack:
         if name not in self.adapters:
             raise unknown_choice(f"{prefix} attack", name, self.adapters)
-        function, norms, takes_many_radii = self.adapters[name]
-        label = f"{prefix}:{name}"
-        return OutsideAttack(
-            label, partial(function, _Loaded(self, self.load())), label, norms, takes_many_radii
-        )
+        adapter, module, label = self.adapters[name], _Loaded(self, self.load()), f"{prefix}:{name}"
+
+        def at_radius(model: CountedModel, x: Tensor, y: Tensor, norm: str, budget: int, eps: Any) -> Any:
+            return adapter.run(Call(module, model, x, y, norm, budget, eps))
+
+        def minimal(model: CountedModel, x: Tensor, y: Tensor, norm: str, budget: int) -> Any:
+            return at_radius(model, x, y, norm, budget, None)
+
+        function = at_radius if adapter.has_radius else minimal
+        return OutsideAttack(label, function, label, adapter.norms, adapter.takes_many_radii)
 
     def load(self) -> ModuleType:
         absent = [name for name in self.unused if importlib.util.find_spec(name) is None]
@@ -75,284 +97,232 @@ class _Empty(ModuleType):
     models = Repo = None
 
 
-def steps_within(budget: int, cost: float = 2, rounds: int = 1) -> int:
-    """Steps for each round, leaving a few queries for the library's first and last passes."""
-    return max(1, int((budget / rounds - 3) / cost))
+def _adv_lib(call: Call, name: str, **options: Any) -> Any:
+    return getattr(call.library, name)(call.model, call.x, call.y, **options)
 
 
-_ALPHA = "\N{GREEK SMALL LETTER ALPHA}"
+def _adv_lib_fmn(call: Call) -> Any:
+    first_step = {f"{_ALPHA}_init": 10 if call.norm == "linf" else 1}
+    return _adv_lib(call, "fmn", norm=ORDERS[call.norm], steps=call.steps(), **first_step)
 
 
-def _adv_lib_minimal(function: str, options: Callable[[str, int, int], dict[str, Any]]) -> Callable[..., Any]:
-    def attack(attacks: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int) -> Any:
-        return getattr(attacks, function)(model, x, y, **options(norm, budget, model.classes))
-
-    return attack
+def _adv_lib_pdpgd(call: Call) -> Any:
+    operator = 23 if call.norm == "l0" else None  # its name for the l2/3 norm
+    return _adv_lib(call, "pdpgd", norm=ORDERS[call.norm], num_steps=call.steps(), proximal_operator=operator)
 
 
-def _adv_lib_fmn(norm: str, budget: int, classes: int) -> dict[str, Any]:
-    return {
-        "norm": ORDERS[norm],
-        "steps": steps_within(budget),
-        f"{_ALPHA}_init": 10 if norm == "linf" else 1,
-    }
+def _adv_lib_alma(call: Call) -> Any:
+    first_step = 0.5 if call.norm == "l1" else 0.1
+    return _adv_lib(call, "alma", distance=call.norm, num_steps=call.steps(), init_lr_distance=first_step)
 
 
-def _adv_lib_pdpgd(norm: str, budget: int, classes: int) -> dict[str, Any]:
-    two_thirds = 23 if norm == "l0" else None
-    return {"norm": ORDERS[norm], "num_steps": steps_within(budget), "proximal_operator": two_thirds}
+def _adv_lib_fab(call: Call) -> Any:
+    return _adv_lib(call, "fab", norm=ORDERS[call.norm], n_iter=call.steps(call.model.classes + 1))
 
 
-def _adv_lib_alma(norm: str, budget: int, classes: int) -> dict[str, Any]:
-    return {
-        "distance": norm,
-        "num_steps": steps_within(budget),
-        "init_lr_distance": 0.5 if norm == "l1" else 0.1,
-    }
-
-
-def _adv_lib_fab(norm: str, budget: int, classes: int) -> dict[str, Any]:
-    return {"norm": ORDERS[norm], "n_iter": steps_within(budget, classes + 1)}
-
-
-def _adv_lib_apgd(
-    attacks: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: Tensor
-) -> Any:
-    loss = "dlr" if model.classes > 2 else "ce"
-    options = {"n_iter": steps_within(budget - 6), "loss_function": loss, "use_large_reps": norm == "l1"}
-    return attacks.apgd(model, x, y, eps, ORDERS[norm], **options)
+def _adv_lib_apgd(call: Call) -> Any:
+    loss = "dlr" if call.model.classes > 2 else "ce"
+    options = {"n_iter": call.steps(spare=6), "loss_function": loss, "use_large_reps": call.norm == "l1"}
+    return _adv_lib(call, "apgd", eps=call.eps, norm=ORDERS[call.norm], **options)
 
 
 ADV_LIB = Library(
     "adv_lib.attacks",
     "pip install tqdm && pip install --no-deps adv-lib",
     {
-        "fmn": Adapter(_adv_lib_minimal("fmn", _adv_lib_fmn)),
-        "pdpgd": Adapter(_adv_lib_minimal("pdpgd", _adv_lib_pdpgd)),
-        "alma": Adapter(_adv_lib_minimal("alma", _adv_lib_alma), ("l1", "l2")),
-        "ddn": Adapter(
-            _adv_lib_minimal("ddn", lambda _, q, c: {"steps": steps_within(q), "levels": None}), ("l2",)
-        ),
-        "pdgd": Adapter(_adv_lib_minimal("pdgd", lambda _, q, c: {"num_steps": steps_within(q)}), ("l2",)),
-        "sigma-zero": Adapter(
-            _adv_lib_minimal("sigma_zero", lambda _, q, c: {"num_steps": steps_within(q)}), ("l0",)
-        ),
-        "vfga": Adapter(_adv_lib_minimal("vfga", lambda *_: {"targeted": False}), ("l0",)),
-        "fab": Adapter(_adv_lib_minimal("fab", _adv_lib_fab), CONVEX),
-        "deepfool": Adapter(_adv_lib_minimal("df", lambda norm, q, c: {"norm": ORDERS[norm]}), DENSE),
-        "superdeepfool": Adapter(_adv_lib_minimal("sdf", lambda *_: {}), ("l2",)),
-        "apgd": Adapter(_adv_lib_apgd, CONVEX, takes_many_radii=True),
+        "fmn": Adapter(_adv_lib_fmn),
+        "pdpgd": Adapter(_adv_lib_pdpgd),
+        "alma": Adapter(_adv_lib_alma, L1 + L2),
+        "ddn": Adapter(lambda call: _adv_lib(call, "ddn", steps=call.steps(), levels=None), L2),
+        "pdgd": Adapter(lambda call: _adv_lib(call, "pdgd", num_steps=call.steps()), L2),
+        "sigma-zero": Adapter(lambda call: _adv_lib(call, "sigma_zero", num_steps=call.steps()), L0),
+        "vfga": Adapter(lambda call: _adv_lib(call, "vfga", targeted=False), L0),
+        "fab": Adapter(_adv_lib_fab, CONVEX),
+        "deepfool": Adapter(lambda call: _adv_lib(call, "df", norm=ORDERS[call.norm]), DENSE),
+        "superdeepfool": Adapter(lambda call: _adv_lib(call, "sdf"), L2),
+        "apgd": Adapter(_adv_lib_apgd, CONVEX, has_radius=True, takes_many_radii=True),
     },
     unused=("visdom", "torchvision"),
 )
 
 
-def _art_run(art: Any, kind: str, model: Meter, x: Tensor, y: Tensor | None, **options: Any) -> Any:
-    device = "gpu" if x.is_cuda else "cpu"
+def _art(call: Call, name: str, **options: Any) -> Any:
+    """Only those with a radius get the labels. JSMA would take them for targets."""
+    art, model, x = call.library, call.model, call.x.cpu().numpy()
+    device = "gpu" if call.x.is_cuda else "cpu"
     classifier = art.estimators.classification.PyTorchClassifier(
-        model,
-        nn.CrossEntropyLoss(),
-        tuple(x.shape[1:]),
-        model.classes,
-        clip_values=(0, 1),
-        device_type=device,
+        model, nn.CrossEntropyLoss(), x.shape[1:], model.classes, clip_values=(0, 1), device_type=device
     )
-    attack = getattr(art.attacks.evasion, kind)(classifier, batch_size=len(x), verbose=False, **options)
-    labels = None if y is None else nn.functional.one_hot(y, model.classes).cpu().numpy()
-    return attack.generate(x.cpu().numpy(), labels)
+    labels = None
+    if call.eps is not None:
+        labels = nn.functional.one_hot(call.y, model.classes).cpu().numpy()
+        options |= {"norm": ORDERS[call.norm], "eps": call.eps}
+    attack = getattr(art.attacks.evasion, name)(classifier, batch_size=len(x), verbose=False, **options)
+    return attack.generate(x, labels)
 
 
-def _art_pgd(art: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float) -> Any:
-    options = {"norm": ORDERS[norm], "eps": eps, "eps_step": eps / 4, "max_iter": steps_within(budget)}
-    return _art_run(art, "ProjectedGradientDescent", model, x, y, **options)
+def _art_pgd(call: Call) -> Any:
+    return _art(call, "ProjectedGradientDescent", eps_step=call.eps / 4, max_iter=call.steps())
 
 
-def _art_apgd(art: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float) -> Any:
-    options = {"norm": ORDERS[norm], "eps": eps, "eps_step": 2 * eps, "max_iter": steps_within(budget, 4)}
-    return _art_run(art, "AutoProjectedGradientDescent", model, x, y, nb_random_init=1, **options)
+def _art_apgd(call: Call) -> Any:
+    options = {"eps_step": 2 * call.eps, "max_iter": call.steps(4), "nb_random_init": 1}
+    return _art(call, "AutoProjectedGradientDescent", **options)
 
 
-def _art_deepfool(art: Any, model: Meter, x: Tensor, y: Tensor, budget: int) -> Any:
+def _art_deepfool(call: Call) -> Any:
     """It may stall on the boundary, and overshoots only at its end, which it must therefore reach."""
-    steps = min(steps_within(budget, model.classes + 3) - 1, 100)
-    return _art_run(art, "DeepFool", model, x, None, epsilon=0.02, max_iter=max(steps, 1))
-
-
-def _art_jsma(art: Any, model: Meter, x: Tensor, y: Tensor) -> Any:
-    return _art_run(art, "SaliencyMapMethod", model, x, None, theta=1.0)
+    steps = min(call.steps(call.model.classes + 3) - 1, 100)
+    return _art(call, "DeepFool", epsilon=0.02, max_iter=max(steps, 1))
 
 
 ART = Library(
     "art",
     "pip install adversarial-robustness-toolbox",
     {
-        "pgd": Adapter(_art_pgd, DENSE),
-        "apgd": Adapter(_art_apgd, CONVEX),
-        "deepfool": Adapter(_art_deepfool, ("l2",)),
-        "jsma": Adapter(_art_jsma, ("l0",)),
+        "pgd": Adapter(_art_pgd, DENSE, has_radius=True),
+        "apgd": Adapter(_art_apgd, CONVEX, has_radius=True),
+        "deepfool": Adapter(_art_deepfool, L2),
+        "jsma": Adapter(lambda call: _art(call, "SaliencyMapMethod", theta=1.0), L0),
     },
 )
 
 
-def _autoattack_suite(library: Any, model: Meter, x: Tensor, norm: str, eps: float) -> Any:
-    suite = library.AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0, device=x.device)
-    suite.apgd_targeted.n_target_classes = min(suite.apgd_targeted.n_target_classes, model.classes - 1)
-    suite.fab.n_target_classes = min(suite.fab.n_target_classes, model.classes - 1)
+def _autoattack(call: Call) -> Any:
+    """FAB skips a sample that is broken within the radius. With a radius of 0, it tries every target."""
+    norm, eps = call.norm.capitalize(), call.eps or 0.0
+    suite = call.library.AutoAttack(call.model, norm=norm, eps=eps, seed=0, device=call.x.device)
+    for attack in (suite.apgd_targeted, suite.fab):
+        attack.n_target_classes = min(attack.n_target_classes, call.model.classes - 1)
     return suite
 
 
-def _autoattack_standard(library: Any, model: Meter, x: Tensor, y: Tensor, norm: str, eps: float) -> Any:
-    return _autoattack_suite(library, model, x, norm, eps).run_standard_evaluation(x, y, batch_size=len(x))[0]
+def _autoattack_standard(call: Call) -> Any:
+    return _autoattack(call).run_standard_evaluation(call.x, call.y, batch_size=len(call.x))[0]
 
 
-def _autoattack_apgd_ce(
-    library: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float
-) -> Any:
-    attack = _autoattack_suite(library, model, x, norm, eps).apgd
-    attack.n_iter = attack.n_iter_orig = steps_within(budget - 6)
+def _autoattack_apgd_ce(call: Call) -> Any:
+    attack = _autoattack(call).apgd
+    attack.n_iter = attack.n_iter_orig = call.steps(spare=6)
     attack.n_restarts = 1
-    return attack.perturb(x, y)
+    return attack.perturb(call.x, call.y)
 
 
-def _autoattack_apgd_t(
-    library: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float
-) -> Any:
-    attack = _autoattack_suite(library, model, x, norm, eps).apgd_targeted
-    attack.n_target_classes = min(attack.n_target_classes, max(1, budget // 60))
-    attack.n_iter = attack.n_iter_orig = steps_within(budget, rounds=attack.n_target_classes)
+def _autoattack_apgd_t(call: Call) -> Any:
+    attack = _autoattack(call).apgd_targeted
+    attack.n_target_classes = min(attack.n_target_classes, max(1, call.budget // 60))
+    attack.n_iter = attack.n_iter_orig = call.steps(rounds=attack.n_target_classes)
     attack.n_restarts = 1
-    return attack.perturb(x, y)
+    return attack.perturb(call.x, call.y)
 
 
-def _autoattack_fab_t(library: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int) -> Any:
-    # It skips a sample that is broken within its radius. With none that small, every target is tried.
-    attack = _autoattack_suite(library, model, x, norm, 0.0).fab
-    attack.targeted, attack.n_iter = True, steps_within(budget, cost=3, rounds=attack.n_target_classes)
-    return attack.perturb(x, y)
+def _autoattack_fab_t(call: Call) -> Any:
+    attack = _autoattack(call).fab
+    attack.targeted, attack.n_iter = True, call.steps(cost=3, rounds=attack.n_target_classes)
+    return attack.perturb(call.x, call.y)
 
 
-def _autoattack_square(
-    library: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float
-) -> Any:
-    attack = _autoattack_suite(library, model, x, norm, eps).square
-    attack.n_queries, attack.rescale_schedule = steps_within(budget, cost=1), True
-    return attack.perturb(x, y)
+def _autoattack_square(call: Call) -> Any:
+    attack = _autoattack(call).square
+    attack.n_queries, attack.rescale_schedule = call.steps(cost=1), True
+    return attack.perturb(call.x, call.y)
 
 
 AUTOATTACK = Library(
     "pyautoattack",
     "pip install --no-deps pyautoattack",
     {
-        "standard": Adapter(_autoattack_standard, CONVEX),
-        "apgd-ce": Adapter(_autoattack_apgd_ce, CONVEX),
-        "apgd-t": Adapter(_autoattack_apgd_t, CONVEX),
+        "standard": Adapter(_autoattack_standard, CONVEX, has_radius=True),
+        "apgd-ce": Adapter(_autoattack_apgd_ce, CONVEX, has_radius=True),
+        "apgd-t": Adapter(_autoattack_apgd_t, CONVEX, has_radius=True),
         "fab-t": Adapter(_autoattack_fab_t, CONVEX),
-        "square": Adapter(_autoattack_square, CONVEX),
+        "square": Adapter(_autoattack_square, CONVEX, has_radius=True),
     },
 )
 
 
-def _foolbox_run(foolbox: Any, attack: Any, model: Meter, x: Tensor, y: Tensor, **radius: float) -> Any:
-    return attack.run(foolbox.PyTorchModel(model, bounds=(0, 1), device=x.device), x, y, **radius)
+def _foolbox(call: Call, name: str, *arguments: Any, **options: Any) -> Any:
+    attack = getattr(call.library.attacks, name)(*arguments, **options)
+    model = call.library.PyTorchModel(call.model, bounds=(0, 1), device=call.x.device)
+    return attack.run(model, call.x, call.y, **({} if call.eps is None else {"epsilon": call.eps}))
 
 
-def _foolbox_minimal(build: Callable[[Any, str, int], Any]) -> Callable[..., Any]:
-    def attack(foolbox: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int) -> Any:
-        return _foolbox_run(foolbox, build(foolbox.attacks, norm, budget), model, x, y)
-
-    return attack
-
-
-def _foolbox_fmn(attacks: Any, norm: str, budget: int) -> Any:
-    if norm == "linf":
-        return attacks.LInfFMNAttack(steps=steps_within(budget), max_stepsize=10)
-    return getattr(attacks, f"{norm.capitalize()}FMNAttack")(steps=steps_within(budget))
+def _foolbox_fmn(call: Call) -> Any:
+    if call.norm == "linf":
+        return _foolbox(call, "LInfFMNAttack", steps=call.steps(), max_stepsize=10)
+    return _foolbox(call, f"{call.norm.capitalize()}FMNAttack", steps=call.steps())
 
 
-def _foolbox_cw(attacks: Any, norm: str, budget: int) -> Any:
-    return attacks.L2CarliniWagnerAttack(5, steps_within(budget, rounds=5), stepsize=0.1, initial_const=0.1)
+def _foolbox_cw(call: Call) -> Any:
+    return _foolbox(call, "L2CarliniWagnerAttack", 5, call.steps(rounds=5), stepsize=0.1, initial_const=0.1)
 
 
-def _foolbox_ead(attacks: Any, norm: str, budget: int) -> Any:
-    return attacks.EADAttack(5, steps_within(budget, rounds=5), initial_const=0.1, decision_rule="L1")
+def _foolbox_ead(call: Call) -> Any:
+    return _foolbox(call, "EADAttack", 5, call.steps(rounds=5), initial_const=0.1, decision_rule="L1")
 
 
-def _foolbox_pgd(foolbox: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float) -> Any:
-    kind = "SparseL1DescentAttack" if norm == "l1" else f"{norm.capitalize()}PGD"
-    return _foolbox_run(
-        foolbox, getattr(foolbox.attacks, kind)(steps=steps_within(budget)), model, x, y, epsilon=eps
-    )
+def _foolbox_pgd(call: Call) -> Any:
+    name = "SparseL1DescentAttack" if call.norm == "l1" else f"{call.norm.capitalize()}PGD"
+    return _foolbox(call, name, steps=call.steps())
 
 
 FOOLBOX = Library(
     "foolbox",
     "pip install foolbox",
     {
-        "fmn": Adapter(_foolbox_minimal(_foolbox_fmn)),
-        "ddn": Adapter(
-            _foolbox_minimal(lambda attacks, _, q: attacks.DDNAttack(steps=steps_within(q))), ("l2",)
-        ),
-        "deepfool": Adapter(
-            _foolbox_minimal(
-                lambda attacks, norm, _: getattr(attacks, f"{norm.capitalize()}DeepFoolAttack")()
-            ),
-            DENSE,
-        ),
-        "cw": Adapter(_foolbox_minimal(_foolbox_cw), ("l2",)),
-        "ead": Adapter(_foolbox_minimal(_foolbox_ead), ("l1",)),
-        "pgd": Adapter(_foolbox_pgd, CONVEX),
+        "fmn": Adapter(_foolbox_fmn),
+        "ddn": Adapter(lambda call: _foolbox(call, "DDNAttack", steps=call.steps()), L2),
+        "deepfool": Adapter(lambda call: _foolbox(call, f"{call.norm.capitalize()}DeepFoolAttack"), DENSE),
+        "cw": Adapter(_foolbox_cw, L2),
+        "ead": Adapter(_foolbox_ead, L1),
+        "pgd": Adapter(_foolbox_pgd, CONVEX, has_radius=True),
     },
     unused=("git", "requests"),
 )
 
 
-def _torchattacks_pgd(
-    attacks: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float
-) -> Any:
-    kind = attacks.PGD if norm == "linf" else attacks.PGDL2
-    return kind(model, eps=eps, alpha=eps / 4, steps=steps_within(budget))(x, y)
+def _torchattacks(call: Call, name: str, *arguments: Any, **options: Any) -> Any:
+    return getattr(call.library, name)(call.model, *arguments, **options)(call.x, call.y)
 
 
-def _torchattacks_apgd(
-    attacks: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int, eps: float
-) -> Any:
-    return attacks.APGD(model, norm.capitalize(), eps, steps_within(budget))(x, y)
+def _torchattacks_pgd(call: Call) -> Any:
+    name = "PGD" if call.norm == "linf" else "PGDL2"
+    return _torchattacks(call, name, eps=call.eps, alpha=call.eps / 4, steps=call.steps())
 
 
-def _torchattacks_fab(attacks: Any, model: Meter, x: Tensor, y: Tensor, norm: str, budget: int) -> Any:
-    steps = steps_within(budget, model.classes + 2)
-    return attacks.FAB(model, norm.capitalize(), x[0].numel(), steps, n_classes=model.classes)(x, y)
+def _torchattacks_apgd(call: Call) -> Any:
+    return _torchattacks(call, "APGD", call.norm.capitalize(), call.eps, call.steps())
 
 
-def _torchattacks_deepfool(attacks: Any, model: Meter, x: Tensor, y: Tensor) -> Any:
-    return attacks.DeepFool(model)(x, y)
+def _torchattacks_fab(call: Call) -> Any:
+    classes, widest = call.model.classes, call.x[0].numel()
+    steps = call.steps(classes + 2)
+    return _torchattacks(call, "FAB", call.norm.capitalize(), widest, steps, n_classes=classes)
 
 
-def _torchattacks_cw(attacks: Any, model: Meter, x: Tensor, y: Tensor, budget: int) -> Any:
-    return attacks.CW(model, steps=steps_within(budget))(x, y)
-
-
-def _torchattacks_ead(attacks: Any, model: Meter, x: Tensor, y: Tensor, budget: int) -> Any:
-    steps = steps_within(budget, cost=3, rounds=5)
-    return attacks.EADL1(model, binary_search_steps=5, max_iterations=steps, initial_const=0.1, beta=0.01)(
-        x, y
-    )
-
-
-def _torchattacks_sparsefool(attacks: Any, model: Meter, x: Tensor, y: Tensor) -> Any:
-    return attacks.SparseFool(model)(x, y)
+def _torchattacks_ead(call: Call) -> Any:
+    options = {"binary_search_steps": 5, "initial_const": 0.1, "beta": 0.01}
+    return _torchattacks(call, "EADL1", max_iterations=call.steps(cost=3, rounds=5), **options)
 
 
 TORCHATTACKS = Library(
     "torchattacks",
     "pip install --no-deps torchattacks",
     {
-        "pgd": Adapter(_torchattacks_pgd, DENSE),
-        "apgd": Adapter(_torchattacks_apgd, DENSE),
-        "fab": Adapter(_torchattacks_fab, DENSE),  # its l1 form raises
-        "deepfool": Adapter(_torchattacks_deepfool, ("l2",)),
-        "cw": Adapter(_torchattacks_cw, ("l2",)),
-        "ead": Adapter(_torchattacks_ead, ("l1",)),
-        "sparsefool": Adapter(_torchattacks_sparsefool, ("l0", "l1")),
+        "pgd": Adapter(_torchattacks_pgd, DENSE, has_radius=True),
+        "apgd": Adapter(_torchattacks_apgd, DENSE, has_radius=True),
+        "fab": Adapter(_torchattacks_fab, DENSE),  # it raises in l1
+        "deepfool": Adapter(lambda call: _torchattacks(call, "DeepFool"), L2),
+        "cw": Adapter(lambda call: _torchattacks(call, "CW", steps=call.steps()), L2),
+        "ead": Adapter(_torchattacks_ead, L1),
+        "sparsefool": Adapter(lambda call: _torchattacks(call, "SparseFool"), L0 + L1),
     },
 )
+
+LIBRARIES = {
+    "adv-lib": ADV_LIB,
+    "foolbox": FOOLBOX,
+    "torchattacks": TORCHATTACKS,
+    "art": ART,
+    "autoattack": AUTOATTACK,
+}

@@ -1,7 +1,6 @@
 """An outside attack as one of our ensembles. It sees a module whose passes are entered in the ledger."""
 
 import inspect
-import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,33 +8,40 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from advfrontier.engine.loop import Search
 from advfrontier.errors import InputError, describe
-from advfrontier.models.classifier import Classifier
-from advfrontier.solvers.ledger import Indices, Ledger
+from advfrontier.models.model import seed_models
+from advfrontier.solvers.ledger import Indices
+from advfrontier.threats.goal import is_success
 from advfrontier.threats.norms import NORMS
 from advfrontier.threats.rowwise import TINY
 
-_CLEAR_LEAD = 0.3
-"""A lead is 1 at a clean input, and 0 half-way from there to the next nearest."""
-_MOST_DOUBT = 0.05
-_ROWS_OF_GRACE = 5
+_CLEAR_MARGIN = 0.3
+"""On a scale that is 1 at a clean input, and 0 half-way from there to the next nearest."""
+_MOST_AMBIGUOUS = 0.05
+_LEAST_ROWS_PER_SAMPLE = 5
+
+_OPTIONS = ("norm", "budget", "eps")
+_FIRST_RADIUS = {"l0": 100.0, "l1": 10.0, "l2": 1.0, "linf": 1 / 255}
+_ROUNDS = 10
 
 
 class OneAtATime(BaseException):
-    """These samples cannot be metered together. It is no `Exception`, so that no library swallows it."""
+    """These samples cannot share a batch. It is no `Exception`, so that no library swallows it."""
 
 
 class Attribution:
+    """Tells whose query a row is from its nearest clean input, since attacks drop and repeat rows."""
+
     def __init__(self, clean: Tensor) -> None:
         self._clean, self._squares = clean, clean.square().sum(1)
-        self._rows = self._doubtful = 0
+        self._rows = self._ambiguous = 0
 
     def owners(self, points: Tensor) -> Tensor:
-        """For each row, a position in `clean`. Raises `OneAtATime` once too many rows have been in doubt."""
+        """For each row, a position in `clean`. Raises `OneAtATime` once too many rows were ambiguous."""
         self._rows += len(points)
         if len(self._clean) == 1:
             return torch.zeros_like(points[:, 0], dtype=torch.int64)
@@ -44,8 +50,8 @@ class Attribution:
             return torch.arange(len(points), device=points.device)
         two, (nearest, second) = (part.T for part in gaps.topk(2, largest=False))
         apart = (self._clean[nearest] - self._clean[second]).square().sum(1)
-        self._doubtful += int((two[1] - two[0] < _CLEAR_LEAD * apart + TINY).sum())
-        if self._doubtful > _MOST_DOUBT * max(self._rows, _ROWS_OF_GRACE * len(self._clean)):
+        self._ambiguous += int((two[1] - two[0] < _CLEAR_MARGIN * apart + TINY).sum())
+        if self._ambiguous > _MOST_AMBIGUOUS * max(self._rows, _LEAST_ROWS_PER_SAMPLE * len(self._clean)):
             raise OneAtATime
         owners: Tensor = nearest
         return owners
@@ -57,28 +63,21 @@ def _in_order(gaps: Tensor) -> bool:
     return bool((gaps.diagonal() - least).sum() < 0.5 * (gaps.mean(1) - least).sum())
 
 
-class Settled(BaseException):
+class AttackDone(BaseException):
     """Ends an attack that has nothing left to do. It is no `Exception`, so that no library swallows it."""
 
 
-class Meter(nn.Module):
+class CountedModel(nn.Module):
     """Serves the samples `group`, until each has spent `cap` queries in all or is broken within its goal.
 
     Past its cap a sample gets one-hot logits of its label and no gradient, as in AttackBench.
     """
 
-    def __init__(
-        self,
-        classifier: Classifier,
-        ledger: Ledger,
-        finder: str,
-        group: Indices,
-        cap: int,
-        goals: NDArray[np.float64] | float = 0.0,
-    ) -> None:
+    def __init__(self, search: Search, finder: str, group: Indices, cap: int, goals: ArrayLike) -> None:
         super().__init__()
+        classifier, ledger = search.classifier, search.ledger
         self._classifier, self._ledger, self._finder = classifier, ledger, finder
-        self._group, self._cap, self._goals, self._idle_calls = group, cap, goals, 0
+        self._group, self._cap, self._goals, self._idle_calls = group, cap, np.asarray(goals), 0
         index = ledger.shard.index(group)
         self._clean = ledger.shard.clean[index]
         self._attribution = Attribution(self._clean)
@@ -91,7 +90,7 @@ class Meter(nn.Module):
     def forward(self, batch: Tensor) -> Tensor:
         ledger, shard = self._ledger, self._ledger.shard
         if ((ledger.spent[self._group] >= self._cap) | (ledger.distance[self._group] <= self._goals)).all():
-            raise Settled
+            raise AttackDone
         points = self._in_box(batch)
         samples = self._group[self._attribution.owners(points.detach()).cpu().numpy()]
         labels = shard.labels[shard.index(samples)]
@@ -100,29 +99,28 @@ class Meter(nn.Module):
             ledger.charge(self._counts(samples[rows]))
             np.add.at(ledger.tallies["live_gradients"], samples[rows], 1)
             index = shard.index(rows)
-            logits = logits.index_copy(0, index, _Pass.apply(points[index], self, samples[rows]))
+            logits = logits.index_copy(0, index, _CountedPass.apply(points[index], self, samples[rows]))
         self._idle_calls = 0 if len(rows) else self._idle_calls + 1
         if self._idle_calls > self._cap:  # it is waiting for a success that a spent sample cannot give
             raise OneAtATime
         return logits
 
-    def judge(self, points: Tensor, samples: Indices) -> Tensor:
+    def record(self, points: Tensor, samples: Indices) -> Tensor:
         """Logits in which the true class has the tolerance added, so that the attack's boundary is ours."""
         shard, index = self._ledger.shard, self._ledger.shard.index(samples)
         labels = shard.labels[index]
         logits = self._classifier.logits(points).scatter_add(1, labels, shard.tolerance[index])
         with torch.no_grad():
-            finite = logits.isfinite().all(1)
-            fooled = (logits.amax(1) > logits.gather(1, labels)[:, 0]) & finite
+            finite, fooled = logits.isfinite().all(1), is_success(logits, labels).view(-1)
             sizes = self._ledger.norm.size(points - shard.clean[index]).view(-1)
             self._ledger.offer(samples, torch.where(fooled, sizes, torch.inf), points, self._finder)
         np.add.at(self._ledger.tallies["non_finite"], samples, (~finite).cpu().numpy())
         return logits
 
-    def judge_returned(self, batch: Tensor) -> None:
+    def record_returned(self, batch: Tensor) -> None:
         """What the attack returns is checked free of charge."""
         with torch.no_grad():
-            self.judge(points := self._in_box(batch), self._group)
+            self.record(points := self._in_box(batch), self._group)
         # An attack that makes no query has still tried, if it changed the input.
         self._ledger.tallies["live_gradients"][self._group] += (points != self._clean).any(1).cpu().numpy()
 
@@ -147,26 +145,21 @@ class Meter(nn.Module):
         return np.flatnonzero(self._ledger.spent[samples] + turn < self._cap)
 
 
-class _Pass(torch.autograd.Function):
+class _CountedPass(torch.autograd.Function):
     """Hides the model's graph, so that each backward pass is charged and no weight gets a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, points: Tensor, meter: Meter, samples: Indices) -> Tensor:
+    def forward(ctx: Any, points: Tensor, model: CountedModel, samples: Indices) -> Tensor:
         with torch.set_grad_enabled(ctx.needs_input_grad[0]):
-            ctx.leaf, ctx.meter, ctx.samples = points.detach().requires_grad_(), meter, samples
-            ctx.logits = meter.judge(ctx.leaf, samples)
+            ctx.leaf, ctx.model, ctx.samples = points.detach().requires_grad_(), model, samples
+            ctx.logits = model.record(ctx.leaf, samples)
         logits: Tensor = ctx.logits.detach().clone()
         return logits
 
     @staticmethod
     def backward(ctx: Any, derivative: Tensor) -> tuple[Tensor, None, None]:
         (gradient,) = torch.autograd.grad(ctx.logits, ctx.leaf, derivative, retain_graph=True)
-        return gradient * ctx.meter.pay_for_backward(ctx.samples), None, None
-
-
-_OPTIONS = ("norm", "budget", "eps")
-_FIRST_RADIUS = {"l0": 100.0, "l1": 10.0, "l2": 1.0, "linf": 1 / 255}
-_ROUNDS = 10
+        return gradient * ctx.model.pay_for_backward(ctx.samples), None, None
 
 
 class AttackCrashError(Exception):
@@ -220,14 +213,14 @@ class OutsideAttack:
 
     def _attack(self, search: Search, together: bool) -> None:
         ledger = search.ledger
-        _seed_global_generators(search.seed, int(ledger.shard.ids[0]))
+        # Outside attacks draw from the global generators, which the engine restores.
+        seed_models(int(np.random.SeedSequence([search.seed, int(ledger.shard.ids[0])]).generate_state(1)[0]))
         if "eps" in self._options:
             self._search_radius(search, together)
             return
         everyone = np.arange(len(ledger.shard))
         for group in [everyone] if together else everyone[:, None]:
-            meter = Meter(search.classifier, ledger, self.name, group, ledger.budget, ledger.good_enough)
-            self._call(search, meter, ledger.budget)
+            self._run(search, group, ledger.budget, ledger.good_enough, ledger.budget)
 
     def _search_radius(self, search: Search, together: bool) -> None:
         """Double each sample's radius until the attack succeeds, then bisect."""
@@ -243,40 +236,31 @@ class OutsideAttack:
             kinds = kinds if together else np.arange(len(shard))
             for kind in np.unique(kinds[wanted]):
                 group = np.flatnonzero(wanted & (kinds == kind))
-                meter = Meter(search.classifier, ledger, self.name, group, share * (round_ + 1), goals[group])
-                eps = (
-                    shard.clean.new_tensor(radii[group]) if self.takes_many_radii else float(radii[group[0]])
-                )
-                self._call(search, meter, share, eps)
+                own = radii[group]
+                eps = shard.clean.new_tensor(own) if self.takes_many_radii else float(own[0])
+                self._run(search, group, share * (round_ + 1), goals[group], share, eps)
             broken = ledger.distance <= goals
             too_small, enough = np.where(broken, too_small, radii), np.where(broken, radii, enough)
             radii = np.minimum(np.where(np.isinf(enough), 2 * radii, (too_small + enough) / 2), widest)
             radii = np.floor(radii) if ledger.norm.discrete else radii
 
-    def _call(self, search: Search, meter: Meter, budget: int, eps: object = None) -> None:
+    def _run(
+        self, search: Search, group: Indices, cap: int, goals: Any, budget: int, eps: Any = None
+    ) -> None:
+        model = CountedModel(search, self.name, group, cap, goals)
         given = {"norm": search.ledger.norm.name, "budget": budget, "eps": eps}
+        options = {name: given[name] for name in self._options}
         try:
-            with suppress(Settled), torch.enable_grad():
-                found = self.function(
-                    meter, meter.x.clone(), meter.y.clone(), **{k: given[k] for k in self._options}
-                )
+            with suppress(AttackDone), torch.enable_grad():
+                found = self.function(model, model.x.clone(), model.y.clone(), **options)
                 if isinstance(found, tuple | dict):
                     raise TypeError(f"it returned a {type(found).__name__}. Return the points alone, or None")
-                if found is not None:
-                    points = torch.as_tensor(found).to(meter.x.device)
-                    if points.shape != meter.x.shape:
-                        raise ValueError(
-                            f"it returned shape {tuple(points.shape)} for {tuple(meter.x.shape)}"
-                        )
-                    with search.outside_budget("returned"):
-                        meter.judge_returned(points)
+                if found is None:
+                    return
+                points = torch.as_tensor(found).to(model.x.device)
+                if points.shape != model.x.shape:
+                    raise ValueError(f"it returned shape {tuple(points.shape)} for {tuple(model.x.shape)}")
+                with search.outside_budget("returned"):
+                    model.record_returned(points)
         except (Exception, SystemExit) as error:
             raise AttackCrashError(describe(error)) from error
-
-
-def _seed_global_generators(*entropy: int) -> None:
-    """Outside attacks draw from these. The engine restores them."""
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)

@@ -4,12 +4,11 @@ import hashlib
 import inspect
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Number
 from pathlib import Path
-from typing import Any
 
 from advfrontier import progress
 from advfrontier.config.quantities import parse_budget
@@ -18,6 +17,7 @@ from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
 from advfrontier.engine.evaluation import Request, check_request, run_evaluation
 from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.preparation import make_plan
+from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.entries import BenchFolder, read_note, write_note
 from advfrontier.models.loaders.torch_files import function_in, names_a_function
@@ -25,7 +25,7 @@ from advfrontier.models.loading import default_name
 from advfrontier.models.model import name_of
 from advfrontier.runs.folder import RunFolder
 from advfrontier.solvers.catalogue import SOLVER_NAMES, is_solver
-from advfrontier.tasks.bench import libraries
+from advfrontier.tasks.bench.libraries import LIBRARIES
 from advfrontier.tasks.bench.outside import AttackCrashError, OutsideAttack
 
 _DEEPEST = 5
@@ -71,56 +71,38 @@ def _source(value: object) -> str:
         return f"{code.co_code.hex()} {[c for c in code.co_consts if not inspect.iscode(c)]}" if code else ""
 
 
-LIBRARIES = {
-    "adv-lib": libraries.ADV_LIB,
-    "foolbox": libraries.FOOLBOX,
-    "torchattacks": libraries.TORCHATTACKS,
-    "art": libraries.ART,
-    "autoattack": libraries.AUTOATTACK,
-}
-
-
 def choose_attack(given: object) -> Ensemble:
     if callable(given):
-        return _own(name_of(given), given)
+        return OutsideAttack(name_of(given), given, fingerprint(given))
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"An attack of type {type(given).__name__} was given. Give a name or a function.")
     text = os.fspath(given)
     if names_a_function(text):
         file, _, name = text.rpartition(":")
-        attack = _own(f"{Path(file).stem}:{name}", function_in(text))
-        return replace(
-            attack, identity=f"{name} {hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()}"
-        )
+        function = function_in(text)
+        digest = hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()
+        return OutsideAttack(f"{Path(file).stem}:{name}", function, f"{name} {digest}")
     if is_solver(text) or text in GRADIENT_FREE:
         return choose_ensemble(None, text, ())
     if text in ("race", "paper") or Path(text).expanduser().is_file():
         return choose_ensemble(text, None, ())
     prefix, _, name = text.lower().replace("_", "-").partition(":")
     if prefix not in LIBRARIES:
-        forms = [f"{library}:NAME" for library in LIBRARIES]
-        raise unknown_choice(
-            "attack", text, ["race", "paper", *SOLVER_NAMES, *GRADIENT_FREE, *forms, "file.py:function"]
-        )
+        known = ["race", "paper", *SOLVER_NAMES, *GRADIENT_FREE, *(f"{name}:NAME" for name in LIBRARIES)]
+        raise unknown_choice("attack", text, [*known, "file.py:function"])
     return LIBRARIES[prefix].attack(prefix, name)
 
 
-def _own(name: str, function: Callable[..., Any]) -> OutsideAttack:
-    return OutsideAttack(name, function, fingerprint(function))
-
-
 def run_attacks(request: Request, attacks: Sequence[object] | Mapping[str, object], out: Path) -> None:
-    """Each attack runs in each norm alone. One that has finished is not run again."""
+    """Each attack runs in each norm alone, on one open problem. One that has finished is not run again."""
     chosen = _by_name(attacks)
-    asked, budget = make_plan(replace(request, budget=None)).settings.norms, parse_budget(request.budget)
+    plan = make_plan(replace(request, budget=None))
     bench, model = BenchFolder(out), request.name or default_name(request.model)
-    bench.check_cap(budget)
+    bench.check_cap(parse_budget(request.budget))
     work = []
     for name, attack in chosen.items():
-        if not (norms := [norm for norm in asked if norm in attack.norms]):
-            raise InputError(
-                f"The attack {name} works in {', '.join(attack.norms)} only. Add one as a --norm."
-            )
+        if not (norms := [norm for norm in plan.settings.norms if norm in attack.norms]):
+            raise InputError(f"The attack {name} works in {', '.join(attack.norms)} only. Add one as --norm.")
         for norm in norms:
             one = replace(request, norms=norm, attack=attack, name=model, extendable=False)
             folder = bench.run_of(model, norm, name)
@@ -128,20 +110,23 @@ def run_attacks(request: Request, attacks: Sequence[object] | Mapping[str, objec
 
     if not work:
         raise InputError("There is no attack to run. Name at least one, such as race.")
-    if earlier := bench.runs(model):
-        _check_joins(request, earlier[0])
-
-    for name, one, folder, superseded in work:
-        progress.say(f"{name} in {one.norms}")
-        if superseded:
-            shutil.rmtree(folder.path)
-        try:
-            run_evaluation(one, folder)
-        except AttackCrashError as crash:
-            progress.say(f"{name} crashed: {crash}")
-            write_note(folder, name, str(crash))
-        else:
-            write_note(folder, name, None)
+    with (
+        request.executor.matching_threads(),
+        open_problem(request.model, request.data, plan.sample_limit, request.options) as problem,
+    ):
+        if earlier := bench.runs(model):
+            _check_joins(replace(request, model=problem), earlier[0])
+        for name, one, folder, superseded in work:
+            progress.say(f"{name} in {one.norms}")
+            if superseded:
+                shutil.rmtree(folder.path)
+            try:
+                run_evaluation(replace(one, model=problem), folder)
+            except AttackCrashError as crash:
+                progress.say(f"{name} crashed: {crash}")
+                write_note(folder, name, str(crash))
+            else:
+                write_note(folder, name, None)
 
 
 def _by_name(attacks: Sequence[object] | Mapping[str, object]) -> dict[str, Ensemble]:

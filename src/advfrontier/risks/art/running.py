@@ -1,4 +1,4 @@
-"""One of ART's entries on one model: the samples, the model as ART's estimator, and the verified results."""
+"""Running one of ART's entries: the samples in its units, the model as its estimator, and verification."""
 
 import contextlib
 import copy
@@ -6,10 +6,8 @@ import inspect
 import io
 import pkgutil
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -20,24 +18,42 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from advfrontier.engine.problem import Problem, open_problem
+from advfrontier.engine.verification import verify
 from advfrontier.errors import InputError, ModelError, describe, needed, refusing, unknown_choice
-from advfrontier.metrics.statistics import share, unpaired_fall
+from advfrontier.files import replacing
+from advfrontier.metrics.statistics import unpaired_fall
 from advfrontier.models.inside import last_layer_input
 from advfrontier.models.loaders.estimators import is_estimator
-from advfrontier.models.loading import load_model
 from advfrontier.models.model import seed_models
-from advfrontier.risks.art import ENTRIES, Settings
+from advfrontier.risks.art import ENTRIES, ArtSettings
+from advfrontier.risks.models import BATCH, plain_goal
+from advfrontier.risks.report import RiskReport, share_of
 from advfrontier.risks.risk import Conditions
-from advfrontier.runs.findings import Finding
 from advfrontier.runs.manifest import channel_axis, spread
-from advfrontier.runs.risks import Estimate, Measure, RiskResult, if_guessing
+from advfrontier.runs.risks import RiskResult
+from advfrontier.runs.table import NO_CLASS
+from advfrontier.solvers.ledger import Shard
 from advfrontier.threats.norms import norms_on
 
+Array = NDArray[Any]
 
-class Frame:
+_MOST_STRETCH = 0.0103
+"""Many attacks stop on the boundary itself, so verification may move a point outwards by about 1%."""
+_ROUNDING = 1e-4
+
+_FAR_BEHIND = 30.0
+
+_TESTED_VERSION = "1.20.1"
+_LEAST_LOADED = 200
+"""Samples beyond those attacked serve as starting points and guides."""
+
+
+class UnitScaling:
+    """Between flat rows in the user's units and ART's arrays, which are in 0..1 with the channels first."""
+
     def __init__(self, problem: Problem, as_images: bool) -> None:
-        metadata, own = problem.data.domain, problem.data.shape
-        low, high = (spread(edge, own, "domain") for edge in (metadata.low, metadata.high))
+        spec, own = problem.data.domain, problem.data.shape
+        low, high = (spread(edge, own, "domain") for edge in (spec.low, spec.high))
         self.low, self.width = (
             torch.from_numpy(values).float().to(problem.classifier.model.device)
             for values in (low, np.where(high > low, high - low, 1))
@@ -55,57 +71,49 @@ class Frame:
     def array(self, rows: Tensor, clips: bool = True) -> NDArray[np.float32]:
         return self.unit(rows, clips).detach().cpu().numpy()
 
-    def rows(self, unit: Tensor | NDArray[Any]) -> Tensor:
+    def rows(self, unit: Tensor | Array) -> Tensor:
         given = unit if isinstance(unit, Tensor) else torch.from_numpy(np.array(unit, np.float32))
         shaped = given.to(self.low).reshape(-1, *self.shape)
         return self.low + (shaped.movedim(1, -1) if self._moves else shaped).flatten(1) * self.width
 
-    def moved(self, clean: Tensor, unit: Tensor | NDArray[Any]) -> Tensor:
+    def moved(self, clean: Tensor, unit: Tensor | Array) -> Tensor:
         """Like `rows`, but a feature that ART left alone keeps its bits, which matters in l0."""
         points = self.rows(unit)
         return torch.where((points - clean).abs() <= 1e-6 * self.width, clean, points)
 
 
-_STRETCHES = (0.0, 1e-5, 1e-4, 1e-3, 1e-2)
-_ROUNDING = 1e-4
-
-
 class ArtError(ModelError):
-    """A run of ART gave nothing that can be judged."""
+    """A run of ART gave nothing that can be verified."""
 
 
 class _OutOfCallsError(BaseException):
     """It passes through ART's own handlers."""
 
 
-class Job:
-    def __init__(self, settings: Settings, conditions: Conditions, problem: Problem) -> None:
+class ArtRun:
+    """What every entry works with. It adds its figures to `report`."""
+
+    def __init__(self, settings: ArtSettings, conditions: Conditions, problem: Problem) -> None:
         self.settings, self.conditions, self.problem = settings, conditions, problem
-        self.entry, self.classifier = ENTRIES[settings.entry], problem.classifier
+        self.entry, self.classifier = ENTRIES[name := settings.entry], problem.classifier
         self.device = self.classifier.model.device
         self.x = torch.from_numpy(problem.samples.flat(range(len(problem.samples)))).to(self.device)
         self.y = torch.from_numpy(problem.labels).to(self.device)
-        self.frame = Frame(problem, as_images="images" in self.entry.needs)
+        self.scaling = UnitScaling(problem, as_images="images" in self.entry.needs)
         self.logits = self.classifier.true_logits(self.x)
         self.classes = self.logits.shape[1]
         self.norm = settings.norm or (*self.entry.norms, "linf")[0]
         self.rng = np.random.default_rng(conditions.seed)
+        self._tolerance = min(problem.model_metadata().tolerance, 1)
+        self.report = RiskReport()
         self._calls_left: int | None = None
-
-    def check_needs(self) -> None:
-        name, needs = self.settings.entry, self.entry.needs
-        if "scores" in needs and self.classifier.adapter.kind == "labels":
+        if "scores" in self.entry.needs and self.classifier.adapter.kind == "labels":
             raise InputError(f"{name} needs scores, and the model gives labels. Try boundary or sign-opt.")
-        if "gradients" in needs and not self.classifier.has_gradients:
+        if "gradients" in self.entry.needs and not self.classifier.has_gradients:
             raise InputError(f"{name} needs gradients, and the model has none. Choose an entry without.")
-
-    @cached_property
-    def estimator(self) -> Any:
+        owner = getattr(problem.origin.model.original, "__self__", None)
+        self.estimator: Any = owner if is_estimator(owner) else None
         """The scikit-learn object itself, or None."""
-        if self.classifier.model.for_table is None:
-            return None
-        owner = getattr(load_model(self.settings.model, self.conditions.options).original, "__self__", None)
-        return owner if is_estimator(owner) else None
 
     def is_estimator(self, *kinds: str) -> bool:
         return any(kind.__name__ in kinds for kind in type(self.estimator).__mro__)
@@ -115,9 +123,9 @@ class Job:
         """`eps` in ART's box, which runs from 0 to 1."""
         return (self.settings.eps or 0.0) / (1 if self.norm == "l0" else self.problem.domain.unit)
 
-    def correct(self, rows: range) -> Tensor:
-        index = torch.as_tensor(rows[: max(len(self.x) - rows.start, 0)], device=self.device).long()
-        index = index[self.logits[index].argmax(1) == self.y[index]]
+    def correct(self, count: int | None = None) -> Tensor:
+        """The places of the samples, among the first so many, that the model gets right."""
+        index = (self.logits.argmax(1) == self.y)[:count].nonzero()[:, 0]
         if not len(index):
             raise InputError("The model gets none of these samples right. Check the labels and the scaling.")
         return index
@@ -137,22 +145,33 @@ class Job:
     def within_eps(self, distances: Tensor) -> Tensor:
         return distances.isfinite() & (distances <= (self.settings.eps or torch.inf) * (1 + _ROUNDING))
 
-    def judge(self, index: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The valid points that fool the user's own model, and their distances: infinite where none does.
+    def verified(self, index: Tensor, points: Tensor, most: float = _MOST_STRETCH) -> tuple[Tensor, Tensor]:
+        """The points, moved outwards by up to the share `most`, and whether each fools the model."""
+        tolerance, places = torch.full_like(self.logits[:, :1], self._tolerance), index.cpu().numpy()
+        ids, domain = np.arange(len(self.x)), self.problem.domain
+        shard = Shard(ids, self.x, self.y[:, None], self.logits, tolerance, domain)
+        moved, predicted = verify(self.classifier, shard, places, points, BATCH, most)
+        return moved, torch.from_numpy(predicted != NO_CLASS).to(self.device)
 
-        Many attacks stop on the boundary itself, so a point may be moved outwards by up to 1%.
-        """
-        clean, margin = self.x[index], min(self.problem.model_metadata().tolerance / 2, 0.5)
-        kept, fooled = clean.clone(), torch.zeros_like(index, dtype=torch.bool)
-        for stretch in _STRETCHES:
-            if fooled.all():
-                break
-            tried = self.valid(clean, points, stretch)
-            logits = self.classifier.true_logits(tried)
-            lead = logits.amax(1) - logits.gather(1, self.y[index, None])[:, 0]
-            fresh = (lead > margin) & logits.isfinite().all(1) & ~fooled
-            kept[fresh], fooled = tried[fresh], fooled | fresh
-        return kept, self.distances(clean, kept).masked_fill(~fooled.cpu(), torch.inf)
+    def add_success(self, description: str, flags: Any, control: Any, of_control: str) -> None:
+        self.report.add("success", description, share_of(flags), share_of(control), of_control)
+
+    def check_beats_control(self) -> None:
+        """An attack that does no better than its control says little about the model."""
+        headline = self.report.measures[0]
+        both = (headline.estimate, headline.control or headline.estimate)
+        counts = [count for one in both for count in (round(one.value * one.samples), one.samples)]
+        if not unpaired_fall(*counts) < 0.05:
+            self.found_nothing(f"ART's {self.settings.entry} did not clearly beat its control")
+
+    def found_nothing(self, what: str) -> None:
+        message = f"{what}. That is weak evidence, and does not show that the model is safe."
+        self.report.add_problem("weak", message, "Strengthen it with --set, or use a native attack.")
+
+    def save(self, name: str, **arrays: Any) -> None:
+        with replacing(self.conditions.folder / name) as stream:
+            np.savez_compressed(stream, **arrays)
+        self.report.files.append(name)
 
     def build(
         self, *first: Any, fixed: dict[str, Any] | None = None, later: Sequence[str] = (), **ours: Any
@@ -202,25 +221,15 @@ class Job:
             self._calls_left = None
 
 
-@contextlib.contextmanager
-def elsewhere() -> Iterator[None]:
-    """For code that keeps files in the working folder."""
-    with TemporaryDirectory(prefix="advfrontier-") as scratch, contextlib.chdir(scratch):
-        yield
-
-
-_FAR_BEHIND = 30.0
-
-
-class View(nn.Module):
+class ArtModule(nn.Module):
     """Takes ART's arrays. With `weights`, ART sees the model's parameters and can differentiate in them."""
 
-    def __init__(self, job: Job, pads: bool = False, weights: bool = False) -> None:
+    def __init__(self, run: ArtRun, pads: bool, weights: bool) -> None:
         super().__init__()
-        self.job, self.classes = job, max(job.classes, 3 * pads)
+        self.run, self.classes = run, max(run.classes, 3) if pads else run.classes
         self.features = nn.Identity()  # ART asks for a layer by the name of a child
-        own = job.classifier.model.forward
-        self._runs = (own if weights else job.classifier.searched,)
+        own = run.classifier.model.forward
+        self._forward = (own if weights else run.classifier.searched,)
         if isinstance(own, nn.Module):
             for parameter in own.parameters():
                 parameter.requires_grad_(weights and parameter.is_floating_point())
@@ -229,29 +238,29 @@ class View(nn.Module):
 
     def forward(self, unit: Tensor) -> Tensor:
         logits = self.logits(unit)
-        return logits.softmax(1) if self.job.entry.probabilities else logits
+        return logits.softmax(1) if "probabilities" in self.run.entry.needs else logits
 
     def logits(self, unit: Tensor) -> Tensor:
-        self.job.tick()
-        logits = self.job.classifier.logits(self.job.frame.rows(unit), *self._runs).to(unit.device)
+        self.run.tick()
+        logits = self.run.classifier.logits(self.run.scaling.rows(unit), *self._forward).to(unit.device)
         if self.classes > logits.shape[1]:  # several attacks refuse two classes
             logits = torch.cat([logits, logits.detach().amin(1, keepdim=True) - _FAR_BEHIND], 1)
         self.last_logits = logits
         return logits
 
     def hidden(self, unit: Tensor) -> Tensor:
-        job, name = self.job, self.job.settings.layer
-        job.tick()
-        own, rows = job.classifier.model.forward, job.frame.rows(unit)
+        run, name = self.run, self.run.settings.layer
+        run.tick()
+        own, rows = run.classifier.model.forward, run.scaling.rows(unit)
         if name is None:
-            features = job.classifier.logits(rows, last_layer_input(job.classifier))
+            features = run.classifier.logits(rows, last_layer_input(run.classifier))
         else:
             layers = dict(own.named_modules()) if isinstance(own, nn.Module) else {}
             if not name or name not in layers:
                 raise unknown_choice("layer", name[:60], list(layers)[1:100] or ["none: leave out --layer"])
             seen: list[Any] = []
             with layers[name].register_forward_hook(lambda _, __, output: seen.append(output)):
-                job.classifier.logits(rows, own)
+                run.classifier.logits(rows, own)
             features = seen[-1].flatten(1) if seen and isinstance(seen[-1], Tensor) else rows[:, :0]
         if not features.shape[1]:
             raise InputError("No hidden features can be read from the model. Name a module with --layer.")
@@ -260,122 +269,73 @@ class View(nn.Module):
     def _used(self, own: object) -> list[Tensor]:
         found = [one for one in own.parameters() if one.requires_grad] if isinstance(own, nn.Module) else []
         if not found:
-            raise InputError(
-                f"{self.job.settings.entry} needs the model's parameters. Give a torch module that has them."
-            )
-        total = self.logits(self.job.frame.unit(self.job.x[:2])).sum()
-        slopes = torch.autograd.grad(total, found, allow_unused=True)
-        return [one for one, slope in zip(found, slopes, strict=True) if slope is not None]
+            raise InputError(f"{self.run.settings.entry} needs a torch module with parameters. Give one.")
+        total = self.logits(self.run.scaling.unit(self.run.x[:2])).sum()
+        gradients = torch.autograd.grad(total, found, allow_unused=True)
+        return [one for one, gradient in zip(found, gradients, strict=True) if gradient is not None]
 
 
 class Estimator(PyTorchClassifier):  # type: ignore[misc]
-    def __init__(self, view: View) -> None:
+    def __init__(self, run: ArtRun, pads: bool = False, weights: bool = False) -> None:
         def from_logits(_: Tensor, labels: Tensor) -> Tensor:
-            return F.cross_entropy(view.last_logits, labels.float(), reduction="sum")
+            return F.cross_entropy(module.last_logits, labels.float(), reduction="sum")
 
-        self.view = view
-        loss = from_logits if view.job.entry.probabilities else nn.CrossEntropyLoss()
-        device = "gpu" if view.job.device.type == "cuda" else "cpu"
-        super().__init__(
-            view, loss, view.job.frame.shape, view.classes, clip_values=(0, 1), device_type=device
-        )
+        self.module = module = ArtModule(run, pads, weights)
+        loss = from_logits if "probabilities" in run.entry.needs else nn.CrossEntropyLoss()
+        shape, device = run.scaling.shape, "gpu" if run.device.type == "cuda" else "cpu"
+        super().__init__(module, loss, shape, module.classes, clip_values=(0, 1), device_type=device)
 
-    def predict(self, x: NDArray[Any], *_: Any, **__: Any) -> NDArray[Any]:
+    def predict(self, x: Array, *_: Any, **__: Any) -> Array:
         """ART's own builds a loader for each call, which costs more than a small model does."""
         with torch.no_grad():
-            parts = torch.from_numpy(np.array(x, np.float32)).split(256)
-            return torch.cat([self.view(part) for part in parts]).numpy()
+            parts = torch.from_numpy(np.array(x, np.float32)).split(BATCH)
+            return torch.cat([self.module(part) for part in parts]).numpy()
 
     def get_activations(
         self, x: Any, layer: Any = None, batch_size: int = 128, framework: bool = False
     ) -> Any:
         if framework:
-            return self.view.hidden(torch.as_tensor(x, device=self.device))
+            return self.module.hidden(torch.as_tensor(x, device=self.device))
         with torch.no_grad():
-            return torch.cat([self.view.hidden(part) for part in torch.as_tensor(x).split(256)]).numpy()
+            return torch.cat([self.module.hidden(part) for part in torch.as_tensor(x).split(BATCH)]).numpy()
 
 
-def as_scikit_learn(job: Job, *kinds: str, spare_column: bool = False) -> Any:
+def as_scikit_learn(run: ArtRun, *kinds: str, spare_column: bool = False) -> Any:
     """ART's wrapper of a copy of the estimator, which takes rows in the user's units."""
-    if not job.is_estimator(*kinds):
-        raise InputError(
-            f"{job.settings.entry} is for scikit-learn's {' or '.join(kinds)}. Give one of them."
-        )
-    model, rows = copy.deepcopy(job.estimator), job.x.numpy()
+    if not run.is_estimator(*kinds):
+        raise InputError(f"{run.settings.entry} is for scikit-learn's {' or '.join(kinds)}. Give one.")
+    model, rows = copy.deepcopy(run.estimator), run.x.numpy()
     vars(model).pop("feature_names_in_", None)
     is_alike = rows.shape[1] == model.n_features_in_ and np.array_equal(
-        np.searchsorted(model.classes_, model.predict(rows)), job.logits.argmax(1).numpy()
+        np.searchsorted(model.classes_, model.predict(rows)), run.logits.argmax(1).numpy()
     )
     if not is_alike:
         raise InputError(
-            "ART would feed the estimator the rows as they are, and it then answers otherwise. Give its "
+            "ART would give the estimator the rows as they are, and it then answers otherwise. Give its "
             "columns in its own order, without --mean or --std."
         )
     model.classes_ = np.arange(len(model.classes_))
     model.n_features_in_ += spare_column
-    low = job.frame.low.numpy()
-    return SklearnClassifier(model, None if spare_column else (low, low + job.frame.width.numpy()))
+    low = run.scaling.low.numpy()
+    return SklearnClassifier(model, None if spare_column else (low, low + run.scaling.width.numpy()))
 
 
-def share_of(flags: Iterable[Any]) -> Estimate:
-    outcomes = [bool(flag) for flag in flags]
-    return share(sum(outcomes), len(outcomes))
-
-
-def success(description: str, flags: Iterable[Any], control: Iterable[Any], of_control: str) -> Measure:
-    return Measure(
-        name="success",
-        description=description,
-        estimate=share_of(flags),
-        control=share_of(control),
-        control_description=of_control,
-    )
-
-
-def unless_it_worked(job: Job, measure: Measure) -> tuple[Finding, ...]:
-    """An attack that does no better than its control says little about the model."""
-    both = (measure.estimate, measure.control or measure.estimate)
-    counts = [count for one in both for count in (round(one.value * one.samples), one.samples)]
-    if unpaired_fall(*counts) < 0.05:
-        return ()
-    return (found_nothing(f"ART's {job.settings.entry} did not clearly beat its control"),)
-
-
-def found_nothing(what: str) -> Finding:
-    return Finding(
-        check="weak",
-        message=f"{what}. That is weak evidence, and does not show that the model is safe.",
-        next_step="Strengthen it with --set, or use a native attack.",
-    )
-
-
-def save(job: Job, name: str, **arrays: Any) -> tuple[str, ...]:
-    np.savez_compressed(job.conditions.folder / name, **arrays)
-    return (name,)
-
-
-_TESTED_VERSION = "1.20.1"
-_ONE_ATTACK = "This is one attack. Where it failed, a stronger one may succeed."
-_LEAST_LOADED = 200
-"""Samples beyond those attacked serve as starting points and guides."""
-
-
-def measure(settings: Settings, conditions: Conditions) -> RiskResult:
-    entry = ENTRIES[settings.entry]
-    plain_goal = replace(conditions.options, target=None, top_k=1, abstain=None)
+def measure(settings: ArtSettings, conditions: Conditions) -> RiskResult:
+    entry, options = ENTRIES[settings.entry], plain_goal(conditions.options)
     limit = max(3 * settings.samples, _LEAST_LOADED) if "samples" in entry.takes else None
     with (
         warnings.catch_warnings(action="ignore"),
-        open_problem(settings.model, settings.data, limit, plain_goal) as problem,
+        open_problem(settings.model, settings.data, limit, options) as problem,
     ):
         if problem.classifier.is_random:
-            raise InputError("The model is random, so one pass cannot judge ART's points. Use `evaluate`.")
+            raise InputError("The model is random, so one pass cannot verify ART's points. Use `evaluate`.")
         art, *_ = (needed(name, settings.entry, "'advfrontier[art]'") for name in ("art", *entry.packages))
-        job = Job(settings, replace(conditions, options=plain_goal), problem)
-        job.check_needs()
+        run = ArtRun(settings, replace(conditions, options=options), problem)
         seed_models(conditions.seed)
-        result: RiskResult = pkgutil.resolve_name(f"{__package__}.{entry.runner}")(job)
-    untested = f"This is ART {art.__version__}. Only {_TESTED_VERSION} has been tested."
-    notes = (*result.notes, _ONE_ATTACK, *[untested] * (art.__version__ != _TESTED_VERSION))
-    guessing = if_guessing(job.y.cpu(), job.logits.argmax(1).cpu(), job.classes) if settings.is_gated else []
-    return result.model_copy(update={"notes": notes, "problems": (*result.problems, *guessing)})
+        pkgutil.resolve_name(f"{__package__}.{entry.runner}")(run)
+    run.report.notes.append("This is one attack. Where it failed, a stronger one may succeed.")
+    if art.__version__ != _TESTED_VERSION:
+        run.report.notes.append(f"This is ART {art.__version__}. Only {_TESTED_VERSION} has been tested.")
+    if settings.is_gated:
+        run.report.check_accuracy(run.y.cpu(), run.logits.argmax(1).cpu(), run.classes, strict=True)
+    return run.report.result(*entry.topics)

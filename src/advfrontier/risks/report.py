@@ -1,0 +1,82 @@
+"""Collecting a risk's measures, tables, problems and notes while it runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from advfrontier.metrics.statistics import median_of, share
+from advfrontier.runs.findings import Finding
+from advfrontier.runs.risks import Estimate, Measure, RiskResult, RiskTable
+from advfrontier.runs.run import near_chance
+
+_CHECK_INPUTS = "Check the weights, the labels, and that the inputs are scaled and normalised exactly once."
+
+
+def share_of(flags: Iterable[Any]) -> Estimate:
+    """The share of true values, with its interval."""
+    listed = list(map(bool, flags))
+    return share(sum(listed), len(listed))
+
+
+@dataclass
+class RiskReport:
+    """A `RiskResult` in the making. The first measure added is the headline."""
+
+    measures: list[Measure] = field(default_factory=list)
+    tables: list[RiskTable] = field(default_factory=list)
+    problems: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+
+    def add(
+        self,
+        name: str,
+        description: str,
+        estimate: Estimate | None,
+        control: Estimate | None = None,
+        control_description: str = "",
+        is_share: bool = True,
+    ) -> None:
+        """Without an estimate, the measure is left out."""
+        if estimate is not None:
+            fields: dict[str, Any] = {"name": name, "description": description, "is_share": is_share}
+            if control is not None:
+                fields |= {"control": control, "control_description": control_description}
+            self.measures.append(Measure(estimate=estimate, **fields))
+
+    def add_median(
+        self, name: str, description: str, values: ArrayLike, control: ArrayLike = (), of_control: str = ""
+    ) -> None:
+        self.add(name, description, median_of(values), median_of(control), of_control, is_share=False)
+
+    def add_table(
+        self, title: str, columns: Iterable[str], rows: Iterable[Any], note: str = "", is_curve: bool = False
+    ) -> None:
+        """A table without rows is left out."""
+        table = RiskTable(title=title, columns=tuple(columns), rows=tuple(rows), note=note, is_curve=is_curve)
+        if table.rows:
+            self.tables.append(table)
+
+    def add_problem(self, check: str, message: str, next_step: str) -> None:
+        self.problems.append(Finding(check=check, message=message, next_step=next_step))
+
+    def check_accuracy(self, labels: ArrayLike, predicted: ArrayLike, classes: int, strict: bool) -> None:
+        """A model that only guesses leaks nothing and cannot be fooled. Unless `strict`, that is a note."""
+        labels, predicted = np.asarray(labels), np.asarray(predicted)
+        if chance := near_chance(int(np.sum(labels == predicted)), len(labels), classes):
+            message = chance.partition(" Check")[0]
+        elif len(np.unique(predicted)) == 1 < len(np.unique(labels)):
+            message = f"The model gives class {predicted[0]} for every sample, whatever its label."
+        else:
+            return
+        if strict:
+            self.add_problem("accuracy", message, _CHECK_INPUTS)
+        else:
+            self.notes.append(f"{message} {_CHECK_INPUTS}")
+
+    def result(self, *topics: str) -> RiskResult:
+        """`topics` are those that were really tested."""
+        return RiskResult(**vars(self), topics=tuple(dict.fromkeys(map(str, topics))))
