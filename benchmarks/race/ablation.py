@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 
 from advfrontier.engine.ensembles import race_plan
-from advfrontier.engine.ensembles.race_plan import Entry, Round
+from advfrontier.engine.ensembles.race_plan import Candidate, Round
 from benchmarks import zoo
 from benchmarks.measuring import print_table
 from benchmarks.race.trials import TUNING, excess, race, signed
@@ -23,26 +23,38 @@ def _each_round(change: Callable[[Round], Round]) -> AbstractContextManager[obje
     )
 
 
-def _each_entry(change: Callable[[Entry], Entry]) -> AbstractContextManager[object]:
-    return _each_round(lambda round_: replace(round_, entries=tuple(map(change, round_.entries))))
+def _each_candidate(change: Callable[[Candidate], Candidate]) -> AbstractContextManager[object]:
+    return _each_round(lambda round_: replace(round_, candidates=tuple(map(change, round_.candidates))))
 
 
-def _only(keep: Callable[[Round], tuple[Entry, ...]]) -> AbstractContextManager[object]:
-    return _each_round(lambda round_: replace(round_, entries=keep(round_) or tuple(map(Entry, range(5)))))
+def _only(keep: Callable[[Round], tuple[Candidate, ...]]) -> AbstractContextManager[object]:
+    return _each_round(
+        lambda round_: replace(round_, candidates=keep(round_) or tuple(map(Candidate, range(5))))
+    )
 
 
 WITHOUT: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "nothing": nullcontext,
     "smoothing": lambda: _each_round(lambda round_: replace(round_, smoothing=None)),
-    "all but the likeliest target": lambda: _only(lambda r: r.entries[:1] if r.scouting else r.entries),
-    "branches": lambda: _only(lambda r: tuple(entry for entry in r.entries if not entry.branches_off)),
-    "inflation": lambda: _each_entry(lambda entry: replace(entry, inflation=min(entry.inflation, 1))),
-    "noise": lambda: _each_entry(lambda entry: replace(entry, noise=0)),
-    "halving": lambda: _only(lambda r: r.entries + tuple(map(Entry, range(len(r.entries), 9)))),
-    "probers": lambda: _each_round(
-        lambda r: replace(r, probing=False, entries=race_plan.ROUNDS["l0"][-1].entries) if r.probing else r
+    "all but the likeliest target": lambda: _only(
+        lambda r: r.candidates[:1] if r.selects_targets else r.candidates
     ),
-    "the last bisection": lambda: patch("advfrontier.engine.ensembles.race._LAST_LOOKS", 0),
+    "branches": lambda: _only(
+        lambda r: tuple(candidate for candidate in r.candidates if not candidate.branches_off)
+    ),
+    "the radius schedule": lambda: _each_candidate(
+        lambda candidate: replace(candidate, radius_factor=min(candidate.radius_factor, 1))
+    ),
+    "noise": lambda: _each_candidate(lambda candidate: replace(candidate, noise=0)),
+    "halving": lambda: _only(lambda r: r.candidates + tuple(map(Candidate, range(len(r.candidates), 9)))),
+    "midpoint arms": lambda: _each_round(
+        lambda r: (
+            replace(r, by_midpoints=False, candidates=race_plan.ROUNDS["l0"][-1].candidates)
+            if r.by_midpoints
+            else r
+        )
+    ),
+    "the last bisection": lambda: patch("advfrontier.engine.ensembles.race._LAST_BISECTIONS", 0),
 }
 
 

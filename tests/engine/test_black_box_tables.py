@@ -90,20 +90,20 @@ def search_with(monkeypatch, plan):
 
 @pytest.mark.challenged
 def test_the_control_fails_a_weak_search_that_always_agrees_with_itself(monkeypatch):
-    def two_donors(trip):
+    def two_starting_points(sequence):
         for rank in range(2):
-            trip.along(trip.donors(rank), "donor")
+            sequence.along(sequence.starting_points(rank), "ray")
 
-    result = search_with(monkeypatch, two_donors)
+    result = search_with(monkeypatch, two_starting_points)
     assert result.verdict == "inconclusive" and failed(result) == {"control"}
 
 
 @pytest.mark.challenged
 def test_restarts_fail_a_search_that_ends_elsewhere_each_time(monkeypatch):
-    def stuck(trip):
-        if np.isinf(trip.ledger.distance).any():
-            trip.first_success(50)
-            trip.whittle(20)
+    def stuck(sequence):
+        if np.isinf(sequence.ledger.distance).any():
+            sequence.first_success(50)
+            sequence.sparsify(20)
 
     result = search_with(monkeypatch, stuck)
     assert result.verdict == "inconclusive" and "restart" in failed(result)

@@ -19,7 +19,7 @@ from problems import (
 from torch import nn
 
 import advfrontier as af
-from advfrontier.engine.ensembles.race_plan import plan_heat
+from advfrontier.engine.ensembles.race_plan import plan_bracket
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -56,9 +56,9 @@ def test_in_l0_a_feature_is_found_whose_gradient_vanishes_at_the_clean_input(see
 
 @given(st.sampled_from(NORMS), st.integers(2, 2000), st.integers(0, 1600), st.booleans())
 def test_a_heat_fits_its_queries_and_wastes_few(norm, classes, queries, focused):
-    rounds = plan_heat(norm, classes, queries, focused)
+    rounds = plan_bracket(norm, classes, queries, focused)
     assert queries - 8 <= sum(round_.queries for round_ in rounds) <= queries
-    assert all(len(round_.entries) < classes for round_ in rounds if round_.scouting)
+    assert all(len(round_.candidates) < classes for round_ in rounds if round_.selects_targets)
 
 
 @pytest.mark.parametrize("shape", [(1,), (5,), (2, 7), (1, 2, 3, 4)])

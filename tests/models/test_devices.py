@@ -1,3 +1,5 @@
+from dataclasses import fields
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import advfrontier as af
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import from_callable
 from advfrontier.solvers import losses
-from advfrontier.solvers.arms import MOVES, Arm, Prober
+from advfrontier.solvers.arms import MOVES, ArmState, DescentArm, MidpointArm
 from advfrontier.solvers.catalogue import SOLVERS
 from advfrontier.solvers.ledger import BudgetSpentError, Ledger, Shard
 from advfrontier.solvers.oracle import Oracle
@@ -79,10 +81,14 @@ def test_cuda_searches_a_folded_network_and_resumes(problem, tmp_path):
 def test_an_arm_of_the_race_never_reads_a_value_from_the_device(norm):
     oracle = oracle_on("meta", norm, guided=True)
     start = torch.zeros_like(oracle.clean)
-    solver = Arm(MOVES[norm], 3, (1, 0.1), (0.3, 0.1), 0.6, noise=torch.empty(99, device="meta"))
+    known = ArmState(*(torch.ones_like(start[:, :1]) for _ in fields(ArmState)))
+    known.anchor, known.target, known.noise_offset = start.clone(), oracle.targets.clone(), oracle.ids
+    solver = DescentArm(
+        known, MOVES[norm], 3, (1, 0.1), (0.3, 0.1), 0.6, noise=torch.empty(99, device="meta")
+    )
     state = solver.init(start, oracle)
     for index in range(3):
         solver.step(state, oracle, index)
-    for other in (RaySearch(0.1), Prober(3, (0.2, 0.2), solver.noise)):
+    for other in (RaySearch(0.1), MidpointArm(known, 3, (0.2, 0.2), solver.noise)):
         other.step(other.init(start, oracle), oracle, 1)
     assert oracle.ledger.spent.tolist() == [10, 10, 10]

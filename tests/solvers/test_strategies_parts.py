@@ -74,7 +74,7 @@ def test_each_surface_matches_its_formulae_on_a_jacobian_from_finite_differences
     x = 0.1 + 0.8 * x
     delta = 0.01 * torch.randn(x.shape, generator=torch.Generator().manual_seed(2))
     oracle = oracle_for(model, x, y)
-    heading = Surface.of(STRATEGIES[number]).survey(delta, torch.ones_like(x), oracle)
+    heading = Surface.of(STRATEGIES[number]).heading(delta, torch.ones_like(x), oracle)
     weight, bias = model.weight.detach().double().numpy(), model.bias.detach().double().numpy()
     for row, (clean, shift, label) in enumerate(
         zip(x.numpy(), delta.double().numpy(), y.tolist(), strict=True)
@@ -84,21 +84,21 @@ def test_each_surface_matches_its_formulae_on_a_jacobian_from_finite_differences
             return by_formula(loss, weight @ (clean + shift) + bias, shift, label)
 
         jacobian = np.array([losses(shift + h) - losses(shift - h) for h in 1e-7 * np.eye(24)]).T / 2e-7
-        g, stride = jacobian[label], {"l0": 1, "l2": 0.01 * 24**0.5, "linf": 0.01}[norm]
+        g, step_size = jacobian[label], {"l0": 1, "l2": 0.01 * 24**0.5, "linf": 0.01}[norm]
         if saliency_map == "jacobian":
             others = jacobian.sum(0) - g
             g = np.where(g * others < 0, g * np.abs(others), 0)
         elif saliency_map == "deepfool":
             normals, gaps = (np.delete(part[label] - part, label, 0) for part in (jacobian, losses(shift)))
             reach = np.abs(gaps) / np.linalg.norm(normals, {"l0": 0, "l2": 2, "linf": 1}[norm], axis=1)
-            g, stride = normals[reach.argmin()], stride if norm == "l0" else reach.min() + 1e-4
+            g, step_size = normals[reach.argmin()], step_size if norm == "l0" else reach.min() + 1e-4
         expected = {
             "l0": np.sign(g) * (np.abs(g) == np.abs(g).max()),
             "l2": g / np.linalg.norm(g),
             "linf": np.sign(g),
         }
         np.testing.assert_allclose(heading.direction[row], expected[norm], atol=1e-4)
-        assert heading.stride[row].item() == pytest.approx(stride, rel=1e-3)
+        assert heading.stride[row].item() == pytest.approx(step_size, rel=1e-3)
         assert heading.loss[row].item() == pytest.approx(losses(shift)[label], abs=1e-5)
     backward = {"identity": 1, "jacobian": 2, "deepfool": classes - 1}[saliency_map]
     assert oracle.ledger.backward.tolist() == [backward] * 3
@@ -124,11 +124,11 @@ def test_the_l0_layer_moves_a_hundredth_of_the_features_and_skips_those_at_their
 def path_of(optimiser, directions, losses=None, successes=None, steps=1000):
     traveller = Traveller.of(Strategy(optimiser, "off", "off", "il", "identity", "l2"), steps)
     zero = torch.zeros(1, len(directions[0]))
-    state, path = traveller.set_out(zero.clone(), Box(zero - 99, zero + 99, 198)), []
+    state, path = traveller.init(zero.clone(), Box(zero - 99, zero + 99, 198)), []
     for index, direction in enumerate(directions):
         loss, success = (losses[index] if losses else -index), bool(successes and successes[index])
         values = direction, [0.1], [float(loss)], [success]
-        traveller.follow(state, Heading(*(torch.tensor([value]) for value in values)), index)
+        traveller.move(state, Heading(*(torch.tensor([value]) for value in values)), index)
         path.append(state.delta[0].tolist())
     return np.array(path)
 
@@ -150,7 +150,7 @@ def test_bwsgd_shrinks_only_after_a_success():
     assert path[:, 0] == pytest.approx([0.1, 0.18, 0.28, 0.342])
 
 
-def test_mbs_has_momentum_and_returns_to_its_best_at_half_the_stride():
+def test_mbs_has_momentum_and_returns_to_its_best_at_half_the_step_size():
     assert list(checkpoints(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
     falling = path_of("mbs", [[-1.0]] * 4, steps=10)  # the first checkpoint is at 3
     assert falling[:, 0] == pytest.approx([0.075, 0.16875, 0.2671875, 0.366796875])
@@ -158,7 +158,7 @@ def test_mbs_has_momentum_and_returns_to_its_best_at_half_the_stride():
     assert stalling[:, 0] == pytest.approx([0.075, 0.16875, 0.2671875, 0.075, 0.075 + 0.0375])
 
 
-def test_mbs_halves_its_stride_if_the_loss_falls_but_the_best_stays():
+def test_mbs_halves_its_step_size_if_the_loss_falls_but_the_best_stays():
     losses = [0, *range(100, 78, -1), *range(60, 40, -1)]
     path = path_of("mbs", [[-1.0]] * 43, losses, steps=100)[:, 0]
     assert path[22] == 0 and path[23] == pytest.approx(0.0375)

@@ -91,9 +91,9 @@ def test_all_576_move_stay_in_the_box_and_give_no_nan(shape, classes):
     for number in range(576):
         oracle, recipe = oracle_for(model, x, model(x).argmax(1)), recipe_named(f"strategy-{number}")
         start = torch.zeros_like(oracle.clean)
-        if recipe.scatter:
+        if recipe.random_start:
             oracle.box.clip_(
-                start.add_(torch.from_numpy(recipe.scatter(np.random.default_rng(0), start.shape[1])))
+                start.add_(torch.from_numpy(recipe.random_start(np.random.default_rng(0), start.shape[1])))
             )
         solver = recipe.by_norm["l2"](500)
         first = (state := solver.init(start, oracle)).delta.clone()

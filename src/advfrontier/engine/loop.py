@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from advfrontier.models.classifier import Classifier
-from advfrontier.solvers.composed.parts import Scatter
+from advfrontier.solvers.composed.parts import RandomStart
 from advfrontier.solvers.ledger import Indices, Ledger
-from advfrontier.solvers.oracle import Oracle
+from advfrontier.solvers.oracle import Best, Oracle
 from advfrontier.solvers.solver import Solver
 
 
@@ -42,6 +42,14 @@ def advance(batch: Batch, steps: range, after_step: Callable[[Batch, int], None]
         if after_step is not None:
             after_step(batch, index)
     batch.oracle.close(batch.name)
+
+
+def run_solver(
+    solver: Solver[Any], name: str, start: Tensor, oracle: Oracle, steps: int, rows: Indices
+) -> Batch:
+    """A whole run of the oracle's rows from `start`. `rows` are the caller's numbers for them."""
+    advance(batch := Batch(solver, name, solver.init(start, oracle), oracle, rows), range(steps))
+    return batch
 
 
 def _retire_finished(batch: Batch) -> bool:
@@ -98,6 +106,17 @@ class Search:
     trajectories: dict[str, Tensor] | None = None
     overhead: Counter[str] = field(default_factory=Counter)
 
+    def resumed(self, samples: Indices) -> Oracle:
+        """An oracle whose rows begin with the best points that these samples have."""
+        ledger = self.ledger
+        distance = ledger.point.new_tensor(ledger.distance[samples]).view(-1, 1)
+        best = Best(distance, ledger.point[ledger.shard.index(samples)])
+        return Oracle(self.classifier, ledger, samples, best=best)
+
+    def generator(self, *keys: int) -> np.random.Generator:
+        """For draws that all samples share. An extension of the run draws anew."""
+        return np.random.default_rng([self.seed, self.earlier_budget, *keys])
+
     def random_stream(self, run: str, sample: int) -> np.random.Generator:
         return np.random.default_rng(
             [self.seed, zlib.crc32(run.encode()), int(self.ledger.shard.ids[sample])]
@@ -138,11 +157,11 @@ class Ensemble(Protocol):
         """Go on from `search.earlier_budget` to the ledger's budget."""
 
 
-def with_random_start(search: Search, scatter: Scatter | None, samples: Indices, start: Tensor) -> Tensor:
+def with_random_start(search: Search, draw: RandomStart | None, samples: Indices, start: Tensor) -> Tensor:
     """`start` plus each sample's draw, in the box. All strategies draw alike, which pairs their results."""
-    if scatter is None:
+    if draw is None:
         return start
     shard = search.ledger.shard
-    draws = [scatter(search.random_stream("scatter", sample), start.shape[1]) for sample in samples.tolist()]
+    draws = [draw(search.random_stream("scatter", sample), start.shape[1]) for sample in samples.tolist()]
     moved = start + torch.from_numpy(np.array(draws, np.float32)).to(start.device)
     return shard.domain.box(shard.clean[shard.index(samples)]).clip_(moved)

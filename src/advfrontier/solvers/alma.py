@@ -1,8 +1,4 @@
-"""ALMA: Rony, Granger, Pedersoli and Ben Ayed (2021), "Augmented Lagrangian adversarial attacks".
-
-Minimises the distance plus a penalty on the misclassification constraint, by RMSProp with momentum,
-and updates the penalty's multiplier at every step.
-"""
+"""ALMA, the augmented Lagrangian attack."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +16,7 @@ _constraint = partial(losses.logit_ratio, offset=1e-4, floor=1e-8)
 
 
 @dataclass
-class State:
+class AlmaState:
     delta: Tensor
     momentum: Tensor
     square: Tensor
@@ -33,6 +29,18 @@ class State:
 
 @dataclass(frozen=True)
 class Alma:
+    """Rony, Granger, Pedersoli and Ben Ayed (2021), https://arxiv.org/abs/2011.11857.
+
+    Minimises the distance plus a penalty on the misclassification constraint, by RMSProp with momentum,
+    and moves the penalty's multiplier towards its derivative at every step. `settle_from` is our addition.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
+    >>> found = af.attack(torch.nn.Identity(), x, y, "l2", eps=None, solver="alma", steps=200)
+    >>> round(float(torch.dist(found, x, 2)), 2)
+    0.28
+    """
+
     steps: int
     norm: L1 | L2
     first_distance: float
@@ -40,8 +48,8 @@ class Alma:
     """After this share of the steps, a feature that crosses zero stops there. In l1 the features that do
     not matter would otherwise swing about zero to the end, and each swing adds to the distance."""
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
-        return State(
+    def init(self, start: Tensor, oracle: Oracle) -> AlmaState:
+        return AlmaState(
             delta=start,
             momentum=torch.zeros_like(start),
             square=torch.ones_like(start),
@@ -52,7 +60,7 @@ class Alma:
             first_success=per_row(start, torch.inf),
         )
 
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
+    def step(self, state: AlmaState, oracle: Oracle, index: int) -> None:
         reply = oracle.query(state.delta, _constraint)
         constraint = reply.loss
         if index == 0:
@@ -62,14 +70,12 @@ class Alma:
             state.stiffness = torch.where(stalled, 1.2 * state.stiffness, state.stiffness).clamp_max_(1e12)
             state.checked_constraint = constraint
         if index > 0:
-            state.multiplier = state.multiplier.lerp(_penalty_slope(constraint, state), 0.1).clamp_(
-                1e-6, 1e12
-            )
+            state.multiplier.lerp_(_penalty_derivative(constraint, state), 0.1).clamp_(1e-6, 1e12)
         state.first_success = torch.where(
             reply.success, state.first_success.clamp_max(index), state.first_success
         )
 
-        weight = _penalty_slope(constraint, state).clamp_max_(1e15)  # its square must stay finite
+        weight = _penalty_derivative(constraint, state).clamp_max_(1e15)  # its square must stay finite
         gradient = self.norm.subgradient(state.delta).addcmul_(reply.gradient, weight)
         if index == 0:
             state.first_rate = self._rate_for_first_distance(gradient, oracle)
@@ -101,7 +107,7 @@ class Alma:
         return (low + high) / 2
 
 
-def _penalty_slope(constraint: Tensor, state: State) -> Tensor:
+def _penalty_derivative(constraint: Tensor, state: AlmaState) -> Tensor:
     scaled = state.stiffness * constraint
     violated = state.multiplier * (1 + 2 * scaled) + scaled.square() / 2
     return torch.where(constraint >= 0, violated, state.multiplier / (1 - scaled.clamp_max(0)).square())

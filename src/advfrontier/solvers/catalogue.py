@@ -10,7 +10,7 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.solvers import losses
 from advfrontier.solvers.alma import Alma
 from advfrontier.solvers.apgd import DenseApgdMin, SparseApgdMin
-from advfrontier.solvers.composed.parts import PARTS, Scatter
+from advfrontier.solvers.composed.parts import PARTS, RandomStart
 from advfrontier.solvers.composed.solver import Composed, Surface
 from advfrontier.solvers.ddn import Ddn
 from advfrontier.solvers.deepfool import DeepFool, SuperDeepFool
@@ -26,12 +26,14 @@ from advfrontier.threats.norms import L1, L2, NORMS, Linf
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to build a named solver, and what an ensemble may ask of it."""
+
     by_norm: Mapping[str, Callable[[int], Solver[Any]]]
     """Builds the solver for a schedule of so many steps."""
     restarts: bool = True
     targets: bool = True
     queries_per_step: Callable[[int], int] = lambda classes: QUERIES_PER_STEP
-    scatter: Scatter | None = None
+    random_start: RandomStart | None = None
     identity: str = ""
     """What the solver's name leaves open."""
 
@@ -47,7 +49,7 @@ def _apgd_min(loss: Loss) -> Recipe:
 
 
 SOLVERS: dict[str, Recipe] = {
-    "fmn": Recipe({"l0": Fmn, "l1": Fmn, "l2": Fmn, "linf": partial(Fmn, first_stride=10.0)}),
+    "fmn": Recipe({"l0": Fmn, "l1": Fmn, "l2": Fmn, "linf": partial(Fmn, first_step_size=10.0)}),
     "ddn": Recipe({"l2": Ddn}, restarts=False),
     "alma": Recipe(
         {
@@ -69,8 +71,6 @@ SOLVERS: dict[str, Recipe] = {
     "cw": Recipe({"l2": CarliniWagner}, restarts=False),
     "ead": Recipe({"l1": Ead}, restarts=False),
 }
-
-
 SOLVER_NAMES = (*SOLVERS, "strategy-N")
 
 
@@ -88,7 +88,7 @@ def recipe_named(solver: str) -> Recipe:
         dict.fromkeys(NORMS, partial(Composed, strategy)),
         targets=False,
         queries_per_step=Surface.of(strategy).queries_per_step,
-        scatter=PARTS["random_start"][strategy.random_start],
+        random_start=PARTS["random_start"][strategy.random_start],
         identity=" ".join(strategy) * (number >= len(PUBLISHED)),
     )
 

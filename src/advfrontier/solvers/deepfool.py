@@ -1,9 +1,4 @@
-"""DeepFool (Moosavi-Dezfooli, Fawzi and Frossard, 2016), and SuperDeepFool (Abdollahpoorrostam, Abroshan
-and Moosavi-Dezfooli, 2024).
-
-DeepFool moves to the nearest of the classes' linearised boundaries until it is across. A step here asks
-for one class, so a move takes as many steps as there are classes to consider.
-"""
+"""DeepFool and SuperDeepFool."""
 
 from dataclasses import dataclass
 
@@ -22,7 +17,7 @@ _BISECTIONS = 10
 
 
 @dataclass
-class State:
+class DeepFoolState:
     delta: Tensor
     targets: Tensor
     turn: Tensor
@@ -35,20 +30,34 @@ class State:
 
 @dataclass(frozen=True)
 class DeepFool:
+    """Moosavi-Dezfooli, Fawzi and Frossard (2016), https://arxiv.org/abs/1511.04599.
+
+    It moves to the nearest of the classes' linearised boundaries, and 2% beyond, until it is across. A step
+    here asks for one of the nine likeliest classes, so a move takes as many steps as there are classes.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
+    >>> found = af.attack(torch.nn.Identity(), x, y, "linf", eps=None, solver="deepfool")
+    >>> round(float(torch.dist(found, x, torch.inf)), 2)
+    0.2
+    """
+
     steps: int
     norm: DenseNorm
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
+    def init(self, start: Tensor, oracle: Oracle) -> DeepFoolState:
         turn = per_row(start, 0).long()
         nearest = per_row(start, torch.inf)
-        return State(start, oracle.likeliest_targets(), turn, nearest, torch.zeros_like(start), turn.bool())
+        return DeepFoolState(
+            start, oracle.likeliest_targets(), turn, nearest, torch.zeros_like(start), turn.bool()
+        )
 
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
+    def step(self, state: DeepFoolState, oracle: Oracle, index: int) -> None:
         reply = oracle.query(state.delta, losses.margin_towards(state.targets.gather(1, state.turn)))
         state.finished = state.finished | reply.success
         self.consider(state, reply, oracle, active=~state.finished)
 
-    def consider(self, state: State, reply: Reply, oracle: Oracle, active: Tensor) -> None:
+    def consider(self, state: DeepFoolState, reply: Reply, oracle: Oracle, active: Tensor) -> None:
         """Note one class's boundary, and move once all have been seen."""
         reach = reply.loss.abs() / self.norm.dual(reply.gradient).clamp_min_(TINY)
         reach = reach.minimum(oracle.diameter)
@@ -61,7 +70,7 @@ class DeepFool:
 
 
 @dataclass
-class SuperState(State):
+class SuperDeepFoolState(DeepFoolState):
     projected: Tensor
     """Whether `delta` is a projection that has not been tried yet."""
     scale: Tensor
@@ -71,18 +80,28 @@ class SuperState(State):
 
 @dataclass(frozen=True)
 class SuperDeepFool:
-    """Each point across the boundary is projected onto the boundary's normal, until that is across too."""
+    """Abdollahpoorrostam, Abroshan and Moosavi-Dezfooli (2024), https://arxiv.org/abs/2303.12481.
+
+    Each point that DeepFool finds is projected onto the boundary's normal, until that is across too; a
+    bisection ends the run. We project inside the box, since a clipped projection can stay short for ever.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
+    >>> found = af.attack(torch.nn.Identity(), x, y, "l2", eps=None, solver="superdeepfool")
+    >>> round(float(torch.dist(found, x, 2)), 2)
+    0.28
+    """
 
     steps: int
     norm: DenseNorm
 
-    def init(self, start: Tensor, oracle: Oracle) -> SuperState:
+    def init(self, start: Tensor, oracle: Oracle) -> SuperDeepFoolState:
         plain = DeepFool(self.steps, self.norm).init(start, oracle)
-        return SuperState(
+        return SuperDeepFoolState(
             **vars(plain), projected=plain.finished.clone(), scale=per_row(start, 1), leap=per_row(start, 0)
         )
 
-    def step(self, state: SuperState, oracle: Oracle, index: int) -> None:
+    def step(self, state: SuperDeepFoolState, oracle: Oracle, index: int) -> None:
         asked = state.targets.gather(1, state.turn)
 
         def margin(scores: Scores) -> tuple[Tensor, Tensor]:

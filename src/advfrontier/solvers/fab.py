@@ -1,8 +1,4 @@
-"""FAB: Croce and Hein (2020), the fast adaptive boundary attack.
-
-Each step projects both the current point and the clean input onto the linearised boundary inside the
-box, and mixes the two.
-"""
+"""FAB, the fast adaptive boundary attack."""
 
 from dataclasses import dataclass
 
@@ -20,7 +16,7 @@ _PULL_BACK = 0.9
 
 
 @dataclass
-class State:
+class FabState:
     delta: Tensor
     start: Tensor
     targets: Tensor
@@ -28,14 +24,25 @@ class State:
 
 @dataclass(frozen=True)
 class Fab:
-    """Two queries a step. An unguided run is targeted FAB on each of the likeliest classes in turn."""
+    """Croce and Hein (2020), https://arxiv.org/abs/1907.02044.
+
+    Each step projects both the current point and the clean input onto the linearised boundary inside the
+    box, and mixes the two. To keep to two queries a step, an unguided run is targeted FAB on each of the
+    likeliest classes in turn, and a success is pulled back without a new plane. `FullFab` does neither.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
+    >>> found = af.attack(torch.nn.Identity(), x, y, "l1", eps=None, solver="fab", steps=100)
+    >>> round(float(torch.dist(found, x, 1)), 2)
+    0.4
+    """
 
     steps: int
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
-        return State(start, start.clone(), oracle.likeliest_targets())
+    def init(self, start: Tensor, oracle: Oracle) -> FabState:
+        return FabState(start, start.clone(), oracle.likeliest_targets())
 
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
+    def step(self, state: FabState, oracle: Oracle, index: int) -> None:
         turns = state.targets.shape[1]
         turn = index * turns // self.steps
         if turn != (index - 1) * turns // self.steps:
@@ -49,7 +56,7 @@ class Fab:
 
 
 @dataclass
-class FullState:
+class FullFabState:
     delta: Tensor
 
 
@@ -60,10 +67,10 @@ class FullFab:
     rivals: int = 1
     """Of how many of the likeliest wrong classes an unguided row takes the nearest plane."""
 
-    def init(self, start: Tensor, oracle: Oracle) -> FullState:
-        return FullState(oracle.box.clip_(start))
+    def init(self, start: Tensor, oracle: Oracle) -> FullFabState:
+        return FullFabState(oracle.box.clip_(start))
 
-    def step(self, state: FullState, oracle: Oracle, index: int) -> None:
+    def step(self, state: FullFabState, oracle: Oracle, index: int) -> None:
         delta = state.delta
         plane = oracle.query(delta, losses.margin) if self.rivals == 1 else self._nearest(delta, oracle)
         _approach_plane_(delta, plane.gradient, total(plane.gradient * delta) - plane.loss, oracle)

@@ -1,10 +1,4 @@
-"""FMN: Pintor, Roli, Brendel and Biggio (2021), "Fast minimum-norm adversarial attacks".
-
-Each step follows the normalised gradient and projects onto a ball, whose radius shrinks after a
-success and grows after a failure. Until a row's first success we depart from the paper twice. The
-radius always grows, since aiming exactly at the linearised boundary can approach it for ever without
-crossing. And the point is stretched to fill the radius, since short strides stall in flat regions.
-"""
+"""FMN, the fast minimum-norm attack."""
 
 from dataclasses import dataclass
 
@@ -18,7 +12,7 @@ from advfrontier.threats.rowwise import TINY, may_hold
 
 
 @dataclass
-class State:
+class FmnState:
     delta: Tensor
     radius: Tensor
     hint: Tensor
@@ -26,15 +20,29 @@ class State:
 
 @dataclass(frozen=True)
 class Fmn:
+    """Pintor, Roli, Brendel and Biggio (2021), https://arxiv.org/abs/2102.12827.
+
+    Each step follows the normalised gradient and projects onto a ball, whose radius shrinks after a
+    success and grows after a failure. Until a row's first success we depart from the paper twice. The
+    radius always grows, since aiming exactly at the linearised boundary can approach it for ever without
+    crossing. And the point is stretched to fill the radius, since short steps stall in flat regions.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
+    >>> found = af.attack(torch.nn.Identity(), x, y, "linf", eps=None, solver="fmn", steps=100)
+    >>> round(float(torch.dist(found, x, torch.inf)), 2)
+    0.2
+    """
+
     steps: int
-    first_stride: float = 1.0
+    first_step_size: float = 1.0
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
+    def init(self, start: Tensor, oracle: Oracle) -> FmnState:
         radius = oracle.norm.size(start).clamp_min(1) if oracle.norm.discrete else per_row(start, torch.inf)
-        return State(start, radius, hint=per_row(start, 0))
+        return FmnState(start, radius, hint=per_row(start, 0))
 
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
-        stride = cosine(self.first_stride, self.first_stride / 100, index / self.steps)
+    def step(self, state: FmnState, oracle: Oracle, index: int) -> None:
+        step_size = cosine(self.first_step_size, self.first_step_size / 100, index / self.steps)
         change = cosine(0.05, 0.001, index / self.steps)
         reply = oracle.query(state.delta, losses.margin)
         searching = oracle.best.distance == torch.inf
@@ -49,7 +57,9 @@ class Fmn:
         radius = torch.where(reply.success, torch.minimum(shrunk, oracle.best.distance), grown)
         state.radius = torch.minimum(radius, oracle.diameter)
 
-        state.delta.addcmul_(reply.gradient, reply.gradient_norm.clamp_min(TINY).reciprocal_(), value=-stride)
+        state.delta.addcmul_(
+            reply.gradient, reply.gradient_norm.clamp_min(TINY).reciprocal_(), value=-step_size
+        )
         if not oracle.norm.discrete and may_hold(searching):
             stretch = (state.radius / oracle.norm.size(state.delta).clamp_min_(TINY)).clamp_min_(1)
             state.delta.mul_(torch.where(searching, stretch, 1.0))

@@ -14,8 +14,8 @@ from advfrontier.solvers.oracle import Loss, Scores
 def margin(scores: Scores) -> tuple[Tensor, Tensor]:
     if scores.targets is None:
         return scores.margin, scores.true_hot.scatter(1, scores.rival, -1.0)
-    lead = scores.true - scores.logits.gather(1, scores.targets)
-    return lead, scores.true_hot.scatter(1, scores.targets, -1.0)
+    difference = scores.true - scores.logits.gather(1, scores.targets)
+    return difference, scores.true_hot.scatter(1, scores.targets, -1.0)
 
 
 def margin_towards(targets: Tensor | None) -> Loss:
@@ -37,23 +37,23 @@ def log_odds(scores: Scores) -> tuple[Tensor, Tensor]:
 
 
 def soft_margin(scores: Scores) -> tuple[Tensor, Tensor]:
-    lead, derivative = margin(scores)
-    return F.softplus(lead), derivative.mul_(lead.sigmoid())
+    difference, derivative = margin(scores)
+    return F.softplus(difference), derivative.mul_(difference.sigmoid())
 
 
 def logit_ratio(scores: Scores, offset: float = 0.0, floor: float = 1e-12) -> tuple[Tensor, Tensor]:
-    """The margin over the spread of the leading logits: minus the DLR loss of Croce and Hein (2020).
+    """The margin over the spread of the largest logits: minus the DLR loss of Croce and Hein (2020).
 
     With too few classes for a spread (3, or 4 when guided) it is the plain margin.
     """
-    lead, derivative = margin(scores)
-    lead = lead + offset
+    difference, derivative = margin(scores)
+    difference = difference + offset
     needed = 3 if scores.targets is None else 4
     if scores.logits.shape[1] < needed:
-        return lead, derivative
+        return difference, derivative
     top, classes = scores.logits.topk(needed, dim=1)
     spread = top[:, :1] - top[:, 2:].mean(1, keepdim=True) + floor
-    ratio = pull = lead / spread
+    ratio = pull = difference / spread
     if scores.targets is None:
         # With the true class exactly third the ratio is constant, and only the margin gives a direction.
         pull = torch.addcmul(ratio, ratio, scores.true_hot.gather(1, classes[:, 2:]), value=-1)

@@ -54,7 +54,13 @@ class Pgd:
     are BIM (Kurakin, Goodfellow and Bengio, 2017, https://arxiv.org/abs/1607.02533), and from a random start
     they are PGD (Madry et al., 2018, https://arxiv.org/abs/1706.06083).
 
-    It takes one step more than it has updates, to classify the last iterate.
+    It takes one step more than it has updates, to classify the last iterate. The cross-entropy is followed
+    as log-odds, which have its direction but do not underflow.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
+    >>> af.attack(torch.nn.Identity(), x, y, "linf", eps=0.1, solver="pgd")
+    tensor([[0.7000, 0.5000]])
     """
 
     updates: int

@@ -1,7 +1,7 @@
-"""PDGD and PDPGD: Matyasko and Chau (2021), "PDPGD: primal-dual proximal gradient descent attack".
+"""PDGD and PDPGD: Matyasko and Chau (2021), https://arxiv.org/abs/2106.01538.
 
 Both weigh the distance against a soft margin, and move the weight towards the margin while the point
-is still classified correctly. PDGD differentiates the l2 distance; PDPGD applies any norm's prox.
+is still classified correctly.
 """
 
 import math
@@ -20,7 +20,7 @@ _PROX_ROUNDS = 5
 
 
 @dataclass
-class State(AdamState):
+class PrimalDualState(AdamState):
     dual: Tensor
     distance_weight: Tensor
     loss_weight: Tensor
@@ -31,8 +31,8 @@ class State(AdamState):
 class _PrimalDual:
     steps: int
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
-        return State(
+    def init(self, start: Tensor, oracle: Oracle) -> PrimalDualState:
+        return PrimalDualState(
             delta=start,
             mean=torch.zeros_like(start),
             square=torch.zeros_like(start),
@@ -45,7 +45,7 @@ class _PrimalDual:
     def _rate(self, index: int) -> float:
         return 0.1 * math.pow(0.01, index / self.steps)
 
-    def _update_dual(self, state: State, reply: Reply, index: int) -> None:
+    def _update_dual(self, state: PrimalDualState, reply: Reply, index: int) -> None:
         rate = 0.1 * (1 - 0.9 * index / max(self.steps - 1, 1))
         state.dual.add_(reply.margin.sign(), alpha=rate).clamp_(-_DUAL_LIMIT, _DUAL_LIMIT)
         state.distance_weight.lerp_(torch.sigmoid(-state.dual), 0.1)
@@ -53,7 +53,16 @@ class _PrimalDual:
 
 
 class Pdgd(_PrimalDual):
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
+    """Primal-dual gradient descent: Adam on the weighted sum of the l2 distance and the soft margin.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
+    >>> found = af.attack(torch.nn.Identity(), x, y, "l2", eps=None, solver="pdgd", steps=200)
+    >>> round(float(torch.dist(found, x, 2)), 2)
+    0.28
+    """
+
+    def step(self, state: PrimalDualState, oracle: Oracle, index: int) -> None:
         reply = oracle.query(state.delta, losses.soft_margin)
         gradient = reply.gradient.mul_(state.loss_weight)
         gradient.addcmul_(state.delta, state.distance_weight / length(state.delta).clamp_min_(TINY))
@@ -63,7 +72,16 @@ class Pdgd(_PrimalDual):
 
 
 class Pdpgd(_PrimalDual):
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
+    """Primal-dual proximal gradient descent: Adam on the soft margin, then the norm's proximal operator.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
+    >>> found = af.attack(torch.nn.Identity(), x, y, "linf", eps=None, solver="pdpgd", steps=200)
+    >>> round(float(torch.dist(found, x, torch.inf)), 2)
+    0.2
+    """
+
+    def step(self, state: PrimalDualState, oracle: Oracle, index: int) -> None:
         reply = oracle.query(state.delta, losses.soft_margin)
         metric = state.descend_(reply.gradient, self._rate(index), index)
         largest = peak(metric)
@@ -72,7 +90,9 @@ class Pdpgd(_PrimalDual):
         self._update_dual(state, reply, index)
 
 
-def _scaled_prox(goal: Tensor, metric: Tensor, weight: Tensor, state: State, oracle: Oracle) -> Tensor:
+def _scaled_prox(
+    goal: Tensor, metric: Tensor, weight: Tensor, state: PrimalDualState, oracle: Oracle
+) -> Tensor:
     """The prox in Adam's metric, by proximal gradient steps (Melchior, Joseph and Moolekamp, 2019).
 
     A row settles once it moves by less than 1% of its length, or reaches zero.

@@ -1,8 +1,4 @@
-"""Sigma-zero: Cinà et al. (2025), "Gradient-based optimization of l0-norm adversarial examples".
-
-Adam descends the margin plus a smooth count of the changed features. Changes below a threshold are
-erased; the threshold rises after a success and falls otherwise.
-"""
+"""Sigma-zero, a gradient attack in l0."""
 
 from dataclasses import dataclass
 
@@ -18,18 +14,32 @@ _SIGMA = 1e-3
 
 
 @dataclass
-class State(AdamState):
+class SigmaZeroState(AdamState):
     threshold: Tensor
 
 
 @dataclass(frozen=True)
 class SigmaZero:
+    """Cinà et al. (2025), https://arxiv.org/abs/2402.01879.
+
+    Adam descends the margin plus a smooth count of the changed features, `delta^2 / (delta^2 + sigma)`.
+    Changes below a threshold are erased; the threshold rises after a success and falls otherwise.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
+    >>> found = af.attack(torch.nn.Identity(), x, y, "l0", eps=None, solver="sigma-zero", steps=100)
+    >>> round(float(torch.dist(found, x, 0)), 2)
+    1.0
+    """
+
     steps: int
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
-        return State(start, torch.zeros_like(start), torch.zeros_like(start), threshold=per_row(start, 0.3))
+    def init(self, start: Tensor, oracle: Oracle) -> SigmaZeroState:
+        return SigmaZeroState(
+            start, torch.zeros_like(start), torch.zeros_like(start), threshold=per_row(start, 0.3)
+        )
 
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
+    def step(self, state: SigmaZeroState, oracle: Oracle, index: int) -> None:
         reply = oracle.query(state.delta, losses.margin)
         delta = state.delta
         spare = delta.square().add_(_SIGMA).square_()

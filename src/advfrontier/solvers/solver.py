@@ -13,6 +13,16 @@ from advfrontier.threats.rowwise import may_hold
 
 QUERIES_PER_STEP = 2
 
+_WINDOWS = 1 << 18
+_DRAWS_PER_STEP = 8
+SAMPLE_GAP, DRAW_GAP = 104_729, 7919
+"""Primes: how far apart two samples, and two draws of one sample, read a long random sequence."""
+_SPARE = 3e-5
+"""Of the radius: a third for an inexact projection, one for rounding the point, one for its measurement."""
+_L2_DRIFT = 2.0**-29
+"""More, for each feature: torch adds up the squares of an l2 length one after another."""
+_FLOAT32_ROUNDING = 2.0**-24
+
 StateT = TypeVar("StateT")
 
 
@@ -21,7 +31,8 @@ class Solver(Protocol[StateT]):
 
     The engine can therefore stack runs, drop rows, and save and reload a solver without knowing it.
     A step makes one `oracle.query` and never reads a value back from the device. A solver that can end
-    early keeps a boolean `finished` in its state, and the engine soon drops those rows.
+    early keeps a boolean `finished` in its state, and the engine soon drops those rows. Fields are stored
+    under their names, so a state that renames one maps it to the old name in a class variable `stored_names`.
     """
 
     def init(self, start: Tensor, oracle: Oracle) -> StateT:
@@ -32,10 +43,16 @@ class Solver(Protocol[StateT]):
 
 
 def cosine(first: float, last: float, progress: float) -> float:
+    """A schedule along half a cosine wave, from `first` at a progress of 0 to `last` at 1."""
     return last + (first - last) * (1 + math.cos(math.pi * progress)) / 2
 
 
+def geometric(first: float, last: float, progress: float) -> float:
+    return first * math.pow(last / first, progress)
+
+
 def per_row(like: Tensor, value: float) -> Tensor:
+    """A column that holds `value` for each row of `like`."""
     return like.new_full((len(like), 1), value)
 
 
@@ -54,42 +71,30 @@ class AdamState:
         return denominator
 
 
-_WINDOWS = 1 << 18
-_STRIDE = 7919
-_THROWS_PER_STEP = 8
-
-
 @dataclass(frozen=True)
 class SampleRng:
-    """Each row reads one long normal sequence at its own offset."""
+    """A generator for each sample, whatever its batch: each row reads one sequence at its own offset."""
 
     sequence: Tensor
     shift: int = 0
 
     @classmethod
-    def cast(cls, rng: np.random.Generator, like: Tensor) -> "SampleRng":
+    def drawn(cls, rng: np.random.Generator, like: Tensor) -> "SampleRng":
         draws = rng.standard_normal(_WINDOWS + max(like.shape[1], 64), dtype=np.float32)
         return cls(torch.from_numpy(draws).to(like.device))
 
     def after(self, steps: int) -> "SampleRng":
         return SampleRng(self.sequence, self.shift + steps)
 
-    def normal(self, oracle: Oracle, step: int, throw: int, width: int | None = None) -> Tensor:
-        """`width` values for each row, by default one for each feature. A step may number eight throws."""
+    def normal(self, oracle: Oracle, step: int, draw: int, width: int | None = None) -> Tensor:
+        """`width` values for each row, by default one for each feature. A step may make draws 0 to 7."""
         windows = self.sequence.unfold(0, width or oracle.clean.shape[1], 1)
-        position = _STRIDE * (_THROWS_PER_STEP * (step + self.shift) + throw)
-        return windows.index_select(0, (104_729 * oracle.ids.view(-1) + position) % (_WINDOWS - 5))
+        position = DRAW_GAP * (_DRAWS_PER_STEP * (step + self.shift) + draw)
+        return windows.index_select(0, (SAMPLE_GAP * oracle.ids.view(-1) + position) % (_WINDOWS - 5))
 
-    def uniform(self, oracle: Oracle, step: int, throw: int, width: int | None = None) -> Tensor:
-        shares: Tensor = torch.special.ndtr(self.normal(oracle, step, throw, width))
+    def uniform(self, oracle: Oracle, step: int, draw: int, width: int | None = None) -> Tensor:
+        shares: Tensor = torch.special.ndtr(self.normal(oracle, step, draw, width))
         return shares.clamp_(1e-7, 1 - 1e-7)
-
-
-_SPARE = 3e-5
-"""Of the radius: a third for an inexact projection, one for rounding the point, one for its measurement."""
-_L2_DRIFT = 2.0**-29
-"""More, for each feature: torch adds up the squares of an l2 length one after another."""
-_FLOAT32_ROUNDING = 2.0**-24
 
 
 @dataclass

@@ -17,7 +17,7 @@ from advfrontier.engine.ensembles.tiers import (
     SolverRun,
     TierFile,
     Tiers,
-    legs_between,
+    segments_between,
 )
 from advfrontier.engine.evaluation import Request, check_request, run_evaluation
 from advfrontier.engine.preparation import make_plan
@@ -83,8 +83,8 @@ class Trajectories:
         return all(map(self.has, self._allocation(file, budget)))
 
     def _allocation(self, file: TierFile, budget: int) -> dict[SolverRun, int]:
-        legs = legs_between(file, self.norm, self.run.manifest.model.classes, 0, budget)
-        return {run: leg.queries.stop for leg in legs for run in leg.runs}
+        segments = segments_between(file, self.norm, self.run.manifest.model.classes, 0, budget)
+        return {run: segment.queries.stop for segment in segments for run in segment.runs}
 
 
 QUERIES_PER_LEVEL = 100

@@ -14,7 +14,7 @@ from advfrontier.engine.diagnostics.black_box import fit_substitute
 from advfrontier.engine.diagnostics.challenges import challenges, most_gain
 from advfrontier.engine.diagnostics.probes import Probes, draw
 from advfrontier.engine.ensembles.race import Race
-from advfrontier.engine.ensembles.sequence import RAY_LOOKS, BlackBoxSequence
+from advfrontier.engine.ensembles.sequence import RAY_STEPS, BlackBoxSequence
 from advfrontier.engine.evaluation import Request, evaluated
 from advfrontier.engine.loop import Search
 from advfrontier.engine.problem import open_problem
@@ -191,8 +191,8 @@ class Transfer:
             _TRANSFER_QUERIES,
         )
         Race().spend(Search(source, there, search.seed, search.batch_rows))
-        here = Ledger(shard, ledger.norm, RAY_LOOKS)
-        sequence = BlackBoxSequence(replace(search, ledger=here), RAY_LOOKS)
+        here = Ledger(shard, ledger.norm, RAY_STEPS)
+        sequence = BlackBoxSequence(replace(search, ledger=here), RAY_STEPS)
         sequence.along(shard.domain.offset(there.point, shard.clean), "transfer")
         ledger.offer(np.arange(len(shard)), torch.from_numpy(here.distance), here.point, "transfer")
 

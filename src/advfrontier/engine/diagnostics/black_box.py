@@ -16,7 +16,7 @@ from advfrontier.engine.diagnostics.probes import Probes
 from advfrontier.engine.diagnostics.remedies import remedy, restart
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC
 from advfrontier.engine.ensembles.race import Race
-from advfrontier.engine.ensembles.sequence import BlackBoxSequence
+from advfrontier.engine.ensembles.sequence import STARTING_POINT, BlackBoxSequence
 from advfrontier.engine.ensembles.tabular import has_axis_aligned_boundary
 from advfrontier.engine.loop import Search
 from advfrontier.metrics.curves import Floats
@@ -100,7 +100,7 @@ def _from_the_far_side(attempt: int, search: Search) -> None:
     """
     search = replace(search, classifier=replace(search.classifier, has_gradients=False))
     sequence = _FromTheFarSide(search, search.ledger.budget)
-    sequence.along(sequence.donors(attempt % 2), "donor")
+    sequence.along(sequence.starting_points(attempt % 2), STARTING_POINT)
     sequence.first_success(sequence.left // 10)
     AUTOMATIC.plan(sequence)
 

@@ -11,7 +11,7 @@ from advfrontier.engine.diagnostics.remedies import (
     remedy,
     restart,
 )
-from advfrontier.engine.ensembles.race_plan import FULL_HEAT
+from advfrontier.engine.ensembles.race_plan import FULL_BRACKET
 from advfrontier.engine.unit import Job
 from advfrontier.models.classifier import MODEL
 from advfrontier.runs.verdict import ALL_CHALLENGERS, Indicator
@@ -55,7 +55,7 @@ def _least_queries(job: Job) -> int:
     if not job.classifier.has_gradients:
         return _LEAST_BLACK_BOX_QUERIES
     for_views = 0 if is_plain(job) else _QUERIES_PER_VIEW * len(job.classifier.views)
-    return min(_LEAST_QUERIES + for_views, FULL_HEAT)
+    return min(_LEAST_QUERIES + for_views, FULL_BRACKET)
 
 
 def challenges(probes: Probes, effort: int = 1) -> dict[str, Indicator]:
@@ -85,7 +85,7 @@ def challenges(probes: Probes, effort: int = 1) -> dict[str, Indicator]:
 def _restart_disagreement(probes: Probes, effort: int) -> Indicator:
     """With the default search once more, from scratch and with other draws."""
     manifest = probes.job.manifest
-    again = restart(more_steps, effort * max(manifest.budget, FULL_HEAT), probes.drawn.attempt)
+    again = restart(more_steps, effort * max(manifest.budget, FULL_BRACKET), probes.drawn.attempt)
     if manifest.model.has_steps:
         again = replace(again, then=replace(again, attack=cross_quantisation_steps, stream=""))
     shares = probes.disagreement(probes.distances_by(again), probes.norm.discrete)
@@ -94,13 +94,13 @@ def _restart_disagreement(probes: Probes, effort: int) -> Indicator:
 
 def _challengers(job: Job) -> dict[str, int]:
     """With their queries for each probe."""
-    share = 0 if job.manifest.settings.fixed_radius else min(job.manifest.budget // 4, FULL_HEAT)
+    share = 0 if job.manifest.settings.fixed_radius else min(job.manifest.budget // 4, FULL_BRACKET)
     others = ["averaged-gradients", "nearest-class", "gradient-free", "decisions"]
     others += ["steps"] if job.manifest.model.has_steps else []
     brief = dict.fromkeys(others if job.classifier.has_gradients else (), 100 if is_plain(job) else 200)
     count = len(job.classifier.views)
-    views = {"other-views": min(LEAST_DESCENT * count, FULL_HEAT)} if count > 1 else {}
-    below = {"smaller-radius": FULL_HEAT // 2} if job.manifest.model.has_steps else {}
+    views = {"other-views": min(LEAST_DESCENT * count, FULL_BRACKET)} if count > 1 else {}
+    below = {"smaller-radius": FULL_BRACKET // 2} if job.manifest.model.has_steps else {}
     return {"more-steps": max(_least_queries(job), share)} | views | below | brief
 
 

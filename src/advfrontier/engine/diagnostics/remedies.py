@@ -26,7 +26,7 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.store import Record
 from advfrontier.solvers import losses
 from advfrontier.solvers.ledger import Ledger
-from advfrontier.solvers.oracle import Best, Oracle
+from advfrontier.solvers.oracle import Oracle
 from advfrontier.threats.rowwise import TINY
 
 NEAR_THE_RADIUS = 1.1
@@ -133,9 +133,7 @@ def cross_quantisation_steps(search: Search) -> None:
     """
     ledger = search.ledger
     for samples in in_batches(ledger.open_samples(), search.batch_rows):
-        index = ledger.shard.index(samples)
-        best = Best(ledger.point.new_tensor(ledger.distance[samples]).view(-1, 1), ledger.point[index])
-        oracle = Oracle(search.classifier, ledger, samples, best=best)
+        oracle = search.resumed(samples)
         if read := _feature_codes(oracle):
             _cross_steps(oracle, read)
         oracle.close("steps")
@@ -227,7 +225,7 @@ def _nearest_class(search: Search) -> None:
     ledger, shard = search.ledger, search.ledger.shard
     own = Ledger(shard, ledger.norm, ledger.budget, ledger.on_charge, ledger.focus)
     sequence = BlackBoxSequence(search := replace(search, ledger=own), ledger.budget)
-    sequence.along(sequence.donors(search.seed % 2), "nearest-class")
+    sequence.along(sequence.starting_points(search.seed % 2), "nearest-class")
     descend_from(search, _best_so_far(search), sequence.left)
     ledger.offer(np.arange(len(shard)), torch.from_numpy(own.distance), own.point, "nearest-class")
 

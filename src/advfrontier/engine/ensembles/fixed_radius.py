@@ -1,7 +1,4 @@
-"""Attacks at one radius, such as PGD and AutoAttack, at their published settings.
-
-Attacks at one radius, which is the ledger's focus. docs/fixed-radius.md explains them.
-"""
+"""Attacks at one radius, the ledger's focus, at their published settings. See docs/fixed-radius.md."""
 
 import zlib
 from collections.abc import Callable
@@ -18,7 +15,7 @@ from advfrontier.engine.loop import Batch, Search, advance, in_batches
 from advfrontier.errors import InputError
 from advfrontier.solvers import losses
 from advfrontier.solvers.apgd import DenseApgd, SparseApgd
-from advfrontier.solvers.blackbox.square import PUBLISHED_STEPS, FixedSquare, square_in
+from advfrontier.solvers.blackbox.square import PUBLISHED_STEPS, FixedSquare, random_search_in
 from advfrontier.solvers.fab import FullFab
 from advfrontier.solvers.ledger import Indices, Ledger
 from advfrontier.solvers.oracle import Oracle
@@ -30,6 +27,11 @@ Start = Callable[[np.random.Generator, Ledger, int], NDArray[np.float64]]
 """The first perturbation of the run with the given number. The solver brings it into the box."""
 
 _RETIRE_EVERY = 5
+_UPDATES = 100
+_TARGETS = 9
+_PROPOSALS = 5000
+_THREE_RADII = ((3, 30), (2, 30), (1, 40))
+_DENSE = {norm.name: norm for norm in (L2(), Linf())}
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,6 @@ class Component:
             for sample, run in zip(oracle.samples.tolist(), runs.tolist(), strict=True)
         ]
         return torch.from_numpy(np.array(starts, np.float32)).to(oracle.clean.device)
-
-
-_UPDATES = 100
-_TARGETS = 9
-_PROPOSALS = 5000
-_THREE_RADII = ((3, 30), (2, 30), (1, 40))
-_DENSE = {norm.name: norm for norm in (L2(), Linf())}
 
 
 def fgsm() -> Component:
@@ -121,9 +116,9 @@ def untargeted_fab(runs: int) -> Component:
 
 def square() -> Component:
     def solver(search: Search) -> FixedSquare:
-        ledger, rng = search.ledger, np.random.default_rng([search.seed, zlib.crc32(b"square")])
-        dice = SampleRng.cast(rng, ledger.shard.clean)
-        return FixedSquare(square_in(ledger.norm.name, PUBLISHED_STEPS, dice, search.classifier.shape))
+        ledger, stream = search.ledger, np.random.default_rng([search.seed, zlib.crc32(b"square")])
+        rng = SampleRng.drawn(stream, ledger.shard.clean)
+        return FixedSquare(random_search_in(ledger.norm.name, PUBLISHED_STEPS, rng, search.classifier.shape))
 
     return Component("square", solver, _PROPOSALS + 1, _PROPOSALS + 1)
 
@@ -148,15 +143,12 @@ def _halfway(stream: np.random.Generator, ledger: Ledger, run: int) -> NDArray[n
     return _on_sphere(stream, ledger, run) * (0.5 if run else 0.0)
 
 
-_DENSE_NORMS = ("l2", "linf")
-
-
 @dataclass(frozen=True)
 class FixedRadius:
     name: str
     components: Callable[[str], list[Component]]
     """Those for a norm, in order."""
-    norms: tuple[str, ...] = ("l1", *_DENSE_NORMS)
+    norms: tuple[str, ...] = ("l1", *_DENSE)
     draws: int = 1
     """Over how many passes a random model's gradient is to be averaged."""
     shares_points: bool = False
@@ -206,9 +198,9 @@ def _plus(norm: str) -> list[Component]:
 FIXED_RADIUS = {
     attack.name: attack
     for attack in (
-        FixedRadius("fgsm", lambda norm: [fgsm()], _DENSE_NORMS),
-        FixedRadius("bim", lambda norm: [pgd("bim")], _DENSE_NORMS),
-        FixedRadius("pgd", lambda norm: [pgd()], _DENSE_NORMS),
+        FixedRadius("fgsm", lambda norm: [fgsm()], tuple(_DENSE)),
+        FixedRadius("bim", lambda norm: [pgd("bim")], tuple(_DENSE)),
+        FixedRadius("pgd", lambda norm: [pgd()], tuple(_DENSE)),
         FixedRadius("apgd-ce", lambda norm: [apgd(norm, "apgd-ce")]),
         FixedRadius("apgd-dlr", lambda norm: [apgd(norm, "apgd-dlr")]),
         FixedRadius("apgd-t", lambda norm: [targeted_apgd(norm)]),

@@ -1,68 +1,62 @@
-"""The race: many cheap arms for each sample, and the rest of its budget for those that lead.
+"""The race: many cheap arms for each sample, and the rest of its budget for the best. See docs/race.md."""
 
-Each sample's arms between rounds, best first.
-
-Which of many classes are nearest. The likeliest need not be, since their margins may fall slowly.
-"""
-
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advfrontier.engine.ensembles import race_plan
 from advfrontier.engine.ensembles.gradient_free import search_on_grid
-from advfrontier.engine.ensembles.race_plan import (
-    FULL_HEAT,
-    SCOUTED_CLASSES,
-    Entry,
-    Round,
-    plan_descent,
-    plan_heat,
-)
-from advfrontier.engine.loop import Batch, KnownPoint, Search, advance, in_batches, take_rows
+from advfrontier.engine.ensembles.race_plan import FULL_BRACKET, TRIED_TARGETS, Candidate, Round
+from advfrontier.engine.loop import Batch, KnownPoint, Search, in_batches, run_solver, take_rows
 from advfrontier.models.classifier import MODEL, View
-from advfrontier.solvers.arms import MOVES, Arm, Prober
+from advfrontier.solvers.arms import MOVES, ArmState, DescentArm, MidpointArm, noise_at
 from advfrontier.solvers.ledger import Indices
 from advfrontier.solvers.oracle import Correction, Oracle
 from advfrontier.solvers.ray_search import RaySearch
-from advfrontier.solvers.solver import Solver
+from advfrontier.solvers.solver import DRAW_GAP, SAMPLE_GAP, Solver
 from advfrontier.threats.rowwise import TINY
 
+NAME = "race"
+
+_NOISE_WINDOWS = 1 << 16
+_LAST_BISECTIONS = 8
+_KEPT_ARMS = 12
+_AIM_BELOW = 0.93
+_NUDGE, _MOST_NUDGES = 0.01, 24
+_PILOT_SHARE, _MOST_PILOT_SHARE = 0.12, 0.6
+"""Of the budget: for the pilot run in one view, and for those in all."""
+_LEAST_PILOT_QUERIES = 70
 _SAME_PLACE = 0.95
 """The cosine above which two arms with one target count as one."""
 
 
-@dataclass
-class ArmRanking:
-    """Tensors of shape `[samples, arms, ...]`. A place that is empty has an infinite estimate."""
+class ArmRanking(NamedTuple):
+    """Each sample's arms, as tensors `[samples, arms, ...]`. An empty place has an infinite estimate."""
 
     estimate: Tensor
     anchor: Tensor
     target: Tensor
-    softness: Tensor
+    width_scale: Tensor
     offset: Tensor
     """Of a view's margin from the model's."""
 
     def picked(self, places: Tensor) -> "ArmRanking":
         """The arms at `places`, which has shape `[samples, arms]`."""
         samples = torch.arange(len(places), device=places.device)[:, None]
-        return ArmRanking(**{name: values[samples, places] for name, values in vars(self).items()})
+        return ArmRanking(*(values[samples, places] for values in self))
 
     def joined(self, other: "ArmRanking") -> "ArmRanking":
-        return ArmRanking(
-            **{name: torch.cat([mine, getattr(other, name)], 1) for name, mine in vars(self).items()}
-        )
+        return ArmRanking(*(torch.cat(pair, 1) for pair in zip(self, other, strict=True)))
 
     def where(self, samples: Tensor, other: "ArmRanking") -> "ArmRanking":
         """These arms for the marked samples, and the other's for the rest."""
         marked = samples.view(-1, 1, 1)
-        return ArmRanking(
-            **{name: mine.where(marked, getattr(other, name)) for name, mine in vars(self).items()}
-        )
+        return ArmRanking(*(torch.where(marked, *pair) for pair in zip(self, other, strict=True)))
 
     def ranked(self, most: int) -> "ArmRanking":
         """The best so many, after striking out each arm that has arrived where a better one is."""
@@ -75,30 +69,23 @@ class ArmRanking:
         return by_estimate.picked(by_estimate.estimate[..., 0].argsort(dim=1, stable=True)[:, :most])
 
     def contenders(self, within: float, one_for_each_target: bool) -> tuple[Tensor, Tensor]:
-        """The places of the arms within this multiple of the leader's estimate, and how many there are."""
+        """The places of the arms within this multiple of the best estimate, and how many there are."""
         out = ~(self.estimate <= within * self.estimate[:, :1]) | self.estimate.isinf()
         if one_for_each_target:
             out |= (self.target == self.target.mT).tril(-1).any(2, keepdim=True)
         return out[..., 0].int().argsort(dim=1, stable=True), (~out).sum(1).clamp_min_(1)
 
 
-_NUDGE = 0.01
-_NOISE_STRIDE = 7919
+def _by_nearness(oracle: Oracle, noise: Tensor, queries: int) -> Tensor:
+    """Each row's wrong classes, by margin over gradient norm, since the likeliest need not be the nearest.
 
-
-def nearest_classes(oracle: Oracle, noise: Tensor, queries: int) -> Tensor:
-    """Each row's wrong classes, by margin over slope. `noise` is a long normal sequence.
-
-    Under a random nudge, the mean square change of a margin is its squared slope, so a few forward passes
-    estimate the slopes of all classes at once. The likeliest classes take every third place.
+    Under a random nudge from `noise`, the mean square change of a margin is its squared gradient norm, so a
+    few forward passes estimate those of all classes at once. The likeliest classes take every third place.
     """
-    clean, windows = (
-        oracle.class_margins(torch.zeros_like(oracle.clean)),
-        noise.unfold(0, oracle.clean.shape[1], 1),
-    )
+    clean = oracle.class_margins(torch.zeros_like(oracle.clean))
     squares = torch.zeros_like(clean)
     for turn in range(1, queries):
-        nudge = windows.index_select(0, (104_729 * oracle.ids.view(-1) + _NOISE_STRIDE * turn) % len(windows))
+        nudge = noise_at(noise, SAMPLE_GAP * oracle.ids + DRAW_GAP * turn, oracle.clean.shape[1])
         squares += (oracle.class_margins(nudge.mul_(_NUDGE)) - clean).square_()
     clean = clean.scatter(1, oracle.labels, torch.inf)
     distances = clean / squares.sqrt_().clamp_min_(1e-30)
@@ -107,24 +94,13 @@ def nearest_classes(oracle: Oracle, noise: Tensor, queries: int) -> Tensor:
     return places.argsort(dim=1, stable=True)[:, :-1]
 
 
-NAME = "race"
-
-_NOISE_WINDOWS = 1 << 16
-_LAST_LOOKS = 8
-_KEPT_ARMS = 12
-_AIM_BELOW = 0.93
-_SLOPE_PROBES = 24
-_TRIAL_SHARE = 0.12
-_LEAST_TRIAL = 70
-_MOST_TRIAL_SHARE = 0.6
-"""Of the budget: for the trial of one view, and for those of all. In between, the least queries for one."""
-
-
 class Race:
+    """The default ensemble: successive halving over arms, in brackets of about 1,000 queries."""
+
     name = NAME
     norms = tuple(sorted(MOVES))
     least_budget = 100
-    default_budget = FULL_HEAT
+    default_budget = FULL_BRACKET
     shares_points = True
 
     def definition(self, norm: str) -> str:
@@ -136,31 +112,31 @@ class Race:
             search_on_grid(search, self.spend)
             return
         extra = search.ledger.budget - search.earlier_budget
-        heats, champion = max(1, round(extra / FULL_HEAT)), _standing_of(search, search.incumbent)
-        earlier_heats, views = round(search.earlier_budget / FULL_HEAT), search.classifier.views
+        brackets, incumbent = max(1, round(extra / FULL_BRACKET)), _ranking_of(search, search.incumbent)
+        earlier_brackets, views = round(search.earlier_budget / FULL_BRACKET), search.classifier.views
         chosen, tried = np.zeros(len(search.ledger.shard), np.int64), None
         if len(views) > 1:
             chosen, tried, cost = _try_views(search, extra)
             extra -= cost
-        for number in range(heats):
-            # Each kind of heat breaks samples that the other misses, so a focus takes them in turn.
-            hunting = search.ledger.focus is not None and (earlier_heats + number) % 2 == 0
+        for number in range(brackets):
+            # Each kind of bracket breaks samples that the other misses, so a focus takes them in turn.
+            focused = search.ledger.focus is not None and (earlier_brackets + number) % 2 == 0
             winners = None
             for place in np.unique(chosen).tolist():
-                rng = np.random.default_rng([search.seed, search.earlier_budget, number])
-                heat = _Heat(search, rng, views[place], chosen == place)
-                won = heat.run(extra // heats, champion, hunting, tried)
-                winners = won if winners is None else won.where(heat.entered, winners)
-            champion, tried = winners, None
+                bracket = _Bracket(search, search.generator(number), views[place], chosen == place)
+                won = bracket.run(extra // brackets, incumbent, focused, tried)
+                winners = (
+                    won if winners is None else won.where(search.ledger.shard.index(chosen == place), winners)
+                )
+            incumbent, tried = winners, None
 
 
 def descend_from(search: Search, start: KnownPoint, queries: int) -> None:
-    """One heat without scouting, from these points alone."""
-    rng = np.random.default_rng([search.seed, search.earlier_budget])
-    standings = _standing_of(search, start)
-    assert standings is not None
-    entered = standings.estimate.isfinite().view(-1).cpu().numpy()
-    _Heat(search, rng, search.classifier.views[0], entered).descend(queries, standings)
+    """One bracket without target selection, from these points alone."""
+    ranking = _ranking_of(search, start)
+    assert ranking is not None
+    entered = ranking.estimate.isfinite().view(-1).cpu().numpy()
+    _Bracket(search, search.generator(), search.classifier.views[0], entered).descend(queries, ranking)
 
 
 def search_below(search: Search) -> None:
@@ -168,55 +144,52 @@ def search_below(search: Search) -> None:
 
     Newton's rule keeps an arm at the boundary that it has found. Behind steps, a nearer one gives it no hint.
     """
-    rng, everyone = np.random.default_rng([search.seed, search.earlier_budget]), search.ledger.distance > 0
-    heat = _Heat(search, rng, search.classifier.views[0], everyone, aim=_AIM_BELOW)
-    heat.run(search.ledger.budget, None, hunting=True)
+    bracket = _Bracket(
+        search, search.generator(), search.classifier.views[0], search.ledger.distance > 0, aim=_AIM_BELOW
+    )
+    bracket.run(search.ledger.budget, None, focused=True)
 
 
 def _try_views(search: Search, queries: int) -> tuple[Indices, ArmRanking, int]:
-    """A short heat in each view that the budget covers.
+    """A short bracket in each view that the budget covers.
 
     Returns the view in which each sample came nearest on the model itself, its arm there, and the cost.
     """
     views, everyone = list(search.classifier.views), np.ones(len(search.ledger.shard), bool)
-    room = max(2, int(_MOST_TRIAL_SHARE * queries) // _LEAST_TRIAL)
+    most = int(_MOST_PILOT_SHARE * queries)
+    room = max(2, most // _LEAST_PILOT_QUERIES)
     if len(views) > room:  # the less promising take turns, by the seed
-        others = np.random.default_rng([search.seed, search.earlier_budget]).permutation(
-            len(views) - room // 2
-        )
+        others = search.generator().permutation(len(views) - room // 2)
         views = views[: room // 2] + [views[room // 2 + k] for k in sorted(others[: room - room // 2])]
-    each = min(max(int(_TRIAL_SHARE * queries), _LEAST_TRIAL), int(_MOST_TRIAL_SHARE * queries) // len(views))
+    each = min(max(int(_PILOT_SHARE * queries), _LEAST_PILOT_QUERIES), most // len(views))
     results = []
     for place, view in enumerate(views):
-        heat = _Heat(
-            search, np.random.default_rng([search.seed, search.earlier_budget, 0, place]), view, everyone
-        )
-        winner = heat.run(each, None, hunting=False)
-        winner.estimate = heat.reached.view(-1, 1, 1).clamp_max(1e30)
-        results.append(winner)
+        bracket = _Bracket(search, search.generator(0, place), view, everyone)
+        winner = bracket.run(each, None, focused=False)
+        results.append(winner._replace(estimate=bracket.reached.view(-1, 1, 1).clamp_max(1e30)))
     joined = reduce(ArmRanking.joined, results)
     best = joined.estimate[..., 0].argmin(1, keepdim=True)
     places = np.array([search.classifier.views.index(view) for view in views])
     return places[best.view(-1).cpu().numpy()], joined.picked(best), each * len(views)
 
 
-def _standing_of(search: Search, lead: KnownPoint | None) -> ArmRanking | None:
-    if lead is None:
+def _ranking_of(search: Search, known: KnownPoint | None) -> ArmRanking | None:
+    if known is None:
         return None
-    anchor = search.ledger.shard.domain.offset(lead.point, search.ledger.shard.clean)
+    anchor = search.ledger.shard.domain.offset(known.point, search.ledger.shard.clean)
     size = search.ledger.norm.size(anchor)
     estimate = torch.where(size > 0, size, torch.inf)
-    parts = estimate, anchor, lead.predicted, torch.ones_like(size), torch.zeros_like(size)
+    parts = estimate, anchor, known.predicted, torch.ones_like(size), torch.zeros_like(size)
     return ArmRanking(*(part[:, None] for part in parts))
 
 
-def _by_entry(entries: tuple[Entry, ...], setting: str, standings: ArmRanking) -> Tensor:
-    """Each entry's setting as a `[samples, entries, 1]` tensor."""
-    values = standings.estimate.new_tensor([float(getattr(entry, setting)) for entry in entries])
-    return values.view(1, -1, 1).expand(len(standings.estimate), -1, -1)
+def _each(round_: Round, setting: str, ranking: ArmRanking) -> Tensor:
+    """Each candidate's setting, as a `[samples, candidates, 1]` tensor."""
+    values = ranking.estimate.new_tensor([float(getattr(one, setting)) for one in round_.candidates])
+    return values.view(1, -1, 1).expand(len(ranking.estimate), -1, -1)
 
 
-class _Heat:
+class _Bracket:
     """Searches one view, for the samples that `entered` marks."""
 
     def __init__(
@@ -228,55 +201,54 @@ class _Heat:
         aim: float = 1.0,
     ) -> None:
         self._search, self._ledger, self._shard, self._rng = search, search.ledger, search.ledger.shard, rng
-        self._view, self._entered, self.entered = view, entered, self._shard.index(entered)
+        self._classifier, self._entered = search.classifier.through(view), entered
         self._aim = aim
         """Branches search at this multiple of the known distance."""
         self._name = NAME if view is MODEL else f"{NAME}:{view.name}"
         self.reached = torch.full_like(self._shard.clean[:, 0], torch.inf)
-        """The least distance that this heat has found on the model itself."""
+        """The least distance that this bracket has found on the model itself."""
         draws = rng.standard_normal(_NOISE_WINDOWS + self._shard.clean.shape[1], dtype=np.float32)
         self._noise = torch.from_numpy(draws).to(self._shard.clean.device)
 
     def run(
-        self, queries: int, champion: ArmRanking | None, hunting: bool, tried: ArmRanking | None = None
+        self, queries: int, incumbent: ArmRanking | None, focused: bool, tried: ArmRanking | None = None
     ) -> ArmRanking:
         """Spend at most so many queries on each sample. Returns each sample's best arm.
 
         `tried` joins only after the last branches, since its short run should not crowd out other classes.
         """
         norm = self._ledger.norm
-        looks = 0 if norm.discrete else min(queries, _LAST_LOOKS)
+        bisections = 0 if norm.discrete else min(queries, _LAST_BISECTIONS)
         classes = self._shard.logits.shape[1]
-        probes = min(_SLOPE_PROBES, queries // 12) * (classes - 1 > SCOUTED_CLASSES)
-        rounds = plan_heat(norm.name, classes, queries - looks - probes, hunting)
-        scouting = [round_ for round_ in rounds if round_.scouting]
-        standings = self._nearest_classes(
-            max((len(round_.entries) for round_ in scouting), default=1), probes
-        )
-        for round_ in scouting:
-            standings = self._play(round_, standings)
-        if champion is not None:
-            standings = champion.joined(standings).ranked(_KEPT_ARMS)
-        warm_start = _standing_of(self._search, self._search.warm_start)
-        for round_ in rounds[len(scouting) :]:
-            if tried is not None and not any(entry.branches_off for entry in round_.entries):
-                standings, tried = tried.joined(standings).ranked(_KEPT_ARMS), None
-            standings, warm_start = self._play(round_, standings, warm_start), None
-        standings = standings.ranked(1)
-        self._finish(standings, looks)
-        return standings
+        nudges = min(_MOST_NUDGES, queries // 12) if classes - 1 > TRIED_TARGETS else 0
+        rounds = race_plan.plan_bracket(norm.name, classes, queries - bisections - nudges, focused)
+        selection = [round_ for round_ in rounds if round_.selects_targets]
+        targets = max((len(round_.candidates) for round_ in selection), default=1)
+        ranking = self._nearest_classes(targets, nudges)
+        for round_ in selection:
+            ranking = self._run_round(round_, ranking)
+        if incumbent is not None:
+            ranking = incumbent.joined(ranking).ranked(_KEPT_ARMS)
+        warm_start = _ranking_of(self._search, self._search.warm_start)
+        for round_ in rounds[len(selection) :]:
+            if tried is not None and not round_.has_branches:
+                ranking, tried = tried.joined(ranking).ranked(_KEPT_ARMS), None
+            ranking, warm_start = self._run_round(round_, ranking, warm_start), None
+        ranking = ranking.ranked(1)
+        self._finish(ranking, bisections)
+        return ranking
 
-    def descend(self, queries: int, standings: ArmRanking) -> None:
-        looks = 0 if self._ledger.norm.discrete else _LAST_LOOKS
-        for round_ in plan_descent(self._ledger.norm.name, queries - looks):
-            standings = self._play(round_, standings)
-        self._finish(standings.ranked(1), looks)
+    def descend(self, queries: int, ranking: ArmRanking) -> None:
+        bisections = 0 if self._ledger.norm.discrete else _LAST_BISECTIONS
+        for round_ in race_plan.plan_descent(self._ledger.norm.name, queries - bisections):
+            ranking = self._run_round(round_, ranking)
+        self._finish(ranking.ranked(1), bisections)
 
-    def _nearest_classes(self, count: int, probes: int) -> ArmRanking:
+    def _nearest_classes(self, count: int, nudges: int) -> ArmRanking:
         clean, targets = self._shard.clean, self._shard.rivals()
-        for samples in self._batches() if probes > 1 else ():
-            oracle = self._oracle(samples)
-            targets[self._shard.index(samples)] = nearest_classes(oracle, self._noise, probes)
+        for samples in self._batches() if nudges > 1 else ():
+            oracle = Oracle(self._classifier, self._ledger, samples)
+            targets[self._shard.index(samples)] = _by_nearness(oracle, self._noise, nudges)
             oracle.close(self._name)
         targets = targets[:, :count, None]
         estimate = clean.new_full(targets.shape, torch.finfo(clean.dtype).max)
@@ -286,107 +258,102 @@ class _Heat:
     def _batches(self) -> list[Indices]:
         return in_batches(np.flatnonzero(self._ledger.still_open & self._entered), self._search.batch_rows)
 
-    def _oracle(
-        self, samples: Indices, targets: Tensor | None = None, offset: Tensor | None = None
-    ) -> Oracle:
-        correction = None if offset is None else Correction.starting_at(offset)
-        return Oracle(
-            self._search.classifier.through(self._view), self._ledger, samples, targets, correction=correction
-        )
-
-    def _advance(self, batch: Batch, steps: int) -> None:
-        advance(batch, range(steps))
+    def _run(self, solver: Solver[Any], start: Tensor, oracle: Oracle, steps: int, rows: Indices) -> Batch:
+        batch = run_solver(solver, self._name, start, oracle, steps, rows)
         samples, distances = self._shard.index(batch.oracle.samples), batch.oracle.best.distance.view(-1)
         self.reached.scatter_reduce_(0, samples, distances, "amin")
+        return batch
 
-    def _play(self, round_: Round, standings: ArmRanking, warm_start: ArmRanking | None = None) -> ArmRanking:
-        """The standings after one round. `warm_start` takes the place of the round's last entry."""
-        arms, wanted = self._line_up(round_, standings)
-        if warm_start is not None and len(round_.entries) > 2:
-            round_ = replace(round_, entries=(*round_.entries[:-1], Entry(parent=0, inflation=1)))
-            for name, values in vars(warm_start).items():
-                getattr(arms, name)[:, -1] = values[:, 0]
+    def _run_round(
+        self, round_: Round, ranking: ArmRanking, warm_start: ArmRanking | None = None
+    ) -> ArmRanking:
+        """The ranking after one round. `warm_start` takes the place of the round's last candidate."""
+        arms, wanted = self._parents(round_, ranking)
+        if warm_start is not None and len(round_.candidates) > 2:
+            round_ = replace(
+                round_, candidates=(*round_.candidates[:-1], Candidate(parent=0, radius_factor=1))
+            )
+            for values, known in zip(arms, warm_start, strict=True):
+                values[:, -1] = known[:, 0]
             wanted[:, -1] = warm_start.estimate[:, 0, 0].isfinite()
         wanted &= self._shard.index(self._ledger.still_open & self._entered)[:, None]
-        self._run_arms(round_, arms, self._styles(round_.entries, standings, arms), wanted)
+        self._run_arms(round_, arms, self._settings(round_, ranking, arms), wanted)
 
         arms.estimate.masked_fill_(~wanted[..., None], torch.inf)
-        continued = [entry.parent for entry in round_.entries if not entry.branches_off]
-        waiting = np.setdiff1d(np.arange(standings.estimate.shape[1]), continued)
-        parked = standings.picked(self._shard.index(waiting).expand(len(self._shard), -1))
+        continued = [candidate.parent for candidate in round_.candidates if not candidate.branches_off]
+        waiting = np.setdiff1d(np.arange(ranking.estimate.shape[1]), continued)
+        parked = ranking.picked(self._shard.index(waiting).expand(len(self._shard), -1))
         return arms.joined(parked).ranked(_KEPT_ARMS)
 
-    def _run_arms(self, round_: Round, arms: ArmRanking, styles: dict[str, Tensor], wanted: Tensor) -> None:
+    def _run_arms(self, round_: Round, arms: ArmRanking, settings: dict[str, Tensor], wanted: Tensor) -> None:
         """Step the wanted arms in batches, and write what each reached back into `arms`."""
-        entries, index, solver = round_.entries, self._shard.index, self._solver(round_)
-        by_row = {name: values.flatten(0, 1) for name, values in (vars(arms) | styles).items()}
+        width, index = len(round_.candidates), self._shard.index
+        by_row = {name: values.flatten(0, 1) for name, values in (arms._asdict() | settings).items()}
         for rows in in_batches(np.flatnonzero(wanted.cpu().numpy()), self._search.batch_rows):
-            known, samples = take_rows(by_row, index(rows)), rows // len(entries)
-            oracle = self._oracle(samples, known.pop("target"), known.pop("offset"))
-            state = solver.init(known.pop("anchor"), oracle)
-            state = replace(state, **{name: known[name] for name in known.keys() & vars(state)})
-            self._advance(batch := Batch(solver, self._name, state, oracle, rows), round_.steps)
+            known = take_rows(by_row, index(rows))
+            correction, targets = Correction.starting_at(known.pop("offset")), known["target"].clone()
+            oracle = Oracle(self._classifier, self._ledger, rows // width, targets, correction=correction)
+            solver = self._solver(round_, ArmState(**known))
+            batch = self._run(solver, known["anchor"].clone(), oracle, round_.steps, rows)
             ends = vars(batch.state) | {"offset": batch.oracle.correction.offset}
-            reached = index(batch.rows // len(entries)), index(batch.rows % len(entries))
-            for name, values in vars(arms).items():
+            reached = index(batch.rows // width), index(batch.rows % width)
+            for name, values in arms._asdict().items():
                 values[reached] = ends[name]
 
-    def _solver(self, round_: Round) -> Solver[Any]:
-        entries = round_.entries
-        if round_.probing:
-            return Prober(round_.steps, round_.smoothing, self._noise, guided=len(entries) > 1)
-        return Arm(
+    def _solver(self, round_: Round, known: ArmState) -> Solver[Any]:
+        if round_.by_midpoints:
+            guided = len(round_.candidates) > 1
+            return MidpointArm(known, round_.steps, round_.smoothing, self._noise, guided)
+        return DescentArm(
+            known=known,
             move=MOVES[self._ledger.norm.name],
             steps=round_.steps,
-            strides=round_.strides,
+            step_sizes=round_.step_sizes,
             smoothing=round_.smoothing,
-            exploring_share=round_.exploring_share if any(entry.branches_off for entry in entries) else 0,
-            noise=self._noise if any(entry.noise for entry in entries) else None,
-            guided=round_.scouting,
+            exploring_share=round_.exploring_share if round_.has_branches else 0,
+            noise=self._noise if any(candidate.noise for candidate in round_.candidates) else None,
+            guided=round_.selects_targets,
         )
 
-    def _line_up(self, round_: Round, standings: ArmRanking) -> tuple[ArmRanking, Tensor]:
-        """Each entry's parent, and whether the entry is worth running for that sample."""
-        places = _by_entry(round_.entries, "parent", standings).long()[..., 0]
-        arms, arm_count = standings.contenders(round_.within, one_for_each_target=False)
-        targets, target_count = standings.contenders(round_.within, one_for_each_target=True)
+    def _parents(self, round_: Round, ranking: ArmRanking) -> tuple[ArmRanking, Tensor]:
+        """Each candidate's parent, and whether it is worth running for that sample."""
+        places = _each(round_, "parent", ranking).long()[..., 0]
+        arms, arm_count = ranking.contenders(round_.within, one_for_each_target=False)
+        targets, target_count = ranking.contenders(round_.within, one_for_each_target=True)
         # A branch whose parent is out of the running grows from a contender instead.
         parents = torch.where(
-            _by_entry(round_.entries, "afresh", standings)[..., 0] > 0,
+            _each(round_, "afresh", ranking)[..., 0] > 0,
             targets.gather(1, places % target_count),
             arms.gather(1, places % arm_count),
         )
-        wanted = (places < arm_count) | (_by_entry(round_.entries, "branches_off", standings)[..., 0] > 0)
-        return standings.picked(parents), wanted
+        wanted = (places < arm_count) | (_each(round_, "branches_off", ranking)[..., 0] > 0)
+        return ranking.picked(parents), wanted
 
-    def _styles(
-        self, entries: tuple[Entry, ...], standings: ArmRanking, arms: ArmRanking
-    ) -> dict[str, Tensor]:
+    def _settings(self, round_: Round, ranking: ArmRanking, arms: ArmRanking) -> dict[str, Tensor]:
         """The rest of the arms' first state. Branches forget their parents' estimates."""
-        each = partial(_by_entry, entries, standings=standings)
+        each = partial(_each, round_, ranking=ranking)
         arms.anchor.mul_(1 - each("afresh"))
-        arms.softness.mul_(each("softer"))
+        arms.width_scale.mul_(each("width_factor"))
         arms.estimate.masked_fill_(each("branches_off") > 0, torch.inf)
         known = arms.estimate.new_tensor(self._ledger.distance).view(-1, 1, 1)
-        leading = torch.minimum(standings.estimate[:, :1], self._aim * known).clamp_max(1e9)
+        to_beat = torch.minimum(ranking.estimate[:, :1], self._aim * known).clamp_max(1e9)
         if self._ledger.focus:  # but a sample first needs some point, however far
-            inside = leading.clamp_max(self._ledger.good_enough * (1 - 1e-5))
-            leading = torch.where(known.isfinite(), inside, leading)
+            inside = to_beat.clamp_max(self._ledger.good_enough * (1 - 1e-5))
+            to_beat = torch.where(known.isfinite(), inside, to_beat)
             known = torch.where(known.isfinite(), known.clamp_max(self._ledger.good_enough // 1 + 1), known)
-        scatter = self._rng.integers(1, _NOISE_WINDOWS, (2, len(entries)))
-        offsets = self._shard.ids[:, None] * (2 * scatter[0] + 1) + scatter[1]
+        gaps, shifts = self._rng.integers(1, _NOISE_WINDOWS, (2, len(round_.candidates)))
+        offsets = self._shard.ids[:, None] * (2 * gaps + 1) + shifts
         return {
-            "boldness": each("boldness"),
+            "step_scale": each("step_scale"),
             "noisiness": each("noise"),
             "noise_offset": self._shard.index(offsets)[..., None],
-            "detour_from": leading * each("inflation"),
-            "detour_to": leading * each("inflation").sign(),
+            "radius_from": to_beat * each("radius_factor"),
+            "radius_to": to_beat * each("radius_factor").sign(),
             "ceiling": known.expand_as(arms.estimate),
         }
 
-    def _finish(self, winners: ArmRanking, looks: int) -> None:
-        solver = RaySearch(first_leap=5e-4)
-        for samples in self._batches() if looks else []:
+    def _finish(self, winners: ArmRanking, bisections: int) -> None:
+        for samples in self._batches() if bisections else []:
             oracle = Oracle(self._search.classifier, self._ledger, samples)
-            state = solver.init(winners.anchor[self._shard.index(samples), 0], oracle)
-            self._advance(Batch(solver, self._name, state, oracle, samples), looks)
+            start = winners.anchor[self._shard.index(samples), 0]
+            self._run(RaySearch(first_step=5e-4), start, oracle, bisections, samples)

@@ -4,171 +4,178 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from advfrontier.solvers.arms import QUERIES_PER_PROBE
+from advfrontier.solvers.arms import QUERIES_PER_MIDPOINT_STEP
 from advfrontier.solvers.solver import QUERIES_PER_STEP
 
-FULL_HEAT = 1000
+FULL_BRACKET = 1000
 """The rounds below are written for about this many queries."""
 
-SCOUTED_CLASSES = 9
+TRIED_TARGETS = 9
 
 _SCREENED_CLASSES = 32
 _NARROWING = 0.4
-_SCOUT_NARROWING = 0.2
+_TARGET_NARROWING = 0.2
 
 
 @dataclass(frozen=True)
-class Entry:
+class Candidate:
     """One arm of a round. With the defaults it simply goes on from where its parent did best."""
 
     parent: int
     """A place among the contenders, from 0."""
     afresh: bool = False
     """Start again from the clean input. `parent` then counts distinct targets."""
-    inflation: float = 0.0
-    """Begin at this multiple of the leader's distance, and shrink to it. 0 follows Newton's rule."""
-    softer: float = 1.0
-    """Scales the parent's smoothing, for this arm and its descendants."""
-    boldness: float = 1.0
+    radius_factor: float = 0.0
+    """Begin at this multiple of the best arm's distance, and shrink to it. 0 follows Newton's rule."""
+    width_factor: float = 1.0
+    """Scales the parent's smoothing width, for this arm and its descendants."""
+    step_scale: float = 1.0
     noise: float = 0.0
 
     @property
     def branches_off(self) -> bool:
-        """A branch runs beside its parent. Any other entry takes its parent's place."""
-        return self.afresh or self.inflation > 0
+        """A branch runs beside its parent. Any other candidate takes its parent's place."""
+        return self.afresh or self.radius_factor > 0
 
 
 @dataclass(frozen=True)
 class Round:
-    entries: tuple[Entry, ...]
+    candidates: tuple[Candidate, ...]
     """The most valuable first, since a small budget drops the last."""
     steps: int
-    smoothing: tuple[float, float] | None
-    strides: tuple[float, float] = (1, 1)
+    step_sizes: tuple[float, float] = (1, 1)
+    """At the first step and the last, as is the smoothing width."""
+    smoothing: tuple[float, float] | None = None
     within: float = math.inf
-    """An arm is a contender while its estimate is within this multiple of the leader's."""
-    scouting: bool = False
+    """An arm is a contender while its estimate is within this multiple of the best arm's."""
+    selects_targets: bool = False
     """Each arm keeps to one of the likeliest wrong classes."""
-    probing: bool = False
-    """The arms are probers. Several of them each keep to their own target."""
+    by_midpoints: bool = False
+    """They are midpoint arms. Several of them each keep to their own target."""
     exploring_share: float = 0.55
     """Of the steps, if the round has branches."""
 
     @property
+    def has_branches(self) -> bool:
+        return any(candidate.branches_off for candidate in self.candidates)
+
+    @property
     def queries_per_step(self) -> int:
-        return (QUERIES_PER_PROBE if self.probing else QUERIES_PER_STEP) * len(self.entries)
+        return (QUERIES_PER_MIDPOINT_STEP if self.by_midpoints else QUERIES_PER_STEP) * len(self.candidates)
 
     @property
     def queries(self) -> int:
         return self.queries_per_step * self.steps
 
 
-def _anew(target: int, inflation: float, **style: float) -> Entry:
-    return Entry(target, True, inflation, **style)
+def _anew(target: int, radius_factor: float, **settings: float) -> Candidate:
+    return Candidate(target, True, radius_factor, **settings)
 
 
-def _leaders(count: int, noise: float = 0.0) -> tuple[Entry, ...]:
-    return tuple(Entry(place, noise=noise) for place in range(count))
+def _best(count: int, noise: float = 0.0) -> tuple[Candidate, ...]:
+    return tuple(Candidate(place, noise=noise) for place in range(count))
 
 
 def _dense_rounds() -> tuple[Round, ...]:
-    soft, noisy = partial(_anew, inflation=2, softer=3), partial(_anew, inflation=1.3, noise=1)
-    first, second, third, fourth = _leaders(4)
-    sifting = (first, second, soft(0), third, noisy(0), fourth, soft(1))
-    searching = (first, noisy(0), second, noisy(1), noisy(0, noise=2, softer=0.3), third)
+    wide, noisy = partial(_anew, radius_factor=2, width_factor=3), partial(_anew, radius_factor=1.3, noise=1)
+    first, second, third, fourth = _best(4)
+    early = (first, second, wide(0), third, noisy(0), fourth, wide(1))
+    middle = (first, noisy(0), second, noisy(1), noisy(0, noise=2, width_factor=0.3), third)
     return (
-        Round(_leaders(SCOUTED_CLASSES), 5, strides=(1, 0.5), smoothing=(0.3, 0.3), scouting=True),
-        Round(sifting, 12, strides=(1, 0.2), smoothing=(0.3, 0.1), within=1.6),
-        Round(searching, 22, strides=(1, 0.1), smoothing=(0.2, 0.03), within=1.2),
-        Round(_leaders(4), 30, strides=(1, 0.05), smoothing=(0.07, 0.01), within=1.05),
-        Round(_leaders(2), 30, strides=(0.4, 0.03), smoothing=None, within=1.01),
-        Round(_leaders(1), 50, strides=(0.15, 0.004), smoothing=None),
+        Round(_best(TRIED_TARGETS), 5, (1, 0.5), smoothing=(0.3, 0.3), selects_targets=True),
+        Round(early, 12, (1, 0.2), smoothing=(0.3, 0.1), within=1.6),
+        Round(middle, 22, (1, 0.1), smoothing=(0.2, 0.03), within=1.2),
+        Round(_best(4), 30, (1, 0.05), smoothing=(0.07, 0.01), within=1.05),
+        Round(_best(2), 30, (0.4, 0.03), within=1.01),
+        Round(_best(1), 50, (0.15, 0.004)),
     )
 
 
 def _focused_dense_rounds() -> tuple[Round, ...]:
     """Long, noisy runs at the one radius that matters take the place of most of the polish."""
-    hunter = partial(_anew, inflation=1, noise=1)
-    shaken = Entry(0, inflation=1, noise=1)
-    hunting = (hunter(0), shaken, hunter(1), hunter(0, noise=2, softer=0.3), hunter(2))
+    at_radius = partial(_anew, radius_factor=1, noise=1)
+    perturbed = Candidate(0, radius_factor=1, noise=1)
+    noisy = (at_radius(0), perturbed, at_radius(1), at_radius(0, noise=2, width_factor=0.3), at_radius(2))
     return (
         *_dense_rounds()[:2],
-        Round(hunting, 60, strides=(1, 0.15), smoothing=(0.3, 0.04), within=1.6, exploring_share=0.7),
-        Round(_leaders(2), 35, strides=(0.5, 0.02), smoothing=(0.05, 0.01), within=1.05),
+        Round(noisy, 60, (1, 0.15), smoothing=(0.3, 0.04), within=1.6, exploring_share=0.7),
+        Round(_best(2), 35, (0.5, 0.02), smoothing=(0.05, 0.01), within=1.05),
     )
 
 
 def _l1_rounds() -> tuple[Round, ...]:
-    """Shallow networks reward bold strides, deep ones timid strides, and flat ones more smoothing."""
+    """Shallow networks reward long steps, deep ones short steps, and flat ones more smoothing."""
 
-    def anew(target: int, boldness: float, inflation: float = 3, softer: float = 1) -> Entry:
-        return Entry(target, afresh=True, inflation=inflation, noise=0.3, boldness=boldness, softer=softer)
+    def anew(target: int, step_scale: float, radius: float = 3, width: float = 1) -> Candidate:
+        return _anew(target, radius, width_factor=width, step_scale=step_scale, noise=0.3)
 
-    def shaken(place: int, boldness: float) -> Entry:
-        return Entry(place, inflation=3, noise=0.3, boldness=boldness)
+    def perturbed(place: int, step_scale: float) -> Candidate:
+        return Candidate(place, radius_factor=3, noise=0.3, step_scale=step_scale)
 
-    bold, timid = 3, 0.12
-    first, second, third = (Entry(place, boldness=0.4) for place in range(3))
-    sifting = (
-        *(anew(0, bold), anew(0, 1, softer=3), anew(0, timid, 2), anew(1, bold), anew(2, bold)),
-        *(anew(1, 1, softer=3), anew(1, timid, 2), anew(3, bold), anew(2, 0.5, softer=2), anew(4, bold)),
+    long, short = 3, 0.12
+    first, second, third = (Candidate(place, step_scale=0.4) for place in range(3))
+    early = (
+        *(anew(0, long), anew(0, 1, width=3), anew(0, short, 2), anew(1, long), anew(2, long)),
+        *(anew(1, 1, width=3), anew(1, short, 2), anew(3, long), anew(2, 0.5, width=2), anew(4, long)),
     )
-    searching = (
-        *(first, anew(0, bold, 5), anew(0, timid, 2, softer=1.6), anew(1, bold), second, shaken(0, 0.5)),
-        *(anew(1, timid), anew(2, 1), anew(0, bold, 5, softer=0.5), anew(0, timid, 4, softer=0.5)),
-        *(shaken(1, 2), third),
+    middle = (
+        *(first, anew(0, long, 5), anew(0, short, 2, width=1.6), anew(1, long), second, perturbed(0, 0.5)),
+        *(anew(1, short), anew(2, 1), anew(0, long, 5, width=0.5), anew(0, short, 4, width=0.5)),
+        *(perturbed(1, 2), third),
     )
     return (
-        Round(_leaders(SCOUTED_CLASSES), 5, strides=(0.6, 0.3), smoothing=(0.3, 0.3), scouting=True),
-        Round(sifting, 13, strides=(1, 0.4), smoothing=(0.3, 0.1), within=2.5),
-        Round(searching, 14, strides=(1, 0.3), smoothing=(0.3, 0.08), within=1.5),
-        Round(_leaders(5), 18, strides=(0.35, 0.08), smoothing=(0.15, 0.03), within=1.3),
-        Round(_leaders(2), 22, strides=(0.2, 0.03), smoothing=(0.05, 0.01), within=1.08),
-        Round(_leaders(1), 30, strides=(0.12, 0.004), smoothing=None),
+        Round(_best(TRIED_TARGETS), 5, (0.6, 0.3), smoothing=(0.3, 0.3), selects_targets=True),
+        Round(early, 13, (1, 0.4), smoothing=(0.3, 0.1), within=2.5),
+        Round(middle, 14, (1, 0.3), smoothing=(0.3, 0.08), within=1.5),
+        Round(_best(5), 18, (0.35, 0.08), smoothing=(0.15, 0.03), within=1.3),
+        Round(_best(2), 22, (0.2, 0.03), smoothing=(0.05, 0.01), within=1.08),
+        Round(_best(1), 30, (0.12, 0.004)),
     )
 
 
 def _l0_rounds() -> tuple[Round, ...]:
-    """Probers win on convolutional networks, and plain arms on dense ones. Whole numbers need no polish."""
+    """Midpoint arms win on convolutional networks, and plain arms on dense ones. Whole numbers need no polish."""
     noise = 0.42
     anew = partial(_anew, noise=noise)
-    first, second, third, fourth = _leaders(4, noise)
-    sifting = (
-        *(first, anew(0, 2, softer=2.4), second, anew(0, 2, softer=0.2)),
-        *(third, anew(1, 2, softer=2.4), fourth, anew(1, 8, softer=0.3)),
+    first, second, third, fourth = _best(4, noise)
+    early = (
+        *(first, anew(0, 2, width_factor=2.4), second, anew(0, 2, width_factor=0.2)),
+        *(third, anew(1, 2, width_factor=2.4), fourth, anew(1, 8, width_factor=0.3)),
     )
     return (
-        Round(_leaders(SCOUTED_CLASSES, noise / 2), 5, smoothing=(0.7, 0.7), scouting=True),
-        Round(sifting, 15, smoothing=(0.7, 0.35), within=3),
-        Round(_leaders(3), 30, smoothing=(0.2, 0.2), within=3, probing=True),
-        Round(_leaders(1), 90, smoothing=(0.2, 0.2), probing=True),
-        Round(_leaders(2, noise), 32, smoothing=(0.5, 0.14), within=3),
+        Round(_best(TRIED_TARGETS, noise / 2), 5, smoothing=(0.7, 0.7), selects_targets=True),
+        Round(early, 15, smoothing=(0.7, 0.35), within=3),
+        Round(_best(3), 30, smoothing=(0.2, 0.2), within=3, by_midpoints=True),
+        Round(_best(1), 90, smoothing=(0.2, 0.2), by_midpoints=True),
+        Round(_best(2, noise), 32, smoothing=(0.5, 0.14), within=3),
     )
 
 
 ROUNDS = {"l0": _l0_rounds(), "l1": _l1_rounds(), "l2": _dense_rounds(), "linf": _dense_rounds()}
-
-
 FOCUSED_ROUNDS = ROUNDS | {"l2": _focused_dense_rounds(), "linf": _focused_dense_rounds()}
 
 
-def plan_heat(norm: str, classes: int, queries: int, focused: bool) -> list[Round]:
-    """The rounds for so many queries. A smaller heat has both fewer arms and fewer steps."""
-    scouts, *later = (FOCUSED_ROUNDS if focused else ROUNDS)[norm]
-    share = min(1.0, queries / FULL_HEAT)
-    rounds = [_narrowed(scouts, share**_SCOUT_NARROWING, classes - 1)]
-    rounds += [_narrowed(round_, share**_NARROWING, len(round_.entries)) for round_ in later]
-    if classes - 1 > len(scouts.entries):  # one gradient for each of many classes says which to scout
-        screening = replace(scouts, entries=_leaders(_SCREENED_CLASSES), steps=1)
+def plan_bracket(norm: str, classes: int, queries: int, focused: bool) -> list[Round]:
+    """The rounds for so many queries. A smaller bracket has both fewer arms and fewer steps."""
+    selection, *later = (FOCUSED_ROUNDS if focused else ROUNDS)[norm]
+    share = min(1.0, queries / FULL_BRACKET)
+    rounds = [_narrowed(selection, share**_TARGET_NARROWING, classes - 1)]
+    rounds += [_narrowed(round_, share**_NARROWING, len(round_.candidates)) for round_ in later]
+    if classes - 1 > len(selection.candidates):  # one gradient for each of many classes says which to try
+        screening = replace(selection, candidates=_best(_SCREENED_CLASSES), steps=1)
         screening = _narrowed(screening, share**0.6, classes - 1)
-        rounds[:0] = [screening] if len(screening.entries) > len(rounds[0].entries) else []
+        rounds[:0] = [screening] if len(screening.candidates) > len(rounds[0].candidates) else []
     return _fitted(rounds, queries)
 
 
 def plan_descent(norm: str, queries: int) -> list[Round]:
     """One arm, from a point that may be far from any optimum."""
-    rounds = [round_ for round_ in ROUNDS[norm] if not round_.scouting and not round_.entries[0].branches_off]
-    return _fitted([replace(round_, entries=round_.entries[:1]) for round_ in rounds], queries)
+    rounds = [
+        round_
+        for round_ in ROUNDS[norm]
+        if not round_.selects_targets and not round_.candidates[0].branches_off
+    ]
+    return _fitted([replace(round_, candidates=round_.candidates[:1]) for round_ in rounds], queries)
 
 
 def _fitted(rounds: list[Round], queries: int) -> list[Round]:
@@ -183,4 +190,6 @@ def _fitted(rounds: list[Round], queries: int) -> list[Round]:
 
 
 def _narrowed(round_: Round, share: float, most: int) -> Round:
-    return replace(round_, entries=round_.entries[: min(max(1, round(share * len(round_.entries))), most)])
+    return replace(
+        round_, candidates=round_.candidates[: min(max(1, round(share * len(round_.candidates))), most)]
+    )

@@ -1,8 +1,7 @@
 """Ensembles that give every sample the same independent runs, in nested tiers, and their file format.
 
-A tier file, unrolled into one fixed sequence of work. A budget is just a place to stop in it.
-
-That is why any budget works, and why extending a run gives what the larger budget would have given.
+The tiers unroll into one fixed sequence of work, and a budget is just a place to stop in it. That is why any
+budget works, and why extending a run gives what the larger budget would have given.
 """
 
 from collections.abc import Iterator
@@ -37,6 +36,8 @@ from advfrontier.threats.norms import NORMS
 from advfrontier.threats.rowwise import total
 
 _Count = Annotated[StrictInt, Field(ge=0, le=10_000_000)]
+QUERIES_PER_MARK = 10
+_POOL_TARGETS = 9
 
 
 class Allocation(Strict):
@@ -99,9 +100,6 @@ class TierFile(Strict):
 TIER_FILE = DocumentKind("ensemble", TierFile, 1, 1, "The format is described in docs/ensembles.md.")
 
 
-_POOL_TARGETS = 9
-
-
 class SolverRun(NamedTuple):
     solver: str
     target: int = 0
@@ -115,7 +113,7 @@ class SolverRun(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Leg:
+class Segment:
     """Steps that several runs of one solver take side by side."""
 
     runs: tuple[SolverRun, ...]
@@ -123,27 +121,27 @@ class Leg:
     """Of each run. Those that do not make up a whole step are left unspent."""
     queries_per_step: int
     unfinished: frozenset[SolverRun] = frozenset()
-    """The runs that a later leg continues."""
+    """The runs that a later segment continues."""
 
     @property
     def steps(self) -> range:
         return range(self.queries.start // self.queries_per_step, self.queries.stop // self.queries_per_step)
 
 
-def legs_between(file: TierFile, norm: str, classes: int, spent: int, budget: int) -> Iterator[Leg]:
+def segments_between(file: TierFile, norm: str, classes: int, spent: int, budget: int) -> Iterator[Segment]:
     """The part of the schedule that `budget` pays for and `spent` did not."""
-    for leg in _schedule(file, norm, classes):
-        width = len(leg.runs)
-        part = replace(leg, queries=leg.queries[max(spent, 0) // width : budget // width])
+    for segment in _schedule(file, norm, classes):
+        width = len(segment.runs)
+        part = replace(segment, queries=segment.queries[max(spent, 0) // width : budget // width])
         if part.steps:
-            cut_short = part.steps.stop < leg.steps.stop
-            yield replace(part, unfinished=frozenset(leg.runs)) if cut_short else part
-        spent, budget = spent - width * len(leg.queries), budget - width * len(leg.queries)
+            cut_short = part.steps.stop < segment.steps.stop
+            yield replace(part, unfinished=frozenset(segment.runs)) if cut_short else part
+        spent, budget = spent - width * len(segment.queries), budget - width * len(segment.queries)
         if budget <= 0:
             return
 
 
-def _schedule(file: TierFile, norm: str, classes: int) -> Iterator[Leg]:
+def _schedule(file: TierFile, norm: str, classes: int) -> Iterator[Segment]:
     allocated = _allocations(file, norm, classes)
     for tier in range(len(file.tiers)):
         groups: dict[tuple[str, bool, bool, range], list[SolverRun]] = {}
@@ -153,9 +151,9 @@ def _schedule(file: TierFile, norm: str, classes: int) -> Iterator[Leg]:
                 groups.setdefault(kind, []).append(run)
         for (solver, *_, span), runs in groups.items():
             unfinished = frozenset(run for run in runs if allocated[run][-1] > span.stop)
-            yield Leg(tuple(runs), span, recipe_named(solver).queries_per_step(classes), unfinished)
+            yield Segment(tuple(runs), span, recipe_named(solver).queries_per_step(classes), unfinished)
     for run in _further_runs(list(allocated), classes):
-        yield Leg((run,), range(file.run_queries), recipe_named(run.solver).queries_per_step(classes))
+        yield Segment((run,), range(file.run_queries), recipe_named(run.solver).queries_per_step(classes))
 
 
 def _allocations(file: TierFile, norm: str, classes: int) -> dict[SolverRun, list[int]]:
@@ -188,7 +186,7 @@ def _further_runs(used: list[SolverRun], classes: int) -> Iterator[SolverRun]:
         yield from (run for run in runs if run not in used)
 
 
-class Starts:
+class RestartPoints:
     def __init__(self, search: Search) -> None:
         self._search = search
 
@@ -209,7 +207,7 @@ class Starts:
 
     @cached_property
     def _radii(self) -> list[float]:
-        """From one probe that all restarts share, so that no run depends on another's results."""
+        """From one gradient that all restarts share, so that no run depends on another's results."""
         search, shard, norm = self._search, self._search.ledger.shard, self._search.ledger.norm
         scratch, radii = Ledger(shard, norm, budget=2), []
         with search.outside_budget("probe"):
@@ -218,13 +216,10 @@ class Starts:
                 reply = oracle.query(torch.zeros_like(oracle.clean), losses.margin)
                 step = norm.step_to_plane(reply.gradient, -reply.margin, oracle.box)
                 reaches = -total(step * reply.gradient) >= 0.999 * reply.margin
-                oracle.close("probe")
+                oracle.close("restart")
                 reaches &= shard.index(scratch.tallies["live_gradients"][samples]).view(-1, 1) > 0
                 radii += torch.where(reaches, norm.size(step), oracle.diameter / 20).view(-1).tolist()
         return radii
-
-
-QUERIES_PER_MARK = 10
 
 
 @dataclass(frozen=True)
@@ -243,8 +238,10 @@ class Tiers:
     @property
     def least_budget(self) -> int:
         """Ten steps of the runs that come first."""
-        firsts = (next(legs_between(self.file, norm, 2**31, 0, MAX_BUDGET)) for norm in self.norms)
-        return min(10 * QUERIES_PER_STEP * max(len(leg.runs) for leg in firsts), max(self.file.tiers[0], 20))
+        firsts = (next(segments_between(self.file, norm, 2**31, 0, MAX_BUDGET)) for norm in self.norms)
+        return min(
+            10 * QUERIES_PER_STEP * max(len(segment.runs) for segment in firsts), max(self.file.tiers[0], 20)
+        )
 
     @property
     def default_budget(self) -> int:
@@ -257,32 +254,34 @@ class Tiers:
         return repr((self.file.steps, runs)) + "".join(recipe_named(run[0]).identity for run in runs)
 
     def spend(self, search: Search) -> None:
-        ledger, starts = search.ledger, Starts(search)
+        ledger, starts = search.ledger, RestartPoints(search)
         norm, classes = ledger.norm.name, ledger.shard.logits.shape[1]
-        for leg in legs_between(self.file, norm, classes, search.earlier_budget, ledger.budget):
-            build = recipe_for(leg.runs[0].solver, norm).by_norm[norm]
-            solver = build(self.file.run_queries // leg.queries_per_step)
-            for run in leg.runs:
-                if leg.steps.start and run.name not in search.paused:
-                    _replay(search, solver, run, leg, starts)
-            _run_leg(search, solver, leg, starts)
+        for segment in segments_between(self.file, norm, classes, search.earlier_budget, ledger.budget):
+            build = recipe_for(segment.runs[0].solver, norm).by_norm[norm]
+            solver = build(self.file.run_queries // segment.queries_per_step)
+            for run in segment.runs:
+                if segment.steps.start and run.name not in search.paused:
+                    _replay(search, solver, run, segment, starts)
+            _run_segment(search, solver, segment, starts)
 
 
-def _replay(search: Search, solver: Solver[Any], run: SolverRun, leg: Leg, starts: Starts) -> None:
+def _replay(
+    search: Search, solver: Solver[Any], run: SolverRun, segment: Segment, starts: RestartPoints
+) -> None:
     """Rebuild the state of a run that was too large to store. Its queries were charged the first time."""
-    earlier = Leg((run,), range(leg.queries.start), leg.queries_per_step, frozenset({run}))
-    scratch = Ledger(search.ledger.shard, search.ledger.norm, budget=leg.queries.start)
+    earlier = Segment((run,), range(segment.queries.start), segment.queries_per_step, frozenset({run}))
+    scratch = Ledger(search.ledger.shard, search.ledger.norm, budget=segment.queries.start)
     scratch.distance[:] = search.ledger.distance
-    _run_leg(replace(search, ledger=scratch), solver, earlier, starts)
+    _run_segment(replace(search, ledger=scratch), solver, earlier, starts)
     search.overhead["replay"] += int(scratch.spent.sum())
 
 
-def _run_leg(search: Search, solver: Solver[Any], leg: Leg, starts: Starts) -> None:
-    shard, scatter = search.ledger.shard, recipe_named(leg.runs[0].solver).scatter
-    run_of_row, samples, saved = _rows_of(search, leg)
-    ranks = np.array([run.target for run in leg.runs])[run_of_row]
-    targets = shard.rivals()[shard.index(samples), shard.index(ranks - 1)] if leg.runs[0].target else None
-    marks = None if search.trajectories is None else _Marks(search, leg, run_of_row, samples)
+def _run_segment(search: Search, solver: Solver[Any], segment: Segment, starts: RestartPoints) -> None:
+    shard, random_start = search.ledger.shard, recipe_named(segment.runs[0].solver).random_start
+    run_of_row, samples, saved = _rows_of(search, segment)
+    ranks = np.array([run.target for run in segment.runs])[run_of_row]
+    targets = shard.rivals()[shard.index(samples), shard.index(ranks - 1)] if segment.runs[0].target else None
+    marks = None if search.trajectories is None else _Marks(search, segment, run_of_row, samples)
 
     kept: list[dict[str, Tensor]] = []
     for rows in in_batches(np.arange(len(samples)), search.batch_rows):
@@ -291,34 +290,36 @@ def _run_leg(search: Search, solver: Solver[Any], leg: Leg, starts: Starts) -> N
         new_oracle = partial(Oracle, search.classifier, search.ledger, samples[rows], aims)
         if saved is None:
             oracle = new_oracle()
-            start = starts.of([leg.runs[k] for k in run_of_row[rows]], samples[rows])
-            state = solver.init(with_random_start(search, scatter, samples[rows], start), oracle)
+            start = starts.of([segment.runs[k] for k in run_of_row[rows]], samples[rows])
+            state = solver.init(with_random_start(search, random_start, samples[rows], start), oracle)
         else:
             fields = take_rows(saved, index)
             oracle = new_oracle(Best(fields.pop("best_distance"), fields.pop("best_point")))
-            state = type(solver.init(torch.zeros_like(oracle.clean), oracle))(**fields)
-        batch = Batch(solver, leg.runs[0].solver, state, oracle, rows)
-        advance(batch, leg.steps, marks)
-        if leg.unfinished:
-            best, row = batch.oracle.best, shard.index(batch.rows)
-            kept.append(
-                {**vars(batch.state), "best_distance": best.distance, "best_point": best.point, "row": row}
-            )
+            kind = type(solver.init(torch.zeros_like(oracle.clean), oracle))
+            names = {stored: name for name, stored in getattr(kind, "stored_names", {}).items()}
+            state = kind(**{names.get(stored, stored): values for stored, values in fields.items()})
+        batch = Batch(solver, segment.runs[0].solver, state, oracle, rows)
+        advance(batch, segment.steps, marks)
+        if segment.unfinished:
+            best, names = batch.oracle.best, getattr(batch.state, "stored_names", {})
+            fields = {names.get(name, name): values for name, values in vars(batch.state).items()}
+            fields |= {"best_distance": best.distance, "best_point": best.point}
+            kept.append(fields | {"row": shard.index(batch.rows)})
 
     if marks is not None:
         marks.file_by_run()
-    if leg.unfinished:
-        _pause(search, leg, kept, run_of_row, samples)
+    if segment.unfinished:
+        _pause(search, segment, kept, run_of_row, samples)
 
 
-def _rows_of(search: Search, leg: Leg) -> tuple[Indices, Indices, dict[str, Tensor] | None]:
-    """Each row's run and sample, and the rows' saved state if the leg continues earlier ones."""
+def _rows_of(search: Search, segment: Segment) -> tuple[Indices, Indices, dict[str, Tensor] | None]:
+    """Each row's run and sample, and the rows' saved state if the segment continues earlier ones."""
     ledger = search.ledger
     # A trajectory shows what a run finds by itself, so it may not skip a sample that another has solved.
     wanted = ledger.open_samples() if search.trajectories is None else np.arange(len(ledger.shard))
-    if leg.steps.start == 0:
-        return np.repeat(np.arange(len(leg.runs)), len(wanted)), np.tile(wanted, len(leg.runs)), None
-    paused = [search.paused.pop(run.name) for run in leg.runs]
+    if segment.steps.start == 0:
+        return np.repeat(np.arange(len(segment.runs)), len(wanted)), np.tile(wanted, len(segment.runs)), None
+    paused = [search.paused.pop(run.name) for run in segment.runs]
     run_of_row = np.repeat(np.arange(len(paused)), [len(state["sample"]) for state in paused])
     if not len(run_of_row):
         return run_of_row, run_of_row, None
@@ -328,25 +329,27 @@ def _rows_of(search: Search, leg: Leg) -> tuple[Indices, Indices, dict[str, Tens
     return run_of_row[live], samples[live], take_rows(saved, ledger.shard.index(live))
 
 
-def _pause(search: Search, leg: Leg, kept: list[dict[str, Tensor]], runs: Indices, samples: Indices) -> None:
+def _pause(
+    search: Search, segment: Segment, kept: list[dict[str, Tensor]], runs: Indices, samples: Indices
+) -> None:
     index = search.ledger.shard.index
     state = stack_rows(kept) if kept else {"row": index(np.empty(0, np.int64))}
     rows = state.pop("row").cpu().numpy()
     state["sample"] = index(samples[rows])
-    for position, run in enumerate(leg.runs):
-        if run in leg.unfinished:
+    for position, run in enumerate(segment.runs):
+        if run in segment.unfinished:
             search.paused[run.name] = take_rows(state, index(np.flatnonzero(runs[rows] == position)))
 
 
 class _Marks:
     """Notes each row's best distance after every ten queries."""
 
-    def __init__(self, search: Search, leg: Leg, run_of_row: Indices, samples: Indices) -> None:
-        self._search, self._leg = search, leg
+    def __init__(self, search: Search, segment: Segment, run_of_row: Indices, samples: Indices) -> None:
+        self._search, self._leg = search, segment
         shard = search.ledger.shard
-        self._first = self._settled_by(leg.steps.start)
-        count = self._settled_by(leg.steps.stop) - self._first
-        self._marks = shard.clean.new_full((len(leg.runs), len(shard), count), torch.inf)
+        self._first = self._settled_by(segment.steps.start)
+        count = self._settled_by(segment.steps.stop) - self._first
+        self._marks = shard.clean.new_full((len(segment.runs), len(shard), count), torch.inf)
         self._slots = run_of_row * len(shard) + samples
 
     def __call__(self, batch: Batch, index: int) -> None:

@@ -27,7 +27,7 @@ _MOST_OVERSHOOT = 1.2
 
 
 @dataclass
-class State:
+class AnnealingState:
     delta: Tensor
     slack: Tensor
     """How much of each feature's move may yet prove needless."""
@@ -37,7 +37,7 @@ class State:
     rate: Tensor
     """The size that the whole clean margin is worth."""
     clean_margin: Tensor
-    appeal: Tensor
+    usefulness: Tensor
     """For each feature upwards and then each downwards, how much such moves have helped."""
 
 
@@ -53,27 +53,27 @@ class Annealing:
     """Must start from the row's best point. A step is one query."""
 
     steps: int
-    dice: SampleRng
+    rng: SampleRng
     features: int
     """How many can move."""
     by_scores: bool
     cubic: bool
     """For linf, whose size most moves leave as it is. The l4 norm stands in for it."""
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
-        return State(
+    def init(self, start: Tensor, oracle: Oracle) -> AnnealingState:
+        return AnnealingState(
             delta=start.clone(),
             slack=0.1 * start.abs(),
             cost=self._cost(start, oracle),
             margin=per_row(start, 0),
             rate=oracle.best.distance.clone(),
             clean_margin=oracle.clean_margin().clamp_min(TINY),
-            appeal=torch.cat([oracle.box.upper, -oracle.box.lower], 1).sign_(),
+            usefulness=torch.cat([oracle.box.upper, -oracle.box.lower], 1).sign_(),
         )
 
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
-        kind, care, luck, *draws = self.dice.uniform(oracle, index, 0, 8).split(1, 1)
-        allowance = state.margin - self._temperature(index, oracle) * luck.log()
+    def step(self, state: AnnealingState, oracle: Oracle, index: int) -> None:
+        kind, care, chance, *draws = self.rng.uniform(oracle, index, 0, 8).split(1, 1)
+        allowance = state.margin - self._temperature(index, oracle) * chance.log()
         magnitude = state.delta.abs()
         waste = state.slack * magnitude
         urgency = (3 * total(waste) / total(magnitude.square()).clamp_min_(TINY)).clamp_max_(0.7)
@@ -100,7 +100,7 @@ class Annealing:
             helped = accepted = margin == 0
 
         worth = torch.where(helped, 1.0 + 2 * accepted, 0.1)
-        state.appeal.scatter_(1, move, state.appeal.gather(1, move).lerp(worth, 0.5 * grows))
+        state.usefulness.scatter_(1, move, state.usefulness.gather(1, move).lerp(worth, 0.5 * grows))
         for change, made in ((shorter, bisects | (accepted & (swaps | ~grows))), (longer, accepted & grows)):
             slack = change.slack.where(made, state.slack.gather(1, change.feature))
             state.slack.scatter_(1, change.feature, slack)
@@ -123,40 +123,51 @@ class Annealing:
         return size * total(shares.square_().square_()).sqrt_().sqrt_()
 
     def _shorter(
-        self, state: State, oracle: Oracle, bisects: Tensor, waste: Tensor, choice: Tensor, cut: Tensor
+        self,
+        state: AnnealingState,
+        oracle: Oracle,
+        bisects: Tensor,
+        waste: Tensor,
+        choice: Tensor,
+        cut: Tensor,
     ) -> _Change:
         """Takes back half of a feature's slack where it `bisects`, and elsewhere some or all of its move."""
         magnitude, restored = state.delta.abs(), 0.8 if oracle.norm.discrete else 0.4
-        feature = _choose(
-            waste.where(bisects, magnitude.sign() if oracle.norm.discrete else magnitude), choice
-        )
+        weights = magnitude.sign() if oracle.norm.discrete else magnitude
+        feature = _choose(waste.where(bisects, weights), choice)
         old, half = state.delta.gather(1, feature), state.slack.gather(1, feature) / 2
         kept = ((cut - restored) / (1 - restored)).clamp_min_(0).sqrt_()
         new = torch.where(bisects, old - half.copysign(old), old * kept)
         return _Change(state.delta.scatter(1, feature, new), feature, half.where(bisects, 0.3 * new.abs()))
 
     def _longer(
-        self, state: State, oracle: Oracle, delta: Tensor, choice: Tensor, repeat: Tensor, stride: Tensor
+        self,
+        state: AnnealingState,
+        oracle: Oracle,
+        delta: Tensor,
+        choice: Tensor,
+        repeat: Tensor,
+        extent: Tensor,
     ) -> tuple[Tensor, _Change]:
-        """Moves a feature farther. Also returns that move's place in `appeal`."""
+        """Moves a feature farther. Also returns that move's place in `usefulness`."""
         width, moved = delta.shape[1], _choose(state.delta.abs().sign_(), choice)
         value = state.delta.gather(1, moved)
         repeats = (repeat < _REPEATS) & (value != 0)
-        move = torch.where(repeats, moved + width * (value < 0), _choose(state.appeal, choice))
+        move = torch.where(repeats, moved + width * (value < 0), _choose(state.usefulness, choice))
         feature, sign = move % width, 1 - 2 * (move // width)
         room = torch.where(
             sign > 0, oracle.box.upper.gather(1, feature), -oracle.box.lower.gather(1, feature)
         )
         old = (delta.gather(1, feature) * sign).clamp_min_(0)
         if oracle.norm.discrete:
-            growth = (room - old) * (2 * stride).clamp_max_(1)
+            growth = (room - old) * (2 * extent).clamp_max_(1)
         else:
-            growth = (room.minimum(0.998 * oracle.best.distance) - old).clamp_min_(0) * stride**1.5
+            growth = (room.minimum(0.998 * oracle.best.distance) - old).clamp_min_(0) * extent**1.5
         if oracle.domain.is_discrete:
             growth = growth.maximum(oracle.domain.grain(delta)[feature]).minimum(room - old)
         return move, _Change(delta.scatter(1, feature, sign * (old + growth)), feature, growth)
 
 
-def _choose(weights: Tensor, luck: Tensor) -> Tensor:
+def _choose(weights: Tensor, draw: Tensor) -> Tensor:
     sums = weights.cumsum(1)
-    return torch.searchsorted(sums, luck * sums[:, -1:]).clamp_max_(weights.shape[1] - 1)
+    return torch.searchsorted(sums, draw * sums[:, -1:]).clamp_max_(weights.shape[1] - 1)

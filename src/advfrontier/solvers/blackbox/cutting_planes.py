@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from advfrontier.solvers.oracle import Oracle
-from advfrontier.solvers.solver import SampleRng
+from advfrontier.solvers.solver import SampleRng, geometric
 from advfrontier.threats.rowwise import TINY, length, total
 
 _AIM_EVERY = 6
@@ -29,7 +29,7 @@ _DRIFT = (1.5, 0.3)
 
 
 @dataclass
-class State:
+class PlaneBelief:
     anchor: Tensor
     centre: Tensor
     """The mean of the recent queries. The plane is `<normal, delta - centre> + offset = 0`."""
@@ -42,7 +42,6 @@ class State:
     """For each feature, the mean square distance from the anchor to the nearest points of drawn planes."""
     aim: Tensor
     """The nearest point of the mean plane."""
-    label: Tensor
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,13 @@ class CuttingPlanes:
     """Needs a target for each row, and a start near the boundary. A step is one query."""
 
     steps: int
-    dice: SampleRng
+    rng: SampleRng
     features: int
     """How many can move."""
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
-        shard = oracle.ledger.shard
+    def init(self, start: Tensor, oracle: Oracle) -> PlaneBelief:
         free, size = oracle.box.reach().sign_(), length(start).clamp_min_(1e-15)
-        return State(
+        return PlaneBelief(
             anchor=start.clone(),
             centre=start.clone(),
             normal=start / size,
@@ -66,28 +64,24 @@ class CuttingPlanes:
             offset_variance=(0.01 * size).square(),
             disagreement=free * size.square() / self.features,
             aim=start.clone(),
-            label=shard.labels[shard.index(oracle.samples)],
         )
 
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
+    def step(self, state: PlaneBelief, oracle: Oracle, index: int) -> None:
         assert oracle.targets is not None
         if index % _AIM_EVERY == 0:
             self._move_anchor(state, oracle, index)
-        is_trial = oracle.norm.discrete and index % _AIM_EVERY == _AIM_EVERY - 1
-        delta = (self._sparser if is_trial else self._probe)(state, oracle, index)
-        leads = oracle.class_margins(delta)
-        lead, least = leads.gather(1, oracle.targets), leads.amin(1, keepdim=True)
+        tries_sparser = oracle.norm.discrete and index % _AIM_EVERY == _AIM_EVERY - 1
+        delta = (self._sparser if tries_sparser else self._on_mean_plane)(state, oracle, index)
+        margins = oracle.class_margins(delta)
+        margin, least = margins.gather(1, oracle.targets), margins.amin(1, keepdim=True)
         # A label of a third class says nothing about this plane.
-        side = -lead.sign() * ((least >= 0) | (lead != leads.gather(1, state.label)))
+        side = -margin.sign() * ((least >= 0) | (margin != margins.gather(1, oracle.labels)))
         self._cut(state, delta, side)
 
-    def _annealed(self, ends: tuple[float, float], index: int) -> float:
-        return float(ends[0] * (ends[1] / ends[0]) ** (index / self.steps))
-
-    def _move_anchor(self, state: State, oracle: Oracle, index: int) -> None:
+    def _move_anchor(self, state: PlaneBelief, oracle: Oracle, index: int) -> None:
         share = _AIM_EVERY / (self.features + _AIM_EVERY)
         scale = length(state.normal).clamp_min_(TINY)
-        fade = self._annealed(_FADING, index) * share / self.features
+        fade = geometric(*_FADING, index / self.steps) * share / self.features
         state.normal, state.offset = state.normal / scale, state.offset / scale
         variance = state.variance / scale.square() + fade * state.variance.sign()
         state.variance = variance.clamp_max_(4 * _PRIOR / self.features)
@@ -99,34 +93,34 @@ class CuttingPlanes:
             return oracle.norm.step_to_plane(normal, gap, oracle.box)
 
         state.aim = nearest(state.normal)
-        drawn = nearest(state.normal + state.variance.sqrt() * self.dice.normal(oracle, index, 1))
+        drawn = nearest(state.normal + state.variance.sqrt() * self.rng.normal(oracle, index, 1))
         state.disagreement.lerp_((drawn - state.aim).square_(), min(share, 0.2))
-        state.anchor = state.anchor.lerp(state.aim, min(share * self._annealed(_DRIFT, index), 0.5))
+        state.anchor = state.anchor.lerp(state.aim, min(share * geometric(*_DRIFT, index / self.steps), 0.5))
 
-    def _sparser(self, state: State, oracle: Oracle, index: int) -> Tensor:
+    def _sparser(self, state: PlaneBelief, oracle: Oracle, index: int) -> Tensor:
         """For l0: the most that a drawn plane gains from one feature less than the best point has."""
-        normal = state.normal + state.variance.sqrt() * self.dice.normal(oracle, index, 1)
+        normal = state.normal + state.variance.sqrt() * self.rng.normal(oracle, index, 1)
         corner = oracle.box.corner(normal)
         count = oracle.best.distance.clamp_max(self.features) - 1
         return oracle.landing(corner * oracle.norm.leading(normal * corner, count))
 
-    def _probe(self, state: State, oracle: Oracle, index: int) -> Tensor:
+    def _on_mean_plane(self, state: PlaneBelief, oracle: Oracle, index: int) -> Tensor:
         """A random point near the anchor, brought to the mean plane within the box."""
         weights = state.disagreement / total(state.disagreement).clamp_min_(TINY)
         weights = weights.add_(0.1 / self.features).sqrt_()
-        spread = weights.mul_(self._annealed(_SPREAD, index) * length(state.anchor))
+        spread = weights.mul_(geometric(*_SPREAD, index / self.steps) * length(state.anchor))
         if oracle.domain.is_discrete:
             spread = spread.maximum(0.3 * oracle.domain.grain(spread))
-        delta = oracle.box.clip_(torch.addcmul(state.anchor, spread, self.dice.normal(oracle, index, 0)))
+        delta = oracle.box.clip_(torch.addcmul(state.anchor, spread, self.rng.normal(oracle, index, 0)))
         for _ in range(2):
             height = total(state.normal * (delta - state.centre)) + state.offset
             way = state.normal * -height.sign()
             way.mul_(torch.where(way > 0, delta < oracle.box.upper, delta > oracle.box.lower)).mul_(spread)
-            slope = total(way * state.normal).abs_().clamp_min_(1e-15)
-            delta = oracle.box.clip_(delta.addcmul_(way, height.abs_() / slope))
+            rise = total(way * state.normal).abs_().clamp_min_(1e-15)
+            delta = oracle.box.clip_(delta.addcmul_(way, height.abs_() / rise))
         return oracle.landing(delta) if oracle.domain.is_discrete else delta
 
-    def _cut(self, state: State, delta: Tensor, side: Tensor) -> None:
+    def _cut(self, state: PlaneBelief, delta: Tensor, side: Tensor) -> None:
         """Match the moments of the belief's half on `side`. A side of 0 changes nothing."""
         lever = delta - state.centre
         pull = state.variance * lever

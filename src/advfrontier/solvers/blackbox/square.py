@@ -1,22 +1,11 @@
-"""Random search on scores: Square and Sparse-RS, at a fixed radius and as minimum-norm solvers.
-
-Square (Andriushchenko, Croce, Flammarion and Hein, 2020; in l1, Croce and Hein, 2021).
-
-A window is a square of an image, an interval of a signal, or any few features of a vector.
-
-Random search as a minimum-norm solver. A step is one query, and needs scores but no gradient.
-
-A proposal is kept unless it raises the margin. Each success shrinks the radius, by as much as the margin
-suggests, and the search goes on from the shrunken point. Until the first success the radius grows.
-
-Sparse-RS (Croce, Andriushchenko, Singh, Flammarion and Hein, 2022): swapping changed features.
-"""
+"""Random search on scores: Square and Sparse-RS, as minimum-norm solvers and at a fixed radius."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -25,17 +14,21 @@ from torch import Tensor
 from advfrontier.runs.manifest import channel_axis
 from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import BallState, SampleRng, ball_around, inner_radius, per_row
-from advfrontier.threats.rowwise import TINY, overwrite_
+from advfrontier.threats.rowwise import TINY, may_hold, overwrite_
 
 PUBLISHED_STEPS = 10_000
 """The length of run for which the papers say when proposals become smaller."""
 
 _MOST_PATIENCE = 8
 """Steps between two growths of the radius."""
+_LONGEST_VECTOR = 512
+"""A longer one is taken for a signal."""
+_FIRST_SHARE = 0.3
+_DIVISORS = (1, 2, 4, 5, 6, 8, 10, 12, 15, 20)
 
 
 @dataclass
-class State:
+class RandomSearchState:
     delta: Tensor
     radius: Tensor
     margin: Tensor
@@ -45,29 +38,40 @@ class State:
 
 @dataclass(frozen=True)
 class ShrinkingSearch(ABC):
+    """Random search as a minimum-norm solver. A step is one query, and needs scores but no gradient.
+
+    A proposal is kept unless it raises the margin. Each success shrinks the radius, by as much as the margin
+    suggests, and the search goes on from the shrunken point. Until the first success the radius grows. The
+    sources work at one radius.
+    """
+
+    name: ClassVar[str] = "square"
     steps: int
-    dice: SampleRng
+    rng: SampleRng
+    shape: tuple[int, ...]
 
     @abstractmethod
     def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor: ...
 
     @abstractmethod
-    def propose(self, state: State, oracle: Oracle, index: int) -> Tensor: ...
+    def propose(self, state: RandomSearchState, oracle: Oracle, index: int) -> Tensor: ...
 
     @abstractmethod
-    def resized(self, state: State, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, Tensor]:
+    def resized(
+        self, state: RandomSearchState, factor: Tensor, oracle: Oracle, index: int
+    ) -> tuple[Tensor, Tensor]:
         """The perturbation and the radius at about `factor` times the radius."""
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
+    def init(self, start: Tensor, oracle: Oracle) -> RandomSearchState:
         size = oracle.norm.size(start)
         first = oracle.norm.size(oracle.box.reach().clamp_max_(1)) / 50
         first = first.ceil() if oracle.norm.discrete else first
         delta = torch.where(size > 0, start, self.first_point(first, oracle))
-        return State(
+        return RandomSearchState(
             delta, torch.where(size > 0, size, first), per_row(start, torch.inf), oracle.clean_margin()
         )
 
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
+    def step(self, state: RandomSearchState, oracle: Oracle, index: int) -> None:
         proposal = self.propose(state, oracle, index)
         overwrite_(proposal, state.delta, state.margin.isinf())
         margin = oracle.margin(proposal)
@@ -76,7 +80,7 @@ class ShrinkingSearch(ABC):
 
         success, patience = margin < 0, min(max(self.steps // 30, 2), _MOST_PATIENCE)
         resizing = success | (oracle.best.distance.isinf() & (index % patience == patience - 1))
-        if not state.delta.is_cpu or bool(resizing.any()):
+        if may_hold(resizing):
             reached = state.clean_margin / (state.clean_margin - margin).clamp_min(TINY)
             factor = reached.clamp_(0.7, 1) * (0.97 + 0.025 * index / self.steps)
             delta, radius = self.resized(state, torch.where(success, factor, 1.3), oracle, index)
@@ -90,22 +94,27 @@ class ShrinkingSearch(ABC):
         return sum(PUBLISHED_STEPS * index / self.steps > mark for mark in marks)
 
 
-_LONGEST_VECTOR = 512
-"""A longer one is taken for a signal."""
-
-
 def is_vector(shape: tuple[int, ...]) -> bool:
     return len(shape) == 1 and shape[0] <= _LONGEST_VECTOR
 
 
-@dataclass(frozen=True)
 class _Square(ShrinkingSearch):
-    shape: tuple[int, ...]
+    """Square: Andriushchenko, Croce, Flammarion and Hein (2020), https://arxiv.org/abs/1912.00049.
+
+    A proposal redraws one window: a square of an image, an interval of a signal, or any few features of a
+    vector. Each sample has its own windows. The form in l1 is that of Croce and Hein (2021).
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4], [0.3, 0.5]]), torch.tensor([0, 1])  # inputs are their own logits
+    >>> result = af.evaluate(torch.nn.Identity(), (x, y), "linf", solver="square", budget=300)
+    >>> result.distances("linf").round(2).tolist()
+    [0.2, 0.1]
+    """
 
     @cached_property
     def grid(self) -> Tensor:
         """Each feature's position, laid out as channels, height and width."""
-        positions = torch.arange(math.prod(self.shape), device=self.dice.sequence.device).view(self.shape)
+        positions = torch.arange(math.prod(self.shape), device=self.rng.sequence.device).view(self.shape)
         if (axis := channel_axis(self.shape)) is None:
             return positions.view(1, -1, self.shape[-1])
         return positions.movedim(axis, 0).flatten(1, -2).contiguous()
@@ -114,7 +123,9 @@ class _Square(ShrinkingSearch):
     def is_vector(self) -> bool:
         return is_vector(self.shape)
 
-    def resized(self, state: State, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, Tensor]:
+    def resized(
+        self, state: RandomSearchState, factor: Tensor, oracle: Oracle, index: int
+    ) -> tuple[Tensor, Tensor]:
         radius = torch.where(factor < 1, oracle.norm.size(state.delta), state.radius)
         return oracle.box.clip_(state.delta * factor), (radius * factor).minimum(oracle.diameter)
 
@@ -127,13 +138,13 @@ class _Square(ShrinkingSearch):
         rows = min(side, height)
         return rows, min(side * side // rows, width)
 
-    def window(self, sides: tuple[int, int], oracle: Oracle, index: int, throw: int) -> Tensor:
+    def window(self, sides: tuple[int, int], oracle: Oracle, index: int, draw: int) -> Tensor:
         """`[rows, channels, cells]` positions."""
         if self.is_vector:
-            luck = self.dice.uniform(oracle, index, throw) * (oracle.box.reach() > 0)
-            return luck.topk(sides[1], dim=1).indices[:, None]
+            draws = self.rng.uniform(oracle, index, draw) * (oracle.box.reach() > 0)
+            return draws.topk(sides[1], dim=1).indices[:, None]
         first, places, strides = self._first_window(sides)
-        corner = self.dice.uniform(oracle, index, throw, 2).mul_(places).long().mul_(strides)
+        corner = self.rng.uniform(oracle, index, draw, 2).mul_(places).long().mul_(strides)
         return first + corner.sum(1).view(-1, 1, 1)
 
     @cached_property
@@ -151,18 +162,15 @@ class _Square(ShrinkingSearch):
 
     def signs(self, window: Tensor, oracle: Oracle, index: int) -> Tensor:
         if self.is_vector:
-            return self.dice.normal(oracle, index, 2, window.shape[2]).sign_()[:, None]
-        return self.dice.normal(oracle, index, 2, window.shape[1]).sign_()[..., None]
+            return self.rng.normal(oracle, index, 2, window.shape[2]).sign_()[:, None]
+        return self.rng.normal(oracle, index, 2, window.shape[1]).sign_()[..., None]
 
     def tiled(self, cell: Tensor, oracle: Oracle) -> Tensor:
         """Copies of `cell` over the whole input, with a fair sign for each copy and channel."""
         channels, height, width = self.grid.shape
         down, across = -(-height // cell.shape[0]), -(-width // cell.shape[1])
-        signs = (
-            self.dice.normal(oracle, 0, 3, channels * down * across)
-            .sign_()
-            .view(-1, channels, down, 1, across, 1)
-        )
+        signs = self.rng.normal(oracle, 0, 3, channels * down * across).sign_()
+        signs = signs.view(-1, channels, down, 1, across, 1)
         image = (signs * cell[:, None].to(signs)).flatten(4).flatten(2, 3)[:, :, :height, :width]
         return torch.empty_like(oracle.clean).index_copy_(1, self.grid.view(-1), image.flatten(1))
 
@@ -171,15 +179,13 @@ class LinfSquare(_Square):
     def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor:
         return oracle.box.clip_(self.tiled(torch.ones(self.grid.shape[1], 1), oracle).mul_(radius))
 
-    def propose(self, state: State, oracle: Oracle, index: int) -> Tensor:
+    def propose(self, state: RandomSearchState, oracle: Oracle, index: int) -> Tensor:
         window = self.window(self.sides(index, 1), oracle, index, 0)
         cells, radius = window.flatten(1), state.radius[..., None]
-        lower, upper, old = (
-            _at(values, window) for values in (oracle.box.lower, oracle.box.upper, state.delta)
-        )
+        lower, upper, old = (_at(part, window) for part in (oracle.box.lower, oracle.box.upper, state.delta))
         new = self.signs(window, oracle, index) * radius
         if self.is_vector and index % 4 == 0:  # a tree may want a value between the ends
-            new = new * self.dice.uniform(oracle, index, 4, 1)[..., None]
+            new = new * self.rng.uniform(oracle, index, 4, 1)[..., None]
         unchanged = (new.clamp(lower, upper) == old).flatten(1).all(1)[:, None, None]
         return state.delta.scatter(1, cells, torch.where(unchanged, -new, new).clamp(lower, upper).flatten(1))
 
@@ -199,16 +205,15 @@ class MassSquare(_Square):
         delta = self.mosaic(oracle)
         return oracle.box.clip_(delta.mul_(radius / oracle.norm.size(delta).clamp_min_(TINY)))
 
-    def propose(self, state: State, oracle: Oracle, index: int) -> Tensor:
+    def propose(self, state: RandomSearchState, oracle: Oracle, index: int) -> Tensor:
         sides, order = self.sides(index, 3), self.order
-        into, out_of = (self.window(sides, oracle, index, throw) for throw in (0, 1))
+        into, out_of = (self.window(sides, oracle, index, draw) for draw in (0, 1))
         old, channels = _at(state.delta, into), into.shape[1]
-        shape = _pattern(*sides[::-1], order).T if index % 2 else _pattern(*sides, order)
-        shape = (
-            self.dice.normal(oracle, index, 5, sides[1])[:, None]
-            if self.is_vector
-            else shape.reshape(-1).to(old)
-        )
+        if self.is_vector:
+            shape = self.rng.normal(oracle, index, 5, sides[1])[:, None]
+        else:
+            pattern = _pattern(*sides[::-1], order).T if index % 2 else _pattern(*sides, order)
+            shape = pattern.reshape(-1).to(old)
         new = self.signs(into, oracle, index) * shape + old / _length(old, order)
 
         cleared = state.delta.scatter(1, into.flatten(1), 0.0)
@@ -220,8 +225,10 @@ class MassSquare(_Square):
         return oracle.norm.confine_(cleared, state.radius, oracle.box)
 
 
-def square_in(norm: str, steps: int, dice: SampleRng, shape: tuple[int, ...]) -> LinfSquare | MassSquare:
-    return LinfSquare(steps, dice, shape) if norm == "linf" else MassSquare(steps, dice, shape, int(norm[1]))
+def random_search_in(norm: str, steps: int, rng: SampleRng, shape: tuple[int, ...]) -> ShrinkingSearch:
+    if norm in ("l1", "l2"):
+        return MassSquare(steps, rng, shape, order=int(norm[1]))
+    return (LinfSquare if norm == "linf" else SparseRs)(steps, rng, shape)
 
 
 def _at(values: Tensor, window: Tensor) -> Tensor:
@@ -239,8 +246,8 @@ def _pattern(height: int, width: int, order: int) -> Tensor:
 
     def mound(rows: int) -> np.ndarray:
         rings = np.maximum.outer(np.abs(np.arange(rows) - rows // 2), np.abs(np.arange(width) - width // 2))
-        terms = np.arange(1.0, max(rows, width) // 2 + 2) ** (-2 if order == 2 else -4)
-        heights = np.cumsum(terms[::-1])[::-1][rings]
+        increments = np.arange(1.0, max(rows, width) // 2 + 2) ** (-2 if order == 2 else -4)
+        heights = np.cumsum(increments[::-1])[::-1][rings]
         return np.asarray(heights / np.linalg.norm(heights.ravel(), order))
 
     pattern = mound(1) if height == 1 else np.vstack([mound(height // 2), -mound(height - height // 2)])
@@ -248,7 +255,7 @@ def _pattern(height: int, width: int, order: int) -> Tensor:
 
 
 @dataclass
-class FixedState(BallState, State):
+class FixedSquareState(BallState, RandomSearchState):
     pass
 
 
@@ -256,51 +263,64 @@ class FixedState(BallState, State):
 class FixedSquare:
     """Step 0 evaluates the first point, and each later one a proposal. A step is one query."""
 
-    square: LinfSquare | MassSquare
+    square: ShrinkingSearch
 
-    def init(self, start: Tensor, oracle: Oracle) -> FixedState:
+    def init(self, start: Tensor, oracle: Oracle) -> FixedSquareState:
         if isinstance(self.square, MassSquare) and self.square.order == 1:
             start = self.square.mosaic(oracle)
         else:
             start = self.square.first_point(per_row(start, inner_radius(oracle)), oracle)
         ball = ball_around(start, oracle)
-        return FixedState(**vars(ball), margin=per_row(start, torch.inf), clean_margin=oracle.clean_margin())
+        return FixedSquareState(
+            **vars(ball), margin=per_row(start, torch.inf), clean_margin=oracle.clean_margin()
+        )
 
-    def step(self, state: FixedState, oracle: Oracle, index: int) -> None:
+    def step(self, state: FixedSquareState, oracle: Oracle, index: int) -> None:
         proposal = self.square.propose(state, oracle, index - 1) if index else state.delta
         margin = oracle.margin(state.inward(proposal))
         overwrite_(state.delta, proposal, margin < state.margin)
         state.margin = state.margin.minimum(margin)
 
 
-_FIRST_SHARE = 0.3
-_DIVISORS = (1, 2, 4, 5, 6, 8, 10, 12, 15, 20)
-
-
 class SparseRs(ShrinkingSearch):
+    """Croce, Andriushchenko, Singh, Flammarion and Hein (2022), https://arxiv.org/abs/2006.12834.
+
+    A proposal swaps some of the changed features for others, which go to an edge of the box.
+
+    >>> import advfrontier as af
+    >>> x, y = torch.tensor([[0.8, 0.4], [0.3, 0.5]]), torch.tensor([0, 1])  # inputs are their own logits
+    >>> result = af.evaluate(torch.nn.Identity(), (x, y), "l0", solver="sparse-rs", budget=300)
+    >>> result.distances("l0").round(2).tolist()
+    [1.0, 1.0]
+    """
+
+    name = "sparse-rs"
+
     def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor:
         return self._with_count(torch.zeros_like(oracle.clean), radius * 0, radius, oracle, 0, 4)
 
-    def propose(self, state: State, oracle: Oracle, index: int) -> Tensor:
+    def propose(self, state: RandomSearchState, oracle: Oracle, index: int) -> Tensor:
         swapped = (state.radius * (_FIRST_SHARE / _DIVISORS[self.stage(index)])).floor_().clamp_min_(1)
         return self._with_count(state.delta, state.radius - swapped, state.radius, oracle, index, 0)
 
-    def resized(self, state: State, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, Tensor]:
+    def resized(
+        self, state: RandomSearchState, factor: Tensor, oracle: Oracle, index: int
+    ) -> tuple[Tensor, Tensor]:
         scaled = state.radius * factor
         radius = torch.where(factor < 1, scaled.floor(), scaled.ceil()).minimum(oracle.diameter).clamp_min_(1)
         return self._with_count(state.delta, radius, radius, oracle, index, 4), radius
 
     def _with_count(
-        self, delta: Tensor, kept: Tensor, count: Tensor, oracle: Oracle, index: int, throw: int
+        self, delta: Tensor, kept: Tensor, count: Tensor, oracle: Oracle, index: int, draw: int
     ) -> Tensor:
         """Keep so many of the changes, at random, and add others at the box's edges up to `count`."""
         norm, box = oracle.norm, oracle.box
-        luck = self.dice.uniform(oracle, index, throw)
-        staying = norm.leading(luck * (delta != 0), kept)
-        direction = self.dice.normal(oracle, index, throw + 1)
+        draws = self.rng.uniform(oracle, index, draw)
+        staying = norm.leading(draws * (delta != 0), kept)
+        direction = self.rng.normal(oracle, index, draw + 1)
         edges = box.corner(direction)
         # A value that is at one edge already has only the other to go to.
         edges = torch.where(edges == 0, box.corner(-direction), edges)
-        luck = self.dice.uniform(oracle, index, throw + 2) * (box.reach() > 0) * (1 - staying)
-        joining = norm.leading(luck, count - norm.size(staying))
+        draws = self.rng.uniform(oracle, index, draw + 2) * (box.reach() > 0) * (1 - staying)
+        joining = norm.leading(draws, count - norm.size(staying))
         return torch.addcmul(delta * staying, edges, joining)

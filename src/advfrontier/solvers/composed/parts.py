@@ -1,8 +1,7 @@
 """The parts of a strategy: losses, saliency maps, norm layers, optimisers and changes of variables.
 
-Saliency maps, from the gradients of the classes' losses to one vector to descend along.
-
-Gradients are linear, so a map asks for the sums that it needs, and not for the whole Jacobian.
+Users write parts of their own against these classes, so `stride` (the step size) and `slope` (the derivative
+of the perturbation in the position) are public names.
 """
 
 import math
@@ -27,11 +26,17 @@ from advfrontier.threats.norms import L2, DenseNorm, Linf
 from advfrontier.threats.rowwise import TINY, largest_mask, length, overwrite_, peak, total
 
 RATE = 0.01
+_MOST_RIVALS = 9
+_LEAST_DUAL = 1e-4
+_INSIDE = 0.999999
+_FARTHEST = 30.0
 
 
 class Layer(ABC):
+    """A norm's way from a saliency vector to a step."""
+
     keeps_distance: ClassVar[bool] = True
-    """Whether a map's distance to the boundary takes the place of the stride."""
+    """Whether a map's distance to the boundary takes the place of the step size."""
 
     @abstractmethod
     def direction(self, saliency: Tensor, delta: Tensor, box: Box) -> Tensor:
@@ -59,7 +64,7 @@ class Steepest(Layer):
 
 
 class Largest(Layer):
-    """The leading hundredth of the features, among those that are not at the edge they are pushed to."""
+    """The largest hundredth of the features, among those that are not at the edge they are pushed to."""
 
     keeps_distance = False
 
@@ -84,7 +89,7 @@ def identity(at: Jacobian) -> Tensor:
 
 
 def cross_entropy(at: Jacobian) -> Tensor:
-    # In float32 a lead of 17 would round the true class's own share of the gradient to 0.
+    # In float32 a margin of 17 would round the true class's own share of the gradient to 0.
     return at.logits.log_softmax(1, dtype=torch.float64).float()
 
 
@@ -101,12 +106,8 @@ def logit_ratio(at: Jacobian) -> Tensor:
 
 
 def _margins(logits: Tensor, top: Tensor, classes: Tensor) -> Tensor:
-    """Each class's lead over the best of the others."""
+    """Each class's margin over the best of the others."""
     return logits - top[:, :1].expand_as(logits).scatter(1, classes[:, :1], top[:, 1:2])
-
-
-_MOST_RIVALS = 9
-_LEAST_DUAL = 1e-4
 
 
 class Landscape(NamedTuple):
@@ -128,6 +129,11 @@ class Saliency(NamedTuple):
 
 @dataclass(frozen=True)
 class SaliencyMap:
+    """From the gradients of the classes' losses to one vector to descend along.
+
+    Gradients are linear, so a map asks for the sums that it needs, and not for the whole Jacobian.
+    """
+
     read: Callable[[Landscape], Saliency]
     passes: Callable[[int], int] = lambda classes: 1
     """The most backward passes that it takes."""
@@ -165,11 +171,6 @@ def _deepfool(at: Landscape) -> Saliency:
     return Saliency(nearest, least)
 
 
-IDENTITY = SaliencyMap(_identity)
-JACOBIAN = SaliencyMap(_jacobian, lambda classes: 2)
-DEEPFOOL = SaliencyMap(_deepfool, _rivals)
-
-
 class Heading(NamedTuple):
     """What the surface says at the current point."""
 
@@ -181,6 +182,8 @@ class Heading(NamedTuple):
 
 
 class Optimiser(ABC):
+    """Moves `state.position` against `heading.direction`, by about `heading.stride`."""
+
     def memory(self, position: Tensor) -> dict[str, Tensor]:
         """Further fields of the state. The first axis of each is the row."""
         return {}
@@ -195,7 +198,7 @@ class Sgd(Optimiser):
 
 
 class Adam(Optimiser):
-    """It moves each feature by about its rate, whatever the norm, and so has no use for the stride."""
+    """It moves each feature by about its rate, whatever the norm, and so has no use for the step size."""
 
     def memory(self, position: Tensor) -> dict[str, Tensor]:
         return {"mean": torch.zeros_like(position), "square": torch.zeros_like(position)}
@@ -213,7 +216,7 @@ class BackwardSgd(Sgd):
 
 
 class MomentumBestStart(Optimiser):
-    """From APGD: momentum, and checkpoints at which a stalled row returns to its best at half the stride."""
+    """From APGD: momentum, and checkpoints at which a stalled row returns to its best and halves its step."""
 
     def memory(self, position: Tensor) -> dict[str, Tensor]:
         return {
@@ -240,7 +243,7 @@ class MomentumBestStart(Optimiser):
             overwrite_(state.position, state.lowest_at, stalled)
             overwrite_(state.previous, state.lowest_at, stalled)
             state.pace = torch.where(stalled, state.pace / 2, state.pace)
-            # An unchanged best counts against a row only if its stride was unchanged too.
+            # An unchanged best counts against a row only if its step size was unchanged too.
             state.lowest_at_check = state.lowest.masked_fill(stalled, math.inf)
             state.gains.zero_()
 
@@ -258,11 +261,9 @@ def checkpoints(steps: int) -> dict[int, int]:
     return spans
 
 
-_INSIDE = 0.999999
-_FARTHEST = 30.0
-
-
 class Variables(ABC):
+    """A change of variables, between the optimiser's position and the perturbation."""
+
     @abstractmethod
     def enter(self, start: Tensor, box: Box) -> dict[str, Tensor]:
         """The `position` of the perturbation `start`, and whatever else `settle` needs."""
@@ -306,7 +307,7 @@ class Tanh(Variables):
         state.delta = odds.sub_(1).mul_(scale)
 
 
-Scatter = Callable[[np.random.Generator, int], NDArray[np.float64]]
+RandomStart = Callable[[np.random.Generator, int], NDArray[np.float64]]
 """Draws the first perturbation of a sample with so many features."""
 
 
@@ -315,26 +316,16 @@ def _uniform(rng: np.random.Generator, features: int) -> NDArray[np.float64]:
 
 
 PARTS: dict[str, dict[str, Any]] = {
-    "optimiser": {
-        "sgd": Sgd(),
-        "adam": Adam(),
-        "bwsgd": BackwardSgd(),
-        "mbs": MomentumBestStart(),
-    },
+    "optimiser": {"sgd": Sgd(), "adam": Adam(), "bwsgd": BackwardSgd(), "mbs": MomentumBestStart()},
     "random_start": {"off": None, "on": _uniform},
     "change_of_variables": {"off": Plain(), "on": Tanh()},
-    "loss": {
-        "il": identity,
-        "ce": cross_entropy,
-        "cwl": carlini_wagner,
-        "dlr": logit_ratio,
+    "loss": {"il": identity, "ce": cross_entropy, "cwl": carlini_wagner, "dlr": logit_ratio},
+    "saliency_map": {
+        "identity": SaliencyMap(_identity),
+        "jacobian": SaliencyMap(_jacobian, lambda classes: 2),
+        "deepfool": SaliencyMap(_deepfool, _rivals),
     },
-    "saliency_map": {"identity": IDENTITY, "jacobian": JACOBIAN, "deepfool": DEEPFOOL},
-    "norm": {
-        "l0": Largest(),
-        "l2": Steepest(L2(), 2),
-        "linf": Steepest(Linf(), math.inf),
-    },
+    "norm": {"l0": Largest(), "l2": Steepest(L2(), 2), "linf": Steepest(Linf(), math.inf)},
 }
 
 _CLASSES: dict[str, type] = {

@@ -74,7 +74,7 @@ class Stack:
     def init(self, start: Tensor, oracle: Oracle) -> State:
         for owner in np.unique(self._owners):
             rows, traveller = oracle.ledger.shard.index(self._owners == owner), self._travellers[owner]
-            state = traveller.set_out(start[rows], oracle.domain.box(oracle.clean[rows]))
+            state = traveller.init(start[rows], oracle.domain.box(oracle.clean[rows]))
             self._parties.append((traveller, state))
         return State(oracle.ledger.shard.index(self._rows), torch.zeros_like(start[:, :1], dtype=torch.bool))
 
@@ -82,13 +82,13 @@ class Stack:
         if len(state.row) < len(self._rows):
             self._keep(state.row.cpu().numpy(), oracle)
         deltas, slopes = zip(*((own.delta, own.slope) for _, own in self._parties), strict=True)
-        heading = self._surface.survey(_joined(deltas), _joined(slopes), oracle)
+        heading = self._surface.heading(_joined(deltas), _joined(slopes), oracle)
         self._note(heading.success, oracle, index)
         state.finished = oracle.ledger.shard.index(self._last_gain[self._rows, None] <= index - PATIENCE)
         lengths = [delta.shape[0] for delta in deltas]
         shares = zip(*(part.split_with_sizes(lengths) for part in heading), strict=True)
         for (traveller, own), share in zip(self._parties, shares, strict=True):
-            traveller.follow(own, Heading(*share), index)
+            traveller.move(own, Heading(*share), index)
 
     def _note(self, success: Tensor, oracle: Oracle, index: int) -> None:
         if not len(broken := np.flatnonzero(success.cpu().numpy())):
@@ -207,16 +207,16 @@ def seconds_per_step(search: Search, numbers: Sequence[int], steps: int) -> Floa
     rows = min(len(shard), _MOST_ROWS, search.batch_rows)
     oracle = Oracle(search.classifier, Ledger(shard, search.ledger.norm, 2**62), np.arange(rows))
     zero, one = torch.zeros_like(oracle.clean), torch.ones_like(oracle.clean)
-    heading = Surface.of(STRATEGIES[numbers[0]]).survey(zero, one, oracle)
+    heading = Surface.of(STRATEGIES[numbers[0]]).heading(zero, one, oracle)
 
     def surveying(surface: Surface) -> Work:
-        return lambda: surface.survey(zero, one, oracle).direction
+        return lambda: surface.heading(zero, one, oracle).direction
 
     def moving(traveller: Traveller) -> Work:
-        state = traveller.set_out(zero.clone(), oracle.box)
+        state = traveller.init(zero.clone(), oracle.box)
 
         def move() -> torch.Tensor:
-            traveller.follow(state, heading._replace(direction=heading.direction.clone()), 1)
+            traveller.move(state, heading._replace(direction=heading.direction.clone()), 1)
             return torch.as_tensor(state.delta)
 
         return move
