@@ -1,4 +1,4 @@
-"""The arms of the race: short searches along the decision boundary that estimate the distance they will reach.
+"""The arms of the race: short searches along the boundary that estimate the distance they will reach.
 
 docs/race.md explains them.
 """
@@ -98,7 +98,7 @@ class Update(NamedTuple):
 
 class Move(ABC):
     least_change: ClassVar[float] = 0.01
-    """Of the radius, at a step size of 1. Newton's rule alone can close in on the boundary and never cross."""
+    """Of the radius, at a step size of 1. Newton's rule alone can approach the boundary and never cross."""
     needs_noise: ClassVar[bool] = False
     """Whether noise goes on after an arm has stopped exploring."""
 

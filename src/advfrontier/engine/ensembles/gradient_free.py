@@ -51,7 +51,7 @@ def _by_decisions(sequence: BlackBoxSequence) -> None:
 
 
 def _evolve(sequence: BlackBoxSequence, spare: int, by_scores: bool = False) -> None:
-    """Spends all but `spare` queries. A count of features has no gradient, so l0 starts from a search in l1."""
+    """Spends all but `spare` queries. A count of features has no gradient, so l0 first searches in l1."""
     if sequence.ledger.norm.discrete:
         queries = 2 * (sequence.left - spare) // 5
         start = sequence.in_norm(NORMS["l1"], queries, lambda in_l1: _evolve(in_l1, 0, by_scores))

@@ -92,7 +92,7 @@ def _dense_rounds() -> tuple[Round, ...]:
 
 
 def _focused_dense_rounds() -> tuple[Round, ...]:
-    """Long, noisy runs at the one radius that matters take the place of most of the polish."""
+    """Long, noisy runs at the one radius that matters take the place of most of the fine steps."""
     at_radius = partial(_anew, radius_factor=1, noise=1)
     perturbed = Candidate(0, radius_factor=1, noise=1)
     noisy = (at_radius(0), perturbed, at_radius(1), at_radius(0, noise=2, width_factor=0.3), at_radius(2))
@@ -134,7 +134,7 @@ def _l1_rounds() -> tuple[Round, ...]:
 
 
 def _l0_rounds() -> tuple[Round, ...]:
-    """Midpoint arms win on convolutional networks, and plain arms on dense ones. Whole numbers need no polish."""
+    """Midpoint arms win on convolutional networks, and others on dense ones. Counts need no fine steps."""
     noise = 0.42
     anew = partial(_anew, noise=noise)
     first, second, third, fourth = _best(4, noise)
