@@ -165,10 +165,10 @@ def assert_points_hold(result, forward, x, y, ties=False):
             assert logits.argmax() != label if ties else logits.max() > logits[label]
 
 
-def assert_float_form_is_near(form, source, x):
+def assert_float_variant_is_near(variant, source, x):
     """In its scores, and in the gradient of the typical sample: a unit near its kink may switch."""
     x = x.clone().requires_grad_()
-    found, expected = form(x), source(x)
+    found, expected = variant(x), source(x)
     gradients = [torch.autograd.grad(scores[:, 0].sum(), x)[0].flatten(1) for scores in (found, expected)]
     assert (found - expected).abs().max() < 0.05 * expected.abs().max()
     assert ((gradients[0] - gradients[1]).norm(dim=1) / gradients[1].norm(dim=1)).median() < 0.25

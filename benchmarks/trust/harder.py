@@ -24,7 +24,7 @@ _OPPONENTS: dict[Case, tuple[Callable[[], Scores], Callable[[Judge], None]]] = {
     models.MULTI_EXIT: (partial(models.whole_network, models.MULTI_EXIT), attacks.multi_exit),
     models.BINARISED_INPUT: (models.straight_through_binarisation, attacks.binarised_input),
     models.SIGN_NETWORK: (models.SoftSigns, attacks.sign_network),
-    models.INT8: (models.float_form, attacks.int8),
+    models.INT8: (models.float_variant, attacks.int8),
 }
 
 

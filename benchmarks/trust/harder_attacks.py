@@ -213,5 +213,5 @@ def sign_network(judge: Judge) -> None:
 
 def int8(judge: Judge) -> None:
     """The float form's margin. The runtime judges every step, so that its rounding errors count too."""
-    network = models.float_form()
+    network = models.float_variant()
     _multi_targeted(judge, _margin_of(network), network, _margin_of(network), restarts=8)

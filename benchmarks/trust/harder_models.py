@@ -150,7 +150,7 @@ def straight_through_binarisation() -> Scores:
     return lambda x: network((x >= 0.5).float() + (x - x.detach()))
 
 
-def float_form() -> Scores:
+def float_variant() -> Scores:
     """The int8 network's log-probabilities. Only the reading of the file is the product's."""
     from advfrontier.models.loaders.tflite import load_tflite
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from onnxruntime import quantization as ort
 from problems import (
     affine,
-    assert_float_form_is_near,
+    assert_float_variant_is_near,
     assert_points_hold,
     exact_affine_distances,
     labelled,
@@ -95,13 +95,13 @@ def runtime(path):
         (Recurrent, dynamic, 1, {"per_channel": True}),
     ],
 )
-def test_the_float_form_of_an_int8_graph_is_near_its_source(tmp_path, build, quantise, rows, settings):
+def test_the_float_variant_of_an_int8_graph_is_near_its_source(tmp_path, build, quantise, rows, settings):
     module = seeded(build).eval()
     x, _ = labelled(module, (3, 8, 8), 12)
     path = quantise(exported(module, x, tmp_path, rows), x, rows, **settings)
     model = load_model(path, Options())
     assert not model.gradients and not model.doubts and model.forward is model.original
-    assert_float_form_is_near(model.approximation, module, x[:7])
+    assert_float_variant_is_near(model.approximation, module, x[:7])
     alone = torch.cat([runtime(path)(row.repeat(rows or 1, 1, 1, 1))[:1] for row in x.split(1)])
     assert model.original(x).equal(alone)
 

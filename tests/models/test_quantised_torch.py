@@ -4,7 +4,7 @@ import pytest
 import torch
 from problems import (
     affine,
-    assert_float_form_is_near,
+    assert_float_variant_is_near,
     assert_points_hold,
     exact_affine_distances,
     labelled,
@@ -103,19 +103,19 @@ def decomposed_dynamic(module):
     return by_fx(module, convert=quantize_fx._convert_to_reference_decomposed_fx, mapping=mapping)
 
 
-def saved(module, form, folder):
-    if form == "module":
+def saved(module, saved_as, folder):
+    if saved_as == "module":
         return module
-    if form == "exported":
+    if saved_as == "exported":
         torch.export.save(torch.export.export(module, (X[:2],)), folder / "model.pt2")
         return folder / "model.pt2"
-    script = torch.jit.script(module) if form == "scripted" else torch.jit.trace(module, X[:2])
-    (torch.jit.freeze(script) if form == "frozen" else script).save(folder / "model.pt")
+    script = torch.jit.script(module) if saved_as == "scripted" else torch.jit.trace(module, X[:2])
+    (torch.jit.freeze(script) if saved_as == "frozen" else script).save(folder / "model.pt")
     return folder / "model.pt"
 
 
 @pytest.mark.parametrize(
-    ("build", "quantise", "form"),
+    ("build", "quantise", "saved_as"),
     [
         (Residual, eager, "module"),
         (Residual, eager, "scripted"),
@@ -132,19 +132,19 @@ def saved(module, form, folder):
     ],
 )
 @pytest.mark.sampled(2)
-def test_the_float_form_of_a_quantised_module_is_near_its_source(tmp_path, build, quantise, form):
+def test_the_float_variant_of_a_quantised_module_is_near_its_source(tmp_path, build, quantise, saved_as):
     module = seeded(build).eval()
     quantised = quantise(module)
-    model = load_model(saved(quantised, form, tmp_path), Options())
+    model = load_model(saved(quantised, saved_as, tmp_path), Options())
     assert not model.gradients and not model.doubts and model.forward is model.original
     for rows in (X[:7], X[5:], X[:3]):
-        assert_float_form_is_near(model.approximation, module, rows)
+        assert_float_variant_is_near(model.approximation, module, rows)
     torch.testing.assert_close(model.original(X), torch.cat([quantised(row) for row in X.split(1)]))
 
 
-@pytest.mark.parametrize("form", ["module", "traced", "frozen"])
+@pytest.mark.parametrize("saved_as", ["module", "traced", "frozen"])
 @pytest.mark.sampled(2)
-def test_the_digest_covers_packed_weights_and_scales(tmp_path, form):
+def test_the_digest_covers_packed_weights_and_scales(tmp_path, saved_as):
     first, other_weight, other_scale = (eager(affine(3), X.view(-1, 24)) for _ in range(3))
     weight, bias = other_weight.module._weight_bias()
     scales, zeros = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
@@ -156,7 +156,7 @@ def test_the_digest_covers_packed_weights_and_scales(tmp_path, form):
         nn.Sequential(nn.Flatten(), nn.AvgPool1d(8), part).eval()
         for part in (first, copy.deepcopy(first), other_weight, other_scale)
     ]
-    digests = [load_model(saved(model, form, tmp_path), Options()).digest for model in models]
+    digests = [load_model(saved(model, saved_as, tmp_path), Options()).digest for model in models]
     assert digests[0] == digests[1] and len(set(digests)) == 3
 
 
@@ -178,9 +178,9 @@ def test_a_branch_on_an_activation_is_followed_at_every_call():
         def forward(self, x):
             return self.head(x) if x.mean() > 0.5 else -self.head(x)
 
-    form = load_model(Switch().eval(), Options()).approximation
+    variant = load_model(Switch().eval(), Options()).approximation
     for sign, x in ((1, torch.full((1, 24), 0.9)), (-1, torch.full((1, 24), 0.1))):
-        torch.testing.assert_close(form(x), sign * affine(3)(x), atol=0.1, rtol=0)
+        torch.testing.assert_close(variant(x), sign * affine(3)(x), atol=0.1, rtol=0)
 
 
 def test_an_unknown_operator_leaves_the_runtime_and_a_doubt(monkeypatch):

@@ -216,7 +216,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
         load_model(linear_file(tmp_path, "int8"), Options())
 
 
-def test_a_real_int8_resnet_is_judged_by_litert_and_steered_by_its_float_form(shared):
+def test_a_real_int8_resnet_is_decided_by_litert_and_steered_by_its_float_variant(shared):
     path, data = shared / "zoo/cifar10-mlperf-int8.tflite", np.load(shared / "data/cifar10-test.npz")
     pixels, model = data["x"][:100].transpose(0, 2, 3, 1), load_model(path, Options())
     scores = model.original(torch.from_numpy(pixels).float())

@@ -26,7 +26,7 @@ from advfrontier.errors import InputError, ModelError, refusing
 from advfrontier.metrics.statistics import contradicts
 from advfrontier.models.checks import CALIBRATION_SAMPLES, Calibration, examine
 from advfrontier.models.classifier import Classifier
-from advfrontier.models.loaders.frameworks import in_its_own_terms
+from advfrontier.models.loaders.frameworks import with_array_bridge
 from advfrontier.models.loading import leaves_a_gpu_idle, load_model
 from advfrontier.models.model import Model, evaluation_mode, random_state_kept, seed_models
 from advfrontier.models.outputs import OutputAdapter
@@ -318,7 +318,7 @@ def _classifier_for(model: Model, spec: DataSpec, options: Options) -> Classifie
     preprocess = preprocessing_for(samples.shape, model.input_shape, options, model.device)
     batch = torch.from_numpy(samples.flat(range(2))).to(model.device).view(-1, *samples.shape)
     doubles = samples.raw(range(1)).dtype == np.float64
-    model = in_its_own_terms(
+    model = with_array_bridge(
         model, preprocess(batch), spec.names.places, doubles
     )  # which may return it to the CPU
     preprocess = preprocessing_for(samples.shape, model.input_shape, options, model.device)

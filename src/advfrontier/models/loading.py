@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,15 +11,14 @@ import torch
 from torch import nn
 
 from advfrontier.config.problem import Options
-from advfrontier.errors import InputError, describe, needed, refusing
+from advfrontier.errors import InputError, needed, refusing
 from advfrontier.models.loaders.estimators import from_estimator, is_estimator
 from advfrontier.models.loaders.frameworks import from_keras, is_keras, load_keras, load_saved_model
 from advfrontier.models.loaders.hubs import HUBS, load_from_hub
 from advfrontier.models.loaders.quantised_torch import from_torch
 from advfrontier.models.loaders.torch_files import (
     as_if_run,
-    check_is_no_impostor,
-    check_model_size,
+    check_model_file,
     function_in,
     load_torch_file,
     load_weights,
@@ -26,6 +26,12 @@ from advfrontier.models.loaders.torch_files import (
     pickle_refusal,
 )
 from advfrontier.models.model import Model, device_named, moved, name_of
+
+_WHAT_TO_GIVE = (
+    "Give an .onnx, .tflite, .pt2, TorchScript or .keras file, a .safetensors file from `advfrontier train`, "
+    "a SavedModel, a saved booster, timm:NAME, hf:NAME, or file.py:function for a function that returns the "
+    "model."
+)
 
 
 def load_model(source: object, options: Options, device: torch.device | None = None) -> Model:
@@ -55,13 +61,8 @@ def leaves_a_gpu_idle(source: object, model: Model, options: Options) -> bool:
     """Whether the CPU was only the default, for a model that `device` could have moved."""
     is_ours = isinstance(source, str | os.PathLike) and options.device is None
     is_movable = model.forward is not model.original or isinstance(model.forward, nn.Module)
-    return (
-        is_ours
-        and is_movable
-        and model.gradients
-        and model.device.type == "cpu"
-        and torch.cuda.is_available()
-    )
+    is_on_cpu = model.device.type == "cpu"
+    return is_ours and is_movable and model.gradients and is_on_cpu and torch.cuda.is_available()
 
 
 def default_name(source: object) -> str:
@@ -94,7 +95,7 @@ def _from_python(text: str, options: Options, device: torch.device | None) -> Mo
 def _existing(file: str) -> Path:
     path = Path(file).expanduser()
     if not path.exists():
-        raise InputError(f"The model file {path} does not exist. Check the path. {_FORMS}")
+        raise InputError(f"The model file {path} does not exist. Check the path. {_WHAT_TO_GIVE}")
     return path
 
 
@@ -105,37 +106,30 @@ def _from_file(path: Path, options: Options) -> Model:
     elif path.suffix.lower() == ".py":
         raise InputError(f"Name the function in {path} that returns the model, as in {path}:build.")
     elif path.is_file() and path.suffix.lower() in _LOADERS:
-        check_is_no_impostor(path, "a model")
-        check_model_size(path)
+        check_model_file(path, "a model")
         load = _LOADERS[path.suffix.lower()]
     else:
-        raise InputError(f"{path} is not a kind of model file that can be read. {_FORMS}")
+        raise InputError(f"{path} is not a kind of model file that can be read. {_WHAT_TO_GIVE}")
     with refusing(f"{path} cannot be loaded as a model", "Copy or save it again."):
         return load(path, options)
 
 
 def _onnx(path: Path, options: Options) -> Model:
-    try:
+    with _needing_extra("ONNX"):
         from advfrontier.models.loaders.onnx_file import load_onnx
-    except ImportError as error:
-        raise _missing_extra("ONNX", error) from error
     return load_onnx(path, device_named(options.device))
 
 
 def _tflite(path: Path, options: Options) -> Model:
-    try:
+    with _needing_extra("TFLite"):
         from advfrontier.models.loaders.tflite import load_tflite
-    except ImportError as error:
-        raise _missing_extra("TFLite", error) from error
     return load_tflite(path)
 
 
-def _missing_extra(kind: str, error: ImportError) -> InputError:
-    extra = kind.lower()
-    return InputError(
-        f"Reading {kind} needs an extra ({describe(error)}). Install it with "
-        f"`pip install 'advfrontier[{extra}]'`, or `pip install '.[{extra}]'` in a checkout."
-    )
+def _needing_extra(kind: str) -> AbstractContextManager[None]:
+    extra = f"[{kind.lower()}]"
+    fix = f"Install it with `pip install 'advfrontier{extra}'`, or `pip install '.{extra}'` in a checkout."
+    return refusing(f"Reading {kind} needs an extra", fix)
 
 
 def _hashed(read: Callable[[Path, Options], object]) -> Callable[[Path, Options], Model]:
@@ -176,8 +170,3 @@ _LOADERS: dict[str, Callable[[Path, Options], Model]] = {
     ".cbm": _hashed(_catboost),
     **dict.fromkeys((".joblib", ".pkl", ".pickle"), _hashed(_pickled)),
 }
-_FORMS = (
-    "Give an .onnx, .tflite, .pt2, TorchScript or .keras file, a .safetensors file from `advfrontier train`, "
-    "a SavedModel, a saved booster, timm:NAME, hf:NAME, or file.py:function for a function that returns the "
-    "model."
-)

@@ -84,6 +84,7 @@ class JoinOnDevice(TorchFunctionMode):
 
 
 Forward = Callable[[Tensor], Any]
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,8 @@ class Model:
     """Differentiable. The search runs on this."""
     original: Forward
     """The model exactly as the user gave it. It alone decides what is misclassified."""
-    device: torch.device
-    dtype: torch.dtype
+    device: torch.device = _CPU
+    dtype: torch.dtype = torch.float32
     gradients: bool = True
     """False if it is of a kind that has none."""
     approximation: Forward | None = None

@@ -1,1 +1,1 @@
-"""Readers of model formats, and their differentiable forms."""
+"""Readers of model formats, and their differentiable variants."""

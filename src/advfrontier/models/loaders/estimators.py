@@ -1,4 +1,4 @@
-"""scikit-learn, XGBoost, LightGBM and CatBoost: in a torch form, or by their scores, or by their labels.
+"""scikit-learn, XGBoost, LightGBM and CatBoost: as a torch variant, or by their scores, or by their labels.
 
 In each case the estimator's own `predict` decides the class of every point.
 """
@@ -17,20 +17,21 @@ from torch import Tensor
 
 from advfrontier.errors import InputError, describe, needed
 from advfrontier.models.loaders.frameworks import through_numpy
-from advfrontier.models.loaders.sklearn_classifiers import TorchForm, against_others, classifier_form
+from advfrontier.models.loaders.sklearn_classifiers import TorchVariant, against_others, classifier_variant
 from advfrontier.models.loaders.sklearn_transformers import Categories, Map, chained, kind_of, tensor
 from advfrontier.models.model import Model
 from advfrontier.runs.manifest import Columns, label_texts
 
+_LOG = logging.getLogger("advfrontier.models.estimators")  # the manual gives this name
 _TIE = 2 * torch.finfo(torch.float32).eps
 """Scores that differ by less than this share of their size may be equal as the engine's logits."""
-_LEAD_OF_A_TIE = 1e-3
-"""What the predicted class is given, so that its lead is beyond the tolerance that a point must clear."""
+_MARGIN_OF_A_TIE = 1e-3
+"""What the predicted class is given, so that its margin is beyond the tolerance that a point must clear."""
 _LEAST_PROBABILITY = 1e-30
 _LEAST_ACCURATE_PROBABILITY = 1e-8
 """A smaller one may be 1 - p, which has lost most of its digits."""
 _AGREEMENT = 1e-5
-"""Of the largest score: by how much a torch form may differ from its estimator."""
+"""Of the largest score: by how much a torch variant may differ from its estimator."""
 
 
 def is_estimator(given: object) -> bool:
@@ -60,7 +61,6 @@ def from_estimator(estimator: Any) -> Model:
         digest=hashlib.sha256(type(estimator).__name__.encode()).hexdigest(),
         forward=estimator.predict,
         original=estimator.predict,
-        device=torch.device("cpu"),
         dtype=torch.float64,
         gradients=False,
         class_names=tuple(label_texts(getattr(estimator, "classes_", ()))),
@@ -108,20 +108,20 @@ class _Answers:
         if values.shape[1] == 1:
             return torch.nn.functional.pad(values, (1, 0))
         if getattr(_parts(self.estimator)[-1], "decision_function_shape", None) == "ovo":
-            decisions = against_others(
-                values, classes
-            )  # the votes, and less than half a vote for their sizes
+            decisions = against_others(values, classes)
+            # The votes, and less than half a vote for their sizes.
             return (decisions > 0).sum(2) + torch.nn.functional.softsign(decisions.sum(2)) / 3
         return values
 
-    def judged(self, x: Tensor) -> Tensor:
-        return _led_by(self.scores(x), self.labels(x))
+    def with_decision(self, x: Tensor) -> Tensor:
+        """Its scores, changed so that their argmax is `predict`."""
+        return _raised_to_win(self.scores(x), self.labels(x))
 
     def untied(self, x: Tensor) -> Tensor:
-        """As `judged`, for an estimator whose `predict` only has to be asked about ties."""
+        """As `with_decision`, for an estimator whose `predict` only has to be asked about ties."""
         scores = self.scores(x)
         if (tied := _is_tied(scores)).any():
-            scores[tied] = _led_by(scores[tied], self.labels(x[tied]))
+            scores[tied] = _raised_to_win(scores[tied], self.labels(x[tied]))
         return scores
 
 
@@ -149,13 +149,13 @@ def _is_tied(scores: Tensor) -> Tensor:
     return (scores >= best - _TIE * best.abs()).sum(1) > 1
 
 
-def _led_by(scores: Tensor, labels: Tensor) -> Tensor:
-    """The scores, with those of `labels` raised where they do not lead."""
+def _raised_to_win(scores: Tensor, labels: Tensor) -> Tensor:
+    """The scores, with those of `labels` raised where they are not the largest."""
     values, labels = scores.detach(), labels[:, None]
     own, largest = values.gather(1, labels), values.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
     behind = values.scatter(1, labels, -torch.inf).amax(1, keepdim=True) - own
-    lead = behind.maximum(_LEAD_OF_A_TIE * largest.clamp_min(1))
-    return scores.scatter_add(1, labels, (behind + lead).where(behind >= -_TIE * own.abs(), 0))
+    margin = behind.maximum(_MARGIN_OF_A_TIE * largest.clamp_min(1))
+    return scores.scatter_add(1, labels, (behind + margin).where(behind >= -_TIE * own.abs(), 0))
 
 
 def _as_black_box(model: Model, answers: _Answers, points: Tensor) -> Model:
@@ -164,8 +164,8 @@ def _as_black_box(model: Model, answers: _Answers, points: Tensor) -> Model:
     if not has_scores or _scores_other_things(answers, points):
         return replace(model, forward=(labels := answers.labels), original=labels)
     if any(map(_may_overrule, _parts(estimator))):
-        return replace(model, forward=(judged := answers.judged), original=judged)
-    return replace(model, forward=answers.untied, original=answers.judged)
+        return replace(model, forward=(decided := answers.with_decision), original=decided)
+    return replace(model, forward=answers.untied, original=answers.with_decision)
 
 
 def _scores_other_things(answers: _Answers, points: Tensor) -> bool:
@@ -177,30 +177,29 @@ def _scores_other_things(answers: _Answers, points: Tensor) -> bool:
 
 
 def _in_torch(model: Model, answers: _Answers, points: Tensor) -> Model | None:
-    """None unless each step has a torch form, and the whole agrees with the estimator on `points`."""
-    log = logging.getLogger(__name__)
+    """None unless each step has a torch variant, and the whole agrees with the estimator on `points`."""
     try:
-        form = _form_of(answers, math.prod(points.shape[1:]))
-        exact = form.log_proba if answers.by_probability else form.decision_function
-        if form.approximation is not None and not answers.needs_probabilities:
-            opened = replace(_as_black_box(model, answers, points), approximation=form.approximation)
-            agrees = _decisions_agree(form.approximation(points), answers.labels(points.double()))
+        variant = _variant_of(answers, math.prod(points.shape[1:]))
+        exact = variant.log_proba if answers.by_probability else variant.decision_function
+        if variant.approximation is not None and not answers.needs_probabilities:
+            opened = replace(_as_black_box(model, answers, points), approximation=variant.approximation)
+            agrees = _decisions_agree(variant.approximation(points), answers.labels(points.double()))
         elif exact is not None:
-            opened = _with_exact_form(model, answers, exact, points)
+            opened = _with_exact_variant(model, answers, exact, points)
             agrees = _scores_agree(opened.forward(points), opened.original(points.double()))
         else:
             return None
     except Exception as error:  # another release of scikit-learn may keep its fitted state otherwise
-        log.info("%s has no torch form: %s", model.name, describe(error))
+        _LOG.info("%s has no torch variant: %s", model.name, describe(error))
         return None
     if not agrees:
-        log.info("The torch form of %s disagrees with it, and is not used.", model.name)
+        _LOG.info("The torch variant of %s disagrees with it, and is not used.", model.name)
         return None
     # A search with gradients ends so near the boundary that the precision of the user's own calls matters.
     return replace(opened, dtype=points.dtype)
 
 
-def _form_of(answers: _Answers, features: int) -> TorchForm:
+def _variant_of(answers: _Answers, features: int) -> TorchVariant:
     """It takes a batch as the data has it, and reads its columns as `_as_fitted` does."""
     names, columns = answers.names, answers.columns
     places: list[int] = []
@@ -212,14 +211,14 @@ def _form_of(answers: _Answers, features: int) -> TorchForm:
             is_categorical = name in columns.categories
             places += columns.positions(name) if is_categorical else [columns.feature_places[name]]
             categories.append(_categories(columns, name) if is_categorical else None)
-    form = classifier_form(answers.estimator, categories)
+    variant = classifier_variant(answers.estimator, categories)
     if places != list(range(features)):
         index = torch.tensor(places)
-        form = form.after(lambda x: x.index_select(1, index))
-    return form.after(lambda x: x.reshape(len(x), -1).double())
+        variant = variant.after(lambda x: x.index_select(1, index))
+    return variant.after(lambda x: x.reshape(len(x), -1).double())
 
 
-def _with_exact_form(model: Model, answers: _Answers, scores: Map, points: Tensor) -> Model:
+def _with_exact_variant(model: Model, answers: _Answers, scores: Map, points: Tensor) -> Model:
     seen = scores(points)
     if answers.by_probability and (seen < 10 * math.log(_LEAST_PROBABILITY)).any():
         scores = chained(scores, _compressed)
@@ -228,13 +227,15 @@ def _with_exact_form(model: Model, answers: _Answers, scores: Map, points: Tenso
     def untied(x: Tensor) -> Tensor:
         """On whole numbers a tie may be the nearest success. `predict` gives it to the first class."""
         values = scores(x)
-        return _led_by(values, values.detach().argmax(1)) if _is_tied(values.detach()).any() else values
+        return (
+            _raised_to_win(values, values.detach().argmax(1)) if _is_tied(values.detach()).any() else values
+        )
 
     def original(x: Tensor) -> Tensor:
         values, least = answers.scores(x), math.log(_LEAST_ACCURATE_PROBABILITY)
         if answers.by_probability and (is_rounded := values < least).any():
             values = scores(x.detach()).clamp_max(least).where(is_rounded, values)
-        return _led_by(values, answers.labels(x))
+        return _raised_to_win(values, answers.labels(x))
 
     return replace(model, forward=untied if may_tie else scores, original=original, gradients=True)
 

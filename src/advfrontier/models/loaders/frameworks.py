@@ -21,11 +21,14 @@ from advfrontier.models.model import Forward, Model
 
 Arrays = dict[str, NDArray[Any]]
 Differentiable = Callable[[NDArray[Any], bool], tuple[Arrays, Callable[[Sequence[NDArray[Any]]], Any]]]
-"""Gives the outputs by name, and if asked the way back from their derivatives to the input's."""
+"""Gives the outputs by name, and if asked their vector-Jacobian product."""
 
 
-def in_its_own_terms(model: Model, batch: Tensor, class_names: Mapping[str, int], doubles: bool) -> Model:
-    """A plain function shows which arrays it works on only when it is called. `doubles` is of the data."""
+def with_array_bridge(model: Model, batch: Tensor, class_names: Mapping[str, int], doubles: bool) -> Model:
+    """Calls a plain function to learn which arrays it works on, and bridges it if they are not torch's.
+
+    `doubles` is whether the data is float64.
+    """
     function: Callable[[Any], Any] = model.original
     if not model.is_plain_function or _works_in_torch(function, batch):
         return model
@@ -97,22 +100,20 @@ def through_jax(function: Callable[[Any], Any]) -> Forward:
 
     def differentiable(batch: NDArray[Any], differentiates: bool) -> Any:
         rows = len(batch)
+        spare = (1 << (rows - 1).bit_length()) - rows  # JAX compiles for each batch size
 
-        def padded(array: NDArray[Any], **mode: Any) -> Any:  # JAX compiles for each batch size
-            return np.pad(
-                array, [(0, (1 << (rows - 1).bit_length()) - rows)] + [(0, 0)] * (array.ndim - 1), **mode
-            )
+        def padded(array: NDArray[Any], **mode: Any) -> Any:
+            return np.pad(array, [(0, spare)] + [(0, 0)] * (array.ndim - 1), **mode)
 
-        if not differentiates:
-            outputs = _by_name(function(jax.numpy.asarray(padded(batch, mode="edge"))))
-            return {key: np.array(part)[:rows] for key, part in outputs.items()}, None
-        outputs, pull = jax.vjp(
-            lambda x: _by_name(function(x)), jax.numpy.asarray(padded(batch, mode="edge"))
-        )
-        return (
-            {key: np.array(part)[:rows] for key, part in outputs.items()},
-            lambda slopes: np.array(pull(dict(zip(outputs, map(padded, slopes), strict=True)))[0])[:rows],
-        )
+        def backward(gradients: Sequence[NDArray[Any]]) -> Any:
+            return np.array(vjp(dict(zip(outputs, map(padded, gradients), strict=True)))[0])[:rows]
+
+        inputs = jax.numpy.asarray(padded(batch, mode="edge"))
+        if differentiates:
+            outputs, vjp = jax.vjp(lambda x: _by_name(function(x)), inputs)
+        else:
+            outputs = _by_name(function(inputs))
+        return {key: np.array(part)[:rows] for key, part in outputs.items()}, backward
 
     return _bridged(differentiable)
 
@@ -123,36 +124,33 @@ def through_tensorflow(function: Callable[[Any], Any]) -> Forward:
     def differentiable(batch: NDArray[Any], differentiates: bool) -> Any:
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(inputs := tf.constant(batch))
-            outputs = {
-                key: part for key, part in _by_name(function(inputs)).items() if part.dtype.is_floating
-            }
-        return (
-            {key: part.numpy() for key, part in outputs.items()},
-            lambda slopes: tape.gradient(
-                list(outputs.values()), inputs, list(map(tf.constant, slopes))
-            ).numpy(),
-        )
+            outputs = {k: part for k, part in _by_name(function(inputs)).items() if part.dtype.is_floating}
+
+        def backward(gradients: Sequence[NDArray[Any]]) -> Any:
+            return tape.gradient(list(outputs.values()), inputs, list(map(tf.constant, gradients))).numpy()
+
+        return {key: part.numpy() for key, part in outputs.items()}, backward
 
     return _bridged(differentiable)
 
 
 def _bridged(differentiable: Differentiable) -> Forward:
     def forward(batch: Tensor) -> Any:
-        outputs, pull = differentiable(batch.detach().numpy(), batch.requires_grad)
-        return _returned(dict(zip(outputs, _Bridge.apply(batch, list(outputs.values()), pull), strict=True)))
+        outputs, vjp = differentiable(batch.detach().numpy(), batch.requires_grad)
+        return _returned(dict(zip(outputs, _Bridge.apply(batch, list(outputs.values()), vjp), strict=True)))
 
     return forward
 
 
 class _Bridge(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, batch: Tensor, outputs: list[NDArray[Any]], pull: Any) -> tuple[Tensor, ...]:
-        ctx.pull = pull
+    def forward(ctx: Any, batch: Tensor, outputs: list[NDArray[Any]], vjp: Any) -> tuple[Tensor, ...]:
+        ctx.vjp = vjp
         return tuple(torch.tensor(output) for output in outputs)
 
     @staticmethod
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
-        return torch.tensor(ctx.pull([slope.numpy() for slope in slopes])), None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return torch.tensor(ctx.vjp([gradient.numpy() for gradient in gradients])), None, None
 
 
 def is_keras(given: object) -> bool:
@@ -184,9 +182,8 @@ def load_saved_model(path: Path, options: Options) -> Model:
         raise InputError(f"{path} has no serving_default signature with one input. Export it with one.")
     ((name, specification),) = inputs.items()
 
-    def function(
-        batch: Any, owner: object = loaded
-    ) -> Any:  # the signature does not keep its variables alive
+    # The signature does not keep its variables alive, so the function holds their owner.
+    def function(batch: Any, owner: object = loaded) -> Any:
         return signature(**{name: sys.modules["tensorflow"].cast(batch, specification.dtype)})
 
     weights = [variable.numpy() for variable in signature.variables]
@@ -198,6 +195,4 @@ def _model(name: str, forward: Forward, weights: Iterable[Any], shape: object) -
     for weight in weights:
         digest.update(np.ascontiguousarray(weight).tobytes())
     sample = shape[1:] if isinstance(shape, tuple) else None
-    return Model(
-        name, digest.hexdigest(), forward, forward, torch.device("cpu"), torch.float32, input_shape=sample
-    )
+    return Model(name, digest.hexdigest(), forward, forward, input_shape=sample)

@@ -1,28 +1,28 @@
-"""ONNX files: converted to torch for gradients, and run in onnxruntime for every decision."""
+"""ONNX files: converted to torch for gradients, and run in onnxruntime for every decision.
+
+A quantised graph is first rewritten as its float variant. That reads what `onnxruntime.quantization` writes:
+QDQ, QOperator, dynamic and weight-only graphs.
+"""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx2fx
+import onnxruntime
 import torch
-from onnx import external_data_helper, numpy_helper, version_converter
+from numpy.typing import NDArray
+from onnx import NodeProto, external_data_helper, helper, numpy_helper, version_converter
 from torch import Tensor
 
 from advfrontier.errors import InputError, describe
-from advfrontier.models.loaders.quantisation import without_gradients
-from advfrontier.models.loaders.quantised_onnx import (
-    SeededSession,
-    float_form,
-    is_dynamic,
-    is_quantised,
-    open_session,
-    random_nodes,
-)
+from advfrontier.models.loaders.quantisation import Quantiser, without_gradients
 from advfrontier.models.model import Forward, InGroups, Model, grouped, joining_on_device, row_by_row
 
 _DTYPES = {
@@ -32,6 +32,13 @@ _DTYPES = {
 }
 _USING_THE_HOST = ("Shape", "Size", "ConstantOfShape", "Range", "Gather", "Scatter")
 """The converter makes shapes and indices on the host, wherever the data is."""
+_RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
+_SIGNS = ("uantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
+_REGULAR = ("Add", "Mul", "MatMul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
+"""Their QLinear versions take each input with its scale and zero point, and then those of the output."""
+_WITHIN_RANGE = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity")
+_FREE_SIZE = 32
+"""Stands for an axis of any length, in a batch that tests a conversion."""
 
 
 def load_onnx(path: Path, device: torch.device | None = None) -> Model:
@@ -41,7 +48,7 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
         proto = onnx.load(path, load_external_data=False)
         digest = _digest(path, proto)
         external_data_helper.load_external_data_for_model(proto, str(path.parent))
-        session = open_session(path)
+        session = _open_session(path)
     except Exception as error:
         raise InputError(
             f"{path} is not a complete ONNX model ({describe(error)}). Copy or export it again, and keep "
@@ -57,66 +64,52 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
     shape = [size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape]
 
     names = [output.name for output in outputs]
-    if random_nodes(proto):
-        session = SeededSession(proto)
+    if _random_nodes(proto):
+        session = _SeededSession(proto)
 
     def original(batch: Tensor) -> Any:
         given = {entry.name: batch.detach().cpu().contiguous().numpy()}
         parts = [_tensor(part, batch.device) for part in session.run(None, given)]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else {n: p for n, p in zip(names, parts, strict=True) if p is not None}
-        )
+        if len(parts) == 1:
+            return parts[0]
+        return {name: part for name, part in zip(names, parts, strict=True) if part is not None}
 
     rows = shape[0] if shape else None
-    judge: Forward = original if rows is None else InGroups(original, rows)
-    if is_dynamic(proto):
-        judge = row_by_row(judge)
-    model = Model(
-        path.stem,
-        digest,
-        judge,
-        judge,
-        torch.device("cpu"),
-        dtype,
-        False,
-        input_shape=tuple(shape[1:]) or None,
-    )
+    runtime: Forward = original if rows is None else InGroups(original, rows)
+    nodes = list(_nodes_in(proto.graph))
+    if any(node.op_type.startswith("DynamicQuantize") for node in nodes):  # its range is the whole batch's
+        runtime = row_by_row(runtime)
+    sample = tuple(shape[1:]) or None
+    model = Model(path.stem, digest, runtime, runtime, dtype=dtype, gradients=False, input_shape=sample)
     if any(node.domain == "ai.onnx.ml" for node in proto.graph.node):
         return model
-    trial_shape = [size or 32 for size in shape]
-    if is_quantised(proto):
+    test_shape = [size or _FREE_SIZE for size in shape]
+    if any(map(_is_quantised_node, nodes)):
         try:
-            return _with_float_form(model, proto, entry.name, names, rows, trial_shape)
+            return _with_float_variant(model, proto, entry.name, names, rows, test_shape)
         except Exception as error:
-            return replace(model, doubts=(without_gradients(path, describe(error)),))
+            return without_gradients(model, path, describe(error))
     try:
         proto = _modernised(proto)
         forward = _named(_converted(proto, device), names)
     except Exception as error:
-        doubt = (
-            f"{path} cannot be converted for gradients ({describe(error)}), so a gradient-free search was "
-            "run, which may leave it looking more robust than it is. Give the torch model as "
-            "file.py:function."
-        )
-        return replace(model, doubts=(doubt,))
+        return without_gradients(model, path, describe(error), "Give the torch model as file.py:function.")
     if rows is not None:
-        forward = _for_any_batch(proto, forward, judge, trial_shape, dtype, device)
+        forward = _for_any_batch(proto, forward, runtime, test_shape, dtype, device)
     return replace(model, forward=forward, device=device, gradients=True)
 
 
-def _with_float_form(
+def _with_float_variant(
     model: Model, proto: onnx.ModelProto, entry: str, names: list[str], rows: int | None, shape: list[int]
 ) -> Model:
-    proto, quantiser = float_form(proto, entry)
-    proto = _modernised(proto)
-    form = _named(_converted(proto, model.device), names)
+    rewriter = _Rewriter(proto)
+    proto, quantiser = _modernised(rewriter.rewritten()), rewriter.quantisers.get(entry)
+    variant = _named(_converted(proto, model.device), names)
     if model.input_shape and None not in model.input_shape:  # some operators fail only when they run
-        form(torch.zeros(rows or 1, *shape[1:], dtype=model.dtype))
+        variant(torch.zeros(rows or 1, *shape[1:], dtype=model.dtype))
     if rows is not None:
-        form = _for_any_batch(proto, form, InGroups(form, rows), shape, model.dtype, model.device)
-    return replace(model, approximation=form, check_inputs=quantiser.check_inputs if quantiser else None)
+        variant = _for_any_batch(proto, variant, InGroups(variant, rows), shape, model.dtype, model.device)
+    return replace(model, approximation=variant, check_inputs=quantiser.check_inputs if quantiser else None)
 
 
 def _converted(proto: onnx.ModelProto, device: torch.device) -> Forward:
@@ -177,35 +170,34 @@ def _digest(path: Path, proto: onnx.ModelProto) -> str:
 def _for_any_batch(
     proto: onnx.ModelProto,
     converted: Forward,
-    judge: Forward,
+    reference: Forward,
     shape: list[int],
     dtype: torch.dtype,
     device: torch.device,
 ) -> Forward:
-    """The fastest form of a fixed-batch graph that agrees with `judge` on another batch size."""
+    """The fastest variant of a fixed-batch graph that agrees with `reference` on another batch size."""
     size = shape[0]
-    trial = torch.rand(size + 2, *shape[1:], generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    batch = torch.rand(size + 2, *shape[1:], generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
     def candidates() -> Iterator[Forward]:
-        # A branch that one sample chooses would be taken by the whole batch, and a trial may not show it.
+        # A branch that one sample chooses would be taken by the whole batch, and one test may not show it.
         if not any(node.op_type in ("If", "Loop") for node in proto.graph.node):
             yield _converted(_with_free_batch_axis(proto, size), device)
-        yield lambda batch: torch.vmap(converted)(grouped(batch, size)).flatten(0, 1)[: len(batch)]
+        yield lambda x: torch.vmap(converted)(grouped(x, size)).flatten(0, 1)[: len(x)]
 
     for candidate in candidates():
         try:
-            expected = judge(trial)
-            if (candidate(trial) - expected).abs().max() <= 1e-3 * expected.abs().max():
+            expected = reference(batch)
+            if (candidate(batch) - expected).abs().max() <= 1e-3 * expected.abs().max():
                 return candidate
-        except Exception:  # a shape is baked in somewhere; the next form keeps it
+        except Exception:  # a shape is baked in somewhere; the next variant keeps it
             continue
     return InGroups(converted, size)
 
 
 def _with_free_batch_axis(proto: onnx.ModelProto, size: int) -> onnx.ModelProto:
     """A copy in which each reshape to `[size, ...]` keeps the batch axis of its input instead."""
-    freed = onnx.ModelProto()
-    freed.CopyFrom(proto)
+    freed = deepcopy(proto)
     constants = {tensor.name: tensor for tensor in freed.graph.initializer}
     for position, node in enumerate(freed.graph.node):
         if node.op_type != "Reshape" or len(node.input) < 2 or node.input[1] not in constants:
@@ -217,3 +209,264 @@ def _with_free_batch_axis(proto: onnx.ModelProto, size: int) -> onnx.ModelProto:
             freed.graph.initializer.append(numpy_helper.from_array(target, node.input[1]))
             del node.attribute[:]  # without `allowzero`, 0 means "as the input"
     return freed
+
+
+def _open_session(model: Path | bytes) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.enable_cpu_mem_arena = False
+    # Its idle threads would otherwise spin on the cores that the search needs.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[NodeProto]:
+    """Those of branches and loops too."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _nodes_in(attribute.g)
+
+
+def _is_random(node: NodeProto) -> bool:
+    return node.op_type.startswith(_RANDOM)
+
+
+def _random_nodes(proto: onnx.ModelProto) -> list[NodeProto]:
+    graphs: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
+    return [node for graph in graphs for node in _nodes_in(graph) if _is_random(node)]
+
+
+class _SeededSession:
+    """Runs a graph that has random nodes, so that the same seed of torch gives the same draws.
+
+    onnxruntime seeds a node only when a session opens. So a new session is opened, with seeds drawn from
+    torch, whenever torch's generator is not where the last one left it.
+    """
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        self._proto = deepcopy(proto)
+        self._state: torch.Tensor | None = None
+
+    def run(self, names: None, inputs: dict[str, Any]) -> Any:
+        if self._state is None or not torch.get_rng_state().equal(self._state):
+            for node in _random_nodes(self._proto):
+                kept = [attribute for attribute in node.attribute if attribute.name != "seed"]
+                seed = float(torch.randint(1, 2**24, (), device="cpu"))  # ONNX keeps it as a float32
+                del node.attribute[:]
+                node.attribute.extend([*kept, helper.make_attribute("seed", seed)])
+            self._session = _open_session(self._proto.SerializeToString())
+            self._state = torch.get_rng_state()
+        return self._session.run(names, inputs)
+
+
+def _is_quantised_node(node: NodeProto) -> bool:
+    return any(sign in node.op_type for sign in _SIGNS)
+
+
+class _Rewriter:
+    """Each quantised activation keeps its name, and holds its integers unrounded, as floats.
+
+    Where those are dequantised at once, as nearly all are, the two conversions cancel and are pruned.
+    """
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        self.quantisers: dict[str, Quantiser] = {}
+        """By the name of the float tensor that they read."""
+        self._proto = proto
+        self._nodes: list[NodeProto] = []
+        self._names = (f"float_variant_{number}" for number in count())
+        self._constants, self._varying = _folded(proto)
+        self._sources: dict[str, tuple[str, Quantiser]] = {}
+        self._saturated: dict[str, Quantiser] = {}
+        self._softmaxes: set[str] = set()
+
+    def rewritten(self) -> onnx.ModelProto:
+        for node in self._varying:
+            if any(map(_is_quantised_node, _inside(node))):
+                raise NotImplementedError(f"quantised operators inside {node.op_type}")
+            if _is_quantised_node(node):
+                self._rewrite(node)
+            else:
+                self._append(node)
+        graph = self._proto.graph
+        needed, kept = {output.name for output in graph.output}, []
+        for node in reversed(self._nodes):
+            if needed.intersection(node.output):
+                kept.append(node)
+                needed.update(name for part in (node, *_inside(node)) for name in part.input)
+        weights = [numpy_helper.from_array(v, name) for name, v in self._constants.items() if name in needed]
+        inputs = [value for value in graph.input if value.name not in self._constants]
+        return _model_like(self._proto, helper.make_graph(kept[::-1], "float", inputs, graph.output, weights))
+
+    def _rewrite(self, node: NodeProto) -> None:
+        given, output = [*node.input, *[""] * 12], node.output[0]
+        settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        if settings.pop("channels_last", 0):
+            raise NotImplementedError(f"{node.op_type} with channels last")
+        settings.pop("opset", None)
+        real, plain = self._dequantised, node.op_type.removeprefix("QLinear")
+        match node.op_type:
+            case "QuantizeLinear":
+                self._quantise(given[0], given[1], given[2], output, settings.get("output_dtype"))
+            case "DequantizeLinear":
+                self._add("Identity", [real(*given[:3])], output)
+            case "QLinearConv":
+                bias = self._bias(given[8], given[1], given[4])
+                result = self._add("Conv", [real(*given[:3]), real(*given[3:6], axis=0), *bias], **settings)
+                self._quantise(result, given[6], given[7], output)
+            case "QGemm":
+                weight = real(*given[3:6], axis=0 if settings.get("transB") else 1)
+                bias = self._bias(given[6], given[1], given[4])
+                operands, beta = [real(*given[:3]), weight, *bias], settings.get("alpha", 1.0)
+                result = self._add("Gemm", operands, "" if given[7] else output, beta=beta, **settings)
+                if given[7]:
+                    self._quantise(result, given[7], given[8], output)
+            case "QLinearConcat":
+                parts = [real(*given[start : start + 3]) for start in range(2, len(node.input), 3)]
+                self._quantise(self._add("Concat", parts, **settings), given[0], given[1], output)
+            case "QLinearWhere":
+                result = self._add("Where", [given[0], real(*given[1:4]), real(*given[4:7])])
+                self._quantise(result, given[7], given[8], output)
+            case _ if plain in _REGULAR:
+                end = 6 if plain in ("Add", "Mul", "MatMul") else 3
+                parts = [real(*given[start : start + 3]) for start in range(0, end, 3)]
+                self._quantise(self._add(plain, parts, **settings), given[end], given[end + 1], output)
+            case "DynamicQuantizeLinear":  # its range is that of its input, so nothing saturates
+                self._add("Identity", given[:1], output)
+                self._constants |= {node.output[1]: np.ones((), "f"), node.output[2]: np.zeros((), "f")}
+            case "MatMulInteger":
+                self._add("MatMul", [real(given[0], "", given[2]), real(given[1], "", given[3])], output)
+            case "ConvInteger":
+                operands = [real(given[0], "", given[2]), real(given[1], "", given[3], axis=0)]
+                self._add("Conv", operands, output, **settings)
+            case "DynamicQuantizeMatMul":
+                self._add_affine(given[0], real(*given[1:4]), given[4], output)
+            case "MatMulIntegerToFloat":
+                self._add_affine(real(*given[0:6:2]), real(*given[1:6:2]), given[6], output)
+            case "MatMulNBits":
+                self._add_affine(given[0], self._unpacked(node, settings), given[5], output)
+            case "DynamicQuantizeLSTM":
+                weights = [self._recurrent(given[1], *given[8:10]), self._recurrent(given[2], *given[10:12])]
+                self._append(
+                    helper.make_node("LSTM", [given[0], *weights, *given[3:8]], node.output, **settings)
+                )
+            case _:
+                raise NotImplementedError(f"the operator {node.op_type}")
+
+    def _append(self, node: NodeProto) -> None:
+        self._nodes.append(node)
+        if node.op_type in _WITHIN_RANGE and node.input[0] in self._saturated:
+            self._saturated[node.output[0]] = self._saturated[node.input[0]]
+        elif node.op_type == "Softmax":
+            self._softmaxes.add(node.output[0])
+
+    def _add(self, operator: str, inputs: Sequence[str], output: str = "", **settings: Any) -> str:
+        output = output or next(self._names)
+        self._append(helper.make_node(operator, inputs, [output], **settings))
+        return output
+
+    def _add_affine(self, features: str, weight: str, bias: str, output: str) -> None:
+        product = self._add("MatMul", [features, weight], "" if bias else output)
+        if bias:
+            self._add("Add", [product, bias], output)
+
+    def _constant(self, value: Any, dtype: Any = np.float32) -> str:
+        self._constants[name := next(self._names)] = np.asarray(value, dtype)
+        return name
+
+    def _value(self, name: str, default: Any = None) -> NDArray[Any]:
+        if name and name not in self._constants:
+            raise NotImplementedError(f"{name} is not a constant")
+        return self._constants[name] if name else np.asarray(default)
+
+    def _quantise(
+        self, values: str, scale: str, zero_point: str, output: str, onnx_type: int | None = None
+    ) -> None:
+        default = np.zeros((), helper.tensor_dtype_to_np_dtype(onnx_type or onnx.TensorProto.UINT8))
+        step, zero = self._value(scale), self._value(zero_point, default)
+        integers = np.iinfo(zero.dtype)
+        quantiser = self.quantisers[values] = Quantiser(step.item(), zero.item(), integers.min, integers.max)
+        # A softmax's range ends one level short of 1, and a clamp there would flatten every sure answer.
+        if values not in self._softmaxes and self._saturated.get(values) != quantiser:
+            values = self._add(
+                "Clip", [values, *(self._constant(end, step.dtype) for end in quantiser.limits)]
+            )
+            self._saturated[values] = quantiser
+        self._add("Add", [self._add("Div", [values, scale]), self._constant(zero, step.dtype)], output)
+        self._sources[output] = values, quantiser
+
+    def _dequantised(self, integers: str, scale: str, zero_point: str, *, axis: int = -1) -> str:
+        step, zero = self._value(scale, np.float32(1)), self._value(zero_point, 0)
+        if integers in self._constants:
+            weight = self._constants[integers].astype(np.float64)
+            shape = [-1 if place == axis % weight.ndim else 1 for place in range(weight.ndim)]
+            return self._constant((weight - zero.reshape(shape)) * step.reshape(shape), step.dtype)
+        values, quantiser = self._sources.get(integers, ("", None))
+        if quantiser and (quantiser.scale, quantiser.zero_point) == (step.item(), zero.item()):
+            return values
+        if zero.item():
+            integers = self._add("Sub", [integers, self._constant(zero.item(), step.dtype)])
+        return self._add("Mul", [integers, self._constant(step.item(), step.dtype)]) if scale else integers
+
+    def _bias(self, integers: str, input_scale: str, weight_scale: str) -> list[str]:
+        if not integers:
+            return []
+        return [self._constant(self._value(integers) * self._value(input_scale) * self._value(weight_scale))]
+
+    def _recurrent(self, integers: str, scale: str, zero_point: str) -> str:
+        weight = self._value(integers).astype(np.float32).transpose(0, 2, 1)
+        step, zero = (self._value(name).reshape(len(weight), -1, 1) for name in (scale, zero_point))
+        return self._constant((weight - zero) * step)
+
+    def _unpacked(self, node: NodeProto, settings: dict[str, Any]) -> str:
+        """The matrix of a MatMulNBits is its product with the identity, however it is packed."""
+        dtype = self._value(node.input[2]).dtype
+        inputs = [self._constant(np.eye(settings["K"]), dtype), *node.input[1:5]]
+        exact: dict[str, Any] = settings | {"accuracy_level": 0}
+        product = helper.make_node(node.op_type, inputs, ["matrix"], domain=node.domain, **exact)
+        weights = [numpy_helper.from_array(self._value(name), name) for name in inputs if name]
+        return self._constant(_evaluated(self._proto, [product], weights, ["matrix"])["matrix"], dtype)
+
+
+def _inside(node: NodeProto) -> list[NodeProto]:
+    return [
+        part for attribute in node.attribute if attribute.HasField("g") for part in _nodes_in(attribute.g)
+    ]
+
+
+def _folded(proto: onnx.ModelProto) -> tuple[dict[str, NDArray[Any]], list[NodeProto]]:
+    """The constants, among them the dequantised weights of a QDQ graph, and the other nodes."""
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
+    known, fixed, varying = {"", *constants}, [], []
+    for node in proto.graph.node:
+        if known.issuperset(node.input) and not _is_random(node) and not _inside(node):
+            known.update(node.output)
+            fixed.append(node)
+        else:
+            varying.append(node)
+    read = {name for node in varying for part in (node, *_inside(node)) for name in part.input}
+    wanted = [name for node in fixed for name in node.output if name and name in read]
+    if wanted:
+        constants |= _evaluated(proto, fixed, proto.graph.initializer, wanted)
+    return constants, varying
+
+
+def _evaluated(
+    proto: onnx.ModelProto, nodes: list[NodeProto], weights: Sequence[onnx.TensorProto], names: list[str]
+) -> dict[str, NDArray[Any]]:
+    outputs = [helper.make_empty_tensor_value_info(name) for name in names]
+    model = _model_like(proto, helper.make_graph(nodes, "constants", [], outputs, weights))
+    return dict(zip(names, _open_session(model.SerializeToString()).run(names, {}), strict=True))
+
+
+def _model_like(proto: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:
+    # Before version 4, each initializer had to be an input too.
+    return helper.make_model(
+        graph,
+        opset_imports=proto.opset_import,
+        ir_version=max(proto.ir_version, 4),
+        functions=proto.functions,
+    )

@@ -1,14 +1,15 @@
 """Affine quantisation, `value = scale * (integer - zero_point)` (Jacob et al. 2018, arXiv:1712.05877).
 
-The float form of a quantised model has its dequantised weights and does not round activations. It keeps their
-saturation, since converters fold each ReLU into the range of the tensor that follows it.
+The float variant of a quantised model has its dequantised weights and does not round activations. It keeps
+their saturation, since converters fold each ReLU into the range of the tensor that follows it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from advfrontier.errors import InputError
+from advfrontier.models.model import Model
 
 _FEWEST_LEVELS = 8
 _MOST_SATURATED = 0.5
@@ -27,7 +28,7 @@ class Quantiser:
 
     @property
     def limits(self) -> tuple[float, float]:
-        """Where the float form saturates: at a ReLU's 0, or else where rounding to the last level ends.
+        """Where the float variant saturates: at a ReLU's 0, or else where rounding to the last level ends.
 
         Clamping at the last level itself could take the gradient from a white pixel, by a rounding error.
         """
@@ -59,9 +60,12 @@ class Quantiser:
         )
 
 
-def without_gradients(subject: object, cause: str) -> str:
-    """The doubt about a model that only its own runtime can run."""
-    return (
+def without_gradients(
+    model: Model, subject: object, cause: str, fix: str = "Give a float torch model as --surrogate."
+) -> Model:
+    """The model, with the warning that only its own runtime can run it."""
+    warning = (
         f"{subject} cannot be converted for gradients ({cause}), so a gradient-free search was run, which "
-        "may leave it looking more robust than it is. Give a float torch model as --surrogate."
+        f"may leave it looking more robust than it is. {fix}"
     )
+    return replace(model, doubts=(warning,))

@@ -1,8 +1,7 @@
-"""Models from `torch.ao.quantization`, and their float variant, in which each quantised operator is swapped.
+"""Models from `torch.ao.quantization`, and their float variant.
 
-The float form of a quantised torch model: its operators are recorded, and each is swapped for a float one.
-
-Below Python, eager, FX, TorchScript and exported models all call the same operators.
+Below Python, eager, FX, TorchScript and exported models all call the same operators. So those are recorded,
+and each quantised one is swapped for a float one.
 """
 
 import copyreg
@@ -30,12 +29,77 @@ _INTEGERS = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: t
 _BOUNDED = ("softmax", "sigmoid", "tanh")
 """Their range ends one level short of 1, and a clamp there would flatten every sure answer."""
 _FUSED_RELU = re.compile(r"(?<!leaky)(?<!rnn)_relu")
-_VARIANT = re.compile(r"^quantized_|_dynamic|_fp16|_scalar|(?<!pool)[123]d")
+_AFFIXES = re.compile(r"^quantized_|_dynamic|_fp16|_scalar|(?<!pool)[123]d")
+_OPERATOR = re.compile(r"\b(quantized(?:_decomposed)?|aten|torch)(?:::|\.)(\w+)(?:\.\w+)?(?:\[.*?\])?\(")
+"""As TorchScript and FX print a call."""
+_DYNAMIC = re.compile(r"dynamic(?!_fp16)|choose_qparams|quantized_(lstm|gru)")
+_UNITS = ("channel", "token", "channel_group")
+"""What can have a range of its own within a tensor."""
 _MOST_RECORDINGS = 256
 
 
-class FloatForm:
-    """A recording holds its batch's shape, so there is one for each shape.
+def from_torch(forward: object, device: torch.device | None = None, rows: int | None = None) -> Model:
+    """Like `from_callable`, but it knows quantised modules. `rows` is the one batch size that it takes."""
+    parts = _quantised_parts(forward) if isinstance(forward, nn.Module) else []
+    if not isinstance(forward, nn.Module) or not parts:
+        model = from_callable(forward, device=device)
+        grouped = model.forward if rows is None else InGroups(model.forward, rows)
+        return replace(model, forward=grouped, original=grouped)
+    original = _Rebatched(forward, rows, any(map(_DYNAMIC.search, parts)))
+    model = Model(name_of(forward), _digest(forward), original, original, gradients=False)
+    if unknown := [part for part in parts if "::" in part and not _is_known(part)]:
+        return without_gradients(model, "The model", f"it has the operator {unknown[0]}")
+    variant = _FloatVariant(forward)
+    return replace(model, approximation=variant if rows is None else InGroups(variant, rows))
+
+
+def _quantised_parts(module: nn.Module) -> list[str]:
+    """Its quantised operators, as `namespace::name`, and the Python modules of its quantised layers."""
+    found = []
+    for part in module.modules():
+        home = next(
+            (kind.__module__ for kind in type(part).__mro__ if kind.__module__.startswith("torch.ao.nn")), ""
+        )
+        # FloatFunctional only marks where a float model may be quantised later.
+        if ".quantized" in home and "FloatFunctional" not in type(part).__name__:
+            found.append(home)
+    for code in _listings(module):
+        for space, name in _OPERATOR.findall(code):
+            if space.startswith("quantized") or name.startswith("quantize"):
+                found.append(f"{space.replace('torch', 'aten')}::{name}")
+    return found
+
+
+def _has_scripted_forward(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and module._c._has_method("forward")
+
+
+def _listings(module: nn.Module) -> Iterator[str]:
+    if _has_scripted_forward(module) and hasattr(module, "forward"):
+        yield str(module.inlined_graph)
+        return
+    if isinstance(module, fx.GraphModule):
+        yield module.code
+    for child in module.children():
+        yield from _listings(child)
+
+
+class _Rebatched(nn.Module):
+    """The model itself, on the batches that it needs. As a module, it is put in evaluation mode with it."""
+
+    def __init__(self, module: nn.Module, rows: int | None, is_dynamic: bool) -> None:
+        super().__init__()
+        self.module, self.rows, self.is_dynamic = module, rows, is_dynamic
+        self.training = False
+
+    def forward(self, batch: Tensor) -> Any:
+        forward = self.module if self.rows is None else InGroups(self.module, self.rows)
+        with torch.no_grad():
+            return (row_by_row(forward) if self.is_dynamic else forward)(batch.detach())
+
+
+class _FloatVariant:
+    """The module without rounding. A recording holds its batch's shape, so there is one for each shape.
 
     A model that reads its activations' values in Python, as to choose a branch, is recorded at every call.
     """
@@ -46,7 +110,7 @@ class FloatForm:
         self._weights: dict[str, Tensor] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FloatForm, (self._module,)
+        return _FloatVariant, (self._module,)
 
     def __call__(self, batch: Tensor) -> Any:
         if (recording := self._recordings.get(batch.shape)) is None:
@@ -88,8 +152,8 @@ class _Recorder(TorchDispatchMode):
         )
         if not results or (is_quantised and not varies):  # weights that are quantised on the fly stay so
             return output
-        if is_quantised and not is_known(name):
-            raise NotImplementedError(f"the operator {name} has no float form")
+        if is_quantised and not _is_known(name):
+            raise NotImplementedError(f"the operator {name} has no float variant")
         function = _translation(func) if is_quantised else _PORTABLE.get(func, func)
         args, kwargs = tree_map(self._argument, (args, kwargs))
         node = self._graph.call_function(function, tuple(args), kwargs, name="step")
@@ -121,15 +185,16 @@ class _Recorder(TorchDispatchMode):
             return value
         if id(value) not in self._nodes:
             name = f"constant_{len(self._constants._buffers)}"
-            weight, known = (
-                value.dequantize() if value.is_quantized else value.detach(),
-                self._weights.get(name),
-            )
+            weight, known = _real(value), self._weights.get(name)
             if known is None or known.dtype != weight.dtype or not known.equal(weight):
                 self._weights[name] = weight
             self._constants.register_buffer(name, self._weights[name])
             self._nodes[id(value)] = value, self._graph.get_attr(name)
         return self._nodes[id(value)][1]
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if tensor.is_quantized else tensor.detach()
 
 
 def _new_range(name: str, result: Tensor, inputs: list[Tensor]) -> Quantiser | None:
@@ -150,14 +215,8 @@ def _unpacked(packed: Any) -> list[Any]:
     """A layer's weight and bias, and then the settings of a convolution. Or those of a recurrent layer."""
     kind = packed._type().name()
     if kind.startswith("Conv"):
-        settings = (
-            packed.stride(),
-            packed.padding(),
-            packed.dilation(),
-            packed.output_padding(),
-            packed.groups(),
-        )
-        return [*packed.unpack(), *settings]
+        settings = (packed.stride(), packed.padding(), packed.dilation(), packed.output_padding())
+        return [*packed.unpack(), *settings, packed.groups()]
     if kind.startswith("Linear"):
         return list(packed.__getstate__()[0][:2])
     _, biases, _, _, layers = packed.__getstate__()[0]
@@ -165,7 +224,7 @@ def _unpacked(packed: Any) -> list[Any]:
     return [input_weight, hidden_weight, *(biases or (input_bias, hidden_bias))]
 
 
-def is_known(name: str) -> bool:
+def _is_known(name: str) -> bool:
     """`name` is as in `quantized::conv2d_relu`."""
     return _family(name) in _FLOAT or bool(re.search("pack|choose_qparams|embedding|fake_quant", name))
 
@@ -173,7 +232,7 @@ def is_known(name: str) -> bool:
 def _family(name: str) -> str:
     """The operator without its rank, its fused ReLU, and the kind of its quantisation."""
     space, _, name = name.partition("::")
-    name = _VARIANT.sub("", _FUSED_RELU.sub("", name))
+    name = _AFFIXES.sub("", _FUSED_RELU.sub("", name))
     return f"decomposed_{name}" if space == "quantized_decomposed" else name
 
 
@@ -230,18 +289,10 @@ _PORTABLE: dict[Any, Callable[..., Any]] = {
     aten._unsafe_view.default: aten.reshape.default,
 }
 _FLOAT: dict[str, Callable[..., Any]] = {
-    "quantize_per_tensor": _same,
-    "quantize_per_channel": _same,
-    "dequantize": _same,
-    "dropout": _same,
+    **dict.fromkeys(("quantize_per_tensor", "quantize_per_channel", "dequantize", "dropout"), _same),
+    **{f"decomposed_quantize_per_{unit}": _same for unit in _UNITS},
+    **{f"decomposed_dequantize_per_{unit}": _same for unit in ("tensor", *_UNITS)},
     "decomposed_quantize_per_tensor": _saturated,
-    "decomposed_dequantize_per_tensor": _same,
-    "decomposed_quantize_per_channel": _same,
-    "decomposed_dequantize_per_channel": _same,
-    "decomposed_quantize_per_token": _same,
-    "decomposed_dequantize_per_token": _same,
-    "decomposed_quantize_per_channel_group": _same,
-    "decomposed_dequantize_per_channel_group": _same,
     "conv": partial(_convolution, False),
     "conv_transpose": partial(_convolution, True),
     "conv_add": lambda x, other, layer, *_: _convolution(False, x, layer) + other,
@@ -281,71 +332,6 @@ _FLOAT: dict[str, Callable[..., Any]] = {
 """Each takes the quantised operator's arguments, with packed weights unpacked."""
 
 
-_OPERATOR = re.compile(r"\b(quantized(?:_decomposed)?|aten|torch)(?:::|\.)(\w+)(?:\.\w+)?(?:\[.*?\])?\(")
-"""As TorchScript and FX print a call."""
-_DYNAMIC = re.compile(r"dynamic(?!_fp16)|choose_qparams|quantized_(lstm|gru)")
-
-
-def from_torch(forward: object, device: torch.device | None = None, rows: int | None = None) -> Model:
-    """Like `from_callable`, but it knows quantised modules. `rows` is the one batch size that it takes."""
-    parts = _quantised_parts(forward) if isinstance(forward, nn.Module) else []
-    if not isinstance(forward, nn.Module) or not parts:
-        model = from_callable(forward, device=device)
-        grouped = model.forward if rows is None else InGroups(model.forward, rows)
-        return replace(model, forward=grouped, original=grouped)
-    judge = _Rebatched(forward, rows, any(map(_DYNAMIC.search, parts)))
-    model = Model(name_of(forward), _digest(forward), judge, judge, torch.device("cpu"), torch.float32, False)
-    if unknown := [part for part in parts if "::" in part and not is_known(part)]:
-        return replace(model, doubts=(without_gradients("The model", f"it has the operator {unknown[0]}"),))
-    form = FloatForm(forward)
-    return replace(model, approximation=form if rows is None else InGroups(form, rows))
-
-
-def _quantised_parts(module: nn.Module) -> list[str]:
-    """Its quantised operators, as `namespace::name`, and the Python modules of its quantised layers."""
-    found = []
-    for part in module.modules():
-        home = next(
-            (kind.__module__ for kind in type(part).__mro__ if kind.__module__.startswith("torch.ao.nn")), ""
-        )
-        # FloatFunctional only marks where a float model may be quantised later.
-        if ".quantized" in home and "FloatFunctional" not in type(part).__name__:
-            found.append(home)
-    for code in _listings(module):
-        for space, name in _OPERATOR.findall(code):
-            if space.startswith("quantized") or name.startswith("quantize"):
-                found.append(f"{space.replace('torch', 'aten')}::{name}")
-    return found
-
-
-def _listings(module: nn.Module) -> Iterator[str]:
-    if (
-        isinstance(module, torch.jit.ScriptModule)
-        and hasattr(module, "forward")
-        and module._c._has_method("forward")
-    ):
-        yield str(module.inlined_graph)
-        return
-    if isinstance(module, fx.GraphModule):
-        yield module.code
-    for child in module.children():
-        yield from _listings(child)
-
-
-class _Rebatched(nn.Module):
-    """The model itself, on the batches that it needs. As a module, it is put in evaluation mode with it."""
-
-    def __init__(self, module: nn.Module, rows: int | None, is_dynamic: bool) -> None:
-        super().__init__()
-        self.module, self.rows, self.is_dynamic = module, rows, is_dynamic
-        self.training = False
-
-    def forward(self, batch: Tensor) -> Any:
-        forward = self.module if self.rows is None else InGroups(self.module, self.rows)
-        with torch.no_grad():
-            return (row_by_row(forward) if self.is_dynamic else forward)(batch.detach())
-
-
 @contextmanager
 def picklable(model: Model) -> Iterator[None]:
     """torch's own way to pickle a quantised convolution drops what makes it a module."""
@@ -377,11 +363,11 @@ def _digest(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _script_values(module: nn.Module) -> Iterator[Any]:
+def _script_values(module: Any) -> Iterator[Any]:
     """The constants and attributes that a scripted module's `forward` reads."""
-    if not isinstance(module, torch.jit.ScriptModule) or not module._c._has_method("forward"):
+    if not _has_scripted_forward(module):
         return
-    graph: Any = module.inlined_graph
+    graph = module.inlined_graph
     yield from (node.output().toIValue() for node in graph.findAllNodes("prim::Constant"))
     owners = {next(graph.inputs()).unique(): module._c}
     for node in graph.findAllNodes("prim::GetAttr"):
@@ -398,8 +384,7 @@ def _pieces(value: Any) -> Iterator[bytes]:
         if isinstance(leaf, torch.ScriptObject) and leaf._has_method("__getstate__"):  # type: ignore[attr-defined]
             yield from _pieces(leaf.__getstate__())
         elif isinstance(leaf, Tensor):
-            values = leaf.dequantize() if leaf.is_quantized else leaf.detach()
             yield f"{leaf.dtype}:{tuple(leaf.shape)};".encode()
-            yield values.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+            yield _real(leaf).reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
         elif isinstance(leaf, str | int | float | torch.dtype):
             yield f"{leaf};".encode()

@@ -36,7 +36,7 @@ _PROBE_ROWS = 512
 
 
 class UnsupportedError(Exception):
-    """A step has no torch form."""
+    """A step has no torch variant."""
 
 
 def kind_of(step: object) -> str:
@@ -66,15 +66,15 @@ def chained(*maps: Map) -> Map:
     return chain
 
 
-def transformer_form(step: Any, columns: Categories) -> tuple[Map, Categories]:
+def transformer_map(step: Any, columns: Categories) -> tuple[Map, Categories]:
     """The function, and the columns that it gives. Raises `UnsupportedError`."""
     if step is None or step == "passthrough":
         return chained(), columns
     kind = kind_of(step)
     if kind == "Pipeline":
-        return pipeline_form([part for _, part in step.steps], columns)
+        return pipeline_map([part for _, part in step.steps], columns)
     if kind == "FrozenEstimator":
-        return transformer_form(step.estimator, columns)
+        return transformer_map(step.estimator, columns)
     if kind == "ColumnTransformer":
         inputs = step._transformer_to_input_indices
         parts = [(name, part, inputs[name]) for name, part, _ in step.transformers_]
@@ -96,10 +96,10 @@ def transformer_form(step: Any, columns: Categories) -> tuple[Map, Categories]:
     return function, [None] * outputs
 
 
-def pipeline_form(steps: Sequence[Any], columns: Categories) -> tuple[Map, Categories]:
+def pipeline_map(steps: Sequence[Any], columns: Categories) -> tuple[Map, Categories]:
     maps = []
     for step in steps:
-        function, columns = transformer_form(step, columns)
+        function, columns = transformer_map(step, columns)
         maps.append(function)
     return chained(*maps), columns
 
@@ -132,7 +132,7 @@ def _side_by_side(
     for name, part, inputs in parts:
         if part != "drop" and len(inputs):
             select, selected = _selected(inputs, columns)
-            function, given = transformer_form(part, selected)
+            function, given = transformer_map(part, selected)
             maps.append((chained(select, function), (weights or {}).get(name, 1.0)))
             outputs += given
     return (lambda x: torch.cat([weight * function(x) for function, weight in maps], 1)), outputs

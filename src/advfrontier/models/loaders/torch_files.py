@@ -1,6 +1,5 @@
 """Torch models from files: a function in a .py file, weights, exported programs, TorchScript and pickles."""
 
-import contextlib
 import importlib
 import importlib.util
 import json
@@ -11,7 +10,7 @@ import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -35,23 +34,23 @@ USER_FILE_PREFIX = "_advfrontier_user_"
 MAX_MODEL_BYTES = 64 << 30
 _PREFIXES = ("module.", "_orig_mod.", "model.", "net.", "network.")
 _DEEPEST = 3
-_IMPOSTORS = {
+_ARCHITECTURE_KEY = "advfrontier-network"
+_MOST_ACTIVATIONS = 1 << 24
+_MOST_CONFIG_BYTES = 64 << 20
+_PLACEHOLDERS = {
     (b"<!doctype", b"<html", b"<?xml"): "an HTML page",
     (b"version https://git-lfs",): "a Git LFS pointer",
 }
 _FORCE_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
-def check_is_no_impostor(path: Path, expected: str) -> None:
+def check_model_file(path: Path, expected: str) -> None:
+    """Refuses what a failed download leaves, and a file that is too large once it is unpacked."""
     with refusing(f"{path} cannot be read", "Check the path and its permissions."), path.open("rb") as stream:
         start = stream.read(64).lstrip(b"\xef\xbb\xbf \r\n\t").lower()
-    for signatures, kind in _IMPOSTORS.items():
+    for signatures, kind in _PLACEHOLDERS.items():
         if start.startswith(signatures):
             raise InputError(f"{path} is {kind}, not {expected}. Download the file itself.")
-
-
-def check_model_size(path: Path) -> None:
-    """An archive counts as unpacked."""
     size = path.stat().st_size
     if size <= MAX_MODEL_BYTES:
         # What zipfile cannot list is left to the format's own reader.
@@ -87,8 +86,7 @@ def is_safetensors(path: Path) -> bool:
 
 
 def read_checkpoint(path: Path, allow_pickle: bool) -> Any:
-    check_is_no_impostor(path, "weights")
-    check_model_size(path)
+    check_model_file(path, "weights")
     with refusing(f"{path} is not a complete file of weights", "Copy or save it again."):
         if is_safetensors(path):
             return safetensors.torch.load_file(path)
@@ -113,7 +111,7 @@ def load_weights(module: nn.Module, options: Options) -> None:
     fitting = [place for place, state in renamed.items() if not _mismatches(state, wanted)]
     if not fitting:
         faults = min((_mismatches(state, wanted) for state in renamed.values()), key=len)
-        more = f"; and {len(faults) - 5} more" * (len(faults) > 5)
+        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
         raise InputError(
             f"The weights in {path} do not fit the model: {'; '.join(faults[:5])}{more}. Nothing was loaded. "
             "Build the architecture that was trained."
@@ -162,9 +160,6 @@ def _mismatches(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str
     ]
 
 
-_KEY = "advfrontier-network"
-_MOST_ACTIVATIONS = 1 << 24
-
 _Width = Annotated[StrictInt, Field(ge=1, le=65_536)]
 _Widths = Annotated[tuple[_Width, ...], Field(max_length=16)]
 
@@ -211,7 +206,8 @@ class Network(nn.Module):
             if not architecture.strided:
                 layers.insert(-1, nn.MaxPool2d(2))  # it commutes with the ReLU, and leaves that less to do
             sides = [side // 2 for side in sides]
-        layers += [nn.Flatten(), nn.Dropout(architecture.dropout)] * bool(sides or architecture.dropout)
+        if sides or architecture.dropout:
+            layers += [nn.Flatten(), nn.Dropout(architecture.dropout)]
         width *= math.prod(sides)
         for units in architecture.dense:
             layers += [nn.Linear(width, units), nn.ReLU()]
@@ -225,7 +221,7 @@ class Network(nn.Module):
 
 def save_network(network: Network, path: Path, training: str) -> None:
     weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    metadata = {_KEY: network.architecture.model_dump_json(), "training": training}
+    metadata = {_ARCHITECTURE_KEY: network.architecture.model_dump_json(), "training": training}
     write_atomically(path, safetensors.torch.save(weights, metadata))
 
 
@@ -234,7 +230,7 @@ def load_network(path: Path) -> Network | None:
     if not is_safetensors(path):
         return None
     with safe_open(path, framework="pt") as file:
-        text = (file.metadata() or {}).get(_KEY)
+        text = (file.metadata() or {}).get(_ARCHITECTURE_KEY)
     if text is None:
         return None
     if len(text) > _ARCHITECTURE.most_megabytes << 20:
@@ -252,9 +248,6 @@ def load_network(path: Path) -> Network | None:
         raise InputError(f"The weights in {path} do not fit its architecture. Train the model again.")
     network.load_state_dict(weights, assign=True)
     return network.eval()
-
-
-_MOST_CONFIG_BYTES = 64 << 20
 
 
 def load_torch_file(path: Path, options: Options) -> Model:
@@ -319,6 +312,7 @@ def names_a_function(text: str) -> bool:
 
 
 def function_in(text: str) -> Callable[..., Any]:
+    """Imports the file of file.py:function, and gives the function."""
     file, _, name = text.rpartition(":")
     path = Path(file).expanduser()
     spec = importlib.util.spec_from_file_location(f"{USER_FILE_PREFIX}{path.stem}", path)
@@ -334,13 +328,13 @@ def function_in(text: str) -> Callable[..., Any]:
     return function
 
 
-@contextlib.contextmanager
+@contextmanager
 def as_if_run(path: Path, failure: str) -> Iterator[None]:
     """Let the file's code import its neighbours and print. What it raises fills the `{}` of `failure`."""
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr):
             yield
     except (Exception, SystemExit) as error:
         raise InputError(describe(error).join(failure.rsplit("{}", 1))) from error

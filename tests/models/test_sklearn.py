@@ -1,4 +1,4 @@
-"""scikit-learn's models are searched in a torch form, and judged by their own `predict`."""
+"""scikit-learn's models are searched in a torch variant, and decided by their own `predict`."""
 
 import pickle
 
@@ -142,7 +142,7 @@ VOTING = [
 
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize("estimator", EXACT, ids=lambda estimator: type(estimator).__name__)
-def test_an_exact_form_gives_the_estimators_scores_and_decisions(estimator, classes):
+def test_an_exact_variant_gives_the_estimators_scores_and_decisions(estimator, classes):
     fitted = clone(estimator).fit(*noisy_classes(classes))
     model = opened(fitted)
     assert model.gradients and model.approximation is None
@@ -162,8 +162,8 @@ def test_a_vote_has_scores_that_decide_as_it_does_and_meet_at_its_boundary(estim
     model = opened(fitted)
     scores, labels = model.approximation or model.forward, fitted.predict(POINTS.numpy())
     assert np.array_equal(scores(POINTS).argmax(1), labels)
-    judged = model.original(POINTS)
-    assert np.array_equal(judged if judged.ndim == 1 else judged.argmax(1), labels)
+    decided = model.original(POINTS)
+    assert np.array_equal(decided if decided.ndim == 1 else decided.argmax(1), labels)
     assert_gradient_is_right(scores, POINTS[:8])
 
     differ = labels[:24] != labels[24:48]
@@ -220,7 +220,7 @@ class Renamed(LogisticRegression):
     """Changes nothing."""
 
 
-def test_what_is_unknown_overridden_or_at_odds_with_its_form_is_a_black_box(monkeypatch):
+def test_what_is_unknown_overridden_or_at_odds_with_its_variant_is_a_black_box(monkeypatch):
     data = noisy_classes(2)
     patched = LogisticRegression().fit(*data)
     patched.predict = Contrary().fit(*data).predict
@@ -254,7 +254,7 @@ def test_neighbours_are_found_across_blocks_of_a_sparse_training_set(monkeypatch
     assert np.array_equal(opened(fitted).approximation(POINTS).argmax(1), fitted.predict(POINTS.numpy()))
 
 
-def test_a_form_can_be_sent_to_a_worker():
+def test_a_variant_can_be_sent_to_a_worker():
     fitted = make_pipeline(preprocessing.StandardScaler(), KNeighborsClassifier()).fit(*noisy_classes(3))
     model = pickle.loads(pickled(from_estimator(fitted), with_own_code=True))
     scores = model.for_table(model, None, False, POINTS[:8]).approximation(POINTS)
