@@ -231,7 +231,7 @@ def test_a_real_int8_resnet_is_decided_by_litert_and_steered_by_its_float_varian
     assert (model.approximation(torch.from_numpy(pixels).float()) - scores).abs().amax(1).mean() < 0.03
 
 
-def test_workers_open_the_file_for_themselves(tmp_path, office, small_shards):
+def test_workers_open_the_file_for_themselves(tmp_path, fake_backend, small_shards):
     path, data = linear_file(tmp_path, "int8"), labelled(affine(3), (24,), 20)
     for workers in (1, 2):
         af.evaluate(path, data, "l2", budget=100, out=tmp_path / str(workers), workers=workers)
