@@ -34,7 +34,7 @@ from advfrontier.models.loaders.torch_files import load_weights
 from advfrontier.models.loading import load_model
 from advfrontier.reporting import run_tables
 from advfrontier.reporting.attackbench import write_attackbench
-from advfrontier.reporting.export import run_rows, smoothed_rows
+from advfrontier.reporting.export import as_json, run_table, smoothed_table
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import LlmSettings, targets
 from advfrontier.risks.llm.targets import Key, NoReplyError, RequestCap
@@ -148,7 +148,7 @@ def fill_doubted_run(folder):
 
 def figures_of_run(folder):
     result, run = af.load(folder), open_run(folder)
-    json.dumps([list(run_rows(run)), result.warnings, result.overhead, run_tables.setting(run.manifest)])
+    json.dumps([as_json(run_table(run)), result.warnings, result.overhead, run_tables.setting(run.manifest)])
     figures = {"trusted": result.verdict == "trusted", "clean": result.clean_accuracy}
     for norm in result.norms:
         figures |= {f"{norm} {k}": size for k, size in enumerate(run.robust_distances(norm))}
@@ -166,8 +166,8 @@ def read_whole_run(folder):
 
 
 def figures_of_smoothing(folder):
-    rows = smoothed_rows(Smoothed.read(RunFolder(folder)))
-    return {f"{row[0]} {row[1]}": row[-1] or 0 for row in rows if row[1] == "l2"}
+    rows = json.loads(as_json(smoothed_table(Smoothed.read(RunFolder(folder)))))
+    return {f"{row['sample']} l2": row["certified"] or 0 for row in rows if row["norm"] == "l2"}
 
 
 def rewritten(source, name, read):

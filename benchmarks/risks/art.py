@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from advfrontier.reporting.risks import shown
+from advfrontier.reporting.risks import number_format
 from advfrontier.risks import Conditions
 from advfrontier.risks.art import RISK
 from benchmarks import zoo
@@ -97,8 +97,8 @@ def main() -> None:
             )
             result = RISK.run(settings, Conditions(Path(scratch)))
         figures = [
-            f"{one.name} {shown(one, one.estimate.value)} of {one.estimate.samples}"
-            + (f" (control {shown(one, one.control.value)})" if one.control else "")
+            f"{one.name} {one.estimate.value:{number_format(one)}} of {one.estimate.samples}"
+            + (f" (control {one.control.value:{number_format(one)}})" if one.control else "")
             for one in result.measures
         ]
         faults = [*(problem.message for problem in result.problems), *result.notes[:-1]]

@@ -27,7 +27,7 @@ from advfrontier.api.evaluating import (
     merge,
 )
 from advfrontier.api.rankings import Leaderboard, Ranking
-from advfrontier.api.result import Result, load
+from advfrontier.api.result import Result, RobustnessCurve, load
 from advfrontier.errors import InputError, ModelError
 from advfrontier.version import VERSION
 
@@ -45,6 +45,7 @@ __all__ = [
     "Report",
     "Result",
     "RiskReport",
+    "RobustnessCurve",
     "TrainedModel",
     "allocate",
     "audit",

@@ -26,7 +26,7 @@ class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
         self.tags, self.cells = [], []
-        self.preprocessing(text)
+        self.feed(text)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)

@@ -1,7 +1,6 @@
 """What the commands' functions share: their keywords, their folders, and the `Report` that most return."""
 
 import copy
-import html
 import inspect
 import os
 import warnings
@@ -17,6 +16,7 @@ from advfrontier.config.problem import Options
 from advfrontier.config.quantities import listed
 from advfrontier.config.settings import File, GroupT, SettingGroup, settings_of
 from advfrontier.errors import InputError
+from advfrontier.reporting.run_tables import notebook_html
 from advfrontier.reporting.table import Table, printable
 from advfrontier.runs.findings import Finding, inconclusive, messages
 from advfrontier.runs.folder import RunFolder
@@ -48,8 +48,7 @@ class Report:
         return "\n".join([*map(Table.as_markdown, self.tables), *map(printable, messages(self.findings))])
 
     def _repr_html_(self) -> str:
-        notes = (f"<p>{html.escape(printable(text))}</p>" for text in messages(self.findings))
-        return "".join([*map(Table.as_html, self.tables), *notes])
+        return notebook_html(self.tables, self.findings, self.verdict)
 
 
 def command(config: Callable[P, GroupT]) -> Callable[[Callable[[GroupT], T]], Callable[P, T]]:

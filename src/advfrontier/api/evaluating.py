@@ -1,6 +1,5 @@
 """The commands that work on one model's run: check, evaluate, merge, diagnose, certify, export and demo."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,7 @@ from advfrontier.api.command import (
 )
 from advfrontier.api.result import Result
 from advfrontier.config import commands as config
-from advfrontier.config.quantities import ORDERS, Radius, listed, parse_duration, parse_radii, parse_radius
+from advfrontier.config.quantities import ORDERS, listed, parse_duration, parse_radii, parse_radius
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.files import replacing, write_atomically
 from advfrontier.reporting import export as writers
@@ -75,12 +74,6 @@ class Export:
     text: str
     """The table, if it went to no file. For png, how many images survive rounding."""
     findings: Sequence[Finding]
-
-
-def result_in(folder: RunFolder, owner: object, radii: Sequence[Radius] = ()) -> Result:
-    result = Result(Run(folder), owner)
-    result._radii = list(radii)  # some may be for a norm that the search turned out not to cover
-    return result
 
 
 @command(config.CheckConfig)
@@ -137,7 +130,7 @@ def evaluate(given: config.EvaluateConfig) -> Result:
 
     with requesting(given, reviewed=True, extendable=given.out is not None) as request:
         run_evaluation(request, folder)
-    return result_in(folder, owner, radii)
+    return Result(Run(folder), owner, radii)
 
 
 @command(config.MergeConfig)
@@ -154,7 +147,7 @@ def merge(given: config.MergeConfig) -> Result:
         raise InputError("There is nothing to merge. Give the folder of each part.")
     radii = parse_radii(given.eps, parts[0].manifest().settings.norms)
     merge_parts(parts, whole)
-    return result_in(whole, owner, radii)
+    return Result(Run(whole), owner, radii)
 
 
 @command(config.DiagnoseConfig)
@@ -181,7 +174,7 @@ def diagnose(given: config.DiagnoseConfig) -> Diagnosis:
     with requesting(given) as request:
         request = request_for(open_run(folder.path), request) if resumes else request
         run_diagnosis(request, folder, given.transfer_from)
-    run, result = Run(folder), result_in(folder, owner, radii)
+    run, result = Run(folder), Result(Run(folder), owner, radii)
     tables = [checks_table(run, norm) for norm in run.norms]
     return Diagnosis(tables, verdict_json(run), run.findings(), run.verdict(), result=result)
 
@@ -215,7 +208,7 @@ def certify(given: config.CertifyConfig) -> Certification:
             result, radii_in, findings = None, Smoothed.read(folder).radii, []
         else:
             certify_run(request, given.method, seconds, folder)
-            result = result_in(folder, owner, radii)
+            result = Result(Run(folder), owner, radii)
             radii_in, findings = result.certified, result.findings
     proved = {norm: np.nan_to_num(radii_in(norm)[: given.samples], posinf=np.inf) for norm in norms}
     contradictions = [one for one in findings if one.check == "certificate" and one.norm in norms]
@@ -268,7 +261,7 @@ def export(given: config.ExportConfig) -> Export:
         if kind in ("png", "npz"):
             raise InputError("A smoothed classifier has no adversarial inputs. Give --format csv or json.")
         votes = Smoothed.read(source)
-        rows, findings = writers.smoothed_rows(votes), [warning(votes.settings.describe())]
+        table, findings = writers.smoothed_table(votes), [warning(votes.settings.describe())]
     else:
         run = Run(source)
         findings = run.findings()
@@ -281,11 +274,11 @@ def export(given: config.ExportConfig) -> Export:
             with replacing(out) as stream:
                 writers.write_npz(run, stream, given.clean)
             return Export("", findings)
-        rows = writers.run_rows(run)
-    (writers.write_json if kind == "json" else writers.write_csv)(rows, table := io.StringIO())
+        table = writers.run_table(run)
+    text = writers.as_json(table) if kind == "json" else writers.as_csv(table)
     if out:
-        write_atomically(out, table.getvalue().encode())
-    return Export("" if out else table.getvalue(), findings)
+        write_atomically(out, text.encode())
+    return Export("" if out else text, findings)
 
 
 def _check_destination(kind: str, source: RunFolder, out: Path | None) -> None:

@@ -3,13 +3,18 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from advfrontier.api.command import Report
 from advfrontier.config.quantities import Radius
 from advfrontier.metrics.leaderboard import Board
 from advfrontier.metrics.ranking import Rankings
 from advfrontier.reporting.ranking_tables import leaderboard_table, ranking_table
+from advfrontier.reporting.run_tables import notebook_html
 from advfrontier.reporting.table import too_wide
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class Ranking(Report):
@@ -31,14 +36,18 @@ class Ranking(Report):
         )
         return f"<Ranking, best first. {'; '.join(orders)}>"
 
+    def to_dataframe(self) -> "DataFrame":
+        """A row for each norm and model, best first, with `norm` and the keys of `to_dict` as columns."""
+        return _frame(self.to_dict()["rankings"])
+
     def freeze(self, path: str | os.PathLike[str]) -> None:
         """Write these models to a pool file, against which later ones can be scored."""
         self._rankings.freeze(Path(path).expanduser())
 
     def _repr_html_(self) -> str:
-        from advfrontier.reporting.page import rankings_html
+        from advfrontier.reporting.charts import ranking_curves
 
-        return rankings_html(self._rankings)
+        return notebook_html([*self.tables, *ranking_curves(self._rankings)], self.findings, self.verdict)
 
 
 class Leaderboard(Report):
@@ -56,7 +65,12 @@ class Leaderboard(Report):
         )
         return f"<Leaderboard, best first. {'; '.join(orders)}>"
 
-    def _repr_html_(self) -> str:
-        from advfrontier.reporting.page import board_html
+    def to_dataframe(self) -> "DataFrame":
+        """A row for each norm and attack, best first. The AOI on each model is in `local_aoi.MODEL`."""
+        return _frame(self.to_dict()["leaderboards"])
 
-        return board_html(self._board)
+
+def _frame(rows: dict[str, list[dict[str, Any]]]) -> "DataFrame":
+    import pandas as pd
+
+    return pd.json_normalize([{"norm": norm} | row for norm, own in rows.items() for row in own])

@@ -2,57 +2,102 @@
 
 import os
 import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from advfrontier.config.quantities import Radii, parse_radii, parse_radius
-from advfrontier.errors import InputError
-from advfrontier.metrics.curves import ON_THE_BALL, Curve
+from advfrontier.config.quantities import Radii, Radius, parse_radii, parse_radius
+from advfrontier.errors import InputError, refusing
+from advfrontier.files import write_atomically
+from advfrontier.metrics.curves import ON_THE_BALL, Curve, Floats
+from advfrontier.metrics.statistics import clopper_pearson
+from advfrontier.reporting.export import class_names, run_table, status_names
+from advfrontier.reporting.run_tables import by_radius, gain_lines, notebook_html, summary
+from advfrontier.reporting.terminal import summary_text
 from advfrontier.runs.findings import Finding, inconclusive, messages
 from advfrontier.runs.run import Run, open_run
-from advfrontier.runs.table import Status
 from advfrontier.runs.verdict import ALL_CHALLENGERS
+
+if TYPE_CHECKING:
+    from altair import ConcatChart, LayerChart
+    from pandas import DataFrame
+
+
+class RobustnessCurve(NamedTuple):
+    """Robust accuracy against radius, as four arrays. Each accuracy holds from its radius up to the next."""
+
+    radius: Floats
+    """From 0, then each distance that was found."""
+    accuracy: Floats
+    low: Floats
+    high: Floats
+    """The ends of each accuracy's 95% Clopper-Pearson interval."""
+
+    def to_dataframe(self) -> "DataFrame":
+        """The four arrays as columns."""
+        import pandas as pd
+
+        return pd.DataFrame(self._asdict())
 
 
 class Result:
-    """What `evaluate` and `load` return. Each array has one entry for each sample, in input order."""
+    """What `evaluate` and `load` return: for each sample and norm, the smallest change that fooled the model.
 
-    def __init__(self, run: Run, keep_alive: object = None, *, eps: Radii = None) -> None:
-        self._run, self._radii = run, parse_radii(eps, run.norms)
+    Each array has one entry for each sample, in input order. A sample that is unfinished or in error is
+    never counted as robust. Here the model predicts the larger of two inputs, so the smallest change in linf
+    is half their difference:
+
+    >>> import numpy as np, torch, advfrontier as af
+    >>> x = np.array([[0.9, 0.1], [0.4, 0.6], [0.3, 0.7], [0.6, 0.4]], "float32")
+    >>> result = af.evaluate(torch.nn.Identity(), (x, np.array([0, 1, 1, 1])), "linf", budget=100)
+    >>> result.distances("linf").round(2)
+    array([0.4, 0.1, 0.2, 0. ])
+    >>> result.clean_accuracy, result.robust_accuracy("linf", 0.15)
+    (0.75, 0.5)
+    >>> np.round(result.robust_interval("linf", 0.15), 2)
+    array([0.07, 0.93])
+    >>> result.curve("linf").accuracy
+    array([0.75, 0.5 , 0.25, 0.  ])
+    >>> result.to_dataframe().query("status == 'broken'")["predicted"].tolist()
+    [1, 0, 0]
+    >>> chart = result.plot().properties(width=500)
+    """
+
+    def __init__(self, run: Run, keep_alive: object = None, radii: Sequence[Radius] = ()) -> None:
+        self._run, self._radii = run, radii
         self._keep_alive = keep_alive  # a temporary folder is removed when its last result goes
 
     def __repr__(self) -> str:
         manifest = self._run.manifest
-        return (
-            f"<Result of {manifest.model.name!r}: {manifest.data.samples} samples, {', '.join(self.norms)}>"
-        )
+        parts = [f"{manifest.model.name!r}: {manifest.data.samples} samples, {', '.join(self.norms)}"]
+        parts += ["{} at {}: {}".format(*row) for row in by_radius(self._run, self._radii).texts()[1:]]
+        return f"<Result of {'; '.join([*parts, self.verdict])}>"
 
     def __fspath__(self) -> str:
         """Its run folder, so that a result can be given wherever a folder can."""
         return str(self._run.folder.path)
 
     def _repr_html_(self) -> str:
-        from advfrontier.reporting.page import run_html
+        from advfrontier.reporting.charts import Figure
 
-        return run_html(self._run)
+        run = self._run
+        parts: list[Any] = [*gain_lines(run), run.manifest.model.name, *summary(run, self._radii)]
+        if with_curves := [norm for norm in self.norms if run.focus(norm) is None]:
+            parts.append(Figure.of("curves", self.plot(*with_curves)))
+        return notebook_html(parts, run.findings(), self.verdict)
+
+    def summary(self) -> str:
+        """The text that `advfrontier evaluate` prints, with robust accuracy at the radii given as `eps`."""
+        return summary_text(self._run, self._radii)
 
     @property
     def norms(self) -> tuple[str, ...]:
         """Those that were searched."""
         return self._run.norms
-
-    @property
-    def clean_accuracy(self) -> float:
-        """The share of the samples that the model gets right with no attack."""
-        return float(self._run.correct.mean())
-
-    @property
-    def overhead(self) -> dict[str, int]:
-        """Passes through the model outside the budget, by purpose, summed over samples and norms."""
-        return self._run.overhead
 
     @property
     def verdict(self) -> Literal["trusted", "inconclusive"]:
@@ -66,8 +111,13 @@ class Result:
 
     @property
     def warnings(self) -> list[str]:
-        """What the command prints below its table: why the run is inconclusive, and then any cautions."""
+        """What the command prints below its table: why the run is inconclusive, and then any warnings."""
         return messages(self._run.findings())
+
+    @property
+    def overhead(self) -> dict[str, int]:
+        """Passes through the model outside the budget, by purpose, summed over samples and norms."""
+        return self._run.overhead
 
     def gain(self, norm: str) -> tuple[float, float, float] | None:
         """What the verdict's challengers took off the results, and the two ends of its 95% interval.
@@ -77,14 +127,31 @@ class Result:
         found = self._run.indicators(norm).get(ALL_CHALLENGERS)
         return (found.value, *found.interval) if found and found.interval else None
 
-    def distances(self, norm: str) -> NDArray[np.float64]:
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        """Each sample's class, as an index. It is -1 where the run stopped before reading the sample."""
+        return self._run.clean.label.copy()
+
+    @property
+    def predictions(self) -> NDArray[np.int64]:
+        """The model's class for each clean sample. It is negative where the model gave none."""
+        return self._run.clean.predicted.copy()
+
+    def class_names(self, classes: Iterable[int]) -> list[str | None]:
+        """The names that the data gave these classes, as in `result.class_names(result.predictions)`.
+
+        A class without a name goes by its index, and a negative index gives None.
+        """
+        return class_names(map(int, classes), self._run.manifest.classes)
+
+    def distances(self, norm: str) -> Floats:
         """The smallest change found: 0 if misclassified when clean, infinite if the search found none.
 
         A sample that is unfinished or in error, and has no point, has NaN, which exceeds no radius.
         """
         return self._run.column(norm, "distance")
 
-    def certified(self, norm: str) -> NDArray[np.float64]:
+    def certified(self, norm: str) -> Floats:
         """The radii that `advfrontier certify` proved safe. NaN where it has proved none."""
         return self._run.certified(norm)
 
@@ -94,41 +161,168 @@ class Result:
 
     def statuses(self, norm: str) -> NDArray[np.str_]:
         """Each is misclassified, broken, unbroken, unfinished or error."""
-        return np.array([Status(code).name.lower() for code in self._run.column(norm, "status")])
+        return status_names(self._run, norm)
 
     def adversarials(self, norm: str) -> NDArray[np.floating[Any]]:
         """The points behind the distances, shaped like x. The clean input stands where there is none."""
         return np.concatenate(list(self._run.adversarial_shards(norm)))
 
-    def robust_accuracy(self, norm: str, eps: float | str | ArrayLike) -> float:
-        """The share of all samples that finished with a distance above `eps`, or above their own."""
-        if np.ndim(eps):
-            is_whole = not self._run.focus(norm)
-            radii, distances = (
-                np.array([parse_radius(one) for one in np.ravel(eps)]),
-                self._run.robust_distances(norm),
-            )
-            if len(radii) != len(distances) or not is_whole:
-                raise InputError(
-                    f"Give one eps, or one for each of the {len(distances)} samples of a run without a focus."
-                )
-            return float(np.mean(distances > ON_THE_BALL * radii))
-        curve, radius = Curve.of_run(self._run, norm), parse_radius(eps)
-        if (focus := self._run.focus(norm)) is not None and radius not in (0, focus):
-            if self._run.manifest.settings.fixed_radius:
-                raise InputError(
-                    f"This attack ran at eps {focus:.6g}, and says nothing of {radius:.6g}. Use the race for "
-                    "the whole curve."
-                )
-            message = f"This run is focused on eps {focus:.6g}, and overstates robustness at any other."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return curve.at(radius)
-
     def trajectories(self, norm: str) -> dict[str, NDArray[np.float32]]:
         """For each run, a `[samples, queries // 10]` array of its best distance after every 10 queries."""
         return self._run.trajectories(norm)
 
+    def to_dataframe(self) -> "DataFrame":
+        """A row for each norm and sample, with the columns of `advfrontier export`.
 
-def load(path: str | os.PathLike[str]) -> Result:
-    """Open a run folder, finished or not. Needs neither the model nor torch."""
-    return Result(open_run(Path(path).expanduser().absolute()))
+        They are `sample`, `norm`, `label`, `status`, `distance`, `queries`, `solver`, `predicted` (the class
+        at the adversarial point), `clean_predicted`, each of these three classes by name, as in
+        `label_name`, and `certified`. What is not known is missing.
+        """
+        return run_table(self._run)
+
+    @property
+    def clean_accuracy(self) -> float:
+        """The share of the samples that the model gets right with no attack."""
+        return float(self._run.correct.mean())
+
+    @property
+    def clean_interval(self) -> tuple[float, float]:
+        """The 95% Clopper-Pearson interval of `clean_accuracy`."""
+        return _interval(self._run.correct)
+
+    def robust_accuracy(self, norm: str, eps: float | str | ArrayLike) -> float:
+        """The share of all samples that finished with a distance above `eps`, or above their own.
+
+        A focused run warns at any other radius, and an attack at one radius refuses.
+        """
+        return float(self._robust(norm, eps, may_warn=True).mean())
+
+    def robust_interval(self, norm: str, eps: float | str | ArrayLike) -> tuple[float, float]:
+        """The 95% interval of `robust_accuracy`. It covers the choice of samples, not the attack."""
+        return _interval(self._robust(norm, eps, may_warn=True))
+
+    def union_accuracy(self, eps: Mapping[str, float | str]) -> float:
+        """The share of the samples that are robust in every one of these norms, each at its own radius.
+
+        That is the accuracy against an attacker who may choose the norm for each sample (Tramer and Boneh,
+        2019, https://arxiv.org/abs/1904.13000), as in `union_accuracy({"linf": 8 / 255, "l2": 0.5})`.
+        A focused run answers only at its focus.
+        """
+        return float(self._robust_to_all(eps).mean())
+
+    def union_interval(self, eps: Mapping[str, float | str]) -> tuple[float, float]:
+        """The 95% interval of `union_accuracy`."""
+        return _interval(self._robust_to_all(eps))
+
+    def curve(self, norm: str) -> RobustnessCurve:
+        """The exact robustness curve, as in `radius, accuracy, low, high = result.curve("l2")`.
+
+        Raises:
+            InputError: The run was made for one radius, and so has no curve.
+        """
+        self._check_focus(norm, None)
+        radii, counts = Curve.of_run(self._run, norm).steps()
+        samples = self._run.manifest.data.samples
+        return RobustnessCurve(radii, counts / samples, *clopper_pearson(counts, samples))
+
+    def plot(self, *norms: str) -> "LayerChart | ConcatChart":
+        """The curves as an Altair chart: a panel for each of these norms, or by default for all.
+
+        Restyle it with Altair's `properties` and `configure_*`, and write it with `save("curves.png")`.
+        Charts of one norm can be layered, as in `ours.plot("l2") + theirs.plot("l2")`.
+
+        Raises:
+            InputError: The run was made for one radius, and so has no curve.
+        """
+        from advfrontier.reporting.charts import overview
+
+        for norm in norms or self.norms:
+            self._check_focus(norm, None)
+        chart: LayerChart | ConcatChart = overview([self._run], norms or self.norms, self._radii)
+        return chart
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Copy the run to a new folder, which `load`, `report` and `evaluate(out=...)` then take.
+
+        The folder appears whole or not at all. If it holds these results already, it is left as it is.
+
+        Raises:
+            InputError: Something else is there, or the run's own folder has changed since it was opened.
+        """
+        source, target = self._run.folder, Path(path).expanduser().resolve()
+        with refusing(f"Cannot save to {target}", "Name a new folder in a place that you can write to."):
+            if (target / "manifest.json").exists() and _holds(open_run(target), self._run):
+                return
+            if target.is_file() or any(target.glob("*")) or source.owns(target) or target == Path.cwd():
+                raise InputError(f"{target} is in use, and is never overwritten. Name a new folder.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+                draft = Path(scratch) / target.name
+                for file in [*source.path.glob("*.json"), *source.path.glob("*/[!.]*")]:
+                    if file.is_file() and (source.owns(file) or file == source.path / "review.json"):
+                        write_atomically(draft / file.relative_to(source.path), file.read_bytes())
+                if not (draft / "manifest.json").exists() or not _holds(open_run(draft), self._run):
+                    raise InputError(f"{source.path} has changed since it was opened. Load it again.")
+                if target.exists():
+                    target.rmdir()
+                draft.rename(target)
+
+    def _robust(self, norm: str, eps: float | str | ArrayLike, may_warn: bool = False) -> NDArray[np.bool_]:
+        distances = self._run.robust_distances(norm)
+        if not np.ndim(eps):
+            self._check_focus(norm, radius := parse_radius(eps), may_warn)
+            return distances > ON_THE_BALL * radius
+        radii = np.array([parse_radius(one) for one in np.ravel(eps)])
+        if len(radii) != len(distances) or self._run.focus(norm) is not None:
+            raise InputError(
+                f"Give one eps, or one for each of the {len(distances)} samples of a run without a focus."
+            )
+        return np.asarray(distances > ON_THE_BALL * radii)
+
+    def _robust_to_all(self, eps: Mapping[str, float | str]) -> NDArray[np.bool_]:
+        if not isinstance(eps, Mapping) or not eps:
+            raise InputError(f"Give a radius for each norm of the union, as in {{{self.norms[0]!r}: 0.5}}.")
+        return np.asarray(np.all([self._robust(norm, radius) for norm, radius in eps.items()], axis=0))
+
+    def _check_focus(self, norm: str, radius: float | None, may_warn: bool = False) -> None:
+        """A radius of None asks about all radii."""
+        if (focus := self._run.focus(norm)) is None or radius in (0, focus):
+            return
+        if self._run.manifest.settings.fixed_radius:
+            other = "any other" if radius is None else f"{radius:.6g}"
+            raise InputError(
+                f"This attack ran at eps {focus:.6g}, and says nothing of {other}. Use the race for the "
+                "whole curve."
+            )
+        message = f"This run is focused on eps {focus:.6g}, and overstates robustness at any other."
+        if not may_warn:
+            raise InputError(f"{message} Evaluate without a focus for the whole curve.")
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def load(path: str | os.PathLike[str], *, eps: Radii = None) -> Result:
+    """Open a run folder, finished or not. Needs neither the model nor torch.
+
+    Args:
+        path: What `evaluate` was given as `out`, or where a result was saved.
+        eps: The radii at which the summary and the plot report robust accuracy.
+    """
+    run = open_run(Path(path).expanduser().absolute())
+    return Result(run, radii=parse_radii(eps, run.norms))
+
+
+def _interval(hits: NDArray[np.bool_]) -> tuple[float, float]:
+    return clopper_pearson(hits.sum(), len(hits))
+
+
+def _holds(copy: Run, run: Run) -> bool:
+    """Whether a copy has the run's results and verdict, and certificates no worse than the run's."""
+    own = run.manifest
+    if copy.manifest.differences(own.model, own.data, own.settings) or copy.manifest.budget != own.budget:
+        return False
+    return copy.verdict() == run.verdict() and all(
+        np.array_equal(copy.column(norm, "status"), run.column(norm, "status"))
+        and np.array_equal(copy.column(norm, "distance"), run.column(norm, "distance"), equal_nan=True)
+        and not np.any(run.certified(norm) > np.nan_to_num(copy.certified(norm), nan=-1))
+        for norm in run.norms
+    )

@@ -14,6 +14,7 @@ from advfrontier.config.documents import DocumentKind, Sealed, Strict
 from advfrontier.metrics.curves import Floats
 from advfrontier.runs.manifest import NormName
 
+SCORES_NAME = "scores.json"
 Levels = NDArray[np.int64]
 
 
@@ -87,5 +88,4 @@ class FitScores(Sealed):
         }
 
 
-SCORES_NAME = "scores.json"
 SCORES_FILE = DocumentKind("table of scores", FitScores, 1, 64, "Run the same `allocate` command again.")

@@ -19,7 +19,7 @@ class Curve:
     """Sorted, with 0 for each sample that has no result, so that it is never robust."""
 
     @classmethod
-    def of(cls, distances: Floats, finished: NDArray[np.bool_]) -> "Curve":
+    def of(cls, distances: Floats, finished: NDArray[np.bool_] | bool = True) -> "Curve":
         return cls(np.sort(np.where(finished, distances, 0.0)))
 
     @classmethod
@@ -32,14 +32,20 @@ class Curve:
     def at(self, radius: float) -> float:
         return self.robust_count(radius) / len(self.distances)
 
-    def corners(self, most: int) -> tuple[Floats, Floats]:
-        """Radii from 0 at which the curve drops, and its height from each on; at most `most` + 1 of them.
-
-        Where drops are merged, the lower height is taken early, so that the outline never flatters.
-        """
+    def steps(self) -> tuple[Floats, NDArray[np.int64]]:
+        """The radii from 0 at which the curve drops, and how many samples are robust from each on."""
         radii = np.unique(np.append(self.distances[np.isfinite(self.distances)], 0.0))
-        heights = 1 - np.searchsorted(self.distances, radii, side="right") / len(self.distances)
-        if len(radii) <= most + 1:
-            return radii, heights
-        starts = np.append(0, np.unique(np.linspace(1, len(radii) - 1, most).astype(np.int64)))
-        return radii[starts], np.minimum.reduceat(heights, starts)
+        return radii, len(self.distances) - np.searchsorted(self.distances, radii * ON_THE_BALL, side="right")
+
+    def corners(self, most: int) -> tuple[Floats, Floats]:
+        """At most `most` + 1 radii, and the robust accuracy from each on, to draw the curve by."""
+        radii, counts = self.steps()
+        return thinned(radii, counts / len(self.distances), most)
+
+
+def thinned(radii: Floats, heights: Floats, most: int) -> tuple[Floats, Floats]:
+    """Where steps are merged, the lower height is taken early, so that the outline is never too high."""
+    if len(radii) <= most + 1:
+        return radii, heights
+    starts = np.append(0, np.unique(np.linspace(1, len(radii) - 1, most).astype(np.int64)))
+    return radii[starts], np.minimum.reduceat(heights, starts)

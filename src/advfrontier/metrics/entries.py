@@ -91,6 +91,11 @@ class Entry:
         return [hashlib.sha512(row.tobytes()).hexdigest() for shard in shards for row in as_float32(shard)]
 
 
+def failures_infinite(distances: Floats) -> Floats:
+    """For scoring an attack, a sample without a result is one that it failed on."""
+    return np.where(np.isnan(distances), np.inf, distances)
+
+
 def entries_of(run: Run) -> list[Entry]:
     note, manifest = read_note(run.folder), run.manifest
     if manifest.settings.focus:
@@ -99,18 +104,15 @@ def entries_of(run: Run) -> list[Entry]:
     def failure(norm: str) -> str | None:
         if note and note.crash:
             return f"crashed: {note.crash}"
-        return (
-            None
-            if (missing := int(np.sum(~run.finished(norm)))) == 0
-            else f"{missing} samples have no result"
-        )
+        missing = int(np.sum(~run.finished(norm)))
+        return f"{missing} samples have no result" if missing else None
 
     return [
         Entry(
             attack=note.attack if note else manifest.settings.ensemble,
             model=manifest.model.name,
             norm=norm,
-            distances=np.nan_to_num(run.column(norm, "distance"), nan=np.inf, posinf=np.inf),
+            distances=failures_infinite(run.column(norm, "distance")),
             budget=manifest.budget,
             mean_queries=run.mean_queries(norm),
             seconds=run.table(norm).seconds,

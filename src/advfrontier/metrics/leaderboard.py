@@ -13,14 +13,16 @@ import numpy as np
 from advfrontier.errors import InputError
 from advfrontier.metrics import areas
 from advfrontier.metrics.allocation import SCORES_NAME, FitScores
-from advfrontier.metrics.areas import aoi
 from advfrontier.metrics.attackbench import read_attackbench, result_folders
 from advfrontier.metrics.curves import Floats
-from advfrontier.metrics.entries import BenchFolder, Entry, entries_of
+from advfrontier.metrics.entries import BenchFolder, Entry, entries_of, failures_infinite
 from advfrontier.metrics.ranking import Standing, check_same_samples
 from advfrontier.runs.findings import Finding, messages, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
+
+Growth = dict[str, dict[int, float]]
+"""For each line, its AOI after so many queries."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,6 @@ class Board:
         area = "trapezoid" if self.trapezoid else "exact"
         return {"leaderboards": self.rows, "area": area, "warnings": messages(self.findings)}
 
-    def local_aoi(self, entry: Entry, field: Field) -> float:
-        return (areas.trapezoid_aoi if self.trapezoid else areas.aoi)(entry.distances, field.frontier)
-
     def _rows(self, norm: str) -> list[dict[str, Any]]:
         fields = [field for field in self.fields if field.norm == norm]
         by_attack: dict[str, list[tuple[Entry, Field]]] = defaultdict(list)
@@ -86,7 +85,8 @@ class Board:
     def _row(self, results: list[tuple[Entry, Field]], models: list[str]) -> dict[str, Any]:
         """An attack that lacks a model has no global score, since the models differ in difficulty."""
         scored = [(entry, field) for entry, field in results if field.can_be_scored and not entry.failure]
-        local = {entry.model: self.local_aoi(entry, field) for entry, field in scored}
+        aoi = areas.trapezoid_aoi if self.trapezoid else areas.aoi
+        local = {entry.model: aoi(entry.distances, field.frontier) for entry, field in scored}
         excesses = [areas.excess(entry.distances, field.frontier) for entry, field in scored]
         absent = ", ".join(model for model in models if model not in local)
         failure = next((entry.failure for entry, _ in results if entry.failure), None)
@@ -161,18 +161,13 @@ def read_entries(paths: Sequence[Path]) -> list[Entry]:
     return [entry for folder in runs.values() for entry in entries_of(Run(folder))] + foreign
 
 
-Growth = dict[str, dict[int, float]]
-"""For each line, its AOI after so many queries."""
-
-
 def growth_of_runs(standing: Standing) -> Growth:
     """Each run against the best that any of these runs found on its model."""
-    runs = {one.name: one.run for one in standing.contenders if one.run}
     growth = {}
-    for name, run in runs.items():
-        kin = [other for other in runs.values() if other.manifest.is_of(run.manifest.model)]
-        frontier = np.min(
-            [_failures_infinite(other.column(standing.norm, "distance")) for other in kin], axis=0
+    for name, run in standing.runs.items():
+        alike = [other for other in standing.runs.values() if other.manifest.is_of(run.manifest.model)]
+        frontier = failures_infinite(np.array([one.column(standing.norm, "distance") for one in alike])).min(
+            0
         )
         growth[name] = _growth(run, standing.norm, frontier)
     return growth
@@ -200,12 +195,9 @@ def growth_of_tiers(scores: FitScores, norm: str) -> Growth:
 
 def _growth(run: Run, norm: str, frontier: Floats) -> dict[int, float]:
     return {
-        queries: aoi(_failures_infinite(found), frontier) for queries, found in run.by_queries(norm).items()
+        queries: areas.aoi(failures_infinite(found), frontier)
+        for queries, found in run.by_queries(norm).items()
     }
-
-
-def _failures_infinite(distances: Floats) -> Floats:
-    return np.where(np.isnan(distances), np.inf, distances)
 
 
 def _mean(lines: Sequence[dict[int, float]]) -> dict[int, float]:

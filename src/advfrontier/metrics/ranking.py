@@ -1,7 +1,7 @@
 """Models ranked in each norm by their distance from the defence frontier, or from a frozen pool."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,9 @@ from advfrontier.runs.findings import Finding, inconclusive, messages, warning
 from advfrontier.runs.manifest import DataMetadata, Manifest, NormName
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import Status
+
+_CROSSING_SHARE = 0.01
+_Size = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 
 
 class Effort(Strict):
@@ -45,16 +48,7 @@ class Effort(Strict):
         return f"{self.ensemble} at {self.budget:,} queries"
 
 
-def unequal_effort(efforts: Sequence[Effort], norm: str) -> str | None:
-    if (difference := _difference(efforts)) is None:
-        return None
-    return (
-        f"{norm}: unequal effort ({difference}). A model that met a weaker search looks more robust than it "
-        "is. Evaluate all in the same way."
-    )
-
-
-def _difference(efforts: Sequence[Effort]) -> str | None:
+def _effort_difference(efforts: Sequence[Effort]) -> str | None:
     if len(labels := dict.fromkeys(effort.label for effort in efforts)) > 1:
         return "; ".join(labels)
     ensemble, norm_sets = efforts[0].ensemble, dict.fromkeys(" ".join(effort.norms) for effort in efforts)
@@ -83,11 +77,7 @@ class Contender:
         return cls(name, run.robust_distances(norm), Effort.of(run.manifest), run.mean_queries(norm), run)
 
 
-def without_repeats(runs: Sequence[Run]) -> list[Run]:
-    return list({run.folder.path.resolve(): run for run in runs}.values())
-
-
-def names_of(runs: Sequence[Run]) -> list[str]:
+def _names_of(runs: Sequence[Run]) -> list[str]:
     """Each run's model name, with its folder if another run in one of its norms has that name too."""
     names = [run.manifest.model.name for run in runs]
     for hints in ([run.folder.path.resolve().name for run in runs], [run.folder.path for run in runs]):
@@ -134,9 +124,6 @@ def check_same_samples(run: Run, data: DataMetadata, other: object, labels: obje
     )
 
 
-_Size = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
-
-
 class Member(Strict):
     model: str
     effort: Effort
@@ -145,13 +132,9 @@ class Member(Strict):
     """None where the model was not broken."""
 
     @classmethod
-    def of(cls, contender: Contender) -> "Member":
-        return cls(
-            model=contender.name,
-            effort=contender.effort,
-            mean_queries=contender.mean_queries,
-            distances=[None if size == np.inf else size for size in contender.distances.tolist()],
-        )
+    def of(cls, one: Contender) -> "Member":
+        distances = [None if size == np.inf else size for size in one.distances.tolist()]
+        return cls(model=one.name, effort=one.effort, mean_queries=one.mean_queries, distances=distances)
 
     def contender(self, name: str) -> Contender:
         distances = np.nan_to_num(np.array(self.distances, dtype=float), nan=np.inf)
@@ -177,9 +160,6 @@ class Pool(Sealed):
 POOL_FILE = DocumentKind("pool", Pool, 1, 256, "Give a file that `rank --freeze` wrote.")
 
 
-_CROSSING_SHARE = 0.01
-
-
 class Standing:
     """`contenders` are best first. The frontier is that of `pool`, which by default is all of them."""
 
@@ -191,7 +171,8 @@ class Standing:
         self.names = [one.name for one in self.contenders]
         self.doi = np.array([scores[name] for name in self.names])
         self.places = statistics.places(self.doi)
-        self.curves = [Curve(np.sort(one.distances)) for one in self.contenders]
+        self.curves = [Curve.of(one.distances) for one in self.contenders]
+        self.runs = {one.name: one.run for one in self.contenders if one.run}
 
     @property
     def cut(self) -> int:
@@ -219,11 +200,7 @@ class Standing:
         """Of all the models' finite distances above 0: the radii at which there is something to rank."""
         found = np.concatenate([curve.distances for curve in self.curves])
         found = found[(found > 0) & np.isfinite(found)]
-        return (
-            np.unique(np.quantile(found, np.arange(1, 10) / 10, method="lower"))
-            if len(found)
-            else np.zeros(1)
-        )
+        return np.unique(np.quantile(found if len(found) else [0.0], np.arange(1, 10) / 10, method="lower"))
 
     def accuracies(self, radii: Floats | Sequence[float]) -> Floats:
         """Robust accuracy as `[models, radii]`."""
@@ -266,11 +243,13 @@ class Rankings:
     @property
     def verdict(self) -> str:
         """Trusted if every run is. A pool takes no run with a finding."""
-        return (
-            "trusted"
-            if not inconclusive(self.findings) and all(run.manifest.reviewed for run in self.runs)
-            else "inconclusive"
-        )
+        is_trusted = not inconclusive(self.findings) and all(run.manifest.reviewed for run in self.runs)
+        return "trusted" if is_trusted else "inconclusive"
+
+    @property
+    def models(self) -> list[str]:
+        """Of all the norms, in one order for all their charts."""
+        return list(dict.fromkeys(name for standing in self.standings.values() for name in standing.names))
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -297,13 +276,13 @@ def rank_runs(
     runs: Sequence[Run], norms: Sequence[str] = (), pool_file: Path | None = None, whole: bool = True
 ) -> Rankings:
     """Unless `whole` is false, a run that is partial or focused is refused."""
-    runs = without_repeats(runs)
+    runs = list({run.folder.path.resolve(): run for run in runs}.values())
     if not runs:
         raise InputError("There is nothing to rank. Give at least one run.")
     pool = None if pool_file is None else POOL_FILE.read(pool_file)
     norms = _norms_to_rank(runs, norms, pool)
     named = [
-        (run, name) for run, name in zip(runs, names_of(runs), strict=True) if set(run.norms) & set(norms)
+        (run, name) for run, name in zip(runs, _names_of(runs), strict=True) if set(run.norms) & set(norms)
     ]
     findings = []
     for run, name in named:
@@ -319,21 +298,24 @@ def rank_runs(
     for norm in norms:
         own = [Contender.of(run, norm, name) for run, name in named if norm in run.norms]
         frozen = _members(pool, norm, {one.name for one in own})
-        standings[norm] = standing = Standing(norm, own + frozen, frozen)
-        if absent := sorted({name for _, name in named} - set(standing.names)):
-            findings.append(
-                warning(f"{norm}: not ranked, for want of a run in this norm: {', '.join(absent)}.")
-            )
-        if caution := unequal_effort([one.effort for one in standing.contenders], norm):
-            findings.append(warning(caution))
-        if standing.cut:
-            findings.append(
-                warning(
-                    f"{norm}: areas end at radius {standing.limit:.4g}. Some model is unbroken on {standing.cut} "
-                    "samples, which were cut there."
-                )
-            )
+        standings[norm] = Standing(norm, own + frozen, frozen)
+        findings += (warning(f"{norm}: {text}") for text in _warnings(standings[norm], [n for _, n in named]))
     return Rankings([run for run, _ in named], standings, findings)
+
+
+def _warnings(standing: Standing, names: Sequence[str]) -> Iterator[str]:
+    if absent := sorted(set(names) - set(standing.names)):
+        yield f"not ranked, for want of a run in this norm: {', '.join(absent)}."
+    if difference := _effort_difference([one.effort for one in standing.contenders]):
+        yield (
+            f"unequal effort ({difference}). A model that met a weaker search looks more robust than it is. "
+            "Evaluate all in the same way."
+        )
+    if standing.cut:
+        yield (
+            f"areas end at radius {standing.limit:.4g}. Some model is unbroken on {standing.cut} samples, "
+            "which were cut there."
+        )
 
 
 def _norms_to_rank(runs: Sequence[Run], asked: Sequence[str], pool: Pool | None) -> list[str]:

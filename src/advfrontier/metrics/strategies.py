@@ -15,6 +15,9 @@ from advfrontier.metrics.curves import Floats
 
 MEASURES = ("l0", "l2", "linf")
 THETAS = tuple(tenths / 10 for tenths in range(21))
+LEVEL = 0.01
+_ROUNDING = 7
+"""Areas that agree to so many decimals are tied."""
 
 
 class Threat(NamedTuple):
@@ -73,11 +76,6 @@ def areas_to_envelope(budgets: Floats, limit: float) -> Floats:
     ordered = np.sort(np.minimum(budgets, limit), axis=1)
     areas: Floats = (ordered - ordered.min(0)).mean(1)
     return areas
-
-
-LEVEL = 0.01
-_ROUNDING = 7
-"""Areas that agree to so many decimals are tied."""
 
 
 class Hypothesis(NamedTuple):

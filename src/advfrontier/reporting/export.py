@@ -1,80 +1,98 @@
 """The per-sample table and the adversarial inputs, in formats that other tools read."""
 
-import csv
+import io
 import json
 import math
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from advfrontier.errors import InputError
 from advfrontier.files import write_atomically
-from advfrontier.reporting.pictures import png
+from advfrontier.reporting.table import inert
 from advfrontier.runs.certificates import Smoothed
 from advfrontier.runs.manifest import channel_axis
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import NO_CLASS, Status, as_float32
 
-COLUMNS = ("sample", "norm", "label", "status", "distance", "queries", "solver", "predicted", "certified")
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
-Cell = int | float | str | None
-
-
-def run_rows(run: Run) -> Iterator[list[Cell]]:
-    """A damaged certificate is refused before the first row is written."""
-    proved = {norm: run.certified(norm).tolist() for norm in run.norms}
-    return (row for norm in run.norms for row in _norm_rows(run, norm, proved[norm]))
+_FIRST = ("sample", "norm", "label", "status", "distance", "queries", "solver", "predicted")
+_CLASSES = ("label", "predicted", "clean_predicted")
+_NAMES = [f"{name}_name" for name in _CLASSES]
 
 
-def _norm_rows(run: Run, norm: str, proved: list[float]) -> Iterator[list[Cell]]:
-    columns = [run.column(norm, name).tolist() for name in COLUMNS[3:-1]]
-    for sample, (label, status, distance, queries, solver, predicted, certified) in enumerate(
-        zip(run.clean.label.tolist(), *columns, proved, strict=True)
-    ):
-        yield [
-            sample,
-            norm,
-            None if label == NO_CLASS else label,
-            Status(status).name.lower(),
-            None if math.isnan(distance) else distance,
-            queries,
-            solver or None,
-            None if predicted < 0 else predicted,
-            None if math.isnan(certified) else certified,
-        ]
+def run_table(run: Run) -> "DataFrame":
+    """A row for each norm and sample, from which the DataFrame and every export come."""
+    parts = {
+        norm: {name: run.column(norm, name) for name in ("distance", "queries", "solver", "predicted")}
+        | {"label": run.clean.label, "clean_predicted": run.clean.predicted}
+        | {"status": status_names(run, norm), "certified": run.certified(norm)}
+        for norm in run.norms
+    }
+    return _table(parts, run.manifest.classes)
 
 
-def smoothed_rows(smoothed: Smoothed) -> Iterator[list[Cell]]:
-    """The smoothed classifier was not attacked, so it has no distances."""
-    settings = smoothed.settings
-    for norm in settings.norms:
-        columns = smoothed.label, smoothed.statuses, smoothed.predicted, smoothed.radii(norm)
-        for sample, (label, status, predicted, radius) in enumerate(
-            zip(*(column.tolist() for column in columns), strict=True)
-        ):
-            if math.isnan(radius):
-                yield [sample, norm, None, status, None, 0, None, None, None]
-            else:
-                answer = None if predicted < 0 else predicted
-                yield [sample, norm, label, status, None, settings.queries, "smoothing", answer, radius]
+def smoothed_table(smoothed: Smoothed) -> "DataFrame":
+    """The same columns. A smoothed classifier was not attacked, so it has no distances."""
+    done = smoothed.label != NO_CLASS
+    shared = {"label": smoothed.label, "status": smoothed.statuses, "distance": math.nan}
+    shared |= {
+        "queries": np.where(done, smoothed.settings.queries, 0),
+        "solver": np.where(done, "smoothing", ""),
+    }
+    shared |= dict.fromkeys(("predicted", "clean_predicted"), smoothed.predicted)
+    return _table({n: shared | {"certified": smoothed.radii(n)} for n in smoothed.settings.norms}, {})
 
 
-def write_csv(rows: Iterable[list[Cell]], stream: TextIO) -> None:
-    writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(COLUMNS)
-    writer.writerows(rows)
+def _table(parts: Mapping[str, Mapping[str, Any]], classes: Mapping[str, int]) -> "DataFrame":
+    import pandas as pd
+
+    table = pd.concat({norm: pd.DataFrame(part) for norm, part in parts.items()}, names=["norm", "sample"])
+    table = table.reset_index()
+    table["solver"] = table["solver"].mask(table["solver"] == "")
+    for name in _CLASSES:
+        table[f"{name}_name"] = class_names(table[name].tolist(), classes)
+        table[name] = table[name].astype("Int64").mask(table[name] < 0)
+    return table[[*_FIRST, "clean_predicted", *_NAMES, "certified"]]
 
 
-def write_json(rows: Iterable[list[Cell]], stream: TextIO) -> None:
-    """A list with an object for each row. JSON has no infinity, so such a distance is null."""
-    stream.write("[")
-    for position, row in enumerate(rows):
-        record = dict(zip(COLUMNS, (None if cell == math.inf else cell for cell in row), strict=True))
-        stream.write(f"{',' if position else ''}\n{json.dumps(record, allow_nan=False)}")
-    stream.write("\n]\n")
+def status_names(run: Run, norm: str) -> NDArray[np.str_]:
+    return np.array([status.name.lower() for status in Status]).take(run.column(norm, "status"))
+
+
+def class_names(indices: Iterable[int], classes: Mapping[str, int]) -> list[str | None]:
+    """A class that has no name goes by its index. A negative index stands for no class."""
+    names = {index: name for name, index in classes.items()}
+    return [None if index < 0 else names.get(index, str(index)) for index in indices]
+
+
+def as_csv(table: "DataFrame") -> str:
+    texts = {name: table[name].map(inert) for name in ("solver", *_NAMES)}
+    return str(table.assign(**texts).to_csv(index=False, lineterminator="\n"))
+
+
+def as_json(table: "DataFrame") -> str:
+    """A list with an object for each row. JSON has no infinity, so such a distance is null.
+
+    pandas' own writer would round the distances.
+    """
+    cells = table.astype(object).mask(table.isna() | table.isin([math.inf]), None)
+    return "[\n" + ",\n".join(json.dumps(row, allow_nan=False) for row in cells.to_dict("records")) + "\n]\n"
+
+
+def png(image: NDArray[Any]) -> bytes:
+    """Of an image in 0..1 with 1 or 3 channels last."""
+    from PIL import Image
+
+    pixels, stream = np.rint(255 * image.clip(0, 1)).astype(np.uint8), io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(stream, "PNG")
+    return stream.getvalue()
 
 
 def write_pngs(run: Run, folder: Path) -> Iterator[str]:
@@ -90,7 +108,7 @@ def write_pngs(run: Run, folder: Path) -> Iterator[str]:
                 image = np.moveaxis(points[sample], 0, 2) if channels_first else np.atleast_3d(points[sample])
                 write_atomically(folder / norm / f"{rows[sample]:06d}.png", png(image))
         surviving = sum(int(part.sum()) for part in run.stored(norm, "survives_8_bit") if part is not None)
-        advice = " Evaluate with --8-bit to keep them all." * bool(surviving < found.sum())
+        advice = " Evaluate with --8-bit to keep them all." if surviving < found.sum() else ""
         yield f"{norm}: {surviving} of {found.sum()} images are known to survive rounding to 8 bits.{advice}"
 
 

@@ -1,9 +1,8 @@
 """The report as one HTML file that needs no network, as files for a paper, and as HTML for a notebook."""
 
 import base64
-import html
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import vl_convert
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from advfrontier.config.quantities import Radius
 from advfrontier.files import write_atomically
@@ -19,31 +18,16 @@ from advfrontier.metrics.allocation import FitScores
 from advfrontier.metrics.leaderboard import Board, growth_of_attacks, growth_of_runs, growth_of_tiers
 from advfrontier.metrics.ranking import Rankings, Standing
 from advfrontier.reporting import charts, ranking_tables, run_tables
-from advfrontier.reporting.charts import (
-    Figure,
-    aoi_by_budget,
-    frontier_curves,
-    has_long_tail,
-    overview,
-    visible_end,
-)
+from advfrontier.reporting.charts import Figure
 from advfrontier.reporting.pictures import fragile_samples
-from advfrontier.reporting.ranking_tables import fit_table, leaderboard_table, ranking_table
-from advfrontier.reporting.run_tables import UPPER_BOUNDS, checks_table, gain_lines, setting, verdict_line
 from advfrontier.reporting.table import TEXT_FORMATS, Table, printable
-from advfrontier.runs.findings import Finding, inconclusive, warnings_in
-from advfrontier.runs.run import Run
+from advfrontier.runs.findings import Finding
 from advfrontier.version import VERSION
 
 _SLIDER_STOPS = 200
 _MOST_GALLERIES = 12
 
-
-@dataclass(frozen=True)
-class Part:
-    item: Figure | Table
-    folded_as: str | None = None
-    """The label of a part that is closed at first."""
+Item = Figure | Table
 
 
 @dataclass(frozen=True)
@@ -58,74 +42,76 @@ class Explorer:
 @dataclass(frozen=True)
 class Section:
     title: str
-    parts: list[Part] = field(default_factory=list)
+    shown: list[Item] = field(default_factory=list)
+    folded: dict[str, Item] = field(default_factory=dict)
+    """What is closed at first, by its label."""
+    introduction: str = ""
     explorer: Explorer | None = None
-    lead: str = ""
 
 
 def model_sections(rankings: Rankings, radii: Sequence[Radius]) -> Iterator[Section]:
-    models = list(dict.fromkeys(name for standing in rankings.standings.values() for name in standing.names))
+    manifest = rankings.runs[0].manifest
     for norm, standing in rankings.standings.items():
-        title, lead = f"Models in {norm}", setting(rankings.runs[0].manifest)[0]
-        with_runs = [(one.name, one.run) for one in standing.contenders if one.run]
-        checks = [
-            Part(checks_table(run, norm, f"checks-{norm}-{place}"), f"The checks on {printable(model)}")
-            for place, (model, run) in enumerate(with_runs, 1)
-        ]
-        if rankings.runs[0].manifest.settings.fixed_radius:  # it has no curve
-            yield Section(
-                title, [Part(ranking_tables.single_model_table(standing, radii)), *checks], lead=lead
-            )
+        title, introduction = f"Models in {norm}", run_tables.setting(manifest)[0]
+        checks: dict[str, Item] = {
+            f"The checks on {model}": run_tables.checks_table(run, norm, f"checks-{norm}-{place}")
+            for place, (model, run) in enumerate(standing.runs.items(), 1)
+        }
+        if manifest.settings.fixed_radius:  # it has no curve
+            yield Section(title, [ranking_tables.single_model_table(standing, radii)], checks, introduction)
         else:
-            parts = [*_model_parts(standing, models, radii), *checks]
-            yield Section(title, parts, _explorer(standing, models, radii), lead)
+            shown, folded = _model_items(standing, rankings.models, radii)
+            yield Section(
+                title, shown, folded | checks, introduction, _explorer(standing, rankings.models, radii)
+            )
 
 
 def attack_sections(board: Board) -> Iterator[Section]:
     for norm in board.rows:
-        parts = [Part(leaderboard_table(board, norm))]
+        shown: list[Item] = [ranking_tables.leaderboard_table(board, norm)]
         if growth := growth_of_attacks(board, norm):
             subtitle = "The best found so far in one run, as a mean over the models."
-            parts.append(Part(aoi_by_budget("attacks-by-budget", norm, growth, subtitle)))
-        yield Section(f"Attacks in {norm}", parts)
+            shown.append(charts.aoi_by_budget("attacks-by-budget", norm, growth, subtitle))
+        yield Section(f"Attacks in {norm}", shown)
 
 
 def fit_section(scores: FitScores, norm: str) -> Section:
     which = "held-out" if scores.means(norm, held_out=True) else "fitting"
     subtitle = f"The mean over the {which} models, against the frontier of the whole pool."
-    figure = aoi_by_budget("tiers-by-budget", norm, growth_of_tiers(scores, norm), subtitle)
-    return Section(f"Ensembles in {norm}", [Part(fit_table(scores, norm)), Part(figure)])
+    figure = charts.aoi_by_budget("tiers-by-budget", norm, growth_of_tiers(scores, norm), subtitle)
+    return Section(f"Ensembles in {norm}", [ranking_tables.fit_table(scores, norm), figure])
 
 
-def _model_parts(standing: Standing, models: list[str], radii: Sequence[Radius]) -> Iterator[Part]:
+def _model_items(
+    standing: Standing, models: list[str], radii: Sequence[Radius]
+) -> tuple[list[Item], dict[str, Item]]:
     norm, classes = standing.norm, ranking_tables.class_table(standing)
+    shown, folded = list[Item](), dict[str, Item]()
     if len(standing.names) > 1:
-        yield Part(ranking_tables.ranking_table(standing, radii))
-        yield Part(charts.doi_intervals(standing))
-        yield Part(charts.rank_by_radius(standing, models))
+        shown += [ranking_tables.ranking_table(standing, radii), charts.doi_intervals(standing)]
+        shown.append(charts.rank_by_radius(standing, models))
+        folded["How far ranks move with the radius"] = ranking_tables.rank_by_radius_table(standing)
     else:
-        yield Part(ranking_tables.single_model_table(standing, radii))
-    subtitle = (
-        "Each search so far, against the best found on its model. A line still rising needs more queries."
-    )
-    yield Part(aoi_by_budget("aoi-by-budget", norm, growth_of_runs(standing), subtitle, models))
-    yield Part(charts.class_areas(standing, classes))
-    if len(standing.names) > 1:
-        yield Part(ranking_tables.rank_by_radius_table(standing), "How far ranks move with the radius")
-    yield Part(classes, "Each class, as a table")
-    with_runs = [(one.name, one.run) for one in standing.contenders if one.run]
-    for place, (model, run) in enumerate(with_runs[:_MOST_GALLERIES], 1):
-        if figure := fragile_samples(f"fragile-{norm}-{place}", model, run, norm):
-            yield Part(figure, None if place == 1 else f"The most fragile samples of {printable(model)}")
+        shown.append(ranking_tables.single_model_table(standing, radii))
+    note = "Each search so far, against the best found on its model. A line still rising needs more queries."
+    shown.append(charts.aoi_by_budget("aoi-by-budget", norm, growth_of_runs(standing), note, models))
+    shown.append(charts.class_areas(standing, classes))
+    folded["Each class, as a table"] = classes
+    for place, (model, run) in enumerate(list(standing.runs.items())[:_MOST_GALLERIES], 1):
+        if (figure := fragile_samples(f"fragile-{norm}-{place}", model, run, norm)) and place == 1:
+            shown.append(figure)
+        elif figure:
+            folded[f"The most fragile samples of {model}"] = figure
+    return shown, folded
 
 
 def _explorer(standing: Standing, models: list[str], radii: Sequence[Radius]) -> Explorer:
     named = {radius.value: radius.text for radius in radii if radius.applies_to(standing.norm)}
-    for one in standing.contenders:
-        if one.run and (focus := one.run.focus(standing.norm)) is not None:
+    for run in standing.runs.values():
+        if (focus := run.focus(standing.norm)) is not None:
             named = {focus: f"{focus:.4g}"} | named
-    end = max([visible_end(standing), *(1.04 * radius for radius in named)])
-    grid = end * np.linspace(0, 1, _SLIDER_STOPS + 1) ** (2 if has_long_tail(standing, end) else 1)
+    end = max([charts.visible_end(standing), *(1.04 * radius for radius in named)])
+    grid = end * np.linspace(0, 1, _SLIDER_STOPS + 1) ** (2 if charts.has_long_tail(standing, end) else 1)
     rounded = np.floor(grid) if standing.norm == "l0" else [float(f"{radius:.3g}") for radius in grid]
     stops = np.unique([*rounded, *named])
     first = next(iter(named), standing.deciles[len(standing.deciles) // 2])
@@ -137,11 +123,8 @@ def _explorer(standing: Standing, models: list[str], radii: Sequence[Radius]) ->
         "models": list(map(printable, standing.names)),
         "shares": standing.accuracies(stops).tolist(),
     }
-    return Explorer(
-        frontier_curves(standing, models, end, float(stops[start])),
-        frontier_curves(standing, models, end),
-        data,
-    )
+    live, still = (charts.frontier_curves(standing, models, end, at) for at in (float(stops[start]), None))
+    return Explorer(live, still, data)
 
 
 def write_page(
@@ -151,27 +134,22 @@ def write_page(
     verdict: str | None,
     title: str = "Robustness report",
 ) -> None:
-    notices = {"findings": findings, "verdict": verdict, "upper_bounds": UPPER_BOUNDS}
-    page = render_page("report.html", sections, __package__, title=title, **notices)
-    write_atomically(path, page.encode())
+    values = {"title": title, "findings": findings, "verdict": verdict, "wording": run_tables}
+    write_atomically(path, render_page("report.html", sections, **values).encode())
 
 
-def render_page(template: str, sections: Sequence[Section], package: str = __package__, **values: Any) -> str:
-    """`template` is in the templates of `package`, and extends page.html."""
-    templates = Environment(
-        loader=ChoiceLoader([PackageLoader(package), PackageLoader(__package__)]),
-        autoescape=True,
-        undefined=StrictUndefined,
-    )
+def render_page(template: str, sections: Sequence[Section], **values: Any) -> str:
+    """`template` extends page.html."""
+    templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.tests["figure"] = lambda item: isinstance(item, Figure)
-    templates.filters.update(downloads=_downloads, printable=printable, verdict_line=verdict_line)
+    templates.filters.update(downloads=_downloads, printable=printable)
     return templates.get_template(template).render(sections=sections, vega=_vega(), version=VERSION, **values)
 
 
 def write_files(folder: Path, sections: Sequence[Section]) -> None:
     for section in sections:
         stills = [section.explorer.still] if section.explorer else []
-        for item in (*stills, *(part.item for part in section.parts)):
+        for item in (*stills, *section.shown, *section.folded.values()):
             if isinstance(item, Figure):
                 item.write(folder)
                 continue
@@ -189,47 +167,3 @@ def _vega() -> str:
 def _downloads(table: Table) -> dict[str, str]:
     encoded = {suffix: base64.b64encode(render(table).encode()) for suffix, render in TEXT_FORMATS.items()}
     return {f"{table.name}.{key}": f"data:text/plain;base64,{text.decode()}" for key, text in encoded.items()}
-
-
-def run_html(run: Run) -> str:
-    clean = run_tables.share(int(run.correct.sum()), run.manifest.data.samples)
-    heading = f"{run.manifest.model.name}: {run_tables.effort(run)}. Clean accuracy: {clean}."
-    parts: list[str | Table | Figure] = [
-        verdict_line(run.verdict()),
-        *gain_lines(run),
-        heading,
-        *run_tables.setting(run.manifest),
-    ]
-    curves = run_tables.by_radius(run, []) if run.manifest.settings.fixed_radius else overview([run])
-    parts += [run_tables.by_norm(run), curves, run_tables.UPPER_BOUNDS]
-    return _joined(parts, run.findings())
-
-
-def rankings_html(rankings: Rankings) -> str:
-    def parts() -> Iterator[str | Table | Figure]:
-        yield verdict_line(rankings.verdict)
-        models = next(iter(rankings.standings.values())).names
-        for standing in rankings.standings.values():
-            yield ranking_table(standing)
-            yield frontier_curves(
-                standing, list(dict.fromkeys(models + standing.names)), visible_end(standing)
-            )
-
-    return _joined(parts(), rankings.findings)
-
-
-def board_html(board: Board) -> str:
-    return _joined((leaderboard_table(board, norm) for norm in board.rows), board.findings)
-
-
-def _joined(parts: Iterable[str | Table | Figure], findings: Sequence[Finding]) -> str:
-    warnings = [f"{one.severity.title()}: {one}" for one in inconclusive(findings) + warnings_in(findings)]
-    # MathJax would otherwise typeset a name with dollar signs in it.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_html, [*warnings, *parts]))}</div>'
-
-
-def _html(part: str | Table | Figure) -> str:
-    if isinstance(part, Figure):
-        svg = base64.b64encode(part.svg().encode()).decode()
-        return f'<p><img alt="{part.name}" src="data:image/svg+xml;base64,{svg}"></p>'
-    return part.as_html() if isinstance(part, Table) else f"<p>{html.escape(printable(part))}</p>"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
-from itertools import groupby
+from itertools import groupby, product
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from advfrontier.metrics.leaderboard import Board
 from advfrontier.metrics.ranking import Standing
 from advfrontier.metrics.statistics import clopper_pearson, kendall_tau, places
 from advfrontier.reporting.run_tables import verdict_line
-from advfrontier.reporting.table import Cell, Column, Table
+from advfrontier.reporting.table import Column, Rows, Table, columns
 
 _RANKING_NOTE = (
     "DOI is the area under a model's curve over that under the frontier, with a 95% paired bootstrap "
@@ -25,33 +25,23 @@ _RANKING_NOTE = (
 def ranking_table(standing: Standing, radii: Sequence[Radius] = ()) -> Table:
     radii = [radius for radius in radii if radius.applies_to(standing.norm)]
     accuracies = standing.accuracies([radius.value for radius in radii])
-    columns = [
-        *(
-            Column("rank", "d"),
-            Column("model"),
-            Column("DOI", ".3f"),
-            Column("low", ".3f"),
-            Column("high", ".3f"),
-        ),
-        *(Column("clean", ".1%"), *(Column(f"at {radius.text}", ".1%") for radius in radii)),
-        *map(Column, ("tied with", "crosses", "by radius", "search", "verdict")),
-    ]
+    headings = columns("rank:d", "model", "DOI:.3f", "low:.3f", "high:.3f", "clean:.1%")
+    headings += [Column(f"at {radius.text}", ".1%") for radius in radii]
+    headings += columns("tied with", "crosses", "by radius", "search", "verdict")
     rows = [
         [
-            row["rank"],
-            row["model"],
-            *(row[key] for key in ("doi", "doi_low", "doi_high", "clean_accuracy")),
+            *(row[key] for key in ("rank", "model", "doi", "doi_low", "doi_high", "clean_accuracy")),
             *accuracies[k].tolist(),
             _spans(standing.places[standing.tied[k]]),
             _spans(standing.places[standing.crossing[k]]),
             _spans(range(row["best_rank_at_a_radius"], row["worst_rank_at_a_radius"] + 1)),
-            f"{row['ensemble']} {row['budget']:,}" + ", frozen" * row["frozen"],
+            f"{row['ensemble']} {row['budget']:,}" + (", frozen" if row["frozen"] else ""),
             row["verdict"],
         ]
         for k, row in enumerate(standing.rows)
     ]
     title = f"Models in {standing.norm}, on {len(standing.frontier):,} samples"
-    return Table(f"ranking-{standing.norm}", title, columns, rows, _RANKING_NOTE)
+    return Table(f"ranking-{standing.norm}", title, headings, rows, _RANKING_NOTE)
 
 
 def single_model_table(standing: Standing, radii: Sequence[Radius]) -> Table:
@@ -62,10 +52,10 @@ def single_model_table(standing: Standing, radii: Sequence[Radius]) -> Table:
         named = set()
     stops = sorted({0.0, *named, *(standing.deciles.tolist() if focus is None else [focus])})
     rows = [[stop, curve.at(stop), *clopper_pearson(curve.robust_count(stop), samples)] for stop in stops]
-    columns = [Column("radius", ".4g"), *(Column(name, ".1%") for name in ("robust accuracy", "low", "high"))]
+    headings = columns("radius:.4g", "robust accuracy:.1%", "low:.1%", "high:.1%")
     note = f"On {samples:,} samples, by {one.effort.label}, with 95% Clopper-Pearson intervals."
     note += f" {verdict_line(one.run.verdict([standing.norm]))}" if one.run else ""
-    return Table(f"accuracy-{standing.norm}", f"{one.name} in {standing.norm}", columns, rows, note)
+    return Table(f"accuracy-{standing.norm}", f"{one.name} in {standing.norm}", headings, rows, note)
 
 
 def _spans(numbers: Iterable[int]) -> str:
@@ -77,7 +67,7 @@ def _spans(numbers: Iterable[int]) -> str:
 
 def rank_by_radius_table(standing: Standing) -> Table:
     accuracies = standing.accuracies(standing.deciles)
-    rows: list[list[Cell]] = [
+    rows: Rows = [
         [
             float(radius),
             standing.names[int(column.argmax())],
@@ -86,21 +76,16 @@ def rank_by_radius_table(standing: Standing) -> Table:
         ]
         for radius, column in zip(standing.deciles, accuracies.T, strict=True)
     ]
-    columns = [
-        Column("radius", ".4g"),
-        Column("leader"),
-        Column("largest move", "d"),
-        Column("Kendall's tau", ".2f"),
-    ]
+    headings = columns("radius:.4g", "leader", "largest move:d", "Kendall's tau:.2f")
     title = f"The ranking at one {standing.norm} radius, against that by DOI"
-    return Table(f"rank-by-radius-{standing.norm}", title, columns, rows)
+    return Table(f"rank-by-radius-{standing.norm}", title, headings, rows)
 
 
 def class_table(standing: Standing) -> Table:
-    labels = next(one.run for one in standing.contenders if one.run).clean.label
+    labels = next(iter(standing.runs.values())).clean.label
     order = np.argsort(labels, kind="stable")
     classes, starts = np.unique(labels[order], return_index=True)
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for one in standing.contenders:
         for label, distances in zip(
             classes.tolist(), np.split(one.distances[order], starts[1:]), strict=True
@@ -109,46 +94,31 @@ def class_table(standing: Standing) -> Table:
             median = float(np.median(correct)) if len(correct) else None
             area = float(np.minimum(distances, standing.limit).mean())
             rows.append([one.name, label, len(distances), len(correct) / len(distances), median, area])
-    columns = [
-        *(Column("model"), Column("class", "d"), Column("samples", ","), Column("clean", ".1%")),
-        *(Column("median distance", ".4g"), Column("area", ".4g")),
-    ]
+    headings = columns("model", "class:d", "samples:,", "clean:.1%", "median distance:.4g", "area:.4g")
     note = "The median is of the correct samples. The area under a class's curve is its mean distance."
-    return Table(f"classes-{standing.norm}", f"Each class in {standing.norm}", columns, rows, note)
+    return Table(f"classes-{standing.norm}", f"Each class in {standing.norm}", headings, rows, note)
 
 
 def comparison_table(verdicts: Sequence[Verdict], rejected: bool) -> Table:
-    columns = [
-        *(Column("norm"), Column("queries", ","), Column("its curve"), Column("its DOI", ".3f")),
-        *(Column("reference's", ".3f"), Column("lead from", "+.3f"), Column("to", "+.3f")),
-        *(
-            Column("most ahead", ".1%"),
-            Column("ahead at", ".3g"),
-            Column("most behind", ".1%"),
-            Column("behind at", ".3g"),
-        ),
-    ]
+    headings = columns("norm", "queries:,", "its curve", "its DOI:.3f", "reference's:.3f", "lead from:+.3f")
+    headings += columns("to:+.3f", "most ahead:.1%", "ahead at:.3g", "most behind:.1%", "behind at:.3g")
     note = (
         "The lead is a 95% paired bootstrap interval of the difference in DOI. The last columns give the "
         "largest gap in robust accuracy each way, and its radius."
     )
     title = (
-        "The candidate's curves "
-        + ("lie" if rejected else "are not shown to lie")
-        + " wholly below the reference's"
+        f"The candidate's curves {'lie' if rejected else 'are not shown to lie'} wholly below the reference's"
     )
-    return Table("comparison", title, columns, list(map(astuple, verdicts)), note)
+    return Table("comparison", title, headings, list(map(astuple, verdicts)), note)
 
 
 def leaderboard_table(board: Board, norm: str) -> Table:
     entries = board.rows[norm]
     models = list(entries[0]["local_aoi"])
     local = models if len(models) > 1 else []
-    columns = [
-        *(Column("rank", "d"), Column("attack"), Column("AOI", ".2%"), Column("excess", "+.2%")),
-        *(Column(f"on {model}", ".2%") for model in local),
-        *(Column("unbroken", ","), Column("queries", ",.0f"), Column("seconds", ",.1f"), Column("status")),
-    ]
+    headings = columns("rank:d", "attack", "AOI:.2%", "excess:+.2%")
+    headings += [Column(f"on {model}", ".2%") for model in local]
+    headings += columns("unbroken:,", "queries:,.0f", "seconds:,.1f", "status")
     rows = [
         [
             *(row[key] for key in ("rank", "attack", "aoi", "excess")),
@@ -163,25 +133,17 @@ def leaderboard_table(board: Board, norm: str) -> Table:
         "each correct sample."
     )
     title = f"Attacks in {norm}" + (f", on {models[0]}" if len(models) == 1 else "")
-    return Table(f"leaderboard-{norm}", title, columns, rows, note)
+    return Table(f"leaderboard-{norm}", title, headings, rows, note)
 
 
 def fit_table(scores: FitScores, norm: str) -> Table:
     fitting, held_out = scores.means(norm, held_out=False), scores.means(norm, held_out=True)
-    rows: list[list[Cell]] = [
-        [
-            queries,
-            method,
-            fitting.get((method, queries), (None,))[0],
-            *held_out.get((method, queries), (None, None)),
-        ]
-        for queries in scores.tiers
-        for method in dict.fromkeys(method for method, _ in held_out or fitting)
-    ]
-    columns = [
-        *(Column("queries", ","), Column("method"), Column("AOI, fitting models", ".2%")),
-        *(Column("AOI, held out", ".2%"), Column("excess, held out", "+.2%")),
-    ]
+    rows: Rows = []
+    for queries, method in product(scores.tiers, dict.fromkeys(method for method, _ in held_out or fitting)):
+        fitted, held = (means.get((method, queries), (None, None)) for means in (fitting, held_out))
+        rows.append([queries, method, fitted[0], *held])
+    headings = columns("queries:,", "method", "AOI, fitting models:.2%")
+    headings += columns("AOI, held out:.2%", "excess, held out:+.2%")
     note = "Against the frontier of the whole pool. The race is not in the pool, so it can pass 100%."
     note += " A rival that needs a run which the pool lacks has no score."
-    return Table(f"tiers-{norm}", f"Ensembles in {norm}", columns, rows, note)
+    return Table(f"tiers-{norm}", f"Ensembles in {norm}", headings, rows, note)

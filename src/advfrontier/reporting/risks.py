@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from advfrontier.config.risk import RiskSettings
-from advfrontier.reporting.table import Cell, Column, Table
-from advfrontier.runs.risks import Estimate, Measure, RiskResult, RiskTable
+from advfrontier.reporting.table import Column, Rows, Table, columns, with_interval
+from advfrontier.runs.audit import State
+from advfrontier.runs.risks import Measure, RiskResult, RiskTable
 
 _ROUNDING = 1e-12
 
@@ -13,14 +14,14 @@ _ROUNDING = 1e-12
 class Judgement(NamedTuple):
     measure: str
     side: Literal["max", "min"]
-    state: Literal["pass", "warn", "fail", "inconclusive"]
+    state: State
     message: str
     value: float | None
     threshold: float
 
 
-def shown(measure: Measure, value: float) -> str:
-    return f"{value:.1%}" if measure.is_share else f"{value:.3g}"
+def number_format(measure: Measure) -> str:
+    return ".1%" if measure.is_share else ".3g"
 
 
 def judgements(name: str, settings: RiskSettings, result: RiskResult) -> Iterator[Judgement]:
@@ -35,45 +36,35 @@ def judgements(name: str, settings: RiskSettings, result: RiskResult) -> Iterato
 
 
 def _judged(
-    name: str, measure: Measure, side: Literal["max", "min"], limit: float, doubted: bool
+    name: str, measure: Measure, side: Literal["max", "min"], limit: float, has_problems: bool
 ) -> Judgement:
-    estimate, sign = measure.estimate, 1 if side == "max" else -1
-    reach = estimate.high if side == "max" else estimate.low
-    message = (
-        f"In {name}, {measure.name} is {shown(measure, estimate.value)}, and the "
-        f"{'most' if side == 'max' else 'least'} allowed is {shown(measure, limit)}."
-    )
-    state: Literal["pass", "warn", "fail", "inconclusive"] = "pass"
+    estimate, number = measure.estimate, number_format(measure)
+    sign, reach, extreme = (1, estimate.high, "most") if side == "max" else (-1, estimate.low, "least")
+    message = f"In {name}, {measure.name} is {estimate.value:{number}}, and the {extreme} allowed is "
+    message += f"{limit:{number}}."
+    state: State = "pass"
     # Missing work can hide an attack's successes, but not make them up.
-    if sign * (estimate.value - limit) > _ROUNDING and (side == "max" or not doubted):
+    if sign * (estimate.value - limit) > _ROUNDING and (side == "max" or not has_problems):
         state = "fail"
-    elif doubted:
+    elif has_problems:
         state, message = "inconclusive", f"{message} The test did not finish or cannot be trusted."
     elif sign * (reach - limit) > _ROUNDING:
         state = "warn"
-        message += f" Its 95% interval reaches {shown(measure, reach)}. More trials would settle it."
+        message += f" Its 95% interval reaches {reach:{number}}. More trials would settle it."
     return Judgement(measure.name, side, state, message, estimate.value, limit)
 
 
-def with_interval(measure: Measure, estimate: Estimate) -> str:
-    value, low, high = (shown(measure, one) for one in (estimate.value, estimate.low, estimate.high))
-    return f"{value} [{low}, {high}]"
-
-
 def tables_of(name: str, result: RiskResult) -> list[Table]:
-    rows: list[list[Cell]] = [
-        [
-            one.name,
-            with_interval(one, one.estimate),
-            one.estimate.samples,
-            f"{with_interval(one, one.control)} {one.control_description}".strip() if one.control else None,
-            one.description,
-        ]
-        for one in result.measures
-    ]
-    columns = [Column("measure"), Column("value"), Column("of", ",d"), Column("control"), Column("meaning")]
-    measures = [Table(name, name, columns, rows, "Brackets hold 95% intervals.")] * bool(rows)
-    return measures + [_table(f"{name}-{place + 1}", table) for place, table in enumerate(result.tables)]
+    rows: Rows = []
+    for one in result.measures:
+        number = number_format(one)
+        control = one.control and f"{with_interval(one.control, number)} {one.control_description}".strip()
+        rows.append(
+            [one.name, with_interval(one.estimate, number), one.estimate.samples, control, one.description]
+        )
+    headings = columns("measure", "value", "of:,d", "control", "meaning")
+    measures = [Table(name, name, headings, rows, "Brackets hold 95% intervals.")] if rows else []
+    return measures + [_table(f"{name}-{place}", table) for place, table in enumerate(result.tables, 1)]
 
 
 def _table(name: str, table: RiskTable) -> Table:
@@ -85,5 +76,5 @@ def _table(name: str, table: RiskTable) -> Table:
             return Column(heading, ".1%")
         return Column(heading, ",d" if all(isinstance(cell, int) for cell in cells) else ".3g")
 
-    columns = [column(place, heading) for place, heading in enumerate(table.columns)]
-    return Table(name, table.title, columns, table.rows, table.note)
+    headings = [column(place, heading) for place, heading in enumerate(table.columns)]
+    return Table(name, table.title, headings, table.rows, table.note)

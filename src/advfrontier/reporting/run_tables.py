@@ -1,6 +1,6 @@
 """The tables that describe one run, its verdict, and what `check` found."""
 
-import math
+import html
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +9,9 @@ import numpy as np
 
 from advfrontier.config.quantities import Radius
 from advfrontier.metrics.curves import Curve
-from advfrontier.metrics.statistics import clopper_pearson
-from advfrontier.reporting.table import Cell, Column, Table, duration
-from advfrontier.runs.findings import Finding, inconclusive, messages, warning
+from advfrontier.metrics.statistics import share
+from advfrontier.reporting.table import Rows, Table, columns, duration, printable, with_interval
+from advfrontier.runs.findings import Finding, inconclusive, messages, warning, warnings_in
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import Run, near_chance
 from advfrontier.runs.table import Status
@@ -19,13 +19,7 @@ from advfrontier.runs.verdict import ALL_CHALLENGERS, CHECKS, Indicator
 
 UPPER_BOUNDS = "Distances and robust accuracies are upper bounds, not certificates."
 
-
-def effort(run: Run) -> str:
-    manifest = run.manifest
-    return (
-        f"{manifest.data.samples:,} samples; {manifest.settings.ensemble} with a budget of "
-        f"{manifest.budget:,} queries for each sample and norm"
-    )
+_NOTE = "Rates are shares of the samples searched. A gain is how much a challenger took off the result."
 
 
 def setting(manifest: Manifest) -> list[str]:
@@ -33,59 +27,66 @@ def setting(manifest: Manifest) -> list[str]:
     return [f"Domain: {manifest.data.domain.describe()}. A success: {manifest.data.goal.describe()}.", *steps]
 
 
-def share(count: int, samples: int) -> str:
-    low, high = clopper_pearson(count, samples)
-    return f"{count / samples:.1%} [{low:.1%}, {high:.1%}]"
+def summary(run: Run, radii: Sequence[Radius]) -> list[str | Table]:
+    """The figures of a run, as the terminal and a notebook show them."""
+    manifest, samples = run.manifest, run.manifest.data.samples
+    overhead = ", ".join(f"{purpose} {passes:,}" for purpose, passes in run.overhead.items())
+    return [
+        f"{samples:,} samples; {manifest.settings.ensemble} with a budget of {manifest.budget:,} queries for "
+        "each sample and norm",
+        *setting(manifest),
+        f"Clean accuracy: {with_interval(share(int(run.correct.sum()), samples))}",
+        "",
+        *(table for table in (by_norm(run), by_radius(run, radii)) if table.rows),
+        f"Overhead, outside the budget: {sum(run.overhead.values()):,} passes ({overhead}).",
+        "Brackets hold 95% intervals. Medians and queries are of the correctly classified samples.",
+        UPPER_BOUNDS,
+    ]
 
 
 def by_norm(run: Run) -> Table:
-    columns = [
-        ("median distance", ".4g"),
-        ("broken", ","),
-        ("unbroken", ","),
-        ("mean queries", ",.0f"),
-        ("time", "s"),
-    ]
     has_median = run.correct.any() and not run.manifest.settings.fixed_radius
-    rows: list[list[Cell]] = [
+    rows: Rows = [
         [
             norm,
-            float(np.median(run.robust_distances(norm)[run.correct])) if has_median else math.nan,
-            int(np.sum(run.column(norm, "status") == Status.BROKEN)),
-            int(np.sum(run.column(norm, "status") == Status.UNBROKEN)),
+            float(np.median(run.robust_distances(norm)[run.correct])) if has_median else None,
+            *(int(np.sum(run.column(norm, "status") == one)) for one in (Status.BROKEN, Status.UNBROKEN)),
             run.mean_queries(norm),
             duration(run.table(norm).seconds),
         ]
         for norm in run.norms
     ]
-    return Table("summary", "", [Column("norm"), *(Column(*column) for column in columns)], rows)
+    headings = columns("norm", "median distance:.4g", "broken:,", "unbroken:,", "mean queries:,.0f", "time:s")
+    return Table("summary", "", headings, rows)
 
 
 def by_radius(run: Run, radii: Sequence[Radius]) -> Table:
-    """Without radii, at the run's focus."""
-    focus = run.manifest.settings.focus or {}
-    radii = radii or [Radius(value, f"{value:.4g}", norm) for norm, value in focus.items()]
-    rows = [
-        [
-            norm,
-            radius.text,
-            share(Curve.of_run(run, norm).robust_count(radius.value), run.manifest.data.samples),
-        ]
-        for norm in run.norms
-        for radius in radii
-        if radius.applies_to(norm)
-    ]
-    return Table("radii", "", [Column("norm"), Column("eps", "s"), Column("robust accuracy", "s")], rows)
-
-
-_NOTE = "Rates are shares of the samples searched. A gain is how much a challenger took off the result."
+    """Without radii, at the run's focus. A focused run has no figure at any other radius."""
+    rows: Rows = []
+    for norm in run.norms:
+        curve, focus = Curve.of_run(run, norm), run.focus(norm)
+        asked = [(radius.value, radius.text) for radius in radii if radius.applies_to(norm)]
+        for value, text in asked or ([] if focus is None else [(focus, f"{focus:.4g}")]):
+            accuracy = share(curve.robust_count(value), len(curve.distances))
+            rows.append([norm, text, accuracy if focus is None or value in (0, focus) else "not searched"])
+    return Table("radii", "", columns("norm", "eps:s", "robust accuracy:s"), rows)
 
 
 def verdict_line(verdict: str) -> str:
-    meaning = (
-        "every check for a failed attack passed" if verdict == "trusted" else "do not rely on these numbers"
+    if verdict == "trusted":
+        return "Verdict: trusted (every check for a failed attack passed)."
+    return f"Verdict: {verdict} (do not rely on these numbers)."
+
+
+def notebook_html(parts: Sequence[Any], findings: Sequence[Finding], verdict: str | None) -> str:
+    """Lines of text, tables and figures, below the findings and the verdict."""
+    lines = [f"{one.severity.title()}: {one}" for one in inconclusive(findings) + warnings_in(findings)]
+    lines += [verdict_line(verdict)] if verdict else []
+    shown = (
+        f"<p>{html.escape(printable(p))}</p>" if isinstance(p, str) else p.as_html() for p in [*lines, *parts]
     )
-    return f"Verdict: {verdict} ({meaning})."
+    # MathJax would otherwise typeset a name with dollar signs in it.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(shown)}</div>'
 
 
 def gain_lines(run: Run) -> list[str]:
@@ -108,17 +109,17 @@ def _outcome(indicator: Indicator) -> str:
 
 def checks_table(run: Run, norm: str, name: str | None = None) -> Table:
     found = run.indicators(norm)
-    rows: list[list[Cell]] = [
-        [CHECKS[check].title, one.value, one.limit, one.samples, _outcome(one)]
-        for check, one in found.items()
+    rows: Rows = [
+        [CHECKS[key].title, one.value, one.limit, one.samples, _outcome(one)] for key, one in found.items()
     ]
     if (review := run.reviews.get(norm)) and review.diagnosis:
         rows += [
             [one.title, None, None, None, "not applicable"] for key, one in CHECKS.items() if key not in found
         ]
-    columns = [Column("check"), Column("value", ".3f"), Column("limit", ".3g"), Column("samples", ",")]
-    title = f"Checks on {run.manifest.model.name} in {norm}"
-    return Table(name or f"checks-{norm}", title, [*columns, Column("outcome")], rows, _NOTE)
+    headings = columns("check", "value:.3f", "limit:.3g", "samples:,", "outcome")
+    return Table(
+        name or f"checks-{norm}", f"Checks on {run.manifest.model.name} in {norm}", headings, rows, _NOTE
+    )
 
 
 def verdict_json(run: Run) -> dict[str, Any]:
@@ -178,17 +179,19 @@ class Understanding:
         }
 
     def table(self) -> Table:
-        found = self.as_json()
+        found, accuracy = self.as_json(), with_interval(share(self.correct, self.classified))
         rows = {
             "data": f"{found['samples']:,} samples of shape {self.manifest.data.shape}",
             "domain": found["domain"],
             "preprocessing": "; ".join(found["preprocessing"]) or "none",
-            "output": self.output + f", for {found['classes']} classes" * (self.output != "labels"),
+            "output": "labels"
+            if self.output == "labels"
+            else f"{self.output}, for {found['classes']} classes",
             "gradients": "yes" if self.gradients else "no",
             "randomness": "yes" if found["random"] else "none: repeated passes and other batch sizes agree",
-            "clean accuracy": f"{share(self.correct, self.classified)} on the first {self.classified:,}",
+            "clean accuracy": f"{accuracy} on the first {self.classified:,}",
             "a success": found["success"],
             "search": f"{found['search']}, {found['budget']:,} queries in {', '.join(found['norms'])}",
             "time": f"about {duration(self.seconds)}",
         }
-        return Table("check", found["model"], [Column("what"), Column("understood as")], list(rows.items()))
+        return Table("check", found["model"], columns("what", "understood as"), list(rows.items()))

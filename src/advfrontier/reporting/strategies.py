@@ -1,14 +1,14 @@
 """The tables, charts and page of a sweep of strategies."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import altair as alt
 import numpy as np
 
-from advfrontier.config.strategies import NAMES, label, values_of
+from advfrontier.config.strategies import FAMILIES, NAMES, label, values_of
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.strategies import (
     LEVEL,
@@ -21,14 +21,19 @@ from advfrontier.metrics.strategies import (
     envelope,
     spearman,
 )
-from advfrontier.reporting.catalogue import PART_COLUMNS
-from advfrontier.reporting.charts import Figure, line_styles, plot
-from advfrontier.reporting.page import Part, Section
-from advfrontier.reporting.table import Cell, Column, Table, printable
+from advfrontier.reporting.charts import Figure, cell_labels, line_styles, plot
+from advfrontier.reporting.page import Item, Section
+from advfrontier.reporting.table import Cell, Rows, Table, columns, printable
 
 KINDS = {False: "plain", True: "robust"}
-_HYPOTHESIS = [Column(heading) for heading in ("family", "first", "second", "condition")]
+_HYPOTHESIS = columns("family", "first", "second", "condition")
 _LARGEST_SHIFTS = 15
+_BACKGROUND_CURVES = 48
+_GRID = 200
+_TICKS = [0, 0.05, 0.2, 0.5, 1, 2, 3]
+_MOST_LABELLED_CELLS = 250
+_PURPOSE = "This page compares attacks. Most are weak, so measure a model's robustness with evaluate."
+_THREAT_NAMES = list(map(str, THREATS))
 
 
 def best_table(outcomes: Sequence[SweepResult], threats: Sequence[Threat], name: str = "best") -> Table:
@@ -46,19 +51,14 @@ def best_table(outcomes: Sequence[SweepResult], threats: Sequence[Threat], name:
         winner = [label(outcome.numbers[best]), *outcome.strategies[best], float(areas[best])]
         return [outcome.title, *threat, *winner, *known]
 
-    columns = [Column("model"), Column("measured in"), Column("theta", "g"), Column("best"), *PART_COLUMNS]
-    columns += [
-        Column("area", ".5f"),
-        Column("best named"),
-        Column("its rank", "d"),
-        Column("its area", ".5f"),
-    ]
+    headings = columns("model", "measured in", "theta:g", "best", *FAMILIES, "area:.5f")
+    headings += columns("best named", "its rank:d", "its area:.5f")
     note = (
         "The budget is size + theta * time, where the whole box has size 1 and the slowest whole run time 1. "
         "The area is to the envelope of all the strategies' curves, as a median of the trials."
     )
     rows = [row(outcome, threat) for outcome in outcomes for threat in threats]
-    return Table(name, "The best strategy for each threat model", columns, rows, note)
+    return Table(name, "The best strategy for each threat model", headings, rows, note)
 
 
 def race_table(outcomes: Sequence[SweepResult]) -> Table:
@@ -78,62 +78,55 @@ def race_table(outcomes: Sequence[SweepResult]) -> Table:
             len(race),
         ]
 
-    columns = [Column("model"), Column("measured in"), Column("race's queries", ",d")]
-    columns += [Column(heading, ".4f") for heading in ("race", "envelope", "best strategy")]
-    columns += [Column("which is"), Column("samples lost", "d"), Column("of", "d")]
+    headings = columns("model", "measured in", "race's queries:,d", "race:.4f", "envelope:.4f")
+    headings += columns("best strategy:.4f", "which is", "samples lost:d", "of:d")
     note = (
         "Mean distances in the first trial, as shares of the box; a failure counts as 1. A sample is lost if "
         "any one strategy came over 1% closer than the race."
     )
     rows = [row(one, norm, budget) for one in outcomes for norm in MEASURES for budget in one.race]
-    return Table("race", "The race beside the envelope", columns, rows, note)
+    return Table("race", "The race beside the envelope", headings, rows, note)
 
 
 def wins_table(comparison: Comparison) -> Table:
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for robust, tests in comparison.tests.items():
         for family in dict.fromkeys(test.family for test in tests):
             wins = Counter(test.winner for test in tests if test.family == family)
             tally = ", ".join(f"{value} {wins[value]}" for value in values_of(family, comparison.strategies))
             rows.append([KINDS[robust], family, wins.total(), wins.total() - wins[None], tally])
-    columns = [Column("models"), Column("family"), Column("hypotheses", ",d"), Column("significant", ",d")]
+    headings = columns("models", "family", "hypotheses:,d", "significant:,d", "won by")
     note = (
         f"Wilcoxon's signed-rank test at {LEVEL}, with Bonferroni's correction, on strategies that differ in "
         "one part. Those pairs are not independent, so trust effect sizes over these counts."
     )
-    return Table("wins", "Which parts win", [*columns, Column("won by")], rows, note)
+    return Table("wins", "Which parts win", headings, rows, note)
 
 
 def shifts_table(shifts: Sequence[tuple[Hypothesis, Hypothesis]]) -> Table:
-    columns = [*_HYPOTHESIS, Column("plain", ".0%"), Column("robust", ".0%"), Column("change", "+.0%")]
-    rows: list[list[Cell]] = [[*a[:4], a.wins, b.wins, b.wins - a.wins] for a, b in shifts[:_LARGEST_SHIFTS]]
+    headings = _HYPOTHESIS + columns("plain:.0%", "robust:.0%", "change:+.0%")
+    rows: Rows = [[*a[:4], a.wins, b.wins, b.wins - a.wins] for a, b in shifts[:_LARGEST_SHIFTS]]
     note = "The effect size is the share of pairs in which the first part has the smaller area."
-    return Table("shifts", "The effects that change most on robust models", columns, rows, note)
+    return Table("shifts", "The effects that change most on robust models", headings, rows, note)
 
 
 def hypotheses_table(comparison: Comparison) -> Table:
-    figures = [Column(heading, "g") for heading in ("pairs", "effect_size", "share_lost", "p_value")]
+    figures = columns("pairs:g", "effect_size:g", "share_lost:g", "p_value:g", "winner")
     rows = [[KINDS[robust], *test] for robust, tests in comparison.tests.items() for test in tests]
-    return Table("hypotheses", "", [Column("models"), *_HYPOTHESIS, *figures, Column("winner")], rows)
+    return Table("hypotheses", "", columns("models") + _HYPOTHESIS + figures, rows)
 
 
 def areas_table(outcomes: Sequence[SweepResult]) -> Table:
-    columns = [Column("dataset"), Column("model"), Column("number", "d"), *PART_COLUMNS]
-    columns += [Column(heading, "g") for heading in ("seconds_per_step", *map(str, THREATS))]
-    rows: list[list[Cell]] = [
+    headings = columns("dataset", "model", "number:d", *FAMILIES, "seconds_per_step:g")
+    headings += columns(*(f"{threat}:g" for threat in THREATS))
+    rows: Rows = [
         [one.dataset, KINDS[one.robust], number, *parts, seconds, *areas]
         for one in outcomes
         for number, parts, seconds, areas in zip(
             one.numbers, one.strategies, one.seconds_per_step.tolist(), one.areas.T.tolist(), strict=True
         )
     ]
-    return Table("areas", "", columns, rows)
-
-
-_BACKGROUND_CURVES = 48
-_GRID = 200
-_TICKS = [0, 0.05, 0.2, 0.5, 1, 2, 3]
-_MOST_LABELLED_CELLS = 250
+    return Table("areas", "", headings, rows)
 
 
 def curves_and_envelope(name: str, outcome: SweepResult, threat: Threat) -> Figure:
@@ -173,25 +166,11 @@ def _outline(budgets: Floats, limit: float) -> dict[str, list[float]]:
     return {"budget": grid[corners].round(5).tolist(), "accuracy": heights[corners].round(4).tolist()}
 
 
-def heat_map(
-    name: str,
-    title: str,
-    rows: Sequence[str],
-    columns: Sequence[str],
-    values: Floats,
-    measure: str,
-    *notes: str,
-) -> Figure:
+def heat_map(rows: Sequence[str], across: Sequence[str], values: Floats, measure: str = "Spearman") -> Any:
     """`values` run from -1 to 1. A long axis, which is one of threat models, labels every seventh."""
-    rows, columns = list(map(printable, rows)), list(map(printable, columns))
-    lines = [
-        {
-            "row": row,
-            "column": columns,
-            "value": [None if math.isnan(cell) else round(cell, 2) for cell in cells],
-        }
-        for row, cells in zip(rows, values.tolist(), strict=True)
-    ]
+    rows, across = list(map(printable, rows)), list(map(printable, across))
+    cells = [[None if math.isnan(cell) else round(cell, 2) for cell in row] for row in values.tolist()]
+    lines = [{"row": row, "column": across, "value": own} for row, own in zip(rows, cells, strict=True)]
 
     def size(labels: list[str], usual: int) -> Any:
         return alt.Step(usual if len(labels) <= 40 else 5)
@@ -199,86 +178,71 @@ def heat_map(
     def axis(labels: list[str], **options: Any) -> Any:
         return alt.Axis(values=labels[:: 1 if len(labels) <= 40 else 7], title=None, domain=False, **options)
 
-    base = (
-        plot(lines, width=size(columns, 40), height=size(rows, 20))
-        .transform_flatten(["column", "value"])
-        .encode(
-            x=alt.X("column:N", sort=columns, axis=axis(columns, labelAngle=-45)),
-            y=alt.Y("row:N", sort=rows, axis=axis(rows)),
-            tooltip=["row:N", "column:N", "value:Q"],
-        )
+    base = plot(lines, width=size(across, 40), height=size(rows, 20)).transform_flatten(["column", "value"])
+    base = base.encode(
+        x=alt.X("column:N", sort=across, axis=axis(across, labelAngle=-45)),
+        y=alt.Y("row:N", sort=rows, axis=axis(rows)),
+        tooltip=["row:N", "column:N", "value:Q"],
     )
     scale = alt.Scale(domain=[-1, 0, 1], range=["#D55E00", "#f7f7f7", "#0072B2"], interpolate="rgb")
     chart = base.mark_rect().encode(color=alt.Color("value:Q", scale=scale, title=measure))
-    if values.size <= _MOST_LABELLED_CELLS and len(columns) <= 40:
-        ink = alt.condition("abs(datum.value) > 0.7", alt.value("white"), alt.value("black"))
-        labels = base.transform_filter("isValid(datum.value)").mark_text(fontSize=10)
-        chart += labels.encode(text=alt.Text("value:Q", format=".2f"), color=ink)
-    return Figure.of(name, chart, title, notes)
-
-
-_PURPOSE = "This page compares attacks. Most are weak, so measure a model's robustness with evaluate."
-_RHO = "Spearman"
-_THREAT_NAMES = list(map(str, THREATS))
+    has_room = values.size <= _MOST_LABELLED_CELLS and len(across) <= 40
+    return chart + cell_labels(base, "value", ".2f", 0.7) if has_room else chart
 
 
 def strategy_sections(comparison: Comparison, threats: Sequence[Threat]) -> Iterator[Section]:
     outcomes = comparison.outcomes
-    every = Part(best_table(outcomes, THREATS, "best-of-all"), "All 63 threat models")
-    yield Section("Best strategies", [Part(best_table(outcomes, threats)), every], lead=_PURPOSE)
-    curves = [
-        Part(curves_and_envelope(f"curves-{place}-{threat.norm}-{threat.theta:g}", outcome, threat))
+    every: dict[str, Item] = {"All 63 threat models": best_table(outcomes, THREATS, "best-of-all")}
+    yield Section("Best strategies", [best_table(outcomes, threats)], every, _PURPOSE)
+    curves: list[Item] = [
+        curves_and_envelope(f"curves-{place}-{threat.norm}-{threat.theta:g}", outcome, threat)
         for place, outcome in enumerate(outcomes, 1)
         for threat in threats
     ]
     sizes = (
-        f"{printable(one.title)}: {len(one.numbers)} strategies, {one.steps} steps, "
-        f"{len(one.trials[0].correct)} samples, {len(one.trials)} trial{'s' * (len(one.trials) > 1)}."
+        f"{one.title}: {len(one.numbers)} strategies, {one.steps} steps, "
+        f"{len(one.trials[0].correct)} samples, {len(one.trials)} trial{'s' if len(one.trials) > 1 else ''}."
         for one in outcomes
     )
-    yield Section("Curves", curves, lead=" ".join(sizes))
-    yield Section("The race", [Part(race_table(outcomes))])
+    yield Section("Curves", curves, introduction=" ".join(sizes))
+    yield Section("The race", [race_table(outcomes)])
     if len(comparison.strategies) > 2:
-        yield Section("Correlations", list(_correlations(comparison)), lead="Between rankings by area.")
+        yield _correlations(comparison)
     if any(comparison.tests.values()):
-        parts = [Part(_effects(KINDS[robust], tests)) for robust, tests in comparison.tests.items()]
-        parts.append(Part(wins_table(comparison)))
-        shifts = [Part(shifts_table(comparison.shifts))] if comparison.shifts else []
-        yield Section("Parts", parts + shifts)
+        effects = [_effects(KINDS[robust], tests) for robust, tests in comparison.tests.items()]
+        shifts = [shifts_table(comparison.shifts)] if comparison.shifts else []
+        yield Section("Parts", [*effects, wins_table(comparison), *shifts])
 
 
-def _correlations(comparison: Comparison) -> Iterator[Part]:
+def _correlations(comparison: Comparison) -> Section:
+    maps: dict[str, Item] = {}
     for place, outcome in enumerate(comparison.outcomes, 1):
-        title, names = f"Threat models on {outcome.title}", _THREAT_NAMES
-        figure = heat_map(f"threats-{place}", title, names, names, spearman(outcome.areas), _RHO)
-        yield Part(figure, None if place == 1 else printable(title))
+        chart = heat_map(_THREAT_NAMES, _THREAT_NAMES, spearman(outcome.areas))
+        title = f"Threat models on {outcome.title}"
+        maps[title] = Figure.of(f"threats-{place}", chart, title)
+    shown = [maps.pop(next(iter(maps)))]
     if twins := comparison.twins:
         values = np.array([comparison.correlations(*pair) for pair in twins.values()])
-        yield Part(
-            heat_map("plain-robust", "Plain and robust models", list(twins), _THREAT_NAMES, values, _RHO)
-        )
+        chart = heat_map(list(twins), _THREAT_NAMES, values)
+        shown.append(Figure.of("plain-robust", chart, "Plain and robust models"))
     for robust, kind in KINDS.items():
         if len(models := comparison.by_dataset(robust)) < 2:
             continue
         values = np.array([[comparison.correlations(a, b) for b in models.values()] for a in models.values()])
         for norm, by_theta in zip(MEASURES, np.split(values, len(MEASURES), axis=2), strict=True):
-            title, names, note = f"Data sets in {norm}, {kind} models", list(models), "The median over theta."
-            yield Part(
-                heat_map(f"data-{kind}-{norm}", title, names, names, np.median(by_theta, 2), _RHO, note)
-            )
+            chart = heat_map(list(models), list(models), np.median(by_theta, 2))
+            title = f"Data sets in {norm}, {kind} models"
+            shown.append(Figure.of(f"data-{kind}-{norm}", chart, title, ["The median over theta."]))
+    return Section("Correlations", shown, maps, "Between rankings by area.")
 
 
 def _effects(kind: str, tests: Sequence[Hypothesis]) -> Figure:
     datasets = [name for name in dict.fromkeys(test.condition for test in tests) if name.startswith("data=")]
     conditions = [*datasets, *(f"threat={Threat(norm, theta)}" for norm in MEASURES for theta in (0, 2))]
-    rows: dict[str, dict[str, float]] = {}
+    rows: dict[str, dict[str, float]] = defaultdict(dict)
     for test in tests:
-        rows.setdefault(f"{test.family}: {test.first} or {test.second}", {})[test.condition] = (
-            test.wins - test.losses
-        )
+        rows[f"{test.family}: {test.first} or {test.second}"][test.condition] = test.wins - test.losses
     values = np.array([[row[condition] for condition in conditions] for row in rows.values()])
-    columns = [condition.partition("=")[2] for condition in conditions]
+    chart = heat_map(list(rows), [condition.partition("=")[2] for condition in conditions], values, "lead")
     note = "The share of pairs that the first part wins, less the share that it loses."
-    return heat_map(
-        f"effects-{kind}", f"Effects of parts on {kind} models", list(rows), columns, values, "lead", note
-    )
+    return Figure.of(f"effects-{kind}", chart, f"Effects of parts on {kind} models", [note])

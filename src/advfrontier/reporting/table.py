@@ -14,14 +14,29 @@ import numpy as np
 from advfrontier.config.quantities import ORDERS, Radius
 from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.manifest import DataMetadata, spread
+from advfrontier.runs.risks import Estimate
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]|~$]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 _GITHUB_SHORTHAND = re.compile(r"@|#(?=\d)|GH-(?=\d)|:(?=[a-z+-][\w\\+-]*:)", re.IGNORECASE)
 
+_LATEX = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    **{char: f"{{{char}}}" for char in "[]*"},  # each would be read as an option of the row's end before it
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
+
+Cell = str | int | float | Estimate | None
+Rows = list[list[Cell]]
+
 
 def printable(text: str) -> str:
     """Users' text on one line, without the control characters that a terminal would obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def clipped(text: str, most: int) -> str:
@@ -44,18 +59,8 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-Cell = str | int | float | None
-
-_LATEX = {
-    **{char: f"\\{char}" for char in "&%$#_{}"},
-    **{char: f"{{{char}}}" for char in "[]*"},  # each would be read as an option of the row's end before it
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-}
+def with_interval(estimate: Estimate, number: str = ".1%") -> str:
+    return f"{estimate.value:{number}} [{estimate.low:{number}}, {estimate.high:{number}}]"
 
 
 class Column(NamedTuple):
@@ -64,6 +69,15 @@ class Column(NamedTuple):
     """How a number is formatted. Empty for a column of text."""
     is_state: bool = False
     """On a page, its cells are coloured by what they say."""
+
+
+def columns(*headings: str) -> list[Column]:
+    """A colon brings in the format of a column of numbers. For a heading from a user, make a `Column`.
+
+    >>> [column.number for column in columns("model", "clean:.1%")]
+    ['', '.1%']
+    """
+    return [Column(*heading.partition(":")[::2]) for heading in headings]
 
 
 @dataclass(frozen=True)
@@ -92,7 +106,7 @@ class Table:
         """Numbers keep their full precision, and shares are fractions."""
         stream = io.StringIO()
         rows = [[column.heading for column in self.columns], *self.rows]
-        csv.writer(stream, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+        csv.writer(stream, lineterminator="\n").writerows(map(inert, row) for row in rows)
         return stream.getvalue()
 
     def as_markdown(self) -> str:
@@ -113,21 +127,19 @@ class Table:
         return "\n".join(lines) + "\n"
 
     def as_html(self) -> str:
-        def cell(text: str, column: Column, tag: str) -> str:
-            text, side = html.escape(text), "right" if column.number else "left"
-            if column.is_state and tag == "td":
-                text = f'<span data-state="{text}">{text}</span>'
-            return f'<{tag} style="text-align:{side}">{text}</{tag}>'
-
-        def row(texts: list[str], tag: str) -> str:
-            return "".join(cell(*pair, tag) for pair in zip(texts, self.columns, strict=True))
+        def line(texts: list[str], tag: str) -> str:
+            cells = ""
+            for text, column in zip(map(html.escape, texts), self.columns, strict=True):
+                if column.is_state and tag == "td":
+                    text = f'<span data-state="{text}">{text}</span>'
+                cells += f'<{tag} style="text-align:{"right" if column.number else "left"}">{text}</{tag}>'
+            return f"<tr>{cells}</tr>"
 
         headings, *body = self.texts()
-        lines = "".join(f"<tr>{row(texts, 'td')}</tr>" for texts in body)
         return (
             f"<table><caption>{html.escape(printable(self.title))}</caption>"
-            f"<thead><tr>{row(headings, 'th')}</tr></thead>"
-            f"<tbody>{lines}</tbody></table>"
+            f"<thead>{line(headings, 'th')}</thead>"
+            f"<tbody>{''.join(line(row, 'td') for row in body)}</tbody></table>"
             + (f"<p><small>{html.escape(printable(self.note))}</small></p>" if self.note else "")
         )
 
@@ -136,16 +148,18 @@ TEXT_FORMATS = {"csv": Table.as_csv, "md": Table.as_markdown, "tex": Table.as_la
 
 
 def _text(cell: Cell, column: Column) -> str:
+    if isinstance(cell, Estimate):
+        return with_interval(cell)
     if isinstance(cell, str):
         return printable(cell)
     return "-" if cell is None or math.isnan(cell) else format(cell, column.number)
 
 
-def _inert(cell: Cell) -> Cell:
-    """A spreadsheet takes a leading apostrophe to mean text."""
-    if not isinstance(cell, str):
+def inert(cell: Cell) -> Cell:
+    """A cell that a spreadsheet will not run as a formula. A leading apostrophe means text there."""
+    if not isinstance(cell, str | Estimate):
         return cell
-    text = printable(cell)
+    text = _text(cell, Column(""))
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
@@ -154,10 +168,9 @@ def _latex(text: str) -> str:
 
 
 def too_wide(radii: Sequence[Radius], norms: Iterable[str], data: DataMetadata) -> list[Finding]:
-    low, high, scale = (
-        spread(values, data.shape, "domain")
-        for values in (data.domain.low, data.domain.high, data.domain.scale)
-    )
-    widest = {norm: float(np.linalg.norm((high - low) / scale, ORDERS[norm])) for norm in norms}
+    """A warning for each radius that covers the whole domain."""
+    domain = data.domain
+    low, high, scale = (spread(one, data.shape, "domain") for one in (domain.low, domain.high, domain.scale))
+    widest = {n: float(np.linalg.norm((high - low) / scale, ORDERS[n])) for n in norms if n in ORDERS}
     texts = (r.caution(norm, widest[norm]) for norm in widest for r in radii if r.applies_to(norm))
     return [warning(text) for text in texts if text]

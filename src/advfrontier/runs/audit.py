@@ -227,10 +227,6 @@ class AuditRecord(Strict):
 RECORD_FILE = DocumentKind("audit report", AuditRecord, VERSION, 64, "Run the audit again.")
 
 
-def share_text(estimate: Estimate) -> str:
-    return f"{estimate.value:.1%} [{estimate.low:.1%}, {estimate.high:.1%}]"
-
-
 def is_empty(record: AuditRecord) -> bool:
     return record.summary is None and not record.risks
 

@@ -9,8 +9,6 @@ from advfrontier.errors import unknown_choice
 from advfrontier.files import write_atomically
 from advfrontier.runs.audit import AuditRecord
 
-__all__ = ["FILE_NAMES", "write_reports"]
-
 FILE_NAMES: dict[str, str] = {
     "json": "report.json",
     "markdown": "report.md",

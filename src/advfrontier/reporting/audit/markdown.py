@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from advfrontier.reporting.audit import tables
-from advfrontier.reporting.table import Column, Table, clipped, markdown
-from advfrontier.runs.audit import AuditRecord, share_text
+from advfrontier.reporting.table import Table, clipped, columns, markdown, with_interval
+from advfrontier.runs.audit import AuditRecord
 
 MOST_BYTES = 60_000
 """GitHub takes 65,536 characters. The rest is for whatever a bot adds."""
@@ -29,7 +29,7 @@ def _opening(record: AuditRecord) -> Iterator[str]:
     yield f"Model {_text(record.provenance.model)}; {_text(tables.effort(record))}\n"
     if summary := record.summary:
         others = [f"{name} {one.value:.1%}" for name, one, _ in tables.headline(summary) if name != "union"]
-        yield f"**Union accuracy {_text(share_text(summary.union))}**; {', '.join(others)}.\n"
+        yield f"**Union accuracy {_text(with_interval(summary.union))}**; {', '.join(others)}.\n"
     else:
         yield f"{tables.NOTHING_MEASURED}\n"
 
@@ -43,7 +43,7 @@ def _blocks(record: AuditRecord, most_rows: int) -> Iterator[str]:
             yield "\n".join([f"<details><summary>{label}</summary>\n", *blocks, "</details>\n"])
 
     yield from _opening(record)
-    cautions = Table("", "Warnings", [Column("warning")], [[text] for text in tables.cautions(record)])
+    cautions = Table("", "Warnings", columns("warning"), [[text] for text in tables.cautions(record)])
     yield from shown(tables.gates(record), tables.problems(record), cautions, tables.threats(record))
     yield from shown(*tables.risks(record))
     if summary := record.summary:
@@ -66,8 +66,7 @@ def _open_provisions(record: AuditRecord) -> Table:
         for edition, items in tables.by_edition(record).items()
         if (names := [item.identifier for item in items if item.state == state])
     ]
-    columns = [Column("state"), Column("framework"), Column("provisions")]
-    return Table("", "Failed and inconclusive provisions", columns, rows)
+    return Table("", "Failed and inconclusive provisions", columns("state", "framework", "provisions"), rows)
 
 
 def _cut(table: Table, most_rows: int) -> Table:
@@ -75,12 +74,10 @@ def _cut(table: Table, most_rows: int) -> Table:
         [clipped(cell, _MOST_CHARACTERS) if isinstance(cell, str) else cell for cell in row]
         for row in table.rows[:most_rows]
     ]
-    left_out = len(table.rows) - len(rows)
-    notes = [
-        clipped(table.note, _MOST_CHARACTERS),
-        f"{left_out:,} more rows are in report.json." * bool(left_out),
-    ]
-    return replace(table, rows=rows, note=" ".join(filter(None, notes)))
+    note = clipped(table.note, _MOST_CHARACTERS)
+    if left_out := len(table.rows) - len(rows):
+        note = f"{note} {left_out:,} more rows are in report.json.".strip()
+    return replace(table, rows=rows, note=note)
 
 
 def _text(text: str) -> str:

@@ -15,10 +15,12 @@ from advfrontier.reporting.table import clipped, printable
 from advfrontier.runs.audit import AuditRecord, Gate, gates_of, is_empty, problems_behind, stopped
 from advfrontier.version import VERSION
 
+SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+_MOST_CHARACTERS = 4000
 _HARDEN = "Train the model against the threats that it fails, then audit it again."
 
 
-class Rule(NamedTuple):
+class _Rule(NamedTuple):
     name: str
     title: str
     description: str
@@ -49,7 +51,7 @@ class Rule(NamedTuple):
 
 
 RULES = {
-    "clean-accuracy": Rule(
+    "clean-accuracy": _Rule(
         "CleanAccuracy",
         "Clean accuracy must reach its threshold",
         "The share of the samples that the model classifies correctly with no attack.",
@@ -58,7 +60,7 @@ RULES = {
         "very-high",
         Topic.CLEAN,
     ),
-    "union-accuracy": Rule(
+    "union-accuracy": _Rule(
         "UnionAccuracy",
         "Accuracy under all threats together must reach its threshold",
         "The share of the samples that stay correct under every threat. Each adversarial example was checked "
@@ -68,7 +70,7 @@ RULES = {
         "very-high",
         Topic.EVASION,
     ),
-    "threat-accuracy": Rule(
+    "threat-accuracy": _Rule(
         "ThreatAccuracy",
         "Accuracy under one threat must reach its threshold",
         "The share of the samples that stay correct under one threat within its budget. Each adversarial "
@@ -78,7 +80,7 @@ RULES = {
         "very-high",
         Topic.EVASION,
     ),
-    "success-rate": Rule(
+    "success-rate": _Rule(
         "AttackSuccessRate",
         "The attack success rate must stay within its limit",
         "The share of the correctly classified samples that some threat broke.",
@@ -87,7 +89,7 @@ RULES = {
         "very-high",
         Topic.EVASION,
     ),
-    "drift": Rule(
+    "drift": _Rule(
         "Drift",
         "Accuracy must not fall from the baseline",
         "Clean and robust accuracy are compared with a stored baseline, allowing for chance.",
@@ -96,7 +98,7 @@ RULES = {
         "high",
         Topic.DRIFT,
     ),
-    "masking": Rule(
+    "masking": _Rule(
         "AttackFailure",
         "The attacks must pass the checks for their own failure",
         "Masked gradients and searches that fall short make a model look more robust than it is.",
@@ -105,7 +107,7 @@ RULES = {
         "high",
         Topic.INDICATORS,
     ),
-    "complete": Rule(
+    "complete": _Rule(
         "CompleteAudit",
         "Every planned attack must run to its end",
         "A crash, a timeout, an empty plan or the fast tier leaves robustness unmeasured.",
@@ -114,7 +116,7 @@ RULES = {
         "very-high",
         Topic.PLAN,
     ),
-    "risk": Rule(
+    "risk": _Rule(
         "RiskBeyondEvasion",
         "A measured risk must stay within its limit",
         "Poisoning, theft, privacy, speech, text, or a language model's boundaries, each beside a control.",
@@ -124,10 +126,6 @@ RULES = {
         Topic.THRESHOLDS,
     ),
 }
-
-
-SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
-_MOST_CHARACTERS = 4000
 
 
 def render(record: AuditRecord) -> str:
@@ -179,7 +177,7 @@ def _results(record: AuditRecord) -> Iterator[dict[str, Any]]:
         if gate.state not in ("fail", "inconclusive"):
             continue
         causes = [tables.explained(*pair) for pair in problems_behind(gate, record)]
-        opening = "Inconclusive: " * (gate.state == "inconclusive")
+        opening = "Inconclusive: " if gate.state == "inconclusive" else ""
         figures = gate.model_dump(include={"state", "subject", "value", "threshold"}, exclude_none=True)
         yield {
             "ruleId": gate.rule,

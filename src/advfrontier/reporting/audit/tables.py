@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Final
 
 from advfrontier.reporting.risks import tables_of
-from advfrontier.reporting.table import Cell, Column, Table, duration
+from advfrontier.reporting.table import Column, Rows, Table, columns, duration
 from advfrontier.runs.audit import (
     AuditRecord,
     Drift,
@@ -14,7 +14,6 @@ from advfrontier.runs.audit import (
     Summary,
     gate_name,
     gates_of,
-    share_text,
     stopped,
 )
 from advfrontier.runs.findings import Finding
@@ -34,6 +33,10 @@ NOT_COMPLIANCE = (
     "The mapping is this tool's own, and is not the whole of any framework."
 )
 NOTHING_MEASURED = "No threat was planned, so robustness was not measured."
+_STATE = Column("state", is_state=True)
+_GRAVEST_FIRST = ("fail", "inconclusive", "warn", "pass")
+_EVIDENCE_STATES: Final = ("tested", "failed", "inconclusive", "not covered")
+_SEARCH = Column("search", is_state=True)
 
 
 def effort(record: AuditRecord) -> str:
@@ -64,21 +67,15 @@ def cautions(record: AuditRecord) -> list[str]:
     return list(dict.fromkeys([*record.warnings, *record.prescreen.notes, *on_risks]))
 
 
-_STATE = Column("state", is_state=True)
-_GRAVEST_FIRST = ("fail", "inconclusive", "warn", "pass")
-_EVIDENCE_STATES: Final = ("tested", "failed", "inconclusive", "not covered")
-Rows = list[list[Cell]]
-
-
 def gates(record: AuditRecord) -> Table:
     ordered = sorted(gates_of(record), key=lambda gate: _GRAVEST_FIRST.index(gate.state))
     rows: Rows = [[gate.state, gate_name(gate), gate.message] for gate in ordered]
-    return Table("gates", "Gates", [_STATE, Column("gate"), Column("finding")], rows)
+    return Table("gates", "Gates", [_STATE, *columns("gate", "finding")], rows)
 
 
 def problems(record: AuditRecord) -> Table:
     rows: Rows = [[where, one.check, one.message, one.next_step] for where, one in problem_sentences(record)]
-    return Table("problems", "Problems", _texts("where", "check", "problem", "next step"), rows)
+    return Table("problems", "Problems", columns("where", "check", "problem", "next step"), rows)
 
 
 def headline(summary: Summary) -> list[tuple[str, Estimate, str]]:
@@ -91,59 +88,44 @@ def headline(summary: Summary) -> list[tuple[str, Estimate, str]]:
 
 
 def accuracy(summary: Summary) -> Table:
-    rows: Rows = [[name, share_text(estimate), meaning] for name, estimate, meaning in headline(summary)]
-    return Table("accuracy", "Accuracy", _texts("measure", "accuracy", "meaning"), rows)
+    return Table("accuracy", "Accuracy", columns("measure", "accuracy", "meaning"), headline(summary))
 
 
 def threats(record: AuditRecord) -> Table:
+    """A column that would be empty is left out."""
+    headings = [*columns("threat", "budget", "robust accuracy", "certified", "attack success:.1%"), _SEARCH]
     rows: Rows = [
-        [
-            one.name,
-            one.budget,
-            share_text(one.robust),
-            _share(one.certified),
-            one.success_rate,
-            _trust(one.problems),
-        ]
-        for one in record.threats
+        [t.name, t.budget, t.robust, t.certified, t.success_rate, _trust(t.problems)] for t in record.threats
     ]
-    columns = [*_texts("threat", "budget", "robust accuracy", "certified"), Column("attack success", ".1%")]
+    kept = [k for k in range(len(headings)) if any(row[k] is not None for row in rows)]
     is_partial = any(stopped(one.problems) for one in record.threats)
-    note = "A sample that did not finish counts as broken." * is_partial
-    return _trimmed(Table("threats", "Threats", [*columns, Column("search", is_state=True)], rows, note))
+    note = "A sample that did not finish counts as broken." if is_partial else ""
+    return Table(
+        "threats", "Threats", [headings[k] for k in kept], [[r[k] for k in kept] for r in rows], note
+    )
 
 
 def sweeps(record: AuditRecord) -> Table:
-    rows: Rows = [
-        [one.name, budget, share_text(found)] for one in record.threats for budget, found in one.sweep
-    ]
-    columns = _texts("threat", "budget", "robust accuracy")
-    return Table("sweeps", "Further budgets", columns, rows, "Shown, never gated.")
+    rows: Rows = [[one.name, budget, found] for one in record.threats for budget, found in one.sweep]
+    headings = columns("threat", "budget", "robust accuracy")
+    return Table("sweeps", "Further budgets", headings, rows, "Shown, never gated.")
 
 
 def stages(record: AuditRecord) -> Table:
     rows: Rows = [
-        [threat.name, stage.name, stage.access, stage.tried, stage.broke, stage.seconds]
-        for threat in record.threats
-        for stage in threat.stages
+        [t.name, s.name, s.access, s.tried, s.broke, s.seconds] for t in record.threats for s in t.stages
     ]
-    counts = [Column("tried", ","), Column("broke", ","), Column("seconds", ",.1f")]
+    headings = columns("threat", "stage", "access", "tried:,", "broke:,", "seconds:,.1f")
     note = "A sample counts as broken by the first stage that broke it."
-    return Table("stages", "Stages", [*_texts("threat", "stage", "access"), *counts], rows, note)
+    return Table("stages", "Stages", headings, rows, note)
 
 
 def defences(record: AuditRecord) -> Table:
-    rows: Rows = [
-        [one.name, one.verdict, _share(one.clean), _share(one.union), one.description]
-        for one in record.defences
-    ]
+    rows: Rows = [[one.name, one.verdict, one.clean, one.union, one.description] for one in record.defences]
     if rows and record.summary:
-        rows.insert(
-            0,
-            ["none", None, share_text(record.summary.clean), share_text(record.summary.union), "The model."],
-        )
-    columns = [Column("defence"), Column("verdict", is_state=True), *_texts("clean", "union", "what it is")]
-    return Table("defences", "Defences", columns, rows)
+        rows.insert(0, ["none", None, record.summary.clean, record.summary.union, "The model."])
+    headings = [Column("defence"), Column("verdict", is_state=True), *columns("clean", "union", "what it is")]
+    return Table("defences", "Defences", headings, rows)
 
 
 def defended_threats(record: AuditRecord) -> Table:
@@ -151,19 +133,18 @@ def defended_threats(record: AuditRecord) -> Table:
     rows: Rows = [
         [
             defence.name,
-            part.threat,
-            bare.get(part.threat),
-            _share(part.naive),
-            share_text(part.adaptive),
-            _trust([*defence.problems, *part.problems]),
+            t.threat,
+            bare.get(t.threat),
+            t.naive,
+            t.adaptive,
+            _trust(defence.problems + t.problems),
         ]
         for defence in record.defences
-        for part in defence.threats
+        for t in defence.threats
     ]
-    columns = [*_texts("defence", "threat"), Column("undefended", ".1%"), *_texts("naive", "adaptive")]
+    headings = [*columns("defence", "threat", "undefended:.1%", "naive", "adaptive"), _SEARCH]
     note = "The naive attacker does not know of the defence. Only the adaptive figure counts."
-    title = "Robust accuracy behind each defence"
-    return Table("defended", title, [*columns, Column("search", is_state=True)], rows, note)
+    return Table("defended", "Robust accuracy behind each defence", headings, rows, note)
 
 
 def risks(record: AuditRecord, in_full: bool = False) -> list[Table]:
@@ -174,18 +155,19 @@ def risks(record: AuditRecord, in_full: bool = False) -> list[Table]:
 def drift(found: Drift) -> Table:
     rows: Rows = [
         [
-            c.state,
-            c.measure,
-            share_text(c.before),
-            share_text(c.after),
-            100 * (c.after.value - c.before.value),
-            c.p_value,
+            one.state,
+            one.measure,
+            one.before,
+            one.after,
+            100 * (one.after.value - one.before.value),
+            one.p_value,
         ]
-        for c in found.changes
+        for one in found.changes
     ]
-    columns = [_STATE, *_texts("measure", "baseline", "now"), Column("points", "+.1f"), Column("p", ".2g")]
-    note = f"Against {found.baseline}, on {'the ' * (found.kind == 'same samples')}{found.kind}."
-    return Table("drift", "Drift", columns, rows, f"{note} p is the chance of so large a fall by luck.")
+    samples = "the same samples" if found.kind == "same samples" else found.kind
+    note = f"Against {found.baseline}, on {samples}. p is the chance of so large a fall by luck."
+    headings = [_STATE, *columns("measure", "baseline", "now", "points:+.1f", "p:.2g")]
+    return Table("drift", "Drift", headings, rows, note)
 
 
 def history(found: Drift) -> Table:
@@ -194,8 +176,8 @@ def history(found: Drift) -> Table:
         [number, one.date, one.model, one.model_sha256[:12], *map(one.accuracies.get, measures)]
         for number, one in enumerate(found.history, 1)
     ]
-    columns = [Column("audit", "d"), *_texts("date", "model", "SHA-256")]
-    return Table("history", "History", [*columns, *(Column(name, ".1%") for name in measures)], rows)
+    headings = columns("audit:d", "date", "model", "SHA-256") + [Column(name, ".1%") for name in measures]
+    return Table("history", "History", headings, rows)
 
 
 def score(summary: Summary) -> Table:
@@ -205,13 +187,12 @@ def score(summary: Summary) -> Table:
         [name, "not measured" if value is None else value, weight, weight * (value or 0)]
         for name, weight, value in parts
     ]
-    columns = [Column("part"), Column("accuracy", ".1%"), Column("weight", "d"), Column("points", ".1f")]
+    headings = columns("part", "accuracy:.1%", "weight:d", "points:.1f")
     note = "Shown, never gated. A part that was not measured counts as 0."
-    return Table("score", "Security score", columns, [*rows, ["score", None, 100, found.value]], note)
+    return Table("score", "Security score", headings, [*rows, ["score", None, 100, found.value]], note)
 
 
 def competitiveness(summary: Summary) -> Table:
-    columns = [Column("measure"), Column("value", ".2f")]
     if not (found := summary.competitiveness):
         rows: Rows = [["competitiveness ratio", "not available"], ["stability constant", "not available"]]
         note = "Both need reference accuracies, from a model trained for each threat alone."
@@ -224,7 +205,7 @@ def competitiveness(summary: Summary) -> Table:
             ["stability constant", "not available" if found.stability is None else found.stability],
         ]
         note = "After Dai et al. (2023). A ratio of 100 matches the references. A lower constant is better."
-    return Table("competitiveness", "Competitiveness", columns, rows, note)
+    return Table("competitiveness", "Competitiveness", columns("measure", "value:.2f"), rows, note)
 
 
 def prescreen(record: AuditRecord) -> Table:
@@ -236,7 +217,7 @@ def prescreen(record: AuditRecord) -> Table:
     }
     rows: Rows = [[name, value] for name, value in values.items() if value is not None]
     note = f"On {found.samples:,} samples. Shown, never gated: neither measures robustness."
-    return Table("prescreen", "Pre-screen", [Column("measure"), Column("value", ".3g")], rows, note)
+    return Table("prescreen", "Pre-screen", columns("measure", "value:.3g"), rows, note)
 
 
 def by_edition(record: AuditRecord) -> dict[str, list[EvidenceItem]]:
@@ -251,18 +232,18 @@ def coverage(record: AuditRecord) -> Table:
     rows: Rows = [
         [edition, *(count[state] for state in _EVIDENCE_STATES)] for edition, count in counts.items()
     ]
-    columns = [Column("framework"), *(Column(state, "d") for state in _EVIDENCE_STATES)]
-    return Table("coverage", "Provisions in each state", columns, rows, NOT_COMPLIANCE)
+    headings = columns("framework", *(f"{state}:d" for state in _EVIDENCE_STATES))
+    return Table("coverage", "Provisions in each state", headings, rows, NOT_COMPLIANCE)
 
 
 def evidence(name: str, edition: str, items: Sequence[EvidenceItem]) -> Table:
     rows: Rows = [[item.state, item.identifier, item.title, item.evidence] for item in items]
-    return Table(name, edition, [_STATE, *_texts("provision", "subject", "evidence")], rows)
+    return Table(name, edition, [_STATE, *columns("provision", "subject", "evidence")], rows)
 
 
 def provenance(record: AuditRecord) -> Table:
     made = record.provenance
-    metadata = {
+    values = {
         "date": made.date,
         "model": made.model,
         "model SHA-256": made.model_sha256,
@@ -277,27 +258,12 @@ def provenance(record: AuditRecord) -> Table:
         "time": duration(made.seconds),
     }
     if not made.samples:
-        metadata = {
-            key: metadata[key] for key in ("date", "configuration", "configuration SHA-256", "seed", "time")
+        values = {
+            key: values[key] for key in ("date", "configuration", "configuration SHA-256", "seed", "time")
         }
-    rows = [*metadata.items(), *made.environment.items()]
-    return Table("provenance", "Provenance", _texts("item", "value"), rows)
-
-
-def _texts(*headings: str) -> list[Column]:
-    return list(map(Column, headings))
-
-
-def _share(estimate: Estimate | None) -> str | None:
-    return share_text(estimate) if estimate else None
+    rows = [*values.items(), *made.environment.items()]
+    return Table("provenance", "Provenance", columns("item", "value"), rows)
 
 
 def _trust(found: Sequence[Finding]) -> str:
     return "did not finish" if stopped(found) else "in doubt" if found else "finished"
-
-
-def _trimmed(table: Table) -> Table:
-    """Without its empty columns."""
-    kept = [k for k in range(len(table.columns)) if any(row[k] is not None for row in table.rows)]
-    rows = [[row[k] for k in kept] for row in table.rows]
-    return Table(table.name, table.title, [table.columns[k] for k in kept], rows, table.note)

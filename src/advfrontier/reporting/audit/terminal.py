@@ -1,9 +1,9 @@
 """An audit's result in a terminal."""
 
 from advfrontier.reporting.audit import tables
-from advfrontier.reporting.table import printable
+from advfrontier.reporting.table import printable, with_interval
 from advfrontier.reporting.terminal import plain_console, print_tables, print_warnings
-from advfrontier.runs.audit import AuditRecord, gate_name, gates_of, share_text
+from advfrontier.runs.audit import AuditRecord, gate_name, gates_of
 from advfrontier.runs.findings import warning
 
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "inconclusive": "magenta"}
@@ -16,7 +16,7 @@ def show(record: AuditRecord) -> None:
     console.print(printable(tables.effort(record)), end="\n\n")
     if record.summary:
         for name, estimate, meaning in tables.headline(record.summary):
-            console.print(f"{name.capitalize():8}{share_text(estimate):>24}  {printable(meaning)}")
+            console.print(f"{name.capitalize():8}{with_interval(estimate):>24}  {printable(meaning)}")
         console.print(tables.UPPER_BOUNDS, end="\n\n")
     else:
         console.print(tables.NOTHING_MEASURED, end="\n\n")

@@ -8,6 +8,7 @@ import torch
 from advfrontier import progress
 from advfrontier.errors import InputError, ModelError
 from advfrontier.metrics.statistics import share
+from advfrontier.reporting.table import with_interval
 from advfrontier.risks.models import isolated
 from advfrontier.risks.poisoning import ATTACKS, DETECTORS, PoisoningSettings, success_of, topics_of
 from advfrontier.risks.poisoning.attacks import Attacker, Poison, first_few, trigger_for
@@ -78,7 +79,7 @@ def _percent(rate: float) -> str:
 
 
 def _shown(estimate: Estimate | None) -> str | None:
-    return f"{estimate.value:.1%} [{estimate.low:.1%}, {estimate.high:.1%}]" if estimate else None
+    return with_interval(estimate) if estimate else None
 
 
 def measure(settings: PoisoningSettings, conditions: Conditions) -> RiskResult:

@@ -18,7 +18,7 @@ from advfrontier.files import write_atomically
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.strategies import MEASURES, THETAS, THREATS, Comparison, Threat, ranks, spearman
 from advfrontier.reporting import strategies
-from advfrontier.reporting.page import Part, Section, write_files, write_page
+from advfrontier.reporting.page import Section, write_files, write_page
 from advfrontier.reporting.strategies import strategy_sections
 from advfrontier.reporting.table import Cell, Column, Table
 from advfrontier.tasks.strategies.results import Results
@@ -262,11 +262,10 @@ def write_report(results: Results, threats: Sequence[Threat], out: Path, figures
     outcomes, comparison = results.outcomes, Comparison(results.outcomes)
     sections = list(strategy_sections(comparison, threats)) if outcomes else []
     if findings := findings_table(comparison):
-        sections.append(Section("Findings", [Part(findings)]))
+        sections.append(Section("Findings", [findings]))
     write_page(out / PAGE_NAME, sections, results.findings, None, "Attack strategies")
     for table in (strategies.areas_table(outcomes), strategies.hypotheses_table(comparison)):
         write_atomically(out / f"{table.name}.csv", table.as_csv().encode())
     if figures is not None:
         write_files(figures, sections)
-    shown = (part.item for section in sections for part in section.parts if not part.folded_as)
-    return [item for item in shown if isinstance(item, Table)]
+    return [item for section in sections for item in section.shown if isinstance(item, Table)]
