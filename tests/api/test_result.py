@@ -62,7 +62,7 @@ def test_the_dataframe_has_the_classes_by_index_and_by_name(folder):
 def test_the_exports_are_the_dataframe_and_no_name_is_a_formula(unfinished, tmp_path, command):
     table = unfinished.to_dataframe()
     text = command("export", tmp_path / "part")[1]
-    written = pd.read_csv(io.StringIO(text), float_precision="round_trip")
+    written = pd.read_csv(io.StringIO(text), converters={"distance": lambda cell: float(cell or "nan")})
     assert list(written) == list(table) and ",=" not in text
     written = written.replace("'=cat", "=cat")
     records = pd.DataFrame(json.loads(command("export", tmp_path / "part", "--format", "json")[1]))
@@ -102,7 +102,7 @@ def test_unfinished_samples_are_never_robust(unfinished):
     assert "inconclusive" in repr(unfinished) and "net (inconclusive)" in unfinished.plot("l2").to_json()
 
 
-@pytest.mark.parametrize("options", [{"focus": 0.15}, {"solver": "pgd", "eps": 0.15}])
+@pytest.mark.parametrize("options", [{"focus": 0.15}, {"solver": "pgd", "eps": 0.15, "budget": 201}])
 def test_a_run_for_one_radius_says_nothing_of_another(options, tmp_path):
     result = evaluate("linf", out=tmp_path, **options)
     assert result.union_accuracy({"linf": 0.15}) == 0.6 and "linf at 0.15: 60.0%" in repr(result)

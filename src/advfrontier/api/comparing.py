@@ -20,7 +20,6 @@ from advfrontier.api.command import (
     paths_of,
     requesting,
 )
-from advfrontier.api.evaluating import result_in
 from advfrontier.api.rankings import Leaderboard, Ranking
 from advfrontier.api.result import Result
 from advfrontier.config import commands as config
@@ -129,7 +128,7 @@ def compare(given: config.CompareConfig) -> Comparison:
         "tiers": list(map(asdict, found)),
         "warnings": messages(findings),
     }
-    tables, result = [comparison_table(found, rejected)], result_in(folder, owner)
+    tables, result = [comparison_table(found, rejected)], Result(Run(folder), owner)
     return Comparison(tables, document, findings, rankings.verdict, rejected=rejected, result=result)
 
 
@@ -179,7 +178,7 @@ def report(given: config.ReportConfig) -> Report:
     page.write_page(out, content, findings, verdict)
     if given.figures is not None:
         page.write_files(path_of(given.figures), content)
-    tables = [part.item for section in content for part in section.parts if isinstance(part.item, Table)]
+    tables = [item for section in content for item in section.contents if isinstance(item, Table)]
     return Report(tables, _rows_by_table(tables), findings, verdict)
 
 

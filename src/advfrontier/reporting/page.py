@@ -48,6 +48,10 @@ class Section:
     introduction: str = ""
     explorer: Explorer | None = None
 
+    @property
+    def contents(self) -> list[Item]:
+        return [*([self.explorer.still] if self.explorer else []), *self.shown, *self.folded.values()]
+
 
 def model_sections(rankings: Rankings, radii: Sequence[Radius]) -> Iterator[Section]:
     manifest = rankings.runs[0].manifest
@@ -148,8 +152,7 @@ def render_page(template: str, sections: Sequence[Section], **values: Any) -> st
 
 def write_files(folder: Path, sections: Sequence[Section]) -> None:
     for section in sections:
-        stills = [section.explorer.still] if section.explorer else []
-        for item in (*stills, *section.shown, *section.folded.values()):
+        for item in section.contents:
             if isinstance(item, Figure):
                 item.write(folder)
                 continue
