@@ -49,7 +49,7 @@ class Parsed(HTMLParser):
     def __init__(self, source):
         super().__init__()
         self.tags, self.text, self.charts, self._inside = [], "", {}, None
-        self.preprocessing(source)
+        self.feed(source)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, *(name for name, _ in attributes)))
