@@ -26,7 +26,7 @@ from advfrontier.solvers.catalogue import recipe_named
 from advfrontier.solvers.composed import Optimiser, Saliency, SaliencyMap, add_part
 from advfrontier.solvers.composed.parts import PARTS
 from advfrontier.solvers.ledger import BudgetSpentError
-from advfrontier.tasks.allocate import Study
+from advfrontier.tasks.allocate import TierFitting
 from tests.models.test_devices import oracle_on
 from tests.solvers.test_strategies_parts import oracle_for
 
@@ -193,7 +193,7 @@ def test_strategies_enter_an_ensemble_file_and_a_leaderboard(files, tmp_path, co
 def test_strategies_join_a_pool_and_are_fitted_by_their_queries(tmp_path, monkeypatch):
     monkeypatch.setattr("advfrontier.tasks.allocate._SOLVERS", ())
     request = Request(model := affine(7), labelled(model, (24,), 5), "l2")
-    scores = Study([request], [], [100, 200], 1, 0, tmp_path, ["strategy-7"]).run()
+    scores = TierFitting([request], [], [100, 200], 1, 0, tmp_path, ["strategy-7"]).run()
     pool = af.load(next(tmp_path.glob("pools/*/l2")))
     assert pool.trajectories("l2")["strategy-7"].shape == (5, 100) and set(pool.queries("l2")) == {7 * 142}
     assert scores.scores and "strategy-7" in (tmp_path / "ensemble.json").read_text()

@@ -233,11 +233,11 @@ def allocate(given: config.AllocateConfig) -> Allocation:
     if not groups[0]:
         raise InputError("There is no model to fit on. Give one as --fit.")
 
-    from advfrontier.tasks.allocate import ENSEMBLE_NAME, Study
+    from advfrontier.tasks.allocate import ENSEMBLE_NAME, TierFitting
 
     with requesting(given, model=None) as request:
         fitting, held_out = ([replace(request, **subject) for subject in group] for group in groups)
-        scores = Study(
+        scores = TierFitting(
             fitting, held_out, tiers, given.targets, given.restarts, out, listed(given.solvers)
         ).run()
     flattered = warning("No model was held out, so these scores flatter the fit. Add --hold-out.")
@@ -288,19 +288,17 @@ def strategies(given: config.StrategiesConfig) -> Report:
 
     from advfrontier.models.loading import default_name
     from advfrontier.tasks.strategies.results import read_results
-    from advfrontier.tasks.strategies.study import Study, write_report
+    from advfrontier.tasks.strategies.study import run_study, write_report
     from advfrontier.tasks.strategies.sweep import Sweep
 
     out, steps, trials = path_of(given.out), given.steps, given.trials
     with requesting(given, norms=None, samples=given.samples or _SWEPT_SAMPLES) as request:
+        name = given.dataset or ("" if given.model is None else default_name(given.model))
+        sweep = Sweep(request, name, given.robust, numbers, steps, trials or 1, digest)
         if given.study is not None:
-            folder = path_of(given.study)
-            Study(folder, numbers, steps, given.seed, given.samples, trials, digest, request.executor).run(
-                out
-            )
+            run_study(sweep, path_of(given.study), given.samples, trials, out)
         elif given.model is not None:
-            name = given.dataset or default_name(given.model)
-            Sweep(request, name, given.robust, numbers, steps, trials or 1, digest).run(out)
+            sweep.run(out)
     results = read_results(out)
     tables = write_report(results, threats, out, optional_path(given.figures))
     document = _rows_by_table(tables) | {"faults": messages(inconclusive(results.findings))}

@@ -31,10 +31,15 @@ from advfrontier.models.loading import default_name
 from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
+from advfrontier.runs.store import Store
 from advfrontier.solvers.catalogue import recipe_named
 
+ENSEMBLE_NAME = "ensemble.json"
 RUN_QUERIES = 1000
-
+"""What each solver's run gets in a pool."""
+QUERIES_PER_LEVEL = 100
+"""Queries are allocated in multiples of this."""
+_FITTED = "fitted tiers"
 _SOLVERS = ("pdpgd", "fmn", "apgd-min-ce", "apgd-min-dlr", "pdgd", "alma", "ddn", "sigma-zero")
 
 
@@ -60,6 +65,8 @@ def _runs_of(solver: str, targets: int, restarts: int) -> list[SolverRun]:
 
 
 class Trajectories:
+    """One model's pool in one norm, from which the result of any allocation can be read off."""
+
     def __init__(self, run: Run, norm: str) -> None:
         self.run, self.norm, self._marks = run, norm, run.trajectories(norm)
         self._untouched = np.where(run.correct, np.inf, 0.0)
@@ -85,9 +92,6 @@ class Trajectories:
     def _allocation(self, file: TierFile, budget: int) -> dict[SolverRun, int]:
         segments = segments_between(file, self.norm, self.run.manifest.model.classes, 0, budget)
         return {run: segment.queries.stop for segment in segments for run in segment.runs}
-
-
-QUERIES_PER_LEVEL = 100
 
 
 def fit_tiers(
@@ -126,14 +130,7 @@ def constraints_of(runs: Sequence[SolverRun]) -> list[Constraint]:
     ]
 
 
-_FITTED = "fitted tiers"
-
-
-def budgets_to_score(tiers: Sequence[int]) -> list[int]:
-    return sorted({*tiers, *(queries for queries in (1000, 2000) if queries < tiers[0])})
-
-
-def rivals(fitted: TierFile, fit: Sequence[Trajectories], solvers: Sequence[str]) -> dict[str, TierFile]:
+def baselines(fitted: TierFile, fit: Sequence[Trajectories], solvers: Sequence[str]) -> dict[str, TierFile]:
     """The single solver is the best over all tiers on the fitting models, with its targets and restarts."""
 
     def merit(solver: str) -> float:
@@ -147,7 +144,7 @@ def rivals(fitted: TierFile, fit: Sequence[Trajectories], solvers: Sequence[str]
 def scores_on(
     pools: Mapping[str, Trajectories], files: Mapping[str, TierFile], budgets: Sequence[int], held_out: bool
 ) -> Iterator[Score]:
-    """A rival that some pool does not cover has no score, since it would be short of queries."""
+    """A baseline that some pool does not cover has no score, since it would be short of queries."""
     for (method, file), queries in product(files.items(), budgets):
         if method == _FITTED or all(pool.covers(file, queries) for pool in pools.values()):
             for model, pool in pools.items():
@@ -157,22 +154,14 @@ def scores_on(
 def score_of(
     found: Floats, pool: Trajectories, model: str, method: str, queries: int, held_out: bool
 ) -> Score:
-    return Score(
-        norm=pool.norm,
-        model=model,
-        held_out=held_out,
-        method=method,
-        queries=queries,
-        aoi=aoi(found, pool.frontier),
-        excess=excess(found, pool.frontier),
-    )
-
-
-ENSEMBLE_NAME = "ensemble.json"
+    figures = {"aoi": aoi(found, pool.frontier), "excess": excess(found, pool.frontier)}
+    return Score(norm=pool.norm, model=model, held_out=held_out, method=method, queries=queries, **figures)
 
 
 @dataclass(frozen=True)
-class Study:
+class TierFitting:
+    """The work of `allocate`. Its pools and races are ordinary run folders, which resume by themselves."""
+
     fit: Sequence[Request]
     held_out: Sequence[Request]
     """Each has a model, its data, and the settings that all share."""
@@ -185,14 +174,19 @@ class Study:
 
     def run(self) -> FitScores:
         norms = self._check()
-        allocations, scores, budgets = {}, list[Score](), budgets_to_score(self.tiers)
+        with Store(self.out).locked():
+            return self._fit(norms)
+
+    def _fit(self, norms: Sequence[str]) -> FitScores:
+        below = [queries for queries in (1000, 2000) if queries < self.tiers[0]]
+        allocations, scores, budgets = {}, list[Score](), sorted({*self.tiers, *below})
         for norm in norms:
             whole = full_pool(norm, self.targets, self.restarts, self.further)
             runs = [SolverRun(run.solver, run.target, run.restart) for run in whole.norms[norm]]
             fit = {_name(request): self._pool(request, norm, whole) for request in self.fit}
             allocations[norm] = tuple(fit_tiers(list(fit.values()), runs, self.tiers))
             solvers = list(dict.fromkeys(run.solver for run in runs))
-            files = rivals(self._file_of(allocations), list(fit.values()), solvers)
+            files = baselines(self._file_of(allocations), list(fit.values()), solvers)
             held_out = {_name(request): self._pool(request, norm, whole) for request in self.held_out}
             scores += scores_on(fit, files, budgets, held_out=False)
             scores += scores_on(held_out, files, budgets, held_out=True)

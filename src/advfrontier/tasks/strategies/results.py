@@ -1,7 +1,6 @@
-"""The folder of sweeps, and reading it. What is unfinished or unsound is never ranked in silence."""
+"""The folder of sweeps, and reading it. A sweep that is unfinished or unsound always has a finding."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -11,6 +10,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from advfrontier.config.documents import Sealed, Strict
 from advfrontier.config.strategies import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS, Strategy
 from advfrontier.errors import InputError
+from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.entries import file_name
 from advfrontier.metrics.strategies import MEASURES, Successes, SweepResult
 from advfrontier.runs import upgrade
@@ -25,14 +25,19 @@ from advfrontier.runs.store import (
     does_not_fit,
 )
 
+_FEW_SAMPLES = 30
+_TALLIES = ("detours", "live_gradients", "non_finite")
 
-class Member(Strict):
+
+class SweptStrategy(Strict):
     number: NonNegativeInt
     parts: Strategy
     seconds_per_step: Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class SweepMetadata(Sealed):
+    """The content of sweep.json."""
+
     format: Literal["advfrontier-sweep"] = "advfrontier-sweep"
     version: Literal[1] = 1
     dataset: str
@@ -44,7 +49,7 @@ class SweepMetadata(Sealed):
     problem: Manifest
     wrong: tuple[NonNegativeInt, ...]
     """The samples that are misclassified as they are."""
-    members: Annotated[tuple[Member, ...], Field(min_length=1)]
+    members: Annotated[tuple[SweptStrategy, ...], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -86,10 +91,6 @@ class SweepFolder(Store):
     def of(cls, results: Path, dataset: str, robust: bool) -> Self:
         return cls(results / f"{file_name(dataset)}.{'robust' if robust else 'plain'}")
 
-    @classmethod
-    def all_in(cls, results: Path) -> list[Self]:
-        return [cls(file.parent) for file in sorted(results.glob(f"*/{SWEEP.name}"))]
-
     @property
     def race_file(self) -> Path:
         return self.path / "race.safetensors"
@@ -105,47 +106,40 @@ class SweepFolder(Store):
                 yield Piece(trial, numbers, self.path / f"trial-{trial}" / f"{numbers[0]}.safetensors")
 
 
-_FEW_SAMPLES = 30
-_TALLIES = ("detours", "live_gradients", "non_finite")
-
-
-@dataclass
-class Results:
-    outcomes: list[SweepResult] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+class Results(NamedTuple):
+    outcomes: list[SweepResult]
+    """Of the finished sweeps."""
+    findings: list[Finding]
 
 
 def read_results(path: Path) -> Results:
-    if not (folders := SweepFolder.all_in(path)):
+    """All the sweeps in a folder of results."""
+    if not (files := sorted(path.glob(f"*/{SWEEP.name}"))):
         raise InputError(f"{path} holds no sweep. Give a MODEL and its DATA to make one, or --study.")
-    results = Results()
-    for folder in folders:
-        metadata = SWEEP.read(folder.path / SWEEP.name)
+    outcomes, findings = [], []
+    for file in files:
+        folder, metadata = SweepFolder(file.parent), SWEEP.read(file)
         race, pieces = Record.resume(folder.race_file), list(folder.pieces(metadata))
         found = [(piece.trial, record) for piece in pieces if (record := _fitting_piece(piece, metadata))]
         if race is None or len(found) < len(pieces):
             text = f"{metadata.title} is unfinished, and left out. Run the same command again."
-            results.findings.append(Finding.from_text("unfinished", text))
+            findings.append(Finding.from_text("unfinished", text))
             continue
         budgets = race.array(folder.race_file, "budget", WHOLE, None)
         shape = len(budgets) or 1, metadata.problem.data.samples, len(MEASURES)
-        race.array(folder.race_file, "size", REAL, *shape)
-        results.outcomes.append(outcome := _outcome(metadata, found, race))
-        findings = metadata.problem.findings() + list(map(warning, _cautions(metadata, outcome)))
-        findings += (
-            Finding.from_text("sweep", text)
-            for text in _faults(metadata, outcome, [record for _, record in found])
-        )
-        results.findings += (finding.about(metadata.title) for finding in findings)
-    if len({tuple(outcome.strategies) for outcome in results.outcomes}) > 1:
-        results.findings.append(
+        sizes = race.array(folder.race_file, "size", REAL, *shape).astype(np.float64)
+        outcomes.append(outcome := _outcome(metadata, found, dict(zip(budgets.tolist(), sizes, strict=True))))
+        totals = {name: sum(record.metadata[name] for _, record in found) for name in _TALLIES}
+        findings += (finding.about(metadata.title) for finding in _findings(metadata, outcome, totals))
+    if len({tuple(outcome.strategies) for outcome in outcomes}) > 1:
+        findings.append(
             warning("The sweeps ran different strategies. Models are compared on those they share.")
         )
-    if len({outcome.steps for outcome in results.outcomes}) > 1:
-        results.findings.append(
+    if len({outcome.steps for outcome in outcomes}) > 1:
+        findings.append(
             warning("The sweeps took different numbers of steps, which affects their comparison.")
         )
-    return results
+    return Results(outcomes, findings)
 
 
 def _fitting_piece(piece: Piece, metadata: SweepMetadata) -> Record | None:
@@ -160,34 +154,40 @@ def _fitting_piece(piece: Piece, metadata: SweepMetadata) -> Record | None:
     return record
 
 
-def _cautions(metadata: SweepMetadata, outcome: SweepResult) -> Iterator[str]:
-    if (count := metadata.problem.data.samples - len(metadata.wrong)) < _FEW_SAMPLES:
-        yield f"only {count} sample{' was' if count == 1 else 's were'} attacked, so close ranks are noise."
-    if missed := len(outcome.missed):
-        yield f"no strategy broke {missed} of the {count} attacked, which does not show that they are robust."
-
-
-def _faults(metadata: SweepMetadata, outcome: SweepResult, records: list[Record]) -> Iterator[str]:
-    if metadata.problem.model.draws > 1:
-        yield (
-            "a sweep does not judge a random model on fresh draws, so lucky draws count as successes here. "
-            "Sweep it with its noise off, and measure it with `evaluate`."
-        )
+def _findings(metadata: SweepMetadata, outcome: SweepResult, totals: dict[str, int]) -> Iterator[Finding]:
+    problem = metadata.problem
+    yield from problem.findings()
+    if problem.model.draws > 1:
+        message = "a sweep does not verify a random model on fresh draws, so lucky draws count as successes."
+        next_step = "Sweep it with its noise off, and measure it with `evaluate`."
+        yield Finding(check="model", message=message, next_step=next_step)
     unbroken = np.isinf(np.hstack(list(outcome.race.values()))[outcome.missed]).all(1).sum()
-    if (
-        unbroken and not metadata.problem.data.domain.immutable
-    ):  # fixed features can make a sample unbreakable
-        yield f"the race failed too on {unbroken} that no strategy broke. Run `evaluate` to find the cause."
+    if unbroken and not problem.data.domain.immutable:  # fixed features can make a sample unbreakable
+        text = f"the race failed too on {unbroken} that no strategy broke. Run `evaluate` to find the cause."
+        yield Finding.from_text("unbroken", text)
     elif not any(len(trial.sample) for trial in outcome.trials):
-        yield "no strategy broke any sample, so all are tied. Raise --steps, or choose other strategies."
-    totals = {name: sum(record.metadata[name] for record in records) for name in _TALLIES}
+        text = "no strategy broke any sample, so all are tied. Raise --steps, or choose other strategies."
+        yield Finding.from_text("unbroken", text)
     if totals["detours"] >= totals["live_gradients"]:
-        yield "most gradients were zero or not finite. Give the model a backward pass that does not vanish."
-    if totals["non_finite"]:
-        yield f"{totals['non_finite']:,} passes gave logits that are not finite. Mend the model."
+        text = "most gradients were zero or not finite. Give the model a backward pass that does not vanish."
+        yield Finding.from_text("dead-gradients", text)
+    if passes := totals["non_finite"]:
+        yield Finding.from_text(
+            "error", f"{passes:,} passes gave logits that are not finite. Mend the model."
+        )
+    if (count := problem.data.samples - len(metadata.wrong)) < _FEW_SAMPLES:
+        attacked = "1 sample was" if count == 1 else f"{count} samples were"
+        yield warning(f"only {attacked} attacked, so close ranks are noise.")
+    if missed := len(outcome.missed):
+        text = (
+            f"no strategy broke {missed} of the {count} attacked, which does not show that they are robust."
+        )
+        yield warning(text)
 
 
-def _outcome(metadata: SweepMetadata, found: list[tuple[int, Record]], race: Record) -> SweepResult:
+def _outcome(
+    metadata: SweepMetadata, found: list[tuple[int, Record]], race: dict[int, Floats]
+) -> SweepResult:
     numbers, strategies = [one.number for one in metadata.members], [one.parts for one in metadata.members]
     seconds = np.array([member.seconds_per_step for member in metadata.members])
     is_fixed = np.array([strategy.random_start == "off" for strategy in strategies])
@@ -203,15 +203,5 @@ def _outcome(metadata: SweepMetadata, found: list[tuple[int, Record]], race: Rec
         )
         for trial in range(metadata.trials)
     ]
-    sizes = dict(zip(race.arrays["budget"].tolist(), race.arrays["size"].astype(np.float64), strict=True))
-    return SweepResult(
-        metadata.dataset,
-        metadata.robust,
-        metadata.title,
-        numbers,
-        strategies,
-        metadata.steps,
-        seconds,
-        trials,
-        sizes,
-    )
+    names = metadata.dataset, metadata.robust, metadata.title
+    return SweepResult(*names, numbers, strategies, metadata.steps, seconds, trials, race)

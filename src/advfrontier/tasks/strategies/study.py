@@ -1,4 +1,7 @@
-"""The study of "The Space of Adversarial Strategies" on a small machine, and a test of its findings."""
+"""The study of "The Space of Adversarial Strategies" on a small machine, and a test of its claims.
+
+The paper is by Sheatsley et al. (2023), https://arxiv.org/abs/2209.04521.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +14,6 @@ import numpy as np
 from advfrontier import progress
 from advfrontier.config.strategies import NAMES, PUBLISHED, label
 from advfrontier.config.training import RECIPES
-from advfrontier.engine.evaluation import Request
-from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.errors import InputError
 from advfrontier.files import write_atomically
 from advfrontier.metrics.curves import Floats
@@ -28,10 +29,18 @@ from advfrontier.tasks.train.fit import Training, test_file_of
 
 INSTALLED_FASHION = Path("/usr/share/datasets/fashion-mnist")
 """By Debian's dataset-fashion-mnist."""
+PAGE_NAME = "report.html"
+_ALIKE = 0.7
+"""Rankings with this correlation or more count as alike."""
+
+_Tested = tuple[bool, str]
+"""Whether a claim held, and what was measured."""
 
 
 @dataclass(frozen=True)
 class Size:
+    """Of the work on one data set. None leaves the recipe's own."""
+
     samples: int
     trials: int
     training_samples: int | None = None
@@ -44,51 +53,35 @@ _IMAGES = Size(samples=20, trials=1, training_samples=12_000, epochs=4, pgd_step
 SIZES = {"phishing": _TABLE, "nsl-kdd": _TABLE, "mnist": _IMAGES, "fashion-mnist": _IMAGES}
 
 
-@dataclass(frozen=True)
-class Study:
-    data: Path
-    numbers: list[int]
-    steps: int
-    seed: int
-    samples: int | None = None
-    trials: int | None = None
-    parts_sha256: str = ""
-    executor: Executor = IN_PROCESS
-
-    def run(self, results: Path) -> None:
-        for name, splits in list(self._datasets()):  # a bad file is refused before the hour begins
-            size, recipe = SIZES[name], RECIPES[name]
-            epochs, pgd_steps = size.epochs or recipe.epochs, size.pgd_steps or recipe.pgd_steps
-            recipe = replace(recipe, epochs=epochs, pgd_steps=pgd_steps)
-            for method in ("plain", "pgd"):
-                model = results / "models" / f"{name}-{method}-{self.seed}.safetensors"
-                if not model.exists():
-                    training = Training(recipe, method, self.seed, size.training_samples)
-                    progress.say(f"{model.stem}: test accuracy {training.run(splits, model):.1%}")
-                samples, trials = self.samples or size.samples, self.trials or size.trials
-                request = Request(
-                    model, test_file_of(model), seed=self.seed, samples=samples, executor=self.executor
-                )
-                sweep = Sweep(
-                    request, name, method != "plain", self.numbers, self.steps, trials, self.parts_sha256
-                )
-                sweep.run(results)
-
-    def _datasets(self) -> Iterator[tuple[str, Splits]]:
-        if not self.data.is_dir():
-            raise InputError(f"{self.data} is no folder. Name the one that holds the study's data sets.")
-        fashion = [path for path in (self.data / "fashion-mnist", INSTALLED_FASHION) if path.is_dir()]
-        if not fashion:
-            progress.say(f"Fashion-MNIST is left out, since {self.data / 'fashion-mnist'} does not exist.")
-        for name in SIZES:
-            for path in fashion[:1] if name == "fashion-mnist" else [self.data]:
-                yield name, read_dataset(name, path)
+def run_study(template: Sweep, data: Path, samples: int | None, trials: int | None, results: Path) -> None:
+    """Train a plain and a robust model on each data set, and sweep each as `template` says."""
+    seed = template.request.seed
+    for name, splits in list(_datasets(data)):  # a bad file is refused before the hour begins
+        size, recipe = SIZES[name], RECIPES[name]
+        recipe = replace(
+            recipe, epochs=size.epochs or recipe.epochs, pgd_steps=size.pgd_steps or recipe.pgd_steps
+        )
+        for method in ("plain", "pgd"):
+            model = results / "models" / f"{name}-{method}-{seed}.safetensors"
+            if not model.exists():
+                training = Training(recipe, method, seed, size.training_samples)
+                progress.say(f"{model.stem}: test accuracy {training.run(splits, model):.1%}")
+            request = replace(
+                template.request, model=model, data=test_file_of(model), samples=samples or size.samples
+            )
+            sweep = replace(template, request=request, dataset=name, robust=method != "plain")
+            replace(sweep, trials=trials or size.trials).run(results)
 
 
-Verdict = tuple[bool, str]
-
-_ALIKE = 0.7
-"""Rankings with this correlation or more count as alike."""
+def _datasets(data: Path) -> Iterator[tuple[str, Splits]]:
+    if not data.is_dir():
+        raise InputError(f"{data} is no folder. Name the one that holds the study's data sets.")
+    fashion = [path for path in (data / "fashion-mnist", INSTALLED_FASHION) if path.is_dir()]
+    if not fashion:
+        progress.say(f"Fashion-MNIST is left out, since {data / 'fashion-mnist'} does not exist.")
+    for name in SIZES:
+        for path in fashion[:1] if name == "fashion-mnist" else [data]:
+            yield name, read_dataset(name, path)
 
 
 def _to_break_mnist(study: Comparison, norm: str, **parts: str) -> dict[int, float]:
@@ -100,7 +93,7 @@ def _to_break_mnist(study: Comparison, norm: str, **parts: str) -> dict[int, flo
     return {k: float(needed[k]) for k, one in enumerate(PUBLISHED) if wanted <= one._asdict().items()}
 
 
-def _beats_named(study: Comparison, norm: str) -> Verdict:
+def _beats_named(study: Comparison, norm: str) -> _Tested:
     needed = _to_break_mnist(study, norm)
     best, named = (min(among, key=needed.__getitem__) for among in (needed, sorted(needed.keys() & NAMES)))
     reaching = sum(map(np.isfinite, needed.values()))
@@ -108,22 +101,22 @@ def _beats_named(study: Comparison, norm: str) -> Verdict:
     return needed[best] < needed[named], text
 
 
-def _needs(study: Comparison, norm: str, least: float, **parts: str) -> Verdict:
+def _needs(study: Comparison, norm: str, least: float, **parts: str) -> _Tested:
     found = min(_to_break_mnist(study, norm, **parts).values())
     return round(found, 2) >= least, f"{found:.3f} at best" if np.isfinite(found) else "none gets there"
 
 
-def _never(study: Comparison, **parts: str) -> Verdict:
+def _never(study: Comparison, **parts: str) -> _Tested:
     needed = [budget for norm in MEASURES for budget in _to_break_mnist(study, norm, **parts).values()]
     return not (count := sum(map(np.isfinite, needed))), f"{count} of {len(needed)} get there"
 
 
-def _deepfool_stalls(study: Comparison) -> Verdict:
+def _deepfool_stalls(study: Comparison) -> _Tested:
     deepfool, fab = (_to_break_mnist(study, "l2")[number] for number in (7, 295))
     return min(deepfool, fab) == np.inf, f"DF {deepfool:.3f}, FAB {fab:.3f}"
 
 
-def _none_is_the_envelope(study: Comparison) -> Verdict:
+def _none_is_the_envelope(study: Comparison) -> _Tested:
     most = max(int((outcome.areas == 0).sum(0).max()) for outcome in study.outcomes)
     return most < len(THREATS), f"at most in {most} of one model's 63 threat models"
 
@@ -135,56 +128,56 @@ def _by_norms(study: Comparison) -> Floats:
     return medians
 
 
-def _across_theta(study: Comparison, holds: Callable[[Floats], bool]) -> Verdict:
+def _across_theta(study: Comparison, holds: Callable[[Floats], bool]) -> _Tested:
     within = np.diagonal(_by_norms(study))
     return holds(within), ", ".join(f"{norm} {rho:.3f}" for norm, rho in zip(MEASURES, within, strict=True))
 
 
-def _not_across_norms(study: Comparison) -> Verdict:
+def _not_across_norms(study: Comparison) -> _Tested:
     between = {
         f"{MEASURES[a]} and {MEASURES[b]}": _by_norms(study)[a, b] for a, b in ((0, 1), (0, 2), (1, 2))
     }
     return max(between.values()) < _ALIKE, ", ".join(f"{pair} {rho:.2f}" for pair, rho in between.items())
 
 
-def _alike(study: Comparison, first: str, second: str) -> Verdict:
+def _alike(study: Comparison, first: str, second: str) -> _Tested:
     plain = study.by_dataset(False)
     rho = float(np.median(study.correlations(plain[first], plain[second])[-len(THETAS) :]))
     return rho >= _ALIKE, f"{rho:.2f}"
 
 
-def _cifar_differs(study: Comparison) -> Verdict:
+def _cifar_differs(study: Comparison) -> _Tested:
     plain = study.by_dataset(False)
     cifar = plain.pop("cifar-10")
     rho = float(np.median([study.correlations(cifar, other) for other in plain.values()]))
     return rho < _ALIKE, f"{rho:.2f}"
 
 
-def _leaders_fall(study: Comparison) -> Verdict:
+def _leaders_fall(study: Comparison) -> _Tested:
     plain, robust = (outcome.areas_under(Threat("l2", 0)) for outcome in study.twins["mnist"])
     rank = float(np.median(ranks(robust)[np.argsort(plain, kind="stable")[:10]]))
     return rank > len(PUBLISHED) / 2, f"median rank {rank:g}"
 
 
-def _most_are_significant(study: Comparison) -> Verdict:
+def _most_are_significant(study: Comparison) -> _Tested:
     tests = study.tests[False]
     count = sum(test.winner is not None for test in tests)
     return 2 * count > len(tests), f"{count:,} of {len(tests):,}"
 
 
-def _wins_most(study: Comparison, family: str, value: str) -> Verdict:
+def _wins_most(study: Comparison, family: str, value: str) -> _Tested:
     wins = Counter(test.winner for test in study.tests[False] if test.family == family and test.winner)
     held = wins[value] > max((count for other, count in wins.items() if other != value), default=0)
     return held, ", ".join(f"{name} {count}" for name, count in wins.most_common()) or "none is significant"
 
 
-def _bwsgd_loses(study: Comparison) -> Verdict:
+def _bwsgd_loses(study: Comparison) -> _Tested:
     tests = {test[1:4]: test for test in study.tests[False]}
     sgd, adam = (tests[first, "bwsgd", "data=mnist"] for first in ("sgd", "adam"))
     return (sgd.winner, adam.winner) == ("sgd", "adam"), f"SGD {sgd.wins:.0%}, Adam {adam.wins:.0%}"
 
 
-def _effects_move(study: Comparison, dataset: str = "") -> Verdict:
+def _effects_move(study: Comparison, dataset: str = "") -> _Tested:
     if not study.twins or (dataset and dataset not in study.twins):
         raise KeyError(dataset)
     moved, (plain, robust) = sum(abs(a.wins - b.wins) >= 0.1 for a, b in study.shifts), study.shifts[0]
@@ -195,7 +188,7 @@ def _effects_move(study: Comparison, dataset: str = "") -> Verdict:
     return held, f"{moved} of {len(study.shifts):,}; most of all {largest}"
 
 
-_FINDINGS: dict[str, Callable[[Comparison], Verdict]] = {
+_CLAIMS: dict[str, Callable[[Comparison], _Tested]] = {
     "MNIST, l0: a new attack beats the named (171 at 0.10; JSMA at 0.17; 67 get there)": partial(
         _beats_named, norm="l0"
     ),
@@ -240,7 +233,7 @@ def findings_table(study: Comparison) -> Table | None:
     if len(study.by_dataset(False)) < 2 or any(tuple(one.strategies) != PUBLISHED for one in study.outcomes):
         return None
     rows: list[list[Cell]] = []
-    for claim, check in _FINDINGS.items():
+    for claim, check in _CLAIMS.items():
         try:
             held, measured = check(study)
             rows.append([claim, "held" if held else "not held", measured])
@@ -254,11 +247,8 @@ def findings_table(study: Comparison) -> Table | None:
     return Table("findings", "The paper's findings", columns, rows, note)
 
 
-PAGE_NAME = "report.html"
-
-
 def write_report(results: Results, threats: Sequence[Threat], out: Path, figures: Path | None) -> list[Table]:
-    """Returns the tables that are short enough for a terminal."""
+    """Write the page and its tables. Returns the tables that are short enough for a terminal."""
     outcomes, comparison = results.outcomes, Comparison(results.outcomes)
     sections = list(strategy_sections(comparison, threats)) if outcomes else []
     if findings := findings_table(comparison):

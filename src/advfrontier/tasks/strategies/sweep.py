@@ -1,10 +1,7 @@
 """A sweep of one model: check it, time the strategies, and run each piece that is missing.
 
-The time of one step of each strategy, as if it ran alone.
-
-Stacked strategies share a clock, and wall time depends on what else the machine does. So steps are timed
-apart from the sweep, in processor time on one thread. A step is a survey and then a move, which is why timing
-each surface and each traveller is enough.
+The strategies of a piece are stacked, so that they share each pass through the model. They then share a clock
+too, so each one's step is timed apart from the sweep, in processor time on one thread.
 """
 
 import math
@@ -12,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import starmap
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,11 +39,14 @@ from advfrontier.solvers.composed.solver import Surface, Traveller
 from advfrontier.solvers.ledger import Indices, Ledger, Shard
 from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import QUERIES_PER_STEP
-from advfrontier.tasks.strategies.results import SWEEP, Member, SweepFolder, SweepMetadata
+from advfrontier.tasks.strategies.results import SWEEP, SweepFolder, SweepMetadata, SweptStrategy
 from advfrontier.threats.norms import NORMS
 
 PATIENCE = 10
 """A row may leave once it has succeeded, and has then come no closer in any norm for so many steps."""
+_ENGINE_MOST_ROWS = 512
+_STACKED_VALUES = 1 << 17
+_TIMED_ROWS, _TIMED_ROUNDS = 100, 25
 
 
 @dataclass
@@ -116,10 +116,6 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-_ENGINE_MOST_ROWS = 512
-_STACKED_VALUES = 1 << 17
-
-
 def inputs_of(job: Job, problem: Problem) -> Arrays:
     everything = range(job.manifest.data.samples)
     logits, predicted = problem.classify(everything, job.manifest.layout.batch_rows)
@@ -178,33 +174,18 @@ def run_stacked(search: Search, numbers: Sequence[int], steps: int) -> Record:
     )
 
 
-def run_race(search: Search, samples: int, budgets: Sequence[int]) -> Record:
-    """Each norm runs alone, so that none has more than the budget."""
-    shard = search.ledger.shard
-    sizes = np.zeros((len(budgets), samples, len(MEASURES)), np.float32)
-    for place, budget in enumerate(budgets):
-        for column, name in enumerate(MEASURES):
-            ledger = Ledger(shard, NORMS[name], budget)
-            Race().spend(replace(search, ledger=ledger))
-            sizes[place, shard.ids, column] = ledger.distance
-    return Record({"size": sizes / _box_sizes(shard), "budget": np.array(budgets)}, {})
-
-
 def _box_sizes(shard: Shard) -> np.ndarray:
     box = shard.domain.box(shard.clean[:1])
     return np.array([NORMS[name].size(box.upper - box.lower).item() for name in MEASURES], np.float32)
 
 
-_MOST_ROWS = 100
-_ROUNDS = 25
-
 Work = Callable[[], torch.Tensor]
 
 
 def seconds_per_step(search: Search, numbers: Sequence[int], steps: int) -> Floats:
-    """For one sample in a batch."""
+    """For each strategy on one sample of a batch. A step's two halves are shared, and so are timed apart."""
     shard = search.ledger.shard
-    rows = min(len(shard), _MOST_ROWS, search.batch_rows)
+    rows = min(len(shard), _TIMED_ROWS, search.batch_rows)
     oracle = Oracle(search.classifier, Ledger(shard, search.ledger.norm, 2**62), np.arange(rows))
     zero, one = torch.zeros_like(oracle.clean), torch.ones_like(oracle.clean)
     heading = Surface.of(STRATEGIES[numbers[0]]).heading(zero, one, oracle)
@@ -233,7 +214,7 @@ def _usual_seconds(works: Sequence[Work]) -> Floats:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # idle threads spin, and that counts as processor time
     try:
-        medians: Floats = np.median([list(map(_seconds, works)) for _ in range(_ROUNDS)], axis=0)
+        medians: Floats = np.median([list(map(_seconds, works)) for _ in range(_TIMED_ROUNDS)], axis=0)
         return medians
     finally:
         torch.set_num_threads(threads)
@@ -248,6 +229,8 @@ def _seconds(work: Work) -> float:
 
 @dataclass(frozen=True)
 class Sweep:
+    """The strategies with these numbers, on one model."""
+
     request: Request
     """The model, the data and the seed."""
     dataset: str
@@ -259,10 +242,8 @@ class Sweep:
 
     def run(self, results: Path) -> None:
         folder = SweepFolder.of(results, self.dataset, self.robust)
-        with (
-            self.request.executor.matching_threads(),
-            prepared(checked_as_a_solver(self.request)) as (job, problem),
-        ):
+        request = checked_as_a_solver(self.request)
+        with request.executor.matching_threads(), prepared(request) as (job, problem):
             inputs = inputs_of(job, problem)
             if earlier := folder.read(SWEEP):
                 folder.check_same(self._differences(earlier, job.manifest), "a sweep")
@@ -270,28 +251,20 @@ class Sweep:
             else:
                 metadata = self._metadata(job.manifest, search_of(job, inputs))
             with folder.writing(SWEEP, earlier, metadata):
-                dispatcher = Dispatcher(job, problem.origin, self.request.executor)
+                dispatcher = Dispatcher(job, problem.origin, request.executor)
                 dispatcher.retry_on_oom(partial(self._run_missing, dispatcher, folder, metadata, inputs))
 
     def _run_missing(
-        self, dispatcher: Dispatcher, folder: SweepFolder, metadata: SweepMetadata, inputs: Arrays
+        self, dispatcher: Dispatcher, folder: SweepFolder, sweep: SweepMetadata, inputs: Arrays
     ) -> None:
-        sizes = {member.number: round(1e9 * member.seconds_per_step) for member in metadata.members}
-        owed = {
-            file: Task(
-                f"{metadata.title}, trial {trial + 1}",
-                sum(map(sizes.__getitem__, numbers)),
-                partial(_run_piece, inputs, trial, numbers, self.steps),
-            )
-            for trial, numbers, file in folder.pieces(metadata)
-            if not Record.resume(file)
-        }
-        if not Record.resume(folder.race_file):
-            owed[folder.race_file] = Task(
-                f"{metadata.title}, the race", 0, partial(_race, inputs, self.steps)
-            )
-        progress.begin(sum(task.size for task in owed.values()))
-        dispatcher.run(starmap(_writing, owed.items()))
+        sizes, tasks = {one.number: round(1e9 * one.seconds_per_step) for one in sweep.members}, {}
+        for trial, numbers, file in folder.pieces(sweep):
+            work = partial(_run_piece, inputs, trial, numbers, self.steps)
+            tasks[file] = Task(f"{sweep.title}, trial {trial + 1}", sum(sizes[k] for k in numbers), work)
+        tasks[folder.race_file] = Task(f"{sweep.title}, the race", 0, partial(_race, inputs, self.steps))
+        missing = [file for file in tasks if not Record.resume(file)]
+        progress.begin(sum(tasks[file].size for file in missing))
+        dispatcher.run(_writing(file, tasks[file]) for file in missing)
 
     def _metadata(self, manifest: Manifest, search: Search) -> SweepMetadata:
         timed = zip(self.numbers, seconds_per_step(search, self.numbers, self.steps), strict=True)
@@ -303,7 +276,7 @@ class Sweep:
             parts_sha256=self.parts_sha256,
             problem=manifest,
             wrong=np.setdiff1d(range(manifest.data.samples), search.ledger.shard.ids).tolist(),
-            members=tuple(Member(number=k, parts=STRATEGIES[k], seconds_per_step=time) for k, time in timed),
+            members=tuple(SweptStrategy(number=k, parts=STRATEGIES[k], seconds_per_step=s) for k, s in timed),
         )
 
     def _differences(self, earlier: SweepMetadata, manifest: Manifest) -> list[str]:
@@ -328,13 +301,19 @@ def _run_piece(
 
 
 def _race(inputs: Arrays, steps: int, job: Job, on_charge: OnCharge) -> Record:
+    """At the cheapest strategy's budget and at its own. Each norm runs alone, so that none has more."""
     cheapest = max(QUERIES_PER_STEP * steps, Race.least_budget)
     budgets = sorted({min(cheapest, Race.default_budget), Race.default_budget})
-    return run_race(search_of(job, inputs), job.manifest.data.samples, budgets)
+    search = search_of(job, inputs)
+    shard = search.ledger.shard
+    sizes = np.zeros((len(budgets), len(inputs["label"]), len(MEASURES)), np.float32)
+    for (place, budget), (column, name) in product(enumerate(budgets), enumerate(MEASURES)):
+        Race().spend(replace(search, ledger=(ledger := Ledger(shard, NORMS[name], budget))))
+        sizes[place, shard.ids, column] = ledger.distance
+    return Record({"size": sizes / _box_sizes(shard), "budget": np.array(budgets)}, {})
 
 
 def checked_as_a_solver(request: Request) -> Request:
     """So that the engine refuses whatever it would refuse for any one strategy."""
-    return replace(
-        request, attack=Tiers(solver_alone(solver_name(0)).model_copy(update={"name": "A strategy"}))
-    )
+    file = solver_alone(solver_name(0)).model_copy(update={"name": "A strategy"})
+    return replace(request, attack=Tiers(file))
