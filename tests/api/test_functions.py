@@ -111,7 +111,7 @@ def test_mypy_catches_a_misspelt_option_and_a_wrong_type(tmp_path):
         (lambda: af.risk("inversion", {"step": 1}), "Did you mean steps"),
         (lambda: af.risk("inversion", {"model": "m"}), "data is missing"),
         (lambda: af.risk("text", {"classifier": "c", "texts": "t"}, mean=0.5), "mean has no effect"),
-        (lambda: af.evaluate("m", "d", focus=True), "need that radius"),
+        (lambda: af.evaluate("m", "d", focus=True), "needs a radius"),
         (lambda: af.evaluate("m", "d", "l2", focus=0.5, eps=0.1), "overstates robustness at eps 0.1"),
         (lambda: af.evaluate("m", "d", "l2", eps={"linf": 0.1}), "not being run"),
         (lambda: af.evaluate("m", "d", "l2", solver="pgd", eps=[0.1, 0.2]), "one radius for l2"),
@@ -132,17 +132,17 @@ def test_eps_reports_and_only_a_focus_or_an_attack_at_one_radius_narrows(results
     np.testing.assert_array_equal(reported.distances("linf"), results[0].distances("linf"))
     assert reported._run.focus("linf") is None and [one.value for one in reported._radii] == [0.25, 0.35]
     for settings in ({"focus": 0.25}, {"focus": True, "eps": 0.25}, {"solver": "pgd", "eps": 0.25}):
-        assert evaluated(**settings | {"budget": 100})._run.focus("linf") == 0.25
+        assert evaluated(**settings | {"budget": 201})._run.focus("linf") == 0.25
 
 
 def test_check_and_diagnose_give_what_their_commands_print(linear, printed, capsys):
     objects, files = linear
-    found, diagnosis = af.check(*objects, "l2"), af.diagnose(*objects, "l2", **SEARCH)
+    found, diagnosis = af.check(*objects, "l2"), af.diagnose(*objects, "l2", solver="fmn", budget=100)
     assert capsys.readouterr() == ("", "")
     varying = {"model": None, "estimated_seconds": None}
     assert found.to_dict() | varying == printed("check", *files, "--norm", "l2") | varying
     assert (found.clean_accuracy, found.has_gradients) == (1, True) and "clean accuracy" in repr(found)
-    assert diagnosis.to_dict() == printed("diagnose", *files, *FLAGS)
+    assert diagnosis.to_dict() | varying == printed("diagnose", *files, *FLAGS, "--budget", 100) | varying
     assert diagnosis.verdict == diagnosis.result.verdict
 
 
@@ -240,7 +240,5 @@ def test_allocate_takes_named_modules(linear, printed, tmp_path):
     settings = {"norms": "l0", "tiers": 300, "targets": 0, "restarts": 0}
     found = af.allocate(fit={"net": model}, data=data, out=tmp_path / "a", **settings)
     flags = ("--norm", "l0", "--tier", 300, "--targets", 0, "--restarts", 0, "--out", tmp_path / "b")
-    assert json.loads(json.dumps(found.to_dict())) == printed(
-        "allocate", "--fit", "@".join(map(str, files)), *flags
-    )
+    assert found.to_dict() == printed("allocate", "--fit", "@".join(map(str, files)), *flags)
     assert found.ensemble.read_text() == (tmp_path / "b/ensemble.json").read_text()

@@ -1,7 +1,7 @@
 """What the commands' functions share: their keywords, their folders, and the `Report` that most return."""
 
-import copy
 import inspect
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -42,7 +42,7 @@ class Report:
 
     def to_dict(self) -> Any:
         """What the command prints with `--json`."""
-        return copy.deepcopy(self._document)
+        return json.loads(json.dumps(self._document))
 
     def __repr__(self) -> str:
         return "\n".join([*map(Table.as_markdown, self.tables), *map(printable, messages(self.findings))])

@@ -33,6 +33,12 @@ Framework = Literal[
     "maestro",
 ]
 
+PARTS: dict[str, type[ModelPlan | DataPlan]] = {"model": ModelPlan, "data": DataPlan}
+_OF_ONE_FILE = ("weights", "surrogate", "allow_pickle", "labels")
+"""A risk that names another file does not inherit these. That includes the trust in a pickle."""
+_OF_THREATS = ("name", "input_shape", "classes", "samples")
+"""Only the threats read these, so a risk's own model or data must not give them."""
+
 _WRITTEN = WithJsonSchema({"type": ["number", "string"]})
 _Queries = Annotated[int, Field(ge=100), BeforeValidator(parse_budget), _WRITTEN]
 _Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$")]
@@ -202,15 +208,10 @@ def _check_is_planned(name: str, names: list[str], key: Key, tree: Tree) -> None
         raise tree.error(key, str(unknown_choice("threat of this audit", name[:60], names)))
 
 
-PARTS: dict[str, type[ModelPlan | DataPlan]] = {"model": ModelPlan, "data": DataPlan}
-_OF_ONE_FILE = ("weights", "surrogate", "allow_pickle", "labels")
-"""Trust in a pickle is given to one file too."""
-_OF_THREATS = ("name", "input_shape", "classes", "samples")
-
-
 def subject_of(
     configuration: Configuration, name: str, schema: type[RiskSettings], entry: dict[str, Any]
 ) -> tuple[RiskSettings, ModelPlan | None, DataPlan | None]:
+    """A risk's settings, and its model and data: the audit's, with whatever the risk's entry changes."""
     parts: dict[str, Any] = {key: getattr(configuration.plan, key) for key in PARTS}
     fields = [key for key in PARTS if key in schema.model_fields]
     own = [key for key in fields if key in entry and schema.takes_options]
@@ -231,8 +232,11 @@ def _changed(
 ) -> ModelPlan | DataPlan:
     tree, at = configuration.tree, ("risks", name, key)
     given = given if isinstance(given, dict) and given else {"path": given}
-    for unused in (one for one in _OF_THREATS if one in given and one in PARTS[key].model_fields):
-        raise tree.error((*at, unused), f"{unused} has no effect in a risk's {key}. Remove it from there.")
+    for unused in _OF_THREATS:
+        if unused in given and unused in PARTS[key].model_fields:
+            raise tree.error(
+                (*at, unused), f"{unused} has no effect in a risk's {key}. Remove it from there."
+            )
     inherited = audits.model_dump(exclude_unset=True) if audits else {}
     if audits and configuration.located(str(given.get("path"))) != configuration.located(audits.path):
         inherited = {option: value for option, value in inherited.items() if option not in _OF_ONE_FILE}

@@ -30,12 +30,8 @@ def listed(given: Any) -> list[Any]:
 
 
 def whole_number(value: object, what: str, least: int, most: int | None = None) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= (most or 2**63 - 1)
-    ):
-        span = f", {least} or more" if most is None else f" from {least} to {most:,}"
+    limit, span = (2**63 - 1, f", {least} or more") if most is None else (most, f" from {least} to {most:,}")
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= limit:
         raise InputError(f"The {what} is {value!r}. Give a whole number{span}.")
     return int(value)
 
@@ -118,12 +114,11 @@ def _with_its_norm(radius: object) -> tuple[str, object]:
 
 
 def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str, float]:
+    """The radii as the focus of a search."""
     if not radii:
-        raise InputError(
-            "--focus, and an attack at one radius, need that radius. Add --eps, as in --eps 8/255."
-        )
+        raise InputError("--focus needs a radius. Add --eps, as in --eps 8/255.")
     focus = {}
-    for norm in [name.lower() for name in norms] or list(ORDERS):
+    for norm in norms:
         values = {radius.value for radius in radii if radius.applies_to(norm)}
         if len(values) > 1:
             raise InputError(
@@ -176,9 +171,8 @@ def _number(given: Any) -> Any:
     if not isinstance(given, str):
         return given
     text = given.strip()
-    numerator, slash, denominator = (f"{text[:-1]}/100" if text.endswith("%") else text).partition("/")
     try:
-        return float(numerator) / float(denominator) if slash else float(numerator)
+        return _quotient(f"{text[:-1]}/100" if text.endswith("%") else text)
     except (ValueError, ZeroDivisionError):
         raise ValueError(f"{given!r:.60} is not a number. Write it as 0.5, 8/255 or 40%") from None
 
