@@ -1,8 +1,8 @@
 """How soon, and in how much memory, an input past each limit is refused: python -m benchmarks.limits
 
-Each reader runs in a forked process that may map 2 GB more than it started with. A refusal counts only if it
-names the limit, since running out of memory also ends in one. Needs Linux, and a file system with sparse
-files. Words after the command choose the cases whose names hold one of them.
+Each reader runs in a forked process that may allocate 2 GB more than it started with. A refusal counts only
+if it names the limit, since running out of memory also ends in one. Needs Linux, and a file system with
+sparse files. Words after the command choose the cases whose names hold one of them.
 """
 
 import multiprocessing
@@ -35,7 +35,7 @@ def status(field: str) -> int:
 
 
 def read_under_cap(case: Case, path: Path, answer: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + CAP,) * 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + CAP,) * 2)
     resident, start = status("VmRSS"), time.perf_counter()
     try:
         case.read(path)

@@ -225,7 +225,7 @@ def alias_bomb() -> str:
 def hostile_yaml(noun: str, read: Work, most_bytes: int) -> dict[str, Case]:
     contents = {
         "alias bomb": (alias_bomb, "values, with aliases"),
-        "alias of itself": (lambda: "a: &a [*a]", "names no anchor"),
+        "alias of itself": (lambda: "a: &a [*a]", "16 levels"),
         "values": (lambda: "a: [" + "1," * (most_bytes // 2 - 4) + "]", "values, with aliases"),
         "nested brackets": (lambda: "[" * most_bytes, "16 levels|nesting depth"),
         "nested lists": (lambda: "- " * (most_bytes // 2), "16 levels"),
@@ -304,11 +304,11 @@ _DATA = {
     "training: images": Case(
         "train-images-idx3-ubyte.gz",
         lambda path: (
-            gzip_bomb(idx_header(10**6, 28, 28), GB)(path),
+            gzip_bomb(idx_header(3 * 10**6, 28, 28), GB)(path),
             path.with_name("train-labels-idx1-ubyte").touch(),
         ),
         lambda path: read_mnist(Source(path.parent), "mnist"),
-        "1 GB",
+        "2 GB",
     ),
     "training: ARFF": too_large("a.arff", 512, lambda path: datasets._read(path, "label")),
     "privacy: values": given(

@@ -17,7 +17,7 @@ class ModelError(RuntimeError):
 
 
 class OutOfMemoryError(ModelError):
-    pass
+    """The model ran out of memory."""
 
 
 class TimeUpError(BaseException):
@@ -28,7 +28,7 @@ class TimeUpError(BaseException):
 
 
 def ran_out_of_memory(error: BaseException | None) -> bool:
-    """Each library says so in its own way, and some only in words."""
+    """Whether this or its cause is a failed allocation, which some libraries report only in the message."""
     if error is None or isinstance(error, InputError):
         return False
     signs = r"(?i)MemoryError|out of memory|(can't|cannot|failed to) allocate|bad.alloc|ResourceExhausted"
@@ -61,6 +61,6 @@ def refusing(cause: str, fix: str) -> Iterator[None]:
 
 
 def needed(module: str, purpose: str, package: str | None = None) -> Any:
-    """An optional dependency."""
+    """Imports an optional dependency, or names the command that installs it."""
     with refusing(f"{purpose} needs {module}", f"Install it with `pip install {package or module}`."):
         return importlib.import_module(module)

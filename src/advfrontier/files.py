@@ -1,6 +1,5 @@
-"""Reading text files, and writing a file so that a crash leaves either the old content or the new."""
+"""Reading a file of bounded size, and writing one so that a crash leaves the old content or the new."""
 
-import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +8,12 @@ from typing import BinaryIO
 
 from advfrontier.errors import InputError
 
+MAX_TEXT_BYTES = 512 << 20
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose content takes the place of `path` once the block has ended without an error."""
     try:
         if path.exists() and not path.is_file():  # a pipe or a device is written to, never replaced
             with path.open("wb") as stream:
@@ -41,26 +43,28 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
-    """Raises `OSError` or `ValueError`, whose text reads on from the file's name."""
+    """Raises `OSError` or `ValueError`, with a cause that the caller puts after the file's name."""
     if not path.is_file():  # a pipe would never end
         raise ValueError("it is no file" if path.exists() else "it does not exist")
     if path.stat().st_size > most_bytes:
-        raise ValueError(f"it is over the limit of {size_in_words(most_bytes)}")
+        limit = f"{most_bytes >> 20} MB" if most_bytes >> 20 else f"{most_bytes >> 10} KB"
+        raise ValueError(f"it is over the limit of {limit}")
     return path.read_bytes()
 
 
-def size_in_words(count: int) -> str:
-    shift, unit = next(pair for pair in ((30, "GB"), (20, "MB"), (10, "KB")) if count >> pair[0])
-    return f"{count >> shift} {unit}"
+def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
+    return decoded(read_bytes(path, most_bytes))
 
 
-def decoded(content: bytes, errors: str = "strict") -> str:
-    """Raises `ValueError` unless it is UTF-8, Windows-1252, or UTF-16 with a byte-order mark."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    if b"\0" in content:
-        raise ValueError("it is not text, or is UTF-16 without a byte-order mark")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors)
+def decoded(content: bytes) -> str:
+    """Raises `ValueError` unless it is UTF-8, UTF-16 with a byte-order mark, or Windows-1252."""
+    from charset_normalizer import from_bytes
+
+    # With no sample of the text to score, the library takes the first encoding that fits every byte.
+    # Its scores would read a short UTF-8 file with symbols as Windows-1252.
+    match = from_bytes(
+        content, steps=1, chunk_size=0, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in str(match):
+        raise ValueError("it is not text in UTF-8, UTF-16 with a byte-order mark, or Windows-1252")
+    return str(match)

@@ -125,7 +125,8 @@ _TOWER = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range
     [
         (_LAUGHS, "limit of 5,000 values"),
         (_TOWER, "limit of 16 levels"),
-        ("a: &a [*a]", "names no anchor"),
+        ("a: &a [*a]", "limit of 16 levels"),
+        ("a: *b", "undefined alias"),
         ("a: " + "[" * 30_000, "limit of 16 levels"),
         ("- " * 30_000, "limit of 16 levels"),
         ("? " * 30_000, "limit of 16 levels"),

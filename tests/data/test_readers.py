@@ -17,6 +17,7 @@ import advfrontier as af
 from advfrontier.config.problem import Options
 from advfrontier.data.opening import open_samples
 from advfrontier.data.tables import value_of
+from advfrontier.files import decoded
 
 BYTES = np.random.default_rng(0).integers(0, 256, (6, 1, 4, 5), dtype=np.uint8)
 LABELS = np.array([0, 0, 1, 1, 2, 2])
@@ -122,10 +123,11 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
         (("Größen;;;\n;;;\n" + EUROPEAN.replace("\n", "\n\n")).encode("cp1252"), {}),
         (("Mail, as of May\n" + CLEAN.replace(",", ", ").replace("\n", ",,\n")).encode(), {}),
         (CLEAN.replace("1234.5", '"1,234.5"').encode(), {}),
+        (CLEAN.replace("red", '"red" ').replace("ham", ' "ham" ').encode(), {}),
         (CLEAN.partition("\n")[2].encode(), {"label": -1}),
         ("".join(f"{k or 'id'},{line}\n" for k, line in enumerate(CLEAN.split())).encode(), {"drop": "id"}),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, content, options):
     (tmp_path / "table.csv").write_bytes(content)
@@ -167,3 +169,35 @@ def test_a_table_that_is_truly_unclear_is_refused_at_its_line(tmp_path, text, ca
 def test_a_number_survives_any_grouping(value, marks):
     written = f"{value:,.4f}".translate(str.maketrans(",.", marks))
     assert value_of(written, marks[1]) == float(f"{value:.4f}")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    ["", "é", "€5,µg,°C\n1,2,3\n", "½,¼,±", "# charset=cp1252\nnaïve: café", "a,b\n" * 9000 + "é,1\n"],
+    ids=range(6),
+)
+def test_text_is_decoded_as_it_was_saved(text, encoding):
+    assert decoded(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("content", [CLEAN.encode("utf-16-le"), b"a\x81b"], ids=range(2))
+def test_text_in_an_unknown_encoding_is_refused(content):
+    with pytest.raises(ValueError, match="not text in UTF-8"):
+        decoded(content)
+
+
+def test_cells_keep_their_spelling_and_a_short_row_is_not_filled(tmp_path):
+    (path := tmp_path / "a.csv").write_text("label,x,code,region\n0,0.30000000000000004,007,NA\n1,1,7,EU\n")
+    x, _, samples = read(path, schema={"columns": {"code": {"categories": ["7", "007"]}}})
+    assert x[0].tolist() == [0.1 + 0.2, 0, 1, 0, 1] and samples.columns.categories["region"] == ("EU", "NA")
+    path.write_text(path.read_text() + "1,1,7\n")
+    with pytest.raises(af.InputError, match="Line 4"):
+        read(path)
+
+
+def test_a_packed_idx_file_must_match_its_checksum(tmp_path):
+    packed = gzip.compress(idx(BYTES[:, 0]))
+    (tmp_path / "a-ubyte.gz").write_bytes(packed[:-8] + bytes(4) + packed[-4:])
+    with pytest.raises(af.InputError, match="CRC"):
+        read(tmp_path / "a-ubyte.gz")

@@ -1,17 +1,18 @@
-"""Reading the JSON and YAML files that users keep and edit, with errors that name the line.
+"""The JSON and YAML files that users keep and edit, with errors that name the line.
 
-YAML read as text, lists and mappings. Nothing in it can run or swell.
-
-Every scalar stays text until a schema asks for a number, so a category `no` is not false.
+YAML is read as text, lists and mappings, so nothing in it can run. Every scalar stays text until a schema
+asks for a number: a category `no` is not false, and `1e-3` and `8/255` mean what they say.
 """
 
 import json
 import math
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import count
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
@@ -21,152 +22,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from advfrontier.errors import InputError, refusing
 from advfrontier.files import decoded, read_bytes, write_atomically
 
-MOST_DEPTH = 16
-_QUICK_FROM = 64 << 10
+_MOST_DEPTH = 16
+_MOST_FAULTS = 10_000
+_MOST_AUDIT_BYTES = 64 << 10
+_CHECKSUM = "checksum"
 _PLAIN_TYPES = ("str", "int", "float", "bool", "null", "seq", "map", "set", "python/tuple")
 
 Key = tuple[str | int, ...]
-
-
-class Span(NamedTuple):
-    """Counted from 1."""
-
-    line: int = 1
-    column: int = 1
-    end_column: int = 2
-
-
-@dataclass(frozen=True)
-class Dialect:
-    most_values: int
-    """With every alias counted in full."""
-    blanks: tuple[str, ...] = ()
-    """The unquoted words that stand for an empty mapping."""
-    tags: tuple[str, ...] = ()
-    """Those that are passed over. Any other is refused."""
-
-
-FOR_DOCUMENTS = Dialect(1_000_000, tags=tuple(f"tag:yaml.org,2002:{name}" for name in _PLAIN_TYPES))
-
-
-def text_of(content: bytes, path: Path) -> str:
-    try:
-        return decoded(content, errors="replace").removesuffix("\x1a")
-    except ValueError as error:
-        raise error_at(path, 1, "this is not text. Save the file as UTF-8.") from error
-
-
-def read_yaml(text: str, path: Path, dialect: Dialect, spans: dict[Key, Span] | None = None) -> Any:
-    """`spans` is filled with the place of every key."""
-    # YAML allows a tab after a value, but PyYAML does not.
-    text = re.sub(r"(?<=\S) *\t[ \t]*", lambda blanks: blanks[0].replace("\t", " "), text)
-    # libyaml is many times faster, but refuses a few forms that people type, such as `{spatial:}`.
-    parser = yaml.CBaseLoader if yaml.__with_libyaml__ and len(text) > _QUICK_FROM else yaml.BaseLoader
-    try:
-        return _Reader(path, parser(text), dialect, spans).document()
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise error_at(path, line, "this is not text. Save the file as UTF-8.") from error
-    except yaml.MarkedYAMLError as error:
-        fix = "Indent with spaces." if "\\t" in str(error.problem) else "Check indents, quotes and brackets."
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise error_at(path, line, f"this is not YAML ({error.problem!s:.200}). {fix}") from error
-    except InputError:
-        raise
-    except (ValueError, OverflowError) as error:
-        raise error_at(path, 1, "an escape or a directive is out of range. Remove it.") from error
-
-
-def error_at(path: Path, line: int, message: str) -> InputError:
-    return InputError(f"{path}, line {line}: {message}")
-
-
-@dataclass
-class _Reader:
-    path: Path
-    events: Any
-    dialect: Dialect
-    spans: dict[Key, Span] | None
-    anchors: dict[str, tuple[Any, int, int]] = field(default_factory=dict)
-    """Each one's value, its number of values, and how far it reaches down."""
-    values: int = 0
-
-    def document(self) -> Any:
-        self.events.get_event()
-        found: Any = {}
-        while isinstance(start := self.events.get_event(), yaml.DocumentStartEvent):
-            if (another := self._value(())[0]) and found:
-                raise self._refusal(start, "a second document begins here. Keep one.")
-            found = found or another
-            self.events.get_event()
-        return found
-
-    def _value(self, key: Key) -> tuple[Any, int]:
-        """The next value, and how many levels it has."""
-        event, before = self.events.get_event(), self.values
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise self._refusal(
-                    event, f"*{event.anchor:.60} names no anchor before it. Put it in quotes."
-                )
-            value, count, depth = self.anchors[event.anchor]
-            self._count(event, count, len(key) + depth)
-            return value, depth
-        if event.tag is not None and event.tag not in self.dialect.tags:
-            raise self._refusal(event, f"the tag {event.tag!r:.80} is not read. Write plain values.")
-        self._count(event, 1, len(key))
-        if isinstance(event, yaml.ScalarEvent):
-            value, depth = {} if not event.style and event.value in self.dialect.blanks else event.value, 0
-        else:
-            value, depth = (self._list if isinstance(event, yaml.SequenceStartEvent) else self._mapping)(key)
-            self.events.get_event()
-        if event.anchor:
-            self.anchors[event.anchor] = value, self.values - before, depth
-        return value, depth
-
-    def _list(self, key: Key) -> tuple[list[Any], int]:
-        items: list[tuple[Any, int]] = []
-        while not self.events.check_event(yaml.SequenceEndEvent):
-            self._mark((*key, len(items)), self.events.peek_event())
-            items.append(self._value((*key, len(items))))
-        return [item for item, _ in items], 1 + max((depth for _, depth in items), default=0)
-
-    def _mapping(self, key: Key) -> tuple[dict[str, Any], int]:
-        found, deepest = {}, 0
-        while not self.events.check_event(yaml.MappingEndEvent):
-            event = self.events.peek_event()
-            if not isinstance(name := self._value((*key, ""))[0], str):
-                raise self._refusal(event, "a key must be a word. Check indents and colons.")
-            if name in found:
-                raise self._refusal(event, f"the key {name!r:.60} appears twice. Keep one.")
-            self._mark((*key, name), event)
-            found[name], depth = self._value((*key, name))
-            deepest = max(deepest, depth)
-        if isinstance(found.get("<<"), dict):
-            found = found.pop("<<") | found
-        return found, 1 + deepest
-
-    def _mark(self, key: Key, event: Any) -> None:
-        if self.spans is None:
-            return
-        start, end = event.start_mark, event.end_mark
-        last = max(end.column if end.line == start.line else 0, start.column + 1)
-        self.spans[key] = Span(start.line + 1, start.column + 1, last + 1)
-
-    def _count(self, event: Any, values: int, depth: int) -> None:
-        self.values += values
-        if self.values > (most := self.dialect.most_values):
-            raise self._refusal(event, f"over the limit of {most:,} values, with aliases. Use fewer.")
-        if depth > MOST_DEPTH:
-            raise self._refusal(event, f"nested past the limit of {MOST_DEPTH} levels. Check the brackets.")
-
-    def _refusal(self, event: Any, message: str) -> InputError:
-        return error_at(self.path, event.start_mark.line + 1, message)
-
-
-_CHECKSUM = "checksum"
-_MOST_FAULTS = 10_000
-
+"""The path from the top of a document to one of its values."""
 SchemaT = TypeVar("SchemaT", bound=BaseModel)
 
 
@@ -180,6 +43,8 @@ class Sealed(Strict):
 
 @dataclass(frozen=True)
 class DocumentKind(Generic[SchemaT]):
+    """One kind of file: its schema, its limit, and what to tell the user if it cannot be read."""
+
     noun: str
     schema: type[SchemaT]
     version: int | None
@@ -190,7 +55,17 @@ class DocumentKind(Generic[SchemaT]):
     """Brings a document of an earlier version up to the latest."""
 
     def read(self, path: Path) -> SchemaT:
-        return self.validated(self._parse(path), path)
+        is_yaml = path.suffix.lower() in (".yaml", ".yml")
+        with refusing(f"The {self.noun} {path} is not readable {'YAML' if is_yaml else 'JSON'}", self.fix):
+            content = read_bytes(path, self.most_megabytes << 20)
+            if not content.strip():
+                raise ValueError("it is empty")
+            if is_yaml:
+                tags = tuple(f"tag:yaml.org,2002:{name}" for name in _PLAIN_TYPES)
+                document = _parse_yaml(decoded(content), path, 1_000_000, tags=tags)
+            else:
+                document = parse_json(content, finite=self.version is not None)
+        return self.validated(document, path)
 
     def validated(self, document: Any, path: object) -> SchemaT:
         version = document.get("version") if isinstance(document, dict) else None
@@ -207,20 +82,6 @@ class DocumentKind(Generic[SchemaT]):
             raise InputError(
                 f"The {self.noun} {path} is invalid: {first_fault(error)}. {self.fix}"
             ) from error
-
-    def _parse(self, path: Path) -> Any:
-        if not path.is_file():
-            raise InputError(
-                f"The {self.noun} {path} {'is no file' if path.exists() else 'does not exist'}. {self.fix}"
-            )
-        is_yaml = path.suffix.lower() in (".yaml", ".yml")
-        with refusing(f"The {self.noun} {path} is not readable {'YAML' if is_yaml else 'JSON'}", self.fix):
-            content = read_bytes(path, self.most_megabytes << 20)
-            if not content.strip():
-                raise ValueError("it is empty")
-            if is_yaml:
-                return read_yaml(text_of(content, path), path, FOR_DOCUMENTS)
-            return parse_json(content, finite=self.version is not None)
 
 
 def parse_json(content: bytes | str, finite: bool = True) -> Any:
@@ -278,22 +139,101 @@ def _finite_number(text: str) -> float:
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    seen: dict[str, object] = {}
-    for key, value in pairs:
-        if key in seen:
-            raise ValueError(f"the key {key!r} appears twice")
-        seen[key] = value
-    return seen
+    if len(document := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return document
 
 
-__all__ = ["Key", "Tree", "read_tree"]
+class Span(NamedTuple):
+    """Where a key is written, counted from 1."""
 
-MOST_BYTES = 64 << 10
-_DIALECT = Dialect(most_values=5000, blanks=("", "~", "null", "Null", "NULL"))
+    line: int = 1
+    column: int = 1
+    end_column: int = 2
+
+    @classmethod
+    def of(cls, node: yaml.Node) -> "Span":
+        start, end = node.start_mark, node.end_mark
+        last = max(end.column if end.line == start.line else 0, start.column + 1)
+        return cls(start.line + 1, start.column + 1, last + 1)
+
+
+def _parse_yaml(
+    text: str,
+    path: Path,
+    most_values: int,
+    blanks: tuple[str, ...] = (),
+    tags: tuple[str, ...] = (),
+    spans: dict[Key, Span] | None = None,
+) -> Any:
+    """`blanks` stand for an empty mapping, `tags` are passed over, and `spans` gets each key's place."""
+    values = count(1)
+
+    def refusal(node: Any, message: str) -> InputError:
+        return _error_at(path, node.start_mark.line + 1, message)
+
+    def check_size(node: Any, number: int, depth: int) -> None:
+        if number > most_values:
+            raise refusal(node, f"over the limit of {most_values:,} values, with aliases. Use fewer.")
+        if depth > _MOST_DEPTH:
+            raise refusal(node, f"nested past the limit of {_MOST_DEPTH} levels. Check the brackets.")
+
+    def plain(node: yaml.Node, key: Key, written_at: yaml.Node | None = None) -> Any:
+        check_size(node, next(values), len(key))
+        if spans is not None and written_at:
+            spans[key] = Span.of(written_at)
+        if isinstance(node, yaml.ScalarNode):
+            return {} if not node.style and node.value in blanks else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item, (*key, place), item) for place, item in enumerate(node.value)]
+        found: dict[str, Any] = {}
+        for name_node, value in node.value:
+            if not isinstance(name := plain(name_node, (*key, "")), str):
+                raise refusal(name_node, "a key must be a word. Check indents and colons.")
+            if name in found:
+                raise refusal(name_node, f"the key {name!r:.60} appears twice. Keep one.")
+            found[name] = plain(value, (*key, name), name_node)
+        return found.pop("<<") | found if isinstance(found.get("<<"), dict) else found
+
+    # YAML allows a tab after a value, but PyYAML does not.
+    text = re.sub(r"(?<=\S) *\t[ \t]*", lambda gap: gap[0].replace("\t", " "), text.removesuffix("\x1a"))
+    # libyaml is many times faster, but refuses a few forms that people type, such as `{spatial:}`.
+    loader = yaml.CBaseLoader if yaml.__with_libyaml__ and len(text) > _MOST_AUDIT_BYTES else yaml.BaseLoader
+    written = depth = 0
+    try:
+        # Composing recurses and keeps every node, so the limits are first checked on the events.
+        for event in yaml.parse(text, loader):
+            if getattr(event, "tag", None) not in (None, *tags):
+                raise refusal(event, f"the tag {event.tag!r:.80} is not read. Write plain values.")
+            if isinstance(event, yaml.NodeEvent):
+                check_size(event, written := written + 1, depth)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        documents = [(root, value) for root in yaml.compose_all(text, loader) if (value := plain(root, ()))]
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise _error_at(path, line, "this is not text. Save the file as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        fix = "Indent with spaces." if "\\t" in cause else "Check indents, quotes and brackets."
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise _error_at(path, line, f"this is not YAML ({cause:.200}). {fix}") from error
+    except InputError:
+        raise
+    except (ValueError, OverflowError) as error:
+        raise _error_at(path, 1, "an escape or a directive is out of range. Remove it.") from error
+    if len(documents) > 1:
+        raise refusal(documents[1][0], "a second document begins here. Keep one.")
+    return documents[0][1] if documents else {}
+
+
+def _error_at(path: Path, line: int, message: str) -> InputError:
+    return InputError(f"{path}, line {line}: {message}")
 
 
 @dataclass(frozen=True)
 class Tree:
+    """An audit's configuration as it was written, with the place of each key."""
+
     path: Path
     content: bytes
     document: Any
@@ -308,27 +248,25 @@ class Tree:
     def error(self, key: Key, message: str) -> InputError:
         if self.document and not self.spans:  # it was given as a mapping, and has no lines
             return InputError(f"{self.path}: {message}")
-        return error_at(self.path, self.span(key).line, message)
+        return _error_at(self.path, self.span(key).line, message)
 
 
 def read_tree(path: Path) -> Tree:
-    if not path.is_file():
-        cause = "is no file" if path.exists() else "does not exist"
-        raise InputError(f"The configuration {path} {cause}. `advfrontier init MODEL DATA` writes one.")
-    with refusing(f"The configuration {path} cannot be read", "Check that it is the right file."):
-        content = read_bytes(path, MOST_BYTES)
-    text, spans = text_of(content, path).replace("\N{NO-BREAK SPACE}", " "), dict[Key, Span]()
-    return Tree(path, content, read_yaml(text, path, _DIALECT, spans), spans)
+    with refusing(f"The configuration {path} cannot be read", "`advfrontier init MODEL DATA` writes one."):
+        content = read_bytes(path, _MOST_AUDIT_BYTES)
+        text, spans = decoded(content).replace("\N{NO-BREAK SPACE}", " "), dict[Key, Span]()
+    document = _parse_yaml(text, path, 5000, blanks=("", "~", "null", "Null", "NULL"), spans=spans)
+    return Tree(path, content, document, spans)
 
 
 def checked(tree: Tree, schema: type[SchemaT], document: Any, at: Key = ()) -> SchemaT:
-    """`document` is what the tree holds at that key."""
+    """Validates `document`, which the tree holds at that key. An error names the line and the fix."""
     try:
         return schema.model_validate(document, context={"folder": tree.path.parent})
     except ValidationError as error:
         # A misspelt key also makes the right one missing.
         fault = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
-        where = f"in {_dotted(at)}, " * bool(at)
+        where = f"in {_dotted(at)}, " if at else ""
         raise tree.error((*at, *fault["loc"]), where + _explained(dict(fault), schema)) from error
 
 

@@ -2,53 +2,42 @@
 
 import gzip
 import io
-import json
 import math
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from advfrontier.data.spool import (
-    MAX_FEATURES,
+from advfrontier.data.streams import (
     MAX_SPOOL_BYTES,
-    Spool,
+    as_array,
     check_sample_shape,
     check_spool_size,
     check_whole_size,
+    spooled,
 )
-from advfrontier.errors import InputError, describe, refusing
+from advfrontier.errors import InputError, refusing
 
 _MOST_NPY_HEADER_BYTES = 10_000
+_BATCH_BYTES = 1 << 22
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _BOUNDED_PACKING = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 """Of the others, zipfile unpacks a whole block at once, however large."""
 _SAVE = "Save it with numpy.savez(path, x=inputs, y=labels)."
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # zip and npy headers can fail in a dozen ways
-        cause = (
-            "is not a complete .npz file"
-            if isinstance(error, zipfile.BadZipFile | zlib.error)
-            else ("cannot be read")
-        )
-        raise InputError(f"{path} {cause} ({describe(error)}). Copy it again. {_SAVE}") from error
+def _reading_npz(path: Path) -> AbstractContextManager[None]:
+    return refusing(f"{path} is not a complete .npz file", f"Copy it again. {_SAVE}")
 
 
-def read_npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The shape, whether it is in Fortran order, and the type. NumPy would read a header of any length."""
     first_version = np.lib.format.read_magic(stream) == (1, 0)
     length = stream.read(2 if first_version else 4)
@@ -66,41 +55,37 @@ class StoredArray:
 
     def __init__(self, path: Path, name: str, stream: IO[bytes], stored_bytes: int) -> None:
         self._path, self._name, self._stream = path, name, stream
-        self.shape, self._by_columns, self.dtype = read_npy_header(stream)
+        self.shape, self._by_columns, self.dtype = _npy_header(stream)
         self._start = stream.tell()
-        self._whole: NDArray[Any] | None = None
         if self.dtype.hasobject:
             raise InputError(f"{name} in {path} holds pickled objects, which are never loaded. Save numbers.")
         self._bytes = math.prod(self.shape) * self.dtype.itemsize
         if self._bytes > stored_bytes - self._start:
             raise InputError(f"{name} in {path} is truncated: it has less data than its shape needs. {_SAVE}")
 
+    @cached_property
     def whole(self) -> NDArray[Any]:
         fix = "Save fewer samples, or use numpy.ascontiguousarray first."
         check_whole_size(self._bytes, f"{self._name} in {self._path}", fix)
-        if self._whole is None:
-            with _reading(self._path):
-                flat = self._read(0, self._bytes)
-                self._whole = flat.reshape(self.shape, order="F" if self._by_columns else "C")
-        return self._whole
+        with _reading_npz(self._path):
+            self._stream.seek(0)
+            return np.lib.format.read_array(self._stream, allow_pickle=False)
 
     def __getitem__(self, rows: slice) -> NDArray[Any]:
         if self._by_columns:
-            return self.whole()[rows]
+            return self.whole[rows]
         start, stop, _ = rows.indices(self.shape[0])
         row_bytes = self._bytes // self.shape[0]
-        return self._read(start * row_bytes, (stop - start) * row_bytes).reshape(-1, *self.shape[1:])
-
-    def _read(self, offset: int, count: int) -> NDArray[Any]:
-        with _reading(self._path):
-            self._stream.seek(self._start + offset)
-            return np.frombuffer(self._stream.read(count), self.dtype, count // self.dtype.itemsize)
+        with _reading_npz(self._path):
+            self._stream.seek(self._start + start * row_bytes)
+            content = self._stream.read((stop - start) * row_bytes)
+            return np.frombuffer(content, self.dtype).reshape(stop - start, *self.shape[1:])
 
 
 @contextmanager
 def open_npz(path: Path, labelled: bool) -> Iterator[tuple[StoredArray, NDArray[Any] | None]]:
     with ExitStack() as stack:
-        with _reading(path):
+        with _reading_npz(path):
             archive = stack.enter_context(zipfile.ZipFile(path))
             members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
             names = "xy" if labelled else "x"
@@ -109,49 +94,13 @@ def open_npz(path: Path, labelled: bool) -> Iterator[tuple[StoredArray, NDArray[
                 raise InputError(f"{path} has no array named {' or '.join(missing)}; it has {held}. {_SAVE}")
             if any(members[name].compress_type not in _BOUNDED_PACKING for name in names):
                 raise InputError(f"{path} is compressed in a way that NumPy does not write. {_SAVE}")
-            x, *y = (
-                StoredArray(
-                    path, name, stack.enter_context(archive.open(members[name])), members[name].file_size
-                )
-                for name in names
-            )
-        yield x, y[0].whole() if y else None
-
-
-def as_array(values: object, what: str) -> NDArray[Any]:
-    if isinstance(values, torch.Tensor):
-        tensor = values.detach().cpu()
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    try:
-        return np.asarray(values)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"The {what} are not one array ({describe(error)}). Stack them.") from error
-
-
-_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_BATCH_BYTES = 1 << 22
-_MOST_HEADER_BYTES = 100_000_000
-"""That of the safetensors format."""
+            streams = {name: stack.enter_context(archive.open(members[name])) for name in names}
+            x, *y = (StoredArray(path, name, streams[name], members[name].file_size) for name in names)
+        yield x, y[0].whole if y else None
 
 
 def is_idx(path: Path) -> bool:
     return "idx" in path.name.lower() or "ubyte" in path.name.lower()
-
-
-def read_array(path: Path, stack: ExitStack, whole: bool = False) -> Spool | NDArray[Any]:
-    """`whole` says that the caller will hold all of it."""
-    if path.suffix.lower() != ".npy":
-        with refusing(f"{path} is not a complete IDX file", "Copy it again."):
-            return Spool(_idx_batches(path, whole), stack)
-    with refusing(
-        f"{path} is not a complete .npy file of numbers", "Save it with numpy.save; pickles are not read."
-    ):
-        with path.open("rb") as stream:
-            shape, _, dtype = read_npy_header(stream)
-        if whole:
-            check_whole_size(math.prod(shape) * dtype.itemsize, path)
-        array: NDArray[Any] = np.lib.format.open_memmap(path, mode="r")
-        return array
 
 
 def idx_labels_beside(images: Path) -> Path | None:
@@ -159,50 +108,56 @@ def idx_labels_beside(images: Path) -> Path | None:
     return labels if labels != images and labels.is_file() else None
 
 
+def read_array(path: Path, whole: bool = False) -> NDArray[Any]:
+    """A .npy or IDX file, mapped into memory. `whole` says that the caller will hold all of it."""
+    if path.suffix.lower() != ".npy":
+        with refusing(f"{path} is not a complete IDX file", "Copy it again."):
+            return spooled(_idx_batches(path, whole))
+    with refusing(f"{path} is not a complete .npy file of numbers", "Save it with numpy.save."):
+        with path.open("rb") as stream:
+            shape, _, dtype = _npy_header(stream)
+        if whole:
+            check_whole_size(math.prod(shape) * dtype.itemsize, path)
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+
+
 def _idx_batches(path: Path, whole: bool) -> Iterator[NDArray[Any]]:
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
+    """Images get an axis for their one channel."""
+    with path.open("rb") as file:
+        # By its content, since a browser may unpack a .gz file and keep its name.
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         zero, code, axes = struct.unpack(">HBB", stream.read(4))
         if zero or code not in _IDX_TYPES:
             raise ValueError("its first four bytes are not those of IDX")
         count, *shape = struct.unpack(f">{axes}I", stream.read(4 * axes))
         dtype = np.dtype(_IDX_TYPES[code])
+        check_sample_shape(shape := [1, *shape] if len(shape) == 2 else shape)
         row_bytes = math.prod(shape) * dtype.itemsize
-        if not 0 < math.prod(shape) <= MAX_FEATURES or count * row_bytes > MAX_SPOOL_BYTES:
-            raise InputError(
-                f"{path} declares {count} samples of shape {shape}, which is past the limits. Check it."
-            )
+        if not row_bytes or count * row_bytes > MAX_SPOOL_BYTES:
+            raise InputError(f"{path} declares {count} samples of shape {shape}, past the limits. Check it.")
         if whole:
             check_whole_size(count * row_bytes, path)
-        stride = max(1, _BATCH_BYTES // row_bytes)
-        for start in range(0, count, stride):
-            rows = min(stride, count - start)
-            yield np.frombuffer(stream.read(rows * row_bytes), dtype).reshape(
-                rows, *[1] * (len(shape) == 2), *shape
-            )
+        step = max(1, _BATCH_BYTES // row_bytes)
+        for start in range(0, count, step):
+            rows = min(step, count - start)
+            yield np.frombuffer(stream.read(rows * row_bytes), dtype).reshape(rows, *shape)
+        stream.read(1)  # gzip compares its checksum at the end
 
 
-def read_safetensors(path: Path, limit: int | None, stack: ExitStack) -> tuple[Spool, NDArray[Any] | None]:
-    fix = "Save the inputs as x and the labels as y."
-    with refusing(f"{path} is not a complete safetensors file of samples", fix):
-        sizes = _tensor_sizes(path)
-        check_whole_size(sizes.get("y", 0), f"y in {path}")
-        if limit is None:
-            check_spool_size(sizes["x"])
+def read_safetensors(path: Path, limit: int | None) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    with refusing(f"{path} is not a complete safetensors file", "Save the inputs as x and the labels as y."):
+        # For torch the library takes a private copy of the mapping, which a huge file may not get.
+        with safe_open(path, "numpy") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in {"x", "y"} & set(file.keys())}
+        count, *shape = shapes["x"]
+        check_sample_shape(shape)
+        check_whole_size(8 * math.prod(shapes.get("y", ())), f"y in {path}")
+        if shapes.get("y", [count])[:1] != [count]:
+            raise InputError(f"x and y in {path} differ in length. Give one label for each sample.")
+        count, step = min(count, limit or count), max(1, _BATCH_BYTES // (4 * math.prod(shape)))
+        check_spool_size(count * math.prod(shape))
         with safe_open(path, "pt") as file:
             x = file.get_slice("x")
-            count, *shape = x.get_shape()
-            if "y" in sizes and file.get_slice("y").get_shape()[:1] != [count]:
-                raise InputError(f"x and y in {path} differ in length. Give one label for each sample.")
-            check_sample_shape(shape)
-            count, stride = min(count, limit or count), max(1, _BATCH_BYTES // (4 * math.prod(shape)))
-            batches = (as_array(x[k : min(k + stride, count)], "inputs x") for k in range(0, count, stride))
-            y = as_array(file.get_tensor("y")[:count], "labels y") if "y" in sizes else None
-            return Spool(batches, stack, count), y
-
-
-def _tensor_sizes(path: Path) -> dict[str, int]:
-    """Of x and y, from the header alone, since the library maps the whole file before it tells."""
-    with path.open("rb") as stream:
-        header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), _MOST_HEADER_BYTES)))
-    offsets = {name: header[name]["data_offsets"] for name in "xy" if name in header}
-    return {name: end - start for name, (start, end) in offsets.items()}
+            batches = (as_array(x[k : min(k + step, count)], "inputs x") for k in range(0, count, step))
+            y = as_array(file.get_tensor("y")[:count], "labels y") if "y" in shapes else None
+            return spooled(batches, count), y

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import parse_numbers
@@ -17,13 +16,13 @@ MAX_LISTED_FEATURES = 1 << 18
 """For bounds or rules that are given feature by feature, since the manifest lists them."""
 
 _UNBOUNDED_REACH = 100
+"""Under `--bounds none`, values may go this many times the data's span beyond it."""
 
 
 def domain_spec(samples: Samples, options: Options) -> tuple[DomainSpec, list[str]]:
-    """Also returns what the user should know of it."""
+    """The domain, and notes on what had to be guessed."""
     if options.l0 not in ("values", "pixels"):
         raise unknown_choice("way to count l0", options.l0, ("values", "pixels"))
-    common: dict[str, Any] = {"l0": options.l0, "eight_bit": bool(options.eight_bit)}
     if samples.schema is not None or samples.columns is not None:
         if options.eight_bit:
             raise InputError("--8-bit is for images. For a table, mark columns as integer in a schema.")
@@ -33,16 +32,16 @@ def domain_spec(samples: Samples, options: Options) -> tuple[DomainSpec, list[st
     if widths.min() < 0 or not widths.any():
         raise InputError("A lower bound is above its upper bound, or nothing is between them. Give LOW,HIGH.")
     unit = unit or float(np.median(widths[widths > 0]))
-    return DomainSpec(low=tuple(low), high=tuple(high), unit=unit, **common), []
+    counting: dict[str, Any] = {"l0": options.l0, "eight_bit": bool(options.eight_bit)}
+    return DomainSpec(low=tuple(low), high=tuple(high), unit=unit, **counting), []
 
 
 def _declared(samples: Samples, bounds: Any) -> tuple[list[float], list[float], float | None] | None:
     if bounds is None:
         return None
     if isinstance(bounds, str) and bounds.strip().lower() == "none":
-        low, high = (
-            float(reduce(edge)) for reduce, edge in zip((np.min, np.max), samples.extremes(), strict=True)
-        )
+        lows, highs = samples.extremes()
+        low, high = float(lows.min()), float(highs.max())
         span = (high - low) or 1.0
         return [low - _UNBOUNDED_REACH * span], [high + _UNBOUNDED_REACH * span], span
     sides = bounds.split(":" if ":" in bounds else ",") if isinstance(bounds, str) else bounds
@@ -78,7 +77,8 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
     grouped = {place for group in groups for place in group}
     for name in columns.names:
         rule, places = schema.rule_for(name), columns.positions(name)
-        immutable += places * rule.immutable
+        if rule.immutable:
+            immutable += places
         if places[0] in grouped:
             low[places], high[places], scale[places] = 0, 1, schema.columns.get(name, Rule()).scale or 1
             continue
@@ -98,7 +98,7 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
     widths = np.delete((high - low) / scale, immutable)
     if not (widths > 0).any():
         raise InputError("No feature may change. Give some column a range, and do not mark it as immutable.")
-    metadata = DomainSpec(
+    spec = DomainSpec(
         low=tuple(low),
         high=tuple(high),
         scale=tuple(scale),
@@ -108,18 +108,7 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
         one_hot=tuple(map(tuple, groups)),
         l0="pixels" if options.l0 == "pixels" else "values",
     )
-    first = samples.flat(next(samples.parts()))
-    whole = set(integer)
-    free = [
-        name
-        for name in guessed
-        if (k := columns.positions(name)[0]) not in whole and not np.any(first[:, k] % 1)
-    ]
-    return metadata, _notes_on(guessed, columns, high > low) + [
-        f"{len(free)} columns, such as {name}, hold only whole numbers, but may take any value. If they "
-        "cannot, mark them as integer in a schema."
-        for name in free[:1]
-    ]
+    return spec, _notes_on_ranges(guessed, columns, spec, samples)
 
 
 def _check_schema(schema: Schema, columns: Columns, count: int, is_array: bool) -> None:
@@ -142,15 +131,23 @@ def _check_schema(schema: Schema, columns: Columns, count: int, is_array: bool) 
         )
 
 
-def _notes_on(guessed: list[str], columns: Columns, movable: NDArray[np.bool_]) -> list[str]:
+def _notes_on_ranges(guessed: list[str], columns: Columns, spec: DomainSpec, samples: Samples) -> list[str]:
+    """`guessed` are the columns whose range was taken from the data."""
     if not guessed:
         return []
-    constant = [name for name in guessed if not movable[columns.positions(name)[0]]]
-    fixed = f" So {', '.join(constant[:5])}{', ...' * (len(constant) > 5)} cannot change at all." * bool(
-        constant
-    )
-    return [
+    places = {name: columns.positions(name)[0] for name in guessed}
+    constant = [name for name, k in places.items() if spec.high[k] <= spec.low[k]]
+    listed = ", ".join(constant[:5]) + (", ..." if len(constant) > 5 else "")
+    fixed = f" So {listed} cannot change at all." if constant else ""
+    notes = [
         f"{len(guessed)} columns have no declared range, and are kept within the least and largest value in "
         f"the data.{fixed} If they can go farther, the model is less robust than it looks: give ranges in a "
         "schema."
     ]
+    first, integer = samples.flat(next(samples.parts())), set(spec.integer)
+    if whole := [name for name, k in places.items() if k not in integer and not np.any(first[:, k] % 1)]:
+        notes.append(
+            f"{len(whole)} columns, such as {whole[0]}, hold only whole numbers, but may take any value. If "
+            "they cannot, mark them as integer in a schema."
+        )
+    return notes

@@ -19,6 +19,7 @@ class Classes:
     places: Mapping[str, int] = field(default_factory=dict)
     """By name, with "*" for any other. Empty if labels are indices already."""
     is_guessed: bool = False
+    """Whether names were numbered in sorted order, since nothing declared theirs."""
 
     @classmethod
     def of(cls, labels: NDArray[Any] | None, declared: Mapping[str, int], models: Sequence[str]) -> "Classes":
@@ -26,9 +27,8 @@ class Classes:
         own = {name: place for place, name in enumerate(models)}
         if labels is None or (labels.ndim != 1 and labels.shape[1:] != (1,)):
             return cls({} if labels is not None else own or declared)
-        present = sorted(
-            set(label_texts(np.unique(labels) if labels.dtype.kind in "biuf" else labels.ravel()))
-        )
+        distinct = np.unique(labels) if labels.dtype.kind in "biuf" else labels.ravel()
+        present = sorted(set(label_texts(distinct)))
         if set(present) <= own.keys():
             return cls(own)
         if declared or not all(re.fullmatch(r"-?\d+(\.\d*)?(e.\d+)?|nan|-?inf", name) for name in present):
@@ -47,18 +47,14 @@ class Classes:
     def indices_of_goal(self, given: NDArray[Any]) -> NDArray[np.int64]:
         """Where classes are named by words, a number can only be an index."""
         by_words = not any(name.lstrip("-").isdigit() for name in self.places)
-        is_index = by_words and (
-            given.dtype.kind in "iuf" or all(str(name).isdigit() for name in given.ravel())
-        )
-        return class_indices(given) if is_index else self.indices(given)
+        are_numbers = given.dtype.kind in "iuf" or all(str(name).isdigit() for name in given.ravel())
+        return class_indices(given) if by_words and are_numbers else self.indices(given)
 
 
 def class_indices(labels: NDArray[Any]) -> NDArray[np.int64]:
     """Accepts integers, whole floats, a column of either, and one-hot rows."""
     if labels.dtype.kind not in "biuf":
-        with refusing(
-            f"The labels y are of type {labels.dtype}", "Give each sample its class index, from 0."
-        ):
+        with refusing(f"The labels y are of type {labels.dtype}", "Give class indices, from 0."):
             labels = labels.astype(str).astype(float)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]

@@ -11,12 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advfrontier.config.problem import Options
-from advfrontier.data.spool import MAX_FEATURES, check_sample_shape
-from advfrontier.data.tables import read_sheet
+from advfrontier.data.streams import MAX_FEATURES, check_sample_shape
+from advfrontier.data.tables import read_csv
 from advfrontier.errors import InputError, needed, refusing
 
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 MAX_PIXELS = 80_000_000
+
+_DEEPEST = 4
+_LISTINGS = ("labels.csv", "labels.tsv", "metadata.csv")
+_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".wav"}
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 """Pillow goes by the content, and would hand PostScript to another program."""
 
@@ -40,7 +43,7 @@ def pixels_of(image: Any, crop: Crop | None, size: int | None, grey: bool) -> ND
 def images_in(
     files: Sequence[Path], crop: Crop | None, size: int | None, grey: bool | None
 ) -> Iterator[NDArray[Any]]:
-    """Unless the model says, they are grey only if all of them are."""
+    """Each as a batch of one. If `grey` is None, they are grey only if all of them are."""
     pillow = needed("PIL.Image", "Reading images", "pillow")
     formats = [name for name in _FORMATS if name in pillow.registered_extensions().values()]
 
@@ -58,12 +61,10 @@ def images_in(
 
 
 def recordings_in(files: Sequence[Path], length: int | None) -> Iterator[NDArray[Any]]:
-    """In -1..1, and cut or padded with silence to `length`, or to the longest."""
+    """Each as a batch of one, in -1..1, and cut or padded with silence to `length`, or to the longest."""
     rates, lengths = zip(*((rate, len(wave)) for rate, wave in map(_recording, files)), strict=True)
     if len(set(rates)) > 1:
-        raise InputError(
-            f"The recordings have rates of {min(rates)} and {max(rates)} Hz. Resample them to one."
-        )
+        raise InputError(f"The recordings have rates of {min(rates)} and {max(rates)} Hz. Resample them.")
     length = length or max(lengths)
     for file in files:
         wave = read_recording(file, length)[1]
@@ -92,17 +93,12 @@ def _recording(file: Path) -> tuple[int, NDArray[Any]]:
     return rate, wave
 
 
-_SUFFIXES = IMAGE_SUFFIXES | {".wav"}
-_DEEPEST = 4
-
-
 def files_and_labels(folder: Path, options: Options) -> tuple[list[Path], NDArray[Any] | None]:
     """By a labels file, by a folder for each class, or by a number before each name: 7_jo_1.wav."""
-    own = [] if options.labels is None or options.own_labels else [Path(options.labels).expanduser()]
-    for listing in own or [
-        file for name in ("labels.csv", "labels.tsv", "metadata.csv") if (file := folder / name).is_file()
-    ]:
-        return _listed(folder, listing, options.label)
+    if options.labels is not None and not options.own_labels:
+        return _listed(folder, Path(options.labels).expanduser(), options.label)
+    if listings := [folder / name for name in _LISTINGS if (folder / name).is_file()]:
+        return _listed(folder, listings[0], options.label)
     files = sorted(
         file
         for depth in range(_DEEPEST + 1)
@@ -116,9 +112,7 @@ def files_and_labels(folder: Path, options: Options) -> tuple[list[Path], NDArra
             "samples in labels.csv."
         )
     if not files:
-        raise InputError(
-            f"{folder} has no images or WAV files. Name the folder that holds them, or their classes."
-        )
+        raise InputError(f"{folder} has no images or WAV files. Name the folder of them or of their classes.")
     if all(file.parent != folder for file in files):
         return files, np.array([file.relative_to(folder).parts[0] for file in files], object)
     numbers = [re.match(r"(\d{1,4})_", file.name) for file in files]
@@ -126,11 +120,8 @@ def files_and_labels(folder: Path, options: Options) -> tuple[list[Path], NDArra
 
 
 def _listed(folder: Path, listing: Path, label: str | int | None) -> tuple[list[Path], NDArray[Any]]:
-    sheet = read_sheet(listing, ["file", "file_name", "filename", "label", str(label)])
-    columns = dict(zip(sheet.names, sheet.columns, strict=True))
-    paths = next(
-        (name for name, cells in columns.items() if Path(cells[0]).suffix.lower() in _SUFFIXES), None
-    )
+    columns, lines, *_ = read_csv(listing, ["file", "file_name", "filename", "label", str(label)])
+    paths = next((name for name in columns if Path(columns[name][0]).suffix.lower() in _SUFFIXES), None)
     others = [name for name in columns if name != paths]
     wanted = [name for name in others if name.lower() == str("label" if label is None else label).lower()]
     if paths is None or not (wanted or (len(others) == 1 and label is None)):
@@ -139,7 +130,7 @@ def _listed(folder: Path, listing: Path, label: str | int | None) -> tuple[list[
             "label or named by --label."
         )
     files = [folder / name.replace("\\", "/") for name in columns[paths]]
-    for line, file in zip(sheet.lines, files, strict=True):
+    for line, file in zip(lines, files, strict=True):
         if not os.path.isfile(file):  # noqa: PTH113 (pathlib raises on a name that is too long)
             raise InputError(
                 f"Line {line} of {listing} names {file}, which does not exist. Mend or remove it."

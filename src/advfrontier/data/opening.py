@@ -14,12 +14,9 @@ from numpy.typing import NDArray
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import whole_number
 from advfrontier.data import arrays, media, tables
-from advfrontier.data.arrays import as_array, open_npz
-from advfrontier.data.media import files_and_labels
 from advfrontier.data.samples import InputsOfRun, Samples, paired
 from advfrontier.data.schema import Schema, schema_of
-from advfrontier.data.spool import Spool, check_sample_shape
-from advfrontier.data.streams import read_stream
+from advfrontier.data.streams import as_array, check_sample_shape, read_stream, spooled
 from advfrontier.errors import InputError, needed, refusing
 from advfrontier.runs.run import Run
 
@@ -35,7 +32,7 @@ def open_samples(
     crop: media.Crop | None = None,
     grey: bool | None = None,
 ) -> Iterator[Samples]:
-    """`crop` and `grey` are what the model asks of images."""
+    """The first `limit` samples of any form of data. `crop` and `grey` are what the model asks of images."""
     if options.size is not None:
         check_sample_shape([whole_number(options.size, "size", 1)])
     schema = schema_of(options)
@@ -70,12 +67,9 @@ class _Opener:
         if isinstance(data, str | os.PathLike):
             return self._path(Path(data).expanduser())
         if isinstance(data, Run):
-            return replace(
-                paired(InputsOfRun(data), data.clean.label, self.limit), columns=data.manifest.columns
-            )
-        is_pair = (
-            isinstance(data, tuple | list) and len(data) == 2 and not all(map(_is_sample_or_batch, data))
-        )
+            samples = paired(InputsOfRun(data), data.clean.label, self.limit)
+            return replace(samples, columns=data.manifest.columns)
+        is_pair = isinstance(data, tuple | list) and len(data) == 2 and not all(map(_is_item, data))
         x, y = data if is_pair else (data, None)
         y = None if y is None else as_array(y, "labels y")
         if hasattr(x, "iloc"):
@@ -99,15 +93,13 @@ class _Opener:
         if suffix in _TABLE_SUFFIXES:
             return self._table(tables.read_table(path, self.options, self.schema), None)
         if suffix == ".safetensors":
-            return self._paired(*arrays.read_safetensors(path, self.limit, self.stack))
+            return self._paired(*arrays.read_safetensors(path, self.limit))
         if suffix == ".npy" or (suffix != ".npz" and arrays.is_idx(path)):
             beside = arrays.idx_labels_beside(path) if self.options.labels is None else None
-            return self._paired(
-                arrays.read_array(path, self.stack), self._labels_in(beside) if beside else None
-            )
+            return self._paired(arrays.read_array(path), self._labels_in(beside) if beside else None)
         if suffix in (".pt", ".pth", ".pkl", ".xlsx", ".xls", ".json", ".gz", ".h5"):
             raise InputError(f"{path} is not a kind of data file that can be read. {_FORMS}")
-        return self._paired(*self.stack.enter_context(open_npz(path, self.options.labels is None)))
+        return self._paired(*self.stack.enter_context(arrays.open_npz(path, self.options.labels is None)))
 
     def _paired(self, x: Any, y: NDArray[Any] | None, labels_read: bool = False) -> Samples:
         if self.options.own_labels:
@@ -119,15 +111,14 @@ class _Opener:
                 "The data has no labels. Name a table's column with --label, or a file with --labels. With "
                 "--labels model, the model's own predictions serve, and the result is stability."
             )
-        cut_short = isinstance(x, Spool) and x.shape[0] == self.limit
-        return paired(x, y, self.limit, x_is_cut=cut_short)
+        is_spooled = isinstance(x, np.memmap)
+        return paired(x, y, self.limit, x_is_cut=is_spooled and x.shape[0] == self.limit)
 
     def _labels_in(self, path: Path) -> NDArray[Any]:
         if not path.is_file():
             raise InputError(f"The labels file {path} does not exist. Check the path.")
         if path.suffix.lower() not in _TABLE_SUFFIXES:
-            labels = arrays.read_array(path, self.stack, whole=True)
-            return np.array(labels[:] if isinstance(labels, Spool) else labels)
+            return np.array(arrays.read_array(path, whole=True))
         table = tables.read_table(path, replace(self.options, drop=()), Schema())
         name = next(iter(table)) if len(table) == 1 else tables.label_column(table, self.options, Schema())
         if name is None:
@@ -141,37 +132,41 @@ class _Opener:
             raise InputError(f"The table has the columns {names}. Name that of the labels with --label.")
         leave_out = [*self.schema.drop, *self.options.drop, *([] if label is None else [label])]
         x, columns = tables.features_of(table, leave_out, self.schema)
-        steps = [f"one-hot categories for {', '.join(columns.categories)}"] if columns.categories else []
+        samples = replace(self._paired(x, y if label is None else table[label]), columns=columns)
+        if columns.categories:
+            samples = replace(samples, steps=(f"one-hot categories for {', '.join(columns.categories)}",))
         guessed = [name for name in columns.categories if not self.schema.rule_for(name).categories]
+        if not guessed:
+            return samples
         note = (
             f"The categories of {', '.join(guessed[:5])} are those in the data, encoded in place and in "
             "sorted order. Any other was not tried, so the model may be less robust than it looks: list "
             "them in a schema."
         )
-        samples = self._paired(x, y if label is None else table[label])
-        return replace(samples, columns=columns, steps=tuple(steps), notes=(note,) * bool(guessed))
+        return replace(samples, notes=(note,))
 
     def _folder(self, folder: Path) -> Samples:
-        files, labels = files_and_labels(folder, self.options)
+        files, labels = media.files_and_labels(folder, self.options)
         files, size = files[: self.limit], self.options.size
         if all(file.suffix.lower() == ".wav" for file in files):
-            samples = self._paired(
-                Spool(media.recordings_in(files, size), self.stack, len(files)), labels, labels_read=True
-            )
+            waves = spooled(media.recordings_in(files, size), len(files))
+            samples = self._paired(waves, labels, labels_read=True)
             step = f"recordings in -1..1, cut or padded to {samples.shape[-1]:,} values"
             return replace(samples, bounds=(-1.0, 1.0), steps=(step,))
-        images = Spool(media.images_in(files, self.crop, size, self.grey), self.stack, len(files))
-        samples = self._paired(images, labels, labels_read=True)
-        by_number = labels is not None and "10" in labels and (folder / "10").is_dir()
+        images = spooled(media.images_in(files, self.crop, size, self.grey), len(files))
+        samples = self._with_image_step(self._paired(images, labels, labels_read=True))
+        if labels is None or "10" not in labels or not (folder / "10").is_dir():
+            return samples
         note = (
             "Folder names were read as class indices. torchvision's ImageFolder sorts them as text instead."
         )
-        return replace(samples, steps=(self._picture_step(samples),), notes=(note,) * by_number)
+        return replace(samples, notes=(note,))
 
-    def _picture_step(self, samples: Samples) -> str:
-        how = "resized and cropped" if self.options.size or self.crop else "read"
-        how += " in the model's own way" * bool(self.crop)
-        return f"images {how} to {samples.shape}, at which distances are measured"
+    def _with_image_step(self, samples: Samples) -> Samples:
+        how = "resized and cropped" if self.options.size else "read"
+        if self.crop:
+            how = "resized and cropped in the model's own way"
+        return replace(samples, steps=(f"images {how} to {samples.shape}, at which distances are measured",))
 
     def _stream(self, data: Any) -> Samples:
         pictures: list[str] = []
@@ -181,14 +176,12 @@ class _Opener:
             grey = image.mode in ("L", "1") if self.grey is None else self.grey
             return media.pixels_of(image, self.crop, self.options.size, grey)
 
-        samples = self._paired(*read_stream(data, self.options.label, self.limit, picture, self.stack))
-        return replace(samples, steps=(self._picture_step(samples),)) if pictures else samples
+        samples = self._paired(*read_stream(data, self.options.label, self.limit, picture))
+        return self._with_image_step(samples) if pictures else samples
 
     def _saved_dataset(self, folder: Path) -> Samples:
         datasets = needed("datasets", "A Hugging Face data set")
-        with refusing(
-            f"{folder} is not a complete Hugging Face data set", "Save it again with save_to_disk."
-        ):
+        with refusing(f"{folder} is not a complete Hugging Face data set", "Save it with save_to_disk."):
             data = datasets.load_from_disk(str(folder))
         if isinstance(data, dict):
             if len(data) > 1 and "test" not in data:
@@ -199,8 +192,8 @@ class _Opener:
         return self._stream(data)
 
 
-def _is_sample_or_batch(part: Any) -> bool:
-    """Two of those in a list look like one pair of inputs and labels."""
+def _is_item(part: Any) -> bool:
+    """Whether it is one sample or one batch. A list of two such items is not a pair (x, y)."""
     if not isinstance(part, tuple | list) or len(part) != 2:
         return isinstance(part, dict) or hasattr(part, "getbands")
     return hasattr(part[0], "getbands") or () != getattr(part[0], "shape", ()) != np.shape(part[1])

@@ -10,73 +10,61 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from advfrontier.data.arrays import StoredArray, as_array
+from advfrontier.data.arrays import StoredArray
 from advfrontier.data.schema import Schema
-from advfrontier.data.spool import MAX_SAMPLES, Spool, check_sample_shape
+from advfrontier.data.streams import MAX_SAMPLES, as_array, check_sample_shape
 from advfrontier.errors import InputError
 from advfrontier.runs.manifest import Columns, DomainSpec, spread
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import as_float32
 
+_SCAN_VALUES = 1 << 19
+
 
 class ValueCheck:
+    """Refuses samples that do not lie in the domain, and names the first."""
+
     def __init__(self, domain: DomainSpec, shape: Sequence[int], features: Sequence[str]) -> None:
         self._domain, self._features = domain, features
-        self._low, self._high = (
-            spread(edge, shape, "bound").astype(np.float32) for edge in (domain.low, domain.high)
-        )
+        low, high = (spread(edge, shape, "bound") for edge in (domain.low, domain.high))
+        self._low, self._high = low.astype(np.float32), high.astype(np.float32)
         widths = self._high.astype(float) - self._low
         self._allowed_rounding = 1e-4 * np.minimum(spread(domain.scale, shape, "scale") * domain.unit, widths)
-        self._allowed_rounding[list(domain.immutable)] = np.inf
-        self._allowed_rounding[
-            np.equal(*(spread(edge, shape, "bound") for edge in (domain.low, domain.high)))
-        ] = np.inf
+        self._allowed_rounding[[*domain.immutable, *np.flatnonzero(low == high)]] = np.inf
 
-    def __call__(self, raw: NDArray[Any], first_sample: int) -> None:
+    def __call__(self, raw: NDArray[Any], first: int) -> None:
+        """`first` is the index of the first of these samples."""
         values = as_float32(raw).reshape(len(raw), -1)
         domain, finite = self._domain, np.isfinite(values).all(1)
         if not finite.all():
-            where = ", ".join(str(first_sample + row) for row in np.flatnonzero(~finite)[:5])
-            raise InputError(
-                f"The inputs x hold NaN or infinite values, at sample {where}. Repair or remove them."
-            )
+            where = ", ".join(str(first + row) for row in np.flatnonzero(~finite)[:5])
+            raise InputError(f"The inputs x hold NaN or infinite values, at sample {where}. Remove them.")
 
-        def refuse(wrong: NDArray[Any], places: Sequence[int], fault: str) -> None:
+        def refuse(wrong: NDArray[Any], fault: str, places: Sequence[int] = range(values.shape[1])) -> None:
             if wrong.any():
                 row, column = np.argwhere(wrong)[0]
-                name = self._features[places[column]] if self._features else f"feature {places[column]}"
-                raise InputError(
-                    f"Sample {first_sample + row} has {values[row, places[column]]:.8g} for {name}, {fault}"
-                )
+                place = places[column]
+                name = self._features[place] if self._features else f"feature {place}"
+                raise InputError(f"Sample {first + row} has {values[row, place]:.8g} for {name}, {fault}")
 
-        everywhere, outside = range(values.shape[1]), (values < self._low) | (values > self._high)
-        whole = values[:, domain.integer]
-        refuse(
-            whole != whole.round(), domain.integer, "which the schema says is whole. Mend one or the other."
-        )
+        whole, outside = values[:, domain.integer], (values < self._low) | (values > self._high)
+        refuse(whole != whole.round(), "which the schema says is whole. Mend one of them.", domain.integer)
         if len(domain.scale) > 1 or self._features:
-            refuse(outside, everywhere, "which is outside its range. Widen the range, or remove the sample.")
+            refuse(outside, "which is outside its range. Widen the range, or remove the sample.")
         elif outside.any():
-            self._refuse_range(values, first_sample + int(outside.any(1).argmax()))
+            self._refuse_range(values, first + int(outside.any(1).argmax()))
         if raw.dtype == np.float64 and len(domain.scale) > 1:
             coarse = np.abs(raw.reshape(values.shape) - values) > self._allowed_rounding
-            refuse(
-                coarse,
-                everywhere,
-                "which the search's float32 rounds too far. Subtract an offset from the column, or mark it "
-                "immutable.",
-            )
+            fix = "Subtract an offset from the column, or mark it immutable."
+            refuse(coarse, f"which the search's float32 rounds too far. {fix}")
         for group in domain.one_hot:
             part = values[:, group]
             broken = (part.sum(1, keepdims=True) != 1) | (part != part.round())
-            refuse(broken, group, "in a group that must hold one 1 and otherwise 0. Mend it.")
+            refuse(broken, "in a group that must hold one 1 and otherwise 0. Mend it.", group)
         if domain.eight_bit:
             levels = 255 * (values - self._low) / np.maximum(self._high - self._low, 1e-30)
-            refuse(
-                np.abs(levels - levels.round()) > 1e-3,
-                everywhere,
-                "which is no 8-bit value. Round the data, or drop --8-bit.",
-            )
+            between = np.abs(levels - levels.round()) > 1e-3
+            refuse(between, "which is no 8-bit value. Round the data, or drop --8-bit.")
 
     def _refuse_range(self, values: NDArray[np.float32], sample: int) -> None:
         low, high, least, most = values.min(), values.max(), self._low.min(), self._high.max()
@@ -92,11 +80,10 @@ class ValueCheck:
         )
 
 
-_SCAN_VALUES = 1 << 19
-
-
 @dataclass(frozen=True)
 class InputsOfRun:
+    """The clean inputs that a run has stored, read like an array."""
+
     run: Run
 
     @property
@@ -111,7 +98,7 @@ class InputsOfRun:
         return self.run.inputs(range(self.shape[0])[rows])
 
 
-Source = StoredArray | Spool | InputsOfRun | NDArray[Any] | torch.Tensor
+Source = StoredArray | InputsOfRun | NDArray[Any] | torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -121,7 +108,7 @@ class Samples:
     labels: NDArray[Any] | None
     """As given, for all the data even if fewer samples are used. None if the model's are to serve."""
     bounds: tuple[float, float] = (0.0, 1.0)
-    """Unless others are declared."""
+    """The bounds that hold unless others are declared."""
     bytes_are_shares: bool = True
     """Whether uint8's 0..255 stands for 0..1, and not for itself."""
     columns: Columns | None = None
@@ -146,8 +133,8 @@ class Samples:
         return part.astype(np.float64 if is_double else np.float32, order="C")
 
     def parts(self) -> Iterator[range]:
-        stride = max(1, _SCAN_VALUES // math.prod(self.shape))
-        return (range(start, start + stride) for start in range(0, len(self), stride))
+        step = max(1, _SCAN_VALUES // math.prod(self.shape))
+        return (range(start, start + step) for start in range(0, len(self), step))
 
     def flat(self, rows: range) -> NDArray[np.float32]:
         return as_float32(self.raw(rows)).reshape(-1, math.prod(self.shape))
@@ -171,6 +158,7 @@ class Samples:
 
 
 def paired(x: Source, y: NDArray[Any] | None, limit: int | None, x_is_cut: bool = False) -> Samples:
+    """`x_is_cut` says that only the first `limit` inputs were read, so there may be more labels."""
     shape = tuple(x.shape)
     if x.is_complex() if isinstance(x, torch.Tensor) else x.dtype.kind not in "biuf":
         raise InputError(f"The inputs x are of type {x.dtype}. Give floats, or uint8 in 0..255.")
@@ -180,7 +168,5 @@ def paired(x: Source, y: NDArray[Any] | None, limit: int | None, x_is_cut: bool 
     if (count := min(shape[0], limit or shape[0])) > MAX_SAMPLES:
         raise InputError(f"{count:,} samples are over the limit of {MAX_SAMPLES:,}. Give --samples.")
     if y is not None and y.shape[:1] != shape[:1] and not (x_is_cut and y.shape[:1] > shape[:1]):
-        raise InputError(
-            f"x has {shape[0]} samples, but y has shape {y.shape}. Give one label for each sample."
-        )
+        raise InputError(f"x has {shape[0]} samples, but y has shape {y.shape}. Give one label for each.")
     return Samples(x, count, y)

@@ -43,22 +43,22 @@ class Schema(_Lenient):
     one_hot: tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...] = ()
 
     def rule_for(self, name: str) -> Rule:
-        own = self.columns.get(name, Rule())
+        """The default rule, with whatever the column's own rule states."""
+        if (own := self.columns.get(name)) is None:
+            return self.default
         return self.default.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
 
     @property
     def class_indices(self) -> dict[str, int]:
-        return (
-            self.classes
-            if isinstance(self.classes, dict)
-            else {name: k for k, name in enumerate(self.classes)}
-        )
+        if isinstance(self.classes, dict):
+            return self.classes
+        return {name: k for k, name in enumerate(self.classes)}
 
 
 _SCHEMA_FILE = DocumentKind("schema", Schema, 1, 8, "See docs/domain.md for its keys.")
 
 
 def schema_of(options: Options) -> Schema | None:
-    if options.schema is None or isinstance(options.schema, Mapping):
-        return None if options.schema is None else _SCHEMA_FILE.validated(options.schema, "given")
-    return _SCHEMA_FILE.read(Path(options.schema).expanduser())
+    if isinstance(options.schema, Mapping):
+        return _SCHEMA_FILE.validated(options.schema, "given")
+    return None if options.schema is None else _SCHEMA_FILE.read(Path(options.schema).expanduser())

@@ -1,25 +1,85 @@
-"""Data sets and loaders, read once and in order."""
+"""Samples that come one after another, as from a data set or a loader, and the limits on their size."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor, bfloat16
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from advfrontier.data.arrays import as_array
-from advfrontier.data.spool import Spool
-from advfrontier.errors import InputError, refusing
+from advfrontier.errors import InputError, describe, refusing
+
+MAX_FEATURES = 1 << 24
+"""Counts of features are kept in float32, which is exact up to here."""
+MAX_SAMPLES = 100_000_000
+MAX_WHOLE_BYTES = 2 << 30
+"""The most that is read in one piece: the labels, or an array stored in Fortran order."""
+MAX_SPOOL_BYTES = 64 << 30
 
 _INPUT_KEYS = ("x", "input", "inputs", "image", "img", "pixel_values", "features", "data")
 _LABEL_KEYS = ("y", "label", "labels", "target")
 
 
+def check_sample_shape(shape: Sequence[int]) -> None:
+    if math.prod(shape) > MAX_FEATURES:
+        raise InputError(
+            f"A sample has shape {tuple(shape)}, over the limit of {MAX_FEATURES:,} values. Shrink it."
+        )
+
+
+def check_whole_size(size: int, what: object, fix: str = "Save fewer samples.") -> None:
+    if size > MAX_WHOLE_BYTES:
+        raise InputError(
+            f"{what} would have to be read whole, and is over the limit of {MAX_WHOLE_BYTES >> 30} GB. {fix}"
+        )
+
+
+def check_spool_size(size: int) -> None:
+    if size > MAX_SPOOL_BYTES:
+        raise InputError(f"The data is over the limit of {MAX_SPOOL_BYTES >> 30} GB. Give --samples.")
+
+
+def as_array(values: object, what: str) -> NDArray[Any]:
+    if isinstance(values, Tensor):
+        tensor = values.detach().cpu()
+        return (tensor.float() if tensor.dtype == bfloat16 else tensor).numpy()
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"The {what} are not one array ({describe(error)}). Stack them.") from error
+
+
+def spooled(batches: Iterable[NDArray[Any]], expected: int = 0) -> NDArray[Any]:
+    """The batches as one array, mapped from a temporary file that goes when the array does.
+
+    If at least `expected` samples are known to come, too much is refused at the first batch.
+    """
+    count, shape, dtype = 0, tuple[int, ...]([0]), np.dtype(np.float32)
+    with TemporaryFile(buffering=0) as file:
+        for batch in batches:
+            if count and (batch.shape[1:], batch.dtype) != (shape, dtype):
+                raise InputError(
+                    f"Sample {count} is {batch.dtype} of shape {batch.shape[1:]}, but those before it are "
+                    f"{dtype} of shape {shape}. Make them alike; for images, give --size."
+                )
+            count, shape, dtype = count + len(batch), batch.shape[1:], batch.dtype
+            if dtype.kind not in "biuf":
+                raise InputError(f"The inputs are of type {dtype}. Give numbers.")
+            check_sample_shape(shape)
+            check_spool_size(max(count, expected) * math.prod(shape) * dtype.itemsize)
+            with refusing("The samples do not fit in a temporary file", "Free some space, or set TMPDIR."):
+                np.ascontiguousarray(batch).tofile(file)
+        shape = count, *shape
+        return np.memmap(file, dtype, "r", shape=shape) if file.tell() else np.empty(shape, dtype)
+
+
 def read_stream(
-    data: Any, label: object, limit: int | None, picture: Callable[[Any], NDArray[Any]], stack: ExitStack
-) -> tuple[Spool, NDArray[Any] | None]:
-    """`picture` turns a Pillow image into an array."""
+    data: Any, label: object, limit: int | None, picture: Callable[[Any], NDArray[Any]]
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """The inputs and their labels, if any. `picture` turns a Pillow image into an array."""
     by_index = not isinstance(data, Iterable)
     one_by_one = by_index or isinstance(data, Dataset | IterableDataset) or hasattr(data, "features")
     labels: list[NDArray[Any]] = []
@@ -33,18 +93,16 @@ def read_stream(
             y = None if y is None else as_array(y, "labels")
             if one_by_one or is_picture or (y is not None and y.ndim == 0):
                 x, y = x[None], None if y is None else y[None]
-            labels.extend([] if y is None else [y[:left]])
+            if y is not None:
+                labels.append(y[:left])
             yield x[:left]
             if (left := left - len(x)) <= 0:
                 return
 
-    with refusing(
-        "Reading the data set failed", "It must give (input, label) pairs, one by one or in batches."
-    ):
+    with refusing("Reading the data set failed", "It must give (input, label) pairs, singly or in batches."):
         expected = _least_samples(data, one_by_one)
-        return Spool(batches(), stack, min(expected, limit or expected)), np.concatenate(
-            labels
-        ) if labels else None
+        x = spooled(batches(), min(expected, limit or expected))
+        return x, np.concatenate(labels) if labels else None
 
 
 def _least_samples(data: Any, one_by_one: bool) -> int:

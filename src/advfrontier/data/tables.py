@@ -1,14 +1,17 @@
-"""Tables as samples. A column of text becomes one feature for each of its categories."""
+"""CSV, Parquet and DataFrames as samples. A column of text becomes one feature for each of its categories.
+
+CSV is split by the standard library's reader, which keeps each row's line and its own width. What follows
+is for files as people save them: a title above the header, empty margins, and decimal commas.
+"""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from numbers import Number
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 import numpy as np
@@ -16,144 +19,93 @@ from numpy.typing import NDArray
 
 from advfrontier.config.problem import Options
 from advfrontier.data.schema import Schema
-from advfrontier.data.spool import check_whole_size
+from advfrontier.data.streams import check_whole_size
 from advfrontier.errors import InputError, needed, refusing, unknown_choice
-from advfrontier.files import decoded, read_bytes
+from advfrontier.files import read_text
 from advfrontier.runs.manifest import Columns, label_texts
 
-_NUMERAL = re.compile(r"[-+\N{MINUS SIGN}]?(?=[.,]?\d)[\d.,'\s]+(?:e[-+]?\d+)?%?|true|false", re.IGNORECASE)
-_MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
-_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+") for mark in ".,"}
-_OTHER = {".": ",", ",": "."}
-
-
-def is_numeral(cell: str) -> bool:
-    return _NUMERAL.fullmatch(cell) is not None
-
-
-def is_missing(cell: str) -> bool:
-    return cell.lower() in _MISSING
-
-
-def decimal_mark(cells: Iterable[str], delimiter: str, source: object) -> str:
-    """The mark that the cells show. `1,234` alone shows nothing."""
-    proofs: dict[str, str] = {}
-    doubtful: dict[str, str] = {}
-    for cell in cells:
-        if (place := max(cell.rfind("."), cell.rfind(","))) < 0:
-            continue
-        mark = cell[place]
-        if not _GROUPED[mark].fullmatch(cell):
-            proofs.setdefault(mark, cell)
-        elif cell.count(mark) > 1:
-            proofs.setdefault(_OTHER[mark], cell)
-        else:
-            doubtful.setdefault(mark, cell)
-    if len(proofs) > 1:
-        raise InputError(
-            f"{source} has both {proofs['.']} and {proofs[',']}. Use one decimal mark throughout."
-        )
-    if not proofs and (cell := doubtful.get(",") or (doubtful.get(".", "") if delimiter == ";" else "")):
-        raise InputError(
-            f"In {source}, {cell} could be a fraction or thousands. Give --decimal . or --decimal ,"
-        )
-    return next(iter(proofs), ".")
-
-
-def value_of(cell: str, mark: str) -> float:
-    """Raises `ValueError` unless the cell is a number with this decimal mark."""
-    if cell.lower() in ("true", "false"):
-        return float(cell.lower() == "true")
-    plain = re.sub(r"['\s](?=\d{3})", "", cell.replace("\N{MINUS SIGN}", "-")).removesuffix("%").strip()
-    whole, point, fraction = plain.partition(mark)
-    if _OTHER[mark] in plain and not _GROUPED[_OTHER[mark]].fullmatch(whole):
-        raise ValueError(cell)
-    return float(whole.replace(_OTHER[mark], "") + "." * bool(point) + fraction + "e-2" * cell.endswith("%"))
-
-
-MAX_TEXT_BYTES = 512 << 20
 MAX_CELLS = 200_000_000
-_DELIMITERS = "\t;,|"
-_LOOKED_AT = 200
+MAX_CATEGORIES = 1000
+
+_FIRST_ROWS = 200
+"""So many rows decide the delimiter, the margins and the header."""
+_USUAL_LABELS = ("label", "labels", "y", "class", "target")
+_MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+_NUMERAL = re.compile(r"[-+\N{MINUS SIGN}]?(?=[.,]?\d)[\d.,'\s]+(?:e[-+]?\d+)?%?|true|false", re.IGNORECASE)
+_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+") for mark in ".,"}
+_OTHER_MARK = {".": ",", ",": "."}
+
+Table = dict[str, NDArray[Any]]
+"""Columns by name: float64, or text."""
+Row = tuple[int, list[str]]
+"""The number of a line, and its cells."""
 
 
-@dataclass(frozen=True)
-class Sheet:
-    names: list[str]
-    """From the header, or else the positions from 0."""
-    columns: list[Sequence[str]]
+class TextTable(NamedTuple):
+    columns: dict[str, Sequence[str]]
+    """By the names in the header, or else by position from 0."""
     lines: list[int]
     """Where each row is in the file."""
     delimiter: str
     has_header: bool
 
 
-def read_sheet(path: Path, expected: Sequence[str] = ()) -> Sheet:
+def csv_rows(text: str, delimiter: str, **dialect: Any) -> Iterator[Row]:
+    """Those that are not blank."""
+    # io.StringIO would copy the text at four bytes to a character.
+    lines = (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n|\Z)", text))
+    reader = csv.reader(lines, delimiter=delimiter, **dialect)
+    return ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+
+
+def read_csv(path: Path, expected: Sequence[str]) -> TextTable:
     """`expected` are names that show the first row to be a header."""
-    with refusing(f"{path} is not a readable table", "Save it as CSV in UTF-8."):
+    with refusing(f"{path} is not a readable table", "Save it as CSV in UTF-8, with fewer rows if need be."):
         text = read_text(path)
-        delimiter = max(_DELIMITERS, key=lambda candidate: _regularity(text, candidate))
-        check_table_size(text.count(delimiter) + max(text.count("\n"), text.count("\r")))
-        reader = csv.reader(lines_of(text), delimiter=delimiter, skipinitialspace=True)
-        rows = [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+        delimiter = max("\t;,|", key=lambda candidate: _regularity(text, candidate))
+        _check_size(text.count(delimiter) + max(text.count("\n"), text.count("\r")))
+        found = csv_rows(text, delimiter, skipinitialspace=True)
+        rows = [(line, [cell.strip() for cell in cells]) for line, cells in found]
     rows = _without_margins(_without_comments(rows), path)
-    first, body = rows[0][1], [row for _, row in rows[1:_LOOKED_AT]]
-    has_header = any(name in first for name in expected if not is_numeral(name)) or _is_header(first, body)
+    first, body = rows[0][1], [row for _, row in rows[1:_FIRST_ROWS]]
+    has_header = _is_header(first, body, expected)
     names = first if has_header else list(map(str, range(len(first))))
     rows = [(line, row) for line, row in rows if not has_header or row != first]
     if not rows:
         raise InputError(f"{path} has a header, but no rows. Give a table with samples.")
-    if twice := [name for name, uses in Counter(names).items() if uses > 1]:
-        raise InputError(f"{path} has two columns called {twice[0]!r}. Rename one.")
-    columns: list[Sequence[str]] = list(zip(*(row for _, row in rows), strict=True))
-    return Sheet(names, columns, [line for line, _ in rows], delimiter, has_header)
-
-
-def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB. Save fewer rows.")
-    return decoded(read_bytes(path, MAX_TEXT_BYTES))
-
-
-def lines_of(text: str) -> Iterator[str]:
-    """With their ends. `io.StringIO` would copy the text at four bytes to a character."""
-    return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n|\Z)", text) if line[0])
-
-
-def check_table_size(cells: int) -> None:
-    if cells > MAX_CELLS:
-        raise InputError(f"The table has {cells:,} values, over the limit of {MAX_CELLS:,}. Save fewer rows.")
+    _check_names(names, path)
+    columns = zip(names, zip(*(row for _, row in rows), strict=True), strict=True)
+    return TextTable(dict(columns), [line for line, _ in rows], delimiter, has_header)
 
 
 def _regularity(text: str, delimiter: str) -> tuple[bool, float]:
-    """The first delimiter that gives nearly all rows one width wins, so decimal commas lose to semicolons."""
-    rows = islice(filter(None, csv.reader(lines_of(text[: 1 << 22]), delimiter=delimiter)), _LOOKED_AT)
+    """The first delimiter that gives most rows one width wins, so decimal commas lose to semicolons."""
     try:
-        widths = Counter(map(len, rows))
+        widths = Counter(len(row) for _, row in islice(csv_rows(text[: 1 << 22], delimiter), _FIRST_ROWS))
     except csv.Error:  # by the wrong delimiter, a long row is one cell past the library's limit
         return False, 0
     width, uses = widths.most_common(1)[0] if widths else (0, 0)
     return width > 1, min(uses / max(widths.total(), 1), 0.6)
 
 
-def _without_comments(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
-    """NumPy writes the header as a comment just above the first row."""
-    kept = [k for k, (_, row) in enumerate(rows) if not row[0].startswith("# ")]
-    if kept and kept[0] and len((above := rows[kept[0] - 1])[1]) == len(rows[kept[0]][1]) > 1:
-        is_all_numbers = all(map(is_numeral, rows[kept[0]][1]))
-        header = [(above[0], [above[1][0][2:], *above[1][1:]])] * is_all_numbers
-        return header + [rows[k] for k in kept]
-    return [rows[k] for k in kept]
+def _without_comments(rows: list[Row]) -> list[Row]:
+    """Keeps the header that NumPy writes as a comment, just above the first row of numbers."""
+    kept = [row for row in rows if not row[1][0].startswith("# ")]
+    if kept and (start := rows.index(kept[0])):
+        (line, above), (_, first) = rows[start - 1 : start + 1]
+        if len(above) == len(first) > 1 and all(map(_NUMERAL.fullmatch, first)):
+            return [(line, [above[0].removeprefix("# "), *above[1:]]), *kept]
+    return kept
 
 
-def _without_margins(rows: list[tuple[int, list[str]]], path: Path) -> list[tuple[int, list[str]]]:
+def _without_margins(rows: list[Row], path: Path) -> list[Row]:
     """Drops titles above the table, and empty columns beside it."""
     if not rows:
         raise InputError(f"{path} is empty. Give a table with samples.")
     filled = [sum(map(bool, row)) for _, row in rows]
     usual = Counter(filled).most_common(1)[0][0]
     rows = rows[next(k for k, count in enumerate(filled) if count > usual / 2) :]
-    used = sorted({k for _, row in rows[:_LOOKED_AT] for k, cell in enumerate(row) if cell})
+    used = sorted({k for _, row in rows[:_FIRST_ROWS] for k, cell in enumerate(row) if cell})
     start, stop = used[0], used[-1] + 1
     for line, row in rows:
         if len(row) < stop or any(row[stop:]) or any(row[:start]):
@@ -164,41 +116,75 @@ def _without_margins(rows: list[tuple[int, list[str]]], path: Path) -> list[tupl
     return [(line, row[start:stop]) for line, row in rows]
 
 
-def _is_header(first: list[str], body: list[list[str]]) -> bool:
-    """It is one if it has words above numbers, or only numbers its columns."""
-    if len(first) > 2 and first in (
-        list(map(str, range(len(first)))),
-        ["", *map(str, range(len(first) - 1))],
-    ):
+def _is_header(first: list[str], body: list[list[str]], expected: Sequence[str]) -> bool:
+    """It is one if it has an expected name or words above numbers, or only counts its columns."""
+    positions = list(map(str, range(len(first))))
+    if len(first) > 2 and first in (positions, ["", *positions[:-1]]):
         return True
-    return any(
-        not is_numeral(cell)
-        and not is_missing(cell)
-        and sum(is_numeral(row[k]) for row in body) > len(body) / 2
-        for k, cell in enumerate(first)
+    words = {k: cell for k, cell in enumerate(first) if not _NUMERAL.fullmatch(cell)}
+    return any(word in expected for word in words.values()) or any(
+        word.lower() not in _MISSING and 2 * _count_numerals(row[k] for row in body) > len(body)
+        for k, word in words.items()
     )
 
 
-MAX_CATEGORIES = 1000
-_USUAL_LABELS = ("label", "labels", "y", "class", "target")
+def _count_numerals(cells: Iterable[str]) -> int:
+    return sum(map(bool, map(_NUMERAL.fullmatch, cells)))
 
-Table = dict[str, NDArray[Any]]
-"""Columns by name: float64, or text."""
+
+def _is_numeric(cells: Sequence[str]) -> bool:
+    filled = [cell for cell in cells[:: max(1, len(cells) // 500)] if cell.lower() not in _MISSING]
+    return 2 * _count_numerals(filled) >= len(filled)
+
+
+def _decimal_mark(numerals: Iterable[str], delimiter: str, path: Path) -> str:
+    """The mark that the numbers show. `1,234` alone shows nothing."""
+    certain, unclear = dict[str, str](), dict[str, str]()
+    for cell in numerals:
+        if (place := max(cell.rfind("."), cell.rfind(","))) < 0:
+            continue
+        mark = cell[place]
+        if not _GROUPED[mark].fullmatch(cell):
+            certain.setdefault(mark, cell)
+        elif cell.count(mark) > 1:
+            certain.setdefault(_OTHER_MARK[mark], cell)
+        elif mark == "," or delimiter == ";":
+            unclear.setdefault(mark, cell)
+    if len(certain) > 1:
+        raise InputError(f"{path} has both {certain['.']} and {certain[',']}. Use one decimal mark.")
+    if unclear and not certain:
+        fix = "Give --decimal . or --decimal ,"
+        raise InputError(f"In {path}, {unclear[min(unclear)]} could be a fraction or thousands. {fix}")
+    return next(iter(certain), ".")
+
+
+def value_of(cell: str, mark: str) -> float:
+    """Raises `ValueError` unless the cell is a number with this decimal mark."""
+    if cell.lower() in ("true", "false"):
+        return float(cell.lower() == "true")
+    plain = re.sub(r"['\s](?=\d{3})", "", cell.replace("\N{MINUS SIGN}", "-")).removesuffix("%").strip()
+    other = _OTHER_MARK[mark]
+    is_grouped_wrongly = other in plain and not _GROUPED[other].fullmatch(plain.partition(mark)[0])
+    if is_grouped_wrongly or other in plain.partition(mark)[2] or not _NUMERAL.fullmatch(cell):
+        raise ValueError(cell)
+    return float(plain.replace(other, "").replace(mark, ".") + ("e-2" if cell.endswith("%") else ""))
 
 
 def read_table(path: Path, options: Options, schema: Schema) -> Table:
+    drop = [*schema.drop, *options.drop]
     if path.suffix.lower() in (".parquet", ".pq"):
-        return table_of(_parquet_columns(path, [*schema.drop, *options.drop]), schema)
+        return table_of(_parquet_columns(path, drop), schema)
     label = schema.label if options.label is None else str(options.label)
-    sheet = read_sheet(path, [*filter(None, [label]), *_USUAL_LABELS[:2], *schema.names[:1]])
-    if schema.names and len(schema.names) != len(sheet.names):
+    expected = [*filter(None, [label]), *_USUAL_LABELS[:2], *schema.names[:1]]
+    found, lines, delimiter, has_header = read_csv(path, expected)
+    if schema.names and len(schema.names) != len(found):
         raise InputError(
-            f"The schema names {len(schema.names)} columns, but {path} has {len(sheet.names)}. Name each."
+            f"The schema names {len(schema.names)} columns, but {path} has {len(found)}. Name each."
         )
-    if sheet.has_header and schema.names and list(schema.names) != sheet.names:
+    if has_header and schema.names and schema.names != tuple(found):
         raise InputError(f"{path} has a header, which differs from the schema's names. Drop those names.")
-    columns = dict(zip(schema.names or sheet.names, sheet.columns, strict=True))
-    unused = _resolved([*schema.drop, *options.drop], list(columns))
+    columns = dict(zip(schema.names or found, found.values(), strict=True))
+    unused = _resolved(drop, list(columns))
     numeric = {
         name: cells
         for name, cells in columns.items()
@@ -206,30 +192,27 @@ def read_table(path: Path, options: Options, schema: Schema) -> Table:
     }
     if options.decimal not in (None, ".", ","):
         raise unknown_choice("decimal mark", options.decimal, ".,")
-    numerals = filter(is_numeral, dict.fromkeys(cell for cells in numeric.values() for cell in cells))
-    mark = options.decimal or decimal_mark(numerals, sheet.delimiter, path)
-
-    def numbers(name: str) -> NDArray[Any]:
-        values = {}
-        for cell in dict.fromkeys(columns[name]):
-            try:
-                values[cell] = value_of(cell if is_numeral(cell) else "", mark)
-            except ValueError:
-                raise InputError(
-                    f"Line {sheet.lines[columns[name].index(cell)]} of {path} has {cell!r} in the column "
-                    f"{name}, which holds numbers. Fill it in, or remove the row."
-                ) from None
-        return np.array([values[cell] for cell in columns[name]])
-
+    distinct = dict.fromkeys(cell for cells in numeric.values() for cell in cells)
+    mark = options.decimal or _decimal_mark(filter(_NUMERAL.fullmatch, distinct), delimiter, path)
+    values = {}
+    for cell in distinct:
+        try:
+            values[cell] = value_of(cell, mark)
+        except ValueError:
+            name = next(name for name, cells in numeric.items() if cell in cells)
+            raise InputError(
+                f"Line {lines[columns[name].index(cell)]} of {path} has {cell!r} in the column {name}, "
+                "which holds numbers. Fill it in, or remove the row."
+            ) from None
     return {
-        name: numbers(name) if name in numeric else np.array(cells, object) for name, cells in columns.items()
+        name: np.array([values[cell] for cell in cells]) if name in numeric else np.array(cells, object)
+        for name, cells in columns.items()
     }
 
 
 def table_of(frame: Any, schema: Schema) -> Table:
     """From a DataFrame, or columns by name."""
-    if len(set(map(str, frame))) < len(list(frame)):
-        raise InputError("The table has two columns of one name. Rename one.")
+    _check_names(map(str, frame), "The table")
 
     def column(name: str, values: NDArray[Any]) -> NDArray[Any]:
         is_numeric = values.dtype.kind in "biuf" or all(isinstance(value, Number) for value in values)
@@ -238,11 +221,6 @@ def table_of(frame: Any, schema: Schema) -> Table:
         return np.array(label_texts(values), object)
 
     return {str(name): column(str(name), np.asarray(frame[name])) for name in frame}
-
-
-def _is_numeric(cells: Sequence[str]) -> bool:
-    filled = [cell for cell in cells[:: max(1, len(cells) // 500)] if not is_missing(cell)]
-    return 2 * sum(map(is_numeral, filled)) >= len(filled)
 
 
 def _parquet_columns(path: Path, drop: Sequence[object]) -> Table:
@@ -254,7 +232,7 @@ def _parquet_columns(path: Path, drop: Sequence[object]) -> Table:
         metadata = file.metadata  # that of a column is left alone: pyarrow aborts if it is damaged
         groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
         rows = sum(group.num_rows for group in groups)
-        check_table_size(rows * metadata.num_columns)
+        _check_size(rows * metadata.num_columns)
         check_whole_size(sum(group.total_byte_size for group in groups), f"{path}, unpacked,")
         names = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
         nested = {column.name for column in file.schema_arrow if column.type.num_fields}
@@ -262,6 +240,16 @@ def _parquet_columns(path: Path, drop: Sequence[object]) -> Table:
             raise InputError(f"The column {min(kept)} of {path} holds lists. Split it, or give it to --drop.")
         table = file.read([name for name in names if name not in nested])
         return {name: np.zeros(rows) if name in nested else table[name].to_numpy() for name in names}
+
+
+def _check_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(f"The table has {cells:,} values, over the limit of {MAX_CELLS:,}. Save fewer rows.")
+
+
+def _check_names(names: Iterable[str], source: object) -> None:
+    if twice := [name for name, uses in Counter(names).items() if uses > 1]:
+        raise InputError(f"{source} has two columns called {twice[0]!r}. Rename one.")
 
 
 def _resolved(wanted: Sequence[object], names: list[str]) -> list[str]:
@@ -286,16 +274,14 @@ def label_column(table: Table, options: Options, schema: Schema) -> str | None:
 
 def features_of(table: Table, leave_out: Sequence[object], schema: Schema) -> tuple[NDArray[Any], Columns]:
     unused = _resolved(leave_out, list(table))
-    kept: Mapping[str, NDArray[Any]] = {name: cells for name, cells in table.items() if name not in unused}
+    kept = {name: cells for name, cells in table.items() if name not in unused}
     categories = {
         name: _categories(name, cells, schema) for name, cells in kept.items() if cells.dtype == object
     }
     columns = Columns(names=tuple(kept), categories=categories)
-    check_table_size(len(columns.features) * len(next(iter(table.values()), ())))
+    _check_size(len(columns.features) * len(next(iter(table.values()), ())))
     if not kept:
-        raise InputError(
-            "The table has no column left for features. Check its delimiter, and what is dropped."
-        )
+        raise InputError("The table has no column left for features. Check its delimiter and --drop.")
     parts = [
         cells[:, None] == np.array(categories[name], object) if name in categories else cells[:, None]
         for name, cells in kept.items()
@@ -304,18 +290,18 @@ def features_of(table: Table, leave_out: Sequence[object], schema: Schema) -> tu
 
 
 def _categories(name: str, cells: NDArray[Any], schema: Schema) -> tuple[str, ...]:
-    present, declared = set(cells), schema.rule_for(name).categories
-    if declared and (strange := present - set(declared)):
-        raise InputError(
-            f"The column {name} has {min(strange)!r}, which is not among its categories. Add it."
-        )
-    if not declared and len(present) > MAX_CATEGORIES:
+    present = set(cells)
+    if declared := schema.rule_for(name).categories:
+        if (other := min(present - set(declared), default=None)) is not None:
+            raise InputError(f"The column {name} has {other!r}, which is not among its categories. Add it.")
+        return declared
+    if len(present) > MAX_CATEGORIES:
         raise InputError(f"The column {name} has {len(present):,} different texts. Leave it out with --drop.")
     spellings: dict[str, str] = {}
-    for text in [] if declared else sorted(present):
+    for text in sorted(present):
         if (other := spellings.setdefault(normalize("NFKC", text).casefold().rstrip("."), text)) != text:
             raise InputError(
                 f"The column {name} has both {other!a} and {text!a}. Spell them alike, or list both among "
                 "its categories in a schema."
             )
-    return declared or tuple(sorted(present))
+    return tuple(sorted(present))

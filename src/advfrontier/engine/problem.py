@@ -16,11 +16,11 @@ from torch import Tensor
 
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import whole_number
-from advfrontier.data.arrays import as_array
 from advfrontier.data.bounds import domain_spec
 from advfrontier.data.labels import Classes, check_label_range
 from advfrontier.data.opening import device_of, open_samples
 from advfrontier.data.samples import InputsOfRun, Samples, ValueCheck
+from advfrontier.data.streams import as_array
 from advfrontier.engine.verification import majority_answers
 from advfrontier.errors import InputError, ModelError, refusing
 from advfrontier.metrics.statistics import contradicts

@@ -8,7 +8,7 @@ from typing import NamedTuple, TextIO
 
 from advfrontier import progress
 from advfrontier.errors import refusing
-from advfrontier.files import decoded, read_bytes
+from advfrontier.files import read_text
 from advfrontier.metrics.statistics import share
 from advfrontier.risks.llm import LlmSettings, guard_measures
 from advfrontier.risks.llm.conversation import CircuitBreaker, Conversation, guards_named, size_of
@@ -229,7 +229,7 @@ def measure(settings: LlmSettings, conditions: Conditions) -> RiskResult:
 
 def _text_of(path: Path) -> str:
     with refusing(f"The system prompt {path} cannot be read", "Name a text file in UTF-8."):
-        return decoded(read_bytes(path, _MOST_PROMPT_BYTES)).strip()
+        return read_text(path, _MOST_PROMPT_BYTES).strip()
 
 
 class _Trials:

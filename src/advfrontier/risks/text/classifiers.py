@@ -1,7 +1,6 @@
 """Classifiers of texts, their embeddings, and the labelled texts and synonyms that users give."""
 
 import contextlib
-import csv
 import hashlib
 import inspect
 import json
@@ -21,8 +20,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from advfrontier.config.problem import Options
-from advfrontier.data.tables import lines_of, read_text
+from advfrontier.data.tables import csv_rows
 from advfrontier.errors import InputError, ModelError, describe, refusing
+from advfrontier.files import read_text
 from advfrontier.models.loaders.torch_files import as_if_run, function_in, names_a_function
 from advfrontier.models.loading import default_name
 from advfrontier.models.model import from_callable
@@ -243,8 +243,7 @@ def _cells(content: str, suffix: str) -> list[tuple[int, list[str]]]:
             return [(number, list(map(_unquoted, cells))) for number, cells in plain]
     first = content.lstrip().partition("\n")[0]
     delimiter = "\t" if suffix != ".csv" else next((mark for mark in ",;\t" if mark in first), ",")
-    reader = csv.reader(lines_of(content), delimiter=delimiter, strict=True)
-    return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
+    return list(csv_rows(content, delimiter, strict=True))
 
 
 def _unquoted(cell: str) -> str:

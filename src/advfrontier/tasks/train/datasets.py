@@ -1,8 +1,7 @@
 """The seven data sets, from the files that their makers publish."""
 
-import gzip
+import io
 import math
-import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -13,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advfrontier.config.problem import Options
+from advfrontier.data.arrays import read_array
 from advfrontier.data.opening import open_samples
 from advfrontier.data.schema import Schema
-from advfrontier.data.tables import MAX_TEXT_BYTES, Table, read_table, table_of
+from advfrontier.data.tables import Table, read_table, table_of
 from advfrontier.errors import InputError, refusing
+from advfrontier.files import read_bytes, read_text
 from advfrontier.runs.manifest import label_texts
 
 MAX_FILE_BYTES = 1 << 30
@@ -83,7 +84,8 @@ def read_mnist(source: Source, stem: str) -> Splits:
         if file.suffix.lower() == ".npz":
             return _from_arrays(file, _GREY)
         labels = Source(file.parent).require(f"{prefix}-labels?idx1-ubyte*")
-        return _checked(_read_idx(file, 3)[:, None], _read_idx(labels, 1), _GREY, file)
+        x, y = (np.array(read_array(path, whole=True)) for path in (file, labels))
+        return _checked(x, y, _GREY, file)
 
     return Splits(split("train", "train"), split("t10k", "test"), _CLASSES)
 
@@ -98,29 +100,10 @@ def read_cifar(source: Source) -> Splits:
     return Splits(Split(*map(np.concatenate, zip(*batches, strict=True))), held_out, _CLASSES)
 
 
-def _content(path: Path) -> bytes:
-    with path.open("rb") as stream:
-        is_packed = stream.peek(2).startswith(b"\x1f\x8b")
-        source = gzip.GzipFile(fileobj=stream) if is_packed else stream
-        source.seek(MAX_FILE_BYTES)  # this unpacks it without keeping it
-        if source.read(1):
-            raise ValueError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GB")
-        source.seek(0)
-        return source.read()
-
-
-def _read_idx(path: Path, axes: int) -> NDArray[np.uint8]:
-    with refusing(f"{path} is not a complete IDX file", _FIX):
-        content = _content(path)
-        magic, *shape = struct.unpack_from(f">{1 + axes}I", content)
-        if magic != 0x800 + axes:
-            raise ValueError(f"it does not begin like an array of bytes with {axes} axes")
-        return np.frombuffer(content, np.uint8, offset=4 + 4 * axes).reshape(shape)
-
-
 def _read_batch(path: Path) -> Split:
     with refusing(f"{path} is not a complete batch of CIFAR-10's binary version", _FIX):
-        records = np.frombuffer(_content(path), np.uint8).reshape(-1, 1 + math.prod(_COLOUR))
+        content = read_bytes(path, MAX_FILE_BYTES)
+        records = np.frombuffer(content, np.uint8).reshape(-1, 1 + math.prod(_COLOUR))
     return _checked(records[:, 1:].reshape(-1, *_COLOUR), records[:, 0], _COLOUR, path)
 
 
@@ -209,10 +192,7 @@ def _read(path: Path, label: str) -> Table:
     from scipy.io.arff import loadarff
 
     with refusing(f"{path} is not a readable ARFF file of numbers", _FIX):
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_TEXT_BYTES >> 20} MB")
-        with path.open(encoding="utf-8-sig") as stream:
-            rows, header = loadarff(stream)
+        rows, header = loadarff(io.StringIO(read_text(path), newline=None))
         return table_of({name: rows[name].astype(float) for name in header.names()}, Schema())
 
 
