@@ -108,12 +108,14 @@ def test_3_any_shape_gives_the_exact_distances_and_no_batch_is_empty(shape):
 def test_3_l0_counts_pixels_on_request(last):
     linear = affine(2, features=60)
     x, y = labelled(linear, (60,), 12)
-    slopes = ((linear.weight[1] - linear.weight[0]) * (1 - 2 * y[:, None])).detach()
+    gradients = ((linear.weight[1] - linear.weight[0]) * (1 - 2 * y[:, None])).detach()
     gains = (
-        (slopes * ((slopes > 0).float() - x)).view(12, *((20, 3) if last else (3, 20))).sum(2 if last else 1)
+        (gradients * ((gradients > 0).float() - x))
+        .view(12, *((20, 3) if last else (3, 20)))
+        .sum(2 if last else 1)
     )
-    leads = linear(x).detach().diff().abs()
-    expected = (gains.sort(descending=True).values.cumsum(1) < leads).sum(1) + 1
+    margins = linear(x).detach().diff().abs()
+    expected = (gains.sort(descending=True).values.cumsum(1) < margins).sum(1) + 1
     images = x.view(12, *((5, 4, 3) if last else (3, 5, 4)))
     result = af.evaluate(lambda x: linear(x.flatten(1)), (images, y), "l0", l0="pixels")
     changed = (result.adversarials("l0") != images.numpy()).any(3 if last else 1).sum((1, 2))
@@ -151,10 +153,10 @@ WEIGHTS = np.array([0.05, 1e-4, 0.7, 0, 1.9, -1.0])
 
 def least_valid_change(row, norm):
     """By trying every number of children and every colour, and then solving for the income."""
-    lead, found = WEIGHTS @ row - 9, []
+    margin, found = WEIGHTS @ row - 9, []
     for children, colour in product(range(7), np.eye(3)):
         point = np.array([*row[:2], children, *colour])
-        if (rest := WEIGHTS @ point - 9) * lead > 0:
+        if (rest := WEIGHTS @ point - 9) * margin > 0:
             point[1] -= rest / WEIGHTS[1]
         if 0 <= point[1] <= 9e4:
             found.append(sizes([(point - row) / [1, 1e4, 2, 1, 1, 1]], norm)[0])

@@ -29,7 +29,7 @@ def test_a_logit_that_is_in_0_to_1_on_all_the_data_is_not_taken_for_a_probabilit
     assert result.distances("l2") == pytest.approx(x[:, 0] - 0.5, rel=0.01)
 
 
-def test_a_score_that_belies_its_reading_stops_the_run():
+def test_a_score_that_contradicts_its_kind_stops_the_run():
     with pytest.raises(af.InputError, match=r"read as probabilities, but is -1 .*--scores"):
         af.evaluate(
             lambda x: x[:, 0] - (abs(x[:, 0] - 0.5) < 0.1) * (x[:, 0] + 1),

@@ -203,8 +203,8 @@ def _parse_yaml(
     try:
         # Composing recurses and keeps every node, so the limits are first checked on the events.
         for event in yaml.parse(text, loader):
-            if getattr(event, "tag", None) not in (None, *tags):
-                raise refusal(event, f"the tag {event.tag!r:.80} is not read. Write plain values.")
+            if (tag := getattr(event, "tag", None)) not in (None, *tags):
+                raise refusal(event, f"the tag {tag!r:.80} is not read. Write plain values.")
             if isinstance(event, yaml.NodeEvent):
                 check_size(event, written := written + 1, depth)
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

@@ -11,17 +11,17 @@ from advfrontier.errors import ran_out_of_memory
 from advfrontier.models.classifier import Classifier, Read, View
 from advfrontier.models.graph.cuts import (
     BeforeSquashing,
-    Front,
+    Purifier,
     bottlenecks,
     has_post_processing,
     layer_input,
     member_logits,
     members,
+    routes,
 )
 from advfrontier.models.graph.graph import Graph, Node, varies
 from advfrontier.models.graph.program import Capture, Program, Rewrite, with_free_batch
 from advfrontier.models.graph.repairs import passes_steps, step_threshold
-from advfrontier.models.graph.routes import routes
 from advfrontier.models.model import Forward, InGroups
 from advfrontier.models.outputs import Logits, OutputAdapter
 
@@ -36,7 +36,7 @@ class Inside:
     inputs: Tensor
     """The calibration batch, as the model takes it."""
     adapter: OutputAdapter
-    front: Front | None
+    front: Purifier | None
     unsquash: BeforeSquashing | None
 
     @classmethod
@@ -63,7 +63,7 @@ class Inside:
             is_squashed = adapter.kind == "probabilities"
             classifier.counter.count += len(inputs) * (is_squashed + bool(bottlenecks(graph)))
             with torch.no_grad():
-                front = Front.of(graph, inputs)
+                front = Purifier.of(graph, inputs)
                 inside = cls(
                     capture,
                     inputs,
@@ -71,7 +71,7 @@ class Inside:
                     front,
                     BeforeSquashing.of(graph, inputs) if is_squashed else None,
                 )
-            is_idle = front and front.tie.fit > 1 - 1e-9 and not (inside.chooses or inside.has_steps)
+            is_idle = front and front.fit.explained > 1 - 1e-9 and not (inside.chooses or inside.has_steps)
             return replace(inside, front=None) if is_idle else inside
         except Exception as error:  # the model is then searched as it is, with noise in place of smoothing
             if ran_out_of_memory(error):
@@ -80,7 +80,7 @@ class Inside:
 
     @cached_property
     def has_steps(self) -> bool:
-        return bool(self.capture.reentries.ties) or passes_steps(Program(self.capture).graph)
+        return bool(self.capture.outside.fits) or passes_steps(Program(self.capture).graph)
 
     @property
     def chooses(self) -> bool:
@@ -145,13 +145,13 @@ class Inside:
         if not found or self.adapter.kind == "labels":
             return []
         with torch.no_grad():
-            scores, *gaps = graph.ending_at([graph.output, *(route.shortfalls() for route in found)])(
+            scores, *gaps = graph.ending_at([graph.output, *(route.gate_margins() for route in found)])(
                 self.inputs
             )
         margin = _usual(self.adapter.logits(scores).topk(2).values.diff())
         for number, (route, gap) in enumerate(zip(found, gaps, strict=True), 1):
             join = partial(self._route_logits, margin, _usual(gap))
-            taken = graph.ending_at(Node(join, (route.output_in(graph), route.shortfalls())))
+            taken = graph.ending_at(Node(join, (route.output_in(graph), route.gate_margins())))
             program = Program(self.capture, partial(_instead, taken), False, _STEP_WIDTH)
             views.append(View(f"route-{number}", Read(program), has_own_margins=True, is_route=True))
         return views

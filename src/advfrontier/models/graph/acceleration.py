@@ -1,15 +1,7 @@
 """A faster graph with the same values, for a model whose weights do not change.
 
-A faster graph with the same values, for a model whose weights stand still.
-
 Convolutions get private channels-last weights, with a scale before them and a batch norm after them folded
 in. A flatten reads channels-last features as they lie, and a ReLU overwrites what only it reads.
-
-A strided convolution with a faster input gradient.
-
-CPU kernels vectorise over channels, so the gradient into a layer of one or three channels wastes most
-of each register. The same gradient is a plain convolution with `stride ** 2` times as many output
-channels, one for each position in a stride cell, followed by a shuffle of channels into pixels.
 """
 
 from dataclasses import dataclass, replace
@@ -22,9 +14,22 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from advfrontier.models.graph.graph import Graph, Node, aten, varies
 
+BATCH_NORMS = (
+    *("native_batch_norm", "native_batch_norm_legit", "native_batch_norm_legit_no_training"),
+    *("batch_norm_no_update", "cudnn_batch_norm"),
+)
+_THIN_CHANNELS = 8
+
 
 @dataclass(frozen=True)
 class StridedConv:
+    """A strided convolution with a faster input gradient.
+
+    CPU kernels vectorise over channels, so the gradient into a layer of one or three channels wastes most
+    of each register. The same gradient is a plain convolution with `stride ** 2` times as many output
+    channels, one for each position in a stride cell, followed by a shuffle of channels into pixels.
+    """
+
     weight: Tensor
     bias: Tensor | None
     stride: int
@@ -72,13 +77,6 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         layout = torch.contiguous_format if ctx.channels_first else torch.channels_last
         return ctx.conv.input_gradient(gradient, ctx.shape).contiguous(memory_format=layout), None
-
-
-BATCH_NORMS = (
-    *("native_batch_norm", "native_batch_norm_legit", "native_batch_norm_legit_no_training"),
-    *("batch_norm_no_update", "cudnn_batch_norm"),
-)
-_THIN_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -130,13 +128,10 @@ def _merged(node: Node) -> Any:
         if is_fixed and _only(source, "_Conv"):
             conv = source.op
             fused = fuse_conv_bn_weights(conv.weight, conv.bias, mean, variance, settings[-1], weight, bias)
-            return node.calling(
-                replace(conv, weight=fused[0].data, bias=fused[1].data, is_folded=True), *source.args
-            )
-    is_bias = (
-        name == "add" and isinstance(args[1], Tensor) and args[1].dtype == node.dtype and not node.kwargs
-    )
-    if is_bias and _only(args[0], "mm") and args[0].shape == node.shape:
+            conv = replace(conv, weight=fused[0].data, bias=fused[1].data, is_folded=True)
+            return node.calling(conv, *source.args)
+    is_bias = name == "add" and not node.kwargs and isinstance(args[1], Tensor)
+    if is_bias and args[1].dtype == node.dtype and _only(args[0], "mm") and args[0].shape == node.shape:
         return node.calling(aten.addmm.default, args[1], *args[0].args)
     return node
 
@@ -198,9 +193,6 @@ class _ChannelsFirst(torch.autograd.Function):
 
 def row_bytes(graph: Graph) -> int:
     """The memory that one row's activations take."""
-    kept = (
-        node
-        for node in graph.nodes
-        if node.varies and node.dtype and node.sources and not getattr(node.op, "is_view", False)
-    )
+    computed = (node for node in graph.nodes if node.varies and node.sources)
+    kept = (node for node in computed if not getattr(node.op, "is_view", False))
     return sum(node.size * node.dtype.itemsize for node in kept if node.dtype) // graph.rows

@@ -2,6 +2,7 @@
 
 Values are followed by their memory, so views and writes in place become plain calls. `detach`, `no_grad`
 and checkpointing leave no trace, and a gradient that the model takes itself is recorded like any other work.
+Operators that hide work, write to `out=` or have no derivative are recorded as their parts.
 """
 
 import inspect
@@ -12,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from numbers import Number
 from typing import Any
 
@@ -24,7 +25,6 @@ from torch.jit._fuser import optimized_execution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from advfrontier.models.graph.decompositions import decomposition
 from advfrontier.models.graph.graph import (
     Graph,
     Node,
@@ -42,13 +42,8 @@ Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 _COPIES = {"detach", "alias", "clone", "lift_fresh_copy"}
 _FILLS = {
-    "zeros_like": 0,
-    "new_zeros": 0,
-    "empty_like": 0,
-    "new_empty": 0,
-    "zero": 0,
-    "ones_like": 1,
-    "new_ones": 1,
+    *("zeros_like", "new_zeros", "zero", "ones_like", "new_ones", "full_like", "new_full"),
+    *("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"),
 }
 _EXPORTS = {"numpy", "__array__", "tolist", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_"}
 _CONVERSIONS = {"__float__", "__int__", "__index__", "__bool__", "__complex__"}
@@ -58,6 +53,8 @@ _ADDRESSING = {"as_strided", "reshape_alias", "set", "resize", "resize_as"}
 """They name cells of memory, and not elements of their argument."""
 _NEEDS_LAYOUT = ("native_group_norm", "mkldnn_rnn", "view_as_complex", "scaled_dot_product", "cdist", "pdist")
 _CONTROL_FLOW = "has control flow that depends on its input, or takes a Python number from it"
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
 
 
 class CaptureError(NotImplementedError):
@@ -159,7 +156,7 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         self.note_script()
         with torch._C.DisableTorchFunction():
-            if (parts := decomposition(op, args)) is not None:
+            if (parts := _decomposition(op, args)) is not None:
                 with self:
                     return parts(*args, **kwargs)
             if not hasattr(op, "_schema"):
@@ -212,16 +209,13 @@ class _Recorder(TorchDispatchMode):
             elif is_in_place:
                 self.write(result, _plain(_out_of_place(call, result), result))
             else:
-                self._bind(
-                    result, _plain(_out_of_place(call, result) if changes_view else call, result), args
-                )
+                pure = _out_of_place(call, result) if changes_view else call
+                self._bind(result, _plain(pure, result), args)
         elif isinstance(result, tuple | list):
             for place, part in enumerate(result):
                 if isinstance(part, Tensor):
-                    item = Node(
-                        operator.getitem, (call, place), {}, tuple(part.shape), part.dtype, call.module
-                    )
-                    self._bind(part, item, args)
+                    item = (operator.getitem, (call, place))
+                    self._bind(part, Node(*item, {}, tuple(part.shape), part.dtype, call.module), args)
         return result
 
     def _note_branch(self, call: Node, result: Any) -> None:
@@ -235,9 +229,8 @@ class _Recorder(TorchDispatchMode):
             return
         deciding: Any = ()
         if name == "index":
-            deciding = [
-                part for part in call.args[1] if getattr(part, "dtype", 0) in (torch.bool, torch.uint8)
-            ]
+            masks = (torch.bool, torch.uint8)
+            deciding = [part for part in call.args[1] if getattr(part, "dtype", None) in masks]
         elif name == "pack_padded_sequence":
             deciding = call.args[1:]
         elif torch.Tag.dynamic_output_shape in call.op.tags or name.startswith("to_sparse"):  # type: ignore[attr-defined]
@@ -397,19 +390,19 @@ def _out_of_place(call: Node, result: Tensor) -> Any:
         cast = Node(aten._to_copy.default, (source,), options, tuple(source.shape), call.dtype, call.module)
         return call.calling(aten.expand.default, cast, list(call.shape))
     packet = getattr(getattr(torch.ops, op.namespace), op.overloadpacket.__name__.removesuffix("_"), None)
-    twin = getattr(packet, op._overloadname, None)
-    if call.name in _PREDICATES and twin is not None:
-        truth = Node(twin, call.args, call.kwargs, call.shape, torch.bool, call.module)
+    functional = getattr(packet, op._overloadname, None)
+    if call.name in _PREDICATES and functional is not None:
+        truth = Node(functional, call.args, call.kwargs, call.shape, torch.bool, call.module)
         return call.calling(aten._to_copy.default, truth, dtype=call.dtype)
     types = {part.dtype for part in call.args if isinstance(part, Node | Tensor)}
     is_same = types <= {call.dtype, torch.bool, torch.int64} and (call.is_float or len(types) == 1)
-    if twin is None or is_random(op) or not is_same or _names(twin) != _names(op):
+    if functional is None or is_random(op) or not is_same or _names(functional) != _names(op):
         return call.calling(on_a_copy, op, *call.args, **call.kwargs)
-    return call.calling(twin, *call.args, **call.kwargs)
+    return call.calling(functional, *call.args, **call.kwargs)
 
 
 def _plain(call: Node, result: Tensor) -> Any:
-    """One spelling for what has several, and no tie to a tensor of which only the shape is used."""
+    """One spelling for what has several, and no dependence on a tensor of which only the shape is used."""
     name, shape = call.name, list(call.shape)
     if name in _COPIES:
         return call.args[0]
@@ -417,8 +410,8 @@ def _plain(call: Node, result: Tensor) -> Any:
         return call.calling(aten.reshape.default, *call.args)
     if result.is_quantized or result.layout != torch.strided:
         return call
-    if name in _FILLS or name in ("full_like", "new_full", "empty", "empty_strided", "new_empty_strided"):
-        value = call.args[-1] if "full" in name else _FILLS.get(name, 0)
+    if name in _FILLS:
+        value = call.args[-1] if "full" in name else 1 if "ones" in name else 0
         return call.calling(aten.expand.default, _scalar(result, value), shape)
     if name.endswith("_like"):
         blank = call.calling(aten.expand.default, _scalar(result, 0), shape)
@@ -493,3 +486,109 @@ def _innermost_module() -> str:
         if isinstance(owner, nn.Module) and not isinstance(owner, fx.GraphModule | torch.jit.ScriptModule):
             return type(owner).__name__
     return ""
+
+
+def _decomposition(op: Any, args: Any) -> Callable[..., Any] | None:
+    """What to call in the operator's place, with the same arguments."""
+    if op is aten.rrelu_with_noise.default or op is aten.rrelu_with_noise_.default:
+        is_training = len(args) > 4 and args[4]
+        return None if is_training else partial(_fixed_rrelu, op is aten.rrelu_with_noise_.default)
+    return _fixed_decomposition(op)
+
+
+@cache
+def _fixed_decomposition(op: Any) -> Callable[..., Any] | None:
+    if not hasattr(op, "_schema"):
+        return _cond if name_of(op) == "cond" else None
+    if op.namespace != "aten":
+        return None
+    # In inference mode, nothing has taken a composite operator apart yet.
+    if op.has_kernel_for_dispatch_key(_COMPOSITE) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), _COMPOSITE
+    ):
+        return partial(op._op_dk, _COMPOSITE)
+    if outs := [argument.name for argument in op._schema.arguments if argument.is_out]:
+        overloads = (getattr(op.overloadpacket, overload) for overload in op.overloadpacket.overloads())
+        fitting = (
+            functional
+            for functional in overloads
+            if not functional._schema.is_mutable and _inputs(functional) == _inputs(op)
+        )
+        return next((partial(_copied_out, functional, outs) for functional in fitting), None)
+    # Scripted attention calls these where no gradient is asked for.
+    if name_of(op) == "native_multi_head_attention":
+        return _attention
+    return _encoder_layer if name_of(op) == "transformer_encoder_layer_fwd" else None
+
+
+def _inputs(op: Any) -> list[tuple[str, str]]:
+    arguments = (part for part in op._schema.arguments if not part.is_out)
+    return [(part.name, str(part.type)) for part in arguments if part.name not in _FACTORY_OPTIONS]
+
+
+def _copied_out(functional: Any, names: list[str], *args: Any, **kwargs: Any) -> Any:
+    outs = [kwargs.pop(name) for name in names]
+    is_list = isinstance(outs[0], list)
+    taken = {argument.name for argument in functional._schema.arguments if argument.kwarg_only}
+    for option in taken & {"dtype", "device"}:
+        kwargs.setdefault(option, getattr(outs[0], option))
+    results = functional(*args, **kwargs)
+    results = [results] if isinstance(results, Tensor) else results
+    for out, result in zip(outs[0] if is_list else outs, results, strict=True):
+        (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+    return None if is_list else outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def _cond(condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    return (if_true if condition else if_false)(*operands)
+
+
+def _fixed_rrelu(
+    in_place: bool, units: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, *_: Any
+) -> Tensor:
+    return F.leaky_relu(units, (low + high) / 2, in_place)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """A mask of type 1 hides keys, for each row. The others broadcast against the scores."""
+    query, key, value = (
+        F.linear(part, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for part, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
+    )
+    scores = query @ key.mT * (width // heads) ** -0.5
+    if mask is not None:
+        scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask).bool(), -torch.inf)
+    weights = scores.softmax(-1)
+    output = F.linear((weights @ value).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return output, (weights.mean(1) if average_weights else weights) if need_weights else None
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *settings: Any) -> Tensor:
+    projections, (is_gelu, is_norm_first, eps), norms = settings[:4], settings[4:7], settings[7:11]
+    dense, (mask, mask_type) = settings[11:15], (*settings[15:], None, None)[:2]
+
+    def attend(h: Tensor) -> Tensor:
+        return _attention(h, h, h, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+
+    def feed_forward(h: Tensor) -> Tensor:
+        h = F.linear(h, *dense[:2])
+        return F.linear(F.gelu(h) if is_gelu else h.relu(), *dense[2:])
+
+    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        norm = partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
+        x = x + block(norm(x)) if is_norm_first else norm(x + block(x))
+    return x

@@ -1,21 +1,31 @@
-"""Where a graph can be cut: at the logits before its post-processing, and after its purifier."""
+"""Where a graph can be cut: at the logits before its post-processing, after its purifier, and at its gates.
+
+A gate sends a whole sample one way or another: among experts, to an early exit, or by a rule. No gradient
+tells what another route would answer, so each route gets a graph in which it is always taken.
+"""
 
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from advfrontier.models.graph.acceleration import BATCH_NORMS
-from advfrontier.models.graph.graph import LAYERS, Graph, Node, ancestors, varies
-from advfrontier.models.graph.repairs import Tie
+from advfrontier.models.graph.graph import COMPARISONS, LAYERS, Graph, Node, ancestors, varies
+from advfrontier.models.graph.repairs import AffineFit
 from advfrontier.models.graph.smoothing import is_affine
 
 _MOVES = {"reshape", "squeeze", "unsqueeze", "permute", "transpose", "t", "expand"}
 _POOLS = {"mean", "sum", "avg_pool2d", "adaptive_avg_pool2d"}
 _MOST_MEMBERS = 16
-_SLACK = 1e-2
+_SQUASHING_TOLERANCE = 1e-2
+_SELECTIONS = {"argmax": 1, "max": 1, "argmin": -1, "min": -1}
+_MOST_ROUTES = 16
+_MOST_LIKE_CLASSES = 4
 
 
 def is_layer(node: Node) -> bool:
@@ -109,14 +119,14 @@ class BeforeSquashing:
 
     @classmethod
     def of(cls, graph: Graph, inputs: Tensor) -> "BeforeSquashing | None":
-        """Only if nothing between the two can choose by the input, which the trial batch might not show."""
+        """None if anything between the two can choose by the input, which one batch might not show."""
         candidates = _shaped_like_output(graph) if varies(graph.output) else []
         *values, shares = graph.ending_at([*candidates, graph.output])(inputs) if candidates else [inputs]
         for place, (node, logits) in enumerate(zip(candidates, values, strict=True)):
             squashed = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
             between = ancestors(graph.output, until=lambda part, end=node: part is end)  # type: ignore[misc]
             chooses = any(part.varies and part.dtype == torch.bool for part in between)
-            if not chooses and torch.allclose(squashed.float(), shares.float(), _SLACK, 1e-6):
+            if not chooses and torch.allclose(squashed.float(), shares.float(), _SQUASHING_TOLERANCE, 1e-6):
                 return cls(place - len(candidates))
         return None
 
@@ -136,34 +146,34 @@ def bottlenecks(graph: Graph) -> list[Node]:
 
 
 @dataclass(frozen=True)
-class Front:
-    """The stage before a model's core, whose result still resembles the input: a purifier, or a quantiser."""
+class Purifier:
+    """The stage before a model's core whose result still resembles the input, such as a denoiser."""
 
     place: int
-    tie: Tie
+    fit: AffineFit
 
     @classmethod
-    def of(cls, graph: Graph, inputs: Tensor) -> "Front | None":
+    def of(cls, graph: Graph, inputs: Tensor) -> "Purifier | None":
         for place, values in enumerate(graph.ending_at(bottlenecks(graph))(inputs)):
-            if tie := Tie.between(inputs, values):
-                return cls(place, tie)
+            if fit := AffineFit.between(inputs, values):
+                return cls(place, fit)
         return None
 
     def output_in(self, graph: Graph) -> Node | None:
-        fitting = [node for node in bottlenecks(graph)[self.place :] if node.shape[1:] == self.tie.shape]
+        fitting = [node for node in bottlenecks(graph)[self.place :] if node.shape[1:] == self.fit.shape]
         return fitting[0] if fitting else None
 
     def skipped(self, graph: Graph) -> Graph:
         """The core alone."""
         end = self.output_in(graph)
-        return graph if end is None else graph.replacing(end, end.calling(self.tie, graph.input))
+        return graph if end is None else graph.replacing(end, end.calling(self.fit, graph.input))
 
     def straight_through(self, graph: Graph) -> Graph:
         """The same values, with a backward pass that goes from the core straight to the input."""
         if (end := self.output_in(graph)) is None:
             return graph
         purified = end.calling(_without_gradient, graph.ending_at(end), graph.input)
-        return graph.replacing(end, end.calling(self.tie.straight_through, purified, graph.input))
+        return graph.replacing(end, end.calling(self.fit.straight_through, purified, graph.input))
 
 
 def _without_gradient(graph: Graph, inputs: Tensor) -> Tensor:
@@ -184,3 +194,88 @@ def layer_input(graph: Graph, last: bool) -> Graph:
 
 def _no_columns(inputs: Tensor) -> Tensor:
     return inputs.flatten(1)[:, :0]
+
+
+@dataclass(frozen=True)
+class Route:
+    choices: dict[Node, int]
+    """For each gate on the way."""
+
+    def output_in(self, graph: Graph) -> Any:
+        def forced(node: Node, new: Mapping[Node, Any]) -> Any:
+            if node in self.choices:
+                return node.calling(torch.full_like, node, self.choices[node])
+            branch = self.branch_of(node)
+            return new[branch] if varies(branch) and branch.shape == node.shape else None
+
+        return graph.substituted(forced).output
+
+    def branch_of(self, node: Node) -> Any:
+        """What a `where` gives on this route. None for any other node, or if that is open."""
+        condition: Any = node.args[0] if node.name == "where" else None
+        while varies(condition) and condition.name in ("unsqueeze", "reshape", "expand"):
+            condition = condition.args[0]
+        is_chosen = isinstance(condition, Node) and condition in self.choices
+        return node.args[2 - self.choices[condition]] if is_chosen else None
+
+    def gate_margins(self) -> Node:
+        """A column for each gate, which is below 0 where the gate itself makes this route's choice."""
+        columns = []
+        for gate, choice in self.choices.items():
+            if gate.dtype == torch.bool:
+                sign = COMPARISONS[gate.name] * (1 if choice else -1)
+                columns.append(Node(_condition_margin, (sign, *gate.args)))
+            else:
+                call = _selection(gate)
+                columns.append(Node(_score_margin, (_SELECTIONS[call.name], call.args[0], choice)))
+        return Node(torch.cat, (columns, 1))
+
+
+def _condition_margin(sign: int, first: Tensor, second: Tensor) -> Tensor:
+    return (sign * (second - first)).reshape(-1, 1).float()
+
+
+def _score_margin(sign: int, scores: Tensor, choice: int) -> Tensor:
+    scores = sign * scores.float()
+    others = torch.cat([scores[:, :choice], scores[:, choice + 1 :]], 1)
+    return others.amax(1, keepdim=True) - scores[:, choice, None]
+
+
+def _selection(gate: Node) -> Node:
+    call: Node = gate.args[0] if gate.op is operator.getitem else gate
+    return call
+
+
+def routes(graph: Graph, classes: int) -> list[Route]:
+    """Empty if there is no gate, or if there are too many routes to try each."""
+    votes = any(node.name == "scatter" for node in graph.nodes)
+
+    def ways_at(node: Node) -> int:
+        """0 if it is no gate."""
+        if node.size != graph.rows or node.shape[:1] != (graph.rows,) or node is graph.output:
+            return 0
+        if node.name in COMPARISONS:
+            return 2 if all(source.is_float for source in node.sources) else 0
+        if node.dtype != torch.int64 or _selection(node).name not in _SELECTIONS:
+            return 0
+        scores = _selection(node).args[0]
+        ways = scores.shape[1] if scores.is_float and len(scores.shape) == 2 else 0
+        # An argmax of the classes' own scores is a prediction, which the views of members see past.
+        return 0 if ways == 1 or (ways == classes and (votes or classes > _MOST_LIKE_CLASSES)) else int(ways)
+
+    def completed(route: Route) -> Iterator[Route]:
+        """Branches at the open gate that is nearest to the output."""
+        queue, seen = deque([graph.output]), set()
+        while queue:
+            if not varies(node := queue.popleft()) or node in seen or node in route.choices:
+                continue
+            if ways := ways_at(node):
+                for choice in reversed(range(ways)):
+                    yield from completed(Route(route.choices | {node: choice}))
+                return
+            seen.add(node)
+            queue += node.sources if (branch := route.branch_of(node)) is None else [branch]
+        yield route
+
+    found = list(islice(completed(Route({})), _MOST_ROUTES + 1))
+    return found if 1 < len(found) <= _MOST_ROUTES else []

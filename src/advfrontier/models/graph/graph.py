@@ -1,7 +1,7 @@
 """A model as a graph of operators without side effects, which can be rewritten and run under autograd."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -13,19 +13,21 @@ aten = torch.ops.aten
 
 LAYERS = {"convolution": 0, "mm": 0, "bmm": 0, "mv": 0, "addmm": 1}
 """The operators that apply weights, and which of their arguments is the layer's input."""
+COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
+"""With the sign that the first argument minus the second has where they hold."""
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A size that follows the batch."""
+class BatchSize:
+    """A size that follows the batch: `per_row * rows + offset`."""
 
-    slope: int
-    intercept: int
+    per_row: int
+    offset: int
 
 
 @dataclass(eq=False)
 class Node:
-    """One call. Its arguments are nodes, constants, `Rows`, and lists of those."""
+    """One call. Its arguments are nodes, constants, `BatchSize`, and lists of those."""
 
     op: Callable[..., Any]
     args: tuple[Any, ...] = ()
@@ -40,7 +42,7 @@ class Node:
     varies: bool = field(init=False)
     """Whether it depends on the input."""
     readers: int = field(init=False, default=1)
-    """Known during a rewrite."""
+    """How many calls use its value. Only a rewrite counts them."""
 
     def __post_init__(self) -> None:
         self.sources = [
@@ -86,6 +88,11 @@ def _operator_name(op: Any) -> str:
 def name_of(op: Any) -> str:
     """Without the overload, and the underscores around it."""
     return _operator_name(op) if hasattr(op, "overloadpacket") else getattr(op, "__name__", "")
+
+
+def is_random(op: Any) -> bool:
+    """Attention is tagged so for its dropout, which is off in evaluation."""
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and "attention" not in name_of(op)
 
 
 def leaves(values: Any) -> Iterator[Any]:
@@ -155,22 +162,28 @@ class Graph:
         for node in nodes:
             result = new[node] = node if node.op is batch else rule(node.mapped(latest))
             if isinstance(result, Node):
-                result.readers = readers[node] + (result.readers - 1) * (result is not node)
+                result.readers = readers[node] + (0 if result is node else result.readers - 1)
             after(node, result)
         return Graph(self.input, latest(self.output), mapped(self.exports, latest))
 
-    def replacing(self, old: Node, value: Node) -> "Graph":
-        new = {old: value, self.input: self.input}
-        for node in ancestors(self.output, until=new.__contains__):
-            if node not in new:
-                new[node] = node.mapped(lambda part: new[part] if isinstance(part, Node) else part)
+    def substituted(self, substitute: Callable[[Node, Mapping[Node, Any]], Any]) -> "Graph":
+        """`substitute` gets each node as it was, and what earlier ones became. None keeps the node."""
+        new: dict[Node, Any] = {self.input: self.input}
+        for node in self.nodes:
+            if node is not self.input:
+                new[node] = substitute(node, new) or node.mapped(
+                    lambda part: new[part] if isinstance(part, Node) else part
+                )
         return self.ending_at(new[self.output])
+
+    def replacing(self, old: Node, value: Node) -> "Graph":
+        return self.substituted(lambda node, _: value if node is old else None)
 
     def folded(self) -> "Graph":
         """With the value in place of each node that is the same on every pass."""
 
         def fold(node: Node) -> Any:
-            follows_rows = any(isinstance(part, Rows) for part in leaves(node.args))
+            follows_rows = any(isinstance(part, BatchSize) for part in leaves(node.args))
             if node.sources or follows_rows or node.is_random:
                 return node
             with torch.no_grad():
@@ -186,17 +199,17 @@ class Graph:
             kind = type(part)
             if kind is Node:
                 return values[part]
-            if kind is Rows:
-                return part.slope * rows + part.intercept
+            if kind is BatchSize:
+                return part.per_row * rows + part.offset
             return [value_of(inner) for inner in part] if kind is list or kind is tuple else part
 
-        for node, places, spent in self._schedule:
+        for node, places, unneeded in self._schedule:
             args = list(node.args)
             for place in places:
                 args[place] = value_of(args[place])
             kwargs = node.kwargs and {key: value_of(part) for key, part in node.kwargs.items()}
             values[node] = node.op(*args, **kwargs)
-            for source in spent:
+            for source in unneeded:
                 del values[source]
         return value_of(self.output)
 
@@ -208,14 +221,13 @@ class Graph:
         return [
             (
                 node,
-                [k for k, arg in enumerate(node.args) if any(type(p) in (Node, Rows) for p in leaves([arg]))],
+                [
+                    k
+                    for k, arg in enumerate(node.args)
+                    if any(type(p) in (Node, BatchSize) for p in leaves([arg]))
+                ],
                 {source for source in node.sources if last[source] is node},
             )
             for node in self.nodes
             if node is not self.input
         ]
-
-
-def is_random(op: Any) -> bool:
-    """Attention is tagged so for its dropout, which is off in evaluation."""
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and "attention" not in name_of(op)

@@ -1,7 +1,4 @@
-"""A captured model as a function: from one graph for all batches, or else from a new graph on each pass.
-
-A model that was exported for one batch size, as a graph that takes any.
-"""
+"""A captured model as a function: from one graph for all batches, or else from a new graph on each pass."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,46 +11,48 @@ from torch import Tensor
 from advfrontier.errors import ran_out_of_memory
 from advfrontier.models.graph.acceleration import accelerated
 from advfrontier.models.graph.capture import record
-from advfrontier.models.graph.graph import Graph, Node, Rows
-from advfrontier.models.graph.repairs import Reentries, repaired
-from advfrontier.models.graph.smoothing import softened, with_activations, with_backward_of
+from advfrontier.models.graph.graph import BatchSize, Graph, Node
+from advfrontier.models.graph.repairs import OutsideStages, repaired
+from advfrontier.models.graph.smoothing import smoothed, with_activations, with_backward_of
 
 Rewrite = Callable[[Graph], Graph]
 
 _SIZES = (3, 5)
-_DRIFT = 1e-4
+_TOLERANCE = 1e-4
+_SHAPED = {"reshape": 1, "expand": 1, "zeros": 0, "ones": 0, "full": 0}
+"""The operators that are given their result's shape, and where."""
 
 
-class _DiffersError(Exception):
-    pass
+class _GraphsDifferError(Exception):
+    """Two recordings differ in more than sizes that follow the batch."""
 
 
 @dataclass(frozen=True)
 class Capture:
     function: Callable[[Tensor], Tensor]
     example: Graph
-    """Of the trial batch, if the model is not static."""
+    """Of the calibration batch, if the model is not static."""
     is_static: bool
     """Whether the same operators run for every input. The model's own code then need not run again."""
-    reentries: Reentries
+    outside: OutsideStages
     passes: int
-    """Those that it took, one for each row."""
+    """How many rows the capture sent through the model."""
 
     @classmethod
     def of(cls, function: Callable[[Tensor], Tensor], inputs: Tensor, is_random: bool = False) -> "Capture":
         """`inputs` is a varied batch."""
-        reentries, sizes = Reentries(), list[int]()
+        outside, sizes = OutsideStages(), list[int]()
         graph = _for_any_batch(function, inputs, sizes.append)
-        if graph is not None and is_random <= any(node.is_random for node in graph.nodes):
-            return cls(function, graph, True, reentries, sum(sizes))
+        if graph is not None and (not is_random or any(node.is_random for node in graph.nodes)):
+            return cls(function, graph, True, outside, sum(sizes))
         recorded = record(function, inputs, keeps_draws=True).graph
-        graph = reentries.tied(recorded, inputs, learning=True).folded()
-        return cls(function, graph, False, reentries, sum(sizes) + len(inputs))
+        graph = outside.reconnected(recorded, inputs, learning=True).folded()
+        return cls(function, graph, False, outside, sum(sizes) + len(inputs))
 
     def graph_at(self, inputs: Tensor) -> tuple[Graph, Tensor]:
         """For these inputs alone, with the model's own output."""
         recording = record(self.function, inputs, keeps_draws=True)
-        return self.reentries.tied(recording.graph, inputs).folded(), recording.output
+        return self.outside.reconnected(recording.graph, inputs).folded(), recording.output
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Program:
         return self._differentiable(accelerated(graph)[0] if self.is_accelerated else graph)
 
     def _differentiable(self, graph: Graph) -> Graph:
-        return softened(repaired(with_activations(graph, self.least_width), self.least_width))
+        return smoothed(repaired(with_activations(graph, self.least_width), self.least_width))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self.capture.is_static:
@@ -96,7 +95,7 @@ class Program:
 def _for_any_batch(
     function: Callable[[Tensor], Tensor], inputs: Tensor, count: Callable[[int], None]
 ) -> Graph | None:
-    """Two passes on other inputs and batch sizes must differ in sizes alone, and then foretell two more."""
+    """Two passes on other inputs and batch sizes must differ in sizes alone, and then predict two more."""
     recordings = []
     for start, rows in zip((0, _SIZES[0]), _SIZES, strict=True):
         recordings.append(record(function, inputs[torch.arange(start, start + rows) % len(inputs)]))
@@ -106,7 +105,7 @@ def _for_any_batch(
     first, second = (replace(recording.graph, exports=()) for recording in recordings)
     try:
         graph = _generalised(first, second).folded()
-    except _DiffersError:
+    except _GraphsDifferError:
         return None
     is_random = any(node.is_random for node in graph.nodes)
     if is_random:  # unless the model sets its own seed, which is no operator
@@ -121,22 +120,24 @@ def _for_any_batch(
                 found = graph(part)
             except (RuntimeError, IndexError):
                 return None
-        allowed = _DRIFT * float(expected.nan_to_num(0, 0, 0).abs().max())
-        if found.shape != expected.shape or not (
-            is_random or torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
-        ):
+        if found.shape != expected.shape or not (is_random or _is_close(found, expected, equal_nan=True)):
             return None
     return graph
 
 
+def _is_close(found: Tensor, expected: Tensor, equal_nan: bool = False) -> bool:
+    allowed = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=equal_nan)
+
+
 def _generalised(first: Graph, second: Graph) -> Graph:
     if len(first.nodes) != len(second.nodes) or not first.nodes:
-        raise _DiffersError
+        raise _GraphsDifferError
     partners, new = dict(zip(first.nodes, second.nodes, strict=True)), {second.input: second.input}
 
     def merged(one: Any, other: Any) -> Any:
         if type(one) is not type(other):
-            raise _DiffersError
+            raise _GraphsDifferError
         if isinstance(one, Node):
             if partners[one] is other:
                 return new[other]
@@ -149,27 +150,26 @@ def _generalised(first: Graph, second: Graph) -> Graph:
         elif one == other:
             return other
         elif type(one) is int and (other - one) % (second.rows - first.rows) == 0:
-            slope = (other - one) // (second.rows - first.rows)
-            return Rows(slope, one - slope * first.rows)
-        raise _DiffersError
+            per_row = (other - one) // (second.rows - first.rows)
+            return BatchSize(per_row, one - per_row * first.rows)
+        raise _GraphsDifferError
 
     for one, other in partners.items():
         if one.op != other.op or one.kwargs.keys() != other.kwargs.keys():
-            raise _DiffersError
+            raise _GraphsDifferError
         if other is not second.input:
             kwargs = {key: merged(one.kwargs[key], value) for key, value in other.kwargs.items()}
             new[other] = replace(other, args=merged(one.args, other.args), kwargs=kwargs)
     return Graph(second.input, new[second.output])
 
 
-_SHAPED = {"reshape": 1, "expand": 1, "zeros": 0, "ones": 0, "full": 0}
-"""The operators that are given their result's shape, and where."""
-
-
 def with_free_batch(
     function: Callable[[Tensor], Tensor], size: int, inputs: Tensor, expected: Tensor
 ) -> Graph | None:
-    """Guesses that shapes begin with the batch. None unless a guess gives `expected` for `inputs`."""
+    """A model that was exported for one batch size, as a graph that takes any.
+
+    It guesses that shapes begin with the batch, and is None unless a guess gives `expected` for `inputs`.
+    """
     recording = record(function, inputs[torch.arange(size) % len(inputs)])
     for also_constants in () if recording.branches else (False, True):
         graph = recording.graph.rewritten(partial(_freed, size, also_constants)).folded()
@@ -178,8 +178,7 @@ def with_free_batch(
                 found = graph(inputs)
         except (IndexError, RuntimeError):
             continue
-        allowed = _DRIFT * float(expected.nan_to_num(0, 0, 0).abs().max())
-        if found.shape == expected.shape and torch.allclose(found, expected, rtol=0, atol=allowed):
+        if found.shape == expected.shape and _is_close(found, expected):
             return graph
     return None
 
@@ -190,5 +189,5 @@ def _freed(size: int, also_constants: bool, node: Node) -> Node:
         return node
     if not node.varies and not (also_constants and node.name != "reshape" and node.shape[0] == size):
         return node
-    shape = [Rows(node.shape[0] // size, 0), *node.shape[1:]]
+    shape = [BatchSize(node.shape[0] // size, 0), *node.shape[1:]]
     return replace(node, args=(*node.args[:place], shape, *node.args[place + 1 :]))

@@ -1,14 +1,11 @@
 """A backward pass through steps that have none. Their values stay exact.
 
-A backward pass through steps that have none. Their values stay exact.
-
 Rounding gets the identity as its derivative (Bengio, Leonard and Courville, 2013). A single step, such as a
 sign or a comparison, gets a Student kernel, and a one-hot argmax the derivative of a softmax. Booleans and
-integers carry no gradient, so each has a floating-point twin that does.
+integers carry no gradient, so each has a floating-point relaxation that does.
 
-A backward pass over a stage that torch cannot see (BPDA: Athalye, Carlini and Wagner, 2018).
-
-Values that come back from NumPy or an image codec are tied to the tensor that they most resemble.
+A stage that torch cannot see, such as NumPy code or an image codec, gets the derivative of an affine fit to
+the tensor that its result most resembles (BPDA: Athalye, Carlini and Wagner, 2018).
 """
 
 from collections.abc import Iterator
@@ -20,25 +17,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advfrontier.models.graph.graph import LAYERS, Graph, Node, aten, mapped, varies
+from advfrontier.models.graph.graph import COMPARISONS, LAYERS, Graph, Node, aten, mapped, varies
 from advfrontier.models.graph.smoothing import (
-    STAIRS,
+    QUANTISERS,
     is_affine,
-    spread,
+    noise_scale,
     width_for,
     with_backward_of,
-    with_slope,
+    with_derivative,
 )
+
+Shape = tuple[int, ...]
 
 _LEAST_STEP_WIDTH = 0.05
 _WIDTHS_OF_CHANGE = (0.025, 0.7)
 _MOST_FILL = 1e4
-_COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
-_CARRIERS = {
+_SAME_ON_FLOATS = {
     *("reshape", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze", "slice", "select", "cat"),
     *("stack", "sum", "add", "sub", "rsub", "mul", "div", "neg", "clamp", "cumsum", "mean"),
 }
-"""The operators that mean the same on a twin."""
+"""The operators that mean the same on a relaxation."""
+_LEAST_EXPLAINED = 0.3
+_MOST_FITTED_FEATURES = 512
+_CLEAN_GAPS: ContextVar["CleanGaps | None"] = ContextVar("clean_gaps", default=None)
 
 
 @dataclass
@@ -51,28 +52,25 @@ class CleanGaps:
     relaxes: bool
     """Whether the values are smoothed too."""
     gaps: list[Tensor] = field(default_factory=list)
-    turn: int | None = None
-    """None during the clean pass."""
+    calls: int | None = None
+    """How many steps this pass has met. None during the clean pass."""
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """The first pass inside must be the clean one."""
-        token = _REFERENCE.set(self)
+        token = _CLEAN_GAPS.set(self)
         try:
             yield
         finally:
-            _REFERENCE.reset(token)
-            self.turn = 0
+            _CLEAN_GAPS.reset(token)
+            self.calls = 0
 
     def next_gap(self, gap: Tensor) -> Tensor | None:
-        if self.turn is None:
+        if self.calls is None:
             self.gaps.append(gap)
             return None
-        self.turn += 1
-        return self.gaps[self.turn - 1]
-
-
-_REFERENCE: ContextVar[CleanGaps | None] = ContextVar("reference", default=None)
+        self.calls += 1
+        return self.gaps[self.calls - 1]
 
 
 def step_rounding(values: Tensor, units: Tensor) -> Tensor:
@@ -88,23 +86,23 @@ def step_remainder(values: Tensor) -> Tensor:
 
 def step_fake_quantisation(call: Any, units: Tensor, *args: Any) -> Tensor:
     values, inside = call(units.detach(), *args)
-    return with_slope(values, units, inside.to(units)) if units.requires_grad else values
+    return with_derivative(values, units, inside.to(units)) if units.requires_grad else values
 
 
 def step_threshold(values: Tensor, gap: Tensor, height: float, least: float) -> Tensor:
     """`values` rises by `height` where `gap` passes 0."""
     values, plain = values.detach().to(gap.dtype), gap.detach().nan_to_num(0, 0, 0)
-    clean = reference.next_gap(plain) if (reference := _REFERENCE.get()) else None
+    clean = reference.next_gap(plain) if (reference := _CLEAN_GAPS.get()) else None
     if (width := width_for(gap, least)) is None:
         return values
-    scale = spread(plain.abs(), width.clamp_min(_LEAST_STEP_WIDTH)).clamp_min_(1e-12)
+    scale = noise_scale(plain.abs(), width.clamp_min(_LEAST_STEP_WIDTH)).clamp_min_(1e-12)
     if clean is not None:  # about half of the change at first, and less as the width falls
-        moved = spread((plain - clean).abs_(), width.clamp(*_WIDTHS_OF_CHANGE).sqrt())
+        moved = noise_scale((plain - clean).abs_(), width.clamp(*_WIDTHS_OF_CHANGE).sqrt())
         scale = moved.where(moved > 1e-4 * scale, scale)
     if reference and reference.relaxes and clean is not None:
         return values + height * ((gap / scale).sigmoid() - (plain > 0).to(gap))
     kernel = (plain / scale).square_().div_(6).add_(1).pow_(-3)
-    return with_slope(values, gap, kernel.mul_(height / 2.9 / scale))
+    return with_derivative(values, gap, kernel.mul_(height / 2.9 / scale))
 
 
 def step_one_hot(values: Tensor, scores: Tensor, least: float) -> Tensor:
@@ -112,34 +110,34 @@ def step_one_hot(values: Tensor, scores: Tensor, least: float) -> Tensor:
     if (width := width_for(scores, least)) is None:
         return values
     plain = scores.detach()
-    temperature = spread((plain - plain.mean(-1, keepdim=True)).abs_(), 1 + width)
+    temperature = noise_scale((plain - plain.mean(-1, keepdim=True)).abs_(), 1 + width)
     return with_backward_of(values, (scores / temperature).softmax(-1))
 
 
-def _choosing(values: Tensor, twin: Tensor, first: Any, second: Any) -> Tensor:
+def _choosing(values: Tensor, relaxation: Tensor, first: Any, second: Any) -> Tensor:
     """`values` are `first` where the condition holds, and else `second`."""
-    if not twin.requires_grad:
+    if not relaxation.requires_grad:
         return values
     with torch.no_grad():
         jump = torch.as_tensor(first - second).nan_to_num(0, 0, 0)
-    return values + (twin - twin.detach()) * jump.masked_fill(jump.abs() > _MOST_FILL, 0)
+    return values + (relaxation - relaxation.detach()) * jump.masked_fill(jump.abs() > _MOST_FILL, 0)
 
 
 def repaired(graph: Graph, least_width: float) -> Graph:
     """With a `least_width` of 0, single steps have a derivative only while the pass is smoothed."""
-    twins: dict[Node, Node] = {}
+    relaxed: dict[Node, Node] = {}
 
     def rule(node: Node) -> Node:
         if not node.varies or node.dtype is None:
             return node
         if node.is_float:
-            return _through(node, twins, least_width) or node
-        if twin := _twin(node, twins, least_width):
-            twins[node] = twin
+            return _repaired_call(node, relaxed, least_width) or node
+        if relaxation := _relaxation(node, relaxed, least_width):
+            relaxed[node] = relaxation
         return node
 
     rewritten = graph.rewritten(rule)
-    return rewritten.ending_at(twins.get(rewritten.output, rewritten.output)) if twins else rewritten
+    return rewritten.ending_at(relaxed.get(rewritten.output, rewritten.output)) if relaxed else rewritten
 
 
 def passes_steps(graph: Graph) -> bool:
@@ -150,19 +148,19 @@ def _float(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     return Node(op, args, kwargs, like.shape, torch.float32)
 
 
-def _with_twin(values: Tensor, twin: Tensor) -> Tensor:
-    """A twin's own values may differ, since integers overflow."""
-    return with_backward_of(values.detach(), twin.to(values.dtype)) if twin.requires_grad else values
+def _with_relaxation(values: Tensor, relaxed: Tensor) -> Tensor:
+    """A relaxation's own values may differ, since integers overflow."""
+    return with_backward_of(values.detach(), relaxed.to(values.dtype)) if relaxed.requires_grad else values
 
 
-def _through(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
+def _repaired_call(node: Node, relaxed: dict[Node, Node], least: float) -> Node | None:
     """For a node with floating-point values."""
     name, first = node.name, node.args[0]
     if name in ("where", "masked_fill"):
         condition, *choices = node.args if name == "where" else (node.args[1], node.args[2], first)
-        return node.calling(_choosing, node, twins[condition], *choices) if _has(condition, twins) else None
-    if (twin := _carried(node, twins) or _one_hot(node, least)) is not None:
-        return node.calling(_with_twin, node, twin)
+        return node.calling(_choosing, node, relaxed[condition], *choices) if condition in relaxed else None
+    if (relaxation := _on_relaxations(node, relaxed) or _one_hot(node, least)) is not None:
+        return node.calling(_with_relaxation, node, relaxation)
     if name == "getitem" and first.name.startswith("fake_quantize") and node.args[1] == 0:
         return node.calling(step_fake_quantisation, first.op, *first.args)
     if name == "dequantize" and varies(first) and first.name.startswith("quantize_per"):
@@ -177,27 +175,27 @@ def _through(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
         return node.calling(step_remainder, node)
     if name == "floor_divide" or (name == "div" and node.kwargs.get("rounding_mode")):
         return node.calling(step_rounding, node, node.calling(torch.div, *node.args))
-    if name in STAIRS:
+    if name in QUANTISERS:
         return node.calling(step_rounding, node, first)
     return None
 
 
-def _twin(node: Node, twins: dict[Node, Node], least: float) -> Node | None:
+def _relaxation(node: Node, relaxed: dict[Node, Node], least: float) -> Node | None:
     """For a node with booleans or integers."""
     name, first = node.name, node.args[0]
-    if name in _COMPARISONS:
-        sides = [twins.get(part, part) if isinstance(part, Node) else part for part in node.args]
+    if name in COMPARISONS:
+        sides = [relaxed.get(part, part) if isinstance(part, Node) else part for part in node.args]
         if any(varies(side) and side.is_float for side in sides):
-            gap = _float(node, _difference, *sides[:: _COMPARISONS[name]])
+            gap = _float(node, _difference, *sides[:: COMPARISONS[name]])
             return _float(node, step_threshold, node, gap, 1, least)
     if name == "to_copy" and first.is_float and node.dtype != torch.bool:
         return _float(node, step_rounding, node, first)
-    if node.dtype == torch.bool and all(_has(part, twins) for part in node.args):
+    if node.dtype == torch.bool and all(isinstance(part, Node) and part in relaxed for part in node.args):
         if name in ("logical_not", "bitwise_not"):
-            return _float(node, torch.rsub, twins[first], 1)
+            return _float(node, torch.rsub, relaxed[first], 1)
         if name in ("logical_and", "bitwise_and", "mul", "logical_or", "bitwise_or", "add"):
-            return _float(node, _joined, node, *(twins[part] for part in node.args))
-    return _carried(node, twins) or _one_hot(node, least)
+            return _float(node, _joined, node, *(relaxed[part] for part in node.args))
+    return _on_relaxations(node, relaxed) or _one_hot(node, least)
 
 
 def _difference(first: Any, second: Any) -> Any:
@@ -205,23 +203,19 @@ def _difference(first: Any, second: Any) -> Any:
 
 
 def _joined(values: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """A conjunction or disjunction rises with each side, even where neither alone could turn it."""
+    """A conjunction or disjunction rises with each side, even where neither alone could change it."""
     return step_rounding(values, (first + second) / 2)
 
 
-def _has(value: Any, twins: dict[Node, Node]) -> bool:
-    return isinstance(value, Node) and value in twins
-
-
-def _carried(node: Node, twins: dict[Node, Node]) -> Node | None:
-    """The same call on its sources' twins."""
-    if not any(source in twins for source in node.sources):
+def _on_relaxations(node: Node, relaxed: dict[Node, Node]) -> Node | None:
+    """The same call on its sources' relaxations."""
+    if not any(source in relaxed for source in node.sources):
         return None
     if node.name == "to_copy" and (node.dtype != torch.bool or node.args[0].dtype == torch.bool):
-        return twins[node.args[0]]
-    if node.name not in _CARRIERS or node.kwargs.get("rounding_mode"):
+        return relaxed[node.args[0]]
+    if node.name not in _SAME_ON_FLOATS or node.kwargs.get("rounding_mode"):
         return None
-    args = mapped(node.args, lambda part: twins[part] if _has(part, twins) else part)
+    args = mapped(node.args, lambda part: relaxed.get(part, part) if isinstance(part, Node) else part)
     return _float(node, node.op, *args, **{key: part for key, part in node.kwargs.items() if key != "dtype"})
 
 
@@ -236,14 +230,8 @@ def _one_hot(node: Node, least: float) -> Node | None:
     return _float(node, step_one_hot, node, index.args[0], least)
 
 
-Shape = tuple[int, ...]
-
-LEAST_FIT = 0.3
-_MOST_OWN_SLOPES = 512
-
-
 @dataclass(frozen=True)
-class Tie:
+class AffineFit:
     """An affine stand-in for whatever turned one tensor into another with as many values."""
 
     channels: tuple[int, int] | None
@@ -252,7 +240,7 @@ class Tie:
     """Of one row of the result."""
     slope: Tensor
     intercept: Tensor
-    fit: float
+    explained: float
     """The share of the variance that it explains."""
 
     def __call__(self, source: Tensor) -> Tensor:
@@ -264,53 +252,56 @@ class Tie:
         return values.detach() + (stand_in - stand_in.detach())
 
     @classmethod
-    def between(cls, source: Tensor, values: Tensor) -> "Tie | None":
-        ties = cls._candidates(source.detach(), values.detach()) if source.numel() == values.numel() else ()
-        return max((tie for tie in ties if tie.fit >= LEAST_FIT), key=lambda tie: tie.fit, default=None)
+    def between(cls, source: Tensor, values: Tensor) -> "AffineFit | None":
+        fits = cls._candidates(source.detach(), values.detach()) if source.numel() == values.numel() else ()
+        close = (fit for fit in fits if fit.explained >= _LEAST_EXPLAINED)
+        return max(close, key=lambda fit: fit.explained, default=None)
 
     @classmethod
-    def _candidates(cls, source: Tensor, values: Tensor) -> Iterator["Tie"]:
+    def _candidates(cls, source: Tensor, values: Tensor) -> Iterator["AffineFit"]:
         # One slope for each channel undoes a normalisation, and one for each feature a table's scaler.
-        own_slopes = values.ndim > 2 or values.shape[1] <= _MOST_OWN_SLOPES
-        axes, after = [0, *range(1 + own_slopes, values.ndim)], values.double()
+        is_by_channel = values.ndim > 2 or values.shape[1] <= _MOST_FITTED_FEATURES
+        axes, after = [0, *range(1 + is_by_channel, values.ndim)], values.double()
         variance = (after - after.mean(axes, keepdim=True)).square().sum().clamp_min(1e-30)
         for channels in (None, (1, -1), (-1, 1)) if source.ndim > 3 else (None,):
             before = (source.movedim(*channels) if channels else source).reshape(after.shape).to(after)
             centred = before - before.mean(axes, keepdim=True)
-            spread = centred.square().sum(axes, keepdim=True).clamp_min(1e-30)
-            slope = (centred * after).sum(axes, keepdim=True) / spread
+            squares = centred.square().sum(axes, keepdim=True).clamp_min(1e-30)
+            slope = (centred * after).sum(axes, keepdim=True) / squares
             intercept = (after - slope * before).mean(axes, keepdim=True)
             error = (after - slope * before - intercept).square().sum()
             if (after - before).square().sum() <= 2 * error:  # a purifier, and no change of units
                 slope, intercept = torch.ones_like(slope), torch.zeros_like(slope)
-            fit = float(1 - error / variance)
-            yield cls(channels, tuple(after.shape[1:]), slope.to(values), intercept.to(values), fit)
+            explained = float(1 - error / variance)
+            yield cls(channels, tuple(after.shape[1:]), slope.to(values), intercept.to(values), explained)
 
 
 @dataclass
-class Reentries:
-    ties: dict[Shape, tuple[Shape | None, Tie]] = field(default_factory=dict)
-    """By the shape of a row that came back: that of the export to tie it to, or None for the input."""
+class OutsideStages:
+    """The stages that a model computes outside torch, where a gradient would otherwise end."""
 
-    def tied(self, graph: Graph, inputs: Tensor, learning: bool = False) -> Graph:
-        """With each layer's input, and the output, tied back if it seems not to depend on the input."""
+    fits: dict[Shape, tuple[Shape | None, AffineFit]] = field(default_factory=dict)
+    """By the shape of a row that came back: the shape of its source (None for the input), and the fit."""
+
+    def reconnected(self, graph: Graph, inputs: Tensor, learning: bool = False) -> Graph:
+        """Joins a layer's input, or the output, to its source if it seems not to depend on the input."""
         sources: dict[Shape | None, Node] = {None: graph.input}
 
-        def tie(value: Any) -> Any:
+        def joined(value: Any) -> Any:
             if varies(value) or len(value.shape) < 2 or value.shape[0] != graph.rows:
                 return value
             shape = tuple(value.shape[1:])
-            if learning and shape not in self.ties and value.dtype.is_floating_point:
+            if learning and shape not in self.fits and value.dtype.is_floating_point:
                 self._learn(graph.ending_at(value)(inputs), sources, graph, inputs)
-            if shape not in self.ties or self.ties[shape][0] not in sources:
+            if shape not in self.fits or self.fits[shape][0] not in sources:
                 return value
-            key, found = self.ties[shape]
+            key, found = self.fits[shape]
             return Node(found.straight_through, (value, sources[key]), {}, tuple(value.shape), value.dtype)
 
         def rule(node: Node) -> Node:
             if node.name in LAYERS and not node.varies:
                 place = LAYERS[node.name]
-                args = (*node.args[:place], tie(node.args[place]), *node.args[place + 1 :])
+                args = (*node.args[:place], joined(node.args[place]), *node.args[place + 1 :])
                 node = node.calling(node.op, *args, **node.kwargs)
             return node
 
@@ -320,13 +311,14 @@ class Reentries:
             if old in exports and new.varies and new.is_float and new.shape[:1] == (graph.rows,):
                 sources[new.shape[1:]] = new
 
-        return graph.ending_at(tie(graph.rewritten(rule, note).output))
+        return graph.ending_at(joined(graph.rewritten(rule, note).output))
 
     def _learn(self, values: Tensor, sources: dict[Shape | None, Node], graph: Graph, inputs: Tensor) -> None:
         found = [
-            (key, tie)
+            (key, fit)
             for key, source in sources.items()
-            if source.size == values.numel() and (tie := Tie.between(graph.ending_at(source)(inputs), values))
+            if source.size == values.numel()
+            and (fit := AffineFit.between(graph.ending_at(source)(inputs), values))
         ]
         if found:
-            self.ties[tuple(values.shape[1:])] = max(found, key=lambda pair: pair[1].fit)
+            self.fits[tuple(values.shape[1:])] = max(found, key=lambda pair: pair[1].explained)

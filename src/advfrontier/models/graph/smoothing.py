@@ -4,14 +4,13 @@ A gradient is blind to a ReLU that is just switched off and to a sigmoid that is
 perturbation of the size that an attack needs will move both. So each such operator gets its derivative
 averaged over logistic noise of scale `s = width * mean|a|`, where `a` is its input in one row.
 
-Finding activations that are spelt out, such as `a * sigmoid(a)` or `where(a > 0, a, 0)`.
-
-Smoothing their parts one by one would give a wrong slope, so each becomes one function of one unit.
+Some activations are spelt out, such as `a * sigmoid(a)` or `where(a > 0, a, 0)`. Smoothing their parts one
+by one would give a wrong derivative, so each first becomes one function of one unit.
 """
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -24,8 +23,9 @@ from torch import Tensor
 
 from advfrontier.models.graph.graph import Graph, Node, ancestors, aten, batch, varies
 
-_WIDTH: ContextVar[Tensor | None] = ContextVar("width", default=None)
+QUANTISERS = {"round", "floor", "ceil", "trunc", "remainder", "fmod", "frac", "floor_divide"}
 
+_WIDTH: ContextVar[Tensor | None] = ContextVar("width", default=None)
 _QUOTIENTS = ((1.7, 0.7), (5.0, 0.3))
 """Half-widths and weights of two uniform kernels, whose mixture has the logistic one's peak and variance."""
 _CURVES = {
@@ -33,11 +33,23 @@ _CURVES = {
     *("softshrink", "hardshrink", "threshold", "sin", "cos"),
 }
 _SQUASHERS = {"sigmoid", "tanh", "erf", "atan"}
+_AFFINE = {"add", "sub", "rsub", "neg", "mul", "div", "to_copy"}
+_POINTWISE = {
+    *("where", "masked_fill", "to_copy"),
+    *("hardswish", "hardsigmoid", "hardtanh", "softplus", "elu", "mish"),
+}
+"""Those that lack torch's tag for it."""
+_GRID = torch.linspace(-4.5, 4.5, 1001, dtype=torch.float64).sinh() + 1e-3
+"""Out to 45, beyond which exponentials overflow."""
+_LOOKUPS = {"index", "take", "bucketize", "searchsorted"}
+_LEAST_TABLE_WIDTH = 0.1
+_JUMP_RATIO = 8
+_MOST_CONSTANTS = 4096
 
 
 @contextmanager
 def smoothing(width: Tensor | None) -> Iterator[None]:
-    """Inside, softened graphs use this width for each row. Outside, their derivatives are exact."""
+    """Inside, smoothed graphs use this width for each row. Outside, their derivatives are exact."""
     token = _WIDTH.set(None if width is None else width.view(-1))
     try:
         yield
@@ -54,7 +66,7 @@ def width_for(units: Tensor, least: float = 0.0) -> Tensor | None:
     return width
 
 
-def spread(magnitudes: Tensor, width: Tensor) -> Tensor:
+def noise_scale(magnitudes: Tensor, width: Tensor) -> Tensor:
     """Each row's mean magnitude times its width. A row may take several places on the first axis."""
     places, rows = len(magnitudes) if magnitudes.ndim else 1, len(width)
     if places != rows:
@@ -64,31 +76,31 @@ def spread(magnitudes: Tensor, width: Tensor) -> Tensor:
     return mean.mul_(width.view_as(mean)).clamp_min_(torch.finfo(mean.dtype).tiny)
 
 
-def with_slope(values: Tensor, units: Tensor, slope: Tensor) -> Tensor:
+def with_derivative(values: Tensor, units: Tensor, derivative: Tensor) -> Tensor:
     """These values, with this derivative in the units."""
-    joined: Tensor = _WithSlope.apply(units, values, slope)
+    joined: Tensor = _WithDerivative.apply(units, values, derivative)
     return joined
 
 
 def with_backward_of(values: Tensor, stand_in: Tensor) -> Tensor:
-    return with_slope(values, stand_in, stand_in.new_ones(()))
+    return with_derivative(values, stand_in, stand_in.new_ones(()))
 
 
-class _WithSlope(torch.autograd.Function):
+class _WithDerivative(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, units: Tensor, values: Tensor, slope: Tensor) -> Tensor:
-        ctx.slope = slope
+    def forward(ctx: Any, units: Tensor, values: Tensor, derivative: Tensor) -> Tensor:
+        ctx.derivative = derivative
         return values.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.slope * gradient, None, None
+        return ctx.derivative * gradient, None, None
 
 
 def _gate(units: Tensor, width: Tensor) -> Tensor:
     gate = units.abs()
     # Past the clamp the sigmoid would give denormal numbers, which slow every later layer down.
-    return torch.div(units, spread(gate, width), out=gate).clamp_min_(-20).sigmoid_()
+    return torch.div(units, noise_scale(gate, width), out=gate).clamp_min_(-20).sigmoid_()
 
 
 class _Relu(torch.autograd.Function):
@@ -105,28 +117,28 @@ class _Relu(torch.autograd.Function):
         return ctx.gate.mul_(gradient), None, None
 
 
-def soft_relu(units: Tensor, in_place: bool) -> Tensor:
+def smooth_relu(units: Tensor, in_place: bool) -> Tensor:
     if (width := width_for(units)) is None:
         return units.relu_() if in_place else units.relu()
     rectified: Tensor = _Relu.apply(units, width, in_place)
     return rectified
 
 
-def soft_kink(op: Any, left: Any, units: Tensor, *args: Any) -> Any:
-    """For a function with the slope `left` below 0, and 1 above."""
+def smooth_kink(op: Any, left: Any, units: Tensor, *args: Any) -> Any:
+    """For a function with the derivative `left` below 0, and 1 above."""
     if (width := width_for(units)) is None:
         return op(units, *args)
     plain = units.detach()
-    return with_slope(op(plain, *args), units, _gate(plain, width).mul_(1 - left).add_(left))
+    return with_derivative(op(plain, *args), units, _gate(plain, width).mul_(1 - left).add_(left))
 
 
-def soft_clamp(units: Tensor, low: Any, high: Any) -> Tensor:
+def smooth_clamp(units: Tensor, low: Any, high: Any) -> Tensor:
     """A limit that no unit of a row passes is only a safeguard, and is not smoothed."""
     if (width := width_for(units)) is None:
         return units.clamp(low, high)
     plain = units.detach()
     values, axes = plain.clamp(low, high), tuple(range(1, plain.ndim))
-    scale = spread((plain - plain.new_zeros(()).clamp(low, high)).abs_(), width)
+    scale = noise_scale((plain - plain.new_zeros(()).clamp(low, high)).abs_(), width)
 
     def share_above(limit: Any, sign: int) -> Tensor:
         above = plain - limit
@@ -135,40 +147,37 @@ def soft_clamp(units: Tensor, low: Any, high: Any) -> Tensor:
         share: Tensor = above.div_(scale).clamp_min_(-20).sigmoid_()
         return share.where(passed, float(sign > 0))
 
-    slope = plain.new_ones(()) if low is None else share_above(low, 1)
-    slope = slope if high is None else slope - share_above(high, -1)
-    return with_slope(values, units, slope)
+    derivative = plain.new_ones(()) if low is None else share_above(low, 1)
+    derivative = derivative if high is None else derivative - share_above(high, -1)
+    return with_derivative(values, units, derivative)
 
 
-def soft_curve(function: Callable[[Tensor], Tensor], least: float, units: Tensor) -> Tensor:
+def smooth_curve(function: Callable[[Tensor], Tensor], least: float, units: Tensor) -> Tensor:
     """Any function of one unit, by central differences. `least` is its width outside `smoothing`."""
     if (width := width_for(units, least)) is None:
         return function(units)
     plain = units.detach()
-    scale, slope = spread(plain.abs(), width).clamp_min_(1e-6), None
-    for reach, weight in _QUOTIENTS:
-        step = reach * scale
-        quotient = (function(plain + step) - function(plain - step)).mul_(weight / 2 / step)
-        slope = quotient if slope is None else slope.add_(quotient)
-    assert slope is not None
-    return with_slope(function(plain), units, slope.nan_to_num_(0, 0, 0))
+    scale = noise_scale(plain.abs(), width).clamp_min_(1e-6)
+    steps = ((half_width * scale, weight) for half_width, weight in _QUOTIENTS)
+    near, far = ((function(plain + h) - function(plain - h)).mul_(weight / 2 / h) for h, weight in steps)
+    return with_derivative(function(plain), units, near.add_(far).nan_to_num_(0, 0, 0))
 
 
-def soft_squash(op: Any, units: Tensor) -> Any:
+def smooth_squash(op: Any, units: Tensor) -> Any:
     """The derivative of a copy that is stretched by `1 + s / 2`."""
     if (width := width_for(units)) is None:
         return op(units)
     plain = units.detach()
-    return with_backward_of(op(plain), op(units / (1 + spread(plain.abs(), width) / 2)))
+    return with_backward_of(op(plain), op(units / (1 + noise_scale(plain.abs(), width) / 2)))
 
 
 def _deviation(units: Tensor, axes: Any, width: Tensor) -> Tensor:
     plain = units.detach().nan_to_num(0, 0, 0)
     plain = plain.masked_fill(plain < -1e4, 0)  # a mask, as in attention
-    return spread((plain - plain.mean(axes, keepdim=True)).abs_(), width)
+    return noise_scale((plain - plain.mean(axes, keepdim=True)).abs_(), width)
 
 
-def soft_softmax(units: Tensor, axis: int) -> Tensor:
+def smooth_softmax(units: Tensor, axis: int) -> Tensor:
     """Only one that saturates gets a higher temperature."""
     if (width := width_for(units)) is None:
         return units.softmax(axis)
@@ -176,7 +185,7 @@ def soft_softmax(units: Tensor, axis: int) -> Tensor:
     return with_backward_of(units.detach().softmax(axis), (units / temperature).softmax(axis))
 
 
-def soft_extreme(sign: int, units: Tensor, axes: Any = (), keep: bool = False) -> Tensor:
+def smooth_extreme(sign: int, units: Tensor, axes: Any = (), keep: bool = False) -> Tensor:
     """The largest or, with a sign of -1, the least value, with the derivative of a log-sum-exp."""
     axes = [axes] if isinstance(axes, int) else axes or list(range(units.ndim))
     reduce = torch.amax if sign > 0 else torch.amin
@@ -185,11 +194,11 @@ def soft_extreme(sign: int, units: Tensor, axes: Any = (), keep: bool = False) -
     plain = units.detach()
     weights = (plain - reduce(plain, axes, True)).mul_(sign).div_(_deviation(units, axes, width))
     weights = weights.clamp_min_(-20).exp_().nan_to_num_(0)
-    mean = with_slope(plain, units, weights / weights.sum(axes, keepdim=True)).sum(axes, keep)
+    mean = with_derivative(plain, units, weights / weights.sum(axes, keepdim=True)).sum(axes, keep)
     return with_backward_of(reduce(plain, axes, keep), mean)
 
 
-def soft_maximum(sign: int, first: Tensor, second: Tensor) -> Tensor:
+def smooth_maximum(sign: int, first: Tensor, second: Tensor) -> Tensor:
     op = torch.maximum if sign > 0 else torch.minimum
     gap = first - second
     if (width := width_for(gap)) is None:
@@ -198,7 +207,7 @@ def soft_maximum(sign: int, first: Tensor, second: Tensor) -> Tensor:
     return with_backward_of(op(first, second).detach(), first * share + second * (1 - share))
 
 
-def soft_max_pool(units: Tensor, *settings: Any) -> Tensor:
+def smooth_max_pool(units: Tensor, *settings: Any) -> Tensor:
     if (width := width_for(units)) is None:
         return aten.max_pool2d_with_indices(units, *settings)[0]  # type: ignore[no-any-return]
     pooled: Tensor = _MaxPool.apply(units, width, settings)
@@ -220,7 +229,8 @@ class _MaxPool(torch.autograd.Function):
             (..., *(slice(at[k] * dilation[k], None, stride[k]) for k in (0, 1)))
             for at in itertools.product(*map(range, kernel))
         ]
-        scale, window = spread(units.abs(), width), (..., slice(pooled.shape[-2]), slice(pooled.shape[-1]))
+        scale = noise_scale(units.abs(), width)
+        window = (..., slice(pooled.shape[-2]), slice(pooled.shape[-1]))
         ctx.weights = [
             (padded[cell][window] - pooled).div_(scale).clamp_min_(-20).exp_() for cell in ctx.cells
         ]
@@ -235,48 +245,52 @@ class _MaxPool(torch.autograd.Function):
         return F.pad(total, [-pad for pad in ctx.pads]) if any(ctx.pads) else total, None, None
 
 
-def softened(graph: Graph) -> Graph:
-    return graph.rewritten(lambda node: _soft(node) or node if node.varies and node.is_float else node)
+def smoothed(graph: Graph) -> Graph:
+    """The same values. Inside `smoothing`, its activations have averaged derivatives."""
+    return graph.rewritten(lambda node: _smoothed_call(node) or node)
 
 
-def _soft(node: Node) -> Node | None:
+def _smoothed_call(node: Node) -> Node | None:
+    if not (node.varies and node.is_float):
+        return None
     name, (units, *rest) = node.name, node.args or (None,)
     if node.op is operator.getitem:
-        return _soft_first_output(node, units) if rest == [0] else None
+        return _smooth_first_output(node, units) if rest == [0] else None
     if name in ("maximum", "minimum"):
         sign = 1 if name == "maximum" else -1
         if all(map(varies, node.args)):
-            return node.calling(soft_maximum, sign, *node.args)
+            return node.calling(smooth_maximum, sign, *node.args)
         units, limit = node.args if varies(units) else node.args[::-1]
-        return node.calling(soft_clamp, units, *(limit, None)[::sign]) if units.shape == node.shape else None
+        limits = [limit, None][::sign]
+        return node.calling(smooth_clamp, units, *limits) if units.shape == node.shape else None
     if not varies(units) or not units.is_float or any(map(varies, node.sources[1:])):
         return None
     if name == "relu":
-        return node.calling(soft_relu, units, node.op is aten.relu_.default)
+        return node.calling(smooth_relu, units, node.op is aten.relu_.default)
     if name in ("leaky_relu", "prelu_kernel", "abs"):
-        return node.calling(soft_kink, node.op, -1 if name == "abs" else (*rest, 0.01)[0], *node.args)
+        return node.calling(smooth_kink, node.op, -1 if name == "abs" else (*rest, 0.01)[0], *node.args)
     if name in ("clamp", "clamp_min", "clamp_max", "hardtanh") and units.shape == node.shape:
         limits = [None, *rest] if name == "clamp_max" else rest
         defaults = (-1, 1) if name == "hardtanh" else (None, None)
-        return node.calling(soft_clamp, units, *limits, *defaults[len(limits) :])
+        return node.calling(smooth_clamp, units, *limits, *defaults[len(limits) :])
     if name in _CURVES:
-        return node.calling(soft_curve, partial(_call, node.op, rest, node.kwargs), 0.0, units)
+        return node.calling(smooth_curve, partial(_call, node.op, rest, node.kwargs), 0.0, units)
     if name in _SQUASHERS:
-        return node.calling(soft_squash, node.op, units)
+        return node.calling(smooth_squash, node.op, units)
     if name == "softmax":
-        return node.calling(soft_softmax, units, rest[0])
+        return node.calling(smooth_softmax, units, rest[0])
     if name in ("amax", "amin"):
-        return node.calling(soft_extreme, 1 if name == "amax" else -1, *node.args)
+        return node.calling(smooth_extreme, 1 if name == "amax" else -1, *node.args)
     return None
 
 
-def _soft_first_output(node: Node, call: Node) -> Node | None:
+def _smooth_first_output(node: Node, call: Node) -> Node | None:
     if call.name == "max_pool2d_with_indices":
-        return node.calling(soft_max_pool, *call.args)
+        return node.calling(smooth_max_pool, *call.args)
     if call.name in ("max", "min"):
-        return node.calling(soft_extreme, 1 if call.name == "max" else -1, *call.args)
+        return node.calling(smooth_extreme, 1 if call.name == "max" else -1, *call.args)
     if call.name == "log_sigmoid_forward":
-        return node.calling(soft_curve, F.logsigmoid, 0.0, call.args[0])
+        return node.calling(smooth_curve, F.logsigmoid, 0.0, call.args[0])
     return None
 
 
@@ -284,34 +298,8 @@ def _call(op: Any, args: Any, kwargs: dict[str, Any], units: Tensor) -> Any:
     return op(units, *args, **kwargs)
 
 
-def is_softened(graph: Graph) -> bool:
-    return any(node.name.startswith("soft_") for node in graph.nodes)
-
-
-STAIRS = {"round", "floor", "ceil", "trunc", "remainder", "fmod", "frac", "floor_divide"}
-
-_AFFINE = {"add", "sub", "rsub", "neg", "mul", "div", "to_copy"}
-_POINTWISE = {
-    "where",
-    "masked_fill",
-    "to_copy",
-    "hardswish",
-    "hardsigmoid",
-    "hardtanh",
-    "softplus",
-    "elu",
-    "mish",
-}
-_GRID = torch.linspace(-4.5, 4.5, 1001, dtype=torch.float64).sinh() + 1e-3
-"""Out to 45, beyond which exponentials overflow."""
-_LOOKUPS = {"index", "take", "bucketize", "searchsorted"}
-_LEAST_TABLE_WIDTH = 0.1
-_MOST_SLOPE_RATIO = 8
-_MOST_CONSTANTS = 4096
-
-
 def with_activations(graph: Graph, least_width: float) -> Graph:
-    """`least_width` is the smoothing that they get even in an exact pass."""
+    """Makes one call of each spelt-out activation. It is smoothed by `least_width` even in an exact pass."""
     roots: dict[Node, Node] = {}
     for node in graph.nodes:
         if node.varies and _is_pointwise(node):
@@ -326,33 +314,26 @@ def with_activations(graph: Graph, least_width: float) -> Graph:
         for node, root in roots.items()
         if node in read_outside and node.is_float and (activation := _activation(node, root))
     }
-    if not found:
-        return graph
-    new: dict[Node, Node] = {graph.input: graph.input}
-    for node in graph.nodes:
-        if node in found:
-            units, function = found[node]
-            is_relu = function is torch.relu
-            is_table = not is_relu and any(part.name in _LOOKUPS for part in function.nodes)
-            least = max(least_width, _LEAST_TABLE_WIDTH * is_table)
-            arguments = (aten.relu.default,) if is_relu else (soft_curve, function, least)
-            new[node] = node.calling(*arguments, new[units])
-        elif node is not graph.input:
-            new[node] = node.mapped(lambda part: new[part] if isinstance(part, Node) else part)
-    return graph.ending_at(new[graph.output])
+
+    def as_one_call(node: Node, new: Mapping[Node, Any]) -> Node | None:
+        if node not in found:
+            return None
+        units, function = found[node]
+        if function is torch.relu:
+            return node.calling(aten.relu.default, new[units])
+        is_table = any(part.name in _LOOKUPS for part in function.nodes)
+        least = max(least_width, _LEAST_TABLE_WIDTH) if is_table else least_width
+        return node.calling(smooth_curve, function, least, new[units])
+
+    return graph.substituted(as_one_call) if found else graph
 
 
 def is_affine(node: Node) -> bool:
-    """In the one source that depends on the input, element by element."""
+    """Whether it is affine, element by element, in the one source that depends on the input."""
     varying = [source for source in node.sources if source.varies]
-    is_plain_division = node.name != "div" or (varying == [node.args[0]] and not node.kwargs)
-    return (
-        node.name in _AFFINE
-        and len(varying) == 1
-        and is_plain_division
-        and node.is_float
-        and varying[0].is_float
-    )
+    if node.name not in _AFFINE or len(varying) != 1 or not (node.is_float and varying[0].is_float):
+        return False
+    return node.name != "div" or (varying[0] is node.args[0] and not node.kwargs)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -376,15 +357,13 @@ def _activation(output: Node, root: Node) -> tuple[Node, Any] | None:
     """Its input and its function, if the way from `root` to `output` is more than one known operator."""
     parts = [node for node in ancestors(output, until=lambda node: node is root) if node.varies][1:]
     is_table = any(part.name in _LOOKUPS for part in parts)
-    while (
-        not is_table
-        and parts[1:]
-        and is_affine(parts[0])
-        and not any(root in part.sources for part in parts[1:])
-    ):
+    while not is_table and parts[1:] and is_affine(parts[0]):
+        if any(root in part.sources for part in parts[1:]):
+            break
         root, parts = parts[0], parts[1:]
-    has_stairs = any(part.name in STAIRS or part.dtype not in (torch.bool, output.dtype) for part in parts)
-    if (has_stairs and not is_table) or sum(not is_affine(part) for part in parts) < 2:
+    types = (torch.bool, output.dtype)
+    is_quantised = any(part.name in QUANTISERS or part.dtype not in types for part in parts)
+    if (is_quantised and not is_table) or sum(not is_affine(part) for part in parts) < 2:
         return None
     new = {root: root.calling(batch)}
 
@@ -399,10 +378,10 @@ def _activation(output: Node, root: Node) -> tuple[Node, Any] | None:
     grid, values = table
     if values.equal(grid.relu()) and not _has_limits(function):
         return root, torch.relu
-    slopes = (values.diff(dim=0) / grid.diff(dim=0)).abs().float()
-    moving, middle = slopes[slopes > 0], slopes[len(slopes) // 4 : -len(slopes) // 4]
-    jumps = 5 * len(moving) < slopes.numel() or moving.max() > _MOST_SLOPE_RATIO * moving.quantile(0.9)
-    grows = slopes[[0, -1]].max() > 4 * middle.max()
+    quotients = (values.diff(dim=0) / grid.diff(dim=0)).abs().float()
+    moving, middle = quotients[quotients > 0], quotients[len(quotients) // 4 : -len(quotients) // 4]
+    jumps = 5 * len(moving) < quotients.numel() or moving.max() > _JUMP_RATIO * moving.quantile(0.9)
+    grows = quotients[[0, -1]].max() > 4 * middle.max()
     return (root, function) if is_table or not (jumps or grows) else None
 
 
