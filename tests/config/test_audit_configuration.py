@@ -104,7 +104,7 @@ def test_paths_are_relative_to_the_file_and_names_are_not(tmp_path):
         ("gates:", "attack: {time_limit: soon}\ngates:", "line 4: .* 30s, 10m or 2h"),
         ("gates:", "reference: {accuracies: {clean: 0.9}}\ngates:", "no accuracy for linf, l2"),
         ("gates:", "version: 2\ngates:", "Upgrade advfrontier"),
-        ("gates:", "---\ngates:", "line 4: a second document"),
+        ("gates:", "---\ngates:", "line 5: a second document"),
         ("gates:", "attack:\n\tseed: 1\ngates:", "line 5: .* Indent with spaces"),
         (SMALLEST, "", "the plan is empty"),
         ("model: {path: model.onnx}", "", "model is missing"),
