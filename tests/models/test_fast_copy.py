@@ -67,7 +67,7 @@ def test_a_relu_works_in_place_only_if_nothing_else_reads_its_input(again, in_pl
     fast, kind, _ = tuned(classifier, calibration)
     torch.testing.assert_close(fast.logits(calibration.points), calibration.logits)
     assert kind == "channels-last"
-    assert [node.args[1] for node in fast.searched.graph.nodes if node.name == "soft_relu"] == [in_place]
+    assert [node.args[1] for node in fast.searched.graph.nodes if node.name == "smooth_relu"] == [in_place]
 
 
 class SharedWeights(Branching):
