@@ -17,7 +17,7 @@ from advfrontier.config.problem import Options
 from advfrontier.engine.evaluation import Request
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
-from advfrontier.runs.certificates import Noise, Smoothed, method_column
+from advfrontier.runs.certificates import Smoothed, SmoothingNoise, method_column
 from advfrontier.runs.folder import RunFolder
 from advfrontier.tasks.certify.bounds import Claim, Region
 from advfrontier.tasks.certify.certification import certify_run, certify_smoothed
@@ -162,7 +162,7 @@ def smoothing() -> None:
     def row(draws: int) -> list[object]:
         folder, noise = (
             RunFolder(CACHE / f"certify/linear-{draws}"),
-            Noise(sigma=sigma, draws=draws, alpha=0.001, seed=0),
+            SmoothingNoise(sigma=sigma, draws=draws, alpha=0.001, seed=0),
         )
         certify_smoothed(Request(model, (x, (model(x) > 0).long())), noise, folder)
         smoothed = Smoothed.read(folder)

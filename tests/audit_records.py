@@ -64,7 +64,7 @@ def passing():
         worst=estimate(0.55),
         worst_threat="l2",
         success_rate=0.375,
-        score=r.Score(value=52, clean=0.8, union=0.5, certified=None),
+        score=r.AuditScore(value=52, clean=0.8, union=0.5, certified=None),
     )
     return r.AuditRecord(
         verdict="pass",

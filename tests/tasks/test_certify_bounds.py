@@ -90,14 +90,14 @@ def test_the_largest_product_over_a_ball_in_a_box_is_that_of_a_solver(seed, norm
     random = np.random.default_rng(seed)
     row, (fall, rise) = random.normal(size=9), random.random((2, 9)) * (random.random((2, 9)) > 0.3)
     region = Region(norm, torch.ones(9).double(), torch.tensor(fall), torch.tensor(rise)).within(radius)
-    slopes, room = np.abs(row), np.minimum(np.where(row > 0, rise, fall), radius)
-    limits, exact = [(0, top) for top in room], slopes @ room
+    weights, room = np.abs(row), np.minimum(np.where(row > 0, rise, fall), radius)
+    limits, exact = [(0, top) for top in room], weights @ room
     if norm == "l1":
-        exact = -linprog(-slopes, np.ones((1, 9)), [radius], bounds=limits).fun
+        exact = -linprog(-weights, np.ones((1, 9)), [radius], bounds=limits).fun
     if norm == "l2" and room.any():
         ball = {"type": "ineq", "fun": lambda move: 1 - move @ move / radius**2}
         exact = -minimize(
-            lambda move: -slopes @ move, 0 * room, bounds=limits, constraints=ball, tol=1e-12
+            lambda move: -weights @ move, 0 * room, bounds=limits, constraints=ball, tol=1e-12
         ).fun
     assert float(region.largest(torch.tensor(row[None]))) == pytest.approx(exact, rel=1e-5, abs=1e-9)
 
@@ -119,8 +119,8 @@ def test_no_neuron_leaves_its_bounds_under_ascent(kinds, seed, norm, radius):
     count = changes(moves).shape[1]
     goals = F.one_hot(torch.randint(count, (64,), generator=random), count).double()
     for _ in range(3):
-        slopes = torch.func.grad(lambda at: (changes(at) * torch.cat([goals, -goals])).sum())(moves)
-        moves = slopes.sign() * slopes.abs() ** {"l1": 30, "l2": 1, "linf": 0}[norm]
+        gradient = torch.func.grad(lambda at: (changes(at) * torch.cat([goals, -goals])).sum())(moves)
+        moves = gradient.sign() * gradient.abs() ** {"l1": 30, "l2": 1, "linf": 0}[norm]
         moves = (point + radius * F.normalize(moves, ORDERS[norm], eps=1e-300)).clamp(0, 1) - point
     for is_linear in (False, True):
         bounds = claim.bounds(radius, is_linear, claim.bounds(2 * radius, is_linear))

@@ -13,7 +13,7 @@ from problems import affine, labelled
 from scipy.stats import binomtest, norm
 
 import advfrontier as af
-from advfrontier.runs.certificates import Noise
+from advfrontier.runs.certificates import SmoothingNoise
 from advfrontier.runs.store import Record
 
 TESTS = Path(__file__).parents[1]
@@ -120,7 +120,7 @@ def test_what_does_not_fit_is_refused_before_anything_is_written(command, files,
 
 @pytest.mark.parametrize(("draws", "cap"), [(100, 1.50), (1000, 2.46), (10_000, 3.20), (100_000, 3.81)])
 def test_the_caps_of_smoothing_are_the_published_ones(draws, cap):
-    noise, votes = Noise(sigma=0.5, draws=draws, alpha=0.001, seed=0), draws * 9 // 10
+    noise, votes = SmoothingNoise(sigma=0.5, draws=draws, alpha=0.001, seed=0), draws * 9 // 10
     share = binomtest(votes, draws, alternative="greater").proportion_ci(0.999).low
     full, some, half, none = noise.l2_radii(np.array([draws, votes, draws // 2, 0]))
     assert full / 0.5 == pytest.approx(cap, abs=0.005) and some == pytest.approx(0.5 * norm.ppf(share))

@@ -69,13 +69,13 @@ def test_each_trial_has_the_distances_of_evaluate_with_its_seed(problem, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("lead", "noise", "fault"),
+    ("margin", "noise", "fault"),
     [(0.9, 0, "no strategy broke any"), (100, 0, "the race failed too on 3"), (0.5, 0.01, "lucky draws")],
 )
-def test_a_sweep_that_shows_nothing_is_inconclusive(tmp_path, lead, noise, fault):
+def test_a_sweep_that_shows_nothing_is_inconclusive(tmp_path, margin, noise, fault):
     def model(x):
         level = (x + noise * torch.randn_like(x)).mean(1)
-        return torch.stack([lead - level, level - lead], 1)
+        return torch.stack([margin - level, level - margin], 1)
 
     data = torch.full((3, 4), 0.2), torch.zeros(3, dtype=torch.int64)
     Sweep(Request(model, data), "toy", False, [11], steps=2, trials=1).run(tmp_path)

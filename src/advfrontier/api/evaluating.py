@@ -25,7 +25,7 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.files import replacing, write_atomically
 from advfrontier.reporting import export as writers
 from advfrontier.reporting.run_tables import checks_table, verdict_json
-from advfrontier.runs.certificates import Noise, Smoothed
+from advfrontier.runs.certificates import Smoothed, SmoothingNoise
 from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.merging import merge_parts
@@ -230,7 +230,7 @@ def _norms_to_certify(given: config.CertifyConfig, folder: RunFolder) -> list[st
     return norms
 
 
-def _noise(given: config.CertifyConfig) -> Noise:
+def _noise(given: config.CertifyConfig) -> SmoothingNoise:
     try:
         sigma = parse_radius(0.25 if given.sigma is None else given.sigma)
     except InputError:
@@ -240,7 +240,7 @@ def _noise(given: config.CertifyConfig) -> Noise:
     alpha = 0.001 if given.alpha is None else given.alpha
     if not isinstance(alpha, float) or not 0 < alpha < 0.5:
         raise InputError(f"--alpha is {alpha}. Give a probability between 0 and 0.5, such as 0.001.")
-    return Noise(sigma=sigma, draws=given.draws or 100_000, alpha=alpha, seed=given.seed)
+    return SmoothingNoise(sigma=sigma, draws=given.draws or 100_000, alpha=alpha, seed=given.seed)
 
 
 @command(config.ExportConfig)

@@ -62,7 +62,7 @@ class ThreatResult(Strict):
     place: Place = Place()
 
 
-class Score(Strict):
+class AuditScore(Strict):
     """Shown, never gated. A part that was not measured is None, and counts as 0."""
 
     value: FiniteFloat
@@ -89,7 +89,7 @@ class Summary(Strict):
     worst: Estimate
     worst_threat: str
     success_rate: FiniteFloat | None
-    score: Score
+    score: AuditScore
     competitiveness: Competitiveness | None = None
 
 

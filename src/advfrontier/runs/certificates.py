@@ -64,7 +64,7 @@ def certified_radii(folder: RunFolder, manifest: Manifest, norm: str) -> NDArray
     return np.asarray(np.fmax.reduce([method_column(folder, manifest, norm, method) for method in METHODS]))
 
 
-class Noise(Strict):
+class SmoothingNoise(Strict):
     """The Gaussian noise of a smoothed classifier (Cohen et al. 2019), and how its votes are counted."""
 
     sigma: PositiveFloat
@@ -86,7 +86,7 @@ class SmoothingSettings(Sealed):
     version: Literal[1] = 1
     model: ModelMetadata
     data: DataMetadata
-    noise: Noise
+    noise: SmoothingNoise
     norms: tuple[Literal["l1", "l2", "linf"], ...]
 
     @property

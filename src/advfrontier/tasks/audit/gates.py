@@ -14,12 +14,12 @@ from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.statistics import share
 from advfrontier.runs.audit import (
     NOT_RUN,
+    AuditScore,
     Competitiveness,
     DefenceResult,
     Drift,
     Gate,
     Place,
-    Score,
     Stage,
     State,
     Summary,
@@ -110,7 +110,7 @@ def summary_of(correct: Flags, threats: Mapping[str, Survival], reference: Refer
         worst=accuracies[worst],
         worst_threat=worst,
         success_rate=success_rate(union, correct),
-        score=Score(
+        score=AuditScore(
             value=statistics.security_score(*parts), clean=parts[0], union=parts[1], certified=certified
         ),
         competitiveness=_competitiveness(own, reference) if reference else None,

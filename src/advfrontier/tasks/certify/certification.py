@@ -23,7 +23,7 @@ from advfrontier.runs.certificates import (
     SELECTION_DRAWS,
     SETTINGS_FILE,
     CertificateFile,
-    Noise,
+    SmoothingNoise,
     SmoothingSettings,
     proof_files,
 )
@@ -129,7 +129,7 @@ def _adversarial_points(folder: RunFolder, shard: int, norm: str) -> dict[int, T
     return {row: torch.tensor(unit.arrays["point"][row]).double() for row in broken}
 
 
-def certify_smoothed(request: Request, noise: Noise, folder: RunFolder) -> None:
+def certify_smoothed(request: Request, noise: SmoothingNoise, folder: RunFolder) -> None:
     """Count the model's answers under Gaussian noise, from which the smoothed classifier's radii follow.
 
     This is the procedure CERTIFY of Cohen et al. (2019), https://arxiv.org/abs/1902.02918.
@@ -161,7 +161,7 @@ def certify_smoothed(request: Request, noise: Noise, folder: RunFolder) -> None:
             )
 
 
-def _vote(problem: Problem, noise: Noise, rows: range, row: int, columns: Arrays) -> None:
+def _vote(problem: Problem, noise: SmoothingNoise, rows: range, row: int, columns: Arrays) -> None:
     """The noise is added before any normalisation, and not clipped. An output with NaN votes for nothing."""
     classifier, sample = problem.classifier, rows[row]
     deviation = (noise.sigma * scale_of(problem.data)).to(classifier.model.device, torch.float32)

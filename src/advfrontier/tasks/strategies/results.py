@@ -16,14 +16,7 @@ from advfrontier.metrics.strategies import MEASURES, Successes, SweepResult
 from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.store import (
-    REAL,
-    WHOLE,
-    Record,
-    Store,
-    StoredDocument,
-    does_not_fit,
-)
+from advfrontier.runs.store import REAL, WHOLE, Record, Store, StoredDocument, does_not_fit
 
 _FEW_SAMPLES = 30
 _TALLIES = ("detours", "live_gradients", "non_finite")

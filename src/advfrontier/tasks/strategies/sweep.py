@@ -50,44 +50,45 @@ _TIMED_ROWS, _TIMED_ROUNDS = 100, 25
 
 
 @dataclass
-class State:
+class StackState:
     row: Tensor
     finished: Tensor
 
 
 class Stack:
-    """Serves one batch. Row `i` moves with `travellers[owners[i]]`, and `owners` is sorted.
+    """A solver for one batch of several strategies that share a surface.
 
-    Optimisers differ in what they remember, so each traveller keeps the state of its own rows, and drops
-    those that the engine has dropped.
+    Row `i` moves with `travellers[owners[i]]`, and `owners` is sorted. Optimisers differ in what they
+    remember, so each traveller keeps the state of its own rows, and drops those that the engine has dropped.
     """
 
     def __init__(self, surface: Surface, travellers: Sequence[Traveller], owners: Indices) -> None:
         self._surface, self._travellers, self._owners = surface, travellers, owners
         self._rows = np.arange(len(owners))
-        self._parties: list[tuple[Traveller, SimpleNamespace]] = []
+        self._groups: list[tuple[Traveller, SimpleNamespace]] = []
         self._nearest = np.full((len(owners), len(MEASURES)), np.inf, np.float32)
         self._last_gain = np.full(len(owners), np.inf)
         self.gains: list[tuple[Indices, int, np.ndarray]] = []
         """Rows that succeeded closer than before in some norm, the step, and their sizes in each norm."""
 
-    def init(self, start: Tensor, oracle: Oracle) -> State:
+    def init(self, start: Tensor, oracle: Oracle) -> StackState:
         for owner in np.unique(self._owners):
             rows, traveller = oracle.ledger.shard.index(self._owners == owner), self._travellers[owner]
             state = traveller.init(start[rows], oracle.domain.box(oracle.clean[rows]))
-            self._parties.append((traveller, state))
-        return State(oracle.ledger.shard.index(self._rows), torch.zeros_like(start[:, :1], dtype=torch.bool))
+            self._groups.append((traveller, state))
+        finished = torch.zeros_like(start[:, :1], dtype=torch.bool)
+        return StackState(oracle.ledger.shard.index(self._rows), finished)
 
-    def step(self, state: State, oracle: Oracle, index: int) -> None:
+    def step(self, state: StackState, oracle: Oracle, index: int) -> None:
         if len(state.row) < len(self._rows):
             self._keep(state.row.cpu().numpy(), oracle)
-        deltas, slopes = zip(*((own.delta, own.slope) for _, own in self._parties), strict=True)
-        heading = self._surface.heading(_joined(deltas), _joined(slopes), oracle)
+        deltas, derivatives = zip(*((own.delta, own.slope) for _, own in self._groups), strict=True)
+        heading = self._surface.heading(_joined(deltas), _joined(derivatives), oracle)
         self._note(heading.success, oracle, index)
         state.finished = oracle.ledger.shard.index(self._last_gain[self._rows, None] <= index - PATIENCE)
         lengths = [delta.shape[0] for delta in deltas]
         shares = zip(*(part.split_with_sizes(lengths) for part in heading), strict=True)
-        for (traveller, own), share in zip(self._parties, shares, strict=True):
+        for (traveller, own), share in zip(self._groups, shares, strict=True):
             traveller.move(own, Heading(*share), index)
 
     def _note(self, success: Tensor, oracle: Oracle, index: int) -> None:
@@ -102,11 +103,11 @@ class Stack:
             self.gains.append((rows[closer], index, sizes[closer]))
 
     def _keep(self, rows: Indices, oracle: Oracle) -> None:
-        edges = np.cumsum([len(own.delta) for _, own in self._parties])[:-1]
+        edges = np.cumsum([len(own.delta) for _, own in self._groups])[:-1]
         kept = map(np.flatnonzero, np.split(np.isin(self._rows, rows), edges))
-        self._parties = [
+        self._groups = [
             (traveller, SimpleNamespace(**take_rows(vars(own), oracle.ledger.shard.index(its))))
-            for (traveller, own), its in zip(self._parties, kept, strict=True)
+            for (traveller, own), its in zip(self._groups, kept, strict=True)
             if len(its)
         ]
         self._rows = rows
@@ -190,7 +191,7 @@ def seconds_per_step(search: Search, numbers: Sequence[int], steps: int) -> Floa
     zero, one = torch.zeros_like(oracle.clean), torch.ones_like(oracle.clean)
     heading = Surface.of(STRATEGIES[numbers[0]]).heading(zero, one, oracle)
 
-    def surveying(surface: Surface) -> Work:
+    def heading_of(surface: Surface) -> Work:
         return lambda: surface.heading(zero, one, oracle).direction
 
     def moving(traveller: Traveller) -> Work:
@@ -204,7 +205,7 @@ def seconds_per_step(search: Search, numbers: Sequence[int], steps: int) -> Floa
 
     pairs = [(Surface.of(STRATEGIES[number]), Traveller.of(STRATEGIES[number], steps)) for number in numbers]
     surfaces, travellers = map(dict.fromkeys, zip(*pairs, strict=True))
-    works = [*map(surveying, surfaces), *map(moving, travellers)]
+    works = [*map(heading_of, surfaces), *map(moving, travellers)]
     seconds = dict(zip([*surfaces, *travellers], _usual_seconds(works) / rows, strict=True))
     return np.array([seconds[surface] + seconds[traveller] for surface, traveller in pairs])
 
