@@ -84,7 +84,7 @@ def test_a_run_keeps_the_precision_that_it_began_in(tmp_path):
     assert stored["dtype"] == "bfloat16" and stored["slack"] > 0
 
 
-def test_workers_repeat_it(office):
+def test_workers_repeat_it(fake_backend):
     data = confident(affine(4), (24,), 4)
     here, there = (
         af.evaluate(affine(4), data, "l2", budget=100, mixed_precision=True, workers=count)
