@@ -138,7 +138,7 @@ def samples_in(name, **options):
     return read
 
 
-def fill_doubted_run(folder):
+def fill_inconclusive_run(folder):
     """Its review is written anew, and alone makes it inconclusive."""
     copies("v3/rounded")(folder)
     review = read_review(RunFolder(folder), 100)["l2"]
@@ -271,7 +271,7 @@ READERS = {
         lambda folder: shutil.copy(STORED / "audit-1/memory.json", folder),
         lambda folder: Memory(folder / "memory.json", "threshold", {"linf": "0.15"}).promise("linf", "race"),
     ),
-    "doubted run": Reader(fill_doubted_run, figures_of_run, is_result=True),
+    "inconclusive run": Reader(fill_inconclusive_run, figures_of_run, is_result=True),
     "certified run": Reader(copies("v1/race", "certified-v1"), figures_of_run, "[cs][eh]*/*", is_result=True),
     "smoothing": Reader(fill_smoothing, figures_of_smoothing, "smoothing/*", is_result=True),
     "old smoothing": Reader(copies("certified-v1"), figures_of_smoothing, "smoothing/*.json"),

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fuzzed_readers import STORED, TABLE, X, Y, fill_doubted_run, fill_smoothing, idx, samples_in
+from fuzzed_readers import STORED, TABLE, X, Y, fill_inconclusive_run, fill_smoothing, idx, samples_in
 from PIL import Image
 
 import advfrontier as af
@@ -51,7 +51,7 @@ def test_a_changed_name_among_the_checksums_does_not_drop_a_column(run):
         af.load(run)
 
 
-def test_a_records_facts_are_checked_even_if_no_array_is_wanted(run):
+def test_a_records_metadata_is_checked_even_if_no_array_is_wanted(run):
     assert Record.read(run / UNIT, lambda name: False).arrays == {}
     swap(run / UNIT, rb"\"budget\": 100", rb"\"budget\": 900")
     with pytest.raises(DamagedRecordError):
@@ -59,7 +59,7 @@ def test_a_records_facts_are_checked_even_if_no_array_is_wanted(run):
 
 
 def test_one_digit_in_a_review_does_not_make_a_run_trusted(tmp_path):
-    fill_doubted_run(tmp_path)
+    fill_inconclusive_run(tmp_path)
     review = tmp_path / "review.json"
     review.write_text(json.dumps(json.loads(review.read_text()), sort_keys=True, indent=4), "utf-16")
     assert af.load(tmp_path).verdict == "inconclusive"
