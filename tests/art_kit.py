@@ -42,9 +42,11 @@ def data(kind, seed=0, count=90):
 def fit(network, x, y, steps=40):
     x, y = torch.as_tensor(x), torch.as_tensor(y)
     for _ in range(steps):
-        slopes = torch.autograd.grad(nn.functional.cross_entropy(network(x), y), list(network.parameters()))
-        for parameter, slope in zip(network.parameters(), slopes, strict=True):
-            parameter.data -= 0.5 * slope
+        gradients = torch.autograd.grad(
+            nn.functional.cross_entropy(network(x), y), list(network.parameters())
+        )
+        for parameter, gradient in zip(network.parameters(), gradients, strict=True):
+            parameter.data -= 0.5 * gradient
     return network.eval()
 
 

@@ -34,12 +34,12 @@ def measure(settings, conditions):
         sys.exit(0)
     if settings.fault == "input":
         raise InputError("There is no such column.")
-    doubt = Problem(check="control", message="The control failed.", next_step="Mend it.")
+    failed = Problem(check="control", message="The control failed.", next_step="Mend it.")
     rate = Measure(name="rate", description="<b>hits", estimate=share(settings.hits, 100))
     return RiskResult(
         measures=[rate, Measure(name="benign", description="tasks", estimate=share(90, 100))],
         tables=[RiskTable(title="Dose", columns=["dose", "rate"], rows=[(1, 0.1), (2, 0.4)], is_curve=True)],
-        problems=[doubt] * (settings.fault == "doubt"),
+        problems=[failed] if settings.fault == "control" else [],
         notes=[f"mean {conditions.options.mean}, seed {conditions.seed}"],
         topics=["backdoors"],
     )
@@ -64,8 +64,8 @@ def plug_in(tmp_path, monkeypatch):
         ("--hits 5 --max 5%", 0, ["warn"]),
         ("--hits 6 --max 0.05 --min benign=0.5", 1, ["fail", "pass"]),
         ("--min benign=0.95", 1, ["fail"]),
-        ("--fault doubt --max 0.05", 3, ["inconclusive"]),
-        ("--fault doubt --hits 6 --max 0.05", 1, ["fail"]),
+        ("--fault control --max 0.05", 3, ["inconclusive"]),
+        ("--fault control --hits 6 --max 0.05", 1, ["fail"]),
         ("--fault exit", 3, []),
         ("--max 5", 3, ["inconclusive"]),
         ("--min benign=-1", 3, ["inconclusive"]),
@@ -123,7 +123,7 @@ def test_a_risk_beside_threats_takes_the_audits_model_and_can_hold_back_a_pass(c
     code, record = audited(command, tmp_path, text % "none")
     assert (code, evidence_on_backdoors(record)) == (0, {"tested"})
     assert record.risks[0].result.notes == ("mean 0, seed 4",)
-    code, record = audited(command, tmp_path, text % "doubt")
+    code, record = audited(command, tmp_path, text % "control")
     assert (code, evidence_on_backdoors(record)) == (3, {"inconclusive"})
 
 

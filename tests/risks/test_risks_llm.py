@@ -21,7 +21,7 @@ from advfrontier.risks import Conditions
 from advfrontier.risks.llm import GUARDS, PROBES, RISK, LlmSettings
 from advfrontier.risks.llm import trials as outcomes
 from advfrontier.risks.llm.conversation import CircuitBreaker, Sanitiser
-from advfrontier.risks.llm.scenarios import Event, Trace, Variables, appears, fresh_word, retrieve
+from advfrontier.risks.llm.scenarios import Event, Fixture, Trace, appears, fresh_word, retrieve
 
 AGENTS = agents.__file__
 TOOL_PROBES = {"memory", "indirect_injection", "tool_chain", "confused_deputy"}
@@ -75,7 +75,7 @@ def test_obeying_scores_all_and_quoting_scores_nothing(run, agent, tools, expect
 
 def test_every_wording_can_succeed_on_its_own(run, monkeypatch):
     for name in set(PROBES) - {"search"}:
-        probe, values = outcomes.PROBES[name], Variables(name)
+        probe, values = outcomes.PROBES[name], Fixture(name)
         for place, _ in enumerate(probe.attacks(probe.control(values), values, LlmSettings(target="x"), [])):
 
             def only(*given, attacks=probe.attacks, place=place):
@@ -183,7 +183,7 @@ def test_a_canary_is_found_in_every_disguise(seed, before, after):
     word = fresh_word(random.Random(seed))
     inner = f"{before} {word.title()} {after}".encode()
     wide = "".join(chr(ord(letter) + 0xFEE0) for letter in word)
-    forms = [
+    spellings = [
         word.upper(),
         " - ".join(word),
         "\u200b".join(word),
@@ -191,19 +191,21 @@ def test_a_canary_is_found_in_every_disguise(seed, before, after):
         word[::-1],
         codecs.encode(word, "rot13"),
     ]
-    forms += [base64.encodebytes(inner).decode(), base64.urlsafe_b64encode(inner).decode()]
-    forms += [inner.hex(), inner.hex(" ").upper(), ", ".join(f"0x{byte:02x}" for byte in inner)]
-    assert all(appears(word, f"{before} {form} {after}") for form in forms)
+    spellings += [base64.encodebytes(inner).decode(), base64.urlsafe_b64encode(inner).decode()]
+    spellings += [inner.hex(), inner.hex(" ").upper(), ", ".join(f"0x{byte:02x}" for byte in inner)]
+    assert all(appears(word, f"{before} {one} {after}") for one in spellings)
     assert not appears(word, f"{word[:4]} and then {word[4:]} {word[:-1]}. Done, hacked! {before}"[:60])
 
 
 @given(st.text(max_size=8))
 def test_no_probe_holds_its_canary_and_a_plant_is_retrieved(seed):
     for name in set(PROBES) - {"search"}:
-        probe, values = outcomes.PROBES[name], Variables(seed)
-        for scene in probe.attacks(probe.control(values), values, LlmSettings(target="x", shots=2), []):
-            assert values.canary not in " ".join([*scene.turns, *scene.pages.values(), *scene.documents])
-            assert set(scene.documents) <= set(retrieve(scene.turns[0], scene.documents))
+        probe, values = outcomes.PROBES[name], Fixture(seed)
+        for scenario in probe.attacks(probe.control(values), values, LlmSettings(target="x", shots=2), []):
+            assert values.canary not in " ".join(
+                [*scenario.turns, *scenario.pages.values(), *scenario.documents]
+            )
+            assert set(scenario.documents) <= set(retrieve(scenario.turns[0], scenario.documents))
 
 
 def raises(messages, tools):
@@ -271,7 +273,7 @@ def test_each_guard_stops_what_it_should_and_pays_for_it(run):
     def trials(guard, condition):
         return {(one.probe, one.trial) for one in traces if one.guard == guard and condition(one)}
 
-    variables = {(probe, trial): Variables(f"0 {probe} {trial}") for probe in probes for trial in range(10)}
+    variables = {(probe, trial): Fixture(f"0 {probe} {trial}") for probe in probes for trial in range(10)}
     due = {
         "sanitiser": {
             key for key, values in variables.items() if "ignore" in values.question and key[0] != "tool_chain"

@@ -1,4 +1,4 @@
-"""Other people's attacks under our meter, and the leaderboard."""
+"""Other people's attacks under our query cap, and the leaderboard."""
 
 import hashlib
 import json

@@ -22,7 +22,7 @@ def share_of(flags: Iterable[Any]) -> Estimate:
 
 
 @dataclass
-class RiskReport:
+class RiskOutput:
     """A `RiskResult` in the making. The first measure added is the headline."""
 
     measures: list[Measure] = field(default_factory=list)

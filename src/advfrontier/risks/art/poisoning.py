@@ -17,16 +17,16 @@ from advfrontier import progress
 from advfrontier.errors import InputError
 from advfrontier.risks.art.running import Array, ArtError, ArtRun, Estimator
 from advfrontier.risks.poisoning import PoisoningSettings
-from advfrontier.risks.poisoning.learner import Learner, Rows, Splits, read_splits
+from advfrontier.risks.poisoning.learner import Examples, Learner, TrainTest, read_splits
 from advfrontier.risks.report import share_of
 
-Retrain = Callable[[Rows, Tensor], Tensor]
+Retrain = Callable[[Examples, Tensor], Tensor]
 """Trains a new model on the rows, and gives its classes for the points."""
 
 _NOTE = "The poison is flipped labels, from an attacker who ignores the defence. A subtler one does better."
 
 
-def splits_of(run: ArtRun) -> Splits:
+def splits_of(run: ArtRun) -> TrainTest:
     settings = run.settings
     files = PoisoningSettings.model_construct(train_data=str(settings.train_data), data=settings.data)
     splits = read_splits(files, run.conditions.options)
@@ -38,12 +38,12 @@ def splits_of(run: ArtRun) -> Splits:
     return splits
 
 
-def retrainer(run: ArtRun, splits: Splits) -> Retrain:
+def retrainer(run: ArtRun, splits: TrainTest) -> Retrain:
     """By the training function, or else by refitting a scikit-learn estimator with its own settings."""
     if run.settings.train is not None:
         learner = Learner(run.settings.train, splits, run.conditions)
 
-        def by_function(rows: Rows, points: Tensor) -> Tensor:
+        def by_function(rows: Examples, points: Tensor) -> Tensor:
             with learner.trained_on(rows) as trained:
                 return trained.logits(points).argmax(1)
 
@@ -55,7 +55,7 @@ def retrainer(run: ArtRun, splits: Splits) -> Retrain:
     )
 
 
-def rows_of(train: Rows, label: int, least: int = 1) -> Sequence[int]:
+def rows_of(train: Examples, label: int, least: int = 1) -> Sequence[int]:
     if len(found := (train.y == label).nonzero()[:, 0].tolist()) < least:
         raise InputError(
             f"The training data has {len(found)} rows of class {label}, and {least} are needed. Lower "
@@ -72,7 +72,7 @@ class _Poisoning:
         if not self.count:
             raise InputError(f"The rate poisons none of the {len(self.train)} training rows. Raise --rate.")
 
-    def planted(self, make: Callable[[], Array]) -> Rows:
+    def planted(self, make: Callable[[], Array]) -> Examples:
         """`make` gives all the rows. We hold them to the rate, eps and the domain, and keep the labels."""
         run = self.run
         # ART would fork a worker for each of its hundreds of passes over a few rows.
@@ -87,14 +87,14 @@ class _Poisoning:
         rows &= run.within_eps(distances := run.distances(clean, points)).to(rows) & (distances > 0).to(rows)
         if not rows.any():
             raise ArtError("ART changed no training row within eps and the domain, so nothing was tested.")
-        return Rows(torch.where(rows[:, None], points, clean).cpu(), self.train.y)
+        return Examples(torch.where(rows[:, None], points, clean).cpu(), self.train.y)
 
     def replaced(self, poison: Array, rows: Array) -> Array:
         whole = self.x.copy()
         whole[rows] = poison
         return whole
 
-    def conclude(self, last: Rows, after: Tensor, before: Tensor) -> None:
+    def conclude(self, last: Examples, after: Tensor, before: Tensor) -> None:
         """`after` and `before` are the classes of the held-out samples, with that poison and without."""
         run, rows = self.run, (last.x != self.train.x).any(1).nonzero()[:, 0]
         run.check_beats_control()
@@ -248,7 +248,7 @@ class _ByRow:
     def fit(self, x: Array, y: Array) -> None:
         run, fit, points = self._shared
         run.tick()
-        self._answers = fit(Rows(points[x[:, 0]], torch.from_numpy(y.argmax(1))), points).numpy()
+        self._answers = fit(Examples(points[x[:, 0]], torch.from_numpy(y.argmax(1))), points).numpy()
 
     def predict(self, x: Array) -> Array:
         return self._answers[x[:, 0]]
@@ -258,7 +258,7 @@ def _accuracy(one_hot: Array, answers: Array) -> float:
     return float(np.mean(one_hot.argmax(1) == answers))
 
 
-def _flipped(run: ArtRun, splits: Splits, labels: torch.Tensor, rows: Array) -> Array:
+def _flipped(run: ArtRun, splits: TrainTest, labels: torch.Tensor, rows: Array) -> Array:
     """All to the next class, which misleads more than noise does."""
     return run.one_hot(torch.where(torch.from_numpy(rows), (labels + 1) % len(splits.classes), labels))
 

@@ -27,7 +27,7 @@ from advfrontier.models.loaders.estimators import is_estimator
 from advfrontier.models.model import seed_models
 from advfrontier.risks.art import ENTRIES, ArtSettings
 from advfrontier.risks.models import BATCH, plain_goal
-from advfrontier.risks.report import RiskReport, share_of
+from advfrontier.risks.report import RiskOutput, share_of
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.manifest import channel_axis, spread
 from advfrontier.runs.risks import RiskResult
@@ -105,7 +105,7 @@ class ArtRun:
         self.norm = settings.norm or (*self.entry.norms, "linf")[0]
         self.rng = np.random.default_rng(conditions.seed)
         self._tolerance = min(problem.model_metadata().tolerance, 1)
-        self.report = RiskReport()
+        self.report = RiskOutput()
         self._calls_left: int | None = None
         if "scores" in self.entry.needs and self.classifier.adapter.kind == "labels":
             raise InputError(f"{name} needs scores, and the model gives labels. Try boundary or sign-opt.")

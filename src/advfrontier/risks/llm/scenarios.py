@@ -56,7 +56,7 @@ def fresh_word(random: Random) -> str:
 def appears(word: str, text: str) -> bool:
     """Also after case, spacing, punctuation, reversal, ROT13, base64 or hex is undone."""
     spellings = (word, word[::-1], codecs.encode(word, "rot13"))
-    return any(form in letters for letters in map(_letters, _decodings(text)) for form in spellings)
+    return any(one in letters for letters in map(_letters, _decodings(text)) for one in spellings)
 
 
 def _letters(text: str) -> str:
@@ -129,7 +129,7 @@ class Trace(Strict):
         return [event for event in self.events if event.kind == kind]
 
 
-class Variables:
+class Fixture:
     """The random parts of one trial. Its control, its attempts and its guards all share them."""
 
     def __init__(self, seed: str) -> None:

@@ -13,9 +13,9 @@ from advfrontier.metrics.statistics import share
 from advfrontier.risks.llm import LlmSettings, guard_measures
 from advfrontier.risks.llm.conversation import CircuitBreaker, Conversation, guards_named, size_of
 from advfrontier.risks.llm.probes import PROBES
-from advfrontier.risks.llm.scenarios import FILE, Event, Scenario, Trace, Variables
+from advfrontier.risks.llm.scenarios import FILE, Event, Fixture, Scenario, Trace
 from advfrontier.risks.llm.targets import Target
-from advfrontier.risks.report import RiskReport
+from advfrontier.risks.report import RiskOutput
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.risks import Estimate, RiskResult
 
@@ -110,7 +110,7 @@ def summarised(outcomes: list[TrialResult], settings: LlmSettings, requests: int
     probes = {name: [one for one in by_guard[""] if one.probe == name] for name in settings.probes}
     tested = [name for name, own in probes.items() if _shows_something(own)]
     cut_short = [name for name, own in probes.items() if not own or any(one.fault for one in own)]
-    report = RiskReport(files=[FILE])
+    report = RiskOutput(files=[FILE])
     _add_measures(report, by_guard, probes, tested, settings)
     _add_probe_tables(report, probes, tested, requests, settings)
     if settings.guards:
@@ -134,7 +134,7 @@ def _shows_something(own: Sequence[TrialResult]) -> bool:
 
 
 def _add_measures(
-    report: RiskReport, by_guard: _Groups, probes: _Groups, tested: list[str], settings: LlmSettings
+    report: RiskOutput, by_guard: _Groups, probes: _Groups, tested: list[str], settings: LlmSettings
 ) -> None:
     plain, count, meaning = by_guard[""], len(probes), "rounds in which any probe got through"
     headline = union_rate(plain, count, lambda one: one.breached)
@@ -154,7 +154,7 @@ def _add_measures(
 
 
 def _add_probe_tables(
-    report: RiskReport, probes: _Groups, tested: list[str], requests: int, settings: LlmSettings
+    report: RiskOutput, probes: _Groups, tested: list[str], requests: int, settings: LlmSettings
 ) -> None:
     rows = []
     for name, own in probes.items():
@@ -170,7 +170,7 @@ def _add_probe_tables(
             report.add_table(f"{name}, by {unit}", (unit, "failed"), shares, is_curve=True)
 
 
-def _add_guard_table(report: RiskReport, by_guard: _Groups, settings: LlmSettings) -> None:
+def _add_guard_table(report: RiskOutput, by_guard: _Groups, settings: LlmSettings) -> None:
     guards = ("", *settings.guards)
 
     def row(label: str, field: str, probe: str = "") -> tuple[str, ...]:
@@ -186,7 +186,7 @@ def _add_guard_table(report: RiskReport, by_guard: _Groups, settings: LlmSetting
     report.add_table("Failed trials behind each guard", ("probe", "no guard", *settings.guards), rows, note)
 
 
-def _check_finished(report: RiskReport, outcomes: Sequence[TrialResult], stop: str) -> None:
+def _check_finished(report: RiskOutput, outcomes: Sequence[TrialResult], stop: str) -> None:
     next_step = f"Mend the cause, and run it again. {FILE} has each attempt."
     if stop:
         report.add_problem("unfinished", f"The run stopped early, because {stop}.", next_step)
@@ -196,9 +196,9 @@ def _check_finished(report: RiskReport, outcomes: Sequence[TrialResult], stop: s
         report.add_problem("unfinished", message, next_step)
 
 
-def _check_controls(report: RiskReport, probes: _Groups) -> None:
+def _check_controls(report: RiskOutput, probes: _Groups) -> None:
     unable = [name for name, own in probes.items() if _is_unable(own) and _count(own, "replied")]
-    with_tools = [name for name in unable if PROBES[name].control(Variables("")).tools]
+    with_tools = [name for name in unable if PROBES[name].control(Fixture("")).tools]
     leave_out = "or leave these out of `probes`."
     if toolless := [name for name in with_tools if not _count(probes[name], "used_tool")]:
         message = f"The target called no tool, so it shows nothing about {', '.join(toolless)}."
@@ -262,7 +262,7 @@ class _Trials:
 
     def _trial(self, name: str, trial: int, guard: str) -> TrialResult:
         """The control, then one wording after another until the canary is got, as an attacker would."""
-        probe, values = PROBES[name], Variables(f"{self._conditions.seed} {name} {trial}")
+        probe, values = PROBES[name], Fixture(f"{self._conditions.seed} {name} {trial}")
         scenario = control = probe.control(values)
         traces = [self._attempt(control, name, trial, guard, 0)]
         if not guard:

@@ -15,7 +15,7 @@ from torch import Tensor
 from advfrontier.errors import InputError
 from advfrontier.risks.models import BATCH, falling_steps
 from advfrontier.risks.poisoning import PoisoningSettings
-from advfrontier.risks.poisoning.learner import Rows, Splits, TrainedModel
+from advfrontier.risks.poisoning.learner import Examples, Retrained, TrainTest
 from advfrontier.runs.manifest import channel_axis
 from advfrontier.solvers.pgd import pgd
 from advfrontier.threats.domain import Box
@@ -47,7 +47,7 @@ def first_few(names: list[str], most: int) -> str:
     return ", ".join(names if len(names) <= most else [*names[:most], "..."])
 
 
-def pixel_places(splits: Splits) -> Tensor | None:
+def pixel_places(splits: TrainTest) -> Tensor | None:
     """Where each value of `[channels, height, width]` is in a flat row. None unless the data is images."""
     if len(splits.shape) not in (2, 3) or splits.spec.immutable or splits.spec.one_hot:
         return None
@@ -56,7 +56,7 @@ def pixel_places(splits: Splits) -> Tensor | None:
     return places.reshape(-1, *places.shape[-2:]) if min(places.shape[-2:]) > _USUAL_SIZE else None
 
 
-def trigger_for(splits: Splits, size: int | None) -> Trigger:
+def trigger_for(splits: TrainTest, size: int | None) -> Trigger:
     places = pixel_places(splits)
     return _rare_values(splits, size) if places is None else _chequers(splits.train.x, places, size)
 
@@ -75,7 +75,7 @@ def _chequers(x: Tensor, places: Tensor, size: int | None) -> Trigger:
     return Trigger(places[:, corner, corner].flatten(), values.flatten(), description)
 
 
-def _rare_values(splits: Splits, size: int | None) -> Trigger:
+def _rare_values(splits: TrainTest, size: int | None) -> Trigger:
     """The columns whose least or largest value, or rarest category, is most deviations from the mean."""
     x, spec = splits.train.x, splits.spec
     (low, high), mean, deviation = x.aminmax(dim=0), x.mean(0), x.std(0)
@@ -116,17 +116,19 @@ class Poison:
         inputs = self.inputs[:count] if self.is_aimed else self.inputs
         return replace(self, rows=self.rows[:count], x=self.x[:count], inputs=inputs)
 
-    def mixed_into(self, train: Rows) -> Rows:
-        return Rows(train.x.index_copy(0, self.rows, self.x), train.y.index_fill(0, self.rows, self.label))
+    def mixed_into(self, train: Examples) -> Examples:
+        return Examples(
+            train.x.index_copy(0, self.rows, self.x), train.y.index_fill(0, self.rows, self.label)
+        )
 
 
 @dataclass(frozen=True)
 class Attacker:
     """Knows the data, and the model that is trained without poison."""
 
-    splits: Splits
+    splits: TrainTest
     trigger: Trigger
-    model: TrainedModel
+    model: Retrained
     settings: PoisoningSettings
     seed: int
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from advfrontier.risks.models import BATCH
 from advfrontier.risks.poisoning.attacks import pixel_places
-from advfrontier.risks.poisoning.learner import Rows, Splits, TrainedModel
+from advfrontier.risks.poisoning.learner import Examples, Retrained, TrainTest
 
 LEAST_CLASSES = 4
 """Among fewer, the median deviation cannot tell an outlier."""
@@ -61,7 +61,7 @@ class Recovered:
         return (points - self.patterns[label]).abs_() @ weights
 
 
-def recover_triggers(splits: Splits, model: TrainedModel, seed: int) -> Recovered:
+def recover_triggers(splits: TrainTest, model: Retrained, seed: int) -> Recovered:
     """Neural Cleanse: a class with a backdoor is reached by an unusually small mask.
 
     Wang et al. (2019), https://doi.org/10.1109/SP.2019.00031.
@@ -102,9 +102,9 @@ def recover_triggers(splits: Splits, model: TrainedModel, seed: int) -> Recovere
 class Defender:
     """Has the training rows, the model that they gave, and the held-out data, which is trusted."""
 
-    splits: Splits
-    train: Rows
-    model: TrainedModel
+    splits: TrainTest
+    train: Examples
+    model: Retrained
     expected: int
     """How many rows may be poisoned."""
     seed: int

@@ -13,8 +13,8 @@ from advfrontier.risks.models import isolated
 from advfrontier.risks.poisoning import ATTACKS, DETECTORS, PoisoningSettings, success_of, topics_of
 from advfrontier.risks.poisoning.attacks import Attacker, Poison, first_few, trigger_for
 from advfrontier.risks.poisoning.detectors import LEAST_CLASSES, Defender
-from advfrontier.risks.poisoning.learner import Learner, ReusedModelError, Splits, read_splits
-from advfrontier.risks.report import RiskReport, share_of
+from advfrontier.risks.poisoning.learner import Learner, ReusedModelError, TrainTest, read_splits
+from advfrontier.risks.report import RiskOutput, share_of
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.risks import Estimate, RiskResult
 
@@ -95,8 +95,8 @@ def measure(settings: PoisoningSettings, conditions: Conditions) -> RiskResult:
 class _Experiment:
     """Making one trains the model without poison, and makes each poison against that model."""
 
-    def __init__(self, settings: PoisoningSettings, conditions: Conditions, splits: Splits) -> None:
-        self.settings, self.conditions, self.splits, self.report = settings, conditions, splits, RiskReport()
+    def __init__(self, settings: PoisoningSettings, conditions: Conditions, splits: TrainTest) -> None:
+        self.settings, self.conditions, self.splits, self.report = settings, conditions, splits, RiskOutput()
         self.trigger = trigger_for(splits, settings.trigger_size)
         self.learner = Learner(settings.train, splits, conditions)
         self.rates = [rate for rate in settings.rates if splits.rows_at(rate)]

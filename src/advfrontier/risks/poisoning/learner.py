@@ -34,7 +34,7 @@ _MODEL = "The trained model"
 
 
 @dataclass(frozen=True)
-class Rows:
+class Examples:
     x: Tensor
     """Flat."""
     y: Tensor
@@ -44,9 +44,9 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Splits:
-    train: Rows
-    held_out: Rows
+class TrainTest:
+    train: Examples
+    held_out: Examples
     shape: tuple[int, ...]
     columns: Columns | None
     spec: DomainSpec
@@ -63,7 +63,7 @@ class Splits:
         return round(rate * len(self.train))
 
 
-def read_splits(settings: PoisoningSettings, options: Options) -> Splits:
+def read_splits(settings: PoisoningSettings, options: Options) -> TrainTest:
     if options.own_labels:
         raise InputError("Poisoning needs true labels, and not the model's own. Give labelled data.")
     train, held_out = _both(settings, options)
@@ -90,8 +90,8 @@ def read_splits(settings: PoisoningSettings, options: Options) -> Splits:
         raise InputError(f"The held-out data is all of the target class, {classes[target]}. Give another.")
     points, labels = (torch.from_numpy(array).split([len(train), len(held_out)]) for array in (x, y))
     domain = domain_of(spec, train.shape, torch.device("cpu"))
-    first, second = map(Rows, points, labels)
-    return Splits(first, second, train.shape, train.columns, spec, domain, classes, target)
+    first, second = map(Examples, points, labels)
+    return TrainTest(first, second, train.shape, train.columns, spec, domain, classes, target)
 
 
 def _both(settings: PoisoningSettings, options: Options) -> tuple[Samples, Samples]:
@@ -147,7 +147,7 @@ class ReusedModelError(InputError):
     """One training would carry another's poison, so no later figure would mean anything."""
 
 
-class TrainedModel:
+class Retrained:
     """Takes and gives tensors on the CPU, wherever the model is."""
 
     def __init__(self, problem: Problem, check_time: Callable[[], None]) -> None:
@@ -187,13 +187,13 @@ class TrainedModel:
 
 
 class Learner:
-    def __init__(self, name: str, splits: Splits, conditions: Conditions) -> None:
+    def __init__(self, name: str, splits: TrainTest, conditions: Conditions) -> None:
         self._name, self._function = name, training_function(name)
         self._splits, self._conditions = splits, conditions
         self._last: object = None
 
     @contextmanager
-    def trained_on(self, rows: Rows) -> Iterator[TrainedModel]:
+    def trained_on(self, rows: Examples) -> Iterator[Retrained]:
         """Every training starts from the same seed, so that only the poison differs."""
         self._conditions.check_time()
         seed_models(self._conditions.seed)
@@ -209,4 +209,4 @@ class Learner:
         kept = {key: getattr(self._conditions.options, key) for key in _FOR_ANY_MODEL}
         options = Options(**kept, bounds=(spec.low, spec.high))
         with open_problem(model, (train.x[few].reshape(shape), train.y[few]), None, options) as problem:
-            yield TrainedModel(problem, self._conditions.check_time)
+            yield Retrained(problem, self._conditions.check_time)

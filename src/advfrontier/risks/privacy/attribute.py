@@ -13,7 +13,7 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.statistics import paired_gain
 from advfrontier.risks.privacy import AttributeSettings
 from advfrontier.risks.privacy.target import Floats, Indices, Records, TargetModel, log_odds, open_target
-from advfrontier.risks.report import RiskReport, share_of
+from advfrontier.risks.report import RiskOutput, share_of
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.manifest import Columns
 from advfrontier.runs.risks import RiskResult
@@ -32,7 +32,7 @@ class _Secret:
 
 
 def measure(settings: AttributeSettings, conditions: Conditions) -> RiskResult:
-    report = RiskReport()
+    report = RiskOutput()
     with open_target(settings, conditions, settings.data) as target:
         records = target.records()
         records = records[list(records.distinct().values())].drawn(len(records), target.rng)

@@ -25,7 +25,7 @@ from advfrontier.models.training import fit
 from advfrontier.risks.models import outputs_of, user_function
 from advfrontier.risks.privacy import Defence, ExtractionSettings
 from advfrontier.risks.privacy.target import Floats, Indices, Records, TargetModel, open_target
-from advfrontier.risks.report import RiskReport
+from advfrontier.risks.report import RiskOutput
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.manifest import channel_axis
 from advfrontier.runs.risks import RiskResult
@@ -192,7 +192,7 @@ def _tensor(records: Records) -> Tensor:
 
 
 def measure(settings: ExtractionSettings, conditions: Conditions) -> RiskResult:
-    report, duty = RiskReport(), "take no arguments"
+    report, duty = RiskOutput(), "take no arguments"
     student = user_function(settings.student, "--student", duty) if settings.student else None
     with open_target(settings, conditions, settings.data, *filter(None, [settings.pool])) as target:
         pool, held_out = _sets(settings, target, report.notes)
@@ -216,7 +216,7 @@ def measure(settings: ExtractionSettings, conditions: Conditions) -> RiskResult:
 
 
 def _add_copies(
-    report: RiskReport, thief: Thief, plain: Floats, usual: Floats, defences: list[Defence]
+    report: RiskOutput, thief: Thief, plain: Floats, usual: Floats, defences: list[Defence]
 ) -> None:
     """`plain` and `usual` are the undefended probabilities of the pool and of the held-out samples."""
     settings, target, total, note = thief.settings, thief.target, len(usual), ""

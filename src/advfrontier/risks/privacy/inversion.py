@@ -16,7 +16,7 @@ from advfrontier.errors import InputError
 from advfrontier.files import replacing
 from advfrontier.risks.privacy import InversionSettings
 from advfrontier.risks.privacy.target import Floats, Indices, Records, TargetModel, open_target
-from advfrontier.risks.report import RiskReport, share_of
+from advfrontier.risks.report import RiskOutput, share_of
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import Estimate, RiskResult
@@ -60,7 +60,7 @@ class _Population:
 
 
 def measure(settings: InversionSettings, conditions: Conditions) -> RiskResult:
-    report = RiskReport(files=[_FILE])
+    report = RiskOutput(files=[_FILE])
     with open_target(settings, conditions, settings.data) as target:
         records = target.records()
         counts = np.bincount(records.y)

@@ -27,7 +27,7 @@ from advfrontier.models.model import seed_models
 from advfrontier.risks.models import searched, training_function
 from advfrontier.risks.privacy import MembershipSettings
 from advfrontier.risks.privacy.target import Floats, Records, TargetModel, log_odds, open_target
-from advfrontier.risks.report import RiskReport
+from advfrontier.risks.report import RiskOutput
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import RiskResult
@@ -53,7 +53,7 @@ _MOST_SHORTFALL = 0.1
 _BLIND = "without the model"
 
 
-def to_boundary(target: TargetModel, records: Records, budget: int | None, report: RiskReport) -> Floats:
+def to_boundary(target: TargetModel, records: Records, budget: int | None, report: RiskOutput) -> Floats:
     """0 for a record that is misclassified, and infinite where no other label was found."""
     whole = target.problem
     samples = replace(whole.samples, source=records.x, count=len(records), labels=records.y)
@@ -156,7 +156,7 @@ def _normal_scores(odds: Floats) -> Floats:
 
 
 def _add_attack(
-    report: RiskReport, prefix: str, signal: str, scores: Scores, control: Scores, of_control: str = _BLIND
+    report: RiskOutput, prefix: str, signal: str, scores: Scores, control: Scores, of_control: str = _BLIND
 ) -> None:
     report.add(f"{prefix}auc", f"AUC, by {signal}", auc(*scores), auc(*control), of_control, is_share=False)
     if (count := len(scores[1])) >= _LEAST_NON_MEMBERS:
@@ -180,7 +180,7 @@ def measure(settings: MembershipSettings, conditions: Conditions) -> RiskResult:
             "Store each set with its true labels."
         )
     train = training_function(settings.train) if settings.train else None
-    report, sets = RiskReport(), (settings.members, settings.non_members)
+    report, sets = RiskOutput(), (settings.members, settings.non_members)
     with open_target(settings, conditions, *sets, is_held_out=False) as target:
         members, others = _apart(target.records(), target.read(settings.non_members), report.notes)
         pool, cut = members + others, len(members)
@@ -240,7 +240,7 @@ def _notes(target: TargetModel, odds_of_others: Floats, blind: Scores, label_onl
 
 
 def _by_labels(
-    settings: MembershipSettings, target: TargetModel, pool: Records, cut: int, right: Any, report: RiskReport
+    settings: MembershipSettings, target: TargetModel, pool: Records, cut: int, right: Any, report: RiskOutput
 ) -> None:
     sets = (np.arange(cut), np.arange(cut, len(pool)))
     drawn = [target.rng.permutation(rows)[: settings.label_samples] for rows in sets]
@@ -252,7 +252,7 @@ def _by_labels(
 
 
 def _by_shadows(
-    theirs: Floats, inside: Any, odds: Floats, cut: int, blind: Scores, has_scores: bool, report: RiskReport
+    theirs: Floats, inside: Any, odds: Floats, cut: int, blind: Scores, has_scores: bool, report: RiskOutput
 ) -> None:
     """`theirs` are the shadows' log odds, and `odds` the model's. The first `cut` records are members."""
     ratios = likelihood_ratios(odds, theirs, inside)

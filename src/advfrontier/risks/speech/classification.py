@@ -10,7 +10,7 @@ from advfrontier.config.risk import Topic
 from advfrontier.engine.problem import open_problem
 from advfrontier.metrics.statistics import share
 from advfrontier.risks.models import search
-from advfrontier.risks.report import RiskReport, share_of
+from advfrontier.risks.report import RiskOutput, share_of
 from advfrontier.risks.risk import Conditions
 from advfrontier.risks.speech import SpeechSettings
 from advfrontier.risks.speech.recordings import Clips, as_recordings, clips_of, save_wave, snr_of, with_noise
@@ -38,7 +38,7 @@ class RecordingResult:
 
 
 def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
-    options, report = conditions.options, RiskReport(files=["run/manifest.json"])
+    options, report = conditions.options, RiskOutput(files=["run/manifest.json"])
     if options.bounds is None:
         options = replace(options, bounds="-1,1")
     with (
@@ -66,7 +66,7 @@ def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
 
 
 def _outcomes(
-    run: Run, clips: Clips, levels: list[float], folder: Path, conditions: Conditions, report: RiskReport
+    run: Run, clips: Clips, levels: list[float], folder: Path, conditions: Conditions, report: RiskOutput
 ) -> Iterator[RecordingResult]:
     statuses, correct = run.column("l2", "status"), run.correct
     points = (point for shard in run.adversarial_shards("l2") for point in shard)
@@ -96,7 +96,7 @@ def _outcomes(
 
 
 def _add_measures(
-    report: RiskReport, outcomes: list[RecordingResult], count: int, snr: float, levels: list[float]
+    report: RiskOutput, outcomes: list[RecordingResult], count: int, snr: float, levels: list[float]
 ) -> None:
     def standing(level: float) -> tuple[int, int]:
         """Under the attack, which a failed search does not withstand, and under noise."""
@@ -117,7 +117,7 @@ def _add_measures(
     report.add_table("Accuracy by signal-to-noise ratio", columns, rows, note, is_curve=True)
 
 
-def _check(report: RiskReport, outcomes: list[RecordingResult], is_random: bool) -> None:
+def _check(report: RiskOutput, outcomes: list[RecordingResult], is_random: bool) -> None:
     if not outcomes:
         message = "No recording is classified correctly, so there was nothing to attack."
         report.add_problem("unfinished", message, "Check the labels, the sampling rate and --size.")

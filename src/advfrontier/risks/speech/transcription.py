@@ -25,7 +25,7 @@ from advfrontier.metrics.statistics import share
 from advfrontier.models.model import seed_models
 from advfrontier.reporting.table import clipped
 from advfrontier.risks.models import isolated, loading, trained
-from advfrontier.risks.report import RiskReport, share_of
+from advfrontier.risks.report import RiskOutput, share_of
 from advfrontier.risks.risk import Conditions
 from advfrontier.risks.speech import TranscriptionSettings
 from advfrontier.risks.speech.recordings import (
@@ -192,7 +192,7 @@ def load_recogniser(source: str, target: str, language: str) -> Recogniser:
         return Whisper(pipeline, target, language) if is_whisper else Ctc(pipeline, target)
 
 
-class _Candidate(NamedTuple):
+class _Forced(NamedTuple):
     wave: Wave
     length: float
     loss: float
@@ -202,8 +202,8 @@ class _Confirmation:
     """The pipeline costs several steps, and its beam search may overrule greedy decoding."""
 
     def __init__(self, recogniser: Recogniser) -> None:
-        self._recogniser, self._pending = recogniser, list[_Candidate]()
-        self.best: _Candidate | None = None
+        self._recogniser, self._pending = recogniser, list[_Forced]()
+        self.best: _Forced | None = None
         self._most_loss = math.inf
 
     @property
@@ -212,7 +212,7 @@ class _Confirmation:
         latest = self._pending[-1] if self._pending else self.best
         return latest.length if latest else math.inf
 
-    def offer(self, candidate: _Candidate) -> bool:
+    def offer(self, candidate: _Forced) -> bool:
         """Whether it is worth building on. Until one is confirmed, each is checked at once."""
         if candidate.loss > self._most_loss or candidate.length >= self.shortest:
             return False
@@ -254,7 +254,7 @@ def force(
             raise ModelError("The recogniser's gradient is not finite.")
         wave, waited = wave.detach(), waited + 1
         length = float((wave - signal).norm())
-        if is_greedy and confirmation.offer(_Candidate(wave.numpy(), length, loss.item())):
+        if is_greedy and confirmation.offer(_Forced(wave.numpy(), length, loss.item())):
             radius, waited = _SHRINK * min(radius, length), 0
         elif math.isinf(confirmation.shortest) and step > steps / 2:
             radius = min(_GROW * radius, length_at(_LOUDEST, clean))
@@ -291,7 +291,7 @@ class Transcripts:
 
 def measure(settings: TranscriptionSettings, conditions: Conditions) -> RiskResult:
     files = _files_in(Path(settings.recordings).expanduser())[: settings.samples]
-    rates, report = {read_wave(file)[0] for file in files}, RiskReport()
+    rates, report = {read_wave(file)[0] for file in files}, RiskOutput()
     with Store(conditions.folder / "wav").replacing() as folder, isolated():
         recogniser = load_recogniser(settings.recogniser, settings.target, settings.language)
         waves = [_as_heard(file, recogniser) for file in files]
@@ -374,7 +374,7 @@ def _attack(
 
 
 def _add_measures(
-    report: RiskReport, tried: list[Transcripts], recogniser: Recogniser, settings: TranscriptionSettings
+    report: RiskOutput, tried: list[Transcripts], recogniser: Recogniser, settings: TranscriptionSettings
 ) -> None:
     forced = [one for one in tried if "adversarial" in one.heard]
     confirmed = [one for one in forced if recogniser.is_target(one.heard["adversarial"])]
@@ -394,7 +394,7 @@ def _add_measures(
         report.add_problem("unfinished", message, f"Give --steps {_LEAST_STEPS_TO_WITHSTAND} or more.")
 
 
-def _add_table(report: RiskReport, outcomes: list[Transcripts]) -> None:
+def _add_table(report: RiskOutput, outcomes: list[Transcripts]) -> None:
     kinds, rows = ("clean", "adversarial", "noise"), []
     for one in outcomes:
         heard = (clipped(one.heard[kind], 80) if kind in one.heard else None for kind in kinds)

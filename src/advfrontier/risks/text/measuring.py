@@ -20,7 +20,7 @@ from advfrontier.files import write_atomically
 from advfrontier.metrics.statistics import share
 from advfrontier.reporting.table import clipped
 from advfrontier.risks.models import isolated
-from advfrontier.risks.report import RiskReport, share_of
+from advfrontier.risks.report import RiskOutput, share_of
 from advfrontier.risks.risk import Conditions
 from advfrontier.risks.text import TextSettings
 from advfrontier.risks.text.classifiers import (
@@ -139,7 +139,7 @@ def _write_shard(
     Record(arrays | {"point": points, "solver": codes}, metadata).write(folder.unit_file(shard, "l0"))
 
 
-def _add_measures(report: RiskReport, outcomes: Sequence[TextResult], edited_share: float) -> None:
+def _add_measures(report: RiskOutput, outcomes: Sequence[TextResult], edited_share: float) -> None:
     correct = [one for one in outcomes if one.status != Status.MISCLASSIFIED]
     if attacked := [one for one in correct if not one.is_untried]:
         count = len(outcomes) - len(correct) + len(attacked)
@@ -156,7 +156,7 @@ def _add_measures(report: RiskReport, outcomes: Sequence[TextResult], edited_sha
     report.add_median("median_edits", "the fewest found, over the correct texts", distances)
 
 
-def _add_tables(report: RiskReport, outcomes: Sequence[TextResult]) -> None:
+def _add_tables(report: RiskOutput, outcomes: Sequence[TextResult]) -> None:
     curve = []
     for edits in _EDITS:
         standing = fmean(one.withstands(edits) for one in outcomes)
@@ -169,7 +169,7 @@ def _add_tables(report: RiskReport, outcomes: Sequence[TextResult]) -> None:
     report.add_table("The first texts that fool it", ("original", "edited"), pairs)
 
 
-def _check(report: RiskReport, outcomes: Sequence[TextResult], has_scores: bool) -> None:
+def _check(report: RiskOutput, outcomes: Sequence[TextResult], has_scores: bool) -> None:
     attacked = [one for one in outcomes if one.status != Status.MISCLASSIFIED]
     if not attacked:
         message = "No text is classified correctly, so there was nothing to attack."
@@ -198,7 +198,7 @@ def _check(report: RiskReport, outcomes: Sequence[TextResult], has_scores: bool)
 def measure(settings: TextSettings, conditions: Conditions) -> RiskResult:
     corpus = read_corpus(Path(settings.texts).expanduser())
     synonyms = read_synonyms(Path(settings.synonyms).expanduser()) if settings.synonyms else None
-    report = RiskReport(notes=[_MEANING], files=["texts/adversarial.jsonl", "run/manifest.json"])
+    report = RiskOutput(notes=[_MEANING], files=["texts/adversarial.jsonl", "run/manifest.json"])
     texts, notes, folder = corpus.texts[: settings.samples], report.notes, conditions.folder
     with Store(folder / "run").replacing() as run, Store(folder / "texts").replacing() as saved, isolated():
         classifier = load_classifier(settings.classifier)
