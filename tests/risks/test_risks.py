@@ -34,6 +34,7 @@ def measure(settings, conditions):
         sys.exit(0)
     if settings.fault == "input":
         raise InputError("There is no such column.")
+    conditions.display.say("Counting.")
     failed = Problem(check="control", message="The control failed.", next_step="Mend it.")
     rate = Measure(name="rate", description="<b>hits", estimate=share(settings.hits, 100))
     return RiskResult(

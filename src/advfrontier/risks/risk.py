@@ -4,8 +4,10 @@ import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from advfrontier import progress
 from advfrontier.config.problem import Options
 from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError, ModelError, TimeUpError, describe
@@ -18,6 +20,8 @@ _NOT_RUN = ("crash", "timeout", "unfinished", "error")
 
 @dataclass(frozen=True)
 class Conditions:
+    """What a risk is given besides its settings."""
+
     folder: Path
     """For the files that a risk saves. It exists."""
     seed: int = 0
@@ -25,12 +29,30 @@ class Conditions:
     """How models and data are read."""
     deadline: Deadline = NO_DEADLINE
 
+    @property
+    def display(self) -> ModuleType:
+        """For telling progress: `say(message)`, `begin(total)`, `part(label, size)` and `advance(amount)`."""
+        return progress
+
     def check_time(self) -> None:
+        """Call it often. Once the time limit has passed, it ends the risk as inconclusive."""
         self.deadline.check()
 
 
 @dataclass(frozen=True)
 class Risk:
+    """A test that becomes a command, an entry of an audit, and a part of each report.
+
+    >>> from advfrontier.risks import Measure, share
+    >>> class Refusals(RiskSettings):
+    ...     measures = ("rate",)
+    >>> def measure(settings, conditions):
+    ...     return RiskResult(measures=[Measure(name="rate", description="failures", estimate=share(1, 4))])
+    >>> risk = Risk("How often my test fails.", Refusals, measure)
+    >>> risk.run(Refusals(), Conditions(Path())).measures[0].estimate.value
+    0.25
+    """
+
     summary: str
     settings: type[RiskSettings]
     measure: Callable[[Any, Conditions], RiskResult] | str
