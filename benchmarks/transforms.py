@@ -13,12 +13,13 @@ import torch
 from numpy.typing import NDArray
 from scipy import ndimage
 
+import advfrontier as af
 from advfrontier.config.problem import Options
-from advfrontier.config.threats import TransformThreats
-from advfrontier.engine import transforms
+from advfrontier.engine.evaluation import Request, run_evaluation
 from advfrontier.engine.problem import open_problem
-from advfrontier.progress import NO_DEADLINE
-from advfrontier.runs.table import Status
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.run import open_run
+from advfrontier.threats import THREATS
 from benchmarks import zoo
 from benchmarks.measuring import print_table
 from benchmarks.parts import run_parts
@@ -37,17 +38,16 @@ def on_the_cpu(work: Callable[..., T], *arguments: Any) -> tuple[T, float]:
 
 def ours(
     model: str, count: int, name: str, budget: object = "", tier: str = "standard"
-) -> tuple[transforms.Outcome, Images, float]:
-    spec = TransformThreats.model_validate({name: budget}).transforms()[name]
-    with (
-        TemporaryDirectory() as folder,
-        open_problem(zoo.model_file(model), zoo.data_file(model), count, Options()) as problem,
-    ):
-        settings = {"seed": 0, "tier": tier, "deadline": NO_DEADLINE}
-        outcome, seconds = on_the_cpu(
-            lambda: transforms.attack(problem, name, spec, Path(folder), **settings)
-        )
-        return outcome, transforms.rebuild(problem, Path(folder)), seconds
+) -> tuple[af.Result, float]:
+    scratch, files = TemporaryDirectory(), (zoo.model_file(model), zoo.data_file(model))
+    with open_problem(*files, count, Options()) as problem:
+        request = Request(problem, None, threats={name: budget}, tier=tier, reviewed=True)
+        seconds = on_the_cpu(run_evaluation, request, RunFolder(Path(scratch.name)))[1]
+    return af.Result(open_run(scratch.name), scratch), seconds
+
+
+def survivors(result: af.Result) -> float:
+    return float(np.mean(result.statuses(*result.norms) == "unbroken"))
 
 
 def correct(network: torch.nn.Module, x: Images, y: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -57,19 +57,16 @@ def correct(network: torch.nn.Module, x: Images, y: NDArray[np.int64]) -> NDArra
 
 def threats() -> None:
     def cells(model: str, name: str) -> Iterator[str]:
-        outcome, _, seconds = ours(model, SAMPLES, name)
-        yield f"{outcome.survives.mean():.1%}" + " (inconclusive)" * bool(outcome.findings)
-        yield f"{outcome.queries[outcome.status != Status.MISCLASSIFIED].mean():.0f}"
+        result, seconds = ours(model, SAMPLES, name)
+        yield f"{survivors(result):.1%}" + (" (inconclusive)" if result.findings else "")
+        yield f"{result.queries(name)[result.distances(name) > 0].mean():.0f}"
         yield f"{seconds:.1f}"
 
     clean = [correct(zoo.module(model), *map(np.asarray, zoo.samples(model, SAMPLES))) for model in MODELS]
     print(f"Clean accuracy: {', '.join(f'{right.mean():.1%}' for right in clean)}")
     print_table(
         ["Threat", *(heading for model in MODELS for heading in (model, "Queries", "CPU s"))],
-        (
-            [name, *(cell for model in MODELS for cell in cells(model, name))]
-            for name in TransformThreats.model_fields
-        ),
+        ([name, *(cell for model in MODELS for cell in cells(model, name))] for name in THREATS),
     )
 
 
@@ -93,7 +90,8 @@ def grid() -> None:
     def rows() -> Iterator[list[object]]:
         for angle, shift in ((30, 3), (10, 1)):
             for model, theirs in zip(MODELS, left_by_scipy(angle, shift), strict=True):
-                stage = ours(model, PEER_SAMPLES, "spatial", {"degrees": angle, "pixels": shift})[0].stages[0]
+                result = ours(model, PEER_SAMPLES, "spatial", {"degrees": angle, "pixels": shift})[0]
+                stage = result._run.table("spatial").stages["grid"]
                 yield [model, f"{angle}, {shift}", stage.tried - stage.broke, theirs]
 
     print_table(["Model", "Degrees, pixels", f"Of {PEER_SAMPLES}, left by our grid", "By SciPy's"], rows())
@@ -119,11 +117,11 @@ def art() -> None:
             np.random.seed(0)
             theirs, their_seconds = on_the_cpu(peer.generate, x, y)
             left = correct(network, x, y) & correct(network, theirs.clip(0, 1), y)
-            outcome, _, seconds = ours(model, PEER_SAMPLES, name, tier=tier)
+            result, seconds = ours(model, PEER_SAMPLES, name, tier=tier)
             yield [
                 model,
                 f"{name}, {tier}",
-                f"{outcome.survives.mean():.1%}",
+                f"{survivors(result):.1%}",
                 f"{seconds:.1f}",
                 f"{left.mean():.1%}",
                 f"{their_seconds:.1f}",
@@ -140,13 +138,14 @@ def unseen() -> None:
 
     def row(model: str) -> list[str]:
         network, (x, y) = zoo.module(model), map(np.asarray, zoo.samples(model, 1000))
-        outcome, points, _ = ours(model, SAMPLES, "universal")
-        changes = (points - x[:SAMPLES])[outcome.status == Status.BROKEN]
-        change = np.take_along_axis(changes, np.abs(changes).argmax(0)[None], 0)  # where it was not clipped
+        result = ours(model, SAMPLES, "universal")[0]
+        change = result.parameters("universal")[result.statuses("universal") == "broken"][0].reshape(
+            x.shape[1:]
+        )
         x, y = x[SAMPLES:], y[SAMPLES:]
         clean = correct(network, x, y)
         left = clean & correct(network, (x + change).clip(0, 1), y)
-        return [model, f"{outcome.survives.mean():.1%}", f"{left.mean():.1%}", f"{clean.mean():.1%}"]
+        return [model, f"{survivors(result):.1%}", f"{left.mean():.1%}", f"{clean.mean():.1%}"]
 
     print_table(["Model", "Fitted samples", "Unseen samples", "Unseen, clean"], map(row, MODELS))
 

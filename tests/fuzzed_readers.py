@@ -25,7 +25,6 @@ from advfrontier.data.labels import Classes
 from advfrontier.data.opening import open_samples
 from advfrontier.data.samples import ValueCheck
 from advfrontier.engine.ensembles.tiers import TIER_FILE
-from advfrontier.engine.transforms.store import read_file
 from advfrontier.metrics.allocation import SCORES_FILE
 from advfrontier.metrics.leaderboard import Board, read_entries
 from advfrontier.metrics.ranking import POOL_FILE
@@ -183,6 +182,10 @@ def fill_attackbench(folder):
     write_attackbench(Board(read_entries([STORED / "v1/bench"])), folder, "tiny")
 
 
+def read_transform(folder):
+    return open_run(folder).findings()
+
+
 def read_board(folder):
     json.dumps(Board(read_entries([folder])).as_json(), allow_nan=False)
 
@@ -286,10 +289,8 @@ READERS = {
     ),
     "sweep": Reader(copies("sweep-1"), read_sweeps),
     "forged sweep": Reader(copies("sweep-1"), read_sweeps, "**/*.safetensors", forged=True),
-    "transform": Reader(copies("transform-1"), lambda folder: list(map(read_file, folder.iterdir()))),
-    "forged transform": Reader(
-        copies("transform-1"), lambda folder: list(map(read_file, folder.iterdir())), forged=True
-    ),
+    "transform": Reader(copies("transform-1"), read_transform),
+    "forged transform": Reader(copies("transform-1"), read_transform, forged=True),
     "benchmark": Reader(copies("v1/bench"), read_board, "**/*.json"),
     "attackbench": Reader(fill_attackbench, read_board, "**/1/*.json"),
     "network": Reader(

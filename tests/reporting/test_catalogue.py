@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from advfrontier.config.audit import AuditPlan
+from advfrontier.config.audit import audit_schema
 from advfrontier.config.strategies import NAMES
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.reporting.catalogue import CATALOGUE, How
@@ -28,7 +28,7 @@ def test_a_native_name_exists(use):
             assert name in METHODS
         case ["audit", "key", key]:
             section, name = key.split(".")
-            assert name in AuditPlan.model_fields[section].annotation.model_fields
+            assert name in audit_schema().model_fields[section].annotation.model_fields
         case ["risk", name]:
             assert risk_named(name)
         case ["risk", name, flag, *values]:

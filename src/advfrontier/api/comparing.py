@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from advfrontier.api.rankings import Leaderboard, Ranking
 from advfrontier.api.result import Result
 from advfrontier.config import commands as config
 from advfrontier.config.problem import Options
-from advfrontier.config.quantities import listed, parse_budget, parse_radii
+from advfrontier.config.quantities import ORDERS, Radii, Radius, listed, parse_budget, parse_radii
 from advfrontier.config.settings import settings_of
 from advfrontier.config.strategies import select
 from advfrontier.errors import InputError, unknown_choice
@@ -75,10 +76,9 @@ def rank(given: config.RankConfig) -> Ranking:
         InputError: A run is partial or focused, or the runs are on different samples.
     """
     norms, runs = listed(given.norms), listed(given.runs)
-    radii = parse_radii(given.eps, norms)
-    rankings = rank_runs(
-        [open_run(path.absolute()) for path in paths_of(runs)], norms, optional_path(given.pool)
-    )
+    opened = [open_run(path.absolute()) for path in paths_of(runs)]
+    radii = _radii_for(opened, given.eps, norms)
+    rankings = rank_runs(opened, norms, optional_path(given.pool))
     if given.freeze is not None:
         rankings.freeze(path_of(given.freeze))
     return Ranking(rankings, runs, radii)
@@ -141,12 +141,13 @@ def report(given: config.ReportConfig) -> Report:
         af.report([result, "runs/other"], out="report.html", eps={"linf": 8 / 255})
     """
     norms, out, pool = listed(given.norms), path_of(given.out), optional_path(given.pool)
-    radii, folders = parse_radii(given.eps, norms), paths_of(given.folders)
+    folders = paths_of(given.folders)
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"{out} is not the name of an HTML file. Give --out FILE.html.")
     fits = [folder for folder in dict.fromkeys(folders) if (folder / SCORES_NAME).exists()]
     benches = [folder for folder in folders if folder not in fits and holds_attacks(folder)]
     runs = [open_run(folder) for folder in folders if folder not in fits + benches]
+    radii = _radii_for(runs, given.eps, norms)
     if len(fits) > 1:
         raise InputError(
             f"{fits[0]} and {fits[1]} are both folders of `allocate`. Give each a report of its own."
@@ -332,3 +333,14 @@ def _add_parts(text: str) -> str:
     with as_if_run(path, f"{text} raised {{}}. Mend the file."):
         add()
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _radii_for(runs: Sequence[Run], eps: Radii, norms: Sequence[str]) -> list[Radius]:
+    """Each must lie within what was searched under the threats that it applies to."""
+    threats = [(name, threat) for run in runs for name, threat in run.threats.items()]
+    names = [str(norm).lower() for norm in norms] or [*ORDERS, *dict(threats)]
+    radii = parse_radii(eps, names)
+    for (name, threat), radius in product(threats, radii):
+        if name in names and radius.applies_to(name):
+            threat.check_radius(name, radius.value)
+    return radii

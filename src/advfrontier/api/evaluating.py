@@ -21,6 +21,7 @@ from advfrontier.api.command import (
 from advfrontier.api.result import Result
 from advfrontier.config import commands as config
 from advfrontier.config.quantities import ORDERS, listed, parse_duration, parse_radii, parse_radius
+from advfrontier.config.threats import parse_threats
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.files import replacing, write_atomically
 from advfrontier.reporting import export as writers
@@ -124,7 +125,8 @@ def evaluate(given: config.EvaluateConfig) -> Result:
         InputError: The model, data, settings or folder cannot be used. Nothing was changed.
         ModelError: The model raised during the search. What was finished is kept in `out`.
     """
-    radii, (folder, owner) = parse_radii(given.eps, listed(given.norms)), folder_for(given.out)
+    searched = [*listed(given.norms), *parse_threats(given.threats)]
+    radii, (folder, owner) = parse_radii(given.eps, searched), folder_for(given.out)
 
     from advfrontier.engine.evaluation import run_evaluation
 

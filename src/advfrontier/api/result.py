@@ -96,7 +96,7 @@ class Result:
 
     @property
     def norms(self) -> tuple[str, ...]:
-        """Those that were searched."""
+        """Those that were searched, and then the names of any threats beyond norms."""
         return self._run.norms
 
     @property
@@ -167,6 +167,14 @@ class Result:
         """The points behind the distances, shaped like x. The clean input stands where there is none."""
         return np.concatenate(list(self._run.adversarial_shards(norm)))
 
+    def parameters(self, threat: str) -> NDArray[np.float32]:
+        """Under a threat beyond norms, each sample's parameters, such as its angle. Zeros if unbroken."""
+        if threat not in self._run.threats:
+            raise InputError(
+                f"This run has no threat {threat!r}. It has {', '.join(self._run.threats) or 'none'}."
+            )
+        return self._run.parameters(threat)
+
     def trajectories(self, norm: str) -> dict[str, NDArray[np.float32]]:
         """For each run, a `[samples, queries // 10]` array of its best distance after every 10 queries."""
         return self._run.trajectories(norm)
@@ -193,7 +201,8 @@ class Result:
     def robust_accuracy(self, norm: str, eps: float | str | ArrayLike) -> float:
         """The share of all samples that finished with a distance above `eps`, or above their own.
 
-        A focused run warns at any other radius, and an attack at one radius refuses.
+        A focused run warns at any other radius, and an attack at one radius refuses. So does a threat
+        beyond its limit.
         """
         return float(self._robust(norm, eps, may_warn=True).mean())
 
@@ -236,9 +245,9 @@ class Result:
         """
         from advfrontier.reporting.charts import overview
 
-        for norm in norms or self.norms:
+        for norm in (shown := norms or self._run.with_curves or self.norms):
             self._check_focus(norm, None)
-        chart: LayerChart | ConcatChart = overview([self._run], norms or self.norms, self._radii)
+        chart: LayerChart | ConcatChart = overview([self._run], shown, self._radii)
         return chart
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -277,6 +286,7 @@ class Result:
             raise InputError(
                 f"Give one eps, or one for each of the {len(distances)} samples of a run without a focus."
             )
+        self._check_focus(norm, radii.max())
         return np.asarray(distances > ON_THE_BALL * radii)
 
     def _robust_to_all(self, eps: Mapping[str, float | str]) -> NDArray[np.bool_]:
@@ -286,6 +296,8 @@ class Result:
 
     def _check_focus(self, norm: str, radius: float | None, may_warn: bool = False) -> None:
         """A radius of None asks about all radii."""
+        if threat := self._run.threats.get(norm):
+            threat.check_radius(norm, radius)
         if (focus := self._run.focus(norm)) is None or radius in (0, focus):
             return
         if self._run.manifest.settings.fixed_radius:

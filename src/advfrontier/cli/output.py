@@ -165,7 +165,7 @@ def _summarise(result: Result, out: config.Out) -> None:
 
 def _draw(results: Sequence[Result], out: config.Out) -> None:
     """An attack at one radius has no curve."""
-    if out is not None and not results[0]._run.manifest.settings.fixed_radius:
+    if out is not None and results[0]._run.with_curves:
         from advfrontier.reporting.charts import write_curves
 
         _say("Chart", write_curves([result._run for result in results], path_of(out)))

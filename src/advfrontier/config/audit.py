@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, get_args
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, WithJsonSchema
+from pydantic import BeforeValidator, Field, NonNegativeInt, WithJsonSchema, create_model
 
 from advfrontier.config.defences import Defences
 from advfrontier.config.documents import Key, Tree, checked, read_tree
 from advfrontier.config.problem import DataPlan, GoalPlan, Location, ModelPlan, located
 from advfrontier.config.quantities import Fraction, Positive, Section, parse_budget, parse_duration
 from advfrontier.config.risk import RiskSettings
-from advfrontier.config.threats import Threats
+from advfrontier.config.threats import Threats, with_threats
 from advfrontier.errors import refusing, unknown_choice
 
 VERSION: Final = 1
@@ -134,6 +134,17 @@ class AuditPlan(Section):
     output: OutputPlan = OutputPlan()
 
 
+def audit_schema() -> type[AuditPlan]:
+    """`AuditPlan`, with a key for each threat that is known by now."""
+    threats = with_threats()
+    return create_model(
+        "AuditPlan",
+        __base__=AuditPlan,
+        __doc__=AuditPlan.__doc__,
+        threats=(threats, threats.model_validate({})),
+    )
+
+
 @dataclass(frozen=True)
 class Configuration:
     plan: AuditPlan
@@ -148,7 +159,7 @@ def read_configuration(source: Path | Mapping[str, Any]) -> Configuration:
     version = str(tree.document.get("version") if isinstance(tree.document, dict) else "")
     if version.isdecimal() and len(version) < 9 and int(version) > VERSION:
         raise tree.error(("version",), f"this has format version {version}. Upgrade advfrontier.")
-    plan = checked(tree, AuditPlan, tree.document)
+    plan = checked(tree, audit_schema(), tree.document)
     _check_sections(plan, tree)
     _check_gates(plan, tree)
     if plan.reference:

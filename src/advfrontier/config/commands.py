@@ -9,6 +9,7 @@ from advfrontier.config.quantities import Radii
 from advfrontier.config.risk import RiskSettings
 from advfrontier.config.settings import File, Flag, SettingGroup, whole
 from advfrontier.config.strategies import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS
+from advfrontier.config.threats import parse_threats
 from advfrontier.config.training import RECIPES, Choices
 
 Texts = str | Sequence[str] | None
@@ -90,6 +91,9 @@ class Search(Budgeted, Seeded, AtRadii):
 class Evaluation(Search, Named):
     """What the engine is asked for."""
 
+    threats: Annotated[Mapping[str, Any] | Texts, Flag("--threat"), parse_threats] = None
+    """A threat beyond norms, as in rotation=30, hue, or spatial:degrees=10,pixels=2. Python also takes a
+    mapping from names to settings or to `Threat` objects. With threats, only the norms that are named run."""
     remedies: bool = True
     """Whether a failed check leads to more searching, outside the budget."""
     trajectories: bool = False

@@ -1,49 +1,76 @@
-"""The threats of a configuration: the norms, and the transformations that docs/threats.md defines.
+"""The settings of each threat, and the table of threats by name. docs/threats.md defines them."""
 
-The threats beyond norms, as a configuration states them. docs/threats.md defines each.
-"""
+import re
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from pydantic import (
+    Field,
+    GetJsonSchemaHandler,
+    ValidationError,
+    WithJsonSchema,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
-from pydantic import Field, GetJsonSchemaHandler, WithJsonSchema, field_validator, model_validator
+from advfrontier.config.documents import Strict, first_fault
+from advfrontier.config.quantities import Fraction, NonNegative, Positive, Section, listed
+from advfrontier.errors import InputError, unknown_choice
 
-from advfrontier.config.documents import Strict
-from advfrontier.config.quantities import Fraction, NonNegative, Positive, Section
+if TYPE_CHECKING:
+    from torch import Tensor
 
+NORMS = ("linf", "l2", "l1", "l0")
 _USUAL_UNIVERSAL_RADIUS = 8 / 255
+_NAME = r"(?!inputs$)[a-z0-9-]{1,32}"
+"""It names files in a run folder, beside those of the inputs."""
 
+Radius = Annotated[Positive, Field(le=1e12)]
+_Padding = Annotated[Literal["black", "edge"], Field(description="What lies outside the image.")]
 _Degrees = Annotated[NonNegative, Field(le=180)]
 _Share = Annotated[Positive, Field(le=1)]
 _Whole = Annotated[int, WithJsonSchema({"type": "integer", "minimum": 1})]
 
 
-def _written(value: float) -> str:
+def _amount(value: float) -> str:
     levels = value * 255
     is_levels = value < 1 and round(value, 4) != value and abs(levels - round(levels)) < 1e-9
     return f"{round(levels)}/255" if is_levels else f"{value:g}"
 
 
 def _counted(value: float, noun: str) -> str:
-    return f"{value:g} {noun}{'s' * (value != 1)}"
+    return f"1 {noun}" if value == 1 else f"{value:g} {noun}s"
+
+
+def _padded(description: str, padding: str) -> str:
+    return f"{description}, edge padding" if padding == "edge" else description
 
 
 def _factors(change: float) -> str:
     return f"x{1 - change:g} to x{1 + change:g}"
 
 
-class TransformSpec(Strict):
+class ThreatSpec(Strict):
     """The budget of one threat. A key with no value takes the usual budget."""
 
     shorthand: ClassVar[str | None] = None
     """The field that a bare number stands for."""
+    unit: ClassVar[str] = "share of the budget"
+    """Of its strength."""
+    channels: ClassVar[tuple[int, ...]] = ()
+    """The numbers of channels that it takes, if not any."""
 
     def describe(self) -> str:
-        raise NotImplementedError
+        """For reports. Equal words must mean equal settings."""
+        return ", ".join(f"{key} {value}" for key, value in self) or "no settings"
 
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, given: Any) -> Any:
-        if not isinstance(given, str | int | float):
+        if not isinstance(given, str | Real):
             return given
         if given == "":
             return {}
@@ -59,12 +86,44 @@ class TransformSpec(Strict):
         return schema
 
 
-class SpatialSpec(TransformSpec):
+class Threat(ThreatSpec):
+    """A threat of your own: a change of images with bounded parameters, of which zeros change nothing.
+
+    Its fields are its settings. If its bounds are all equal, its strength is the size of the largest
+    parameter, and otherwise the largest share of a bound that is used.
+
+    >>> class Gamma(Threat):
+    ...     change: float = 0.3
+    ...
+    ...     def bounds(self, shape):
+    ...         return [self.change]
+    ...
+    ...     def apply(self, images, parameters):
+    ...         return images ** (1 + parameters.view(-1, 1, 1, 1))
+    >>> Gamma(change=0.5).describe()
+    'change 0.5'
+    """
+
+    unit = ""
+
+    @abstractmethod
+    def bounds(self, shape: tuple[int, int, int]) -> Sequence[float]:
+        """How far from 0 each parameter may be, for images of `(channels, height, width)`."""
+
+    @abstractmethod
+    def apply(self, images: "Tensor", parameters: "Tensor") -> "Tensor":
+        """Change `[rows, channels, height, width]` in 0..1 by `[rows, parameters]`. The result is clipped.
+
+        With more than three parameters it must be differentiable in them.
+        """
+
+
+class SpatialSpec(ThreatSpec):
     """A rotation about the centre, and then a shift."""
 
     degrees: _Degrees = Field(30, description="The largest rotation, either way.")
     pixels: NonNegative = Field(3, le=4096, description="The largest shift along each axis.")
-    padding: Literal["black", "edge"] = Field("black", description="What lies outside the image.")
+    padding: _Padding = "black"
 
     @model_validator(mode="after")
     def _moves(self) -> Self:
@@ -73,14 +132,36 @@ class SpatialSpec(TransformSpec):
         return self
 
     def describe(self) -> str:
-        padding = ", edge padding" * (self.padding == "edge")
-        return f"{_counted(self.degrees, 'degree')} and {_counted(self.pixels, 'pixel')}{padding}"
+        moves = f"{_counted(self.degrees, 'degree')} and {_counted(self.pixels, 'pixel')}"
+        return _padded(moves, self.padding)
 
 
-class FlowSpec(TransformSpec):
+class RotationSpec(ThreatSpec):
+    """A rotation about the centre."""
+
+    shorthand = unit = "degrees"
+    degrees: Positive = Field(30, le=180, description="The largest rotation, either way.")
+    padding: _Padding = "black"
+
+    def describe(self) -> str:
+        return _padded(_counted(self.degrees, "degree"), self.padding)
+
+
+class TranslationSpec(ThreatSpec):
+    """A shift along each axis."""
+
+    shorthand = unit = "pixels"
+    pixels: Positive = Field(3, le=4096, description="The largest shift along each axis.")
+    padding: _Padding = "black"
+
+    def describe(self) -> str:
+        return _padded(_counted(self.pixels, "pixel"), self.padding)
+
+
+class FlowSpec(ThreatSpec):
     """Each pixel is read from a place of its own nearby."""
 
-    shorthand = "bound"
+    shorthand, unit = "bound", "half-sides"
     bound: _Share = Field(
         0.05,
         description="The largest move along each axis, in half-sides: 0.05 is 0.8 pixels of 32.",
@@ -90,50 +171,58 @@ class FlowSpec(TransformSpec):
         return f"{self.bound:g} of half the side"
 
 
-class HueSpec(TransformSpec):
-    """A turn of every pixel's hue."""
+class HueSpec(ThreatSpec):
+    """A turn of every pixel's hue. Needs RGB."""
 
-    shorthand = "degrees"
+    shorthand, unit, channels = "degrees", "degrees", (3,)
     degrees: Positive = Field(180, le=180, description="The largest turn, either way. 180 is any hue.")
 
     def describe(self) -> str:
         return _counted(self.degrees, "degree")
 
 
-class FactorSpec(TransformSpec):
-    """A factor on every pixel's saturation, or on its value for contrast."""
-
-    shorthand = "change"
+class _FactorSpec(ThreatSpec):
+    shorthand, unit = "change", "change of the factor"
     change: _Share = Field(0.3, description="How far the factor may be from 1: 0.3 is x0.7 to x1.3.")
 
     def describe(self) -> str:
         return _factors(self.change)
 
 
-class BrightnessSpec(TransformSpec):
+class SaturationSpec(_FactorSpec):
+    """A factor on every pixel's saturation. Needs RGB."""
+
+    channels = (3,)
+
+
+class ContrastSpec(_FactorSpec):
+    """One factor on every value."""
+
+
+class BrightnessSpec(ThreatSpec):
     """One amount added to every value."""
 
-    shorthand = "change"
+    shorthand, unit = "change", "share of the range"
     change: _Share = Field(0.2, description="The most to add or take away, as a share of the range.")
 
     def describe(self) -> str:
-        return f"{_written(self.change)} of the range"
+        return f"{_amount(self.change)} of the range"
 
 
-class RecolourSpec(TransformSpec):
+class RecolourSpec(ThreatSpec):
     """One smooth map from colours to colours, for all the pixels of an image."""
 
-    shorthand = "bound"
+    shorthand, unit, channels = "bound", "share of the range", (1, 3)
     bound: _Share = Field(0.06, description="The largest change of a channel, as a share of the range.")
     points: _Whole = Field(
         8, ge=2, le=32, description="The map's nodes along each channel. Fewer is smoother."
     )
 
     def describe(self) -> str:
-        return f"{_written(self.bound)} of the range, on {self.points} nodes a channel"
+        return f"{_amount(self.bound)} of the range, on {self.points} nodes a channel"
 
 
-class CompositeSpec(TransformSpec):
+class CompositeSpec(ThreatSpec):
     """Several changes in any order, and then noise. A part at 0 is left out."""
 
     hue: _Degrees = Field(180, description="The largest turn of the hue, in degrees.")
@@ -153,28 +242,28 @@ class CompositeSpec(TransformSpec):
         parts = {
             "hue": _counted(self.hue, "degree"),
             "saturation": _factors(self.saturation),
-            "brightness": _written(self.brightness),
+            "brightness": _amount(self.brightness),
             "contrast": _factors(self.contrast),
             "rotation": _counted(self.rotation, "degree"),
-            "linf": _written(self.linf),
+            "linf": _amount(self.linf),
         }
         return ", ".join(f"{name} {budget}" for name, budget in parts.items() if getattr(self, name))
 
 
-class PatchSpec(TransformSpec):
+class PatchSpec(ThreatSpec):
     """A square of any content at any place, chosen for each image."""
 
-    shorthand = "pixels"
+    shorthand, unit = "pixels", "pixels a side"
     pixels: _Whole = Field(5, ge=1, le=256, description="The square's largest side.")
 
     def describe(self) -> str:
         return f"{self.pixels} by {_counted(self.pixels, 'pixel')}"
 
 
-class UniversalSpec(TransformSpec):
+class UniversalSpec(ThreatSpec):
     """One perturbation for all the samples, fitted on those samples."""
 
-    shorthand = "linf"
+    shorthand, unit = "linf", ""
     linf: Positive | None = Field(None, description="Its radius in linf. 8/255 if neither norm is given.")
     l2: Positive | None = Field(None, description="Its radius in l2.")
 
@@ -195,29 +284,64 @@ class UniversalSpec(TransformSpec):
         return self.l2 or self.linf or _USUAL_UNIVERSAL_RADIUS
 
     def describe(self) -> str:
-        return f"{self.norm} {_written(self.radius)}, fitted on the audited samples"
+        return f"{self.norm} {_amount(self.radius)}, fitted on the audited samples"
 
 
-class TransformThreats(Strict):
-    spatial: SpatialSpec | None = Field(None, description="Rotation and shift.")
-    flow: FlowSpec | None = Field(None, description="A small move for each pixel.")
-    hue: HueSpec | None = Field(None, description="A turn of the hue. Needs RGB.")
-    saturation: FactorSpec | None = Field(None, description="A factor on the saturation. Needs RGB.")
-    brightness: BrightnessSpec | None = Field(None, description="One amount added to every value.")
-    contrast: FactorSpec | None = Field(None, description="One factor on every value.")
-    recolour: RecolourSpec | None = Field(None, description="A smooth map from colours to colours.")
-    composite: CompositeSpec | None = Field(None, description="Colour changes together, in any order.")
-    patch: PatchSpec | None = Field(None, description="A square of any content at any place.")
-    universal: UniversalSpec | None = Field(None, description="One perturbation for all the samples.")
+THREATS: dict[str, type[ThreatSpec]] = {
+    "spatial": SpatialSpec,
+    "rotation": RotationSpec,
+    "translation": TranslationSpec,
+    "flow": FlowSpec,
+    "hue": HueSpec,
+    "saturation": SaturationSpec,
+    "brightness": BrightnessSpec,
+    "contrast": ContrastSpec,
+    "recolour": RecolourSpec,
+    "composite": CompositeSpec,
+    "patch": PatchSpec,
+    "universal": UniversalSpec,
+}
+"""The threats beyond norms, by name. Python, the command line and audits all look them up here."""
 
-    def transforms(self) -> dict[str, TransformSpec]:
-        """Those that were asked for, by name."""
-        given = {name: getattr(self, name) for name in TransformThreats.model_fields}
-        return {name: spec for name, spec in given.items() if spec is not None}
+
+def parse_threats(given: object) -> dict[str, ThreatSpec]:
+    """From a mapping of names to settings or to threat objects, or from the command line's texts.
+
+    >>> found = parse_threats(["hue", "rotation=10", "spatial:degrees=5,pixels=1"])
+    >>> [spec.describe() for spec in found.values()]
+    ['180 degrees', '10 degrees', '5 degrees and 1 pixel']
+    """
+    pairs = list(given.items() if isinstance(given, Mapping) else map(_split, listed(given)))
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("A threat is named twice. Give it once, with all its settings.")
+    return {name: _parse_threat(name, settings) for name, settings in pairs}
 
 
-NORMS = ("linf", "l2", "l1", "l0")
-Radius = Annotated[Positive, Field(le=1e12)]
+def _split(text: object) -> tuple[str, object]:
+    if not isinstance(text, str):
+        raise InputError(f"The threat {text!r:.80} has no name. Give a mapping, as in {{'rotation': 30}}.")
+    name, colon, settings = text.replace(" ", "").partition(":")
+    if colon:
+        return name, dict(pair.partition("=")[::2] for pair in settings.split(","))
+    return name.partition("=")[::2]
+
+
+def _parse_threat(name: object, settings: object) -> ThreatSpec:
+    if name in NORMS:
+        raise InputError(f"{name} is a norm, and is searched at every radius. Give it among the norms.")
+    if isinstance(settings, ThreatSpec):
+        if not isinstance(name, str) or not re.fullmatch(_NAME, name):
+            raise InputError(f"{name!r:.60} cannot name a threat. Use up to 32 of a-z, 0-9 and the hyphen.")
+        return settings
+    if name not in THREATS:
+        raise unknown_choice("threat", name, THREATS)
+    try:
+        return THREATS[str(name)].model_validate(settings)
+    except ValidationError as error:
+        keys = ", ".join(THREATS[str(name)].model_fields)
+        raise InputError(
+            f"The threat {name} is invalid: {first_fault(error)}. Its keys are {keys}."
+        ) from error
 
 
 class NormSpec(Section):
@@ -242,7 +366,9 @@ class NormSpec(Section):
         return schema
 
 
-class Threats(TransformThreats):
+class Threats(Strict):
+    """An audit's `threats`. `with_threats` adds a key for each entry of `THREATS`."""
+
     linf: NormSpec | None = Field(None, description="The largest change of any feature.")
     l2: NormSpec | None = Field(None, description="The Euclidean length of the change.")
     l1: NormSpec | None = Field(None, description="The sum of the changes' sizes.")
@@ -258,6 +384,10 @@ class Threats(TransformThreats):
     def norms(self) -> dict[str, NormSpec]:
         return {name: spec for name in NORMS if (spec := getattr(self, name))}
 
+    def transforms(self) -> dict[str, ThreatSpec]:
+        """The threats beyond norms that were asked for, by name."""
+        return {name: spec for name, spec in self if isinstance(spec, ThreatSpec)}
+
     def names(self) -> list[str]:
         return [*self.norms(), *self.transforms()]
 
@@ -265,6 +395,12 @@ class Threats(TransformThreats):
         """By threat, in words. Equal words mean an equal threat."""
         radii = {name: written(spec.eps) for name, spec in self.norms().items()}
         return radii | {name: spec.describe() for name, spec in self.transforms().items()}
+
+
+def with_threats() -> type[Threats]:
+    """`Threats`, with the keys that the table has by now."""
+    keys: dict[str, Any] = {name: (kind | None, None) for name, kind in THREATS.items()}
+    return create_model("Threats", __base__=Threats, **keys)
 
 
 def written(radius: float) -> str:

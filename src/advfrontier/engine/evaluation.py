@@ -1,7 +1,7 @@
 """A whole evaluation: classify the clean samples, run the units that are missing, and review the results."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +14,7 @@ from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.executor import Chain, Task
 from advfrontier.engine.preparation import Request, make_plan, prepare
 from advfrontier.engine.problem import Problem, open_problem
-from advfrontier.engine.unit import Job, norms_of, run_unit, share_points
+from advfrontier.engine.unit import Job, norms_of, run_threat_unit, run_unit, share_points
 from advfrontier.errors import TimeUpError
 from advfrontier.progress import Deadline
 from advfrontier.runs.folder import RunFolder
@@ -52,13 +52,19 @@ def run_units(dispatcher: Dispatcher, correct: Mapping[int, int], folder: RunFol
     for name, review in read_review(folder, budget).items():
         if review.done and any(name in norms for norms in owed.values()):  # its remedies are owed again
             write_review(folder, name, review.model_copy(update={"done": False}))
-    progress.begin(sum(sum(norms.values()) for norms in owed.values()))
+    threats = [
+        (name, part, budget * sum(correct[shard] for shard in part))
+        for name in job.threats
+        for part in _owed_under(name, job.manifest, folder)
+    ]
+    progress.begin(sum(sum(norms.values()) for norms in owed.values()) + sum(size for *_, size in threats))
 
     if job.ensemble.shares_points:
         groups = list(owed.items())
     else:
         groups = [(shard, {norm: size}) for shard, norms in owed.items() for norm, size in norms.items()]
     dispatcher.run(_units_of(job, folder, shard, shards[shard], norms) for shard, norms in groups)
+    dispatcher.run(_threat_unit(job.manifest, folder, *unit) for unit in threats)
 
 
 def _budgets_spent(job: Job, folder: RunFolder, shard: int, rows: range) -> dict[str, int]:
@@ -89,9 +95,40 @@ def _units_of(job: Job, folder: RunFolder, shard: int, rows: range, owed: Mappin
                 (yield Task(label, owed[norm.name], work)).write(path)
         before = folder.unit_file(shard, norm.name)
     # Once the review has begun, it shares the points itself, at its end.
-    norms = job.manifest.settings.norms
-    if job.ensemble.shares_points and len(norms) > 1 and (owed or not _is_under_review(job, folder)):
+    if job.ensemble.shares_points and len(norms_of(job)) > 1 and (owed or not _is_under_review(job, folder)):
         share_points(job, folder, shard)
+
+
+def _owed_under(threat: str, manifest: Manifest, folder: RunFolder) -> list[dict[int, range]]:
+    """The shards of each unit that is missing. A universal perturbation has one unit for them all."""
+    shards, owed = manifest.own_shards(), []
+    for shard, rows in shards.items():
+        unit = Record.resume(path := folder.unit_file(shard, threat), manifest.stamp(rows.start, threat))
+        if unit is None:
+            path.unlink(missing_ok=True)
+        if unit is None or unit.metadata["budget"] != manifest.budget:
+            owed.append({shard: rows})
+    return [shards] if owed and manifest.settings.threats[threat].is_universal else owed
+
+
+def _threat_unit(
+    manifest: Manifest, folder: RunFolder, threat: str, shards: Mapping[int, range], size: int
+) -> Chain:
+    first, ids = min(shards), range(shards[min(shards)].start, shards[max(shards)].stop)
+    parts = [record.arrays for shard in shards if (record := Record.read(folder.inputs_file(shard)))]
+    inputs = Record({name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}, {})
+    is_universal = manifest.settings.threats[threat].is_universal
+    earlier = None if is_universal else Record.read(folder.unit_file(first, threat))
+    work = partial(run_threat_unit, inputs, ids, threat, earlier)
+    with nullcontext() if is_universal else _keeping(folder.partial_file(first, threat)):
+        unit = yield Task(f"{threat}, samples {ids.start}-{ids.stop - 1}", size, work)
+        for shard, rows in shards.items():
+            arrays = {
+                name: array[rows.start - ids.start :][: len(rows)] for name, array in unit.arrays.items()
+            }
+            metadata = unit.metadata | {"stamp": manifest.stamp(rows.start, threat)}
+            Record(arrays, metadata).write(folder.unit_file(shard, threat))
+            unit.metadata |= {"overhead": {}, "seconds": 0.0, "stages": {}}  # the first shard has the totals
 
 
 def _is_under_review(job: Job, folder: RunFolder) -> bool:

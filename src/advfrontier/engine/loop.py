@@ -31,6 +31,8 @@ class Batch:
     retire_every: int = 20
     retires_samples: bool = False
     """Whether a row also ends once another has done enough for its sample."""
+    queries_per_step: int = 0
+    """If given, a row also ends once its sample cannot pay for the steps up to the next retirement."""
 
 
 def advance(batch: Batch, steps: range, after_step: Callable[[Batch, int], None] | None = None) -> None:
@@ -61,6 +63,10 @@ def _retire_finished(batch: Batch) -> bool:
         at_work &= ~batch.state.finished
     wanted = oracle.ledger.still_open[oracle.samples] if batch.retires_samples else True
     keep = np.flatnonzero(at_work.view(-1).cpu().numpy() & wanted)
+    if batch.queries_per_step:
+        ledger, samples = oracle.ledger, oracle.samples[keep]
+        cost = batch.retire_every * batch.queries_per_step * np.bincount(samples)[samples]
+        keep = keep[ledger.spent[samples] + cost <= ledger.budget]
     if len(keep) < len(batch.rows):
         batch.state = type(batch.state)(**take_rows(vars(batch.state), oracle.ledger.shard.index(keep)))
         batch.oracle, batch.rows = oracle.narrowed(keep), batch.rows[keep]
@@ -89,7 +95,7 @@ class KnownPoint(NamedTuple):
 
 @dataclass
 class Search:
-    """The work on one shard in one norm."""
+    """The work on one shard in one norm or threat."""
 
     classifier: Classifier
     ledger: Ledger
@@ -105,6 +111,8 @@ class Search:
     """The state of each run that a larger budget would continue."""
     trajectories: dict[str, Tensor] | None = None
     overhead: Counter[str] = field(default_factory=Counter)
+    stages: dict[str, list[Any]] = field(default_factory=dict)
+    """Of a threat's search: each one's access, the samples that it tried and broke, and its seconds."""
 
     def resumed(self, samples: Indices) -> Oracle:
         """An oracle whose rows begin with the best points that these samples have."""

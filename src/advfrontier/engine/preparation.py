@@ -12,6 +12,7 @@ import torch
 from advfrontier.config.commands import Evaluation
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import (
+    ORDERS,
     listed,
     one_for_each_norm,
     parse_budget,
@@ -21,6 +22,7 @@ from advfrontier.config.quantities import (
     parse_radius,
     whole_number,
 )
+from advfrontier.config.threats import ThreatSpec, parse_threats
 from advfrontier.engine.diagnostics.model_checks import (
     notes_on,
     notes_on_precision,
@@ -31,6 +33,7 @@ from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS, FixedRadius
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC, GRADIENT_FREE, GradientFree
 from advfrontier.engine.ensembles.race import Race
+from advfrontier.engine.ensembles.threats import TIERS, ThreatEnsemble, queries_needed
 from advfrontier.engine.ensembles.tiers import Tiers
 from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.engine.loop import Ensemble
@@ -49,12 +52,18 @@ from advfrontier.runs.manifest import (
     Manifest,
     ModelMetadata,
     Settings,
+    ThreatMetadata,
 )
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import DamagedRecordError, Record
 from advfrontier.solvers.catalogue import is_solver
+from advfrontier.threats.catalogue import Universal, transformation_of
 from advfrontier.threats.norms import norm_named
+from advfrontier.threats.transformation import Transformation
 from advfrontier.version import VERSION
+
+_HEADROOM = 10
+"""With a tier that is named, the default budget is so many times its need, and hardly ever binds."""
 
 
 class Request(Evaluation):
@@ -68,6 +77,8 @@ class Request(Evaluation):
     attack: Ensemble | None = None
     """Takes the place of `ensemble` and `solver`."""
     executor: Executor = IN_PROCESS
+    tier: str | None = None
+    """Of the search of each threat beyond norms. By default the highest that the budget covers."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,7 @@ class Plan:
     budget: int
     sample_limit: int | None
     seconds: float
+    threats: dict[str, ThreatSpec]
 
 
 def make_plan(request: Request) -> Plan:
@@ -84,7 +96,15 @@ def make_plan(request: Request) -> Plan:
     norms = tuple(dict.fromkeys(norm_named(name).name for name in listed(request.norms)))
     if request.norms is not None and not norms:
         raise InputError("The list of norms is empty. Name at least one of l0, l1, l2 and linf.")
-    ensemble = request.attack or choose_ensemble(request.ensemble, request.solver, norms)
+    threats = parse_threats(request.threats)
+    if request.threats is not None and not (threats or norms):
+        raise InputError("There are no threats and no norms. Name one, as in --threat rotation=30.")
+    if threats and not norms:
+        if request.ensemble or request.solver or request.focus:
+            raise InputError("An ensemble, a solver and a focus are for norms. Name one, or leave those out.")
+        ensemble: Ensemble = ThreatEnsemble()
+    else:
+        ensemble = request.attack or choose_ensemble(request.ensemble, request.solver, norms)
     norms = norms or ensemble.norms
     definition = "\n".join(ensemble.definition(norm) for norm in sorted(norms))
     budget = ensemble.default_budget if request.budget is None else parse_budget(request.budget)
@@ -94,7 +114,7 @@ def make_plan(request: Request) -> Plan:
             f"more; {ensemble.default_budget} is usual."
         )
     settings = Settings(
-        norms=norms,
+        norms=(*norms, *threats),
         ensemble=ensemble.name,
         ensemble_sha256=hashlib.sha256(definition.encode()).hexdigest(),
         seed=whole_number(request.seed, "seed", 0),
@@ -111,18 +131,13 @@ def make_plan(request: Request) -> Plan:
             "--ensemble paper or --solver, without --focus."
         )
     limit = None if request.samples is None else whole_number(request.samples, "number of samples", 1)
-    return Plan(
-        ensemble,
-        settings,
-        budget,
-        limit,
-        math.inf if request.time_limit is None else parse_duration(request.time_limit),
-    )
+    seconds = math.inf if request.time_limit is None else parse_duration(request.time_limit)
+    return Plan(ensemble, settings, budget, limit, seconds, threats)
 
 
 def _focus_of(request: Request, norms: tuple[str, ...], at_one_radius: bool) -> dict[str, float] | None:
     """`eps` gives the radius if `focus` is True, or if the attack needs one and `focus` names none."""
-    focus, radii = request.focus, parse_radii(request.eps, ())
+    focus, radii = request.focus, parse_radii(request.eps, [*ORDERS, *parse_threats(request.threats)])
     if focus is None or isinstance(focus, bool):
         if not focus and not (at_one_radius and radii):
             return None
@@ -147,7 +162,7 @@ def _focus_of(request: Request, norms: tuple[str, ...], at_one_radius: bool) -> 
 def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: bool = True) -> Job:
     data, model = problem.data, problem.classifier.model
     earlier = folder.existing_manifest()
-    plan = _plan_for(request, problem, earlier)
+    plan = _with_threats(_plan_for(request, problem, earlier), request, problem)
     draws = plan.ensemble.draws if isinstance(plan.ensemble, FixedRadius) else 1
     metadata = problem.model_metadata(request.name or (earlier and earlier.model.name), draws)
     if earlier is not None:
@@ -164,10 +179,12 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
         layout = layout.model_copy(update={"shard_samples": 2 * layout.shard_samples})
     classifier = replace(classifier, draws=metadata.draws)
     reviewed = request.reviewed or bool(earlier and earlier.reviewed)
+    settings = earlier.settings if earlier else plan.settings
     manifest = Manifest(
+        version=4 if plan.threats else 3,
         model=metadata,
         data=data,
-        settings=earlier.settings if earlier else plan.settings,
+        settings=settings.model_copy(update={"threats": plan.settings.threats}),
         budget=plan.budget,
         layout=layout,
         environment=earlier.environment if earlier else _environment(model),
@@ -175,14 +192,14 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
             *notes_on(replace(problem, classifier=classifier), plan.ensemble, reviewed),
             *notes_on_precision(layout, request.options),
         ),
-        doubts=tuple(unreliable_because(problem, reviewed)),
+        doubts=tuple(unreliable_because(problem, reviewed)) if plan.ensemble.norms else (),
         reviewed=reviewed,
         preprocessing=(*problem.samples.steps, *classifier.preprocessing.steps, *model.preprocessing),
         columns=problem.samples.columns,
         classes=dict(problem.names.places),
         check_passes=classifier.passes + (earlier.check_passes if earlier else 0),
     )
-    return Job(classifier, plan.ensemble, manifest, problem.domain, request.extendable)
+    return Job(classifier, plan.ensemble, manifest, problem.domain, request.extendable, plan.threats)
 
 
 def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> Plan:
@@ -201,11 +218,59 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
     if isinstance(ensemble, Tiers | FixedRadius) and problem.domain.is_discrete:
         raise InputError(f"{ensemble.name} cannot keep to whole numbers, categories or 8 bits. Use the race.")
     is_plain = (problem.data.domain, problem.data.goal) == (DomainSpec(), GoalSpec())
-    if not isinstance(ensemble, Race | Tiers | GradientFree | FixedRadius) and not is_plain:
+    if not isinstance(ensemble, Race | Tiers | GradientFree | FixedRadius | ThreatEnsemble) and not is_plain:
         raise InputError(
             f"The outside attack {ensemble.name} takes inputs in 0..1 alone. Give an array in 0..1."
         )
     return plan
+
+
+def _with_threats(plan: Plan, request: Request, problem: Problem) -> Plan:
+    """Each threat must suit the data. By default the budget covers the standard tier of all of them."""
+    classifier, threats, needs = problem.classifier, {}, {}
+    for name, spec in plan.threats.items():
+        threats[name] = transformation_of(name, spec, problem.data, problem.domain, classifier.model.device)
+        tiers = [request.tier] if request.tier else TIERS
+        needs[name] = {tier: queries_needed(threats[name], tier, classifier.has_gradients) for tier in tiers}
+    budget, described = plan.budget, {}
+    if request.budget is None and needs:
+        usual = max(
+            _HEADROOM * need[request.tier] if request.tier else need["standard"] for need in needs.values()
+        )
+        budget = max(budget, 1000 * math.ceil(usual / 1000))
+    for name, spec in plan.threats.items():
+        if not (covered := [tier for tier, need in needs[name].items() if need <= budget]):
+            raise InputError(
+                f"A budget of {budget} queries is too small for {name}. Give {min(needs[name].values())} or "
+                "more, or leave it out."
+            )
+        described[name] = _described(spec, threats[name], covered[-1], problem)
+        if described[name].is_universal and plan.settings.part:
+            raise InputError(f"{name} is fitted on all the samples at once. Leave out --shard.")
+        for radius in parse_radii(request.eps, plan.settings.norms):
+            if radius.applies_to(name):
+                described[name].check_radius(name, radius.value)
+    return replace(plan, budget=budget, settings=plan.settings.model_copy(update={"threats": described}))
+
+
+def _described(spec: ThreatSpec, threat: Transformation, tier: str, problem: Problem) -> ThreatMetadata:
+    doubts = {"model": tuple(unreliable_because(problem))}
+    if not problem.classifier.has_gradients:
+        doubt = (
+            f"the model gives no gradient, and a search without one in {threat.dimension:,} parameters may "
+            "leave it looking far more robust than it is. Give a smooth version of the model as --surrogate."
+        )
+        doubts = {"no-gradients": (doubt,)}
+    return ThreatMetadata(
+        description=spec.describe(),
+        limit=threat.limit,
+        unit=spec.unit,
+        tier=tier,
+        is_universal=isinstance(threat, Universal),
+        signature=threat.signature,
+        usual_gain=threat.usual_gain if threat.needs_gradients else None,
+        doubts=doubts if threat.needs_gradients else {},
+    )
 
 
 def _check_continues(
@@ -247,6 +312,11 @@ def _environment(model: Model) -> dict[str, str]:
 def with_search_of(run: Run, request: Request) -> Request:
     """The run's samples and seed, and its search unless the request names an ensemble."""
     name = run.manifest.settings.ensemble
+    if run.threats:
+        raise InputError(
+            f"{run.folder.path} holds {', '.join(run.threats)}, and this works on norms alone. Evaluate the "
+            "norms into a folder of their own."
+        )
     request = replace(request, data=run, seed=run.manifest.settings.seed)
     if request.ensemble is not None:
         return request

@@ -1,16 +1,18 @@
-"""The unit of work: one shard in one norm, from what the run folder holds to what it should hold."""
+"""The unit of work: one shard in one norm or threat, from what the folder holds to what it should hold."""
 
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advfrontier.config.threats import ThreatSpec
+from advfrontier.engine.ensembles.threats import ThreatEnsemble
 from advfrontier.engine.executor import OnCharge
 from advfrontier.engine.loop import Attack, Ensemble, KnownPoint, Search
 from advfrontier.engine.verification import margins_over_draws, survives_rounding, verify
@@ -22,12 +24,20 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.store import Arrays, Record
 from advfrontier.runs.table import MILESTONES, NO_CLASS, Status, as_float32
-from advfrontier.solvers.ledger import TALLIES, Indices, Ledger, Shard
+from advfrontier.solvers.ledger import NEAR_MISS, TALLIES, Indices, Ledger, Shard
+from advfrontier.threats.catalogue import transformation_of
 from advfrontier.threats.domain import Domain
 from advfrontier.threats.goal import Goal
 from advfrontier.threats.norms import Norm, norms_on
+from advfrontier.threats.transformation import Transformation
 
+MAX_PAUSED_BYTES = 1 << 20
+"""For each sample and norm. Larger solver state is not stored, and an extension rebuilds it instead."""
+_COUNTS = ("solver", "queries", "backward", "rejected", "stretched")
 _NOISE_DRAWS = 24
+_STRETCHED = 1.01
+_DRIFT_PER_FEATURE = 2e-9
+"""Of an l2 length that is summed in float32."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Job:
     manifest: Manifest
     domain: Domain
     extendable: bool
+    threats: Mapping[str, ThreatSpec] = field(default_factory=dict)
+    """Those beyond norms. They have an ensemble of their own."""
 
 
 def norms_of(job: Job) -> list[Norm]:
@@ -88,12 +100,6 @@ def _allowing_for_luck(shard: Shard, job: Job) -> Shard:
     return replace(shard, tolerance=shard.tolerance.maximum(wanted).maximum(never_when_clean))
 
 
-MAX_PAUSED_BYTES = 1 << 20
-"""For each sample and norm. Larger solver state is not stored, and an extension rebuilds it instead."""
-
-_COUNTS = ("solver", "queries", "backward", "rejected", "stretched")
-
-
 def blank_unit(inputs: Arrays, clean: np.ndarray) -> Record:
     """A unit that was never begun."""
     predicted = inputs["predicted"]
@@ -142,11 +148,6 @@ def restore_extras(search: Search, arrays: Arrays, unit: float) -> None:
             search.trajectories[path[0]] = torch.tensor(array).to(device) / unit
 
 
-_STRETCHED = 1.01
-_DRIFT_PER_FEATURE = 2e-9
-"""Of an l2 length that is summed in float32."""
-
-
 def run_unit(
     inputs: Record,
     ids: range,
@@ -157,6 +158,16 @@ def run_unit(
     on_charge: OnCharge,
 ) -> Record:
     return Unit(job, inputs, ids, norms_on(job.manifest.data)[norm]).run(earlier, neighbour, on_charge)
+
+
+def run_threat_unit(
+    inputs: Record, ids: range, name: str, earlier: Record | None, job: Job, on_charge: OnCharge
+) -> Record:
+    # Near its limit a threat has no room for the further margin that a lower precision needs.
+    classifier, manifest = replace(job.classifier, mixed_precision=None), job.manifest
+    threat = transformation_of(name, job.threats[name], manifest.data, job.domain, classifier.model.device)
+    job = replace(job, classifier=classifier, ensemble=ThreatEnsemble(manifest.settings.threats[name].tier))
+    return Unit(job, inputs, ids, threat).run(earlier, None, on_charge)
 
 
 def remedy_unit(
@@ -171,13 +182,18 @@ class Unit:
         self._job, self._inputs, self._norm = job, inputs.arrays, norm
         self._attacked: Indices = np.flatnonzero(self._inputs["predicted"] == self._inputs["label"])
         self._clean = as_float32(self._inputs["x"]).reshape(len(self._inputs["label"]), -1)
-        self.unit = 1.0 if norm.discrete else job.domain.unit
         self._focus = (job.manifest.settings.focus or {}).get(norm.name)
         self._stamp = job.manifest.stamp(ids[0], norm.name)
         self._passes_before = job.classifier.passes
         if job.classifier.is_random:
             seed_models(zlib.crc32(f"{job.manifest.settings.seed} {ids[0]} {norm.name}".encode()))
         self.shard = shard_of(job, self._inputs, self._attacked, np.array(ids)[self._attacked])
+        self._is_threat, self._origin = isinstance(norm, Transformation), self._clean
+        if isinstance(norm, Transformation):
+            self._origin = np.zeros((len(self._clean), norm.dimension), np.float32)
+            identity = self.shard.clean.new_zeros(1, norm.dimension).expand(len(self.shard), -1)
+            self.shard = replace(self.shard, clean=identity, originals=self.shard.clean, domain=norm)
+        self.unit = 1.0 if norm.discrete else self.shard.domain.unit
 
     def run(
         self, earlier: Record | None, neighbour: Record | None, on_charge: Callable[[int], None]
@@ -187,7 +203,7 @@ class Unit:
         `neighbour` is this shard's unit in another norm, whose points the ensemble may start from.
         """
         began = time.perf_counter()
-        search, earlier = self._resume(earlier, on_charge)
+        search, earlier = (self._restart if self._is_threat else self._resume)(earlier, on_charge)
         search.warm_start = self._known_point(neighbour)
         try:
             if len(self._attacked):
@@ -244,6 +260,17 @@ class Unit:
         restore_extras(search, arrays, self.unit)
         return search, earlier
 
+    def _restart(self, stored: Record | None, on_charge: Callable[[int], None]) -> tuple[Search, Record]:
+        """A threat's stages depend on the budget. Of an earlier search, only its better points are kept."""
+        earlier, manifest = stored or blank_unit(self._inputs, self._clean), self._job.manifest
+        earlier.arrays.setdefault("parameters", self._origin)
+        ledger = Ledger(self.shard, self._norm, manifest.budget, on_charge)
+        search = Search(self._job.classifier, ledger, manifest.settings.seed, manifest.layout.batch_rows)
+        search.overhead.update(earlier.metadata["overhead"])
+        if stored is not None:
+            search.overhead["smaller budgets"] += int(stored.arrays["queries"].sum())
+        return search, earlier
+
     def _conclude(self, search: Search, earlier: Record, began: float) -> Record:
         ledger, attacked = search.ledger, self._attacked
         arrays = {name: array.copy() for name, array in earlier.arrays.items() if "/" not in name}
@@ -262,31 +289,25 @@ class Unit:
             points = ledger.point[self.shard.index(news)]
             points, predicted = verify(search.classifier, self.shard, news, points, search.batch_rows)
         rows = attacked[news]
-        exact = (
-            self._norm.size(self._job.domain.change(points.cpu().numpy(), self._clean[rows])).view(-1).numpy()
-        )
+        change = self.shard.domain.change(points.cpu().numpy(), self._origin[rows])
+        exact = self._norm.size(change).view(-1).numpy()
         # Work on a sample stops within the focus, so it must not count as robust if it then ends up outside.
         slipped = (ledger.distance[news] <= ledger.good_enough) & (
             exact > ON_THE_BALL * (self._focus or np.inf)
         )
         slipped &= not self._norm.discrete
         if search.classifier.is_random:  # whose points always move, and often a little too far
-            arrays["rejected"][rows], arrays["stretched"][rows] = predicted == NO_CLASS, slipped
+            claimed = np.array(ledger.finder, object)[news] != NEAR_MISS
+            arrays["rejected"][rows], arrays["stretched"][rows] = (predicted == NO_CLASS) & claimed, slipped
         else:
             arrays["rejected"][rows] = (predicted == NO_CLASS) | slipped
             arrays["stretched"][rows] = exact > _STRETCHED * self.unit * ledger.distance[news]
         better = (predicted != NO_CLASS) & (exact < known[news])
         rows = rows[better]
-        arrays["point"][rows], arrays["predicted"][rows] = points.cpu().numpy()[better], predicted[better]
-        arrays["distance"][rows] = exact[better]
+        arrays["distance"][rows], arrays["predicted"][rows] = exact[better], predicted[better]
         solvers[rows] = [ledger.finder[sample] for sample in news[better]]
-        if self._job.manifest.data.is_picture and len(rows) and not search.classifier.is_random:
-            with search.outside_budget("rounding"):
-                kept = points[self.shard.index(better)]
-                survives = survives_rounding(
-                    search.classifier, self.shard, news[better], kept, search.batch_rows
-                )
-            arrays.setdefault("survives_8_bit", np.zeros(len(solvers), np.int8))[rows] = survives
+        if len(rows):
+            self._store_points(search, arrays, news[better], points[self.shard.index(better)])
 
         if self._job.manifest.model.repairs or search.classifier.is_random:
             search.overhead["remedies"] += self._unaccounted(search, earlier)
@@ -299,7 +320,21 @@ class Unit:
             "overhead": dict(search.overhead),
             "seconds": earlier.metadata["seconds"] + time.perf_counter() - began,
         }
+        if self._is_threat:
+            metadata["stages"] = search.stages
         return Record(arrays | extras_of(search, self.unit, self._job.extendable), metadata)
+
+    def _store_points(self, search: Search, arrays: Arrays, samples: Indices, points: Tensor) -> None:
+        rows, inputs = self._attacked[samples], self.shard.inputs_at(self.shard.index(samples), points)
+        arrays["point"][rows] = inputs.cpu().numpy()
+        if self._is_threat:
+            arrays["parameters"][rows] = points.cpu().numpy()
+        if self._job.manifest.data.is_picture and not search.classifier.is_random:
+            with search.outside_budget("rounding"):
+                survives = survives_rounding(
+                    search.classifier, self.shard, samples, inputs, search.batch_rows
+                )
+            arrays.setdefault("survives_8_bit", np.zeros(len(arrays["point"]), np.int8))[rows] = survives
 
     def _unaccounted(self, search: Search, earlier: Record) -> int:
         """The passes that averaging over draws and preparing the shard added."""

@@ -11,6 +11,9 @@ from advfrontier.runs.table import NO_CLASS
 from advfrontier.solvers.ledger import Indices, Shard
 from advfrontier.threats.goal import Goal, is_success, margin_of
 
+_STRETCHES = (0.0, *(1e-5 * 4**power for power in range(9)))
+_SATURATED_MARGIN = 40.0
+_HALVINGS = 12
 _BISECTIONS = 9
 _DRAWS_PER_BISECTION = 48
 _VOTE_STRETCHES = (0.0, *(0.01 * 1.6**power for power in range(13)))
@@ -36,8 +39,8 @@ def margins_over_draws(
     classifier: Classifier, shard: Shard, index: Tensor, points: Tensor, draws: int, rows: int
 ) -> Tensor:
     """`[points, draws]` margins, negative where misclassified, on the user's own model."""
-    view, labels = shard.view_of(index), shard.labels[index]
-    margins = [margin_of(view(classifier.true_logits(points, rows)), labels) for _ in range(draws)]
+    view, labels, inputs = shard.view_of(index), shard.labels[index], shard.inputs_at(index, points)
+    margins = [margin_of(view(classifier.true_logits(inputs, rows)), labels) for _ in range(draws)]
     return torch.cat(margins, 1).nan_to_num_(0, 0, 0)
 
 
@@ -49,7 +52,7 @@ def verify_by_votes(
     predicted = torch.full_like(index, NO_CLASS)
     if not len(samples):
         return accepted, predicted.cpu().numpy()
-    clean = shard.clean[index]
+    clean = shard.domain.origin(points, shard.clean[index])
     direction = shard.domain.offset(points, clean)
 
     def fooled(which: Tensor, tried: Tensor, draws: int) -> Tensor:
@@ -69,16 +72,12 @@ def verify_by_votes(
         accepted[pending[passed]], pending = tried[passed], pending[~passed]
         if not len(pending):
             break
-    mean = torch.stack([classifier.true_logits(accepted, rows) for _ in range(8)]).mean(0)
+    inputs = shard.inputs_at(index, accepted)
+    mean = torch.stack([classifier.true_logits(inputs, rows) for _ in range(8)]).mean(0)
     assert shard.goal is not None
     predicted = mean.scatter(1, shard.goal.labels[index], -torch.inf).argmax(1)
     predicted[pending] = NO_CLASS
     return accepted, predicted.cpu().numpy()
-
-
-_STRETCHES = (0.0, *(1e-5 * 4**power for power in range(9)))
-_SATURATED_MARGIN = 40.0
-_HALVINGS = 12
 
 
 def verify(
@@ -103,14 +102,16 @@ def verify(
             continue
         rows, tried = index[pending], points[pending]
         if stretch:
-            tried = domain.place(tried, stretch * domain.offset(tried, shard.clean[rows]))
-        exported = (
-            tried if shard.exact is None else shard.exact[rows].where(tried == shard.clean[rows], tried)
-        )
+            tried = domain.place(
+                tried, stretch * domain.offset(tried, domain.origin(tried, shard.clean[rows]))
+            )
+        exported = shard.inputs_at(rows, tried)
+        if shard.exact is not None:
+            exported = shard.exact[rows].where(exported == shard.inputs[rows], exported)
         logits = classifier.true_logits(exported, batch_rows)
         tolerance = (shard.tolerance[rows] / 2).clamp_max(ceiling)
         passed = is_success(shard.view_of(rows)(logits), shard.labels[rows], tolerance).view(-1)
-        passed &= logits.isfinite().all(1)  # a goal's view may leave a logit out
+        passed &= logits.isfinite().all(1) & exported.isfinite().all(1)  # a view may leave a logit out
         accepted[pending[passed]], predicted[pending[passed]] = tried[passed], logits.argmax(1)[passed]
         pending = pending[~passed]
     return accepted, predicted.cpu().numpy()
@@ -128,9 +129,9 @@ def _drawn_in(classifier: Classifier, shard: Shard, index: Tensor, points: Tenso
 
 
 def survives_rounding(
-    classifier: Classifier, shard: Shard, samples: Indices, points: Tensor, rows: int
+    classifier: Classifier, shard: Shard, samples: Indices, inputs: Tensor, rows: int
 ) -> NDArray[np.bool_]:
-    """Whether each point in 0..1 is still a success as an 8-bit image."""
+    """Whether each input in 0..1 is still a success as an 8-bit image."""
     index = shard.index(samples)
-    seen = shard.view_of(index)(classifier.true_logits((points * 255).round() / 255, rows))
+    seen = shard.view_of(index)(classifier.true_logits((inputs * 255).round() / 255, rows))
     return is_success(seen, shard.labels[index]).view(-1).cpu().numpy()

@@ -17,6 +17,8 @@ ON_THE_BALL = 1 + 1e-9
 class Curve:
     distances: Floats
     """Sorted, with 0 for each sample that has no result, so that it is never robust."""
+    limit: float = np.inf
+    """The largest radius that was searched, at which the curve ends."""
 
     @classmethod
     def of(cls, distances: Floats, finished: NDArray[np.bool_] | bool = True) -> "Curve":
@@ -24,7 +26,7 @@ class Curve:
 
     @classmethod
     def of_run(cls, run: Run, norm: str) -> "Curve":
-        return cls(np.sort(run.robust_distances(norm)))
+        return cls(np.sort(run.robust_distances(norm)), run.limit(norm))
 
     def robust_count(self, radius: float) -> int:
         return len(self.distances) - int(np.searchsorted(self.distances, radius * ON_THE_BALL, side="right"))
@@ -34,7 +36,8 @@ class Curve:
 
     def steps(self) -> tuple[Floats, NDArray[np.int64]]:
         """The radii from 0 at which the curve drops, and how many samples are robust from each on."""
-        radii = np.unique(np.append(self.distances[np.isfinite(self.distances)], 0.0))
+        radii = np.unique(np.minimum(np.append(self.distances, 0.0), self.limit))
+        radii = radii[np.isfinite(radii)]
         return radii, len(self.distances) - np.searchsorted(self.distances, radii * ON_THE_BALL, side="right")
 
     def corners(self, most: int) -> tuple[Floats, Floats]:

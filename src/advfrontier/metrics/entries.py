@@ -98,7 +98,7 @@ def failures_infinite(distances: Floats) -> Floats:
 
 def entries_of(run: Run) -> list[Entry]:
     note, manifest = read_note(run.folder), run.manifest
-    if manifest.settings.focus:
+    if any(map(run.focus, run.norms)):
         check_whole_curves(run, run.norms)
 
     def failure(norm: str) -> str | None:

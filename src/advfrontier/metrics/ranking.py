@@ -91,6 +91,8 @@ def _names_of(runs: Sequence[Run]) -> list[str]:
 
 def check_whole_curves(run: Run, norms: Sequence[str]) -> None:
     for norm in norms:
+        if norm in run.threats and run.at_one_radius(norm):
+            raise InputError(f"{norm} has no curve to rank by. Name the other norms and threats with --norm.")
         if (radius := run.focus(norm)) is not None:
             raise InputError(
                 f"{run.folder.path} is focused on {norm} eps {radius:.6g}, and answers for that radius "
@@ -171,8 +173,10 @@ class Standing:
         self.names = [one.name for one in self.contenders]
         self.doi = np.array([scores[name] for name in self.names])
         self.places = statistics.places(self.doi)
-        self.curves = [Curve.of(one.distances) for one in self.contenders]
         self.runs = {one.name: one.run for one in self.contenders if one.run}
+        self.searched = min((run.limit(norm) for run in self.runs.values()), default=np.inf)
+        """The largest radius of which the runs say anything."""
+        self.curves = [Curve(np.sort(one.distances), self.searched) for one in self.contenders]
 
     @property
     def cut(self) -> int:
@@ -199,7 +203,7 @@ class Standing:
     def deciles(self) -> Floats:
         """Of all the models' finite distances above 0: the radii at which there is something to rank."""
         found = np.concatenate([curve.distances for curve in self.curves])
-        found = found[(found > 0) & np.isfinite(found)]
+        found = np.minimum(found[(found > 0) & np.isfinite(found)], self.searched)
         return np.unique(np.quantile(found if len(found) else [0.0], np.arange(1, 10) / 10, method="lower"))
 
     def accuracies(self, radii: Floats | Sequence[float]) -> Floats:
@@ -263,6 +267,8 @@ class Rankings:
     def freeze(self, path: Path) -> None:
         if reasons := inconclusive(self.findings):
             raise InputError(f"A pool may not hold an inconclusive run. {reasons[0]}")
+        if threats := [norm for norm, standing in self.standings.items() if standing.searched < np.inf]:
+            raise InputError(f"A pool holds norms alone, and not {threats[0]}. Name the norms with --norm.")
         if path.exists():
             raise InputError(
                 f"{path} exists, and a pool is never overwritten. Name another file, or delete it."
@@ -296,6 +302,11 @@ def rank_runs(
 
     standings = {}
     for norm in norms:
+        if len(settings := {run.threats[norm].description for run, _ in named if norm in run.threats}) > 1:
+            raise InputError(
+                f"The runs differ in the threat {norm} ({'; '.join(sorted(settings))}). Evaluate all with "
+                "the same settings."
+            )
         own = [Contender.of(run, norm, name) for run, name in named if norm in run.norms]
         frozen = _members(pool, norm, {one.name for one in own})
         standings[norm] = Standing(norm, own + frozen, frozen)

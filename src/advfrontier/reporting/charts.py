@@ -120,7 +120,7 @@ def only_first(count: int, noun: str) -> list[str]:
 
 def write_curves(runs: Sequence[Run], folder: Path) -> Path:
     """Write curves.svg and curves.png, and return the path of the second."""
-    Figure.of("curves", overview(runs, runs[0].norms)).write(folder, with_pdf=False)
+    Figure.of("curves", overview(runs, runs[0].with_curves)).write(folder, with_pdf=False)
     return folder / "curves.png"
 
 
@@ -135,6 +135,7 @@ def overview(runs: Sequence[Run], norms: Sequence[str], radii: Sequence[Radius] 
         curves = {name: Curve.of_run(run, norm) for name, run in named.items()}
         marks = [radius.value for radius in radii if radius.applies_to(norm)]
         end = 1.04 * max(*marks, *(upper_limit(curve.distances) for curve in curves.values()), 0) or 1.0
+        end = min(end, runs[0].limit(norm))
         frame = _steps(curves, norm, end).encode(**line_styles("model"))
         layers = [*_bands(named, norm, end, frame), frame.mark_line(interpolate="step-after", strokeWidth=2)]
         if marks:

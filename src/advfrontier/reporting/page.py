@@ -61,7 +61,7 @@ def model_sections(rankings: Rankings, radii: Sequence[Radius]) -> Iterator[Sect
             f"The checks on {model}": run_tables.checks_table(run, norm, f"checks-{norm}-{place}")
             for place, (model, run) in enumerate(standing.runs.items(), 1)
         }
-        if manifest.settings.fixed_radius:  # it has no curve
+        if any(run.at_one_radius(norm) for run in standing.runs.values()):  # it has no curve
             yield Section(title, [ranking_tables.single_model_table(standing, radii)], checks, introduction)
         else:
             shown, folded = _model_items(standing, rankings.models, radii)
@@ -114,10 +114,10 @@ def _explorer(standing: Standing, models: list[str], radii: Sequence[Radius]) ->
     for run in standing.runs.values():
         if (focus := run.focus(standing.norm)) is not None:
             named = {focus: f"{focus:.4g}"} | named
-    end = max([charts.visible_end(standing), *(1.04 * radius for radius in named)])
+    end = min(max([charts.visible_end(standing), *(1.04 * radius for radius in named)]), standing.searched)
     grid = end * np.linspace(0, 1, _SLIDER_STOPS + 1) ** (2 if charts.has_long_tail(standing, end) else 1)
     rounded = np.floor(grid) if standing.norm == "l0" else [float(f"{radius:.3g}") for radius in grid]
-    stops = np.unique([*rounded, *named])
+    stops = np.unique(np.minimum([*rounded, *named], standing.searched))
     first = next(iter(named), standing.deciles[len(standing.deciles) // 2])
     start = int(np.abs(stops - first).argmin())
     data = {

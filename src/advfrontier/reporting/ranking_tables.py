@@ -48,7 +48,7 @@ def single_model_table(standing: Standing, radii: Sequence[Radius]) -> Table:
     (one,), (curve,), samples = standing.contenders, standing.curves, len(standing.frontier)
     named = {radius.value for radius in radii if radius.applies_to(standing.norm)}
     focus = one.run and one.run.focus(standing.norm)
-    if one.run and one.run.manifest.settings.fixed_radius:
+    if one.run and one.run.at_one_radius(standing.norm):
         named = set()
     stops = sorted({0.0, *named, *(standing.deciles.tolist() if focus is None else [focus])})
     rows = [[stop, curve.at(stop), *clopper_pearson(curve.robust_count(stop), samples)] for stop in stops]

@@ -24,6 +24,9 @@ _NOTE = "Rates are shares of the samples searched. A gain is how much a challeng
 
 def setting(manifest: Manifest) -> list[str]:
     steps = [f"Preprocessing: {'; '.join(manifest.preprocessing)}."] if manifest.preprocessing else []
+    for name, threat in manifest.settings.threats.items():
+        unit = f" Its distances are strengths, in this unit: {threat.unit}." if threat.unit else ""
+        steps.append(f"Threat {name}: {threat.description}, searched at the {threat.tier} tier.{unit}")
     return [f"Domain: {manifest.data.domain.describe()}. A success: {manifest.data.goal.describe()}.", *steps]
 
 
@@ -45,11 +48,17 @@ def summary(run: Run, radii: Sequence[Radius]) -> list[str | Table]:
 
 
 def by_norm(run: Run) -> Table:
-    has_median = run.correct.any() and not run.manifest.settings.fixed_radius
+    def median(norm: str) -> float | str | None:
+        if not run.correct.any() or run.at_one_radius(norm):
+            return None
+        distances = np.where(run.finished(norm), run.column(norm, "distance"), 0.0)
+        middle = float(np.median(distances[run.correct]))
+        return "beyond the limit" if middle > run.limit(norm) else middle
+
     rows: Rows = [
         [
             norm,
-            float(np.median(run.robust_distances(norm)[run.correct])) if has_median else None,
+            median(norm),
             *(int(np.sum(run.column(norm, "status") == one)) for one in (Status.BROKEN, Status.UNBROKEN)),
             run.mean_queries(norm),
             duration(run.table(norm).seconds),
@@ -61,14 +70,16 @@ def by_norm(run: Run) -> Table:
 
 
 def by_radius(run: Run, radii: Sequence[Radius]) -> Table:
-    """Without radii, at the run's focus. A focused run has no figure at any other radius."""
+    """Without radii, at the run's focus or a threat's limit. A radius that was not searched has no figure."""
     rows: Rows = []
     for norm in run.norms:
         curve, focus = Curve.of_run(run, norm), run.focus(norm)
         asked = [(radius.value, radius.text) for radius in radii if radius.applies_to(norm)]
-        for value, text in asked or ([] if focus is None else [(focus, f"{focus:.4g}")]):
+        usual = curve.limit if norm in run.threats else focus
+        for value, text in asked or ([] if usual is None else [(usual, f"{usual:.4g}")]):
             accuracy = share(curve.robust_count(value), len(curve.distances))
-            rows.append([norm, text, accuracy if focus is None or value in (0, focus) else "not searched"])
+            is_searched = value <= curve.limit and (focus is None or value in (0, focus))
+            rows.append([norm, text, accuracy if is_searched else "not searched"])
     return Table("radii", "", columns("norm", "eps:s", "robust accuracy:s"), rows)
 
 

@@ -9,7 +9,15 @@ from typing import Annotated, Any, Final, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from advfrontier.config.documents import Strict
 from advfrontier.errors import InputError
@@ -17,7 +25,10 @@ from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.store import StoredDocument
 
-VERSION: Final = 3
+VERSION: Final = 4
+"""It adds `settings.threats`. A run of norms alone is written as version 3, which earlier releases read."""
+CROSS_CHECK = "random search"
+"""The stage of a threat's search that shows, where gradients are needed, whether they misled."""
 MOST_PARTS = 100_000
 ABSTAINED = -2
 """Stands for the predicted class of a sample on which the model's confidence was too low."""
@@ -175,10 +186,46 @@ class DataMetadata(Strict):
         return None
 
 
+class ThreatMetadata(Strict):
+    """A threat beyond norms, and how it was searched."""
+
+    description: str
+    """Of its settings."""
+    limit: Annotated[FiniteFloat, Field(gt=0)]
+    """The largest strength that was searched."""
+    unit: str
+    tier: str
+    is_universal: bool = False
+    """Whether one perturbation serves all the samples. The results then hold at the limit alone."""
+    signature: tuple[float, ...] = ()
+    """The effect of a user's threat on a fixed image, since its code can change while its settings do not."""
+    usual_gain: float | None = None
+    """The most that a random search should add to gradients. None if queries alone cover the threat."""
+    doubts: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """By check: what is known of the model that makes it inconclusive if a sample is left unbroken."""
+
+    def check_radius(self, name: str, radius: float | None) -> None:
+        """Refuse a radius of which the search says nothing. None asks for the curve."""
+        if radius is None and self.is_universal:
+            raise InputError(f"{name} has no curve, since each radius needs a fit of its own.")
+        if radius and (radius > self.limit or (self.is_universal and radius < self.limit)):
+            reach = "at" if self.is_universal else "up to"
+            raise InputError(
+                f"{name} is searched {reach} {self.limit:.6g}, which says nothing of eps {radius:.6g}. "
+                "Change the threat's settings, or give each radius its norm, as in linf=0.1."
+            )
+
+    def is_same(self, other: "ThreatMetadata") -> bool:
+        if (self.description, len(self.signature)) != (other.description, len(other.signature)):
+            return False
+        return self.limit == other.limit and np.allclose(self.signature, other.signature, rtol=1e-3, atol=0)
+
+
 class Settings(Strict):
     """Everything that shapes the results, apart from the budget. None of it may change within a run."""
 
     norms: Annotated[tuple[NormName, ...], Field(min_length=1)]
+    """The norms, and then the names of any `threats`."""
     ensemble: str
     ensemble_sha256: str
     seed: int
@@ -189,6 +236,12 @@ class Settings(Strict):
     """Whether the attack searches within the focus alone, so that `unbroken` means robust only there."""
     part: tuple[NonNegativeInt, Annotated[int, Field(gt=0, le=MOST_PARTS)]] | None = None
     """With `--shard i/n`, the folder holds only the shards whose numbers leave i when divided by n."""
+    threats: dict[NormName, ThreatMetadata] = Field(default_factory=dict)
+    """Their tiers follow the budget."""
+
+    @model_serializer(mode="wrap")
+    def _without_empty_threats(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "threats" or value}
 
 
 class MixedPrecision(Strict):
@@ -214,7 +267,7 @@ class Manifest(Strict):
     """The content of manifest.json, which docs/run-folder.md describes key by key."""
 
     format: Literal["advfrontier-run"] = "advfrontier-run"
-    version: Literal[3] = VERSION
+    version: Literal[3, 4] = 3
     model: ModelMetadata
     data: DataMetadata
     settings: Settings
@@ -266,6 +319,10 @@ class Manifest(Strict):
             found.append(_changed("the norms", " ".join(old.norms), " ".join(settings.norms)))
         elif settings.ensemble == old.ensemble and settings.ensemble_sha256 != old.ensemble_sha256:
             found.append(f"the definition of the ensemble {old.ensemble}")
+        for name, threat in settings.threats.items():
+            if name in old.threats and not threat.is_same(was := old.threats[name]):
+                now = "with other code" if threat.description == was.description else threat.description
+                found.append(_changed(f"the threat {name}", was.description, now))
         if settings.ensemble != old.ensemble:
             found.append(_changed("the ensemble or solver", old.ensemble, settings.ensemble))
         for name in ("seed", "trajectories", "focus"):

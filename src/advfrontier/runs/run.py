@@ -6,16 +6,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from advfrontier.errors import InputError
+from advfrontier.config.threats import parse_threats
+from advfrontier.errors import InputError, refusing
+from advfrontier.runs import upgrade
 from advfrontier.runs.certificates import certified_radii
 from advfrontier.runs.findings import Finding, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import ABSTAINED, CLEAN_DRAWS
+from advfrontier.runs.manifest import ABSTAINED, CLEAN_DRAWS, Manifest
 from advfrontier.runs.store import REAL, WHOLE, Arrays, Record
 from advfrontier.runs.table import (
     MILESTONES,
@@ -28,13 +31,16 @@ from advfrontier.runs.table import (
 )
 from advfrontier.runs.verdict import CHECKS, Indicator, findings_in, read_review, tallied
 
+_JUST_BEYOND = 1 + 1e-8
+
 
 class Run:
     """The tables of a run folder, as they were when it was opened. Reports are made from this."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, keep_alive: object = None) -> None:
+        self._keep_alive = keep_alive
         self.folder, self.manifest = folder, folder.manifest()
-        self.norms = self.manifest.settings.norms
+        self.norms, self.threats = self.manifest.settings.norms, self.manifest.settings.threats
         self.clean = read_clean_table(folder, self.manifest)
         self._tables = {norm: read_norm_table(folder, self.manifest, norm, self.clean) for norm in self.norms}
         self.reviews = read_review(folder, self.manifest.budget)
@@ -57,8 +63,26 @@ class Run:
         return ~np.isin(self.column(norm, "status"), (Status.UNFINISHED, Status.ERROR))
 
     def robust_distances(self, norm: str) -> NDArray[np.float64]:
-        """The distances, with 0 for each sample that has no result, so that it is never robust."""
-        return np.where(self.finished(norm), self.column(norm, "distance"), 0.0)
+        """The distances, with 0 for each sample that has no result, so that it is never robust.
+
+        Likewise, a sample that a threat left unbroken is robust up to that threat's limit, and no further.
+        """
+        distances = np.minimum(self.column(norm, "distance"), _JUST_BEYOND * self.limit(norm))
+        return np.where(self.finished(norm), distances, 0.0)
+
+    def limit(self, norm: str) -> float:
+        """The largest radius that was searched."""
+        return self.threats[norm].limit if norm in self.threats else math.inf
+
+    def at_one_radius(self, norm: str) -> bool:
+        """Whether the search looked within the focus alone, and so gives no curve."""
+        return (
+            self.threats[norm].is_universal if norm in self.threats else self.manifest.settings.fixed_radius
+        )
+
+    @property
+    def with_curves(self) -> list[str]:
+        return [norm for norm in self.norms if not self.at_one_radius(norm)]
 
     def mean_queries(self, norm: str) -> float:
         """Over the correctly classified samples."""
@@ -75,6 +99,10 @@ class Run:
     def points(self, norm: str, samples: Sequence[int]) -> NDArray[np.float32]:
         flat = self._rows(samples, "point", norm)
         return flat.reshape(len(samples), *self.manifest.data.shape)
+
+    def parameters(self, threat: str) -> NDArray[np.float32]:
+        shards = range(len(self.manifest.shards()))
+        return np.concatenate([self._required(shard, threat, "parameters") for shard in shards])
 
     def gathered(self, norm: str | None, samples: NDArray[np.int64]) -> Arrays:
         """These samples' rows of each array of the units, or of the inputs. They must be in order."""
@@ -101,7 +129,9 @@ class Run:
 
     def _required(self, shard: int, norm: str | None, name: str) -> NDArray[Any]:
         if (array := self._array(shard, norm, name)) is None:
-            raise InputError(f"{self._file(shard, norm)} is missing. Run the same evaluation again.")
+            raise InputError(
+                f"{self._file(shard, norm)} is missing, or lacks `{name}`. Run the same evaluation again."
+            )
         return array
 
     def _rows(self, samples: Sequence[int], name: str, norm: str | None) -> NDArray[Any]:
@@ -137,6 +167,8 @@ class Run:
         return dict(passes)
 
     def focus(self, norm: str) -> float | None:
+        if norm in self.threats:
+            return self.limit(norm) if self.at_one_radius(norm) else None
         return (self.manifest.settings.focus or {}).get(norm)
 
     def indicators(self, norm: str) -> dict[str, Indicator]:
@@ -221,4 +253,30 @@ def near_chance(correct: int, samples: int, classes: int) -> str | None:
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
-    return Run(RunFolder(Path(path).expanduser()))
+    folder = RunFolder(Path(path).expanduser())
+    files = [] if folder.existing_manifest() else sorted(folder.path.glob("[0-9]" * 9 + ".safetensors"))
+    return _upgraded(files) if files else Run(folder)
+
+
+def _upgraded(files: Sequence[Path]) -> Run:
+    """The files that an audit once kept for one threat beyond norms, as a temporary run folder."""
+    scratch = TemporaryDirectory(prefix="advfrontier-")
+    folder = RunFolder(Path(scratch.name))
+    for file in files:
+        with refusing(f"{file} cannot be read", "Run its audit again."):
+            old = Record.read(file)
+            if old is None or not upgrade.TRANSFORM.items() <= old.metadata.items():
+                raise ValueError("it is of another format")
+            ((name, spec),) = parse_threats(old.metadata["threat"]).items()
+            manifest = Manifest.model_validate(
+                upgrade.transform_run(old.metadata, spec.describe(), spec.unit)
+            )
+            if folder.existing_manifest() not in (None, manifest):
+                raise ValueError("it is of another model, data set or setting than the files beside it")
+            folder.write_manifest(manifest)
+            limit = manifest.settings.threats[name].limit
+            inputs, unit, metadata = upgrade.transform_shard(old.metadata, old.arrays, limit)
+            shard = old.metadata["first_sample"] // manifest.layout.shard_samples
+            Record(inputs, {}).write(folder.inputs_file(shard))
+            Record(unit, metadata).write(folder.unit_file(shard, name))
+    return Run(folder, keep_alive=scratch)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,14 @@ class _UnitMetadata(BaseModel, defer_build=True):
     solvers: list[str]
     overhead: dict[str, int]
     seconds: float
+    stages: dict[str, tuple[Literal["gradients", "queries"], int, int, float]] = {}
+
+
+class StageTotals(NamedTuple):
+    access: Literal["gradients", "queries"]
+    tried: int = 0
+    broke: int = 0
+    seconds: float = 0.0
 
 
 @dataclass
@@ -48,6 +56,8 @@ class NormTable:
     columns: dict[str, NDArray[Any]]
     overhead: Counter[str] = field(default_factory=Counter)
     seconds: float = 0.0
+    stages: dict[str, StageTotals] = field(default_factory=dict)
+    """Those of a threat's search, or those that followed the first search in a norm."""
 
 
 def read_clean_table(folder: RunFolder, manifest: Manifest) -> CleanTable:
@@ -91,6 +101,11 @@ def read_norm_table(folder: RunFolder, manifest: Manifest, norm: str, clean: Cle
             columns[name][samples.start : samples.stop] = values
         table.overhead.update(metadata.overhead)
         table.seconds += metadata.seconds
+        for name, (access, tried, broke, seconds) in metadata.stages.items():
+            was = table.stages.get(name, StageTotals(access))
+            table.stages[name] = StageTotals(
+                access, was.tried + tried, was.broke + broke, was.seconds + seconds
+            )
     return table
 
 

@@ -11,6 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Document = dict[str, Any]
+Arrays = dict[str, NDArray[Any]]
+
+TRANSFORM = {"format": "advfrontier-transform", "version": 1}
+"""The files in which an audit once kept each threat beyond norms."""
 
 
 def _apply(steps: Mapping[int, Callable[[Document], Document]], document: Document) -> Document:
@@ -62,13 +66,79 @@ def record_metadata(metadata: Document, stamp: str) -> Document:
     return {"stamp": stamp} | metadata
 
 
+def transform_run(header: Document, description: str, unit: str) -> Document:
+    """The manifest for a folder in which an audit kept one threat beyond norms, from any file's header."""
+    ((name, settings),), data = header["threat"].items(), header["data"]
+    limit = {
+        "spatial": 1,
+        "composite": 1,
+        "universal": settings.get("l2") or settings.get("linf", 8 / 255),
+    }.get(name, next(iter(settings.values()), None))
+    threat = {"description": description, "limit": limit, "unit": unit, "tier": header["tier"]}
+    shard = (
+        data["samples"] if name == "universal" else min(max(2**19 // int(np.prod(data["shape"])), 16), 128)
+    )
+    search = {"ensemble": "threats", "ensemble_sha256": "", "seed": header["seed"], "trajectories": False}
+    threats = {name: threat | {"is_universal": name == "universal"}}
+    return {key: header[key] for key in ("model", "data", "preprocessing")} | {
+        "version": 4,
+        "settings": search | {"norms": [name], "focus": None, "threats": threats},
+        "budget": 10_000_000,
+        "layout": {"shard_samples": shard, "batch_rows": shard, "fast_copy": "original"},
+        "environment": {},
+        "notes": ["An earlier release stored these results with no cap on queries, and no labels or inputs."],
+        "doubts": [],
+        "reviewed": False,
+        "check_passes": 0,
+    }
+
+
+def transform_shard(header: Document, old: Arrays, limit: float) -> tuple[Arrays, Arrays, Document]:
+    """The inputs, the unit and its metadata, from one such file. Its classes are unknown, and so negative."""
+    ((name, settings),), status, found = header["threat"].items(), old["status"], old["parameters"]
+    parameters = np.zeros((len(status), found.shape[1]), np.float32)
+    parameters[status == 1] = found
+    if name in ("spatial", "composite"):
+        keys = ["degrees", "pixels", "pixels"]
+        if name == "composite":
+            keys = [
+                "hue",
+                "saturation",
+                "brightness",
+                "contrast",
+                "rotation",
+                "",
+                *["linf"] * (found.shape[1] - 6),
+            ]
+        strength = np.abs(parameters / [settings.get(key) or np.inf for key in keys]).max(1)
+    else:
+        strength = {"patch": parameters[:, 2:3].sum(1), "universal": np.inf}.get(
+            name, np.abs(parameters).max(1)
+        )
+    distance = np.select(
+        [status == 0, status == 1, status == 2], [0, np.minimum(strength, limit, dtype=float), np.inf], np.nan
+    )
+    classes = {"label": np.full(len(status), -3), "predicted": np.where(status == 0, -4, -3)}
+    unit = {"status": status, "distance": distance, "queries": old["queries"], "parameters": parameters}
+    unit |= {"predicted": classes["predicted"], "solver": 0 * status, "detours": old["dead"].astype(np.int64)}
+    stages = {
+        one["name"]: [one[key] for key in ("access", "tried", "broke", "seconds")] for one in header["stages"]
+    }
+    seconds = sum(one["seconds"] for one in header["stages"])
+    return (
+        classes,
+        unit,
+        {"budget": 10_000_000, "solvers": [""], "overhead": {}, "seconds": seconds, "stages": stages},
+    )
+
+
 def is_short_unit(names: Collection[str]) -> bool:
     """Whether these are the arrays of a unit from before the three that `unit_arrays` adds."""
     is_unit = {"status", "distance", "solver"} <= set(names)
     return is_unit and not {"backward", "stretched", "milestones"} <= set(names)
 
 
-def unit_arrays(arrays: dict[str, NDArray[Any]], budget: int) -> dict[str, NDArray[Any]]:
+def unit_arrays(arrays: Arrays, budget: int) -> Arrays:
     """The distance at a milestone below the budget is unknown. From the budget on, it is the last."""
     queries = np.outer(10 ** np.arange(6), (10, 15, 20, 30, 50, 70)).ravel()
     milestones = np.where(queries < budget, np.nan, arrays["distance"][:, None]).astype(np.float32)

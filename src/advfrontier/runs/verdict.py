@@ -16,7 +16,7 @@ from advfrontier.config.documents import Sealed, Strict
 from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import Settings
+from advfrontier.runs.manifest import CROSS_CHECK, Settings
 from advfrontier.runs.store import StoredDocument
 from advfrontier.runs.table import Status
 
@@ -29,6 +29,8 @@ CHALLENGERS: Final = 2
 ALL_CHALLENGERS = "challengers"
 _DEAD_SHARE = 0.5
 _SQUARE_HELPS = 0.002
+_LEAST_TELLING_GAIN = 3
+"""The fewest samples that a threat's random search must add before that counts against the gradients."""
 
 
 class Indicator(Strict):
@@ -199,7 +201,11 @@ def tallied(run: "Run", norm: str) -> dict[str, Indicator]:
         "rejected": rate(columns["rejected"], None),  # each is an error, and is reported as one
         "stretched": rate(columns["stretched"], 0.05),
     }
-    if not manifest.settings.fixed_radius:
+    if threat := manifest.settings.threats.get(norm):
+        # Gradients matter only where queries cannot cover the parameters, and a sample is left unbroken.
+        matter = (status == Status.UNBROKEN) & (threat.usual_gain is not None)
+        found["dead-gradients"] = rate((columns["detours"] > _DEAD_SHARE * asked) & matter, 0)
+    elif not manifest.settings.fixed_radius:
         # Fixed features can leave a sample truly unbreakable, and without a review it is only a warning.
         decides = manifest.reviewed and not manifest.data.domain.immutable
         found["unbroken"] = rate(status == Status.UNBROKEN, 0.01 if decides else None)
@@ -224,6 +230,8 @@ def _finding_of(name: str, indicator: Indicator, norm: str | None, settings: Set
 def findings_in(run: "Run", norm: str) -> Iterator[Finding]:
     """All that is wrong with the results in one norm, or worth knowing about them."""
     yield from _missing_work(run, norm)
+    if norm in run.threats:
+        yield from _findings_on_threat(run, norm)
     fired = {name: one for name, one in run.indicators(norm).items() if one.fires}
     for name, indicator in fired.items():
         if name != ALL_CHALLENGERS or len(fired) == 1:
@@ -246,7 +254,7 @@ def _missing_work(run: "Run", norm: str) -> Iterator[Finding]:
     if count := np.sum(status == Status.UNFINISHED):
         message = f"{count} {of_all} are unfinished, and do not count as robust."
         yield Finding(check="unfinished", message=message, next_step=again, norm=norm)
-    elif manifest.reviewed and not (review and review.done):
+    elif manifest.reviewed and norm not in manifest.settings.threats and not (review and review.done):
         message = "the checks on the results are unfinished."
         yield Finding(check="unfinished", message=message, next_step=again, norm=norm)
     if len(failed := np.flatnonzero(status == Status.ERROR)):
@@ -257,9 +265,34 @@ def _missing_work(run: "Run", norm: str) -> Iterator[Finding]:
         yield Finding(check="error", message=message, next_step="Check it on those samples.", norm=norm)
 
 
+def _findings_on_threat(run: "Run", name: str) -> Iterator[Finding]:
+    """What a threat beyond norms has in place of the challengers."""
+    threat, table = run.manifest.settings.threats[name], run.table(name)
+    status = table.columns["status"]
+    if threat.tier == "fast" and run.manifest.reviewed:
+        message = "the budget covers only a coarse search, which cannot show that a model is robust."
+        yield Finding(check="tier", message=message, next_step="Leave out --budget.", norm=name)
+    if threat.usual_gain is None or Status.UNBROKEN not in status:
+        return
+    for check, doubts in threat.doubts.items():
+        yield from (Finding.from_text(check, doubt, name) for doubt in doubts)
+    gain = table.stages[CROSS_CHECK].broke if CROSS_CHECK in table.stages else 0
+    attacked = np.isin(status, (Status.BROKEN, Status.UNBROKEN)).sum()
+    had_gradients = any(stage.access == "gradients" for stage in table.stages.values())
+    if had_gradients and gain >= max(threat.usual_gain * attacked, _LEAST_TELLING_GAIN):
+        message = (
+            f"a search without gradients broke {gain} of {attacked} samples that gradients had not, which "
+            "points to masked gradients."
+        )
+        next_step = "Raise --budget or an audit's tier, or give a smooth version of the model as --surrogate."
+        yield Finding(check="gradient-free", message=message, next_step=next_step, norm=name)
+
+
 def _warnings(run: "Run", norm: str) -> Iterator[str]:
     radius, settings = run.focus(norm), run.manifest.settings
-    if settings.fixed_radius and radius is not None:
+    if norm in run.threats and radius is not None:
+        yield "it was fitted on these very samples, and answers for its own radius alone."
+    elif settings.fixed_radius and radius is not None:
         yield f"{settings.ensemble} searched at eps {radius:.6g}, and answers for that radius alone."
         squared = np.mean((run.column(norm, "solver") == "square") & (run.robust_distances(norm) <= radius))
         if squared > _SQUARE_HELPS:

@@ -1,4 +1,4 @@
-"""The account of one shard in one norm: what each sample has spent, and the best point it has."""
+"""The account of one shard in one norm or threat: what each sample has spent, and the best point it has."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -18,6 +18,8 @@ Indices = NDArray[np.int64]
 
 TALLIES = ("live_gradients", "detours", "non_finite")
 """Usable gradients; dead ones for which a random direction stood in; passes with non-finite logits."""
+NEAR_MISS = "near miss"
+"""The finder of a point that may fool a random model. It is no fault if that does not verify."""
 
 
 class BudgetSpentError(Exception):
@@ -40,9 +42,21 @@ class Shard:
     """`labels` and `logits` are as this shows them."""
     exact: Tensor | None = None
     """The clean inputs in float64, if they were given so and the model takes them so."""
+    originals: Tensor | None = None
+    """Under a threat beyond norms, points are its parameters: `clean` is zeros, and these are the inputs."""
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def inputs(self) -> Tensor:
+        """The clean inputs, as the model takes them."""
+        return self.clean if self.originals is None else self.originals
+
+    def inputs_at(self, index: Tensor, points: Tensor) -> Tensor:
+        """What the model is given for these samples' points. A user's threat may hold weights of its own."""
+        with torch.no_grad():
+            return self.domain.inputs(self.inputs[index], points)
 
     def index(self, samples: Indices | NDArray[np.bool_]) -> Tensor:
         return torch.from_numpy(samples).to(self.clean.device)

@@ -21,6 +21,10 @@ from advfrontier.threats.rowwise import length, may_hold, not_finite, overwrite_
 
 _FIRST_STEP = 0.03
 _STEPS = (0.002, 0.5)
+"""The first, least and largest step of a `Correction`."""
+_STEPS_PER_DIRECTION = 8
+_NOISE_WINDOWS = 1 << 18
+_PRIME = 1_000_037  # cubing permutes its residues, and their cubes fit in 64 bits
 
 
 @dataclass
@@ -81,11 +85,6 @@ class Jacobian:
         return self._domain.pull_back_(gradient.contiguous())
 
 
-_STEPS_PER_DIRECTION = 8
-_NOISE_WINDOWS = 1 << 18
-_PRIME = 1_000_037  # cubing permutes its residues, and their cubes fit in 64 bits
-
-
 class Scores(NamedTuple):
     """What a loss is made from. `true` includes the safety tolerance, so margins are 0 where success is."""
 
@@ -144,23 +143,26 @@ class Oracle:
     ) -> None:
         shard, index = ledger.shard, ledger.shard.index(samples)
         self.classifier, self.ledger, self.samples, self.targets = classifier, ledger, samples, targets
-        self.view = classifier.view
+        self.view, self.index = classifier.view, index
         self.norm, self.domain, self._goal = ledger.norm, shard.domain, shard.view_of(index)
         self.clean = shard.clean[index]
+        self._inputs = self.clean if shard.originals is None else shard.originals[index]
         self.box = shard.domain.box(self.clean)
-        self._labels, self._tolerance = shard.labels[index], shard.tolerance[index]
+        self.labels, self._tolerance = shard.labels[index], shard.tolerance[index]
         # A further margin costs whole features in l0, which verification could not give back.
         self._mixed = None if self.norm.discrete or self.view is not MODEL else classifier.mixed_precision
         self._step_tolerance = self._tolerance + self._mixed.slack if self._mixed else self._tolerance
-        self._true_hot = torch.zeros_like(shard.logits[index]).scatter_(1, self._labels, 1.0)
+        self._true_hot = torch.zeros_like(shard.logits[index]).scatter_(1, self.labels, 1.0)
         self._zero = torch.zeros_like(self._tolerance)
         self.correction = correction or Correction.starting_at(self._zero)
         self.last_change = torch.empty_like(self.clean)
         """The valid perturbation that was last evaluated, if any row succeeded with it."""
+        self.last = (self.clean, self._zero, self._zero)
+        """The point that was last evaluated, its margin, and its loss."""
         self._sound_steps = 0
         self._rows_of_sample = np.bincount(samples, minlength=len(shard))
         self.best = best or Best(torch.full_like(self._tolerance, torch.inf), self.clean.clone())
-        self._tallies = {name: torch.zeros_like(self._labels) for name in TALLIES}
+        self._tallies = {name: torch.zeros_like(self.labels) for name in TALLIES}
         self.ids = shard.index(shard.ids[samples]).view(-1, 1)
 
     @cached_property
@@ -170,8 +172,7 @@ class Oracle:
 
     def likeliest_targets(self) -> Tensor:
         """For a solver that takes classes in turn: each row's own target, or else its 9 likeliest."""
-        shard = self.ledger.shard
-        return shard.rivals()[shard.index(self.samples), :9] if self.targets is None else self.targets.clone()
+        return self.ledger.shard.rivals()[self.index, :9] if self.targets is None else self.targets.clone()
 
     def query(self, delta: Tensor, loss: Loss, smoothing: Tensor | None = None) -> Reply:
         """One forward and one backward pass: two queries for each row.
@@ -183,10 +184,10 @@ class Oracle:
         point = self.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
         with self._clean_gaps.in_use() if self.view.follows_change else nullcontext():
-            logits = self._steering_logits(leaf, smoothing)
-        judged = self._finite_margin(self._model_scores(point)) if self.view.has_own_margins else None
+            logits = self._gradient_logits(self.domain.inputs(self._inputs, leaf), smoothing)
+        real_margin = self._finite_margin(self._model_scores(point)) if self.view.has_own_margins else None
         scores = self._scores(
-            logits.detach(), self._step_tolerance if judged is None else self.correction.offset
+            logits.detach(), self._step_tolerance if real_margin is None else self.correction.offset
         )
         value, derivative = loss(scores)
         gradient = self.domain.pull_back_(self.classifier.gradient(logits, leaf, derivative))
@@ -196,25 +197,27 @@ class Oracle:
             self._sound_steps += 1
         else:
             value, margin = value.nan_to_num(0.0, 0.0, 0.0), self._finite_margin(scores)
-        success, size, improved = self._record(point, margin if judged is None else judged)
+        success, size, improved = self._record(point, margin if real_margin is None else real_margin)
+        self.last = point, margin, value
         if not sound:
             gradient_norm = length(self._revive_(gradient, dead=not_finite(gradient_norm.log())))
-        if judged is None:
+        if real_margin is None:
             return Reply(value, gradient, gradient_norm, margin, scores.rival, success, size, improved)
         # A step of 1 then asks for twice the radius. At the clean input only the logits give a scale.
         scale = total(gradient * self.last_change).abs_() + _spread(scores) * torch.where(size > 0, 0.1, 2)
         change = self.correction.update(margin, success, scale)
+        value, margin = value + change, margin + change
         return Reply(
-            value + change,
-            gradient,
-            gradient_norm,
-            margin + change,
-            scores.rival,
-            success,
-            size,
-            improved,
-            change > 0,
+            value, gradient, gradient_norm, margin, scores.rival, success, size, improved, change > 0
         )
+
+    def clean_gradient(self, loss: Loss) -> Tensor:
+        """At the clean inputs, and in their own features even under a threat. Two queries for each row."""
+        self.ledger.charge(self._rows_of_sample, self._rows_of_sample)
+        leaf = self._inputs.detach().requires_grad_()
+        logits = self._goal(self.classifier.search_pass(leaf))
+        derivative = loss(self._scores(logits.detach()))[1]
+        return self.classifier.gradient(logits, leaf, derivative).nan_to_num_(0, 0, 0)
 
     @cached_property
     def _clean_gaps(self) -> CleanGaps:
@@ -222,7 +225,7 @@ class Oracle:
             self.classifier.logits(self.clean, self.view.forward)
         return gaps
 
-    def _steering_logits(self, leaf: Tensor, width: Tensor | None) -> Tensor:
+    def _gradient_logits(self, leaf: Tensor, width: Tensor | None) -> Tensor:
         classifier, view = self.classifier, self.view
         if view.has_own_margins:
             return self._view_logits(leaf, width)
@@ -240,12 +243,13 @@ class Oracle:
     def _view_logits(self, point: Tensor, width: Tensor | None) -> Tensor:
         assert self.view.forward is not None
         members = self.classifier.smoothed_pass(point, width, self.view.forward)
-        return self.view.combined(torch.stack(list(map(self._goal, members))), self._labels)
+        return self.view.combined(torch.stack(list(map(self._goal, members))), self.labels)
 
     def _model_scores(self, point: Tensor) -> Scores:
         forward = None if self.view.has_own_margins else self.view.forward
         with torch.no_grad():
-            logits = self.classifier.logits(point, forward) if forward else self.classifier.search_pass(point)
+            batch = self.domain.inputs(self._inputs, point)
+            logits = self.classifier.logits(batch, forward) if forward else self.classifier.search_pass(batch)
         return self._scores(self._goal(logits))
 
     def _with_noise(self, leaf: Tensor, width: Tensor) -> Tensor:
@@ -302,13 +306,12 @@ class Oracle:
                 scores = self._scores(self._view_logits(point, None))
         return (scores.true - scores.logits).nan_to_num_(0.0, 0.0, 0.0)
 
-    @property
-    def labels(self) -> Tensor:
-        return self._labels
+    def clean_scores(self) -> Scores:
+        """Known from the clean pass."""
+        return self._scores(self.ledger.shard.logits[self.index])
 
     def clean_margin(self) -> Tensor:
-        """Known from the clean pass."""
-        return self._scores(self.ledger.shard.logits[self.ledger.shard.index(self.samples)]).margin
+        return self.clean_scores().margin
 
     def landing(self, delta: Tensor) -> Tensor:
         """The valid perturbation that a query of `delta` would evaluate."""
@@ -341,10 +344,11 @@ class Oracle:
         scores = self._model_scores(point)
         if may_hold((margin := self._finite_margin(scores)) < self._zero):
             self._record(point, margin)
+        self.last = point, margin, margin
         return margin, scores, point
 
     def _scores(self, logits: Tensor, tolerance: Tensor | None = None) -> Scores:
-        compared = compare(logits, self._labels, self._tolerance if tolerance is None else tolerance)
+        compared = compare(logits, self.labels, self._tolerance if tolerance is None else tolerance)
         return Scores(logits, *compared, self._true_hot, self.targets)
 
     def _finite_margin(self, scores: Scores) -> Tensor:
@@ -366,9 +370,8 @@ class Oracle:
         lost = dead & self.best.distance.isinf()
         self._tallies["live_gradients"] += ~dead
         self._tallies["detours"] += lost
-        overwrite_(
-            gradient, self._random_direction() * lost if may_hold(lost) else torch.zeros_like(gradient), dead
-        )
+        substitute = self._random_direction() * lost if may_hold(lost) else torch.zeros_like(gradient)
+        overwrite_(gradient, substitute, dead)
         return gradient
 
     def _random_direction(self) -> Tensor:

@@ -34,7 +34,7 @@ def steepest(gradient: Tensor, delta: Tensor, norm: Norm, box: Box) -> Tensor:
     return chosen * gradient.sign() / total(chosen).clamp_min(1)
 
 
-def _update_(
+def update_(
     delta: Tensor,
     gradient: Tensor,
     step_size: float,
@@ -77,7 +77,7 @@ class Pgd:
             return
         gradient = oracle.query(state.inward(state.delta), self.loss).gradient
         step_size = self.step_size * inner_radius(oracle)
-        state.delta = _update_(state.delta, gradient, step_size, oracle.norm, state.radius, oracle.box)
+        state.delta = update_(state.delta, gradient, step_size, oracle.norm, state.radius, oracle.box)
 
 
 def pgd(
@@ -107,5 +107,5 @@ def pgd(
             point = domain.place(clean, delta).requires_grad_()
             (gradient,) = torch.autograd.grad(loss(point.view(x.shape)).sum(), point)
         gradient = domain.pull_back_(gradient.contiguous()).nan_to_num_()
-        delta = _update_(delta, gradient, step_size, norm, radii, box, direction)
+        delta = update_(delta, gradient, step_size, norm, radii, box, direction)
     return domain.place(clean, delta).view(x.shape)

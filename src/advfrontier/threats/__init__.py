@@ -1,1 +1,8 @@
-"""Norms as objects, and the domain in which a perturbed input must stay."""
+"""What may change and what counts as a success: norms, the domain, goals, and threats beyond norms.
+
+Subclass `Threat` for a threat of your own. Importing this package needs no torch.
+"""
+
+from advfrontier.config.threats import THREATS, Threat
+
+__all__ = ["THREATS", "Threat"]

@@ -56,6 +56,14 @@ class Domain:
         """The perturbation that leads to a point."""
         return torch.sub(point, clean, out=out)
 
+    def inputs(self, clean: Tensor, point: Tensor) -> Tensor:
+        """What the model is given. That is the point itself, unless points are a threat's parameters."""
+        return point
+
+    def origin(self, point: Tensor, clean: Tensor) -> Tensor:
+        """The start of the ray along which a point grows weaker or stronger."""
+        return clean
+
     def pull_back_(self, gradient: Tensor) -> Tensor:
         """From a gradient in the point to one in the perturbation."""
         return gradient

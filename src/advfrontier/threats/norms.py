@@ -34,7 +34,7 @@ class Norm(ABC):
     that a threshold search starts from and updates, so a solver keeps one in its state.
     """
 
-    name: ClassVar[str]
+    name: str
     discrete: ClassVar[bool] = False
     """Whether sizes are whole numbers, so that nothing improves on a size of 1."""
 

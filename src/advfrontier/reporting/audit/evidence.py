@@ -30,7 +30,8 @@ _OF_STATE: dict[audit.State, EvidenceState] = {
     "fail": "failed",
     "inconclusive": "inconclusive",
 }
-_NATURAL = ("spatial", "flow", "hue", "saturation", "brightness", "contrast", "recolour", "composite")
+_GEOMETRIC = ("spatial", "rotation", "translation", "flow")
+_NATURAL = (*_GEOMETRIC, "hue", "saturation", "brightness", "contrast", "recolour", "composite")
 _ACCESS = {
     Topic.GRADIENTS: ("gradients", "With gradients"),
     Topic.QUERIES: ("queries", "With queries alone"),

@@ -9,8 +9,7 @@ import numpy as np
 
 from advfrontier import progress
 from advfrontier.config.audit import Tier
-from advfrontier.config.threats import TransformSpec
-from advfrontier.engine import transforms
+from advfrontier.config.threats import ThreatSpec
 from advfrontier.engine.diagnostics.remedies import FollowUp, run_follow_up, without_gradients
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
@@ -28,7 +27,7 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import Record
-from advfrontier.runs.table import NO_CLASS, Status
+from advfrontier.runs.table import NO_CLASS
 from advfrontier.tasks.audit.gates import Flags, Survival, problems_of
 from advfrontier.tasks.audit.opening import Context, noting_failure
 from advfrontier.tasks.certify.certification import certify_run
@@ -92,17 +91,8 @@ def _run_stage(stage: FollowUp, access: Access, dispatcher: Dispatcher, folder: 
         share_points(job, folder, shard)
 
 
-def _stages_run(folder: RunFolder, norm: str, shards: int) -> list[Stage]:
-    accounts: dict[tuple[str, Access], list[list[float]]] = {}
-    for shard in range(shards):
-        record = Record.read(folder.unit_file(shard, norm), "status".__eq__)
-        for name, (access, *account) in record.metadata.get("stages", {}).items() if record else ():
-            accounts.setdefault((name, access), []).append(account)
-    totals = {key: np.sum(parts, 0) for key, parts in accounts.items()}
-    return [
-        Stage(name=name, access=access, tried=int(tried), broke=int(broke), seconds=seconds)
-        for (name, access), (tried, broke, seconds) in totals.items()
-    ]
+def _stages_run(run: Run, name: str) -> list[Stage]:
+    return [Stage(name=stage, **totals._asdict()) for stage, totals in run.table(name).stages.items()]
 
 
 def attack_norms(context: Context, correct: Flags) -> tuple[dict[str, Survival], Run | None]:
@@ -197,7 +187,7 @@ def _survival(context: Context, run: Run, curves: Run | None, norm: str, stopped
 
 
 def _stages(run: Run, norm: str, broken: int) -> Iterator[Stage]:
-    later, name = _stages_run(run.folder, norm, len(run.manifest.shards())), run.manifest.settings.ensemble
+    later, name = _stages_run(run, norm), run.manifest.settings.ensemble
     yield Stage(
         name=name,
         access=access_of(name),
@@ -239,38 +229,34 @@ def classify(subject: Subject, manifest: Manifest, kept: int = 0) -> tuple[Flags
     return np.concatenate(correct), np.concatenate(logits)
 
 
-def attack_all(context: Context, subject: Subject, correct: Flags) -> tuple[dict[str, Survival], Run | None]:
+def attack_all(context: Context, correct: Flags) -> tuple[dict[str, Survival], Run | None]:
     found, run = attack_norms(context, correct)
     for name, spec in context.plan.threats.transforms().items():
-        found[name] = _attack_transform(context, subject, correct, name, spec)
+        found[name] = _attack_threat(context, correct, name, spec)
     weak = (_ONLY_A_SCREEN,) * (context.plan.attack.tier == "fast")
     return {
         name: replace(one.less(~correct), problems=one.problems + weak) for name, one in found.items()
     }, run
 
 
-def _attack_transform(
-    context: Context, subject: Subject, correct: Flags, name: str, spec: TransformSpec
-) -> Survival:
-    attack, problems = context.plan.attack, list[Finding]()
+def _attack_threat(context: Context, correct: Flags, name: str, spec: ThreatSpec) -> Survival:
+    """Each threat beyond norms has a run of its own, which outlasts a change to the others."""
+    tier, problems = context.plan.attack.tier, list[Finding]()
+    request = replace(context.request, norms=None, threats={name: spec}, budget=None, tier=tier)
+    folder = RunFolder(context.place_for(name, spec.describe(), tier))
     with noting_failure(problems):
-        outcome = transforms.attack(
-            subject,
-            name,
-            spec,
-            context.place_for(name, spec.model_dump(), attack.tier),
-            seed=attack.seed,
-            tier=attack.tier,
-            deadline=context.deadline,
-        )
-        finished = ~np.isin(outcome.status, (Status.UNFINISHED, Status.ERROR))
-        return Survival(
-            survives=outcome.survives,
-            broken=finished & ~outcome.survives,
-            problems=problems_of(outcome.findings),
-            stages=tuple(Stage.model_validate(stage, from_attributes=True) for stage in outcome.stages),
-            strengths=None if outcome.strength is None else np.where(finished, outcome.strength, 0.0),
-            limit=outcome.limit,
-            unit=outcome.unit,
-        )
-    return Survival.unmeasured(correct, problems[0])
+        run_evaluation(request, folder, context.deadline)
+        _check_finished(Run(folder))
+    if not (run := _opened(folder)):
+        return Survival.unmeasured(correct, problems[0])
+    threat, finished, distances = run.threats[name], run.finished(name), run.column(name, "distance")
+    findings = [one for one in inconclusive(run.findings()) if not (problems and one.check == "unfinished")]
+    return Survival(
+        survives=finished & np.isinf(distances),
+        broken=np.isfinite(distances),
+        problems=(*problems, *problems_of(findings)),
+        stages=tuple(_stages_run(run, name)),
+        strengths=None if threat.is_universal else np.where(finished, distances, 0.0),
+        limit=None if threat.is_universal else threat.limit,
+        unit=threat.unit,
+    )

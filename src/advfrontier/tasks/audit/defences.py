@@ -97,7 +97,7 @@ def attack_defence(
         context = replace(context, request=request, defence=(name, spec.model_dump_json()))
         with prepared(request) as (job, defended):
             correct = classify(defended, job.manifest)[0]
-            adaptive = attack_all(context, defended, correct)[0]
+            adaptive = attack_all(context, correct)[0]
             naive = {
                 norm: naive_survivors(defended, run, norm, one.eps) & correct
                 for norm, one in context.plan.threats.norms().items()

@@ -15,7 +15,6 @@ import torch
 from advfrontier.config.audit import AuditPlan, Configuration
 from advfrontier.config.documents import DocumentKind, Key, Strict, write_document
 from advfrontier.config.problem import options_of
-from advfrontier.engine import transforms
 from advfrontier.engine.defended import check_defence
 from advfrontier.engine.evaluation import prepared
 from advfrontier.engine.executor import Executor
@@ -35,6 +34,7 @@ from advfrontier.tasks.audit import baseline
 from advfrontier.tasks.audit.baseline import Baseline, incomparable, read_baseline
 from advfrontier.tasks.certify.extraction import extract
 from advfrontier.tasks.certify.milp import check_fits_milp
+from advfrontier.threats.catalogue import transformation_of
 
 CONCLUSIONS = (*FILE_NAMES.values(), baseline.NAME)
 
@@ -252,7 +252,7 @@ def _check_threats(configuration: Configuration, request: Request, problem: Prob
                     check_fits_milp(network)
     for name, transform in plan.threats.transforms().items():
         with _blaming(configuration, ("threats", name)):
-            transforms.check(problem, name, transform)
+            transformation_of(name, transform, problem.data, problem.domain, problem.classifier.model.device)
     for name, defence in plan.defences.chosen().items():
         with _blaming(configuration, ("defences", name)):
             check_defence(problem, name, defence)

@@ -73,7 +73,7 @@ def audit_threats(
     context = Context(plan, opened.request, opened.identity, folder, opened.memory, deadline)
     opened.memory.remember({})  # a file that cannot be written is refused before the work
     correct, screen = _prescreen(opened, plan.prescreen.samples)
-    threats, run = attack_all(context, opened.problem, correct)
+    threats, run = attack_all(context, correct)
     opened.memory.remember({name: one.stages for name, one in threats.items()})
     union = union_of(threats.values())
     defences = tuple(

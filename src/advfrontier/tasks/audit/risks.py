@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from advfrontier import progress
-from advfrontier.config.audit import PARTS, AuditPlan, Configuration, subject_of
+from advfrontier.config.audit import PARTS, Configuration, audit_schema, subject_of
 from advfrontier.config.problem import GoalPlan, Options, options_of
 from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError
@@ -79,7 +79,7 @@ def _planned(configuration: Configuration, name: str, entry: dict[str, Any]) -> 
 
 def json_schema() -> dict[str, Any]:
     """Of the whole configuration, with the settings of our own risks."""
-    schema = AuditPlan.model_json_schema()
+    schema = audit_schema().model_json_schema()
     known = {name: risk_named(name).settings.model_json_schema() for name in OWN}
     for name, settings in known.items():
         for key in (

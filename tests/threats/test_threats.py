@@ -2,6 +2,7 @@
 
 import colorsys
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -11,12 +12,15 @@ from hypothesis import strategies as st
 from problems import affine, convnet, labelled
 from scipy import ndimage
 from scipy.interpolate import RegularGridInterpolator
+from threat_kit import attacked, stages, survives
 from torch import nn
-from transforms_kit import attacked, family, opened, turned_and_shifted
 
-from advfrontier.config.threats import TransformThreats
-from advfrontier.engine.transforms import colour, rebuild
-from advfrontier.runs.table import Status
+import advfrontier as af
+from advfrontier.config.threats import THREATS, parse_threats
+from advfrontier.runs.manifest import DataMetadata
+from advfrontier.threats import colour
+from advfrontier.threats.catalogue import transformation_of
+from advfrontier.threats.domain import Domain
 
 SHAPE = (3, 6, 7)
 
@@ -25,18 +29,31 @@ def linear(classes, shape=SHAPE, seed=0):
     return nn.Sequential(nn.Flatten(), affine(classes, int(np.prod(shape)), seed)).eval()
 
 
-def leads(model, x, y):
-    """`[samples, classes]` gaps to close, and `[samples, classes, ...]` slopes that close them."""
+def margins(model, x, y):
+    """`[samples, classes]` gaps to close, and `[samples, classes, ...]` gradients that close them."""
     weight, logits = model[1].weight.detach().double().numpy(), model(x).detach().double().numpy()
     gaps = logits[np.arange(len(y)), y, None] - logits
     gaps[np.arange(len(y)), y] = np.inf
     return gaps, (weight[None] - weight[y][:, None]).reshape(len(y), -1, *x.shape[1:])
 
 
-def applied(name, budget, x, parameters):
-    with opened(linear(2, x.shape[1:]), (x, np.zeros(len(x), int))) as problem:
-        rows = torch.as_tensor(np.array(parameters), dtype=torch.float32).flatten(1)
-        return family(problem, name, budget).points(x.flatten(1), rows).view(x.shape).numpy()
+def built(name, settings, shape):
+    data = DataMetadata(sha256="", samples=1, shape=shape)
+    return transformation_of(name, parse_threats({name: settings})[name], data, Domain(), torch.device("cpu"))
+
+
+def applied(name, settings, x, parameters):
+    rows = torch.as_tensor(np.array(parameters), dtype=torch.float32).flatten(1)
+    return built(name, settings, x.shape[1:]).inputs(x.flatten(1), rows).view(x.shape).numpy()
+
+
+def turned_and_shifted(image, degrees, right, down):
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    back, centre = np.array([[cos, sin], [-sin, cos]]), (np.array(image.shape[1:]) - 1) / 2
+    offset = centre - back @ (centre + np.array([down, right]))
+    return np.stack(
+        [ndimage.affine_transform(plane, back, offset, order=1, mode="grid-constant") for plane in image]
+    )
 
 
 def images(count, shape=SHAPE):
@@ -45,8 +62,7 @@ def images(count, shape=SHAPE):
 
 def test_the_spatial_grid_is_engstroms_and_agrees_with_scipy():
     x = images(1, (1, 12, 15))
-    with opened(linear(2, (1, 12, 15)), (x, [0])) as problem:
-        nodes = family(problem, "spatial").grid(1).numpy()
+    nodes = built("spatial", {}, (1, 12, 15)).grid(1).numpy()
     expected = set(itertools.product(range(-30, 31, 2), *[(-3, -1.5, 0, 1.5, 3)] * 2)) - {(0, 0, 0)}
     assert len(nodes) == 774 and {tuple(node) for node in nodes.astype(float).round(4)} == expected
     ours = applied("spatial", {}, x.expand(774, -1, -1, -1), nodes)
@@ -58,6 +74,31 @@ def test_a_turn_is_anticlockwise_and_a_shift_is_right_and_down():
     turned, shifted = applied("spatial", {"degrees": 90, "padding": "edge"}, x, [[90, 0, 0], [0, 2, 1]])
     np.testing.assert_allclose(turned[0], np.rot90(x[0, 0]), atol=1e-6)
     np.testing.assert_allclose(shifted[0], np.pad(x[1, 0], ((1, 0), (2, 0)), "edge")[:5, :5], atol=1e-6)
+
+
+def test_a_rotation_and_a_translation_agree_with_scipy():
+    x = images(1)
+    turned, shifted = applied("rotation", 30, x, [[-20]]), applied("translation", 2, x, [[1.5, -1]])
+    np.testing.assert_allclose(turned[0], turned_and_shifted(x[0].numpy(), -20, 0, 0), atol=1e-5)
+    np.testing.assert_allclose(shifted[0], turned_and_shifted(x[0].numpy(), 0, 1.5, -1), atol=1e-5)
+
+
+def test_the_least_rotation_is_that_of_a_fine_scan_by_scipy():
+    model = linear(4)
+    x, y = labelled(model, SHAPE, 10)
+    exact = np.full(10, np.inf)
+    for degrees in np.arange(10, 0, -0.05):
+        for sign in (-1, 1):
+            turned = np.stack([turned_and_shifted(image, sign * degrees, 0, 0) for image in x.numpy()])
+            exact[model(torch.from_numpy(turned)).argmax(1) != y] = degrees
+    result = af.evaluate(model, (x, y), threats={"rotation": 10})
+    assert 2 < np.isfinite(exact).sum() < 10 and result.verdict == "trusted"
+    np.testing.assert_allclose(result.distances("rotation"), exact - 0.025, atol=0.03)
+    assert result.robust_accuracy("rotation", 10) == np.isinf(exact).mean()
+    for image, (degrees,), point in zip(
+        x, result.parameters("rotation"), result.adversarials("rotation"), strict=True
+    ):
+        np.testing.assert_allclose(point, turned_and_shifted(image.numpy(), degrees, 0, 0), atol=1e-5)
 
 
 def test_the_grid_leaves_the_same_zoo_samples_as_scipy(shared, tmp_path):
@@ -74,10 +115,10 @@ def test_the_grid_leaves_the_same_zoo_samples_as_scipy(shared, tmp_path):
         batch = np.stack([turned_and_shifted(image, *node) for node in nodes])
         fooled.append((session.run(None, {session.get_inputs()[0].name: batch})[0].argmax(1) != label).any())
 
-    outcome = attacked(model, (x, y), "spatial", {"degrees": 16, "pixels": 1.5}, tmp_path)
-    grid = outcome.stages[0]
+    result = attacked(model, (x, y), "spatial", {"degrees": 16, "pixels": 1.5}, tmp_path)
+    grid = stages(result)[0]
     assert 0 < grid.tried - grid.broke == 9 - sum(fooled) < grid.tried
-    assert not outcome.survives[fooled].any()
+    assert not survives(result)[fooled].any()
 
 
 def test_a_flow_agrees_with_scipy():
@@ -128,40 +169,39 @@ def test_a_composite_follows_its_order_and_ends_with_the_noise():
     np.testing.assert_allclose(second, (image * 0.7 + 0.2 + noise).clip(0, 1), atol=1e-6)
 
 
-@pytest.mark.parametrize("name", list(TransformThreats.model_fields))
+@pytest.mark.parametrize("name", THREATS)
 def test_parameters_of_zero_are_the_identity(name):
     x = images(2)
-    with opened(linear(2), (x, [0, 1])) as problem:
-        threat = family(problem, name)
-        np.testing.assert_allclose(
-            threat.points(x.flatten(1), torch.zeros(2, threat.size)), x.flatten(1), atol=1e-6
-        )
+    zeros = np.zeros((2, built(name, {}, SHAPE).dimension))
+    np.testing.assert_allclose(applied(name, {}, x, zeros), x, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["brightness", "contrast"])
 def test_the_least_change_is_exact_on_a_linear_model(name, tmp_path):
     model, x = linear(4), 0.35 + 0.3 * images(40)  # nothing is clipped
     y = model(x).argmax(1).numpy()
-    gaps, slopes = leads(model, x, y)
-    speeds = np.abs((slopes * (x[:, None].numpy() if name == "contrast" else 1)).sum((2, 3, 4)))
+    gaps, gradients = margins(model, x, y)
+    speeds = np.abs((gradients * (x[:, None].numpy() if name == "contrast" else 1)).sum((2, 3, 4)))
     exact = (gaps / np.maximum(speeds, 1e-30)).min(1)
-    outcome = attacked(model, (x, y), name, 0.08, tmp_path)
-    assert 5 < outcome.survives.sum() < 35
-    np.testing.assert_allclose(outcome.strength, np.where(exact < 0.08, exact, np.inf), rtol=3e-3, atol=1e-5)
+    result = attacked(model, (x, y), name, 0.08, tmp_path)
+    assert 5 < survives(result).sum() < 35
+    np.testing.assert_allclose(
+        result.distances(name), np.where(exact < 0.08, exact, np.inf), rtol=3e-3, atol=1e-5
+    )
 
 
 def test_the_least_patch_is_exact_on_a_linear_model(tmp_path):
     model = linear(4)
     x, y = labelled(model, SHAPE, 60)
-    (gaps, slopes), pixels = leads(model, x, y.numpy()), x[:, None].numpy()
-    gain, exact = np.maximum(slopes * (1 - pixels), -slopes * pixels).sum(2), np.full(60, np.inf)
+    (gaps, gradients), pixels = margins(model, x, y.numpy()), x[:, None].numpy()
+    gain, exact = np.maximum(gradients * (1 - pixels), -gradients * pixels).sum(2), np.full(60, np.inf)
     for side in (2, 1):
         windows = np.lib.stride_tricks.sliding_window_view(gain, (side, side), (2, 3)).sum((4, 5))
         exact[(windows.max((2, 3)) > gaps).any(1)] = side
     assert {1, 2} <= set(exact)
-    np.testing.assert_array_equal(attacked(model, (x, y), "patch", 2, tmp_path).strength, exact)
-    with opened(model, (x, y)) as problem:
-        changed = (rebuild(problem, tmp_path) != x.numpy()).any(1)
+    result = attacked(model, (x, y), "patch", 2, tmp_path)
+    np.testing.assert_array_equal(result.distances("patch"), exact)
+    changed = (result.adversarials("patch") != x.numpy()).any(1)
     for side, where in zip(exact, changed, strict=True):
         assert [where.any(axis).sum() for axis in (0, 1)] == [side if side < np.inf else 0] * 2
 
@@ -170,7 +210,7 @@ def test_the_least_flow_is_near_the_optimum_of_a_linear_model(tmp_path):
     """Within one pixel, a bilinear reading is largest at one of nine moves."""
     model = linear(3, (1, 8, 8))
     x, y = labelled(model, (1, 8, 8), 20)
-    (gaps, slopes), bounds = leads(model, x, y.numpy()), np.geomspace(1e-4, 0.02, 110)
+    (gaps, gradients), bounds = margins(model, x, y.numpy()), np.geomspace(1e-4, 0.02, 110)
 
     def breaks(bound):
         moves = itertools.product((-4 * bound, 0, 4 * bound), repeat=2)
@@ -178,32 +218,33 @@ def test_the_least_flow_is_near_the_optimum_of_a_linear_model(tmp_path):
             np.stack([ndimage.shift(x.numpy(), (0, 0, *move), order=1, mode="nearest") for move in moves])
             - x.numpy()
         )
-        return (np.einsum("mnchw,nkchw->mnkhw", changes, slopes).max(0).sum((2, 3)) > gaps).any(1)
+        return (np.einsum("mnchw,nkchw->mnkhw", changes, gradients).max(0).sum((2, 3)) > gaps).any(1)
 
     above = np.where([breaks(bound) for bound in bounds], bounds[:, None], np.inf).min(0)
     assert np.isfinite(above).sum() > 5
     np.testing.assert_allclose(
-        attacked(model, (x, y), "flow", 0.02, tmp_path).strength, 0.98 * above, rtol=0.04
+        attacked(model, (x, y), "flow", 0.02, tmp_path).distances("flow"), 0.98 * above, rtol=0.04
     )
 
 
+@pytest.mark.usefixtures("small_shards")
 @pytest.mark.parametrize(("norm", "radius", "dual"), [("linf", 0.01, 1), ("l2", 0.08, 2)])
 def test_a_universal_perturbation_is_optimal_for_a_linear_model_of_two_classes(norm, radius, dual, tmp_path):
     """It moves every margin by one amount, so it can break samples of one class alone."""
     model, x = linear(2), 0.35 + 0.3 * images(150)
     y = model(x).argmax(1).numpy()
-    gaps, slopes = leads(model, x, y)
-    within = gaps.min(1) < radius * np.linalg.norm(slopes[0, 1 - y[0]].ravel(), dual)
+    gaps, gradients = margins(model, x, y)
+    within = gaps.min(1) < radius * np.linalg.norm(gradients[0, 1 - y[0]].ravel(), dual)
     most = max(np.sum(within & (y == label)) for label in (0, 1))
-    outcome = attacked(model, (x, y), "universal", {norm: radius}, tmp_path)
-    assert 10 < most < within.sum() and outcome.survives.sum() == 150 - most and outcome.strength is None
-    with opened(model, (x, y)) as problem:
-        changes = (rebuild(problem, tmp_path) - x.numpy())[outcome.status == Status.BROKEN].reshape(most, -1)
+    result = attacked(model, (x, y), "universal", {norm: radius}, tmp_path)
+    assert 10 < most < within.sum() and survives(result).sum() == 150 - most
+    assert result.robust_accuracy("universal", radius) == (150 - most) / 150
+    changes = (result.adversarials("universal") - x.numpy())[~survives(result)].reshape(most, -1)
     np.testing.assert_allclose(changes, changes[[0] * most], atol=1e-6)
     assert np.linalg.norm(changes[0], np.inf if norm == "linf" else 2) <= radius * 1.0001
 
 
-@pytest.mark.parametrize("name", list(TransformThreats.model_fields))
+@pytest.mark.parametrize("name", THREATS)
 def test_layout_and_bounds_change_nothing(name, tmp_path):
     model, low, span = convnet(), torch.tensor([-2.0, -1, 0]), torch.tensor([4.0, 2, 256])
     x, y = labelled(model, (3, 8, 8), 12)
@@ -217,15 +258,14 @@ def test_layout_and_bounds_change_nothing(name, tmp_path):
     data, bounds = (x.permute(0, 2, 3, 1) * span + low, y), (low.tolist(), (low + span).tolist())
     budgets = {"universal": (0.02, 0.04), "patch": (2, 2)}.get(name, ({}, {}))
     plain = attacked(model, (x, y), name, budgets[0], tmp_path / "plain", tier="fast")
-    outcome = attacked(other, data, name, budgets[1], tmp_path, tier="fast", bounds=bounds)
-    broken = outcome.status == Status.BROKEN
-    assert broken.any() and outcome.status[0] == Status.MISCLASSIFIED and not outcome.findings
-    assert sum(stage.broke for stage in outcome.stages) == broken.sum()
-    np.testing.assert_array_equal(outcome.status, plain.status)
+    result = attacked(other, data, name, budgets[1], tmp_path, tier="fast", bounds=bounds)
+    broken, strengths = result.statuses(name) == "broken", result.distances(name)
+    assert broken.any() and result.statuses(name)[0] == "misclassified" and not result.findings
+    assert sum(stage.broke for stage in stages(result)) == broken.sum()
+    np.testing.assert_array_equal(result.statuses(name), plain.statuses(name))
     if name != "universal":
-        assert outcome.strength[0] == 0 and (outcome.strength[broken] <= outcome.limit).all()
-        np.testing.assert_allclose(outcome.strength, plain.strength, rtol=0.1)
-    with opened(other, data, bounds=bounds) as problem:
-        points = torch.from_numpy(rebuild(problem, tmp_path))
+        assert strengths[0] == 0 and (strengths[broken] <= result._run.limit(name)).all()
+        np.testing.assert_allclose(strengths, plain.distances(name), rtol=0.1)
+    points = torch.from_numpy(result.adversarials(name))
     assert (points >= low).all() and (points <= low + span).all() and points[~broken].equal(data[0][~broken])
     assert (other(points).argmax(1) != y)[broken].all()
