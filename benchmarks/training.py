@@ -20,9 +20,9 @@ from advfrontier.reporting.progress import progress_display
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import open_run
 from advfrontier.tasks.certify.certification import certify_run
-from advfrontier.tasks.train.adversarial import balls
 from advfrontier.tasks.train.datasets import read_dataset
 from advfrontier.tasks.train.fit import Training, test_file_of
+from advfrontier.tasks.train.methods import balls
 from benchmarks.measuring import CACHE, cached, print_table
 from benchmarks.parts import run_parts
 from benchmarks.zoo import samples, shared

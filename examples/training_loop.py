@@ -1,4 +1,4 @@
-"""A quick check after each epoch. The model's mode, gradients and random state are left as they were."""
+"""Adversarial training, with a check after each epoch. Neither call changes the model's mode or gradients."""
 
 import torch
 from sklearn.datasets import load_digits
@@ -17,8 +17,9 @@ model = torch.nn.Sequential(
 optimiser = torch.optim.Adam(model.parameters(), 0.01)
 for epoch in range(3):
     for inputs, labels in DataLoader(TensorDataset(x[100:], y[100:]), batch_size=64, shuffle=True):
+        attacked = af.attack(model, inputs, labels, "linf", eps=0.05, steps=3)
         optimiser.zero_grad()
-        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        torch.nn.functional.cross_entropy(model(attacked), labels).backward()
         optimiser.step()
     result = af.evaluate(model, validation, "linf", budget=100)
     robust = result.robust_accuracy("linf", 0.05)

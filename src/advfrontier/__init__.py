@@ -1,5 +1,7 @@
 """Whole robustness curves for a classifier, in l0, l1, l2 and linf."""
 
+from typing import TYPE_CHECKING
+
 from advfrontier.api.auditing import RiskReport, TrainedModel, audit, catalogue, init, risk, train
 from advfrontier.api.command import Report
 from advfrontier.api.comparing import (
@@ -48,6 +50,7 @@ __all__ = [
     "RobustnessCurve",
     "TrainedModel",
     "allocate",
+    "attack",
     "audit",
     "benchmark",
     "catalogue",
@@ -69,3 +72,18 @@ __all__ = [
     "train",
 ]
 __version__ = VERSION
+
+if TYPE_CHECKING:
+    from advfrontier.api.attack import attack
+else:
+
+    def __getattr__(name: str) -> object:
+        """`attack` is written in torch's types, and so is imported when it is first used."""
+        if name != "attack":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from advfrontier.api.attack import attack
+
+        return attack
+
+    def __dir__() -> list[str]:
+        return [*globals(), "attack"]

@@ -73,7 +73,7 @@ def test_float32_is_exact_inside_and_the_switches_are_put_back(recurrent):
 
     try:
         cudnn.rnn.fp32_precision = recurrent
-        with exact_float32(with_cudnn=True):
+        with exact_float32():
             assert state() == ("ieee", "ieee", True) and cudnn.enabled
             assert recurrent == "ieee" or not cudnn.allow_tf32  # which the compiler reads
         assert state() == ("tf32", recurrent, False)

@@ -12,7 +12,7 @@ from advfrontier.config.strategies import NAMES
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.reporting.catalogue import CATALOGUE, How
 from advfrontier.risks.catalogue import risk_named
-from advfrontier.tasks.train.fit import METHODS
+from advfrontier.tasks.train.methods import METHODS
 
 ITEMS = [item for items in CATALOGUE.values() for item in items]
 PAGE = Path(__file__).parents[2] / "docs" / "catalogue.md"

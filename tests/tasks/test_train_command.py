@@ -10,9 +10,7 @@ from safetensors import safe_open
 import advfrontier as af
 from advfrontier.config.training import TAKES, Choices
 from advfrontier.models.loaders.torch_files import load_network
-from advfrontier.tasks.train.adversarial import Fast
-from advfrontier.tasks.train.fit import METHODS
-from advfrontier.tasks.train.methods import logit_gap_bounds
+from advfrontier.tasks.train.methods import METHODS, Fast, logit_gap_bounds
 
 
 @pytest.fixture

@@ -12,27 +12,25 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import entropy
 
 from advfrontier.models.loaders.torch_files import Architecture, Network
-from advfrontier.tasks.train.adversarial import (
+from advfrontier.tasks.train.methods import (
     Awp,
     Ball,
-    Fast,
-    Oaat,
-    Pgd,
-    RecipePgd,
-    Trades,
-    balls,
-    perceived,
-)
-from advfrontier.tasks.train.methods import (
     CutMix,
     Cutout,
     Distillation,
+    Fast,
     Gaussian,
     Intervals,
     LabelSmoothing,
     Mixup,
+    Oaat,
+    Pgd,
+    RecipePgd,
     Step,
+    Trades,
+    balls,
     logit_gap_bounds,
+    perceived,
 )
 
 LAST = Step(1, 1)

@@ -4,7 +4,7 @@ import hashlib
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -38,17 +38,13 @@ def device_named(name: object) -> torch.device | None:
 
 
 @contextmanager
-def exact_float32(with_cudnn: bool) -> Iterator[None]:
+def exact_float32() -> Iterator[None]:
     """By default cuDNN convolves float32 with 10 bits of mantissa, and may sum in any order.
 
     A point that was found so need not fool the model anywhere else, and a resumed run would differ.
     """
     cudnn: Any = torch.backends.cudnn
-    wanted: list[tuple[object, str, object]] = [
-        (cudnn, "enabled", cudnn.enabled and with_cudnn),
-        (cudnn, "benchmark", False),
-        (cudnn, "deterministic", True),
-    ]
+    wanted: list[tuple[object, str, object]] = [(cudnn, "benchmark", False), (cudnn, "deterministic", True)]
     with suppress(RuntimeError):  # torch refuses to read its older switch while the newer ones disagree
         if cudnn.allow_tf32:
             wanted.append((cudnn, "allow_tf32", False))
@@ -197,31 +193,44 @@ def evaluation_mode(model: Model) -> Iterator[bool]:
 
     Yields whether any part of the model was in training mode.
     """
-    module = _owner(model.original)
-    parts = module.modules() if module is not None else ()
-    modes = [(part, part.training) for part in parts if hasattr(part, "training")]  # frozen scripts have none
-    was_training = any(training for _, training in modes)
-    is_recurrent = any(isinstance(part, nn.RNNBase) for part, _ in modes)
-    default_dtype = torch.get_default_dtype()
     accelerators = [model.device] if model.device.type == "cuda" else []
     with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
+        differentiating(),
         torch.autocast(model.device.type, enabled=False),
         random_state_kept(accelerators),
         torch.cuda.device(model.device) if accelerators else nullcontext(),  # the one that gets seeded
-        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-        exact_float32(with_cudnn=not is_recurrent) if accelerators else nullcontext(),
+        exact_float32() if accelerators else nullcontext(),
+        in_evaluation_mode(model.original) as was_training,
     ):
-        try:
-            if was_training:
-                _set_modes([(part, False) for part, _ in modes])
-            torch.set_default_dtype(torch.float32)
-            yield was_training
-        finally:
-            torch.set_default_dtype(default_dtype)
-            if was_training:
-                _set_modes(modes)
+        yield was_training
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Gradients are on and new tensors are float32, whatever the caller has set."""
+    default_dtype = torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(torch.float32)
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(default_dtype)
+
+
+@contextmanager
+def in_evaluation_mode(forward: Forward) -> Iterator[bool]:
+    """For a module or one of its methods. Yields whether any part of it was in training mode."""
+    module = _owner(forward)
+    parts = module.modules() if module is not None else ()
+    modes = [(part, part.training) for part in parts if hasattr(part, "training")]  # frozen scripts have none
+    with ExitStack() as undo:
+        undo.callback(_set_modes, modes)
+        _set_modes([(part, False) for part, _ in modes])
+        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+        if any(isinstance(part, nn.RNNBase) for part, _ in modes):
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        yield any(training for _, training in modes)
 
 
 def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:

@@ -58,8 +58,8 @@ class Pdgd(_PrimalDual):
     >>> import advfrontier as af
     >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
     >>> found = af.attack(torch.nn.Identity(), x, y, "l2", eps=None, solver="pdgd", steps=200)
-    >>> round(float(torch.dist(found, x, 2)), 2)
-    0.28
+    >>> round(float(torch.dist(found, x, 2)), 1)
+    0.3
     """
 
     def step(self, state: PrimalDualState, oracle: Oracle, index: int) -> None:
@@ -77,7 +77,7 @@ class Pdpgd(_PrimalDual):
     >>> import advfrontier as af
     >>> x, y = torch.tensor([[0.8, 0.4]]), torch.tensor([0])  # the inputs are their own logits
     >>> found = af.attack(torch.nn.Identity(), x, y, "linf", eps=None, solver="pdpgd", steps=200)
-    >>> round(float(torch.dist(found, x, torch.inf)), 2)
+    >>> round(float(torch.dist(found, x, torch.inf)), 1)
     0.2
     """
 

@@ -126,5 +126,7 @@ def ball_around(start: Tensor, oracle: Oracle, multiple: float = 1) -> BallState
 
 
 def inner_radius(oracle: Oracle) -> float:
+    if oracle.norm.discrete:
+        return oracle.ledger.good_enough
     drift = _L2_DRIFT * oracle.clean.shape[1] * (oracle.norm.name == "l2")
     return oracle.ledger.good_enough * (1 - _SPARE - drift)

@@ -187,8 +187,10 @@ def _further_runs(used: list[SolverRun], classes: int) -> Iterator[SolverRun]:
 
 
 class RestartPoints:
-    def __init__(self, search: Search) -> None:
-        self._search = search
+    """Uniform in a ball, whose radius is by default the distance to the linearised boundary."""
+
+    def __init__(self, search: Search, radius: float | None = None) -> None:
+        self._search, self._radius = search, radius
 
     def of(self, runs: list[SolverRun], samples: Indices) -> Tensor:
         """The first perturbation of each row: zero, unless its run is a restart."""
@@ -202,7 +204,9 @@ class RestartPoints:
         for row, (run, sample) in enumerate(zip(runs, samples.tolist(), strict=True)):
             if run.restart:
                 stream = self._search.random_stream(run.name, sample)
-                starts[row] = ledger.norm.draw(stream, self._radii[sample], lower[row], upper[row])
+                starts[row] = ledger.norm.draw(
+                    stream, self._radius or self._radii[sample], lower[row], upper[row]
+                )
         return box.clip_(torch.from_numpy(starts).to(clean.device))
 
     @cached_property

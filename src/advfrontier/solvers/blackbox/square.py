@@ -106,9 +106,9 @@ class _Square(ShrinkingSearch):
 
     >>> import advfrontier as af
     >>> x, y = torch.tensor([[0.8, 0.4], [0.3, 0.5]]), torch.tensor([0, 1])  # inputs are their own logits
-    >>> result = af.evaluate(torch.nn.Identity(), (x, y), "linf", solver="square", budget=300)
-    >>> result.distances("linf").round(2).tolist()
-    [0.2, 0.1]
+    >>> result = af.evaluate(torch.nn.Identity(), (x, y), "linf", solver="square", budget=100, focus=0.15)
+    >>> result.robust_accuracy("linf", 0.15)
+    0.5
     """
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,44 +17,11 @@ from advfrontier.files import replacing
 from advfrontier.models.loaders.torch_files import Architecture, Network, save_network
 from advfrontier.models.training import fit, shuffled_batches
 from advfrontier.runs.table import as_float32
-from advfrontier.tasks.train.adversarial import Awp, Fast, Oaat, Pgd, RecipePgd, Trades
 from advfrontier.tasks.train.datasets import Split, Splits
-from advfrontier.tasks.train.methods import (
-    CutMix,
-    Cutout,
-    Distillation,
-    Gaussian,
-    Intervals,
-    LabelSmoothing,
-    Method,
-    Mixup,
-    Step,
-)
+from advfrontier.tasks.train.methods import Method, Step, new_method
 
-METHODS: dict[str, Callable[..., Method]] = {
-    "plain": Method,
-    "pgd": Pgd,
-    "fast": Fast,
-    "trades": Trades,
-    "awp": Awp,
-    "oaat": Oaat,
-    "worst-case": Pgd,
-    "ibp": Intervals,
-    "gaussian": Gaussian,
-    "label-smoothing": LabelSmoothing,
-    "distillation": Distillation,
-    "cutout": Cutout,
-    "mixup": Mixup,
-    "cutmix": CutMix,
-}
 _OPTIMISERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 _ROWS = 256
-
-
-def new_method(name: str, settings: Mapping[str, Any], recipe: Recipe) -> Method:
-    if name == "pgd" and not settings:
-        return RecipePgd(recipe.pgd_start, recipe.pgd_steps)
-    return METHODS[name](**settings)
 
 
 @dataclass(frozen=True)

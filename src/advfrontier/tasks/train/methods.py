@@ -1,17 +1,34 @@
-"""What the training loop asks of a method, and the methods that need no attack."""
+"""The methods of training: each gives the loss of one batch. docs/train.md lists them."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advfrontier.config.training import Recipe
 from advfrontier.models.loaders.torch_files import Architecture, Network
+from advfrontier.models.model import in_evaluation_mode
+from advfrontier.solvers.pgd import pgd
+from advfrontier.threats.norms import NORMS, Linf, Norm
+from advfrontier.threats.rowwise import TINY
 
+Forward = Callable[[Tensor], Tensor]
+
+_PATH = 2.5
+"""The steps' total length in radii, so that they can cross the ball."""
+_RECIPE_STEP_SIZE = 0.01
+_TRADES_START = 0.001
+_CHECK_STEPS = 10
+# OAAT's shares of the radius, of the training, and of the target.
+_FIRST_RADIUS, _FAR_RADIUS = 0.25, 1.5
+_WEIGHTS_FROM, _ALTERNATE_FROM = 1 / 11, 0.75
+_LAST_SOFTENING = 0.2
 _WARM_UP = 1 / 30
 
 
@@ -193,3 +210,249 @@ def logit_gap_bounds(network: Network, x: Tensor, y: Tensor, radius: float) -> T
     logits, differences = last((high + low) / 2), last.weight - last.weight[y, None]
     gaps: Tensor = logits - logits.gather(1, y[:, None])
     return gaps + torch.einsum("bcf,bf->bc", differences.abs(), (high - low) / 2)
+
+
+@dataclass(frozen=True)
+class Ball:
+    norm: Norm
+    radius: float
+
+    def noise(self, x: Tensor) -> Tensor:
+        """Uniform in the ball."""
+        rng, rows = new_generator(), x.flatten(1).numpy()
+        draws = np.stack([self.norm.draw(rng, self.radius, -row, 1 - row) for row in rows])
+        return torch.from_numpy(draws).to(x.dtype).view(x.shape)
+
+    def maximise(
+        self, objective: Forward, x: Tensor, start: Tensor, steps: int, step_size: float | None = None
+    ) -> Tensor:
+        """The last iterate of PGD from `x + start`. `step_size` is in radii."""
+        step_sizes = [self.radius * (_PATH / steps if step_size is None else step_size)] * steps
+        return pgd(lambda point: -objective(point), x, self.norm, self.radius, step_sizes, start)
+
+    def attack(
+        self, network: nn.Module, x: Tensor, y: Tensor, steps: int, step_size: float | None = None
+    ) -> Tensor:
+        """PGD on the cross-entropy, from a random start."""
+        with in_evaluation_mode(network):
+            return self.maximise(cross_entropy_of(network, y), x, self.noise(x), steps, step_size)
+
+
+def balls(eps: Mapping[str, float], share: float = 1) -> list[Ball]:
+    return [Ball(NORMS[norm], share * radius) for norm, radius in eps.items()]
+
+
+def cross_entropy_of(network: nn.Module, y: Tensor) -> Forward:
+    return lambda point: F.cross_entropy(network(point), y, reduction="sum")
+
+
+@dataclass
+class RecipePgd(Method):
+    """As in the recipes' source there is no ball: the start and the steps set the reach."""
+
+    start: float
+    steps: int
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
+        start = torch.empty_like(x).uniform_(-self.start, self.start)
+        whole_box = Ball(Linf(), 1)
+        with in_evaluation_mode(network):
+            point = whole_box.maximise(cross_entropy_of(network, y), x, start, self.steps, _RECIPE_STEP_SIZE)
+        return F.cross_entropy(network(point), y)
+
+
+@dataclass
+class Pgd(Method):
+    """Madry et al. (2018). With several norms, each sample takes its worst (Tramer and Boneh, 2019)."""
+
+    eps: Mapping[str, float]
+    steps: int
+    ramp: float
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
+        return F.cross_entropy(network(self.worst(network, x, y, step)), y)
+
+    def worst(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
+        found = [
+            ball.attack(network, x, y, self.steps) for ball in balls(self.eps, step.between(0, self.ramp))
+        ]
+        if len(found) == 1:
+            return found[0]
+        with torch.no_grad(), in_evaluation_mode(network):
+            losses = torch.stack([F.cross_entropy(network(point), y, reduction="none") for point in found])
+        return torch.stack(found)[losses.argmax(0), torch.arange(len(x))]
+
+
+@dataclass
+class Fast(Method):
+    """One step from a random start (Wong, Rice and Kolter, 2020).
+
+    The network may suddenly learn to resist that step alone, which shows as a fall in accuracy under PGD.
+    """
+
+    eps: Mapping[str, float]
+    stride: float
+    """The step size in radii, under the name that `--set` and the saved model give it."""
+    fall: float
+    _accuracies: list[float] = field(default_factory=list, init=False)
+    _best_weights: dict[str, Tensor] = field(default_factory=dict, init=False)
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
+        (ball,) = balls(self.eps)
+        return F.cross_entropy(network(ball.attack(network, x, y, 1, self.stride)), y)
+
+    def roll_back(self, network: Network, x: Tensor, y: Tensor) -> int | None:
+        (ball,) = balls(self.eps)
+        with in_evaluation_mode(network):
+            accuracy = float(
+                (network(ball.attack(network, x, y, _CHECK_STEPS)).argmax(1) == y).float().mean()
+            )
+        self._accuracies.append(accuracy)
+        best = max(self._accuracies)
+        if best - accuracy > self.fall:
+            network.load_state_dict(self._best_weights)
+            return len(self._accuracies) - self._accuracies[::-1].index(best)
+        if accuracy == best:
+            self._best_weights = {name: weight.clone() for name, weight in network.state_dict().items()}
+        return None
+
+
+@dataclass
+class Trades(Method):
+    """Zhang et al. (2019): the clean loss, plus `beta` times the largest divergence in the ball."""
+
+    eps: Mapping[str, float]
+    steps: int
+    beta: float
+    ramp: float
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
+        (ball,) = balls(self.eps, step.between(0, self.ramp))
+        with in_evaluation_mode(network):
+            clean, start = network(x).detach().log_softmax(1), _TRADES_START * torch.randn_like(x)
+            point = ball.maximise(lambda point: divergence(clean, network(point)), x, start, self.steps)
+        return trades_loss(network, x, point, y, self.beta)
+
+
+@dataclass
+class Awp(Pgd):
+    """Wu, Xia and Wang (2020): PGD training, with the weights attacked too."""
+
+    gamma: float
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
+        point = self.worst(network, x, y, step)
+        forward = with_worse_weights(network, F.cross_entropy(network(point), y), self.gamma)
+        return F.cross_entropy(forward(point), y)
+
+
+def divergence(log_target: Tensor, logits: Tensor) -> Tensor:
+    """The mean of KL(target, softmax(logits)). Gradients reach both."""
+    return F.kl_div(logits.log_softmax(1), log_target, reduction="batchmean", log_target=True)
+
+
+def trades_loss(forward: Forward, x: Tensor, point: Tensor, y: Tensor, beta: float) -> Tensor:
+    clean = forward(x).log_softmax(1)
+    return F.nll_loss(clean, y) + beta * divergence(clean, forward(point))
+
+
+def with_worse_weights(network: Network, loss: Tensor, gamma: float) -> Forward:
+    """Each layer's weights move up `loss` by `gamma` of their own length. Biases stay.
+
+    The move is a constant, so a gradient taken at the moved weights lands on the real ones.
+    """
+    weights = {name: weight for name, weight in network.named_parameters() if weight.ndim > 1}
+    gradients = torch.autograd.grad(loss, list(weights.values()))
+    moved = {
+        name: weight + gradient / gradient.norm().clamp_min(TINY) * (gamma * weight.detach().norm())
+        for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
+    }
+    return partial(torch.func.functional_call, network, moved)
+
+
+@dataclass
+class Oaat(Method):
+    """Oracle-aligned adversarial training (Addepalli et al., 2022), for radii large enough to change a label.
+
+    The radius grows throughout. In the last quarter, batches alternate between an attack that is kept
+    perceptually close, and a larger one whose prediction softens the target. The constants are those of the
+    authors' settings for a ResNet-18 on CIFAR-10.
+    """
+
+    eps: Mapping[str, float]
+    steps: int
+    beta: float
+    gamma: float
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
+        done, late = step.between(0, 1), step.between(_ALTERNATE_FROM, 1)
+        (ball,), beta = balls(self.eps, max(done, _FIRST_RADIUS)), self.beta * (1 + late)
+
+        def worsened(point: Tensor) -> Forward:
+            if done < _WEIGHTS_FROM:
+                return network
+            return with_worse_weights(network, trades_loss(network, x, point, y, beta), self.gamma)
+
+        if not late:
+            point = self._attack(ball, network, x, y)
+            return trades_loss(worsened((2 * point - x).clamp(0, 1)), x, point, y, beta)
+        if step.number % 2 == 0:
+            point = self._close_attack(ball, network, x, y, late)
+            return trades_loss(worsened(point), x, point, y, beta)
+        far = self._attack(balls(self.eps, _FAR_RADIUS)[0], network, x, y)
+        forward, softening = worsened(far), _LAST_SOFTENING * late
+        clean, near = forward(x).log_softmax(1), far.clamp(x - ball.radius, x + ball.radius)
+        target = torch.logaddexp(
+            clean + math.log1p(-softening), forward(far).log_softmax(1) + math.log(softening)
+        )
+        return F.nll_loss(clean, y) + beta * divergence(target, forward(near))
+
+    def _attack(self, ball: Ball, network: Network, x: Tensor, y: Tensor) -> Tensor:
+        start = balls(self.eps, _FIRST_RADIUS)[0].noise(x)
+        with in_evaluation_mode(network):
+            return ball.maximise(cross_entropy_of(network, y), x, start, self.steps)
+
+    def _close_attack(self, ball: Ball, network: Network, x: Tensor, y: Tensor, weight: float) -> Tensor:
+        def gain(point: Tensor) -> Tensor:
+            logits, features = perceived(network, point)
+            distances = torch.linalg.vector_norm(features - clean, dim=1)
+            loss: Tensor = F.cross_entropy(logits, y) - weight * distances.mean()
+            return loss
+
+        with in_evaluation_mode(network):
+            clean = perceived(network, x)[1].detach()
+            return ball.maximise(gain, x, ball.noise(x), self.steps)
+
+
+def perceived(network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and features whose l2 distance is LPIPS: each place's channels, scaled to length 1."""
+    features = []
+    for layer in network.layers:
+        x = layer(x)
+        if isinstance(layer, nn.ReLU) and x.ndim == 4:
+            features.append(F.normalize(x, dim=1).flatten(1) / math.sqrt(x[0, 0].numel()))
+    return x, torch.cat(features, 1)
+
+
+METHODS: dict[str, Callable[..., Method]] = {
+    "plain": Method,
+    "pgd": Pgd,
+    "fast": Fast,
+    "trades": Trades,
+    "awp": Awp,
+    "oaat": Oaat,
+    "worst-case": Pgd,
+    "ibp": Intervals,
+    "gaussian": Gaussian,
+    "label-smoothing": LabelSmoothing,
+    "distillation": Distillation,
+    "cutout": Cutout,
+    "mixup": Mixup,
+    "cutmix": CutMix,
+}
+
+
+def new_method(name: str, settings: Mapping[str, Any], recipe: Recipe) -> Method:
+    if name == "pgd" and not settings:
+        return RecipePgd(recipe.pgd_start, recipe.pgd_steps)
+    return METHODS[name](**settings)
