@@ -14,7 +14,7 @@ from benchmarks.measuring import print_table
 from benchmarks.parts import run_parts
 
 EPS, STEP_SIZE, STEPS, SAMPLES = 8 / 255, 2 / 255, 10, 64
-REPEATS = 5
+REPEATS = 11
 
 
 def by_hand(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
