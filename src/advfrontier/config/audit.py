@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, get_args
 
@@ -14,7 +15,7 @@ from advfrontier.config.documents import Key, Tree, checked, read_tree
 from advfrontier.config.problem import DataPlan, GoalPlan, Location, ModelPlan, located
 from advfrontier.config.quantities import Fraction, Positive, Section, parse_budget, parse_duration
 from advfrontier.config.risk import RiskSettings
-from advfrontier.config.threats import Threats, with_threats
+from advfrontier.config.threats import THREATS, Threats, ThreatSpec
 from advfrontier.errors import refusing, unknown_choice
 
 VERSION: Final = 1
@@ -136,13 +137,15 @@ class AuditPlan(Section):
 
 def audit_schema() -> type[AuditPlan]:
     """`AuditPlan`, with a key for each threat that is known by now."""
-    threats = with_threats()
-    return create_model(
-        "AuditPlan",
-        __base__=AuditPlan,
-        __doc__=AuditPlan.__doc__,
-        threats=(threats, threats.model_validate({})),
-    )
+    return _with_threats(tuple(THREATS.items()))
+
+
+@cache
+def _with_threats(table: tuple[tuple[str, type[ThreatSpec]], ...]) -> type[AuditPlan]:
+    keys: dict[str, Any] = {name: (kind | None, None) for name, kind in table}
+    threats = create_model("Threats", __base__=Threats, **keys)
+    field = (threats, threats.model_validate({}))
+    return create_model("AuditPlan", __base__=AuditPlan, __doc__=AuditPlan.__doc__, threats=field)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from pydantic import (
     GetJsonSchemaHandler,
     ValidationError,
     WithJsonSchema,
-    create_model,
     field_validator,
     model_validator,
 )
@@ -367,7 +366,7 @@ class NormSpec(Section):
 
 
 class Threats(Strict):
-    """An audit's `threats`. `with_threats` adds a key for each entry of `THREATS`."""
+    """An audit's `threats`. `audit_schema` adds a key for each entry of `THREATS`."""
 
     linf: NormSpec | None = Field(None, description="The largest change of any feature.")
     l2: NormSpec | None = Field(None, description="The Euclidean length of the change.")
@@ -395,12 +394,6 @@ class Threats(Strict):
         """By threat, in words. Equal words mean an equal threat."""
         radii = {name: written(spec.eps) for name, spec in self.norms().items()}
         return radii | {name: spec.describe() for name, spec in self.transforms().items()}
-
-
-def with_threats() -> type[Threats]:
-    """`Threats`, with the keys that the table has by now."""
-    keys: dict[str, Any] = {name: (kind | None, None) for name, kind in THREATS.items()}
-    return create_model("Threats", __base__=Threats, **keys)
 
 
 def written(radius: float) -> str:
