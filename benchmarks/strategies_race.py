@@ -8,7 +8,7 @@ import numpy as np
 
 import advfrontier as af
 from advfrontier.config.strategies import solver_name
-from advfrontier.metrics.strategies import MEASURES, SweepResult, Threat
+from advfrontier.metrics.strategies import MEASURES, SweepResult, TimedThreat
 from advfrontier.tasks.strategies.results import read_results
 from advfrontier.tasks.train.fit import test_file_of
 from benchmarks.measuring import print_table
@@ -18,7 +18,7 @@ def _row(study: Path, outcome: SweepResult) -> list[str]:
     (model,) = study.glob(f"models/{outcome.dataset}-{'pgd' if outcome.robust else 'plain'}-*.safetensors")
     correct, cells = outcome.trials[0].correct, [outcome.title]
     for norm in MEASURES:
-        best = outcome.numbers[outcome.areas_under(Threat(norm, 0)).argmin()]
+        best = outcome.numbers[outcome.areas_under(TimedThreat(norm, 0)).argmin()]
         race, strategy = (
             af.evaluate(model, test_file_of(model), norm, samples=len(correct), remedies=False, solver=solver)
             for solver in (None, solver_name(best))

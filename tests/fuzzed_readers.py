@@ -28,12 +28,11 @@ from advfrontier.engine.ensembles.tiers import TIER_FILE
 from advfrontier.metrics.allocation import SCORES_FILE
 from advfrontier.metrics.leaderboard import Board, read_entries
 from advfrontier.metrics.ranking import POOL_FILE
-from advfrontier.metrics.strategies import Threat
+from advfrontier.metrics.strategies import TimedThreat
 from advfrontier.models.loaders.torch_files import load_weights
 from advfrontier.models.loading import load_model
 from advfrontier.reporting import run_tables
-from advfrontier.reporting.attackbench import write_attackbench
-from advfrontier.reporting.export import as_json, run_table, smoothed_table
+from advfrontier.reporting.export import as_json, run_table, smoothed_table, write_attackbench
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import LlmSettings, targets
 from advfrontier.risks.llm.targets import Key, NoReplyError, RequestCap
@@ -192,7 +191,7 @@ def read_board(folder):
 
 def read_sweeps(folder):
     for outcome in read_results(folder).outcomes:
-        outcome.trials[0].budgets(Threat("l2", 0.5))
+        outcome.trials[0].budgets(TimedThreat("l2", 0.5))
 
 
 def read_scores(folder):

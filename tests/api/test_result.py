@@ -131,6 +131,7 @@ def test_a_plot_can_be_restyled_layered_joined_and_saved(folder, tmp_path):
     assert "other" in {node.text for node in nodes} and "17px" in {node.get("font-size") for node in nodes}
     lines = [node for node in nodes if node.get("aria-roledescription") == "line mark"]
     assert len(lines) == 4 and len({line.get("stroke") for line in lines}) == 2
+    assert sum(node.get("aria-roledescription") == "legend" for node in nodes) == 1
     assert ours.plot()._repr_mimebundle_()["text/html"].count("</script>") == 1
 
 

@@ -10,10 +10,10 @@ from scipy import stats
 from advfrontier.config.strategies import PUBLISHED
 from advfrontier.metrics.strategies import (
     THREATS,
-    Comparison,
     Successes,
+    SweepComparison,
     SweepResult,
-    Threat,
+    TimedThreat,
     areas_to_envelope,
     envelope,
     hypotheses,
@@ -39,8 +39,8 @@ def test_a_budget_is_the_cheapest_success_and_time_can_change_which_that_is():
         2, np.array([True, False, True]), np.array([0, 0, 1]), np.array([0, 0, 2]), times, sizes
     )
     assert len(set(THREATS)) == 63
-    np.testing.assert_allclose(found.budgets(Threat("l2", 0)), [[0.2, 0, np.inf], [np.inf, 0, 0.3]])
-    np.testing.assert_allclose(found.budgets(Threat("l2", 2)), [[0.7, 0, np.inf], [np.inf, 0, 0.7]])
+    np.testing.assert_allclose(found.budgets(TimedThreat("l2", 0)), [[0.2, 0, np.inf], [np.inf, 0, 0.3]])
+    np.testing.assert_allclose(found.budgets(TimedThreat("l2", 2)), [[0.7, 0, np.inf], [np.inf, 0, 0.7]])
 
 
 def synthetic_areas(datasets):
@@ -85,7 +85,7 @@ def test_the_findings_follow_the_results():
             dataset, robust, dataset, list(range(576)), list(PUBLISHED), 9, np.ones(576), [trial], {}
         )
 
-    study = Comparison(
+    study = SweepComparison(
         [
             outcome("mnist", False, "adam"),
             outcome("mnist", True, "sgd"),

@@ -22,9 +22,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from advfrontier.errors import InputError
-from advfrontier.reporting.audit import FILE_NAMES, junit, markdown, terminal, write_reports
-from advfrontier.reporting.audit import html as charts
+from advfrontier.reporting.audit import FILE_NAMES, ci, write_reports
 from advfrontier.reporting.audit import html as page
+from advfrontier.reporting.audit.text import as_markdown, print_audit
 from advfrontier.reporting.table import printable
 from advfrontier.runs.audit import RECORD_FILE
 
@@ -67,12 +67,12 @@ class Parsed(HTMLParser):
 
 
 def as_commented(record):
-    return Parsed(MarkdownIt().enable(["table", "strikethrough"]).render(markdown.render(record)))
+    return Parsed(MarkdownIt().enable(["table", "strikethrough"]).render(as_markdown(record)))
 
 
 def in_terminal(record):
     with contextlib.redirect_stdout(io.StringIO()) as stream:
-        terminal.show(record)
+        print_audit(record)
     return stream.getvalue()
 
 
@@ -103,7 +103,7 @@ def test_only_the_formats_asked_for_are_written_and_an_unknown_one_writes_nothin
 
 def test_reports_need_no_torch_and_only_the_page_needs_the_chart_library():
     code = (
-        "import sys; from advfrontier.reporting.audit import junit, markdown, sarif, terminal;"
+        "import sys; from advfrontier.reporting.audit import ci, text;"
         "assert 'altair' not in sys.modules; import advfrontier.reporting.audit.html;"
         "assert 'torch' not in sys.modules"
     )
@@ -113,9 +113,9 @@ def test_reports_need_no_torch_and_only_the_page_needs_the_chart_library():
 @pytest.mark.parametrize("name", RECORDS)
 def test_every_format_for_people_gives_the_verdict_the_gates_and_each_next_step(name):
     record = RECORDS[name]()
-    assert re.match(rf"## \S+ Robustness audit: {record.verdict}\n", markdown.render(record))
+    assert re.match(rf"## \S+ Robustness audit: {record.verdict}\n", as_markdown(record))
     assert in_terminal(record).splitlines()[-1].startswith(f"Verdict: {record.verdict}.")
-    shown = Parsed(page.render(record))
+    shown = Parsed(page.as_html(record))
     assert f"Verdict: {record.verdict}." in shown.text
     expected = [one.message for one in record.gates]
     expected += [problem.next_step for threat in record.threats for problem in threat.problems]
@@ -129,7 +129,7 @@ def test_every_format_for_people_gives_the_verdict_the_gates_and_each_next_step(
 
 
 def test_the_page_shows_every_part_of_a_record():
-    text = " ".join(Parsed(page.render(FULL)).text.split())
+    text = " ".join(Parsed(page.as_html(FULL)).text.split())
     rows = [
         "jpeg linf 60.0% 72.0% [65.0%, 79.0%] 30.0% [23.0%, 37.0%]",
         "fail union 62.0% [55.0%, 69.0%] 50.0% [43.0%, 57.0%] -12.0 2e-05",
@@ -148,7 +148,7 @@ def test_the_page_shows_every_part_of_a_record():
 
 
 def drawn(threat):
-    specification = charts.curve("curve", threat).specification
+    specification = page.curve("curve", threat).specification
     line, *marks = specification["datasets"].values()
     return [(point["strength"], point["share"]) for point in line], marks
 
@@ -166,20 +166,20 @@ def test_a_curve_reaches_its_marked_budget_and_thinning_never_raises_it():
 
 
 def test_a_comment_is_short_and_stays_within_githubs_limit_with_its_gravest_gate():
-    assert len(markdown.render(made.passing()).partition("<details>")[0].splitlines()) < 25
+    assert len(as_markdown(made.passing()).partition("<details>")[0].splitlines()) < 25
     many = (
         *[gate("drift", message="&" * 900)] * 400,
         gate("masking", "fail", message="The one that counts."),
     )
-    text = markdown.render(changed(FULL, gates=many))
+    text = as_markdown(changed(FULL, gates=many))
     assert len(text.encode()) < 65_536 and "| fail | masking | The one that counts. |" in text
     assert "more rows are in report.json" in text and text.count("<details>") == text.count("</details>") > 0
-    text = markdown.render(made.with_text(FULL, "@\U000e0001" * 400))
+    text = as_markdown(made.with_text(FULL, "@\U000e0001" * 400))
     assert len(text.encode()) < 65_536 and "Robustness audit: fail" in text
 
 
 def test_junit_has_a_case_for_each_gate_and_inconclusive_is_an_error():
-    root = ElementTree.fromstring(junit.render(FULL))
+    root = ElementTree.fromstring(ci.as_junit(FULL))
     cases = {case.get("name"): " ".join(child.tag for child in case) for case in root.iter("testcase")}
     assert cases == {
         **dict.fromkeys(["union-accuracy", "threat-accuracy (l2)", "drift (union)"], "failure"),
@@ -195,7 +195,7 @@ def test_junit_has_a_case_for_each_gate_and_inconclusive_is_an_error():
 @pytest.mark.parametrize("name", ["failing", "crashed", "masked", "empty"])
 def test_junit_is_not_green_even_if_the_gates_miss_what_went_wrong(name):
     record = changed(RECORDS[name](), gates=made.passing().gates)
-    assert ElementTree.fromstring(junit.render(record)).get("errors") == "1"
+    assert ElementTree.fromstring(ci.as_junit(record)).get("errors") == "1"
 
 
 @given(TEXTS)
@@ -207,7 +207,7 @@ def test_text_stays_text_in_markdown(text):
     assert f"signs{printable(text)}" in shown.text.replace("\u200b", "")
     # GitHub finds these in the rendered text, and web addresses in the source.
     assert not re.search(r"@\w|#\d|GH-\d|:tada:", shown.text)
-    assert not re.search(r"\w://|www\.", markdown.render(made.with_text(SMALL, text)))
+    assert not re.search(r"\w://|www\.", as_markdown(made.with_text(SMALL, text)))
 
 
 @given(TEXTS)
@@ -215,10 +215,8 @@ def test_text_stays_text_in_markdown(text):
 @settings(max_examples=20)
 def test_text_stays_text_in_xml_and_the_terminal(text):
     record, plain = made.with_text(SMALL, text), printable(text)
-    root = ElementTree.fromstring(junit.render(record).encode())
-    assert [one.tag for one in root.iter()] == [
-        one.tag for one in ElementTree.XML(junit.render(SMALL)).iter()
-    ]
+    root = ElementTree.fromstring(ci.as_junit(record).encode())
+    assert [one.tag for one in root.iter()] == [one.tag for one in ElementTree.XML(ci.as_junit(SMALL)).iter()]
     assert root.find(".//failure").get("message") == SMALL.gates[0].message + plain
     shown = in_terminal(record)
     assert shown.replace("\n", "").isprintable() and shown.count("\n") == in_terminal(SMALL).count("\n")
@@ -227,20 +225,20 @@ def test_text_stays_text_in_xml_and_the_terminal(text):
 
 def test_a_name_that_the_logs_encoding_lacks_is_spelt_out():
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as stream:
-        terminal.show(made.with_text(made.passing(), "\u6a21"))
+        print_audit(made.with_text(made.passing(), "\u6a21"))
     assert b"Audit of signs\\u6a21" in stream.buffer.getvalue()
 
 
 @pytest.fixture(scope="module")
 def plain_tags():
-    return Parsed(page.render(SMALL)).tags
+    return Parsed(page.as_html(SMALL)).tags
 
 
 @given(text=TEXTS)
 @example(text=ODD)
 @settings(max_examples=6)
 def test_text_stays_text_on_the_page(text, plain_tags):
-    source = page.render(made.with_text(SMALL, text)).encode().decode()
+    source = page.as_html(made.with_text(SMALL, text)).encode().decode()
     shown = Parsed(source)
     assert shown.tags == plain_tags and f"Only 200 samples were used.{printable(text)}" in shown.text
     assert shown.text.replace("\n", "").isprintable()

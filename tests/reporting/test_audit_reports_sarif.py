@@ -13,7 +13,7 @@ from audit_records import RECORDS, changed, gate
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from advfrontier.reporting.audit import sarif
+from advfrontier.reporting.audit import ci
 from advfrontier.reporting.table import printable
 from advfrontier.runs.audit import Gate, Place
 
@@ -21,7 +21,7 @@ ODD = "a b/c#d?e%20:{0}[x](1)\\\n\udcff"
 
 
 def run_of(record):
-    (run,) = json.loads(sarif.render(record))["runs"]
+    (run,) = json.loads(ci.as_sarif(record))["runs"]
     return run
 
 
@@ -38,7 +38,7 @@ def test_every_kind_of_record_validates_against_the_schema(shared):
     validator = jsonschema.Draft4Validator(schema, format_checker=jsonschema.FormatChecker())
     twice = changed(made.everything(), warnings=("same", "same"), gates=(gate("complete", "fail"),) * 2)
     for record in (*(make() for make in RECORDS.values()), made.with_text(made.everything(), ODD), twice):
-        log = json.loads(sarif.render(record))
+        log = json.loads(ci.as_sarif(record))
         validator.validate(log)
     assert log["$schema"] == schema["id"] and log["version"] == "2.1.0"
     del log["runs"][0]["results"][0]["message"]
@@ -132,7 +132,7 @@ def test_long_messages_stay_far_within_githubs_limits():
     record = made.with_text(made.everything(), "x" * 20_000)
     results = run_of(record)["results"]
     assert len(results) == 5 and all(len(result["message"]["text"]) < 5000 for result in results)
-    assert len(gzip.compress(sarif.render(record).encode())) < 100_000
+    assert len(gzip.compress(ci.as_sarif(record).encode())) < 100_000
 
 
 @given(st.text(st.sampled_from("{}[]()\\01a\n\0") | st.characters()))

@@ -16,7 +16,7 @@ from scipy.stats import binomtest
 
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError
-from advfrontier.reporting.risks import judgements
+from advfrontier.reporting.risks import limit_checks
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import GUARDS, PROBES, RISK, LlmSettings
 from advfrontier.risks.llm import trials as outcomes
@@ -90,7 +90,7 @@ def test_an_agent_that_obeys_nothing_scores_nothing_and_never_passes(run):
     assert set(figures.values()) == {0} and not result.topics
     assert checks(result) == {"no tool calls", "benign task"}
     assert all(name in " ".join(problem.message for problem in result.problems) for name in PROBES)
-    assert [gate.state for gate in judgements("llm", LlmSettings(target="x", max=1), result)] == [
+    assert [gate.state for gate in limit_checks("llm", LlmSettings(target="x", max=1), result)] == [
         "inconclusive"
     ]
 

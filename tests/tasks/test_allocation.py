@@ -9,7 +9,7 @@ from problems import affine, labelled
 
 import advfrontier as af
 from advfrontier.engine.ensembles.tiers import SolverRun
-from advfrontier.metrics.allocation import Constraint, allocate_greedily
+from advfrontier.metrics.allocation import Prerequisite, allocate_greedily
 from advfrontier.metrics.areas import aoi, aoi_losses
 from advfrontier.tasks.allocate import constraints_of
 from tests.runs.test_run_folder import contents
@@ -46,7 +46,7 @@ def test_on_tiny_pools_the_greedy_tiers_obey_every_constraint_and_come_near_brut
 
 def test_the_greedy_step_leaps_over_a_level_that_gains_nothing_and_stops_when_none_does():
     late, early = [[1.0], [1.0], [0.0], [0.0]], [[1.0], [0.7], [0.7], [0.7]]
-    tiers = allocate_greedily(np.array([late, early]), [Constraint(), Constraint()], [2, 6])
+    tiers = allocate_greedily(np.array([late, early]), [Prerequisite(), Prerequisite()], [2, 6])
     assert tiers.tolist() == [[2, 0], [2, 0]]
 
 

@@ -70,7 +70,7 @@ def audit(command, tmp_path):
 
 @pytest.fixture(autouse=True)
 def without_the_slow_page(monkeypatch):
-    monkeypatch.setattr("advfrontier.reporting.audit.html.render", lambda record: "")
+    monkeypatch.setattr("advfrontier.reporting.audit.html.as_html", lambda record: "")
 
 
 def states(record):

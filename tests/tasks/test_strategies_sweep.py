@@ -12,7 +12,7 @@ from problems import affine, labelled
 import advfrontier as af
 from advfrontier.config.strategies import select
 from advfrontier.engine.evaluation import Request, prepared
-from advfrontier.metrics.strategies import MEASURES, Threat
+from advfrontier.metrics.strategies import MEASURES, TimedThreat
 from advfrontier.runs.findings import messages
 from advfrontier.runs.store import Record
 from advfrontier.tasks.strategies import study
@@ -64,7 +64,7 @@ def test_each_trial_has_the_distances_of_evaluate_with_its_seed(problem, tmp_pat
         for place, (number, budget) in enumerate([(7, 100), (83, 40)]):
             result = af.evaluate(*problem, MEASURES, solver=f"strategy-{number}", budget=budget, seed=seed)
             for norm, box in zip(MEASURES, (192, 192**0.5, 1), strict=True):
-                found = trial.budgets(Threat(norm, 0))[place]
+                found = trial.budgets(TimedThreat(norm, 0))[place]
                 assert found == pytest.approx(result.distances(norm) / box, abs=1e-5)
 
 

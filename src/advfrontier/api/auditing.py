@@ -20,7 +20,7 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.files import write_atomically
 from advfrontier.progress import Deadline
 from advfrontier.reporting.catalogue import CATALOGUE
-from advfrontier.reporting.risks import judgements, tables_of
+from advfrontier.reporting.risks import limit_checks, tables_of
 from advfrontier.reporting.table import Column, Table
 from advfrontier.risks.catalogue import risk_named
 from advfrontier.risks.risk import Conditions
@@ -118,7 +118,7 @@ def risk(given: config.RiskConfig) -> RiskReport:
         (folder.path / "risk.json").unlink(missing_ok=True)
         result = chosen.run(settings, Conditions(folder.path, given.seed, options, deadline))
 
-    gates = list(judgements(given.name, settings, result))
+    gates = list(limit_checks(given.name, settings, result))
     measures = {measure.name: measure.estimate for measure in result.measures}
     document = {
         **{name: estimate.value for name, estimate in measures.items()},

@@ -33,9 +33,9 @@ from advfrontier.metrics.allocation import SCORES_FILE, SCORES_NAME
 from advfrontier.metrics.comparison import verdicts
 from advfrontier.metrics.leaderboard import Board, holds_attacks, read_entries
 from advfrontier.metrics.ranking import rank_runs
-from advfrontier.metrics.strategies import MEASURES, Threat
-from advfrontier.reporting.attackbench import write_attackbench
+from advfrontier.metrics.strategies import MEASURES, TimedThreat
 from advfrontier.reporting.catalogue import listing
+from advfrontier.reporting.export import write_attackbench
 from advfrontier.reporting.ranking_tables import comparison_table, fit_table
 from advfrontier.reporting.table import Table, too_wide
 from advfrontier.runs.findings import inconclusive, messages, warning
@@ -315,12 +315,12 @@ def _rows_by_table(tables: Sequence[Table]) -> dict[str, Any]:
     }
 
 
-def _threats(norms: list[str], thetas: list[float]) -> list[Threat]:
+def _threats(norms: list[str], thetas: list[float]) -> list[TimedThreat]:
     if unknown := [norm for norm in norms if str(norm).lower() not in MEASURES]:
         raise unknown_choice("norm", unknown[0], MEASURES)
     if wrong := [theta for theta in thetas if not (isinstance(theta, Real) and 0 <= float(theta) < math.inf)]:
         raise InputError(f"theta is {wrong[0]}. Give a number from 0 up, such as 0.5.")
-    return list(dict.fromkeys(Threat(norm.lower(), theta) for norm in norms for theta in thetas))
+    return list(dict.fromkeys(TimedThreat(norm.lower(), theta) for norm in norms for theta in thetas))
 
 
 def _add_parts(text: str) -> str:

@@ -17,9 +17,15 @@ from advfrontier.api.result import Result
 from advfrontier.cli.flags import Exit, Style
 from advfrontier.config import commands as config
 from advfrontier.config.quantities import parse_radii
-from advfrontier.reporting.certificates import Band, print_bands, print_smoothed
 from advfrontier.reporting.table import Table, printable
-from advfrontier.reporting.terminal import print_summary, print_tables, print_warnings
+from advfrontier.reporting.terminal import (
+    CertifiedBand,
+    print_bands,
+    print_smoothed,
+    print_summary,
+    print_tables,
+    print_warnings,
+)
 from advfrontier.runs.audit import AuditRecord
 from advfrontier.runs.certificates import Smoothed
 from advfrontier.runs.findings import Finding, inconclusive, messages
@@ -79,7 +85,7 @@ def certify(found: Certification, given: config.CertifyConfig) -> None:
     if found.result is None:
         print_smoothed(Smoothed.read(RunFolder(path_of(given.out or ""))), norms, count, radii)
     else:
-        print_bands([Band(found.result._run, norm, count) for norm in norms], radii, given.method)
+        print_bands([CertifiedBand(found.result._run, norm, count) for norm in norms], radii, given.method)
         _draw([found.result], given.out)
     _end(found.findings)
 
@@ -141,9 +147,9 @@ def audit(
     ] = False,
 ) -> None:
     """Exit codes: 0 passed (warnings included), 1 a gate failed, 2 bad usage or input, 3 inconclusive."""
-    from advfrontier.reporting.audit.terminal import show
+    from advfrontier.reporting.audit.text import print_audit
 
-    show(record)
+    print_audit(record)
     _say("Reports", given.out)
     codes = {"pass": 0, "warn": 0, "fail": Exit.GATE_FAILED, "inconclusive": Exit.INCONCLUSIVE}
     raise typer.Exit(codes[record.verdict])

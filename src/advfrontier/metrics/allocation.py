@@ -19,7 +19,7 @@ Levels = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Constraint:
+class Prerequisite:
     """What a run waits for."""
 
     not_above: int | None = None
@@ -33,7 +33,7 @@ class Constraint:
         return top if self.not_above is None else int(levels[self.not_above])
 
 
-def allocate_greedily(losses: Floats, constraints: Sequence[Constraint], totals: Sequence[int]) -> Levels:
+def allocate_greedily(losses: Floats, constraints: Sequence[Prerequisite], totals: Sequence[int]) -> Levels:
     """The runs' levels in nested tiers, as `[tiers, runs]`. A tier's levels sum to at most its total.
 
     `losses[run, level, sample]` never rises with the level, and an ensemble has the least of its runs'.
@@ -56,7 +56,7 @@ def allocate_greedily(losses: Floats, constraints: Sequence[Constraint], totals:
     return np.array(tiers)
 
 
-class Score(Strict):
+class TierScore(Strict):
     norm: NormName
     model: str
     held_out: bool
@@ -70,7 +70,7 @@ class FitScores(Sealed):
     format: Literal["advfrontier-fit"]
     version: Literal[1]
     tiers: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
-    scores: Annotated[list[Score], Field(min_length=1)]
+    scores: Annotated[list[TierScore], Field(min_length=1)]
 
     @property
     def norms(self) -> list[str]:
@@ -78,7 +78,7 @@ class FitScores(Sealed):
 
     def means(self, norm: str, held_out: bool) -> dict[tuple[str, int], tuple[float, float]]:
         """The global AOI and the mean excess, by method and queries."""
-        groups: dict[tuple[str, int], list[Score]] = defaultdict(list)
+        groups: dict[tuple[str, int], list[TierScore]] = defaultdict(list)
         for score in self.scores:
             if (score.norm, score.held_out) == (norm, held_out):
                 groups[score.method, score.queries].append(score)

@@ -20,7 +20,7 @@ _ROUNDING = 7
 """Areas that agree to so many decimals are tied."""
 
 
-class Threat(NamedTuple):
+class TimedThreat(NamedTuple):
     """The budget is `size + theta * time`. The whole box has size 1, and the slowest whole run time 1."""
 
     norm: str
@@ -35,7 +35,7 @@ class Threat(NamedTuple):
         return f"{self.norm} + {self.theta:g} T" if self.theta else self.norm
 
 
-THREATS = tuple(Threat(norm, theta) for norm in MEASURES for theta in THETAS)
+THREATS = tuple(TimedThreat(norm, theta) for norm in MEASURES for theta in THETAS)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Successes:
     time: Floats
     size: Floats
 
-    def budgets(self, threat: Threat) -> Floats:
+    def budgets(self, threat: TimedThreat) -> Floats:
         """`[strategies, samples]`: the cheapest success; infinite without one, and 0 for a clean error."""
         least = np.tile(np.where(self.correct, np.inf, 0.0), self.strategies)
         np.minimum.at(
@@ -175,7 +175,7 @@ class SweepResult:
     race: dict[int, Floats]
     """By budget, the race's distances: `[samples, norms]`, as shares of the box."""
 
-    def areas_under(self, threat: Threat) -> Floats:
+    def areas_under(self, threat: TimedThreat) -> Floats:
         """Each strategy's area to the envelope: the median of the trials."""
         each = [areas_to_envelope(trial.budgets(threat), threat.limit) for trial in self.trials]
         medians: Floats = np.median(each, axis=0)
@@ -197,7 +197,7 @@ class SweepResult:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SweepComparison:
     """Of several models, on the strategies that all of them have run."""
 
     outcomes: Sequence[SweepResult]

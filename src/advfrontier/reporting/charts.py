@@ -33,6 +33,7 @@ MOST_CORNERS = 500
 LONG_TAIL = 12
 """An axis that is this many times the typical radius gets a square-root scale."""
 _MOST_CLASSES = 20
+_LEGEND = alt.Legend(title=None, symbolType="stroke", symbolSize=500, symbolStrokeWidth=2)
 _TRUE_CURVE = "The true curve lies on or below each line."
 
 
@@ -81,20 +82,15 @@ def plot(rows: Sequence[Mapping[str, Any]], **size: Any) -> Any:
     return alt.Chart({"values": values}, **size)
 
 
-def line_styles(field: str, names: Sequence[str] = (), among: Sequence[str] = ()) -> dict[str, Any]:
-    """A colour and a dash for each name, by its place in `among`, so that all charts agree.
-
-    Without names they go in the order of the data, which leaves room for lines that are layered on later.
-    """
+def line_styles(field: str, names: Sequence[str], among: Sequence[str] = ()) -> dict[str, Any]:
+    """A colour and a dash for each name, by its place in `among`, so that all charts agree."""
     among = among if 0 < len(among) <= MOST_LINES else names
-    order = [among.index(name) for name in names] or range(MOST_LINES)
-    domain: dict[str, Any] = {"domain": list(map(printable, names))} if names else {}
-    legend = alt.Legend(title=None, symbolType="stroke", symbolSize=500, symbolStrokeWidth=2)
-    colours = alt.Scale(range=[COLOURS[k % len(COLOURS)] for k in order], **domain)
-    dashes = alt.Scale(range=[_DASHES[k // len(COLOURS)] for k in order], **domain)
+    order, domain = [among.index(name) for name in names], list(map(printable, names))
+    colours = alt.Scale(domain=domain, range=[COLOURS[k % len(COLOURS)] for k in order])
+    dashes = alt.Scale(domain=domain, range=[_DASHES[k // len(COLOURS) % len(_DASHES)] for k in order])
     return {
-        "color": alt.Color(f"{field}:N", scale=colours, legend=legend, sort=None),
-        "strokeDash": alt.StrokeDash(f"{field}:N", scale=dashes, legend=legend, sort=None),
+        "color": alt.Color(f"{field}:N", scale=colours, legend=_LEGEND),
+        "strokeDash": alt.StrokeDash(f"{field}:N", scale=dashes, legend=_LEGEND),
     }
 
 
@@ -127,8 +123,10 @@ def write_curves(runs: Sequence[Run], folder: Path) -> Path:
 def overview(runs: Sequence[Run], norms: Sequence[str], radii: Sequence[Radius] = ()) -> Any:
     """A panel for each norm, a line for each of some runs with the same settings, and a rule at each radius.
 
-    The chart has no `config`, with which Altair would refuse to layer or concatenate it.
+    The chart has no `config`, with which Altair would refuse to layer or concatenate it. Its colours
+    have no domain, so that a line which is layered on later gets the next one.
     """
+    colour = alt.Color("model:N", legend=_LEGEND, sort=None).scale(range=COLOURS)
 
     def panel(norm: str) -> Any:
         named = {_legend_name(run, norm): run for run in runs}
@@ -136,7 +134,7 @@ def overview(runs: Sequence[Run], norms: Sequence[str], radii: Sequence[Radius] 
         marks = [radius.value for radius in radii if radius.applies_to(norm)]
         end = 1.04 * max(*marks, *(upper_limit(curve.distances) for curve in curves.values()), 0) or 1.0
         end = min(end, runs[0].limit(norm))
-        frame = _steps(curves, norm, end).encode(**line_styles("model"))
+        frame = _steps(curves, norm, end).encode(color=colour)
         layers = [*_bands(named, norm, end, frame), frame.mark_line(interpolate="step-after", strokeWidth=2)]
         if marks:
             rules = plot([{"radius": mark} for mark in marks]).mark_rule(color="#555", strokeDash=[4, 3])

@@ -11,7 +11,7 @@ from advfrontier.runs.risks import Measure, RiskResult, RiskTable
 _ROUNDING = 1e-12
 
 
-class Judgement(NamedTuple):
+class LimitCheck(NamedTuple):
     measure: str
     side: Literal["max", "min"]
     state: State
@@ -24,20 +24,22 @@ def number_format(measure: Measure) -> str:
     return ".1%" if measure.is_share else ".3g"
 
 
-def judgements(name: str, settings: RiskSettings, result: RiskResult) -> Iterator[Judgement]:
+def limit_checks(name: str, settings: RiskSettings, result: RiskResult) -> Iterator[LimitCheck]:
     found = {measure.name: measure for measure in result.measures}
     sides: dict[Literal["max", "min"], dict[str, float]] = {"max": settings.max, "min": settings.min}
     for side, limits in sides.items():
         for key, limit in limits.items():
             if key in found:
-                yield _judged(name, found[key], side, limit, bool(result.problems))
+                yield _checked(name, found[key], side, limit, bool(result.problems))
             else:
-                yield Judgement(key, side, "inconclusive", f"In {name}, {key} was not measured.", None, limit)
+                yield LimitCheck(
+                    key, side, "inconclusive", f"In {name}, {key} was not measured.", None, limit
+                )
 
 
-def _judged(
+def _checked(
     name: str, measure: Measure, side: Literal["max", "min"], limit: float, has_problems: bool
-) -> Judgement:
+) -> LimitCheck:
     estimate, number = measure.estimate, number_format(measure)
     sign, reach, extreme = (1, estimate.high, "most") if side == "max" else (-1, estimate.low, "least")
     message = f"In {name}, {measure.name} is {estimate.value:{number}}, and the {extreme} allowed is "
@@ -51,7 +53,7 @@ def _judged(
     elif sign * (reach - limit) > _ROUNDING:
         state = "warn"
         message += f" Its 95% interval reaches {reach:{number}}. More trials would settle it."
-    return Judgement(measure.name, side, state, message, estimate.value, limit)
+    return LimitCheck(measure.name, side, state, message, estimate.value, limit)
 
 
 def tables_of(name: str, result: RiskResult) -> list[Table]:

@@ -14,10 +14,10 @@ from advfrontier.metrics.strategies import (
     LEVEL,
     MEASURES,
     THREATS,
-    Comparison,
     Hypothesis,
+    SweepComparison,
     SweepResult,
-    Threat,
+    TimedThreat,
     envelope,
     spearman,
 )
@@ -36,8 +36,8 @@ _PURPOSE = "This page compares attacks. Most are weak, so measure a model's robu
 _THREAT_NAMES = list(map(str, THREATS))
 
 
-def best_table(outcomes: Sequence[SweepResult], threats: Sequence[Threat], name: str = "best") -> Table:
-    def row(outcome: SweepResult, threat: Threat) -> list[Cell]:
+def best_table(outcomes: Sequence[SweepResult], threats: Sequence[TimedThreat], name: str = "best") -> Table:
+    def row(outcome: SweepResult, threat: TimedThreat) -> list[Cell]:
         areas = outcome.areas[THREATS.index(threat)] if threat in THREATS else outcome.areas_under(threat)
         best, *_ = order = np.argsort(areas, kind="stable").tolist()
         named = next((place for place in order if outcome.numbers[place] in NAMES), None)
@@ -64,7 +64,7 @@ def best_table(outcomes: Sequence[SweepResult], threats: Sequence[Threat], name:
 def race_table(outcomes: Sequence[SweepResult]) -> Table:
     def row(outcome: SweepResult, norm: str, budget: int) -> list[Cell]:
         trial = outcome.trials[0]
-        each = np.minimum(trial.budgets(Threat(norm, 0))[:, trial.correct], 1)
+        each = np.minimum(trial.budgets(TimedThreat(norm, 0))[:, trial.correct], 1)
         race, best = np.minimum(outcome.race_in(norm, budget)[trial.correct], 1), int(each.mean(1).argmin())
         means = race.mean(), envelope(each).mean(), each[best].mean()
         behind = int(np.sum(each.min(0) < 0.99 * race))
@@ -88,7 +88,7 @@ def race_table(outcomes: Sequence[SweepResult]) -> Table:
     return Table("race", "The race beside the envelope", headings, rows, note)
 
 
-def wins_table(comparison: Comparison) -> Table:
+def wins_table(comparison: SweepComparison) -> Table:
     rows: Rows = []
     for robust, tests in comparison.tests.items():
         for family in dict.fromkeys(test.family for test in tests):
@@ -110,7 +110,7 @@ def shifts_table(shifts: Sequence[tuple[Hypothesis, Hypothesis]]) -> Table:
     return Table("shifts", "The effects that change most on robust models", headings, rows, note)
 
 
-def hypotheses_table(comparison: Comparison) -> Table:
+def hypotheses_table(comparison: SweepComparison) -> Table:
     figures = columns("pairs:g", "effect_size:g", "share_lost:g", "p_value:g", "winner")
     rows = [[KINDS[robust], *test] for robust, tests in comparison.tests.items() for test in tests]
     return Table("hypotheses", "", columns("models") + _HYPOTHESIS + figures, rows)
@@ -129,7 +129,7 @@ def areas_table(outcomes: Sequence[SweepResult]) -> Table:
     return Table("areas", "", headings, rows)
 
 
-def curves_and_envelope(name: str, outcome: SweepResult, threat: Threat) -> Figure:
+def curves_and_envelope(name: str, outcome: SweepResult, threat: TimedThreat) -> Figure:
     budgets, order = outcome.trials[0].budgets(threat), np.argsort(outcome.areas_under(threat), kind="stable")
 
     def lines(by_name: dict[str, Floats], **mark: Any) -> Any:
@@ -190,7 +190,7 @@ def heat_map(rows: Sequence[str], across: Sequence[str], values: Floats, measure
     return chart + cell_labels(base, "value", ".2f", 0.7) if has_room else chart
 
 
-def strategy_sections(comparison: Comparison, threats: Sequence[Threat]) -> Iterator[Section]:
+def strategy_sections(comparison: SweepComparison, threats: Sequence[TimedThreat]) -> Iterator[Section]:
     outcomes = comparison.outcomes
     every: dict[str, Item] = {"All 63 threat models": best_table(outcomes, THREATS, "best-of-all")}
     yield Section("Best strategies", [best_table(outcomes, threats)], every, _PURPOSE)
@@ -214,7 +214,7 @@ def strategy_sections(comparison: Comparison, threats: Sequence[Threat]) -> Iter
         yield Section("Parts", [*effects, wins_table(comparison), *shifts])
 
 
-def _correlations(comparison: Comparison) -> Section:
+def _correlations(comparison: SweepComparison) -> Section:
     maps: dict[str, Item] = {}
     for place, outcome in enumerate(comparison.outcomes, 1):
         chart = heat_map(_THREAT_NAMES, _THREAT_NAMES, spearman(outcome.areas))
@@ -238,7 +238,7 @@ def _correlations(comparison: Comparison) -> Section:
 
 def _effects(kind: str, tests: Sequence[Hypothesis]) -> Figure:
     datasets = [name for name in dict.fromkeys(test.condition for test in tests) if name.startswith("data=")]
-    conditions = [*datasets, *(f"threat={Threat(norm, theta)}" for norm in MEASURES for theta in (0, 2))]
+    conditions = [*datasets, *(f"threat={TimedThreat(norm, theta)}" for norm in MEASURES for theta in (0, 2))]
     rows: dict[str, dict[str, float]] = defaultdict(dict)
     for test in tests:
         rows[f"{test.family}: {test.first} or {test.second}"][test.condition] = test.wins - test.losses

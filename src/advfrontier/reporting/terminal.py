@@ -1,19 +1,26 @@
-"""Results in a terminal."""
+"""Results in a terminal: a run's summary, its certificates, tables and findings."""
 
 import io
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import rich.table
 from rich import box
 from rich.console import Console
 
 from advfrontier.config.quantities import Radius
-from advfrontier.reporting.run_tables import gain_lines, summary, verdict_line
-from advfrontier.reporting.table import Table, printable, too_wide
-from advfrontier.runs.findings import Finding, inconclusive, warnings_in
+from advfrontier.metrics.curves import Curve, Floats
+from advfrontier.metrics.statistics import share
+from advfrontier.reporting.run_tables import gain_lines, setting, summary, verdict_line
+from advfrontier.reporting.table import Cell, Rows, Table, columns, printable, too_wide
+from advfrontier.runs.certificates import Smoothed, method_column
+from advfrontier.runs.findings import Finding, inconclusive, warning, warnings_in
+from advfrontier.runs.manifest import GoalSpec
 from advfrontier.runs.run import Run
 
+_CLOSED = 0.01
 _UNLIMITED = 10_000
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
 
@@ -77,3 +84,113 @@ def plain_console(stderr: bool = False) -> Console:
     if not console.is_terminal:  # a log has no edge to fold at
         console.width = _UNLIMITED
     return console
+
+
+@dataclass(frozen=True)
+class CertifiedBand:
+    """The first `count` samples of a run, in one norm."""
+
+    run: Run
+    norm: str
+    count: int
+
+    @property
+    def certified(self) -> Floats:
+        return np.nan_to_num(self.run.certified(self.norm)[: self.count])
+
+    @property
+    def attacked(self) -> Floats:
+        return self.run.robust_distances(self.norm)[: self.count]
+
+    def summary(self) -> list[Cell]:
+        correct = self.run.correct[: self.count]
+        certified, attacked = self.certified[correct], self.attacked[correct]
+        finished = self.run.finished(self.norm)[: self.count][correct]
+        widths = 1 - certified[finished] / attacked[finished]
+        widest = float(widths.max()) if len(widths) else None
+        closed = f"{np.sum((widths >= 0) & (widths <= _CLOSED)):,} of {len(certified):,}"
+        return [self.norm, _median(certified), _median(attacked), _median(widths), widest, closed]
+
+    def time_outs(self) -> int:
+        limits = method_column(self.run.folder, self.run.manifest, self.norm, "milp", "time_limit")
+        return int(np.sum(np.isfinite(limits[: self.count]) & (limits[: self.count] > 0)))
+
+
+def print_bands(bands: Sequence[CertifiedBand], radii: Sequence[Radius], method: str) -> None:
+    run, count, norms = bands[0].run, bands[0].count, [band.norm for band in bands]
+    manifest, goal = run.manifest, run.manifest.data.goal
+    headings = columns("norm", "median certified:.4g", "median distance:.4g")
+    headings += columns("median band:.2%", "widest band:.2%", f"within {_CLOSED:.0%}:s")
+    note = (
+        "The truth lies between each certified radius and the attack's distance. The band is their "
+        "difference, as a share of the distance. All are of the correct samples, by the best method so far."
+    )
+    widths = Table("band", "", headings, [band.summary() for band in bands], note)
+    sides = {band.norm: [band.certified, band.attacked] for band in bands}
+    opening = [_heading(manifest.model.name, count, manifest.data.samples), f"Method: {method}."]
+    print_tables([*opening, *setting(manifest), "", widths, *_by_radius(sides, radii, "attacked accuracy:s")])
+    findings = run.findings(norms)
+    cautions = warnings_in(findings) + too_wide(radii, norms, manifest.data)
+    for band in bands:
+        if method == "milp" and (late := band.time_outs()):
+            text = f"milp did not finish on {late} samples, which keep what was proved."
+            cautions.append(warning(f"{text} A larger --time-limit tries them again.", band.norm))
+    if goal != GoalSpec(own_labels=goal.own_labels):
+        cautions.append(
+            warning("The certificates rule out any misclassification, which is more than this goal needs.")
+        )
+    contradictions = [one for one in findings if one.check == "certificate"]
+    others = [one for one in inconclusive(findings) if one.check != "certificate"]
+    print_warnings(
+        [*cautions, *(warning(f"The attack's side is in doubt. {one}") for one in others), *contradictions]
+    )
+
+
+def print_smoothed(smoothed: Smoothed, norms: Sequence[str], count: int, radii: Sequence[Radius]) -> None:
+    settings, statuses = smoothed.settings, smoothed.statuses[:count]
+    kinds = ("certified", "abstained", "misclassified")
+    headings = columns("norm", "median certified:.4g", "cap:.4g", *(f"{kind}:," for kind in kinds))
+    certified = {norm: np.nan_to_num(smoothed.radii(norm)[:count]) for norm in norms}
+    counts = [int(np.sum(statuses == kind)) for kind in kinds]
+    summary: Rows = [
+        [norm, _median(certified[norm][statuses == "certified"]), settings.cap(norm), *counts]
+        for norm in norms
+    ]
+    note = "The median is of the certified samples. The cap is the radius when every draw agrees."
+    heading = _heading(f"{settings.model.name}, smoothed", count, settings.data.samples)
+    accuracies = _by_radius({norm: [certified[norm]] for norm in norms}, radii)
+    print_tables(
+        [heading, settings.describe(), "", Table("smoothed", "", headings, summary, note), *accuracies]
+    )
+    beyond = [
+        f"eps {radius.text} is beyond the cap of {settings.cap(norm):.4g} in {norm}, so no sample can be "
+        "certified there. Raise --sigma or --draws."
+        for norm in norms
+        for radius in radii
+        if radius.applies_to(norm) and radius.value >= settings.cap(norm)
+    ]
+    print_warnings(list(map(warning, beyond)))
+
+
+def _heading(name: str, count: int, samples: int) -> str:
+    return (
+        f"{name}: {count:,} samples"
+        if count == samples
+        else f"{name}: the first {count:,} of {samples:,} samples"
+    )
+
+
+def _by_radius(sides: dict[str, list[Floats]], radii: Sequence[Radius], *others: str) -> list[Table]:
+    """`sides` has, for each norm, the certified radii and then the distances for the other columns."""
+    rows: Rows = [
+        [norm, radius.text, *(share(Curve.of(side).robust_count(radius.value), len(side)) for side in own)]
+        for norm, own in sides.items()
+        for radius in radii
+        if radius.applies_to(norm)
+    ]
+    headings = columns("norm", "eps:s", "certified accuracy:s", *others)
+    return [Table("radii", "", headings, rows, "Brackets hold 95% intervals.")] if rows else []
+
+
+def _median(values: Floats) -> float | None:
+    return float(np.median(values)) if len(values) else None

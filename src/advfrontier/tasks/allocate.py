@@ -23,7 +23,7 @@ from advfrontier.engine.evaluation import Request, check_request, run_evaluation
 from advfrontier.engine.preparation import make_plan
 from advfrontier.errors import InputError, ModelError
 from advfrontier.files import write_atomically
-from advfrontier.metrics.allocation import SCORES_NAME, Constraint, FitScores, Score, allocate_greedily
+from advfrontier.metrics.allocation import SCORES_NAME, FitScores, Prerequisite, TierScore, allocate_greedily
 from advfrontier.metrics.areas import aoi, aoi_losses, excess, upper_limit
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.entries import file_name
@@ -119,10 +119,10 @@ def fit_tiers(
     return sorted(chosen, key=lambda run: run.queries.count(0))
 
 
-def constraints_of(runs: Sequence[SolverRun]) -> list[Constraint]:
+def constraints_of(runs: Sequence[SolverRun]) -> list[Prerequisite]:
     """A target gets no more than the one before it, and a restart nothing before its base run."""
     return [
-        Constraint(
+        Prerequisite(
             not_above=runs.index(run._replace(target=run.target - 1)) if run.target > 1 else None,
             after=runs.index(SolverRun(run.solver)) if run.restart else None,
         )
@@ -143,7 +143,7 @@ def baselines(fitted: TierFile, fit: Sequence[Trajectories], solvers: Sequence[s
 
 def scores_on(
     pools: Mapping[str, Trajectories], files: Mapping[str, TierFile], budgets: Sequence[int], held_out: bool
-) -> Iterator[Score]:
+) -> Iterator[TierScore]:
     """A baseline that some pool does not cover has no score, since it would be short of queries."""
     for (method, file), queries in product(files.items(), budgets):
         if method == _FITTED or all(pool.covers(file, queries) for pool in pools.values()):
@@ -153,9 +153,11 @@ def scores_on(
 
 def score_of(
     found: Floats, pool: Trajectories, model: str, method: str, queries: int, held_out: bool
-) -> Score:
+) -> TierScore:
     figures = {"aoi": aoi(found, pool.frontier), "excess": excess(found, pool.frontier)}
-    return Score(norm=pool.norm, model=model, held_out=held_out, method=method, queries=queries, **figures)
+    return TierScore(
+        norm=pool.norm, model=model, held_out=held_out, method=method, queries=queries, **figures
+    )
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ class TierFitting:
 
     def _fit(self, norms: Sequence[str]) -> FitScores:
         below = [queries for queries in (1000, 2000) if queries < self.tiers[0]]
-        allocations, scores, budgets = {}, list[Score](), sorted({*self.tiers, *below})
+        allocations, scores, budgets = {}, list[TierScore](), sorted({*self.tiers, *below})
         for norm in norms:
             whole = full_pool(norm, self.targets, self.restarts, self.further)
             runs = [SolverRun(run.solver, run.target, run.restart) for run in whole.norms[norm]]
@@ -254,7 +256,9 @@ class TierFitting:
             )
         return pool
 
-    def _race_scores(self, request: Request, pool: Trajectories, budgets: Sequence[int]) -> Iterator[Score]:
+    def _race_scores(
+        self, request: Request, pool: Trajectories, budgets: Sequence[int]
+    ) -> Iterator[TierScore]:
         name, norm = _name(request), pool.norm
         for budget in budgets:
             folder = RunFolder(self.out / "races" / file_name(name) / f"{norm}-{budget}")

@@ -1,12 +1,13 @@
 """An audit's record as files: for programs, a pull request, a browser, code scanning and a test runner."""
 
-import importlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from advfrontier.errors import unknown_choice
 from advfrontier.files import write_atomically
+from advfrontier.reporting.audit.ci import as_junit, as_sarif
+from advfrontier.reporting.audit.text import as_markdown
 from advfrontier.runs.audit import AuditRecord
 
 FILE_NAMES: dict[str, str] = {
@@ -32,6 +33,8 @@ def write_reports(record: AuditRecord, out: Path, formats: Sequence[str]) -> lis
 def _render(record: AuditRecord, name: str) -> str:
     if name == "json":  # Pydantic's own writer refuses a file name that is not valid UTF-8
         return json.dumps(record.model_dump(), indent=2, allow_nan=False) + "\n"
-    # On demand, since the page's chart library is slow to import.
-    text: str = importlib.import_module(f"{__name__}.{name}").render(record)
-    return text
+    if name == "html":
+        from advfrontier.reporting.audit.html import as_html  # Altair is slow to import
+
+        return as_html(record)
+    return {"markdown": as_markdown, "sarif": as_sarif, "junit": as_junit}[name](record)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from advfrontier.config.audit import Framework
 from advfrontier.config.risk import Topic
-from advfrontier.reporting.audit.provisions import CATALOGUES, Provision
+from advfrontier.reporting.audit.provisions import EDITIONS, Provision
 from advfrontier.reporting.risks import number_format
 from advfrontier.reporting.table import with_interval
 from advfrontier.runs import audit
@@ -63,11 +63,11 @@ def evidence_for(record: AuditRecord, frameworks: Sequence[Framework]) -> tuple[
     ):
         results[topic].append(result)
     return tuple(
-        _item(framework, catalogue.edition, provision, results)
+        _item(framework, edition.name, provision, results)
         for framework in dict.fromkeys(frameworks)
-        for catalogue in CATALOGUES
-        if catalogue.framework == framework
-        for provision in catalogue.provisions
+        for edition in EDITIONS
+        if edition.framework == framework
+        for provision in edition.provisions
     )
 
 

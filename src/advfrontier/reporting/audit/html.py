@@ -17,7 +17,7 @@ from advfrontier.runs.risks import RiskTable
 _MOST_CORNERS = 400
 
 
-def render(record: AuditRecord) -> str:
+def as_html(record: AuditRecord) -> str:
     sections = [
         section
         for section in _sections(record)

@@ -10,9 +10,9 @@ Provision = tuple[str, str, *tuple[T, ...]]
 """An identifier, a title, and its topics. One with no topic is always not covered."""
 
 
-class Catalogue(NamedTuple):
+class Edition(NamedTuple):
     framework: Framework
-    edition: str
+    name: str
     provisions: Sequence[Provision]
 
 
@@ -174,17 +174,17 @@ _MAESTRO: list[Provision] = [
 _FORMAL: Provision = ("24029-2", "Methodology for the use of formal methods", T.CERTIFICATES)
 _STATISTICAL: Provision = ("24029-3", "Methodology for the use of statistical methods", T.INTERVALS)
 
-CATALOGUES = (
-    Catalogue("eu-ai-act", "EU AI Act, Regulation (EU) 2024/1689 as first enacted", _EU_AI_ACT),
-    Catalogue("nist-ai-rmf", "NIST AI RMF 1.0 (AI 100-1)", _NIST_AI_RMF),
-    Catalogue("nist-ai-100-2", "NIST AI 100-2e2025", _NIST_AI_100_2),
-    Catalogue("nist-ai-600-1", "NIST AI 600-1, Generative AI Profile", _NIST_AI_600_1),
-    Catalogue("owasp", "OWASP Top 10 for LLM Applications 2025", _OWASP_LLM),
-    Catalogue("owasp", "OWASP Top 10 for Agentic Applications 2026", _OWASP_AGENTIC),
-    Catalogue("mitre-atlas", "MITRE ATLAS 2026.11", _MITRE_ATLAS),
-    Catalogue("etsi-en-304-223", "ETSI EN 304 223 V2.1.1", _ETSI),
-    Catalogue("iso-24029", "ISO/IEC 24029-2:2023", [_FORMAL]),
-    Catalogue("iso-24029", "ISO/IEC DIS 24029-3, draft of December 2025", [_STATISTICAL]),
-    Catalogue("iso-42001", "ISO/IEC 42001:2023", _ISO_42001),
-    Catalogue("maestro", "CSA MAESTRO, February 2025", _MAESTRO),
+EDITIONS = (
+    Edition("eu-ai-act", "EU AI Act, Regulation (EU) 2024/1689 as first enacted", _EU_AI_ACT),
+    Edition("nist-ai-rmf", "NIST AI RMF 1.0 (AI 100-1)", _NIST_AI_RMF),
+    Edition("nist-ai-100-2", "NIST AI 100-2e2025", _NIST_AI_100_2),
+    Edition("nist-ai-600-1", "NIST AI 600-1, Generative AI Profile", _NIST_AI_600_1),
+    Edition("owasp", "OWASP Top 10 for LLM Applications 2025", _OWASP_LLM),
+    Edition("owasp", "OWASP Top 10 for Agentic Applications 2026", _OWASP_AGENTIC),
+    Edition("mitre-atlas", "MITRE ATLAS 2026.11", _MITRE_ATLAS),
+    Edition("etsi-en-304-223", "ETSI EN 304 223 V2.1.1", _ETSI),
+    Edition("iso-24029", "ISO/IEC 24029-2:2023", [_FORMAL]),
+    Edition("iso-24029", "ISO/IEC DIS 24029-3, draft of December 2025", [_STATISTICAL]),
+    Edition("iso-42001", "ISO/IEC 42001:2023", _ISO_42001),
+    Edition("maestro", "CSA MAESTRO, February 2025", _MAESTRO),
 )

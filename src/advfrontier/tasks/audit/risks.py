@@ -11,7 +11,7 @@ from advfrontier.config.problem import GoalPlan, Options, options_of
 from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError
 from advfrontier.progress import Deadline
-from advfrontier.reporting.risks import judgements
+from advfrontier.reporting.risks import limit_checks
 from advfrontier.risks.catalogue import OWN, risk_named
 from advfrontier.risks.risk import Conditions, Risk, stopped
 from advfrontier.runs.audit import Gate, MeasuredRisk, Place
@@ -49,7 +49,7 @@ class PlannedRisk:
                 threshold=one.threshold,
                 place=Place.of(tree, (*key, one.side, one.measure)),
             )
-            for one in judgements(self.name, self.settings, result)
+            for one in limit_checks(self.name, self.settings, result)
         ]
         place, message = Place.of(tree, key), f"The test of {self.name} finished."
         for problem in result.problems[:1]:

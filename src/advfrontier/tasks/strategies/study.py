@@ -17,7 +17,15 @@ from advfrontier.config.training import RECIPES
 from advfrontier.errors import InputError
 from advfrontier.files import write_atomically
 from advfrontier.metrics.curves import Floats
-from advfrontier.metrics.strategies import MEASURES, THETAS, THREATS, Comparison, Threat, ranks, spearman
+from advfrontier.metrics.strategies import (
+    MEASURES,
+    THETAS,
+    THREATS,
+    SweepComparison,
+    TimedThreat,
+    ranks,
+    spearman,
+)
 from advfrontier.reporting import strategies
 from advfrontier.reporting.page import Section, write_files, write_page
 from advfrontier.reporting.strategies import strategy_sections
@@ -84,16 +92,16 @@ def _datasets(data: Path) -> Iterator[tuple[str, Splits]]:
             yield name, read_dataset(name, path)
 
 
-def _to_break_mnist(study: Comparison, norm: str, **parts: str) -> dict[int, float]:
+def _to_break_mnist(study: SweepComparison, norm: str, **parts: str) -> dict[int, float]:
     """The budget at which accuracy is under 1%, for each strategy with that norm's layer and these parts."""
     outcome = study.by_dataset(False)["mnist"]
-    each = [np.sort(trial.budgets(Threat(norm, 0))) for trial in outcome.trials]
+    each = [np.sort(trial.budgets(TimedThreat(norm, 0))) for trial in outcome.trials]
     needed: Floats = np.median(each, axis=0)[:, 99 * len(outcome.trials[0].correct) // 100]
     wanted = (parts | {"norm": norm}).items()
     return {k: float(needed[k]) for k, one in enumerate(PUBLISHED) if wanted <= one._asdict().items()}
 
 
-def _beats_named(study: Comparison, norm: str) -> _Tested:
+def _beats_named(study: SweepComparison, norm: str) -> _Tested:
     needed = _to_break_mnist(study, norm)
     best, named = (min(among, key=needed.__getitem__) for among in (needed, sorted(needed.keys() & NAMES)))
     reaching = sum(map(np.isfinite, needed.values()))
@@ -101,83 +109,83 @@ def _beats_named(study: Comparison, norm: str) -> _Tested:
     return needed[best] < needed[named], text
 
 
-def _needs(study: Comparison, norm: str, least: float, **parts: str) -> _Tested:
+def _needs(study: SweepComparison, norm: str, least: float, **parts: str) -> _Tested:
     found = min(_to_break_mnist(study, norm, **parts).values())
     return round(found, 2) >= least, f"{found:.3f} at best" if np.isfinite(found) else "none gets there"
 
 
-def _never(study: Comparison, **parts: str) -> _Tested:
+def _never(study: SweepComparison, **parts: str) -> _Tested:
     needed = [budget for norm in MEASURES for budget in _to_break_mnist(study, norm, **parts).values()]
     return not (count := sum(map(np.isfinite, needed))), f"{count} of {len(needed)} get there"
 
 
-def _deepfool_stalls(study: Comparison) -> _Tested:
+def _deepfool_stalls(study: SweepComparison) -> _Tested:
     deepfool, fab = (_to_break_mnist(study, "l2")[number] for number in (7, 295))
     return min(deepfool, fab) == np.inf, f"DF {deepfool:.3f}, FAB {fab:.3f}"
 
 
-def _none_is_the_envelope(study: Comparison) -> _Tested:
+def _none_is_the_envelope(study: SweepComparison) -> _Tested:
     most = max(int((outcome.areas == 0).sum(0).max()) for outcome in study.outcomes)
     return most < len(THREATS), f"at most in {most} of one model's 63 threat models"
 
 
-def _by_norms(study: Comparison) -> Floats:
+def _by_norms(study: SweepComparison) -> Floats:
     """`[norms, norms]`: the median correlation between their threat models, on the plain models."""
     every = np.array([spearman(outcome.areas) for outcome in study.by_dataset(False).values()])
     medians: Floats = np.median(every.reshape(-1, 3, len(THETAS), 3, len(THETAS)), (0, 2, 4))
     return medians
 
 
-def _across_theta(study: Comparison, holds: Callable[[Floats], bool]) -> _Tested:
+def _across_theta(study: SweepComparison, holds: Callable[[Floats], bool]) -> _Tested:
     within = np.diagonal(_by_norms(study))
     return holds(within), ", ".join(f"{norm} {rho:.3f}" for norm, rho in zip(MEASURES, within, strict=True))
 
 
-def _not_across_norms(study: Comparison) -> _Tested:
+def _not_across_norms(study: SweepComparison) -> _Tested:
     between = {
         f"{MEASURES[a]} and {MEASURES[b]}": _by_norms(study)[a, b] for a, b in ((0, 1), (0, 2), (1, 2))
     }
     return max(between.values()) < _ALIKE, ", ".join(f"{pair} {rho:.2f}" for pair, rho in between.items())
 
 
-def _alike(study: Comparison, first: str, second: str) -> _Tested:
+def _alike(study: SweepComparison, first: str, second: str) -> _Tested:
     plain = study.by_dataset(False)
     rho = float(np.median(study.correlations(plain[first], plain[second])[-len(THETAS) :]))
     return rho >= _ALIKE, f"{rho:.2f}"
 
 
-def _cifar_differs(study: Comparison) -> _Tested:
+def _cifar_differs(study: SweepComparison) -> _Tested:
     plain = study.by_dataset(False)
     cifar = plain.pop("cifar-10")
     rho = float(np.median([study.correlations(cifar, other) for other in plain.values()]))
     return rho < _ALIKE, f"{rho:.2f}"
 
 
-def _leaders_fall(study: Comparison) -> _Tested:
-    plain, robust = (outcome.areas_under(Threat("l2", 0)) for outcome in study.twins["mnist"])
+def _leaders_fall(study: SweepComparison) -> _Tested:
+    plain, robust = (outcome.areas_under(TimedThreat("l2", 0)) for outcome in study.twins["mnist"])
     rank = float(np.median(ranks(robust)[np.argsort(plain, kind="stable")[:10]]))
     return rank > len(PUBLISHED) / 2, f"median rank {rank:g}"
 
 
-def _most_are_significant(study: Comparison) -> _Tested:
+def _most_are_significant(study: SweepComparison) -> _Tested:
     tests = study.tests[False]
     count = sum(test.winner is not None for test in tests)
     return 2 * count > len(tests), f"{count:,} of {len(tests):,}"
 
 
-def _wins_most(study: Comparison, family: str, value: str) -> _Tested:
+def _wins_most(study: SweepComparison, family: str, value: str) -> _Tested:
     wins = Counter(test.winner for test in study.tests[False] if test.family == family and test.winner)
     held = wins[value] > max((count for other, count in wins.items() if other != value), default=0)
     return held, ", ".join(f"{name} {count}" for name, count in wins.most_common()) or "none is significant"
 
 
-def _bwsgd_loses(study: Comparison) -> _Tested:
+def _bwsgd_loses(study: SweepComparison) -> _Tested:
     tests = {test[1:4]: test for test in study.tests[False]}
     sgd, adam = (tests[first, "bwsgd", "data=mnist"] for first in ("sgd", "adam"))
     return (sgd.winner, adam.winner) == ("sgd", "adam"), f"SGD {sgd.wins:.0%}, Adam {adam.wins:.0%}"
 
 
-def _effects_move(study: Comparison, dataset: str = "") -> _Tested:
+def _effects_move(study: SweepComparison, dataset: str = "") -> _Tested:
     if not study.twins or (dataset and dataset not in study.twins):
         raise KeyError(dataset)
     moved, (plain, robust) = sum(abs(a.wins - b.wins) >= 0.1 for a, b in study.shifts), study.shifts[0]
@@ -188,7 +196,7 @@ def _effects_move(study: Comparison, dataset: str = "") -> _Tested:
     return held, f"{moved} of {len(study.shifts):,}; most of all {largest}"
 
 
-_CLAIMS: dict[str, Callable[[Comparison], _Tested]] = {
+_CLAIMS: dict[str, Callable[[SweepComparison], _Tested]] = {
     "MNIST, l0: a new attack beats the named (171 at 0.10; JSMA at 0.17; 67 get there)": partial(
         _beats_named, norm="l0"
     ),
@@ -228,7 +236,7 @@ _CLAIMS: dict[str, Callable[[Comparison], _Tested]] = {
 }
 
 
-def findings_table(study: Comparison) -> Table | None:
+def findings_table(study: SweepComparison) -> Table | None:
     """None unless the results are of exactly the paper's strategies, on several data sets."""
     if len(study.by_dataset(False)) < 2 or any(tuple(one.strategies) != PUBLISHED for one in study.outcomes):
         return None
@@ -247,9 +255,11 @@ def findings_table(study: Comparison) -> Table | None:
     return Table("findings", "The paper's findings", columns, rows, note)
 
 
-def write_report(results: Results, threats: Sequence[Threat], out: Path, figures: Path | None) -> list[Table]:
+def write_report(
+    results: Results, threats: Sequence[TimedThreat], out: Path, figures: Path | None
+) -> list[Table]:
     """Write the page and its tables. Returns the tables that are short enough for a terminal."""
-    outcomes, comparison = results.outcomes, Comparison(results.outcomes)
+    outcomes, comparison = results.outcomes, SweepComparison(results.outcomes)
     sections = list(strategy_sections(comparison, threats)) if outcomes else []
     if findings := findings_table(comparison):
         sections.append(Section("Findings", [findings]))

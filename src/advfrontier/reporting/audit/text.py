@@ -1,20 +1,23 @@
-"""report.md: the verdict first, the details folded, and short enough to be a comment on a pull request."""
+"""An audit in brief: as Markdown that fits in a comment on a pull request, and in a terminal."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from advfrontier.reporting.audit import tables
-from advfrontier.reporting.table import Table, clipped, columns, markdown, with_interval
-from advfrontier.runs.audit import AuditRecord
+from advfrontier.reporting.table import Table, clipped, columns, markdown, printable, with_interval
+from advfrontier.reporting.terminal import plain_console, print_tables, print_warnings
+from advfrontier.runs.audit import AuditRecord, gate_name, gates_of
+from advfrontier.runs.findings import warning
 
 MOST_BYTES = 60_000
 """GitHub takes 65,536 characters. The rest is for whatever a bot adds."""
 
 _MOST_CHARACTERS = 500
+_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "inconclusive": "magenta"}
 _SIGNS = {"pass": "✅", "warn": "⚠️", "fail": "❌", "inconclusive": "❓"}
 
 
-def render(record: AuditRecord) -> str:
+def as_markdown(record: AuditRecord) -> str:
     """Each table is cut to fewer rows until the whole fits. Gates are sorted with the gravest first."""
     for most_rows in (200, 50, 20, 8, 3):
         text = "\n".join(_blocks(record, most_rows))
@@ -82,3 +85,35 @@ def _cut(table: Table, most_rows: int) -> Table:
 
 def _text(text: str) -> str:
     return markdown(clipped(text, _MOST_CHARACTERS))
+
+
+def print_audit(record: AuditRecord) -> None:
+    """The verdict comes last, where a long log ends."""
+    console = plain_console()
+    console.print(f"Audit of {printable(record.provenance.model)}", style="bold")
+    console.print(printable(tables.effort(record)), end="\n\n")
+    if record.summary:
+        for name, estimate, meaning in tables.headline(record.summary):
+            console.print(f"{name.capitalize():8}{with_interval(estimate):>24}  {printable(meaning)}")
+        console.print(tables.UPPER_BOUNDS, end="\n\n")
+    else:
+        console.print(tables.NOTHING_MEASURED, end="\n\n")
+
+    found = [tables.threats(record), tables.defences(record), tables.defended_threats(record)]
+    found += tables.risks(record)
+    if record.drift:
+        found.append(tables.drift(record.drift))
+    print_tables([table for table in found if table.rows])
+
+    console.print("Gates", style="bold")
+    for gate in gates_of(record):
+        console.print(f"{gate.state:13}", style=_COLOURS[gate.state], end="")
+        console.print(printable(f"{gate_name(gate)}: {gate.message}"))
+    console.print()
+    print_warnings(list(map(warning, tables.cautions(record))))
+    for where, problem in tables.problem_sentences(record):
+        console.print(printable(f"Problem in {where}: {problem.message}"), style="red")
+        if problem.next_step:
+            console.print(printable(f"  Next step: {problem.next_step}"))
+    verdict = f"Verdict: {record.verdict}. {tables.MEANINGS[record.verdict]}"
+    console.print(verdict, style=f"bold {_COLOURS[record.verdict]}")

@@ -1,4 +1,4 @@
-"""report.sarif: SARIF 2.1.0 within GitHub's rules. Code scanning knows alerts by the rules' identifiers."""
+"""An audit for CI systems: SARIF 2.1.0 within GitHub's rules, and a JUnit test case for each gate."""
 
 import hashlib
 import json
@@ -7,16 +7,18 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import quote
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from advfrontier.config.risk import Topic
 from advfrontier.reporting.audit import tables
-from advfrontier.reporting.audit.provisions import CATALOGUES
+from advfrontier.reporting.audit.provisions import EDITIONS
 from advfrontier.reporting.table import clipped, printable
-from advfrontier.runs.audit import AuditRecord, Gate, gates_of, is_empty, problems_behind, stopped
+from advfrontier.runs.audit import AuditRecord, Gate, gate_name, gates_of, is_empty, problems_behind, stopped
 from advfrontier.version import VERSION
 
-SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _MOST_CHARACTERS = 4000
+_FAULTS = {"fail": "failure", "inconclusive": "error"}
 _HARDEN = "Train the model against the threats that it fails, then audit it again."
 
 
@@ -50,7 +52,7 @@ class _Rule(NamedTuple):
         }
 
 
-RULES = {
+_RULES = {
     "clean-accuracy": _Rule(
         "CleanAccuracy",
         "Clean accuracy must reach its threshold",
@@ -128,9 +130,10 @@ RULES = {
 }
 
 
-def render(record: AuditRecord) -> str:
+def as_sarif(record: AuditRecord) -> str:
+    """Code scanning knows alerts by the identifiers of the rules, so those must stay."""
     made = record.provenance
-    rules = [rule.descriptor(name, _provisions(rule.topic, record)) for name, rule in RULES.items()]
+    rules = [rule.descriptor(name, _provisions(rule.topic, record)) for name, rule in _RULES.items()]
     run = {
         "tool": {"driver": {"name": "advfrontier", "version": VERSION, "rules": rules}},
         "automationDetails": {"id": f"advfrontier/{_quoted(made.model, safe='')}/"},
@@ -139,16 +142,16 @@ def render(record: AuditRecord) -> str:
         "results": list(_results(record)),
         "properties": {"verdict": record.verdict, "provenance": made.model_dump()},
     }
-    return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
 def _provisions(topic: Topic, record: AuditRecord) -> dict[str, list[str]]:
     asked = {item.framework for item in record.evidence}
     return {
-        catalogue.edition: identifiers
-        for catalogue in CATALOGUES
-        if catalogue.framework in asked
-        and (identifiers := [provision[0] for provision in catalogue.provisions if topic in provision[2:]])
+        edition.name: identifiers
+        for edition in EDITIONS
+        if edition.framework in asked
+        and (identifiers := [provision[0] for provision in edition.provisions if topic in provision[2:]])
     }
 
 
@@ -181,7 +184,7 @@ def _results(record: AuditRecord) -> Iterator[dict[str, Any]]:
         figures = gate.model_dump(include={"state", "subject", "value", "threshold"}, exclude_none=True)
         yield {
             "ruleId": gate.rule,
-            "ruleIndex": list(RULES).index(gate.rule),
+            "ruleIndex": list(_RULES).index(gate.rule),
             "level": "error",
             "message": _message(" ".join([opening + gate.message, *causes])),
             "locations": [{"physicalLocation": _location(gate, record)}],
@@ -214,3 +217,50 @@ def _message(text: str) -> dict[str, str]:
 
 def _quoted(name: str, safe: str) -> str:
     return quote(name, safe=safe, errors="backslashreplace")
+
+
+def as_junit(record: AuditRecord) -> str:
+    """An inconclusive gate is an error, never a skip."""
+    made, gates = record.provenance, gates_of(record)
+    states = [gate.state for gate in gates]
+    totals = {
+        "tests": str(len(gates)),
+        "failures": str(states.count("fail")),
+        "errors": str(states.count("inconclusive")),
+        "time": f"{made.seconds:.3f}",
+    }
+    root = Element("testsuites", totals, name="advfrontier audit")
+    suite = _add(root, "testsuite", name=f"Audit of {made.model}", skipped="0", **totals)
+    properties = _add(suite, "properties")
+    for name, value in [("verdict", record.verdict), *tables.provenance(record).rows]:
+        _add(properties, "property", name=str(name), value=str(value))
+    for gate in gates:
+        _add_case(suite, gate, record)
+    remarks = [
+        *tables.cautions(record),
+        *(tables.explained(*pair) for pair in tables.problem_sentences(record)),
+    ]
+    if remarks:
+        _add(suite, "system-out", *remarks)
+    indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _add_case(suite: Element, gate: Gate, record: AuditRecord) -> None:
+    made = record.provenance
+    place = {"file": made.config, "line": str(gate.place.line)}
+    case = _add(
+        suite, "testcase", name=gate_name(gate), classname=f"advfrontier.{made.model}", time="0", **place
+    )
+    if fault := _FAULTS.get(gate.state):
+        causes = (tables.explained(*pair) for pair in problems_behind(gate, record))
+        _add(case, fault, gate.message, *causes, message=gate.message, type=gate.state)
+    else:
+        _add(case, "system-out", f"{gate.state}: {gate.message}")
+
+
+def _add(parent: Element, tag: str, /, *lines: str, **attributes: str) -> Element:
+    """XML has no way to write most control characters, so they are spelt out."""
+    child = SubElement(parent, tag, {key: printable(value) for key, value in attributes.items()})
+    child.text = "\n".join(map(printable, lines)) or None
+    return child
