@@ -147,9 +147,6 @@ def _keeping(partial_file: Path) -> Iterator[None]:
     partial_file.unlink(missing_ok=True)
 
 
-__all__ = ["Request", "check_request", "evaluated", "prepared", "run_evaluation"]
-
-
 def run_evaluation(request: Request, folder: RunFolder, deadline: Deadline | None = None) -> None:
     with evaluated(request, folder, deadline):
         pass
