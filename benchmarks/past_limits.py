@@ -35,7 +35,7 @@ from advfrontier.engine.ensembles.tiers import TIER_FILE
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import refusing
 from advfrontier.metrics.allocation import SCORES_FILE
-from advfrontier.metrics.attackbench import read_attackbench
+from advfrontier.metrics.attack_results import read_attackbench
 from advfrontier.metrics.ranking import POOL_FILE
 from advfrontier.models.loaders.torch_files import read_checkpoint
 from advfrontier.models.loading import load_model

@@ -26,7 +26,8 @@ from advfrontier.data.opening import open_samples
 from advfrontier.data.samples import ValueCheck
 from advfrontier.engine.ensembles.tiers import TIER_FILE
 from advfrontier.metrics.allocation import SCORES_FILE
-from advfrontier.metrics.leaderboard import Board, read_entries
+from advfrontier.metrics.attack_results import read_attack_results
+from advfrontier.metrics.leaderboard import Board
 from advfrontier.metrics.ranking import POOL_FILE
 from advfrontier.metrics.strategies import TimedThreat
 from advfrontier.models.loaders.torch_files import load_weights
@@ -178,7 +179,7 @@ def fill_smoothing(folder):
 
 
 def fill_attackbench(folder):
-    write_attackbench(Board(read_entries([STORED / "v1/bench"])), folder, "tiny")
+    write_attackbench(Board(read_attack_results([STORED / "v1/bench"])), folder, "tiny")
 
 
 def read_transform(folder):
@@ -186,7 +187,7 @@ def read_transform(folder):
 
 
 def read_board(folder):
-    json.dumps(Board(read_entries([folder])).as_json(), allow_nan=False)
+    json.dumps(Board(read_attack_results([folder])).as_json(), allow_nan=False)
 
 
 def read_sweeps(folder):

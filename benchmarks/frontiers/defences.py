@@ -3,7 +3,7 @@
 import numpy as np
 
 import advfrontier as af
-from advfrontier.metrics.ranking import Standing, rank_runs
+from advfrontier.metrics.ranking import NormRanking, rank_runs
 from advfrontier.metrics.statistics import kendall_tau, places
 from advfrontier.runs.run import open_run
 from benchmarks import zoo
@@ -21,10 +21,10 @@ SMALLER_BUDGETS = (100, 250)
 
 
 def ranking() -> None:
-    full, *smaller = map(_standings, (1000, *SMALLER_BUDGETS))
+    full, *smaller = map(_rankings, (1000, *SMALLER_BUDGETS))
 
-    def cell(standing: Standing, model: str) -> str:
-        row = standing.rows[standing.names.index(model)]
+    def cell(ranking: NormRanking, model: str) -> str:
+        row = ranking.rows[ranking.names.index(model)]
         return f"{row['doi']:.3f} ({row['rank']})"
 
     rows = ([model, *(cell(full[norm], model) for norm in zoo.NORMS)] for model in full["linf"].names)
@@ -33,16 +33,16 @@ def ranking() -> None:
     print_table(["", *zoo.NORMS], ([key, *(column[key] for column in columns)] for key in columns[0]))
 
 
-def _standings(budget: int) -> dict[str, Standing]:
+def _rankings(budget: int) -> dict[str, NormRanking]:
     folders = [CACHE / "ranking" / str(budget) / model for model in MODELS]
     for model, folder in zip(MODELS, folders, strict=True):
         af.evaluate(zoo.model_file(model), zoo.samples(model, 64), zoo.NORMS, budget=budget, out=folder)
-    return rank_runs(list(map(open_run, folders))).standings
+    return rank_runs(list(map(open_run, folders))).by_norm
 
 
-def _movement(standing: Standing, cheaper: list[Standing]) -> dict[str, str]:
-    accuracies = standing.accuracies(standing.deciles)
-    taus = [kendall_tau(column, standing.doi) or 0.0 for column in accuracies.T]
+def _movement(ranking: NormRanking, cheaper: list[NormRanking]) -> dict[str, str]:
+    accuracies = ranking.accuracies(ranking.deciles)
+    taus = [kendall_tau(column, ranking.doi) or 0.0 for column in accuracies.T]
     moves, pairs = np.ptp(places(accuracies), axis=1), len(MODELS) * (len(MODELS) - 1) // 2
     found = {
         "Tau of one radius with DOI: least, median": f"{min(taus):.2f}, {np.median(taus):.2f}",
@@ -51,11 +51,11 @@ def _movement(standing: Standing, cheaper: list[Standing]) -> dict[str, str]:
         "Largest move with the radius": f"{moves.max()}",
     }
     for budget, other in zip(SMALLER_BUDGETS, cheaper, strict=True):
-        doi = other.doi[[other.names.index(name) for name in standing.names]]
-        move = np.abs(places(doi) - standing.places).max()
+        doi = other.doi[[other.names.index(name) for name in ranking.names]]
+        move = np.abs(places(doi) - ranking.places).max()
         key = f"DOI at {budget} queries with DOI at 1,000: tau, largest move"
-        found[key] = f"{kendall_tau(doi, standing.doi):.2f}, {move}"
+        found[key] = f"{kendall_tau(doi, ranking.doi):.2f}, {move}"
     return found | {
-        f"Of {pairs} pairs, those whose curves cross": f"{standing.crossing.sum() // 2}",
-        f"Of {pairs} pairs, those tied": f"{standing.tied.sum() // 2}",
+        f"Of {pairs} pairs, those whose curves cross": f"{ranking.crossing.sum() // 2}",
+        f"Of {pairs} pairs, those tied": f"{ranking.tied.sum() // 2}",
     }

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import advfrontier as af
-from advfrontier.metrics.entries import BenchFolder
+from advfrontier.metrics.attack_results import BenchFolder
 from advfrontier.tasks.bench import libraries
 from benchmarks import zoo
 from benchmarks.measuring import CACHE, print_table

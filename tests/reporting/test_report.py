@@ -108,7 +108,7 @@ def test_the_page_draws_offline_without_an_error_and_its_slider_reorders_the_ran
 
     def after(key):
         find(".at-radius input")[0].send_keys(key)
-        rule = find(".explorer .mark-rule.role-mark line")[0].get_attribute("transform")
+        rule = find(".slider .mark-rule.role-mark line")[0].get_attribute("transform")
         return [cell.text for cell in find(".at-radius td")][:6], rule
 
     page = (made / "report.html").as_uri()

@@ -11,7 +11,7 @@ from problems import Counted, Threshold, data_with_distances, reported_passes
 
 import advfrontier as af
 from advfrontier.engine import problem as engine_problem
-from advfrontier.metrics.entries import file_name
+from advfrontier.metrics.attack_results import file_name
 from tests.runs.test_run_folder import contents
 
 DISTANCES = np.array([0.0, 0.1, 0.2, 0.4])

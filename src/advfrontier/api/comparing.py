@@ -30,9 +30,9 @@ from advfrontier.config.settings import settings_of
 from advfrontier.config.strategies import select
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.allocation import SCORES_FILE, SCORES_NAME
-from advfrontier.metrics.comparison import verdicts
-from advfrontier.metrics.leaderboard import Board, holds_attacks, read_entries
-from advfrontier.metrics.ranking import rank_runs
+from advfrontier.metrics.attack_results import holds_attacks, read_attack_results
+from advfrontier.metrics.leaderboard import Board
+from advfrontier.metrics.ranking import compare_curves, rank_runs
 from advfrontier.metrics.strategies import MEASURES, TimedThreat
 from advfrontier.reporting.catalogue import listing
 from advfrontier.reporting.export import write_attackbench
@@ -95,15 +95,15 @@ def compare(given: config.CompareConfig) -> Comparison:
             ...
     """
     reference, asked = open_run(path_of(given.reference)), listed(given.norms)
-    norms = list(rank_runs([reference], asked).standings)
+    norms = list(rank_runs([reference], asked).by_norm)
     tiers, is_finished = [parse_budget(tier) for tier in listed(given.tiers)], is_run_folder(given.candidate)
     folder, owner = folder_for(given.candidate if is_finished else given.out)
     if is_finished:
         candidate = open_run(folder.path)
         shared = [norm for norm in norms if asked or norm in candidate.norms] or norms
-        norms = list(rank_runs([candidate], shared).standings)
+        norms = list(rank_runs([candidate], shared).by_norm)
         rankings = rank_runs([candidate, reference], norms)
-        found = verdicts(candidate, reference, norms)
+        found = compare_curves(candidate, reference, norms)
     else:
         may_be_a_typo = given.out is None and isinstance(given.candidate, str | os.PathLike)
         if may_be_a_typo or folder.path.resolve() == reference.folder.path.resolve():
@@ -160,14 +160,16 @@ def report(given: config.ReportConfig) -> Report:
 
     from advfrontier.reporting import page
 
-    content, findings, verdict = list[page.Section](), [], None
+    content, findings, verdict = list[page.PageSection](), [], None
     if runs:  # one run alone is not ranked, so it may be partial or focused
         rankings = rank_runs(runs, norms, pool, whole=len(runs) > 1 or bool(pool))
         content += page.model_sections(rankings, radii)
-        findings = rankings.findings + too_wide(radii, rankings.standings, runs[0].manifest.data)
+        findings = rankings.findings + too_wide(radii, rankings.by_norm, runs[0].manifest.data)
         verdict = rankings.verdict
     if benches:
-        board = Board([entry for entry in read_entries(benches) if is_wanted(entry.norm)], given.trapezoid)
+        board = Board(
+            [entry for entry in read_attack_results(benches) if is_wanted(entry.norm)], given.trapezoid
+        )
         content += page.attack_sections(board)
         findings += board.findings
     for folder in fits:
@@ -199,7 +201,7 @@ def benchmark(given: config.BenchmarkConfig) -> Leaderboard:
     folder, _owner = folder_for(given.out)
     with requesting(given) as request:
         run_attacks(request, given.attacks, folder.path)
-    return Leaderboard(Board(read_entries([folder.path]), given.trapezoid))
+    return Leaderboard(Board(read_attack_results([folder.path]), given.trapezoid))
 
 
 @command(config.LeaderboardConfig)
@@ -210,7 +212,7 @@ def leaderboard(given: config.LeaderboardConfig) -> Leaderboard:
 
         af.leaderboard(["bench/resnet", "bench/vit"]).to_dict()
     """
-    board = Board(read_entries(paths_of(given.folders)), given.trapezoid)
+    board = Board(read_attack_results(paths_of(given.folders)), given.trapezoid)
     if given.to_attackbench is not None:
         write_attackbench(board, path_of(given.to_attackbench), given.dataset)
     return Leaderboard(board)

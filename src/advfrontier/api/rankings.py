@@ -22,18 +22,16 @@ class Ranking(Report):
 
     def __init__(self, rankings: Rankings, keep_alive: object, radii: Sequence[Radius] = ()) -> None:
         self._rankings, self._keep_alive = rankings, keep_alive
-        rankings.findings.extend(too_wide(radii, rankings.standings, rankings.runs[0].manifest.data))
+        rankings.findings.extend(too_wide(radii, rankings.by_norm, rankings.runs[0].manifest.data))
         document = rankings.as_json()
-        for name, standing in rankings.standings.items() if radii else ():
-            for row, curve in zip(document["rankings"][name], standing.curves, strict=True):
+        for name, ranking in rankings.by_norm.items() if radii else ():
+            for row, curve in zip(document["rankings"][name], ranking.curves, strict=True):
                 row["robust_accuracy"] = {r.text: curve.at(r.value) for r in radii if r.applies_to(name)}
-        tables = [ranking_table(standing, radii) for standing in rankings.standings.values()]
+        tables = [ranking_table(ranking, radii) for ranking in rankings.by_norm.values()]
         super().__init__(tables, document, rankings.findings, rankings.verdict)
 
     def __repr__(self) -> str:
-        orders = (
-            f"{norm}: {', '.join(standing.names)}" for norm, standing in self._rankings.standings.items()
-        )
+        orders = (f"{norm}: {', '.join(ranking.names)}" for norm, ranking in self._rankings.by_norm.items())
         return f"<Ranking, best first. {'; '.join(orders)}>"
 
     def to_dataframe(self) -> "DataFrame":

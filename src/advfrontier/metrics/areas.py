@@ -36,7 +36,7 @@ def aoi_losses(distances: Floats, frontier: Floats) -> Floats:
 
 
 def trapezoid_aoi(distances: Floats, frontier: Floats) -> float:
-    """AttackBench's published form of the AOI, which flatters a curve with few steps."""
+    """AttackBench's published form of the AOI, which scores a curve with few steps too high."""
     limit, known = upper_limit(frontier), frontier[np.isfinite(frontier)]
     whole = limit * np.count_nonzero(known) / max(len(known), 1)
     if not (room := whole - _trapezoids(known)):

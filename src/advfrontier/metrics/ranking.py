@@ -1,4 +1,4 @@
-"""Models ranked in each norm by their distance from the defence frontier, or from a frozen pool."""
+"""Models ranked by their distance from the defence frontier or from a frozen pool, and two compared."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ from advfrontier.config.documents import DocumentKind, Sealed, Strict, write_doc
 from advfrontier.errors import InputError
 from advfrontier.metrics import areas, statistics
 from advfrontier.metrics.curves import Curve, Floats
+from advfrontier.metrics.statistics import interval
 from advfrontier.runs.findings import Finding, inconclusive, messages, warning
 from advfrontier.runs.manifest import DataMetadata, Manifest, NormName
 from advfrontier.runs.run import Run
@@ -24,7 +25,7 @@ _CROSSING_SHARE = 0.01
 _Size = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 
 
-class Effort(Strict):
+class SearchEffort(Strict):
     ensemble: str
     budget: PositiveInt
     norms: tuple[NormName, ...]
@@ -48,7 +49,7 @@ class Effort(Strict):
         return f"{self.ensemble} at {self.budget:,} queries"
 
 
-def _effort_difference(efforts: Sequence[Effort]) -> str | None:
+def _effort_difference(efforts: Sequence[SearchEffort]) -> str | None:
     if len(labels := dict.fromkeys(effort.label for effort in efforts)) > 1:
         return "; ".join(labels)
     ensemble, norm_sets = efforts[0].ensemble, dict.fromkeys(" ".join(effort.norms) for effort in efforts)
@@ -62,19 +63,21 @@ def _effort_difference(efforts: Sequence[Effort]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Contender:
+class RankedModel:
     """One model's distances in one norm, and the effort behind them."""
 
     name: str
     distances: Floats
-    effort: Effort
+    effort: SearchEffort
     mean_queries: float
     run: Run | None
     """None for a member of a frozen pool."""
 
     @classmethod
-    def of(cls, run: Run, norm: str, name: str) -> "Contender":
-        return cls(name, run.robust_distances(norm), Effort.of(run.manifest), run.mean_queries(norm), run)
+    def of(cls, run: Run, norm: str, name: str) -> "RankedModel":
+        return cls(
+            name, run.robust_distances(norm), SearchEffort.of(run.manifest), run.mean_queries(norm), run
+        )
 
 
 def _names_of(runs: Sequence[Run]) -> list[str]:
@@ -126,28 +129,28 @@ def check_same_samples(run: Run, data: DataMetadata, other: object, labels: obje
     )
 
 
-class Member(Strict):
+class PoolMember(Strict):
     model: str
-    effort: Effort
+    effort: SearchEffort
     mean_queries: _Size
     distances: list[_Size | None]
     """None where the model was not broken."""
 
     @classmethod
-    def of(cls, one: Contender) -> "Member":
+    def of(cls, one: RankedModel) -> "PoolMember":
         distances = [None if size == np.inf else size for size in one.distances.tolist()]
         return cls(model=one.name, effort=one.effort, mean_queries=one.mean_queries, distances=distances)
 
-    def contender(self, name: str) -> Contender:
+    def ranked(self, name: str) -> RankedModel:
         distances = np.nan_to_num(np.array(self.distances, dtype=float), nan=np.inf)
-        return Contender(name, distances, self.effort, self.mean_queries, None)
+        return RankedModel(name, distances, self.effort, self.mean_queries, None)
 
 
 class Pool(Sealed):
     format: Literal["advfrontier-pool"]
     version: Literal[1]
     data: DataMetadata
-    norms: Annotated[dict[NormName, Annotated[list[Member], Field(min_length=1)]], Field(min_length=1)]
+    norms: Annotated[dict[NormName, Annotated[list[PoolMember], Field(min_length=1)]], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -162,21 +165,21 @@ class Pool(Sealed):
 POOL_FILE = DocumentKind("pool", Pool, 1, 256, "Give a file that `rank --freeze` wrote.")
 
 
-class Standing:
-    """`contenders` are best first. The frontier is that of `pool`, which by default is all of them."""
+class NormRanking:
+    """`models` are best first. The frontier is that of `pool`, which by default is all of them."""
 
-    def __init__(self, norm: str, contenders: Sequence[Contender], pool: Sequence[Contender] = ()) -> None:
-        basis = np.array([one.distances for one in pool or contenders])
+    def __init__(self, norm: str, models: Sequence[RankedModel], pool: Sequence[RankedModel] = ()) -> None:
+        basis = np.array([one.distances for one in pool or models])
         self.norm, self.frontier, self.limit = norm, basis.max(0), areas.defence_limit(basis)
-        scores = {one.name: areas.doi(one.distances, self.frontier, self.limit) for one in contenders}
-        self.contenders = sorted(contenders, key=lambda one: (-scores[one.name], one.name))
-        self.names = [one.name for one in self.contenders]
+        scores = {one.name: areas.doi(one.distances, self.frontier, self.limit) for one in models}
+        self.models = sorted(models, key=lambda one: (-scores[one.name], one.name))
+        self.names = [one.name for one in self.models]
         self.doi = np.array([scores[name] for name in self.names])
         self.places = statistics.places(self.doi)
-        self.runs = {one.name: one.run for one in self.contenders if one.run}
+        self.runs = {one.name: one.run for one in self.models if one.run}
         self.searched = min((run.limit(norm) for run in self.runs.values()), default=np.inf)
         """The largest radius of which the runs say anything."""
-        self.curves = [Curve(np.sort(one.distances), self.searched) for one in self.contenders]
+        self.curves = [Curve(np.sort(one.distances), self.searched) for one in self.models]
 
     @property
     def cut(self) -> int:
@@ -185,7 +188,7 @@ class Standing:
 
     @cached_property
     def resampled(self) -> Floats:
-        parts = np.minimum([one.distances for one in self.contenders], self.limit)
+        parts = np.minimum([one.distances for one in self.models], self.limit)
         return statistics.resampled_ratios(parts, np.minimum(self.frontier, self.limit))
 
     @cached_property
@@ -234,14 +237,14 @@ class Standing:
                 "inconclusive": bool(one.run and inconclusive(one.run.findings([self.norm]))),
                 "verdict": one.run and one.run.verdict([self.norm]),
             }
-            for k, one in enumerate(self.contenders)
+            for k, one in enumerate(self.models)
         ]
 
 
 @dataclass(frozen=True)
 class Rankings:
     runs: list[Run]
-    standings: dict[str, Standing]
+    by_norm: dict[str, NormRanking]
     findings: list[Finding]
 
     @property
@@ -251,14 +254,14 @@ class Rankings:
         return "trusted" if is_trusted else "inconclusive"
 
     @property
-    def models(self) -> list[str]:
+    def model_names(self) -> list[str]:
         """Of all the norms, in one order for all their charts."""
-        return list(dict.fromkeys(name for standing in self.standings.values() for name in standing.names))
+        return list(dict.fromkeys(name for ranking in self.by_norm.values() for name in ranking.names))
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "rankings": {norm: standing.rows for norm, standing in self.standings.items()},
-            "limits": {norm: {"radius": s.limit, "cut": s.cut} for norm, s in self.standings.items()},
+            "rankings": {norm: ranking.rows for norm, ranking in self.by_norm.items()},
+            "limits": {norm: {"radius": s.limit, "cut": s.cut} for norm, s in self.by_norm.items()},
             "samples": self.runs[0].manifest.data.samples,
             "verdict": self.verdict,
             "warnings": messages(self.findings),
@@ -267,13 +270,13 @@ class Rankings:
     def freeze(self, path: Path) -> None:
         if reasons := inconclusive(self.findings):
             raise InputError(f"A pool may not hold an inconclusive run. {reasons[0]}")
-        if threats := [norm for norm, standing in self.standings.items() if standing.searched < np.inf]:
+        if threats := [norm for norm, ranking in self.by_norm.items() if ranking.searched < np.inf]:
             raise InputError(f"A pool holds norms alone, and not {threats[0]}. Name the norms with --norm.")
         if path.exists():
             raise InputError(
                 f"{path} exists, and a pool is never overwritten. Name another file, or delete it."
             )
-        members = {norm: list(map(Member.of, s.contenders)) for norm, s in self.standings.items()}
+        members = {norm: list(map(PoolMember.of, s.models)) for norm, s in self.by_norm.items()}
         pool = Pool(format="advfrontier-pool", version=1, data=self.runs[0].manifest.data, norms=members)
         write_document(path, pool, indent=None)
 
@@ -300,31 +303,31 @@ def rank_runs(
             check_same_samples(run, pool.data, f"the pool {pool_file}")
         findings += [finding.about(name) for finding in run.findings(own_norms)]
 
-    standings = {}
+    by_norm = {}
     for norm in norms:
         if len(settings := {run.threats[norm].description for run, _ in named if norm in run.threats}) > 1:
             raise InputError(
                 f"The runs differ in the threat {norm} ({'; '.join(sorted(settings))}). Evaluate all with "
                 "the same settings."
             )
-        own = [Contender.of(run, norm, name) for run, name in named if norm in run.norms]
+        own = [RankedModel.of(run, norm, name) for run, name in named if norm in run.norms]
         frozen = _members(pool, norm, {one.name for one in own})
-        standings[norm] = Standing(norm, own + frozen, frozen)
-        findings += (warning(f"{norm}: {text}") for text in _warnings(standings[norm], [n for _, n in named]))
-    return Rankings([run for run, _ in named], standings, findings)
+        by_norm[norm] = NormRanking(norm, own + frozen, frozen)
+        findings += (warning(f"{norm}: {text}") for text in _warnings(by_norm[norm], [n for _, n in named]))
+    return Rankings([run for run, _ in named], by_norm, findings)
 
 
-def _warnings(standing: Standing, names: Sequence[str]) -> Iterator[str]:
-    if absent := sorted(set(names) - set(standing.names)):
+def _warnings(ranking: NormRanking, names: Sequence[str]) -> Iterator[str]:
+    if absent := sorted(set(names) - set(ranking.names)):
         yield f"not ranked, for want of a run in this norm: {', '.join(absent)}."
-    if difference := _effort_difference([one.effort for one in standing.contenders]):
+    if difference := _effort_difference([one.effort for one in ranking.models]):
         yield (
             f"unequal effort ({difference}). A model that met a weaker search looks more robust than it is. "
             "Evaluate all in the same way."
         )
-    if standing.cut:
+    if ranking.cut:
         yield (
-            f"areas end at radius {standing.limit:.4g}. Some model is unbroken on {standing.cut} samples, "
+            f"areas end at radius {ranking.limit:.4g}. Some model is unbroken on {ranking.cut} samples, "
             "which were cut there."
         )
 
@@ -342,12 +345,61 @@ def _norms_to_rank(runs: Sequence[Run], asked: Sequence[str], pool: Pool | None)
     return asked or usable
 
 
-def _members(pool: Pool | None, norm: str, taken: set[str]) -> list[Contender]:
+def _members(pool: Pool | None, norm: str, taken: set[str]) -> list[RankedModel]:
     members = []
     for member in pool.norms[norm] if pool else ():
         name = member.model
         while name in taken:
             name += " (pool)"
         taken.add(name)
-        members.append(member.contender(name))
+        members.append(member.ranked(name))
     return members
+
+
+@dataclass(frozen=True)
+class CurveComparison:
+    """A candidate beside a reference in one norm. The fields are the keys of `compare --json`."""
+
+    norm: str
+    budget: int
+    curve: str
+    """Where the candidate's lies: below, above, equal or crosses."""
+    candidate_doi: float
+    reference_doi: float
+    lead_low: float
+    lead_high: float
+    """The 95% interval of the candidate's DOI less the reference's."""
+    most_ahead: float
+    ahead_at: float | None
+    """The candidate's largest lead in robust accuracy, and the least radius at which it has it."""
+    most_behind: float
+    behind_at: float | None
+
+
+def compare_curves(candidate: Run, reference: Run, norms: Sequence[str]) -> list[CurveComparison]:
+    return [_compared(candidate, reference, norm) for norm in norms]
+
+
+def _compared(candidate: Run, reference: Run, norm: str) -> CurveComparison:
+    both = [RankedModel.of(candidate, norm, "candidate"), RankedModel.of(reference, norm, "reference")]
+    ranking = NormRanking(norm, both)
+    new, old = (ranking.names.index(one.name) for one in both)
+    radii = np.unique([0.0, *both[0].distances, *both[1].distances])
+    radii = radii[np.isfinite(radii)]
+    accuracies = ranking.accuracies(radii)
+    gap = accuracies[new] - accuracies[old]
+    ahead, behind = bool(gap.max() > 0), bool(gap.min() < 0)
+    low, high = interval(ranking.resampled[:, new] - ranking.resampled[:, old])
+    return CurveComparison(
+        norm=norm,
+        budget=candidate.manifest.budget,
+        curve="crosses" if ahead and behind else "above" if ahead else "below" if behind else "equal",
+        candidate_doi=float(ranking.doi[new]),
+        reference_doi=float(ranking.doi[old]),
+        lead_low=float(low),
+        lead_high=float(high),
+        most_ahead=max(0.0, float(gap.max())),
+        ahead_at=float(radii[gap.argmax()]) if ahead else None,
+        most_behind=max(0.0, float(-gap.min())),
+        behind_at=float(radii[gap.argmin()]) if behind else None,
+    )

@@ -19,7 +19,7 @@ from advfrontier.files import write_atomically
 from advfrontier.metrics.areas import upper_limit
 from advfrontier.metrics.curves import Curve
 from advfrontier.metrics.leaderboard import Growth
-from advfrontier.metrics.ranking import Rankings, Standing
+from advfrontier.metrics.ranking import NormRanking, Rankings
 from advfrontier.metrics.statistics import places
 from advfrontier.reporting.table import Table, printable
 from advfrontier.runs.findings import inconclusive
@@ -160,18 +160,18 @@ def _inert(text: str) -> str:
 
 
 def frontier_curves(
-    standing: Standing, models: Sequence[str], end: float, marker: float | None = None
+    ranking: NormRanking, models: Sequence[str], end: float, marker: float | None = None
 ) -> Figure:
     """`marker` adds a rule that follows the signal `radius`."""
-    curves = dict(zip(standing.names[:MOST_LINES], standing.curves, strict=False))
-    steps = partial(_steps, norm=standing.norm, end=end, rooted=has_long_tail(standing, end))
+    curves = dict(zip(ranking.names[:MOST_LINES], ranking.curves, strict=False))
+    steps = partial(_steps, norm=ranking.norm, end=end, rooted=has_long_tail(ranking, end))
     frame = steps(curves).encode(**line_styles("model", list(curves), models))
     lines = frame.mark_line(interpolate="step-after", strokeWidth=1.8, clip=True)
-    drawn = {name: run for name, run in standing.runs.items() if name in curves}
-    layers = [*_bands(drawn, standing.norm, end, frame), lines.encode(tooltip="model:N")]
-    subtitle = [f"{len(standing.frontier):,} samples. {_TRUE_CURVE}"]
-    if len(standing.names) > 1:
-        frontier = steps({"frontier": Curve.of(standing.frontier)})
+    drawn = {name: run for name, run in ranking.runs.items() if name in curves}
+    layers = [*_bands(drawn, ranking.norm, end, frame), lines.encode(tooltip="model:N")]
+    subtitle = [f"{len(ranking.frontier):,} samples. {_TRUE_CURVE}"]
+    if len(ranking.names) > 1:
+        frontier = steps({"frontier": Curve.of(ranking.frontier)})
         edge = {"color": "#999", "strokeWidth": 1}
         layers.insert(0, frontier.mark_area(interpolate="step-after", color="#f1f1f1", line=edge, clip=True))
         subtitle.append(
@@ -180,25 +180,25 @@ def frontier_curves(
     if marker is not None:
         rule = plot([{}]).mark_rule(color="#222").add_params(alt.param(name="radius", value=marker))
         layers.append(rule.encode(x=alt.XDatum(alt.expr("radius"), type="quantitative")))
-    subtitle += only_first(len(standing.names), "models")
-    subtitle += _caveats(list(standing.runs.values()), [standing.norm])
+    subtitle += only_first(len(ranking.names), "models")
+    subtitle += _caveats(list(ranking.runs.values()), [ranking.norm])
     chart = alt.layer(*layers).properties(width=460, height=300)
-    return Figure.of(f"curves-{standing.norm}", chart, f"Robust accuracy in {standing.norm}", subtitle)
+    return Figure.of(f"curves-{ranking.norm}", chart, f"Robust accuracy in {ranking.norm}", subtitle)
 
 
 def ranking_curves(rankings: Rankings) -> list[Figure]:
-    return [frontier_curves(one, rankings.models, visible_end(one)) for one in rankings.standings.values()]
+    return [frontier_curves(one, rankings.model_names, visible_end(one)) for one in rankings.by_norm.values()]
 
 
-def visible_end(standing: Standing) -> float:
+def visible_end(ranking: NormRanking) -> float:
     """Far enough to show all but the last 1% of the samples, whose long tail would squeeze the rest."""
-    top = np.nan_to_num([one.distances for one in standing.contenders], posinf=0).max(0)
+    top = np.nan_to_num([one.distances for one in ranking.models], posinf=0).max(0)
     return 1.04 * float(np.quantile(top[top > 0], 0.99, method="higher")) if top.any() else 1.0
 
 
-def has_long_tail(standing: Standing, end: float) -> bool:
+def has_long_tail(ranking: NormRanking, end: float) -> bool:
     """Whether most of what happens would be squeezed against the axis on a linear scale."""
-    return bool(end > LONG_TAIL * np.median(standing.deciles))
+    return bool(end > LONG_TAIL * np.median(ranking.deciles))
 
 
 def _caveats(runs: Sequence[Run], norms: Sequence[str]) -> list[str]:
@@ -283,25 +283,25 @@ def aoi_by_budget(name: str, norm: str, growth: Growth, subtitle: str, among: Se
     return Figure.of(f"{name}-{norm}", chart, f"AOI against budget in {norm}", notes)
 
 
-def doi_intervals(standing: Standing) -> Figure:
-    rows = [{key: row[key] for key in ("model", "doi", "doi_low", "doi_high")} for row in standing.rows]
-    base = plot(rows, width=300, height=alt.Step(22)).encode(y=_rows_of(standing.names))
+def doi_intervals(ranking: NormRanking) -> Figure:
+    rows = [{key: row[key] for key in ("model", "doi", "doi_low", "doi_high")} for row in ranking.rows]
+    base = plot(rows, width=300, height=alt.Step(22)).encode(y=_rows_of(ranking.names))
     whiskers = base.mark_rule(color=COLOURS[0], strokeWidth=2).encode(
         x=alt.X("doi_low:Q", title="DOI").scale(zero=False), x2="doi_high:Q"
     )
     dots = base.mark_circle(color=COLOURS[0], size=70, opacity=1)
     chart = whiskers + dots.encode(x="doi:Q", tooltip=alt.Tooltip("doi:Q", format=".3f"))
     subtitle = ["With 95% bootstrap intervals. Overlap is no tie: the table tests each pair."]
-    return Figure.of(f"doi-{standing.norm}", chart, f"Defence Optimality Index in {standing.norm}", subtitle)
+    return Figure.of(f"doi-{ranking.norm}", chart, f"Defence Optimality Index in {ranking.norm}", subtitle)
 
 
-def rank_by_radius(standing: Standing, models: Sequence[str]) -> Figure:
-    norm, names = standing.norm, standing.names[:MOST_LINES]
-    ranks = places(standing.accuracies(standing.deciles))[:MOST_LINES]
+def rank_by_radius(ranking: NormRanking, models: Sequence[str]) -> Figure:
+    norm, names = ranking.norm, ranking.names[:MOST_LINES]
+    ranks = places(ranking.accuracies(ranking.deciles))[:MOST_LINES]
     points = [
         {"model": name, "radius": float(radius), "rank": int(rank)}
         for name, own in zip(names, ranks, strict=True)
-        for radius, rank in zip(standing.deciles, own, strict=True)
+        for radius, rank in zip(ranking.deciles, own, strict=True)
     ]
     lowest = max(2, int(ranks.max()))
     y = alt.Y("rank:Q").scale(domain=[lowest + 0.4, 0.6], nice=False)
@@ -311,13 +311,13 @@ def rank_by_radius(standing: Standing, models: Sequence[str]) -> Figure:
         tooltip=["model:N", "rank:Q"],
     )
     subtitle = ["The radii are the deciles of all distances. Equal accuracies share a rank."]
-    subtitle += only_first(len(standing.names), "models")
+    subtitle += only_first(len(ranking.names), "models")
     chart = dotted_lines(base, line_styles("model", names, models))
     return Figure.of(f"rank-by-radius-{norm}", chart, f"Rank against {norm} radius", subtitle)
 
 
-def class_areas(standing: Standing, classes: Table) -> Figure:
-    names, totals = standing.names[:MOST_LINES], defaultdict[Any, float](float)
+def class_areas(ranking: NormRanking, classes: Table) -> Figure:
+    names, totals = ranking.names[:MOST_LINES], defaultdict[Any, float](float)
     rows: list[Any] = [row for row in classes.rows if row[0] in names]
     for _, label, *_, area in rows:
         totals[label] += area
@@ -338,8 +338,8 @@ def class_areas(standing: Standing, classes: Table) -> Figure:
     subtitle = ["The area under each class's curve, which is its mean distance. Darker is more robust."]
     if len(totals) > _MOST_CLASSES:
         subtitle.append(f"The {_MOST_CLASSES} weakest of {len(totals)} classes.")
-    subtitle += only_first(len(standing.names), "models")
-    return Figure.of(classes.name, tiles + labels, f"Robustness of each class in {standing.norm}", subtitle)
+    subtitle += only_first(len(ranking.names), "models")
+    return Figure.of(classes.name, tiles + labels, f"Robustness of each class in {ranking.norm}", subtitle)
 
 
 def _rows_of(names: Sequence[str]) -> Any:

@@ -16,7 +16,7 @@ from advfrontier.config.quantities import Radius
 from advfrontier.files import write_atomically
 from advfrontier.metrics.allocation import FitScores
 from advfrontier.metrics.leaderboard import Board, growth_of_attacks, growth_of_runs, growth_of_tiers
-from advfrontier.metrics.ranking import Rankings, Standing
+from advfrontier.metrics.ranking import NormRanking, Rankings
 from advfrontier.reporting import charts, ranking_tables, run_tables
 from advfrontier.reporting.charts import Figure
 from advfrontier.reporting.pictures import fragile_samples
@@ -31,7 +31,7 @@ Item = Figure | Table
 
 
 @dataclass(frozen=True)
-class Explorer:
+class CurveSlider:
     """Curves with a slider, and each model's exact robust accuracy at each of its stops."""
 
     live: Figure
@@ -40,68 +40,70 @@ class Explorer:
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
     title: str
     shown: list[Item] = field(default_factory=list)
     folded: dict[str, Item] = field(default_factory=dict)
     """What is closed at first, by its label."""
     introduction: str = ""
-    explorer: Explorer | None = None
+    slider: CurveSlider | None = None
 
     @property
     def contents(self) -> list[Item]:
-        return [*([self.explorer.still] if self.explorer else []), *self.shown, *self.folded.values()]
+        return [*([self.slider.still] if self.slider else []), *self.shown, *self.folded.values()]
 
 
-def model_sections(rankings: Rankings, radii: Sequence[Radius]) -> Iterator[Section]:
+def model_sections(rankings: Rankings, radii: Sequence[Radius]) -> Iterator[PageSection]:
     manifest = rankings.runs[0].manifest
-    for norm, standing in rankings.standings.items():
+    for norm, ranking in rankings.by_norm.items():
         title, introduction = f"Models in {norm}", run_tables.setting(manifest)[0]
         checks: dict[str, Item] = {
             f"The checks on {model}": run_tables.checks_table(run, norm, f"checks-{norm}-{place}")
-            for place, (model, run) in enumerate(standing.runs.items(), 1)
+            for place, (model, run) in enumerate(ranking.runs.items(), 1)
         }
-        if any(run.at_one_radius(norm) for run in standing.runs.values()):  # it has no curve
-            yield Section(title, [ranking_tables.single_model_table(standing, radii)], checks, introduction)
+        if any(run.at_one_radius(norm) for run in ranking.runs.values()):  # it has no curve
+            yield PageSection(
+                title, [ranking_tables.single_model_table(ranking, radii)], checks, introduction
+            )
         else:
-            shown, folded = _model_items(standing, rankings.models, radii)
-            yield Section(
-                title, shown, folded | checks, introduction, _explorer(standing, rankings.models, radii)
+            shown, folded = _model_items(ranking, rankings.model_names, radii)
+            yield PageSection(
+                title, shown, folded | checks, introduction, _slider(ranking, rankings.model_names, radii)
             )
 
 
-def attack_sections(board: Board) -> Iterator[Section]:
+def attack_sections(board: Board) -> Iterator[PageSection]:
     for norm in board.rows:
         shown: list[Item] = [ranking_tables.leaderboard_table(board, norm)]
         if growth := growth_of_attacks(board, norm):
             subtitle = "The best found so far in one run, as a mean over the models."
             shown.append(charts.aoi_by_budget("attacks-by-budget", norm, growth, subtitle))
-        yield Section(f"Attacks in {norm}", shown)
+        yield PageSection(f"Attacks in {norm}", shown)
 
 
-def fit_section(scores: FitScores, norm: str) -> Section:
+def fit_section(scores: FitScores, norm: str) -> PageSection:
     which = "held-out" if scores.means(norm, held_out=True) else "fitting"
     subtitle = f"The mean over the {which} models, against the frontier of the whole pool."
     figure = charts.aoi_by_budget("tiers-by-budget", norm, growth_of_tiers(scores, norm), subtitle)
-    return Section(f"Ensembles in {norm}", [ranking_tables.fit_table(scores, norm), figure])
+    return PageSection(f"Ensembles in {norm}", [ranking_tables.fit_table(scores, norm), figure])
 
 
 def _model_items(
-    standing: Standing, models: list[str], radii: Sequence[Radius]
+    ranking: NormRanking, models: list[str], radii: Sequence[Radius]
 ) -> tuple[list[Item], dict[str, Item]]:
-    norm, classes = standing.norm, ranking_tables.class_table(standing)
+    norm, classes = ranking.norm, ranking_tables.class_table(ranking)
     shown, folded = list[Item](), dict[str, Item]()
-    if len(standing.names) > 1:
-        shown += [ranking_tables.ranking_table(standing, radii), charts.doi_intervals(standing)]
-        shown.append(charts.rank_by_radius(standing, models))
-        folded["How far ranks move with the radius"] = ranking_tables.rank_by_radius_table(standing)
+    if len(ranking.names) > 1:
+        shown += [ranking_tables.ranking_table(ranking, radii), charts.doi_intervals(ranking)]
+        shown.append(charts.rank_by_radius(ranking, models))
+        folded["How far ranks move with the radius"] = ranking_tables.rank_by_radius_table(ranking)
     else:
-        shown.append(ranking_tables.single_model_table(standing, radii))
+        shown.append(ranking_tables.single_model_table(ranking, radii))
     note = "Each search so far, against the best found on its model. A line still rising needs more queries."
-    shown.append(charts.aoi_by_budget("aoi-by-budget", norm, growth_of_runs(standing), note, models))
-    shown.append(charts.class_areas(standing, classes))
+    shown.append(charts.aoi_by_budget("aoi-by-budget", norm, growth_of_runs(ranking), note, models))
+    shown.append(charts.class_areas(ranking, classes))
     folded["Each class, as a table"] = classes
-    for place, (model, run) in enumerate(list(standing.runs.items())[:_MOST_GALLERIES], 1):
+    for place, (model, run) in enumerate(list(ranking.runs.items())[:_MOST_GALLERIES], 1):
         if (figure := fragile_samples(f"fragile-{norm}-{place}", model, run, norm)) and place == 1:
             shown.append(figure)
         elif figure:
@@ -109,31 +111,31 @@ def _model_items(
     return shown, folded
 
 
-def _explorer(standing: Standing, models: list[str], radii: Sequence[Radius]) -> Explorer:
-    named = {radius.value: radius.text for radius in radii if radius.applies_to(standing.norm)}
-    for run in standing.runs.values():
-        if (focus := run.focus(standing.norm)) is not None:
+def _slider(ranking: NormRanking, models: list[str], radii: Sequence[Radius]) -> CurveSlider:
+    named = {radius.value: radius.text for radius in radii if radius.applies_to(ranking.norm)}
+    for run in ranking.runs.values():
+        if (focus := run.focus(ranking.norm)) is not None:
             named = {focus: f"{focus:.4g}"} | named
-    end = min(max([charts.visible_end(standing), *(1.04 * radius for radius in named)]), standing.searched)
-    grid = end * np.linspace(0, 1, _SLIDER_STOPS + 1) ** (2 if charts.has_long_tail(standing, end) else 1)
-    rounded = np.floor(grid) if standing.norm == "l0" else [float(f"{radius:.3g}") for radius in grid]
-    stops = np.unique(np.minimum([*rounded, *named], standing.searched))
-    first = next(iter(named), standing.deciles[len(standing.deciles) // 2])
+    end = min(max([charts.visible_end(ranking), *(1.04 * radius for radius in named)]), ranking.searched)
+    grid = end * np.linspace(0, 1, _SLIDER_STOPS + 1) ** (2 if charts.has_long_tail(ranking, end) else 1)
+    rounded = np.floor(grid) if ranking.norm == "l0" else [float(f"{radius:.3g}") for radius in grid]
+    stops = np.unique(np.minimum([*rounded, *named], ranking.searched))
+    first = next(iter(named), ranking.deciles[len(ranking.deciles) // 2])
     start = int(np.abs(stops - first).argmin())
     data = {
         "radii": stops.tolist(),
         "labels": [named.get(stop, f"{stop:g}") for stop in stops.tolist()],
         "start": start,
-        "models": list(map(printable, standing.names)),
-        "shares": standing.accuracies(stops).tolist(),
+        "models": list(map(printable, ranking.names)),
+        "shares": ranking.accuracies(stops).tolist(),
     }
-    live, still = (charts.frontier_curves(standing, models, end, at) for at in (float(stops[start]), None))
-    return Explorer(live, still, data)
+    live, still = (charts.frontier_curves(ranking, models, end, at) for at in (float(stops[start]), None))
+    return CurveSlider(live, still, data)
 
 
 def write_page(
     path: Path,
-    sections: Sequence[Section],
+    sections: Sequence[PageSection],
     findings: Sequence[Finding],
     verdict: str | None,
     title: str = "Robustness report",
@@ -142,7 +144,7 @@ def write_page(
     write_atomically(path, render_page("report.html", sections, **values).encode())
 
 
-def render_page(template: str, sections: Sequence[Section], **values: Any) -> str:
+def render_page(template: str, sections: Sequence[PageSection], **values: Any) -> str:
     """`template` extends page.html."""
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.tests["figure"] = lambda item: isinstance(item, Figure)
@@ -150,7 +152,7 @@ def render_page(template: str, sections: Sequence[Section], **values: Any) -> st
     return templates.get_template(template).render(sections=sections, vega=_vega(), version=VERSION, **values)
 
 
-def write_files(folder: Path, sections: Sequence[Section]) -> None:
+def write_files(folder: Path, sections: Sequence[PageSection]) -> None:
     for section in sections:
         for item in section.contents:
             if isinstance(item, Figure):

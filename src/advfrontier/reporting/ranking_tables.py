@@ -8,9 +8,8 @@ import numpy as np
 
 from advfrontier.config.quantities import Radius
 from advfrontier.metrics.allocation import FitScores
-from advfrontier.metrics.comparison import Verdict
 from advfrontier.metrics.leaderboard import Board
-from advfrontier.metrics.ranking import Standing
+from advfrontier.metrics.ranking import CurveComparison, NormRanking
 from advfrontier.metrics.statistics import clopper_pearson, kendall_tau, places
 from advfrontier.reporting.run_tables import verdict_line
 from advfrontier.reporting.table import Column, Rows, Table, columns
@@ -22,9 +21,9 @@ _RANKING_NOTE = (
 )
 
 
-def ranking_table(standing: Standing, radii: Sequence[Radius] = ()) -> Table:
-    radii = [radius for radius in radii if radius.applies_to(standing.norm)]
-    accuracies = standing.accuracies([radius.value for radius in radii])
+def ranking_table(ranking: NormRanking, radii: Sequence[Radius] = ()) -> Table:
+    radii = [radius for radius in radii if radius.applies_to(ranking.norm)]
+    accuracies = ranking.accuracies([radius.value for radius in radii])
     headings = columns("rank:d", "model", "DOI:.3f", "low:.3f", "high:.3f", "clean:.1%")
     headings += [Column(f"at {radius.text}", ".1%") for radius in radii]
     headings += columns("tied with", "crosses", "by radius", "search", "verdict")
@@ -32,30 +31,30 @@ def ranking_table(standing: Standing, radii: Sequence[Radius] = ()) -> Table:
         [
             *(row[key] for key in ("rank", "model", "doi", "doi_low", "doi_high", "clean_accuracy")),
             *accuracies[k].tolist(),
-            _spans(standing.places[standing.tied[k]]),
-            _spans(standing.places[standing.crossing[k]]),
+            _spans(ranking.places[ranking.tied[k]]),
+            _spans(ranking.places[ranking.crossing[k]]),
             _spans(range(row["best_rank_at_a_radius"], row["worst_rank_at_a_radius"] + 1)),
             f"{row['ensemble']} {row['budget']:,}" + (", frozen" if row["frozen"] else ""),
             row["verdict"],
         ]
-        for k, row in enumerate(standing.rows)
+        for k, row in enumerate(ranking.rows)
     ]
-    title = f"Models in {standing.norm}, on {len(standing.frontier):,} samples"
-    return Table(f"ranking-{standing.norm}", title, headings, rows, _RANKING_NOTE)
+    title = f"Models in {ranking.norm}, on {len(ranking.frontier):,} samples"
+    return Table(f"ranking-{ranking.norm}", title, headings, rows, _RANKING_NOTE)
 
 
-def single_model_table(standing: Standing, radii: Sequence[Radius]) -> Table:
-    (one,), (curve,), samples = standing.contenders, standing.curves, len(standing.frontier)
-    named = {radius.value for radius in radii if radius.applies_to(standing.norm)}
-    focus = one.run and one.run.focus(standing.norm)
-    if one.run and one.run.at_one_radius(standing.norm):
+def single_model_table(ranking: NormRanking, radii: Sequence[Radius]) -> Table:
+    (one,), (curve,), samples = ranking.models, ranking.curves, len(ranking.frontier)
+    named = {radius.value for radius in radii if radius.applies_to(ranking.norm)}
+    focus = one.run and one.run.focus(ranking.norm)
+    if one.run and one.run.at_one_radius(ranking.norm):
         named = set()
-    stops = sorted({0.0, *named, *(standing.deciles.tolist() if focus is None else [focus])})
+    stops = sorted({0.0, *named, *(ranking.deciles.tolist() if focus is None else [focus])})
     rows = [[stop, curve.at(stop), *clopper_pearson(curve.robust_count(stop), samples)] for stop in stops]
     headings = columns("radius:.4g", "robust accuracy:.1%", "low:.1%", "high:.1%")
     note = f"On {samples:,} samples, by {one.effort.label}, with 95% Clopper-Pearson intervals."
-    note += f" {verdict_line(one.run.verdict([standing.norm]))}" if one.run else ""
-    return Table(f"accuracy-{standing.norm}", f"{one.name} in {standing.norm}", headings, rows, note)
+    note += f" {verdict_line(one.run.verdict([ranking.norm]))}" if one.run else ""
+    return Table(f"accuracy-{ranking.norm}", f"{one.name} in {ranking.norm}", headings, rows, note)
 
 
 def _spans(numbers: Iterable[int]) -> str:
@@ -65,41 +64,41 @@ def _spans(numbers: Iterable[int]) -> str:
     return ", ".join(f"{run[0]}\N{EN DASH}{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def rank_by_radius_table(standing: Standing) -> Table:
-    accuracies = standing.accuracies(standing.deciles)
+def rank_by_radius_table(ranking: NormRanking) -> Table:
+    accuracies = ranking.accuracies(ranking.deciles)
     rows: Rows = [
         [
             float(radius),
-            standing.names[int(column.argmax())],
-            int(np.abs(places(column) - standing.places).max()),
-            kendall_tau(column, standing.doi),
+            ranking.names[int(column.argmax())],
+            int(np.abs(places(column) - ranking.places).max()),
+            kendall_tau(column, ranking.doi),
         ]
-        for radius, column in zip(standing.deciles, accuracies.T, strict=True)
+        for radius, column in zip(ranking.deciles, accuracies.T, strict=True)
     ]
     headings = columns("radius:.4g", "leader", "largest move:d", "Kendall's tau:.2f")
-    title = f"The ranking at one {standing.norm} radius, against that by DOI"
-    return Table(f"rank-by-radius-{standing.norm}", title, headings, rows)
+    title = f"The ranking at one {ranking.norm} radius, against that by DOI"
+    return Table(f"rank-by-radius-{ranking.norm}", title, headings, rows)
 
 
-def class_table(standing: Standing) -> Table:
-    labels = next(iter(standing.runs.values())).clean.label
+def class_table(ranking: NormRanking) -> Table:
+    labels = next(iter(ranking.runs.values())).clean.label
     order = np.argsort(labels, kind="stable")
     classes, starts = np.unique(labels[order], return_index=True)
     rows: Rows = []
-    for one in standing.contenders:
+    for one in ranking.models:
         for label, distances in zip(
             classes.tolist(), np.split(one.distances[order], starts[1:]), strict=True
         ):
             correct = distances[distances > 0]
             median = float(np.median(correct)) if len(correct) else None
-            area = float(np.minimum(distances, standing.limit).mean())
+            area = float(np.minimum(distances, ranking.limit).mean())
             rows.append([one.name, label, len(distances), len(correct) / len(distances), median, area])
     headings = columns("model", "class:d", "samples:,", "clean:.1%", "median distance:.4g", "area:.4g")
     note = "The median is of the correct samples. The area under a class's curve is its mean distance."
-    return Table(f"classes-{standing.norm}", f"Each class in {standing.norm}", headings, rows, note)
+    return Table(f"classes-{ranking.norm}", f"Each class in {ranking.norm}", headings, rows, note)
 
 
-def comparison_table(verdicts: Sequence[Verdict], rejected: bool) -> Table:
+def comparison_table(verdicts: Sequence[CurveComparison], rejected: bool) -> Table:
     headings = columns("norm", "queries:,", "its curve", "its DOI:.3f", "reference's:.3f", "lead from:+.3f")
     headings += columns("to:+.3f", "most ahead:.1%", "ahead at:.3g", "most behind:.1%", "behind at:.3g")
     note = (

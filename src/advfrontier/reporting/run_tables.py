@@ -154,7 +154,7 @@ def verdict_json(run: Run) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Understanding:
+class CheckSummary:
     manifest: Manifest
     output: str
     gradients: bool

@@ -22,7 +22,7 @@ from advfrontier.metrics.strategies import (
     spearman,
 )
 from advfrontier.reporting.charts import Figure, cell_labels, line_styles, plot
-from advfrontier.reporting.page import Item, Section
+from advfrontier.reporting.page import Item, PageSection
 from advfrontier.reporting.table import Cell, Rows, Table, columns, printable
 
 KINDS = {False: "plain", True: "robust"}
@@ -190,10 +190,10 @@ def heat_map(rows: Sequence[str], across: Sequence[str], values: Floats, measure
     return chart + cell_labels(base, "value", ".2f", 0.7) if has_room else chart
 
 
-def strategy_sections(comparison: SweepComparison, threats: Sequence[TimedThreat]) -> Iterator[Section]:
+def strategy_sections(comparison: SweepComparison, threats: Sequence[TimedThreat]) -> Iterator[PageSection]:
     outcomes = comparison.outcomes
     every: dict[str, Item] = {"All 63 threat models": best_table(outcomes, THREATS, "best-of-all")}
-    yield Section("Best strategies", [best_table(outcomes, threats)], every, _PURPOSE)
+    yield PageSection("Best strategies", [best_table(outcomes, threats)], every, _PURPOSE)
     curves: list[Item] = [
         curves_and_envelope(f"curves-{place}-{threat.norm}-{threat.theta:g}", outcome, threat)
         for place, outcome in enumerate(outcomes, 1)
@@ -204,17 +204,17 @@ def strategy_sections(comparison: SweepComparison, threats: Sequence[TimedThreat
         f"{len(one.trials[0].correct)} samples, {len(one.trials)} trial{'s' if len(one.trials) > 1 else ''}."
         for one in outcomes
     )
-    yield Section("Curves", curves, introduction=" ".join(sizes))
-    yield Section("The race", [race_table(outcomes)])
+    yield PageSection("Curves", curves, introduction=" ".join(sizes))
+    yield PageSection("The race", [race_table(outcomes)])
     if len(comparison.strategies) > 2:
         yield _correlations(comparison)
     if any(comparison.tests.values()):
         effects = [_effects(KINDS[robust], tests) for robust, tests in comparison.tests.items()]
         shifts = [shifts_table(comparison.shifts)] if comparison.shifts else []
-        yield Section("Parts", [*effects, wins_table(comparison), *shifts])
+        yield PageSection("Parts", [*effects, wins_table(comparison), *shifts])
 
 
-def _correlations(comparison: SweepComparison) -> Section:
+def _correlations(comparison: SweepComparison) -> PageSection:
     maps: dict[str, Item] = {}
     for place, outcome in enumerate(comparison.outcomes, 1):
         chart = heat_map(_THREAT_NAMES, _THREAT_NAMES, spearman(outcome.areas))
@@ -233,7 +233,7 @@ def _correlations(comparison: SweepComparison) -> Section:
             chart = heat_map(list(models), list(models), np.median(by_theta, 2))
             title = f"Data sets in {norm}, {kind} models"
             shown.append(Figure.of(f"data-{kind}-{norm}", chart, title, ["The median over theta."]))
-    return Section("Correlations", shown, maps, "Between rankings by area.")
+    return PageSection("Correlations", shown, maps, "Between rankings by area.")
 
 
 def _effects(kind: str, tests: Sequence[Hypothesis]) -> Figure:

@@ -25,8 +25,8 @@ from advfrontier.errors import InputError, ModelError
 from advfrontier.files import write_atomically
 from advfrontier.metrics.allocation import SCORES_NAME, FitScores, Prerequisite, TierScore, allocate_greedily
 from advfrontier.metrics.areas import aoi, aoi_losses, excess, upper_limit
+from advfrontier.metrics.attack_results import file_name
 from advfrontier.metrics.curves import Floats
-from advfrontier.metrics.entries import file_name
 from advfrontier.models.loading import default_name
 from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder

@@ -7,7 +7,7 @@ import torch
 from advfrontier.engine.evaluation import Request, prepared
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.unit import Job
-from advfrontier.reporting.run_tables import Understanding
+from advfrontier.reporting.run_tables import CheckSummary
 
 _MOST_SAMPLES = 512
 _SOLVER_SHARE = 1.3
@@ -16,12 +16,12 @@ _LEAST_STEP_SECONDS = 4e-4
 _RACE_ARMS = 4
 
 
-def inspect(request: Request) -> Understanding:
+def inspect(request: Request) -> CheckSummary:
     with prepared(request) as (job, problem):
         count = min(len(problem.samples), _MOST_SAMPLES, 8 * job.manifest.layout.batch_rows)
         correct = problem.correct_among(count)
         seconds = _seconds(job, problem, correct / count)
-        return Understanding(
+        return CheckSummary(
             job.manifest,
             job.classifier.adapter.describe(),
             job.classifier.has_gradients,

@@ -7,7 +7,7 @@ from advfrontier import progress
 from advfrontier.engine.ensembles.tiers import Tiers
 from advfrontier.engine.evaluation import Request, run_evaluation
 from advfrontier.engine.preparation import Plan, make_plan, with_search_of
-from advfrontier.metrics.comparison import Verdict, verdicts
+from advfrontier.metrics.ranking import CurveComparison, compare_curves
 from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
@@ -15,18 +15,18 @@ from advfrontier.runs.run import Run
 
 def compare_in_tiers(
     request: Request, reference: Run, tiers: Sequence[int], folder: RunFolder
-) -> list[Verdict]:
+) -> list[CurveComparison]:
     """The verdicts of each tier that ran. `request` says what differs from the reference's settings."""
     request = with_search_of(reference, request)
     plan = make_plan(request)
     tiers = sorted(set(tiers)) or _default_tiers(plan, reference.manifest.budget)
     begun = manifest.budget if (manifest := folder.existing_manifest()) else 0
-    found: list[Verdict] = []
+    found: list[CurveComparison] = []
     for budget in [tier for tier in tiers if tier >= begun] or [begun]:
         progress.say(f"The candidate at {budget:,} queries")
         run_evaluation(replace(request, budget=budget), folder)
         candidate = Run(folder)
-        found += (latest := verdicts(candidate, reference, plan.settings.norms))
+        found += (latest := compare_curves(candidate, reference, plan.settings.norms))
         # More queries only lower a curve. A sample in error counts as broken, and so proves nothing.
         if all(verdict.curve == "below" for verdict in latest) and not inconclusive(candidate.findings()):
             break

@@ -194,7 +194,7 @@ def _by_access(record: AuditRecord, access: str, opening: str) -> _TopicResult |
 def _natural(record: AuditRecord, threats: Sequence[audit.ThreatResult]) -> _TopicResult:
     lowest, names = min(threat.robust.value for threat in threats), [threat.name for threat in threats]
     own = [gate for gate in _gates(record, "threat-accuracy") if gate.subject in names]
-    # A gate on the union judges these threats if it holds, or if one of them misses it alone.
+    # A gate on the union counts for these threats if it holds, or if one of them misses it alone.
     shared = [
         gate
         for gate in _gates(record, "union-accuracy", "success-rate")

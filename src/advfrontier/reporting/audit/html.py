@@ -9,7 +9,7 @@ from advfrontier.metrics.curves import thinned
 from advfrontier.reporting import charts
 from advfrontier.reporting.audit import tables
 from advfrontier.reporting.charts import COLOURS, MOST_LINES, Figure, line_styles, plot, share_axis
-from advfrontier.reporting.page import Item, Section, render_page
+from advfrontier.reporting.page import Item, PageSection, render_page
 from advfrontier.reporting.table import clipped, printable, with_interval
 from advfrontier.runs.audit import AuditRecord, Drift, Summary, ThreatResult, stopped
 from advfrontier.runs.risks import RiskTable
@@ -26,35 +26,35 @@ def as_html(record: AuditRecord) -> str:
     return render_page("audit.html", sections, record=record, wording=tables)
 
 
-def _sections(record: AuditRecord) -> Iterator[Section]:
-    yield Section("Gates", [tables.gates(record), tables.problems(record)])
+def _sections(record: AuditRecord) -> Iterator[PageSection]:
+    yield PageSection("Gates", [tables.gates(record), tables.problems(record)])
     yield _threats(record)
-    yield Section("Defences", [tables.defences(record), tables.defended_threats(record)])
+    yield PageSection("Defences", [tables.defences(record), tables.defended_threats(record)])
     curves = [table for risk in record.risks for table in risk.result.tables if table.is_curve and table.rows]
     drawn = [risk_curve(f"risk-curve-{number}", table) for number, table in enumerate(curves, 1)]
-    yield Section("Risks", [*tables.risks(record, in_full=True), *drawn])
+    yield PageSection("Risks", [*tables.risks(record, in_full=True), *drawn])
     if drift := record.drift:
         chart = [history(drift)] if drift.history else []
-        yield Section("Drift", [tables.drift(drift), *chart], {"Each audit": tables.history(drift)})
+        yield PageSection("Drift", [tables.drift(drift), *chart], {"Each audit": tables.history(drift)})
     figures = [tables.score(record.summary), tables.competitiveness(record.summary)] if record.summary else []
-    yield Section("Scores", [*figures, tables.prescreen(record)])
+    yield PageSection("Scores", [*figures, tables.prescreen(record)])
     editions: dict[str, Item] = {
         edition: tables.evidence(f"evidence-{number}", edition, items)
         for number, (edition, items) in enumerate(tables.by_edition(record).items(), 1)
     }
-    yield Section("Evidence", [tables.coverage(record)], editions)
-    yield Section("Provenance", [tables.provenance(record)])
+    yield PageSection("Evidence", [tables.coverage(record)], editions)
+    yield PageSection("Provenance", [tables.provenance(record)])
 
 
-def _threats(record: AuditRecord) -> Section:
+def _threats(record: AuditRecord) -> PageSection:
     if record.summary is None:
-        return Section("Threats", introduction=tables.NOTHING_MEASURED)
+        return PageSection("Threats", introduction=tables.NOTHING_MEASURED)
     curves = [curve(f"curve-{k}", one) for k, one in enumerate(record.threats, 1) if one.curve]
     shown: list[Item] = [tables.threats(record), intervals(record, record.summary), *curves]
     text = "The true curve lies on or below each line, and a dashed line marks the budget. " if curves else ""
     if without := [one.name for one in record.threats if not one.curve]:
         text += f"No curve for {', '.join(without)}."
-    return Section("Threats", [*shown, tables.sweeps(record), tables.stages(record)], introduction=text)
+    return PageSection("Threats", [*shown, tables.sweeps(record), tables.stages(record)], introduction=text)
 
 
 def intervals(record: AuditRecord, summary: Summary) -> Figure:

@@ -18,13 +18,13 @@ function fillRanking(panel, data) {
 }
 
 async function draw(figure) {
-  const { name, spec, explorer } = JSON.parse(figure.querySelector("script").textContent);
+  const { name, spec, slider } = JSON.parse(figure.querySelector("script").textContent);
   const actions = { export: true, source: false, compiled: false, editor: false };
   const options = { renderer: "svg", actions, scaleFactor: 3, downloadFileName: name };
   const { view } = await vegaEmbed(figure.querySelector(".chart"), spec, options);
-  if (explorer) {
+  if (slider) {
     const panel = figure.parentElement.querySelector(".at-radius");
-    const follow = () => view.signal("radius", fillRanking(panel, explorer)).runAsync();
+    const follow = () => view.signal("radius", fillRanking(panel, slider)).runAsync();
     panel.addEventListener("input", follow);
     await follow();
   }

@@ -19,7 +19,7 @@ from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.preparation import make_plan
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.metrics.entries import BenchFolder, read_note, write_note
+from advfrontier.metrics.attack_results import BenchFolder, read_note, write_note
 from advfrontier.models.loaders.torch_files import function_in, names_a_function
 from advfrontier.models.loading import default_name
 from advfrontier.models.model import name_of

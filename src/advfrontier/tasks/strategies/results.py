@@ -10,8 +10,8 @@ from pydantic import Field, NonNegativeInt, model_validator
 from advfrontier.config.documents import Sealed, Strict
 from advfrontier.config.strategies import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS, Strategy
 from advfrontier.errors import InputError
+from advfrontier.metrics.attack_results import file_name
 from advfrontier.metrics.curves import Floats
-from advfrontier.metrics.entries import file_name
 from advfrontier.metrics.strategies import MEASURES, Successes, SweepResult
 from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding, warning

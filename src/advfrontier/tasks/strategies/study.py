@@ -27,7 +27,7 @@ from advfrontier.metrics.strategies import (
     spearman,
 )
 from advfrontier.reporting import strategies
-from advfrontier.reporting.page import Section, write_files, write_page
+from advfrontier.reporting.page import PageSection, write_files, write_page
 from advfrontier.reporting.strategies import strategy_sections
 from advfrontier.reporting.table import Cell, Column, Table
 from advfrontier.tasks.strategies.results import Results
@@ -262,7 +262,7 @@ def write_report(
     outcomes, comparison = results.outcomes, SweepComparison(results.outcomes)
     sections = list(strategy_sections(comparison, threats)) if outcomes else []
     if findings := findings_table(comparison):
-        sections.append(Section("Findings", [findings]))
+        sections.append(PageSection("Findings", [findings]))
     write_page(out / PAGE_NAME, sections, results.findings, None, "Attack strategies")
     for table in (strategies.areas_table(outcomes), strategies.hypotheses_table(comparison)):
         write_atomically(out / f"{table.name}.csv", table.as_csv().encode())
