@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 import advfrontier as af
 from advfrontier.config.problem import Options
-from advfrontier.engine.evaluation import Request
+from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
 from advfrontier.runs.certificates import Smoothed, SmoothingNoise, method_column

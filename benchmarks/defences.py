@@ -13,7 +13,8 @@ from advfrontier.allocator import keep_freed_memory
 from advfrontier.config.defences import Defences
 from advfrontier.config.quantities import parse_radius
 from advfrontier.engine.defended import behind_defence
-from advfrontier.engine.evaluation import Request, prepared, run_evaluation
+from advfrontier.engine.evaluation import prepared, run_evaluation
+from advfrontier.engine.preparation import Request
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder

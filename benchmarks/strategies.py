@@ -8,7 +8,8 @@ import numpy as np
 
 from advfrontier.config.strategies import PUBLISHED
 from advfrontier.config.training import RECIPES
-from advfrontier.engine.evaluation import Request, prepared
+from advfrontier.engine.evaluation import prepared
+from advfrontier.engine.preparation import Request
 from advfrontier.metrics.strategies import MEASURES
 from advfrontier.runs.store import Record
 from advfrontier.tasks.strategies.sweep import (

@@ -13,7 +13,7 @@ import torch
 
 import advfrontier as af
 from advfrontier.config.training import RECIPES, TAKES, Choices
-from advfrontier.engine.evaluation import Request
+from advfrontier.engine.preparation import Request
 from advfrontier.metrics.ranking import rank_runs
 from advfrontier.models.loaders.torch_files import load_network
 from advfrontier.reporting.progress import progress_display

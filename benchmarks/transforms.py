@@ -15,7 +15,8 @@ from scipy import ndimage
 
 import advfrontier as af
 from advfrontier.config.problem import Options
-from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.engine.evaluation import run_evaluation
+from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import open_problem
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import open_run

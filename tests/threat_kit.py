@@ -5,7 +5,8 @@ import torch
 
 import advfrontier as af
 from advfrontier.config.problem import Options
-from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.engine.evaluation import run_evaluation
+from advfrontier.engine.preparation import Request
 from advfrontier.runs.folder import RunFolder
 
 NEEDS = np.array([0.05, 0.1, 0.15, 0.3], np.float32)

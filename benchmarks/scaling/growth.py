@@ -9,9 +9,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from advfrontier.engine.evaluation import Request, evaluated, run_units
+from advfrontier.engine.evaluation import evaluated, run_units
 from advfrontier.engine.executor import make_executor
 from advfrontier.engine.loop import Search
+from advfrontier.engine.preparation import Request
 from advfrontier.runs.folder import RunFolder
 from benchmarks import zoo
 from benchmarks.measuring import print_table

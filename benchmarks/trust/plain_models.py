@@ -5,7 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import advfrontier as af
-from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.engine.evaluation import run_evaluation
+from advfrontier.engine.preparation import Request
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import open_run
 from benchmarks import zoo

@@ -3,7 +3,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from advfrontier.engine.evaluation import Request
+from advfrontier.engine.preparation import Request
 from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import open_run

@@ -14,7 +14,8 @@ from torch import nn
 from advfrontier.config.defences import Defences
 from advfrontier.config.problem import Options
 from advfrontier.engine.defended import behind_defence
-from advfrontier.engine.evaluation import Request, prepared, run_evaluation
+from advfrontier.engine.evaluation import prepared, run_evaluation
+from advfrontier.engine.preparation import Request
 from advfrontier.errors import InputError
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run

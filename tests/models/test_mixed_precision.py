@@ -8,7 +8,8 @@ from torch import nn
 
 import advfrontier as af
 from advfrontier.config.problem import Options
-from advfrontier.engine.evaluation import Request, check_request, run_evaluation
+from advfrontier.engine.evaluation import check_request, run_evaluation
+from advfrontier.engine.preparation import Request
 from advfrontier.errors import InputError
 from advfrontier.models import fast_copy
 from advfrontier.runs.folder import RunFolder

@@ -5,7 +5,8 @@ from problems import affine, labelled
 from worker_kit import assert_same_table
 
 import advfrontier as af
-from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.engine.evaluation import run_evaluation
+from advfrontier.engine.preparation import Request
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.merging import merge_parts
 

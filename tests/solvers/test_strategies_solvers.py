@@ -21,7 +21,7 @@ from torch import nn
 
 import advfrontier as af
 from advfrontier.config.strategies import NAMES, PUBLISHED, STRATEGIES, select
-from advfrontier.engine.evaluation import Request
+from advfrontier.engine.preparation import Request
 from advfrontier.solvers.catalogue import recipe_named
 from advfrontier.solvers.composed import Optimiser, Saliency, SaliencyMap, add_part
 from advfrontier.solvers.composed.parts import PARTS

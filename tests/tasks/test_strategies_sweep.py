@@ -11,7 +11,8 @@ from problems import affine, labelled
 
 import advfrontier as af
 from advfrontier.config.strategies import select
-from advfrontier.engine.evaluation import Request, prepared
+from advfrontier.engine.evaluation import prepared
+from advfrontier.engine.preparation import Request
 from advfrontier.metrics.strategies import MEASURES, TimedThreat
 from advfrontier.runs.findings import messages
 from advfrontier.runs.store import Record

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from advfrontier.config.problem import Options
-from advfrontier.engine.evaluation import Request, run_evaluation
+from advfrontier.engine.evaluation import run_evaluation
+from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError, ModelError, needed, refusing
 from advfrontier.models.loaders.torch_files import as_if_run, function_in, names_a_function, without_pickle

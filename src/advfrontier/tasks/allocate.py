@@ -19,8 +19,8 @@ from advfrontier.engine.ensembles.tiers import (
     Tiers,
     segments_between,
 )
-from advfrontier.engine.evaluation import Request, check_request, run_evaluation
-from advfrontier.engine.preparation import make_plan
+from advfrontier.engine.evaluation import check_request, run_evaluation
+from advfrontier.engine.preparation import Request, make_plan
 from advfrontier.errors import InputError, ModelError
 from advfrontier.files import write_atomically
 from advfrontier.metrics.allocation import SCORES_NAME, FitScores, Prerequisite, TierScore, allocate_greedily

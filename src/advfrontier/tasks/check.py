@@ -4,7 +4,8 @@ import time
 
 import torch
 
-from advfrontier.engine.evaluation import Request, prepared
+from advfrontier.engine.evaluation import prepared
+from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.unit import Job
 from advfrontier.reporting.run_tables import CheckSummary

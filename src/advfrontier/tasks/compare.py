@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from advfrontier import progress
 from advfrontier.engine.ensembles.tiers import Tiers
-from advfrontier.engine.evaluation import Request, run_evaluation
-from advfrontier.engine.preparation import Plan, make_plan, with_search_of
+from advfrontier.engine.evaluation import run_evaluation
+from advfrontier.engine.preparation import Plan, Request, make_plan, with_search_of
 from advfrontier.metrics.ranking import CurveComparison, compare_curves
 from advfrontier.runs.findings import inconclusive
 from advfrontier.runs.folder import RunFolder

@@ -15,8 +15,9 @@ from advfrontier.engine.diagnostics.challenges import challenges, most_gain
 from advfrontier.engine.diagnostics.probes import Probes, draw
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.ensembles.sequence import RAY_STEPS, BlackBoxSequence
-from advfrontier.engine.evaluation import Request, evaluated
+from advfrontier.engine.evaluation import evaluated
 from advfrontier.engine.loop import Search
+from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import open_problem
 from advfrontier.engine.unit import norms_of
 from advfrontier.errors import InputError

@@ -15,8 +15,9 @@ from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
-from advfrontier.engine.evaluation import Request, evaluated, run_evaluation
+from advfrontier.engine.evaluation import evaluated, run_evaluation
 from advfrontier.engine.loop import Search
+from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem as Subject
 from advfrontier.engine.unit import Job, norms_of, share_points
 from advfrontier.errors import TimeUpError

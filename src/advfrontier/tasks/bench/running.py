@@ -14,9 +14,9 @@ from advfrontier import progress
 from advfrontier.config.quantities import parse_budget
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
-from advfrontier.engine.evaluation import Request, check_request, run_evaluation
+from advfrontier.engine.evaluation import check_request, run_evaluation
 from advfrontier.engine.loop import Ensemble
-from advfrontier.engine.preparation import make_plan
+from advfrontier.engine.preparation import Request, make_plan
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.attack_results import BenchFolder, read_note, write_note

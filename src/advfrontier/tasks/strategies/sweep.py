@@ -23,9 +23,10 @@ from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.catalogue import solver_alone
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.ensembles.tiers import Tiers
-from advfrontier.engine.evaluation import Request, prepared
+from advfrontier.engine.evaluation import prepared
 from advfrontier.engine.executor import Chain, OnCharge, Task
 from advfrontier.engine.loop import Batch, Search, advance, in_batches, take_rows, with_random_start
+from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.unit import Job, shard_of
 from advfrontier.errors import InputError
