@@ -96,7 +96,9 @@ def write_review(folder: RunFolder, norm: str, review: NormReview) -> None:
     folder.write(_FILE, Review(norms=read_review(folder, review.budget) | {norm: review}))
 
 
-class Check(NamedTuple):
+class Wording(NamedTuple):
+    """How a check is named, and what is said if it fails."""
+
     title: str
     message: str = ""
     """May use the indicator's `value`, its `samples`, and their product `count`."""
@@ -106,83 +108,83 @@ class Check(NamedTuple):
 _MORE_SEARCH = "Raise --budget, or use the default search"
 _STRONGER, _OR_SURROGATE = f"{_MORE_SEARCH}.", f"{_MORE_SEARCH}; or give a --surrogate."
 CHECKS = {
-    "dead-gradients": Check(
+    "dead-gradients": Wording(
         "I1 unavailable gradients",
         "most gradients were zero or not finite for {count} of {samples} samples, so their distances may be "
         "far too large.",
         "Give the model a backward pass that does not vanish, or a --surrogate.",
     ),
-    "instability": Check(
+    "instability": Wording(
         "I2 unstable predictions",
         "the margin jumps by {value:.0%} when a point barely moves, so no gradient describes the model.",
         "Give a smooth version of the model as --surrogate.",
     ),
-    "rejected": Check("I3 successes that did not verify"),
-    "more-steps": Check("I4 gain from more steps", "a further search {gain}.", _STRONGER),
-    "stretched": Check(
+    "rejected": Wording("I3 successes that did not verify"),
+    "more-steps": Wording("I4 gain from more steps", "a further search {gain}.", _STRONGER),
+    "stretched": Wording(
         "I5 points that did not transfer",
         "{count} of {samples} points fooled the searched form of the model, but the real one only "
         "farther out.",
         "Give the model itself in a differentiable form.",
     ),
-    "unbroken": Check(
+    "unbroken": Wording(
         "I6 unbroken at any radius",
         "{count} samples were not broken at any radius, and count as robust at all.",
         "Unless the model has one answer everywhere, the attack fell short: raise the budget, use the race, "
         "or check that the model returns logits.",
     ),
-    "gradient-free": Check(
+    "gradient-free": Wording(
         "gain from a gradient-free search",
         "a search without gradients {gain}, so the attack is weak or the gradients are masked.",
         _OR_SURROGATE,
     ),
-    "averaged-gradients": Check("gain from averaged gradients", "averaged gradients {gain}.", _STRONGER),
-    "other-views": Check("gain from other views", "other views of the model {gain}.", _STRONGER),
-    "smaller-radius": Check(
+    "averaged-gradients": Wording("gain from averaged gradients", "averaged gradients {gain}.", _STRONGER),
+    "other-views": Wording("gain from other views", "other views of the model {gain}.", _STRONGER),
+    "smaller-radius": Wording(
         "gain from a search at a smaller radius", "a search at one smaller radius {gain}.", _STRONGER
     ),
-    "nearest-class": Check(
+    "nearest-class": Wording(
         "gain from the nearest other class", "a search from samples of other classes {gain}.", _STRONGER
     ),
-    "decisions": Check(
+    "decisions": Wording(
         "gain from a walk by labels alone",
         "a search by labels alone {gain}, so the attack is weak or the scores mislead it.",
         _OR_SURROGATE,
     ),
-    "rounding": Check(
+    "rounding": Wording(
         "share of the margin kept against rounding",
         "the model's scores round so coarsely that a point needs a further {value:.0%} of its margin to "
         "count, so distances are about that much too large.",
         "Evaluate the model in a higher precision, or without a large offset in its scores.",
     ),
-    "restart": Check(
+    "restart": Wording(
         "disagreement of a restart",
         "a search from scratch ended {value:.0%} away from these distances on {samples} samples tried, so "
         "neither is likely to be near the least.",
         "Raise --budget, or give a smooth version of the model as --surrogate.",
     ),
-    "control": Check(
+    "control": Wording(
         "excess on a substitute with known distances",
         "on a substitute for the model, the search without gradients ended {value:.0%} farther out than one "
         "with them, so it is too weak for this input and norm.",
         "Raise --budget, or give the model in a differentiable form or a stand-in as --surrogate.",
     ),
-    ALL_CHALLENGERS: Check("gain from all challengers", "the challengers together {gain}.", _STRONGER),
-    "steps": Check(
+    ALL_CHALLENGERS: Wording("gain from all challengers", "the challengers together {gain}.", _STRONGER),
+    "steps": Wording(
         "gain from stopping at each step", "moving features only to the next step {gain}.", _STRONGER
     ),
-    "transfer": Check(
+    "transfer": Wording(
         "gain from transfer", "points from another model {gain}.", "Give a model like that as --surrogate."
     ),
-    "binarisation": Check(
+    "binarisation": Wording(
         "planted points missed",
         "the attack missed {count} of {samples} adversarial points that were planted for it.",
         _OR_SURROGATE,
     ),
-    "binarisation-by-chance": Check("planted points found by noise"),
-    "fosc": Check("FOSC, scale-free"),
-    "gradient-norm": Check("mean input-gradient norm"),
-    "rdi": Check("RDI"),
+    "binarisation-by-chance": Wording("planted points found by noise"),
+    "fosc": Wording("FOSC, scale-free"),
+    "gradient-norm": Wording("mean input-gradient norm"),
+    "rdi": Wording("RDI"),
 }
 
 
