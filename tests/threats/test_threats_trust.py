@@ -11,7 +11,8 @@ from problems import Counted, convnet, labelled, opaque, reported_passes
 from threat_kit import NEEDS, attacked, by_mean, checks, greys, stages, survives
 
 import advfrontier as af
-from advfrontier.config.threats import THREATS, parse_threats, with_threats
+from advfrontier.config.audit import audit_schema
+from advfrontier.config.threats import THREATS, parse_threats
 from advfrontier.errors import InputError, ModelError
 from advfrontier.progress import Deadline
 
@@ -26,7 +27,7 @@ def test_budgets_are_read_from_text_and_described():
         "1 by 1 pixel",
         "linf 4/255, fitted on the audited samples",
     ]
-    jsonschema.validate(given | {"spatial": {}, "hue": 30}, with_threats().model_json_schema())
+    jsonschema.validate({"threats": given | {"spatial": {}, "hue": 30}}, audit_schema().model_json_schema())
 
 
 @pytest.mark.parametrize(
