@@ -91,15 +91,9 @@ def check(given: config.CheckConfig) -> Check:
     from advfrontier.tasks.check import inspect
 
     with requesting(given) as request:
-        found = inspect(request)
-    return Check(
-        [found.table()],
-        found.as_json(),
-        found.findings,
-        clean_accuracy=found.correct / found.classified,
-        has_gradients=found.gradients,
-        estimated_seconds=found.seconds,
-    )
+        table, found, findings = inspect(request)
+    figures = {name: found[name] for name in ("clean_accuracy", "estimated_seconds")}
+    return Check([table], found, findings, has_gradients=found["gradients"], **figures)
 
 
 @command(config.EvaluateConfig)

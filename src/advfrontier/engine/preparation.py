@@ -20,7 +20,6 @@ from advfrontier.config.quantities import (
     parse_part,
     parse_radii,
     parse_radius,
-    whole_number,
 )
 from advfrontier.config.threats import ThreatSpec, parse_threats
 from advfrontier.engine.diagnostics.model_checks import (
@@ -117,22 +116,21 @@ def make_plan(request: Request) -> Plan:
         norms=(*norms, *threats),
         ensemble=ensemble.name,
         ensemble_sha256=hashlib.sha256(definition.encode()).hexdigest(),
-        seed=whole_number(request.seed, "seed", 0),
+        seed=request.seed,
         trajectories=bool(request.trajectories),
         focus=_focus_of(request, norms, isinstance(ensemble, FixedRadius)),
         fixed_radius=isinstance(ensemble, FixedRadius),
         part=None if request.shard is None else parse_part(request.shard, MOST_PARTS),
     )
-    if settings.fixed_radius and not all((settings.focus or {"": 0}).values()):
+    if settings.fixed_radius and not (settings.focus and all(settings.focus.values())):
         raise InputError(f"{ensemble.name} works at one radius above 0. Give it, as in --eps 8/255.")
     if settings.trajectories and (settings.focus or not isinstance(ensemble, Tiers)):
         raise InputError(
             "Trajectories are of whole, independent runs, which neither the race nor a focus makes. Use "
             "--ensemble paper or --solver, without --focus."
         )
-    limit = None if request.samples is None else whole_number(request.samples, "number of samples", 1)
     seconds = math.inf if request.time_limit is None else parse_duration(request.time_limit)
-    return Plan(ensemble, settings, budget, limit, seconds, threats)
+    return Plan(ensemble, settings, budget, request.samples, seconds, threats)
 
 
 def _focus_of(request: Request, norms: tuple[str, ...], at_one_radius: bool) -> dict[str, float] | None:

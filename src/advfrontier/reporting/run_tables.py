@@ -1,8 +1,7 @@
-"""The tables that describe one run, its verdict, and what `check` found."""
+"""The tables that describe one run and its verdict."""
 
 import html
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,9 @@ from advfrontier.config.quantities import Radius
 from advfrontier.metrics.curves import Curve
 from advfrontier.metrics.statistics import share
 from advfrontier.reporting.table import Rows, Table, columns, duration, printable, with_interval
-from advfrontier.runs.findings import Finding, inconclusive, messages, warning, warnings_in
+from advfrontier.runs.findings import Finding, inconclusive, messages, warnings_in
 from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.run import Run, near_chance
+from advfrontier.runs.run import Run
 from advfrontier.runs.table import Status
 from advfrontier.runs.verdict import ALL_CHALLENGERS, CHECKS, Indicator
 
@@ -151,58 +150,3 @@ def verdict_json(run: Run) -> dict[str, Any]:
         },
         "warnings": messages(run.findings()),
     }
-
-
-@dataclass(frozen=True)
-class CheckSummary:
-    manifest: Manifest
-    output: str
-    gradients: bool
-    correct: int
-    classified: int
-    seconds: float
-
-    @property
-    def findings(self) -> list[Finding]:
-        chance = near_chance(self.correct, self.classified, self.manifest.model.classes)
-        return self.manifest.findings() + ([warning(chance)] if chance else [])
-
-    def as_json(self) -> dict[str, Any]:
-        manifest, data = self.manifest, self.manifest.data
-        return {
-            "model": manifest.model.name,
-            "samples": data.samples,
-            "shape": list(data.shape),
-            "domain": data.domain.describe(),
-            "preprocessing": list(manifest.preprocessing),
-            "classes": manifest.model.classes,
-            "output": self.output,
-            "gradients": self.gradients,
-            "random": manifest.model.draws > 1,
-            "repairs": list(manifest.model.repairs),
-            "success": data.goal.describe(),
-            "clean_accuracy": self.correct / self.classified,
-            "search": manifest.settings.ensemble,
-            "budget": manifest.budget,
-            "norms": list(manifest.settings.norms),
-            "estimated_seconds": self.seconds,
-            "warnings": messages(self.findings),
-        }
-
-    def table(self) -> Table:
-        found, accuracy = self.as_json(), with_interval(share(self.correct, self.classified))
-        rows = {
-            "data": f"{found['samples']:,} samples of shape {self.manifest.data.shape}",
-            "domain": found["domain"],
-            "preprocessing": "; ".join(found["preprocessing"]) or "none",
-            "output": "labels"
-            if self.output == "labels"
-            else f"{self.output}, for {found['classes']} classes",
-            "gradients": "yes" if self.gradients else "no",
-            "randomness": "yes" if found["random"] else "none: repeated passes and other batch sizes agree",
-            "clean accuracy": f"{accuracy} on the first {self.classified:,}",
-            "a success": found["success"],
-            "search": f"{found['search']}, {found['budget']:,} queries in {', '.join(found['norms'])}",
-            "time": f"about {duration(self.seconds)}",
-        }
-        return Table("check", found["model"], columns("what", "understood as"), list(rows.items()))

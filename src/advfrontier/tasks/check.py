@@ -1,6 +1,7 @@
 """What `check` finds: how the model and the data were understood, and what a run would cost."""
 
 import time
+from typing import Any
 
 import torch
 
@@ -8,7 +9,10 @@ from advfrontier.engine.evaluation import prepared
 from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem
 from advfrontier.engine.unit import Job
-from advfrontier.reporting.run_tables import CheckSummary
+from advfrontier.metrics.statistics import share
+from advfrontier.reporting.table import Table, columns, duration, with_interval
+from advfrontier.runs.findings import Finding, messages, warning
+from advfrontier.runs.run import near_chance
 
 _MOST_SAMPLES = 512
 _SOLVER_SHARE = 1.3
@@ -17,19 +21,48 @@ _LEAST_STEP_SECONDS = 4e-4
 _RACE_ARMS = 4
 
 
-def inspect(request: Request) -> CheckSummary:
+def inspect(request: Request) -> tuple[Table, dict[str, Any], list[Finding]]:
+    """What was understood, as a table and as JSON, and what is amiss."""
     with prepared(request) as (job, problem):
         count = min(len(problem.samples), _MOST_SAMPLES, 8 * job.manifest.layout.batch_rows)
         correct = problem.correct_among(count)
         seconds = _seconds(job, problem, correct / count)
-        return CheckSummary(
-            job.manifest,
-            job.classifier.adapter.describe(),
-            job.classifier.has_gradients,
-            correct,
-            count,
-            seconds,
-        )
+    manifest, data, findings = job.manifest, job.manifest.data, job.manifest.findings()
+    if chance := near_chance(correct, count, manifest.model.classes):
+        findings.append(warning(chance))
+    found: dict[str, Any] = {
+        "model": manifest.model.name,
+        "samples": data.samples,
+        "shape": list(data.shape),
+        "domain": data.domain.describe(),
+        "preprocessing": list(manifest.preprocessing),
+        "classes": manifest.model.classes,
+        "output": (output := job.classifier.adapter.describe()),
+        "gradients": job.classifier.has_gradients,
+        "random": manifest.model.draws > 1,
+        "repairs": list(manifest.model.repairs),
+        "success": data.goal.describe(),
+        "clean_accuracy": correct / count,
+        "search": manifest.settings.ensemble,
+        "budget": manifest.budget,
+        "norms": list(manifest.settings.norms),
+        "estimated_seconds": seconds,
+        "warnings": messages(findings),
+    }
+    rows = {
+        "data": f"{data.samples:,} samples of shape {data.shape}",
+        "domain": found["domain"],
+        "preprocessing": "; ".join(found["preprocessing"]) or "none",
+        "output": output if output == "labels" else f"{output}, for {found['classes']} classes",
+        "gradients": "yes" if found["gradients"] else "no",
+        "randomness": "yes" if found["random"] else "none: repeated passes and other batch sizes agree",
+        "clean accuracy": f"{with_interval(share(correct, count))} on the first {count:,}",
+        "a success": found["success"],
+        "search": f"{found['search']}, {found['budget']:,} queries in {', '.join(found['norms'])}",
+        "time": f"about {duration(seconds)}",
+    }
+    table = Table("check", found["model"], columns("what", "understood as"), list(rows.items()))
+    return table, found, findings
 
 
 def _seconds(job: Job, problem: Problem, accuracy: float) -> float:
@@ -48,9 +81,5 @@ def _seconds(job: Job, problem: Problem, accuracy: float) -> float:
                 classifier.logits(batch).sum().item()
         times.append(time.perf_counter() - start)
     queries = accuracy * manifest.data.samples * manifest.budget * len(manifest.settings.norms)
-    return (
-        (_SOLVER_SHARE * min(times) + _LEAST_STEP_SECONDS)
-        * queries
-        / len(batch)
-        / (1 + classifier.has_gradients)
-    )
+    queries_in_a_step = len(batch) * (2 if classifier.has_gradients else 1)
+    return (_SOLVER_SHARE * min(times) + _LEAST_STEP_SECONDS) * queries / queries_in_a_step
