@@ -6,13 +6,13 @@ import typer
 from typer.main import get_command
 
 from advfrontier.cli.app import app, risk_command
-from advfrontier.risks.catalogue import OWN
+from advfrontier.risks.catalogue import RISKS
 
 
 @cache
 def commands():
     risks = typer.Typer(add_completion=False)
-    for name in OWN:
+    for name in RISKS:
         risks.command(name)(risk_command(name))
     root = get_command(app)
     return {

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from advfrontier import __version__
 from advfrontier.cli.app import app
-from advfrontier.risks.catalogue import OWN
+from advfrontier.risks.catalogue import RISKS
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,7 +46,7 @@ def _navigation() -> str:
 
 
 def _help_of_commands() -> Iterator[str]:
-    for name in [*get_command(app).commands, *(f"risk {name}" for name in OWN)]:
+    for name in [*get_command(app).commands, *(f"risk {name}" for name in RISKS)]:
         shown = CliRunner().invoke(app, [*name.split(), "--help"], prog_name="advfrontier")
         if shown.exit_code:
             raise RuntimeError(f"advfrontier {name} --help failed") from shown.exception

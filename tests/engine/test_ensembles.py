@@ -9,7 +9,7 @@ from problems import NORMS, Counted, reported_passes
 
 import advfrontier as af
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
-from advfrontier.engine.ensembles.tiers import TIER_FILE, segments_between
+from advfrontier.engine.ensembles.tiers import TIER_FILE, Tiers, segments_between
 
 PAPER = choose_ensemble("paper", None, ()).file
 
@@ -33,7 +33,7 @@ PUBLISHED = {  # base, restarts and targets, each at 4k, 8k and 12k, in hundreds
 
 
 def steps_taken(norm, classes, spent, budget):
-    segments = segments_between(PAPER, norm, classes, spent, budget)
+    segments = segments_between(Tiers(PAPER), norm, classes, spent, budget)
     return Counter((run, step) for segment in segments for run in segment.runs for step in segment.steps)
 
 

@@ -11,7 +11,7 @@ from scipy.ndimage import median_filter
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
-from advfrontier.config.defences import Defences
+from advfrontier.config.defences import parse_defence
 from advfrontier.config.problem import Options
 from advfrontier.engine.defended import behind_defence
 from advfrontier.engine.evaluation import prepared, run_evaluation
@@ -24,7 +24,7 @@ from advfrontier.tasks.audit.defences import naive_survivors
 
 def behind(request, name, settings=""):
     with prepared(request) as (_, problem):
-        spec = Defences.model_validate({name: settings}).chosen()[name]
+        spec = parse_defence({name: settings})[name]
         return replace(request, model=behind_defence(problem, name, spec))
 
 

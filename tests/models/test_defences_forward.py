@@ -13,8 +13,8 @@ from pydantic import ValidationError
 from scipy.ndimage import median_filter
 from scipy.optimize import minimize
 
-from advfrontier.config.defences import Defences
-from advfrontier.engine.defended import Frame, transform_for
+from advfrontier.config.audit import audit_schema
+from advfrontier.engine.defended import UnitScale, transform_for
 from advfrontier.models.defences import outputs
 from advfrontier.runs.manifest import DataMetadata
 
@@ -25,9 +25,12 @@ def random(seed, *shape):
     return torch.rand(shape, generator=torch.Generator().manual_seed(seed))
 
 
+Defences = audit_schema().model_fields["defences"].annotation
+
+
 def through(name, settings, x):
     spec = Defences.model_validate({name: settings}).chosen()[name]
-    return transform_for(spec, Frame(DataMetadata(sha256="", samples=len(x), shape=x.shape[1:])))(x)
+    return transform_for(spec, UnitScale(DataMetadata(sha256="", samples=len(x), shape=x.shape[1:])))(x)
 
 
 def test_settings_as_people_write_them():

@@ -11,7 +11,7 @@ from advfrontier.errors import InputError
 from advfrontier.progress import Deadline
 from advfrontier.risks import Conditions
 from advfrontier.risks.art import ENTRIES
-from advfrontier.risks.catalogue import OWN, risk_named
+from advfrontier.risks.catalogue import RISKS, risk_named
 from advfrontier.runs.audit import RECORD_FILE
 from advfrontier.tasks.audit.risks import json_schema, planned_risks
 
@@ -198,7 +198,7 @@ def test_every_entry_of_art_has_topics():
     assert all(entry.topics for entry in ENTRIES.values())
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", RISKS)
 def test_a_limit_that_cannot_fail_is_refused(name):
     measures = risk_named(name).settings.measures
     for measure in set(measures) - {"median_snr"}:

@@ -164,7 +164,7 @@ class _Plan:
         count = whole_number(usual if steps is None else steps, "number of steps", 1)
         if not is_at_radius:
             if not catalogue.is_solver(name):
-                raise unknown_choice("solver", name, [*_AT_ONE_RADIUS, *catalogue.SOLVER_NAMES])
+                raise unknown_choice("solver", name, [*_AT_ONE_RADIUS, *catalogue.solver_names()])
             recipe = catalogue.recipe_for(name, norm.name)
             return cls(name, lambda _: recipe.by_norm[norm.name](count), count, recipe=recipe)
 

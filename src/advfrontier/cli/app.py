@@ -13,7 +13,7 @@ from advfrontier.cli import output
 from advfrontier.cli.flags import Exit, command_for, risk_flags
 from advfrontier.errors import InputError, ModelError, describe, ran_out_of_memory
 from advfrontier.reporting.table import printable
-from advfrontier.risks.catalogue import risk_named, risk_names
+from advfrontier.risks.catalogue import RISKS, risk_named
 
 COMMANDS: dict[str, tuple[Callable[..., Any], Callable[..., None]]] = {
     "demo": (af.demo, output.demo),
@@ -57,7 +57,7 @@ for name, (function, show) in COMMANDS.items():
 def _risk(context: typer.Context) -> None:
     """A risk is loaded, and its flags are made, only when it is named."""
     risks = typer.Typer(**_PLAIN)
-    for name in risk_names() if context.args[:1] in ([], ["--help"]) else context.args[:1]:
+    for name in RISKS.names() if context.args[:1] in ([], ["--help"]) else context.args[:1]:
         risks.command(name, help=risk_named(name).summary)(risk_command(name))
     risks.callback(help=_summary(af.risk))(lambda: None)
     risks(context.args or ["--help"], prog_name="advfrontier risk")

@@ -10,12 +10,13 @@ from typing import Annotated, Any, Final, Literal, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, WithJsonSchema, create_model
 
-from advfrontier.config.defences import Defences
+from advfrontier.config.defences import DEFENCES, Defences
 from advfrontier.config.documents import Key, Tree, checked, read_tree
+from advfrontier.config.plugins import Registry
 from advfrontier.config.problem import DataPlan, GoalPlan, Location, ModelPlan, located
 from advfrontier.config.quantities import Fraction, Positive, Section, parse_budget, parse_duration
 from advfrontier.config.risk import RiskSettings
-from advfrontier.config.threats import THREATS, Threats, ThreatSpec
+from advfrontier.config.threats import NORMS, THREATS, Threats
 from advfrontier.errors import refusing, unknown_choice
 
 VERSION: Final = 1
@@ -37,6 +38,7 @@ Framework = Literal[
 PARTS: dict[str, type[ModelPlan | DataPlan]] = {"model": ModelPlan, "data": DataPlan}
 _OF_ONE_FILE = ("weights", "surrogate", "allow_pickle", "labels")
 """A risk that names another file does not inherit these. That includes the trust in a pickle."""
+_Keys = tuple[tuple[str, Any], ...]
 _OF_THREATS = ("name", "input_shape", "classes", "samples")
 """Only the threats read these, so a risk's own model or data must not give them."""
 
@@ -135,17 +137,29 @@ class AuditPlan(Section):
     output: OutputPlan = OutputPlan()
 
 
-def audit_schema() -> type[AuditPlan]:
-    """`AuditPlan`, with a key for each threat that is known by now."""
-    return _with_threats(tuple(THREATS.items()))
+def audit_schema(tree: Tree | None = None) -> type[AuditPlan]:
+    """`AuditPlan`, with a key for each threat and defence: ours, and the plug-ins that `tree` names."""
+    return _with_keys(_keys(THREATS, "threats", tree), _keys(DEFENCES, "defences", tree))
+
+
+def _keys(registry: Registry[Any], section: str, tree: Tree | None) -> _Keys:
+    kinds = dict(registry)
+    named = tree.document.get(section) if tree and isinstance(tree.document, dict) else None
+    if tree and isinstance(named, dict):
+        for name in sorted((named.keys() - {*kinds, *NORMS}) & set(registry.names())):
+            with tree.blaming((section, name)):
+                kinds[name] = registry.named(name)
+    return tuple(kinds.items())
 
 
 @cache
-def _with_threats(table: tuple[tuple[str, type[ThreatSpec]], ...]) -> type[AuditPlan]:
-    keys: dict[str, Any] = {name: (kind | None, None) for name, kind in table}
-    threats = create_model("Threats", __base__=Threats, **keys)
-    field = (threats, threats.model_validate({}))
-    return create_model("AuditPlan", __base__=AuditPlan, __doc__=AuditPlan.__doc__, threats=field)
+def _with_keys(threats: _Keys, defences: _Keys) -> type[AuditPlan]:
+    sections: dict[str, Any] = {}
+    for section, base, table in (("threats", Threats, threats), ("defences", Defences, defences)):
+        keys: dict[str, Any] = {name: (kind | None, None) for name, kind in table}
+        model = create_model(base.__name__, __base__=base, **keys)
+        sections[section] = (model, model.model_validate({}))
+    return create_model("AuditPlan", __base__=AuditPlan, __doc__=AuditPlan.__doc__, **sections)
 
 
 @dataclass(frozen=True)
@@ -162,7 +176,7 @@ def read_configuration(source: Path | Mapping[str, Any]) -> Configuration:
     version = str(tree.document.get("version") if isinstance(tree.document, dict) else "")
     if version.isdecimal() and len(version) < 9 and int(version) > VERSION:
         raise tree.error(("version",), f"this has format version {version}. Upgrade advfrontier.")
-    plan = checked(tree, audit_schema(), tree.document)
+    plan = checked(tree, audit_schema(tree), tree.document)
     _check_sections(plan, tree)
     _check_gates(plan, tree)
     if plan.reference:

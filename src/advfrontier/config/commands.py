@@ -80,10 +80,10 @@ class Search(Budgeted, Seeded, AtRadii):
     ensemble: Annotated[File | None, Flag(kind=str)] = None
     """race, paper, gradient-free or a file; or, with eps, autoattack, autoattack-rand or autoattack-plus.
     By default it follows the model."""
-    solver: str | None = None
+    solver: Annotated[Any, Flag(kind=str)] = None
     """One solver alone: fmn, ddn, alma, pdgd, pdpgd, sigma-zero, apgd-min-ce, apgd-min-dlr, fab, deepfool,
     superdeepfool, cw, ead, square, sparse-rs, hopskipjump or strategy-N; or, with eps, fgsm, bim, pgd,
-    apgd-ce, apgd-dlr or apgd-t."""
+    apgd-ce, apgd-dlr or apgd-t; or a plug-in's name. Python also takes a solver's class or `Recipe`."""
     focus: Annotated[bool | float | str | Mapping[str, float | str] | None, Flag(kind=bool)] = None
     """Retire a sample once it is broken within eps. The curve is then loose at any other radius."""
 

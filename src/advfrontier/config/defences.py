@@ -1,50 +1,59 @@
-"""The defences that an audit can put round a model, as a configuration states them."""
+"""The settings of each defence, and the defences by name. docs/defences.md defines them."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import BaseModel, Field, GetJsonSchemaHandler, model_validator
+from pydantic import Field
 
 from advfrontier.config.documents import Strict
+from advfrontier.config.plugins import Spec, parse_specs, spec_registry
 from advfrontier.config.quantities import Number
+from advfrontier.config.threats import counted
+from advfrontier.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Bits = Annotated[int, Field(ge=1, le=8)]
 Window = Annotated[int, Field(ge=2, le=7)]
 
 
-class DefenceSpec(Strict):
-    """A bare value stands for the first field, and an empty one for the defaults."""
+class DefenceSpec(Spec):
+    """The settings of one defence."""
+
+
+class Defence(DefenceSpec):
+    """A defence of your own: a change of the inputs before the model sees them. Its fields are its settings.
+
+    It need not be differentiable. The defended model is examined, repaired and checked like any other, as
+    an attacker who knows the defence would (Athalye, Carlini and Wagner, 2018, https://arxiv.org/abs/1802.00420).
+
+    >>> class Clip(Defence):
+    ...     margin: float = 0.1
+    ...
+    ...     def apply(self, inputs):
+    ...         return inputs.clamp(self.margin, 1 - self.margin)
+    >>> Clip(margin=0.2).describe()
+    'margin 0.2'
+    """
 
     @abstractmethod
-    def describe(self) -> str: ...
-
-    @model_validator(mode="before")
-    @classmethod
-    def _spelt_out(cls, given: Any) -> Any:
-        if isinstance(given, Mapping | BaseModel):
-            return given
-        return {} if given == "" else {next(iter(cls.model_fields)): given}
-
-    @classmethod
-    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        written = handler(core)
-        schema = handler.resolve_ref_schema(written)
-        if "properties" in schema:
-            in_full = dict(schema)
-            schema.clear()
-            schema["anyOf"] = [in_full, next(iter(in_full["properties"].values()))]
-        return written
+    def apply(self, inputs: "Tensor") -> "Tensor":
+        """Change a batch, which has the data's own shape and units. `mean` and `std` are applied after it."""
 
 
 class BitDepth(DefenceSpec):
+    """Round the inputs to fewer bits."""
+
     bits: Bits = Field(4, description="Each feature is rounded to one of 2^bits levels across its range.")
 
     def describe(self) -> str:
-        return f"inputs rounded to {_counted(self.bits, 'bit')}"
+        return f"inputs rounded to {counted(self.bits, 'bit')}"
 
 
 class Median(DefenceSpec):
+    """Smooth images with a median filter."""
+
     window: Window = Field(3, description="The side of the square window, in pixels.")
 
     def describe(self) -> str:
@@ -52,6 +61,8 @@ class Median(DefenceSpec):
 
 
 class Jpeg(DefenceSpec):
+    """Compress images as JPEG."""
+
     quality: int = Field(50, ge=1, le=100, description="Pillow's JPEG quality. Lower discards more.")
 
     def describe(self) -> str:
@@ -59,14 +70,19 @@ class Jpeg(DefenceSpec):
 
 
 class TotalVariation(DefenceSpec):
+    """Denoise images by total variation."""
+
+    shorthand = "weight"
     weight: Number = Field(0.03, ge=1e-4, le=1, description="Of the total variation. Higher smooths more.")
     steps: int = Field(10, ge=1, le=200, description="Iterations of the solver.")
 
     def describe(self) -> str:
-        return f"total-variation denoising with weight {self.weight:g}, in {_counted(self.steps, 'step')}"
+        return f"total-variation denoising with weight {self.weight:g}, in {counted(self.steps, 'step')}"
 
 
 class Thermometer(DefenceSpec):
+    """Pass the inputs through a thermometer code."""
+
     levels: int = Field(16, ge=2, le=256, description="The length of each feature's code.")
 
     def describe(self) -> str:
@@ -74,6 +90,8 @@ class Thermometer(DefenceSpec):
 
 
 class Noise(DefenceSpec):
+    """Add fresh Gaussian noise to every input."""
+
     sigma: Number = Field(
         0.05, ge=1e-3, le=1, description="The standard deviation, as a share of each feature's range."
     )
@@ -83,13 +101,17 @@ class Noise(DefenceSpec):
 
 
 class OutputRounding(DefenceSpec):
+    """Round the model's probabilities."""
+
     decimals: int = Field(2, ge=1, le=6, description="The decimal places kept of each probability.")
 
     def describe(self) -> str:
-        return f"probabilities rounded to {_counted(self.decimals, 'decimal')}"
+        return f"probabilities rounded to {counted(self.decimals, 'decimal')}"
 
 
 class Cutoff(DefenceSpec):
+    """Give no answer where the model is unsure."""
+
     confidence: Number = Field(
         0.9, gt=0, lt=1, description="The model gives no answer if its top probability is below this."
     )
@@ -99,6 +121,9 @@ class Cutoff(DefenceSpec):
 
 
 class Detector(DefenceSpec):
+    """Reject inputs whose answer changes when squeezed."""
+
+    shorthand = "false_positive_rate"
     false_positive_rate: Number = Field(
         0.05, ge=0, le=0.5, description="The share of the clean samples that it may reject."
     )
@@ -107,27 +132,34 @@ class Detector(DefenceSpec):
 
     def describe(self) -> str:
         return (
-            f"a feature-squeezing detector ({_counted(self.bits, 'bit')}; for images also a {self.window} x "
+            f"a feature-squeezing detector ({counted(self.bits, 'bit')}; for images also a {self.window} x "
             f"{self.window} median) that rejects up to {100 * self.false_positive_rate:g}% of clean samples"
         )
+
+
+_OWN: dict[str, type[DefenceSpec]] = {
+    "bit_depth": BitDepth,
+    "median": Median,
+    "jpeg": Jpeg,
+    "total_variation": TotalVariation,
+    "thermometer": Thermometer,
+    "noise": Noise,
+    "output_rounding": OutputRounding,
+    "cutoff": Cutoff,
+    "detector": Detector,
+}
+DEFENCES = spec_registry("defence", DefenceSpec, _OWN)
+
+
+def parse_defence(given: object) -> dict[str, DefenceSpec]:
+    """At most one, by its name."""
+    if len(found := parse_specs(DEFENCES, DefenceSpec, given)) > 1:
+        raise InputError("Several defences were given. Give one, or compare them in an audit.")
+    return found
 
 
 class Defences(Strict):
     """Each is put round the model by itself, and attacked by an attacker who knows it."""
 
-    bit_depth: BitDepth | None = Field(None, description="Round the inputs to fewer bits.")
-    median: Median | None = Field(None, description="Smooth images with a median filter.")
-    jpeg: Jpeg | None = Field(None, description="Compress images as JPEG.")
-    total_variation: TotalVariation | None = Field(None, description="Denoise images by total variation.")
-    thermometer: Thermometer | None = Field(None, description="Pass the inputs through a thermometer code.")
-    noise: Noise | None = Field(None, description="Add fresh Gaussian noise to every input.")
-    output_rounding: OutputRounding | None = Field(None, description="Round the model's probabilities.")
-    cutoff: Cutoff | None = Field(None, description="Give no answer where the model is unsure.")
-    detector: Detector | None = Field(None, description="Reject inputs whose answer changes when squeezed.")
-
     def chosen(self) -> dict[str, DefenceSpec]:
         return {name: spec for name, spec in self if spec is not None}
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

@@ -10,6 +10,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import count
@@ -244,6 +245,14 @@ class Tree:
         """Of the key, or of the nearest one above it that the file has."""
         above = (key[:length] for length in range(len(key), 0, -1))
         return next((self.spans[known] for known in above if known in self.spans), Span())
+
+    @contextmanager
+    def blaming(self, key: Key) -> Iterator[None]:
+        """An `InputError` inside is reported at the key's line."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(key, str(error)) from error
 
     def error(self, key: Key, message: str) -> InputError:
         if self.document and not self.spans:  # it was given as a mapping, and has no lines

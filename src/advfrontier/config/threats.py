@@ -1,31 +1,27 @@
 """The settings of each threat, and the table of threats by name. docs/threats.md defines them."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
     GetJsonSchemaHandler,
-    ValidationError,
     WithJsonSchema,
     field_validator,
     model_validator,
 )
 
-from advfrontier.config.documents import Strict, first_fault
+from advfrontier.config.documents import Strict
+from advfrontier.config.plugins import Spec, parse_specs, spec_registry
 from advfrontier.config.quantities import Fraction, NonNegative, Positive, Section, listed
-from advfrontier.errors import InputError, unknown_choice
+from advfrontier.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 NORMS = ("linf", "l2", "l1", "l0")
 _USUAL_UNIVERSAL_RADIUS = 8 / 255
-_NAME = r"(?!inputs$)[a-z0-9-]{1,32}"
-"""It names files in a run folder, beside those of the inputs."""
 
 Radius = Annotated[Positive, Field(le=1e12)]
 _Padding = Annotated[Literal["black", "edge"], Field(description="What lies outside the image.")]
@@ -40,7 +36,7 @@ def _amount(value: float) -> str:
     return f"{round(levels)}/255" if is_levels else f"{value:g}"
 
 
-def _counted(value: float, noun: str) -> str:
+def counted(value: float, noun: str) -> str:
     return f"1 {noun}" if value == 1 else f"{value:g} {noun}s"
 
 
@@ -52,37 +48,13 @@ def _factors(change: float) -> str:
     return f"x{1 - change:g} to x{1 + change:g}"
 
 
-class ThreatSpec(Strict):
-    """The budget of one threat. A key with no value takes the usual budget."""
+class ThreatSpec(Spec):
+    """The budget of one threat."""
 
-    shorthand: ClassVar[str | None] = None
-    """The field that a bare number stands for."""
     unit: ClassVar[str] = "share of the budget"
     """Of its strength."""
     channels: ClassVar[tuple[int, ...]] = ()
     """The numbers of channels that it takes, if not any."""
-
-    def describe(self) -> str:
-        """For reports. Equal words must mean equal settings."""
-        return ", ".join(f"{key} {value}" for key, value in self) or "no settings"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, given: Any) -> Any:
-        if not isinstance(given, str | Real):
-            return given
-        if given == "":
-            return {}
-        if cls.shorthand is None or isinstance(given, bool):
-            raise ValueError(f"give {{}} for the usual budget, or any of {', '.join(cls.model_fields)}")
-        return {cls.shorthand: given}
-
-    @classmethod
-    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        schema = handler(core_schema)
-        if cls.shorthand is not None:  # `properties` binds objects alone
-            handler.resolve_ref_schema(schema)["type"] = ["object", "number", "string"]
-        return schema
 
 
 class Threat(ThreatSpec):
@@ -131,7 +103,7 @@ class SpatialSpec(ThreatSpec):
         return self
 
     def describe(self) -> str:
-        moves = f"{_counted(self.degrees, 'degree')} and {_counted(self.pixels, 'pixel')}"
+        moves = f"{counted(self.degrees, 'degree')} and {counted(self.pixels, 'pixel')}"
         return _padded(moves, self.padding)
 
 
@@ -143,7 +115,7 @@ class RotationSpec(ThreatSpec):
     padding: _Padding = "black"
 
     def describe(self) -> str:
-        return _padded(_counted(self.degrees, "degree"), self.padding)
+        return _padded(counted(self.degrees, "degree"), self.padding)
 
 
 class TranslationSpec(ThreatSpec):
@@ -154,7 +126,7 @@ class TranslationSpec(ThreatSpec):
     padding: _Padding = "black"
 
     def describe(self) -> str:
-        return _padded(_counted(self.pixels, "pixel"), self.padding)
+        return _padded(counted(self.pixels, "pixel"), self.padding)
 
 
 class FlowSpec(ThreatSpec):
@@ -177,7 +149,7 @@ class HueSpec(ThreatSpec):
     degrees: Positive = Field(180, le=180, description="The largest turn, either way. 180 is any hue.")
 
     def describe(self) -> str:
-        return _counted(self.degrees, "degree")
+        return counted(self.degrees, "degree")
 
 
 class _FactorSpec(ThreatSpec):
@@ -239,11 +211,11 @@ class CompositeSpec(ThreatSpec):
 
     def describe(self) -> str:
         parts = {
-            "hue": _counted(self.hue, "degree"),
+            "hue": counted(self.hue, "degree"),
             "saturation": _factors(self.saturation),
             "brightness": _amount(self.brightness),
             "contrast": _factors(self.contrast),
-            "rotation": _counted(self.rotation, "degree"),
+            "rotation": counted(self.rotation, "degree"),
             "linf": _amount(self.linf),
         }
         return ", ".join(f"{name} {budget}" for name, budget in parts.items() if getattr(self, name))
@@ -256,7 +228,7 @@ class PatchSpec(ThreatSpec):
     pixels: _Whole = Field(5, ge=1, le=256, description="The square's largest side.")
 
     def describe(self) -> str:
-        return f"{self.pixels} by {_counted(self.pixels, 'pixel')}"
+        return f"{self.pixels} by {counted(self.pixels, 'pixel')}"
 
 
 class UniversalSpec(ThreatSpec):
@@ -286,7 +258,7 @@ class UniversalSpec(ThreatSpec):
         return f"{self.norm} {_amount(self.radius)}, fitted on the audited samples"
 
 
-THREATS: dict[str, type[ThreatSpec]] = {
+_OWN: dict[str, type[ThreatSpec]] = {
     "spatial": SpatialSpec,
     "rotation": RotationSpec,
     "translation": TranslationSpec,
@@ -300,6 +272,7 @@ THREATS: dict[str, type[ThreatSpec]] = {
     "patch": PatchSpec,
     "universal": UniversalSpec,
 }
+THREATS = spec_registry("threat", ThreatSpec, _OWN)
 """The threats beyond norms, by name. Python, the command line and audits all look them up here."""
 
 
@@ -310,37 +283,10 @@ def parse_threats(given: object) -> dict[str, ThreatSpec]:
     >>> [spec.describe() for spec in found.values()]
     ['180 degrees', '10 degrees', '5 degrees and 1 pixel']
     """
-    pairs = list(given.items() if isinstance(given, Mapping) else map(_split, listed(given)))
-    if len(dict(pairs)) < len(pairs):
-        raise InputError("A threat is named twice. Give it once, with all its settings.")
-    return {name: _parse_threat(name, settings) for name, settings in pairs}
-
-
-def _split(text: object) -> tuple[str, object]:
-    if not isinstance(text, str):
-        raise InputError(f"The threat {text!r:.80} has no name. Give a mapping, as in {{'rotation': 30}}.")
-    name, colon, settings = text.replace(" ", "").partition(":")
-    if colon:
-        return name, dict(pair.partition("=")[::2] for pair in settings.split(","))
-    return name.partition("=")[::2]
-
-
-def _parse_threat(name: object, settings: object) -> ThreatSpec:
-    if name in NORMS:
-        raise InputError(f"{name} is a norm, and is searched at every radius. Give it among the norms.")
-    if isinstance(settings, ThreatSpec):
-        if not isinstance(name, str) or not re.fullmatch(_NAME, name):
-            raise InputError(f"{name!r:.60} cannot name a threat. Use up to 32 of a-z, 0-9 and the hyphen.")
-        return settings
-    if name not in THREATS:
-        raise unknown_choice("threat", name, THREATS)
-    try:
-        return THREATS[str(name)].model_validate(settings)
-    except ValidationError as error:
-        keys = ", ".join(THREATS[str(name)].model_fields)
-        raise InputError(
-            f"The threat {name} is invalid: {first_fault(error)}. Its keys are {keys}."
-        ) from error
+    for name in given if isinstance(given, Mapping) else listed(given):
+        if (norm := str(name).partition("=")[0]) in NORMS:
+            raise InputError(f"{norm} is a norm, and is searched at every radius. Give it among the norms.")
+    return parse_specs(THREATS, ThreatSpec, given)
 
 
 class NormSpec(Section):

@@ -9,26 +9,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advfrontier.config import defences as plans
+from advfrontier.config import defences as specs
+from advfrontier.config.plugins import fingerprint
 from advfrontier.config.problem import Options
 from advfrontier.data.samples import InputsOfRun
 from advfrontier.engine.problem import Problem, with_goal
 from advfrontier.errors import InputError
-from advfrontier.models.checks import CALIBRATION_SAMPLES, examine
+from advfrontier.models.checks import CALIBRATION_SAMPLES, Calibration, examine
 from advfrontier.models.classifier import MODEL, Classifier, Read, View
 from advfrontier.models.defences import inputs, outputs
-from advfrontier.models.defences.inputs import Transform, jpeg, median, pillow, total_variation
+from advfrontier.models.defences.inputs import Transform, jpeg, median, total_variation
 from advfrontier.models.fast_copy import tuned
-from advfrontier.models.model import Forward, seed_models
+from advfrontier.models.model import Forward, Model, seed_models
 from advfrontier.models.outputs import Logits, OutputAdapter
 from advfrontier.runs.manifest import DataMetadata, channel_axis, spread
 
 _WIDEST_BOUNDS = 100
 """In the domain's units. Only `bounds: none` is wider."""
+_MOST_CALIBRATION_SAMPLES = 2048
+_ROWS = 64
+_LONGEST_JPEG_SIDE = 65_500
 
 
 @dataclass(frozen=True)
-class Frame:
+class UnitScale:
+    """Gives a defence values in 0..1, and images with their channels first."""
+
     data: DataMetadata
 
     @property
@@ -76,7 +82,9 @@ def _in_full_precision(batch: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Defence:
+class _Wrapper:
+    """One of our defences, with the backward pass that was written for it."""
+
     name: str
     description: str
     identity: str
@@ -100,19 +108,11 @@ class Defence:
                 views=self._views(bare),
                 has_steps=variant.has_steps or self.has_steps,
             )
-        first = torch.from_numpy(problem.samples.flat(range(CALIBRATION_SAMPLES))).to(bare.model.device)
-        classifier, calibration = examine(classifier, first, problem.domain, options, written=variant)
-        goal = problem.data.goal
+        found = examine(classifier, _first_samples(problem), problem.domain, options, written=variant)
         if self.rejects:
-            goal = goal.model_copy(update={"abstain_class": problem.calibration.classes})
-        return replace(
-            problem,
-            classifier=classifier,
-            calibration=replace(calibration, lost=calibration.lost or problem.calibration.lost),
-            data=problem.data.model_copy(update={"goal": goal}),
-            origin=replace(problem.origin, wraps=(*problem.origin.wraps, self)),
-            passes=problem.passes + classifier.passes,
-        )
+            goal = problem.data.goal.model_copy(update={"abstain_class": problem.calibration.classes})
+            problem = replace(problem, data=problem.data.model_copy(update={"goal": goal}))
+        return _with_classifier(problem, self, *found)
 
     def _views(self, bare: Classifier) -> tuple[View, ...]:
         """A defence that decides by itself needs the model's own logits, and so has no other view."""
@@ -129,17 +129,10 @@ class Defence:
         model, read = bare.model, bare.logits if self.decides else bare.scores
         original = self._defended(read, model.original)
         model = replace(
-            model,
-            name=f"{model.name} + {self.name}",
-            digest=hashlib.sha256(f"{model.digest} {self.identity}".encode()).hexdigest(),
+            _renamed(model, bare, self.name, self.description, self.identity),
             forward=original if model.forward is model.original else self._defended(read, model.forward),
             original=original,
             gradients=bare.has_gradients,
-            preprocessing=(
-                f"defended by {self.description}",
-                *bare.preprocessing.steps,
-                *model.preprocessing,
-            ),
         )
         adapter = OutputAdapter() if self.decides else replace(bare.adapter, key=None)
         options = Options(scores=adapter.kind, threshold=adapter.threshold)
@@ -149,31 +142,78 @@ class Defence:
         return self.around(lambda batch: read(batch.flatten(1).contiguous(), forward))
 
 
-_MOST_CALIBRATION_SAMPLES = 2048
-_ROWS = 64
-_LONGEST_JPEG_SIDE = 65_500
+def _behind_own(name: str, spec: specs.Defence, problem: Problem) -> Problem:
+    """Nothing is known of the user's defence, so it is examined as a part of the model."""
+    bare, origin = problem.classifier, problem.origin
+
+    def defended(model: Model) -> Model:
+        def around(forward: Forward) -> Forward:
+            return lambda batch: forward(bare.preprocessing(spec.apply(batch)).to(model.dtype))
+
+        original = around(model.original)
+        return replace(
+            _renamed(
+                model, bare, name, f"{name} with {spec.describe()}", f"{spec!r} {fingerprint(type(spec))}"
+            ),
+            forward=original if model.forward is model.original else around(model.forward),
+            original=original,
+            approximation=model.approximation and around(model.approximation),
+        )
+
+    adapter = OutputAdapter(bare.adapter.key, known_labels=bare.adapter.known_labels)
+    surrogate = origin.surrogate and defended(origin.surrogate)
+    classifier = Classifier(defended(bare.model), bare.shape, adapter=adapter)
+    found = examine(classifier, _first_samples(problem), problem.domain, origin.options, surrogate)
+    return _with_classifier(problem, partial(_behind_own, name, spec), *found)
 
 
-def check_defence(problem: Problem, name: str, spec: plans.DefenceSpec) -> None:
+def _renamed(model: Model, bare: Classifier, name: str, description: str, identity: str) -> Model:
+    return replace(
+        model,
+        name=f"{model.name} + {name}",
+        digest=hashlib.sha256(f"{model.digest} {identity}".encode()).hexdigest(),
+        preprocessing=(f"defended by {description}", *bare.preprocessing.steps, *model.preprocessing),
+    )
+
+
+def _first_samples(problem: Problem) -> Tensor:
+    first = problem.samples.flat(range(CALIBRATION_SAMPLES))
+    return torch.from_numpy(first).to(problem.classifier.model.device)
+
+
+def _with_classifier(
+    problem: Problem, wrap: Callable[[Problem], Problem], classifier: Classifier, calibration: Calibration
+) -> Problem:
+    """A worker repeats `wrap` on its own copy of the bare problem."""
+    return replace(
+        problem,
+        classifier=classifier,
+        calibration=replace(calibration, lost=calibration.lost or problem.calibration.lost),
+        origin=replace(problem.origin, wraps=(*problem.origin.wraps, wrap)),
+        passes=problem.passes + classifier.passes,
+    )
+
+
+def check_defence(problem: Problem, name: str, spec: specs.DefenceSpec) -> None:
     """Raise `InputError` if the defence does not suit the bare model or its data."""
     for fault in _faults(problem, spec):
         raise InputError(f"The defence {name} {fault}")
-    if isinstance(spec, plans.Jpeg):
-        pillow()
 
 
-def _faults(problem: Problem, spec: plans.DefenceSpec) -> Iterator[str]:
-    frame, adapter, goal = Frame(problem.data), problem.classifier.adapter, problem.data.goal
-    image, shape = frame.image_shape, problem.data.shape
-    if isinstance(spec, plans.Median | plans.Jpeg | plans.TotalVariation) and image is None:
+def _faults(problem: Problem, spec: specs.DefenceSpec) -> Iterator[str]:
+    if isinstance(spec, specs.Defence):
+        return
+    scale, adapter, goal = UnitScale(problem.data), problem.classifier.adapter, problem.data.goal
+    image, shape = scale.image_shape, problem.data.shape
+    if isinstance(spec, specs.Median | specs.Jpeg | specs.TotalVariation) and image is None:
         yield f"is for images, but a sample has shape {shape}. Leave it out."
-    if image and isinstance(spec, plans.Jpeg) and (image[0] not in (1, 3) or max(image) > _LONGEST_JPEG_SIDE):
+    if image and isinstance(spec, specs.Jpeg) and (image[0] not in (1, 3) or max(image) > _LONGEST_JPEG_SIDE):
         yield f"is for grey or RGB images that JPEG can hold, but a sample has shape {shape}. Leave it out."
-    if image and isinstance(spec, plans.Median | plans.Detector) and spec.window > min(image[1:]):
+    if image and isinstance(spec, specs.Median | specs.Detector) and spec.window > min(image[1:]):
         yield f"has a window of {spec.window}, but a sample has shape {shape}. Give a smaller window."
-    if not isinstance(spec, plans.OutputRounding | plans.Cutoff) and not frame.is_bounded:
+    if not isinstance(spec, specs.OutputRounding | specs.Cutoff) and not scale.is_bounded:
         yield "works on each feature's range, and the data has none. Give its bounds."
-    if not isinstance(spec, plans.OutputRounding | plans.Cutoff | plans.Detector):
+    if not isinstance(spec, specs.OutputRounding | specs.Cutoff | specs.Detector):
         return
     if adapter.kind == "labels":
         yield "needs probabilities, and the model gives labels alone. Make it return scores, or leave it out."
@@ -181,49 +221,53 @@ def _faults(problem: Problem, spec: plans.DefenceSpec) -> Iterator[str]:
         yield "decides by the likeliest class, and the model has a threshold of its own. Leave one out."
     if goal.top_k > 1 or goal.abstain_class is not None or goal.abstain_below is not None:
         yield "makes one decision of its own, which suits neither top-k nor abstention. Leave one out."
-    if isinstance(spec, plans.Cutoff) and isinstance(problem.samples.source, InputsOfRun):
+    if isinstance(spec, specs.Cutoff) and isinstance(problem.samples.source, InputsOfRun):
         yield "changes the goal, which a run folder fixes. Give the data itself."
 
 
-def behind_defence(problem: Problem, name: str, spec: plans.DefenceSpec) -> Problem:
+def behind_defence(problem: Problem, name: str, spec: specs.DefenceSpec) -> Problem:
     """The same model and data, behind the defence."""
     check_defence(problem, name, spec)
-    if isinstance(spec, plans.Cutoff):
+    if isinstance(spec, specs.Defence):
+        return _behind_own(name, spec, problem)
+    if isinstance(spec, specs.Cutoff):
         return with_goal(problem, replace(problem.origin.options, abstain=spec.confidence))
-    defence = partial(Defence, name, spec.describe())
-    if isinstance(spec, plans.OutputRounding):
+    defence = partial(_Wrapper, name, spec.describe())
+    if isinstance(spec, specs.OutputRounding):
         rounded = partial(outputs.after_rounding, decimals=spec.decimals)
         wrap = defence(repr(spec), lambda model: lambda batch: rounded(model(batch)), decides=True)
-    elif isinstance(spec, plans.Detector):
+    elif isinstance(spec, specs.Detector):
         wrap = _detector(name, spec, problem)
     else:
-        transform = transform_for(spec, Frame(problem.data))
-        has_steps = isinstance(spec, plans.BitDepth | plans.Thermometer | plans.Jpeg)
+        transform = transform_for(spec, UnitScale(problem.data))
+        has_steps = isinstance(spec, specs.BitDepth | specs.Thermometer | specs.Jpeg)
         wrap = defence(repr(spec), lambda model: lambda batch: model(transform(batch)), has_steps)
     return wrap(problem)
 
 
-def transform_for(spec: plans.DefenceSpec, frame: Frame) -> Transform:
+def transform_for(spec: specs.DefenceSpec, scale: UnitScale) -> Transform:
     match spec:
-        case plans.BitDepth():
-            return frame.on_values(partial(inputs.bit_depth, bits=spec.bits))
-        case plans.Thermometer():
-            return frame.on_values(partial(inputs.thermometer, levels=spec.levels))
-        case plans.Noise():
-            return frame.on_values(partial(inputs.noise, sigma=spec.sigma))
-        case plans.Median():
-            return frame.on_images(partial(median, window=spec.window))
-        case plans.Jpeg():
-            return frame.on_images(partial(jpeg, quality=spec.quality))
-        case plans.TotalVariation():
-            return frame.on_images(partial(total_variation, weight=spec.weight, steps=spec.steps))
+        case specs.BitDepth():
+            return scale.on_values(partial(inputs.bit_depth, bits=spec.bits))
+        case specs.Thermometer():
+            return scale.on_values(partial(inputs.thermometer, levels=spec.levels))
+        case specs.Noise():
+            return scale.on_values(partial(inputs.noise, sigma=spec.sigma))
+        case specs.Median():
+            return scale.on_images(partial(median, window=spec.window))
+        case specs.Jpeg():
+            return scale.on_images(partial(jpeg, quality=spec.quality))
+        case specs.TotalVariation():
+            return scale.on_images(partial(total_variation, weight=spec.weight, steps=spec.steps))
     raise TypeError(f"{type(spec).__name__} does not transform inputs")
 
 
-def _detector(name: str, spec: plans.Detector, problem: Problem) -> Defence:
-    frame = Frame(problem.data)
-    kinds = [plans.BitDepth(bits=spec.bits), *[plans.Median(window=spec.window)] * bool(frame.image_shape)]
-    squeezers = [transform_for(kind, frame) for kind in kinds]
+def _detector(name: str, spec: specs.Detector, problem: Problem) -> _Wrapper:
+    scale = UnitScale(problem.data)
+    kinds: list[specs.DefenceSpec] = [specs.BitDepth(bits=spec.bits)]
+    if scale.image_shape:
+        kinds.append(specs.Median(window=spec.window))
+    squeezers = [transform_for(kind, scale) for kind in kinds]
     threshold = _calibrated(problem, squeezers, spec.false_positive_rate)
 
     def around(model: Transform) -> Transform:
@@ -233,7 +277,7 @@ def _detector(name: str, spec: plans.Detector, problem: Problem) -> Defence:
 
     description = f"{spec.describe()}, at a threshold of {threshold:.4g}"
     # The threshold follows from the model and the data, whose own digests stand for it.
-    return Defence(name, description, repr(spec), around, has_steps=True, decides=True, rejects=True)
+    return _Wrapper(name, description, repr(spec), around, has_steps=True, decides=True, rejects=True)
 
 
 def _calibrated(problem: Problem, squeezers: list[Transform], false_positive_rate: float) -> float:

@@ -1,12 +1,13 @@
 """Solvers by name, with their settings in each norm. Where the papers leave a choice, it is AttackBench's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from advfrontier.config.plugins import Registry, fingerprint
 from advfrontier.config.strategies import PUBLISHED, STRATEGIES, number_of_solver
-from advfrontier.errors import InputError, unknown_choice
+from advfrontier.errors import InputError
 from advfrontier.solvers import losses
 from advfrontier.solvers.alma import Alma
 from advfrontier.solvers.apgd import DenseApgdMin, SparseApgdMin
@@ -48,7 +49,7 @@ def _apgd_min(loss: Loss) -> Recipe:
     )
 
 
-SOLVERS: dict[str, Recipe] = {
+_OWN = {
     "fmn": Recipe({"l0": Fmn, "l1": Fmn, "l2": Fmn, "linf": partial(Fmn, first_step_size=10.0)}),
     "ddn": Recipe({"l2": Ddn}, restarts=False),
     "alma": Recipe(
@@ -71,30 +72,49 @@ SOLVERS: dict[str, Recipe] = {
     "cw": Recipe({"l2": CarliniWagner}, restarts=False),
     "ead": Recipe({"l1": Ead}, restarts=False),
 }
-SOLVER_NAMES = (*SOLVERS, "strategy-N")
+
+
+def _is_solver_object(given: object) -> bool:
+    return isinstance(given, Recipe) or (
+        isinstance(given, type) and hasattr(given, "init") and hasattr(given, "step")
+    )
+
+
+_EXPECTED = "a Recipe, or a class with init and step"
+SOLVERS: Registry[Recipe] = Registry("solver", _EXPECTED, _is_solver_object, _OWN)
+
+
+def solver_names() -> list[str]:
+    return [*SOLVERS.names(), "strategy-N"]
 
 
 def is_solver(name: str) -> bool:
-    return name in SOLVERS or number_of_solver(name) is not None
+    return name in SOLVERS or number_of_solver(name) is not None or name in SOLVERS.names()
+
+
+def own_recipe(given: Any) -> Recipe:
+    """Of the user's `Recipe`, or of a solver's class, which is called with its steps and serves every norm."""
+    if not _is_solver_object(given):
+        raise InputError(f"The solver is a {type(given).__name__}. Give a name, {_EXPECTED}.")
+    recipe = given if isinstance(given, Recipe) else Recipe(dict.fromkeys(NORMS, given))
+    return replace(recipe, identity=fingerprint(recipe))
 
 
 def recipe_named(solver: str) -> Recipe:
-    if solver in SOLVERS:
-        return SOLVERS[solver]
     if (number := number_of_solver(solver)) is None:
-        raise unknown_choice("solver", solver, SOLVER_NAMES)
+        return SOLVERS[solver] if solver in SOLVERS else own_recipe(SOLVERS.named(solver, ["strategy-N"]))
     strategy = STRATEGIES[number]
     return Recipe(
         dict.fromkeys(NORMS, partial(Composed, strategy)),
         targets=False,
         queries_per_step=Surface.of(strategy).queries_per_step,
         random_start=PARTS["random_start"][strategy.random_start],
-        identity=" ".join(strategy) * (number >= len(PUBLISHED)),
+        identity=" ".join(strategy) if number >= len(PUBLISHED) else "",
     )
 
 
-def recipe_for(solver: str, norm: str) -> Recipe:
-    if norm not in (named := recipe_named(solver)).by_norm:
+def recipe_for(solver: str, norm: str, named: Recipe | None = None) -> Recipe:
+    if norm not in (named := named or recipe_named(solver)).by_norm:
         able = ", ".join(name for name, recipe in SOLVERS.items() if norm in recipe.by_norm)
         raise InputError(
             f"The solver {solver} works in {', '.join(named.by_norm)}, not in {norm}. "

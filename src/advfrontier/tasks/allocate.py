@@ -90,7 +90,7 @@ class Trajectories:
         return all(map(self.has, self._allocation(file, budget)))
 
     def _allocation(self, file: TierFile, budget: int) -> dict[SolverRun, int]:
-        segments = segments_between(file, self.norm, self.run.manifest.model.classes, 0, budget)
+        segments = segments_between(Tiers(file), self.norm, self.run.manifest.model.classes, 0, budget)
         return {run: segment.queries.stop for segment in segments for run in segment.runs}
 
 

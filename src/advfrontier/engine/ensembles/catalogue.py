@@ -10,26 +10,36 @@ from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.ensembles.tiers import TIER_FILE, Allocation, TierFile, Tiers
 from advfrontier.engine.loop import Ensemble
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.solvers.catalogue import SOLVER_NAMES, is_solver, recipe_for, recipe_named
+from advfrontier.solvers.catalogue import (
+    Recipe,
+    is_solver,
+    own_recipe,
+    recipe_for,
+    recipe_named,
+    solver_names,
+)
+from advfrontier.threats.norms import norm_named
 
 _PUBLISHED = Path(__file__).parent
 
 
 def choose_ensemble(
-    ensemble: str | os.PathLike[str] | None, solver: str | None, norms: Sequence[str]
+    ensemble: str | os.PathLike[str] | None, solver: object, norms: Sequence[str]
 ) -> Ensemble:
     if solver is not None and ensemble is not None:
         raise InputError("Both an ensemble and a solver were given. Give one of them.")
+    if solver is not None and not isinstance(solver, str):
+        recipe = own_recipe(solver)
+        name = getattr(next(iter(recipe.by_norm.values())), "__name__", "solver")
+        return _alone(f"own {name}"[:100], recipe, norms)
     if (name := solver or ensemble) in GRADIENT_FREE:
         return GRADIENT_FREE[str(name)]
     if name in FIXED_RADIUS:
         return FIXED_RADIUS[str(name)]
     if solver is not None:
         if not is_solver(solver):
-            raise unknown_choice("solver", solver, [*SOLVER_NAMES, *list(GRADIENT_FREE)[1:], *FIXED_RADIUS])
-        for norm in norms:
-            recipe_for(solver, norm)
-        return Tiers(solver_alone(solver))
+            raise unknown_choice("solver", solver, [*solver_names(), *list(GRADIENT_FREE)[1:], *FIXED_RADIUS])
+        return _alone(solver, recipe_named(solver), norms)
     if ensemble in (None, "race"):
         return Race()
     if ensemble == "paper":
@@ -45,8 +55,12 @@ def published_tiers() -> TierFile:
     return TIER_FILE.read(_PUBLISHED / "paper.json")
 
 
-def solver_alone(solver: str) -> TierFile:
+def _alone(name: str, recipe: Recipe, norms: Sequence[str]) -> Tiers:
     """One whole run. A larger budget goes on to the solver's targets and restarts."""
-    whole: tuple[Allocation, ...] = (Allocation(solver=solver, queries=(1000,)),)
-    runs = dict.fromkeys(recipe_named(solver).by_norm, whole)
-    return TierFile(format="advfrontier-ensemble", version=1, name=solver, tiers=(1000,), norms=runs)
+    for norm in norms:
+        recipe_for(name, norm, recipe)
+    runs = {norm_named(norm).name: (Allocation(solver=name, queries=(1000,)),) for norm in recipe.by_norm}
+    file = TierFile.model_construct(
+        format="advfrontier-ensemble", version=1, name=name, tiers=(1000,), norms=runs
+    )
+    return Tiers(file, {name: recipe})

@@ -4,8 +4,8 @@ The tiers unroll into one fixed sequence of work, and a budget is just a place t
 budget works, and why extending a run gives what the larger budget would have given.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count, pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -28,7 +28,7 @@ from advfrontier.engine.loop import (
 )
 from advfrontier.errors import InputError
 from advfrontier.solvers import losses
-from advfrontier.solvers.catalogue import recipe_for, recipe_named
+from advfrontier.solvers.catalogue import Recipe, recipe_for, recipe_named
 from advfrontier.solvers.ledger import Indices, Ledger
 from advfrontier.solvers.oracle import Best, Oracle
 from advfrontier.solvers.solver import QUERIES_PER_STEP, Solver
@@ -119,6 +119,7 @@ class Segment:
     runs: tuple[SolverRun, ...]
     queries: range
     """Of each run. Those that do not make up a whole step are left unspent."""
+    recipe: Recipe
     queries_per_step: int
     unfinished: frozenset[SolverRun] = frozenset()
     """The runs that a later segment continues."""
@@ -128,9 +129,9 @@ class Segment:
         return range(self.queries.start // self.queries_per_step, self.queries.stop // self.queries_per_step)
 
 
-def segments_between(file: TierFile, norm: str, classes: int, spent: int, budget: int) -> Iterator[Segment]:
+def segments_between(tiers: "Tiers", norm: str, classes: int, spent: int, budget: int) -> Iterator[Segment]:
     """The part of the schedule that `budget` pays for and `spent` did not."""
-    for segment in _schedule(file, norm, classes):
+    for segment in _schedule(tiers, norm, classes):
         width = len(segment.runs)
         part = replace(segment, queries=segment.queries[max(spent, 0) // width : budget // width])
         if part.steps:
@@ -141,8 +142,8 @@ def segments_between(file: TierFile, norm: str, classes: int, spent: int, budget
             return
 
 
-def _schedule(file: TierFile, norm: str, classes: int) -> Iterator[Segment]:
-    allocated = _allocations(file, norm, classes)
+def _schedule(tiers: "Tiers", norm: str, classes: int) -> Iterator[Segment]:
+    file, recipes, allocated = tiers.file, tiers.recipes, _allocations(tiers, norm, classes)
     for tier in range(len(file.tiers)):
         groups: dict[tuple[str, bool, bool, range], list[SolverRun]] = {}
         for run, edges in allocated.items():
@@ -151,15 +152,18 @@ def _schedule(file: TierFile, norm: str, classes: int) -> Iterator[Segment]:
                 groups.setdefault(kind, []).append(run)
         for (solver, *_, span), runs in groups.items():
             unfinished = frozenset(run for run in runs if allocated[run][-1] > span.stop)
-            yield Segment(tuple(runs), span, recipe_named(solver).queries_per_step(classes), unfinished)
-    for run in _further_runs(list(allocated), classes):
-        yield Segment((run,), range(file.run_queries), recipe_named(run.solver).queries_per_step(classes))
+            yield Segment(
+                tuple(runs), span, recipes[solver], recipes[solver].queries_per_step(classes), unfinished
+            )
+    for run in _further_runs(list(allocated), recipes, classes):
+        recipe = recipes[run.solver]
+        yield Segment((run,), range(file.run_queries), recipe, recipe.queries_per_step(classes))
 
 
-def _allocations(file: TierFile, norm: str, classes: int) -> dict[SolverRun, list[int]]:
+def _allocations(tiers: "Tiers", norm: str, classes: int) -> dict[SolverRun, list[int]]:
     """Each run's queries at each tier's edge. A target that the model lacks becomes a fresh restart."""
-    entries = [entry for entry in file.norms[norm] if entry.queries[-1]]
-    restartable = [entry.solver for entry in entries if recipe_named(entry.solver).restarts]
+    entries = [entry for entry in tiers.file.norms[norm] if entry.queries[-1]]
+    restartable = [entry.solver for entry in entries if tiers.recipes[entry.solver].restarts]
     fresh = count(1 + max(entry.restart for entry in entries))
     allocated = {}
     for entry in entries:
@@ -172,11 +176,11 @@ def _allocations(file: TierFile, norm: str, classes: int) -> dict[SolverRun, lis
     return allocated
 
 
-def _further_runs(used: list[SolverRun], classes: int) -> Iterator[SolverRun]:
+def _further_runs(used: list[SolverRun], recipes: Mapping[str, Recipe], classes: int) -> Iterator[SolverRun]:
     """Past the last tier: the targets and restarts not yet run, in turn."""
     solvers = list(dict.fromkeys(run.solver for run in used))
-    restartable = [solver for solver in solvers if recipe_named(solver).restarts]
-    guidable = [solver for solver in solvers if recipe_named(solver).targets]
+    restartable = [solver for solver in solvers if recipes[solver].restarts]
+    guidable = [solver for solver in solvers if recipes[solver].targets]
     for number in count(1):
         guided = guidable if classes > 2 and number <= min(_POOL_TARGETS, classes - 1) else []
         if not guided and not restartable:
@@ -229,7 +233,13 @@ class RestartPoints:
 @dataclass(frozen=True)
 class Tiers:
     file: TierFile
+    recipes: dict[str, Recipe] = field(default_factory=dict)
+    """Of its solvers. They go to the workers with it, since a worker may not know their names."""
     shares_points: bool = False
+
+    def __post_init__(self) -> None:
+        for name in {run.solver for runs in self.file.norms.values() for run in runs} - self.recipes.keys():
+            self.recipes[name] = recipe_named(name)
 
     @property
     def name(self) -> str:
@@ -242,7 +252,7 @@ class Tiers:
     @property
     def least_budget(self) -> int:
         """Ten steps of the runs that come first."""
-        firsts = (next(segments_between(self.file, norm, 2**31, 0, MAX_BUDGET)) for norm in self.norms)
+        firsts = (next(segments_between(self, norm, 2**31, 0, MAX_BUDGET)) for norm in self.norms)
         return min(
             10 * QUERIES_PER_STEP * max(len(segment.runs) for segment in firsts), max(self.file.tiers[0], 20)
         )
@@ -255,14 +265,13 @@ class Tiers:
         if norm not in self.norms:
             raise InputError(f"The ensemble {self.name} has no runs for {norm}. Use {', '.join(self.norms)}.")
         runs = [(run.solver, run.target, run.restart, run.queries) for run in self.file.norms[norm]]
-        return repr((self.file.steps, runs)) + "".join(recipe_named(run[0]).identity for run in runs)
+        return repr((self.file.steps, runs)) + "".join(self.recipes[run[0]].identity for run in runs)
 
     def spend(self, search: Search) -> None:
         ledger, starts = search.ledger, RestartPoints(search)
         norm, classes = ledger.norm.name, ledger.shard.logits.shape[1]
-        for segment in segments_between(self.file, norm, classes, search.earlier_budget, ledger.budget):
-            build = recipe_for(segment.runs[0].solver, norm).by_norm[norm]
-            solver = build(self.file.run_queries // segment.queries_per_step)
+        for segment in segments_between(self, norm, classes, search.earlier_budget, ledger.budget):
+            solver = segment.recipe.by_norm[norm](self.file.run_queries // segment.queries_per_step)
             for run in segment.runs:
                 if segment.steps.start and run.name not in search.paused:
                     _replay(search, solver, run, segment, starts)
@@ -273,7 +282,7 @@ def _replay(
     search: Search, solver: Solver[Any], run: SolverRun, segment: Segment, starts: RestartPoints
 ) -> None:
     """Rebuild the state of a run that was too large to store. Its queries were charged the first time."""
-    earlier = Segment((run,), range(segment.queries.start), segment.queries_per_step, frozenset({run}))
+    earlier = replace(segment, runs=(run,), queries=range(segment.queries.start), unfinished=frozenset({run}))
     scratch = Ledger(search.ledger.shard, search.ledger.norm, budget=segment.queries.start)
     scratch.distance[:] = search.ledger.distance
     _run_segment(replace(search, ledger=scratch), solver, earlier, starts)
@@ -281,7 +290,7 @@ def _replay(
 
 
 def _run_segment(search: Search, solver: Solver[Any], segment: Segment, starts: RestartPoints) -> None:
-    shard, random_start = search.ledger.shard, recipe_named(segment.runs[0].solver).random_start
+    shard, random_start = search.ledger.shard, segment.recipe.random_start
     run_of_row, samples, saved = _rows_of(search, segment)
     ranks = np.array([run.target for run in segment.runs])[run_of_row]
     targets = shard.rivals()[shard.index(samples), shard.index(ranks - 1)] if segment.runs[0].target else None
@@ -349,7 +358,7 @@ class _Marks:
     """Notes each row's best distance after every ten queries."""
 
     def __init__(self, search: Search, segment: Segment, run_of_row: Indices, samples: Indices) -> None:
-        self._search, self._leg = search, segment
+        self._search, self._segment = search, segment
         shard = search.ledger.shard
         self._first = self._settled_by(segment.steps.start)
         count = self._settled_by(segment.steps.stop) - self._first
@@ -363,11 +372,11 @@ class _Marks:
 
     def _settled_by(self, steps: int) -> int:
         """The marks that fall before the end of the next step."""
-        return steps and (self._leg.queries_per_step * (steps + 1) - 1) // QUERIES_PER_MARK
+        return steps and (self._segment.queries_per_step * (steps + 1) - 1) // QUERIES_PER_MARK
 
     def file_by_run(self) -> None:
         trajectories = self._search.trajectories
         assert trajectories is not None
-        for run, marks in zip(self._leg.runs, self._marks, strict=True):
+        for run, marks in zip(self._segment.runs, self._marks, strict=True):
             earlier = trajectories.get(run.name, marks)[:, : self._first]
             trajectories[run.name] = torch.cat([earlier, marks], 1).cummin(1).values

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from scipy.fft import dct
 from torch import Tensor
 
-from advfrontier.errors import needed
 from advfrontier.models.graph.smoothing import with_backward_of
 
 Transform = Callable[[Tensor], Tensor]
@@ -199,24 +199,19 @@ _TO_YCC = ((0.299, 0.587, 0.114), (-0.168736, -0.331264, 0.5), (0.5, -0.418688, 
 _BLOCK = 8
 
 
-def pillow() -> Any:
-    return needed("PIL.Image", "The JPEG defence", "pillow")
-
-
 def jpeg(images: Tensor, quality: int) -> Tensor:
     """By Pillow, with the backward pass of a differentiable codec (after Shin and Song, 2017)."""
     pixels = (images.detach() * 255).round_().clamp_(0, 255).byte().movedim(1, 3).contiguous().cpu().numpy()
-    module = pillow()
     for picture in pixels if pixels.shape[3] == 3 else pixels[..., 0]:
-        picture[:] = np.asarray(_recoded(module, picture, quality))
+        picture[:] = np.asarray(_recoded(picture, quality))
     decoded = torch.from_numpy(pixels).movedim(3, 1).contiguous().to(images).div_(255)
     return with_backward_of(decoded, _codec(images, quality)) if images.requires_grad else decoded
 
 
-def _recoded(module: Any, picture: np.ndarray, quality: int) -> Any:
+def _recoded(picture: np.ndarray, quality: int) -> Any:
     stream = io.BytesIO()
-    module.fromarray(picture).save(stream, "JPEG", quality=quality)
-    return module.open(stream, formats=["JPEG"])
+    Image.fromarray(picture).save(stream, "JPEG", quality=quality)
+    return Image.open(stream, formats=["JPEG"])
 
 
 def _codec(images: Tensor, quality: int) -> Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from advfrontier.config.audit import AuditPlan, Configuration
-from advfrontier.config.documents import DocumentKind, Key, Strict, write_document
+from advfrontier.config.documents import DocumentKind, Strict, write_document
 from advfrontier.config.problem import options_of
 from advfrontier.engine.defended import check_defence
 from advfrontier.engine.evaluation import prepared
@@ -187,7 +187,7 @@ def open_audit(configuration: Configuration, out: Path, executor: Executor) -> I
         if baseline and (reason := incomparable(baseline, plan, manifest.data, manifest.budget)):
             fix = "Restore the settings, or make a new baseline."
             raise configuration.tree.error(("drift",), f"the baseline cannot be compared: {reason}. {fix}")
-        with _blaming(configuration, ("attack", "memory")):
+        with configuration.tree.blaming(("attack", "memory")):
             path = Path(configuration.located(plan.attack.memory)) if plan.attack.memory else None
             memory = Memory(path, manifest.model.name, plan.threats.budgets())
         identity = identity_of(request, problem, manifest)
@@ -195,19 +195,11 @@ def open_audit(configuration: Configuration, out: Path, executor: Executor) -> I
         yield Opened(request, identity, problem, manifest, baseline, memory)
 
 
-@contextmanager
-def _blaming(configuration: Configuration, key: Key) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise configuration.tree.error(key, str(error)) from error
-
-
 def _baseline(configuration: Configuration, out: Path) -> Baseline | None:
     if (drift := configuration.plan.drift) is None:
         return None
     path = Path(configuration.located(drift.baseline))
-    with _blaming(configuration, ("drift", "baseline")):
+    with configuration.tree.blaming(("drift", "baseline")):
         if _is_rewritten(path.resolve(), out.resolve()):
             raise InputError("This audit would replace its own baseline. Copy that out of the --out folder.")
         return read_baseline(path)
@@ -233,7 +225,7 @@ def _check_threats(configuration: Configuration, request: Request, problem: Prob
             raise configuration.tree.error(("threats", norm), message)
         for position, name in enumerate(spec.attacks):
             with (
-                _blaming(configuration, ("threats", norm, "attacks", position)),
+                configuration.tree.blaming(("threats", norm, "attacks", position)),
                 TemporaryDirectory() as empty,
             ):
                 alone = replace(request, norms=[norm], solver=name, budget=None, focus=spec.eps)
@@ -244,17 +236,17 @@ def _check_threats(configuration: Configuration, request: Request, problem: Prob
                     False,
                 )
         if spec.certify:
-            with _blaming(configuration, ("threats", norm, "certify")):
+            with configuration.tree.blaming(("threats", norm, "certify")):
                 network = extract(problem).network
                 if spec.certify == "milp" and norm == "l2":
                     raise InputError("milp cannot certify in l2. Use crown.")
                 if spec.certify == "milp":
                     check_fits_milp(network)
     for name, transform in plan.threats.transforms().items():
-        with _blaming(configuration, ("threats", name)):
+        with configuration.tree.blaming(("threats", name)):
             transformation_of(name, transform, problem.data, problem.domain, problem.classifier.model.device)
     for name, defence in plan.defences.chosen().items():
-        with _blaming(configuration, ("defences", name)):
+        with configuration.tree.blaming(("defences", name)):
             check_defence(problem, name, defence)
 
 

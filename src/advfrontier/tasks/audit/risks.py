@@ -12,7 +12,7 @@ from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError
 from advfrontier.progress import Deadline
 from advfrontier.reporting.risks import limit_checks
-from advfrontier.risks.catalogue import OWN, risk_named
+from advfrontier.risks.catalogue import RISKS, risk_named
 from advfrontier.risks.risk import Conditions, Risk, stopped
 from advfrontier.runs.audit import Gate, MeasuredRisk, Place
 from advfrontier.runs.findings import Finding
@@ -68,10 +68,8 @@ def planned_risks(configuration: Configuration) -> list[PlannedRisk]:
 
 def _planned(configuration: Configuration, name: str, entry: dict[str, Any]) -> PlannedRisk:
     tree, kind = configuration.tree, str(entry.pop("risk", name))
-    try:
+    with tree.blaming(("risks", name, "risk")):
         risk = risk_named(kind)
-    except InputError as error:
-        raise tree.error(("risks", name, "risk"), str(error)) from error
     settings, model, data = subject_of(configuration, name, risk.settings, entry)
     options = options_of(model, data, GoalPlan(), tree.path.parent)
     return PlannedRisk(configuration, name, kind, risk, settings, options)
@@ -80,7 +78,7 @@ def _planned(configuration: Configuration, name: str, entry: dict[str, Any]) -> 
 def json_schema() -> dict[str, Any]:
     """Of the whole configuration, with the settings of our own risks."""
     schema = audit_schema().model_json_schema()
-    known = {name: risk_named(name).settings.model_json_schema() for name in OWN}
+    known = {name: risk_named(name).settings.model_json_schema() for name in RISKS}
     for name, settings in known.items():
         for key in (
             PARTS.keys() & settings["properties"].keys() if risk_named(name).settings.takes_options else ()

@@ -1,16 +1,14 @@
 """Running named attacks into a benchmark folder: an ordinary run folder for each model, norm and attack."""
 
 import hashlib
-import inspect
 import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from numbers import Number
 from pathlib import Path
 
 from advfrontier import progress
+from advfrontier.config.plugins import fingerprint
 from advfrontier.config.quantities import parse_budget
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
@@ -24,51 +22,9 @@ from advfrontier.models.loaders.torch_files import function_in, names_a_function
 from advfrontier.models.loading import default_name
 from advfrontier.models.model import name_of
 from advfrontier.runs.folder import RunFolder
-from advfrontier.solvers.catalogue import SOLVER_NAMES, is_solver
+from advfrontier.solvers.catalogue import is_solver, solver_names
 from advfrontier.tasks.bench.libraries import LIBRARIES
 from advfrontier.tasks.bench.outside import AttackCrashError, OutsideAttack
-
-_DEEPEST = 5
-
-
-def fingerprint(value: object, depth: int = 0) -> str:
-    """Of a function's source, and of the settings and the same module's functions that it refers to."""
-    if value is None or isinstance(value, Number | str):
-        return repr(value)
-    if depth == _DEEPEST or inspect.ismodule(value):
-        return ""
-    return f"{type(value).__name__}({', '.join(fingerprint(part, depth + 1) for part in _parts(value))})"
-
-
-def _parts(value: object) -> list[object]:
-    if isinstance(value, Mapping):
-        return [part for pair in value.items() for part in pair]
-    if isinstance(value, tuple | list):
-        return list(value)
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if inspect.ismethod(value):
-        return [value.__func__, value.__self__]
-    if inspect.isfunction(value):
-        known = inspect.getclosurevars(value)
-        own = [
-            other
-            for _, other in sorted(known.globals.items())
-            if getattr(other, "__module__", value.__module__) == value.__module__
-        ]
-        return [_source(value), value.__defaults__, value.__kwdefaults__, *known.nonlocals.values(), *own]
-    if inspect.isclass(value):
-        return [_source(value)]
-    settings = {name: part for name, part in getattr(value, "__dict__", {}).items() if name[0] != "_"}
-    return [type(value) if callable(value) else None, settings]
-
-
-def _source(value: object) -> str:
-    try:
-        return inspect.getsource(value)  # type: ignore[arg-type]
-    except (OSError, TypeError):
-        code = getattr(value, "__code__", None)
-        return f"{code.co_code.hex()} {[c for c in code.co_consts if not inspect.iscode(c)]}" if code else ""
 
 
 def choose_attack(given: object) -> Ensemble:
@@ -88,7 +44,7 @@ def choose_attack(given: object) -> Ensemble:
         return choose_ensemble(text, None, ())
     prefix, _, name = text.lower().replace("_", "-").partition(":")
     if prefix not in LIBRARIES:
-        known = ["race", "paper", *SOLVER_NAMES, *GRADIENT_FREE, *(f"{name}:NAME" for name in LIBRARIES)]
+        known = ["race", "paper", *solver_names(), *GRADIENT_FREE, *(f"{name}:NAME" for name in LIBRARIES)]
         raise unknown_choice("attack", text, [*known, "file.py:function"])
     return LIBRARIES[prefix].attack(prefix, name)
 
