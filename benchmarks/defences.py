@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from advfrontier.allocator import keep_freed_memory
-from advfrontier.config.defences import Defences
+from advfrontier.config.defences import DEFENCES
 from advfrontier.config.quantities import parse_radius
 from advfrontier.engine.defended import behind_defence
 from advfrontier.engine.evaluation import prepared, run_evaluation
@@ -31,7 +31,7 @@ CASES = (
     "cifar10-ovalwide-standard:l2:0.25",
     "mnist-convsmall-standard:linf:0.3",
 )
-SPECS = Defences.model_validate(dict.fromkeys(Defences.model_fields, "")).chosen()
+SPECS = {name: kind() for name, kind in DEFENCES.items()}
 
 
 def _pgd(case: str, name: str) -> int:

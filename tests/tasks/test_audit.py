@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ import yaml
 from conftest import TESTS
 from problems import affine, exact_affine_distances, labelled
 
+from advfrontier.data.samples import Samples
+from advfrontier.engine import problem
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.runs.audit import RECORD_FILE
 from advfrontier.tasks.audit import attacks
@@ -285,3 +288,19 @@ def test_a_stored_audit_opens_resumes_and_serves_as_a_baseline(command, tmp_path
     assert [change.before.value for change in changes] == [change.after.value for change in changes]
     monkeypatch.delattr(Race, "spend")
     assert command("audit", stored / "audit.yaml", "--out", stored / "out")[0] == 0
+
+
+def test_the_model_is_loaded_and_the_data_hashed_once(audit, monkeypatch):
+    calls = Counter()
+
+    def counted(name, function):
+        return lambda *arguments: calls.update([name]) or function(*arguments)
+
+    monkeypatch.setattr(problem, "load_model", counted("load", problem.load_model))
+    monkeypatch.setattr(problem, "open_samples", counted("read", problem.open_samples))
+    monkeypatch.setattr(Samples, "check_and_hash", counted("hash", Samples.check_and_hash))
+    threats = {"linf": {"eps": 0.04, "attacks": ["fmn"], "certify": "crown"}, "l2": 0.2}
+    code, record = audit(threats=threats, defences={"bit_depth": 6, "cutoff": 0.5}, attack={"budget": 100})
+    assert code == 0 and record.threats[0].certified and record.threats[0].curve
+    assert [defence.clean.samples for defence in record.defences] == [60, 60]
+    assert calls == {"load": 1, "read": 1, "hash": 1}

@@ -52,7 +52,7 @@ def attack(
     norm: str = "linf",
     eps: float | str | None = _LINF_EPS,
     *,
-    solver: str | Solver[Any] = "pgd",
+    solver: str | Solver[Any] | type[Solver[Any]] | catalogue.Recipe = "pgd",
     steps: int | None = None,
     step_size: float | str | None = None,
     loss: Literal["ce", "margin", "dlr"] | OwnLoss | None = None,
@@ -75,7 +75,8 @@ def attack(
         norm: "linf", "l2", "l1", or with a minimum-norm solver that has it, "l0".
         eps: The radius, in the units of `x`, such as 0.5 or "8/255". Only linf has a default. None asks a
             minimum-norm solver for the smallest change that fools the model.
-        solver: "pgd", "fgsm", "apgd", the name of a minimum-norm solver such as "fmn", or a solver object.
+        solver: "pgd", "fgsm", "apgd", the name of a minimum-norm solver such as "fmn", or your own: an
+            object, its class or a `Recipe`.
         steps: Gradient steps in each run: by default 10 for "pgd", 100 for "apgd", and 500 for a minimum-norm
             solver. A solver object needs it.
         step_size: For "pgd", by default `2.5 * eps / steps`, and for "fgsm", by default `eps`.
@@ -150,22 +151,21 @@ class _Plan:
     def of(
         cls, solver: Any, norm: Norm, eps: float | None, steps: int | None, step_size: object, loss: Any
     ) -> "_Plan":
-        name = solver if isinstance(solver, str) else type(solver).__name__
+        name = solver if isinstance(solver, str) else getattr(solver, "__name__", type(solver).__name__)
         is_at_radius = isinstance(solver, str) and solver in _AT_ONE_RADIUS
         if step_size is not None and solver not in ("pgd", "fgsm"):
             raise InputError(f"The solver {name} sets its own step size. Leave out step_size, or use pgd.")
         if loss is not None and not is_at_radius:
             raise InputError(f"The solver {name} has its own loss. Leave out loss, or use pgd or apgd.")
-        if not isinstance(solver, str):
-            if isinstance(solver, type) or not (hasattr(solver, "init") and hasattr(solver, "step")):
-                raise InputError("The solver is no name, and no object with init and step. Give one of them.")
+        if hasattr(solver, "step") and not isinstance(solver, type):
             return cls(f"own {name}", lambda _: solver, whole_number(steps, "number of steps", 1))
         usual = _AT_ONE_RADIUS.get(name, _MINIMUM_NORM_STEPS)
         count = whole_number(usual if steps is None else steps, "number of steps", 1)
         if not is_at_radius:
-            if not catalogue.is_solver(name):
+            own = None if isinstance(solver, str) else catalogue.own_recipe(solver)
+            if own is None and not catalogue.is_solver(name):
                 raise unknown_choice("solver", name, [*_AT_ONE_RADIUS, *catalogue.solver_names()])
-            recipe = catalogue.recipe_for(name, norm.name)
+            recipe = catalogue.recipe_for(name, norm.name, own)
             return cls(name, lambda _: recipe.by_norm[norm.name](count), count, recipe=recipe)
 
         if eps is None or norm.discrete:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
+from advfrontier.config.defences import parse_defence
 from advfrontier.config.problem import DataOptions, ModelOptions, Options
 from advfrontier.config.quantities import Radii
 from advfrontier.config.risk import RiskSettings
@@ -74,6 +75,8 @@ class Budgeted(Subject, Sampled):
     budget: int | str | None = None
     """Queries for each sample and norm, such as 4k. A forward or a backward pass is one. By default 1000,
     or 5000 without gradients."""
+    defence: Annotated[Any, Flag(kind=str), parse_defence] = None
+    """A defence to put round the model, as in jpeg=50 or median. Python also takes a `Defence` object."""
 
 
 class Search(Budgeted, Seeded, AtRadii):

@@ -25,7 +25,7 @@ _DEEPEST = 5
 class Registry(dict[str, T], Generic[T]):
     """Holds ours. Any other name is sought among the entry points of the group `advfrontier.KINDs`.
 
-    A plug-in is imported only when it is named, so a broken one stops nothing else, and none can replace ours.
+    A plug-in is imported only when it is named, so a broken one stops nothing else, and none replaces ours.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ def spec_registry(kind: str, base: type[SpecT], own: Mapping[str, type[SpecT]]) 
 
 
 def parse_specs(registry: Registry[type[SpecT]], base: type[SpecT], given: object) -> dict[str, SpecT]:
-    """From a mapping of names to settings or objects, from objects, or from texts such as `name:key=1,other=2`."""
+    """From a mapping of names to settings or objects, from objects, or from texts like `name:a=1,b=2`."""
     several = [given] if isinstance(given, base) else listed(given)
     pairs = list(given.items()) if isinstance(given, Mapping) else [_with_name(one) for one in several]
     if len(dict(pairs)) < len(pairs):

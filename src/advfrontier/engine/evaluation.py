@@ -9,6 +9,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from advfrontier import progress
+from advfrontier.config.defences import parse_defence
+from advfrontier.engine.defended import behind_defence
 from advfrontier.engine.diagnostics.review import review_all
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.executor import Chain, Task
@@ -160,10 +162,7 @@ def evaluated(request: Request, folder: RunFolder, deadline: Deadline | None = N
     """
     plan, earlier = make_plan(request), folder.existing_manifest()
     deadline = deadline or Deadline.after(plan.seconds)
-    with (
-        request.executor.matching_threads(),
-        open_problem(request.model, request.data, plan.sample_limit, request.options) as problem,
-    ):
+    with problem_of(request, plan.sample_limit) as problem:
         job = prepare(request, problem, folder)
         dispatcher = Dispatcher(job, problem.origin, request.executor, deadline, folder.write_manifest)
 
@@ -180,6 +179,18 @@ def evaluated(request: Request, folder: RunFolder, deadline: Deadline | None = N
             yield dispatcher
 
 
+@contextmanager
+def problem_of(request: Request, limit: int | None) -> Iterator[Problem]:
+    """The request's open problem, behind its defence if it has one."""
+    with (
+        request.executor.matching_threads(),
+        open_problem(request.model, request.data, limit, request.options) as problem,
+    ):
+        for name, defence in parse_defence(request.defence).items():
+            problem = behind_defence(problem, name, defence)
+        yield problem
+
+
 def check_request(request: Request) -> Manifest:
     """Raise whatever `run_evaluation` would refuse in a new folder, or return what it would write there."""
     with prepared(request) as (job, _):
@@ -188,9 +199,5 @@ def check_request(request: Request) -> Manifest:
 
 @contextmanager
 def prepared(request: Request) -> Iterator[tuple[Job, Problem]]:
-    limit = make_plan(request).sample_limit
-    with (
-        TemporaryDirectory() as empty,
-        open_problem(request.model, request.data, limit, request.options) as problem,
-    ):
+    with TemporaryDirectory() as empty, problem_of(request, make_plan(request).sample_limit) as problem:
         yield prepare(request, problem, RunFolder(Path(empty)), will_search=False), problem

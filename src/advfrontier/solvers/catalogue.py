@@ -93,7 +93,7 @@ def is_solver(name: str) -> bool:
 
 
 def own_recipe(given: Any) -> Recipe:
-    """Of the user's `Recipe`, or of a solver's class, which is called with its steps and serves every norm."""
+    """Of the user's `Recipe`, or of a solver's class, which takes its steps and serves every norm."""
     if not _is_solver_object(given):
         raise InputError(f"The solver is a {type(given).__name__}. Give a name, {_EXPECTED}.")
     recipe = given if isinstance(given, Recipe) else Recipe(dict.fromkeys(NORMS, given))

@@ -134,11 +134,11 @@ def baselines(fitted: TierFile, fit: Sequence[Trajectories], solvers: Sequence[s
     """The single solver is the best over all tiers on the fitting models, with its targets and restarts."""
 
     def merit(solver: str) -> float:
-        file = solver_alone(solver)
+        file = solver_alone(solver).file
         return sum(aoi(pool.of_ensemble(file, tier), pool.frontier) for pool in fit for tier in fitted.tiers)
 
     best = max(solvers, key=merit)
-    return {_FITTED: fitted, "published tiers": published_tiers(), f"{best} alone": solver_alone(best)}
+    return {_FITTED: fitted, "published tiers": published_tiers(), f"{best} alone": solver_alone(best).file}
 
 
 def scores_on(

@@ -31,7 +31,7 @@ def choose_ensemble(
     if solver is not None and not isinstance(solver, str):
         recipe = own_recipe(solver)
         name = getattr(next(iter(recipe.by_norm.values())), "__name__", "solver")
-        return _alone(f"own {name}"[:100], recipe, norms)
+        return solver_alone(f"own {name}"[:100], norms, recipe)
     if (name := solver or ensemble) in GRADIENT_FREE:
         return GRADIENT_FREE[str(name)]
     if name in FIXED_RADIUS:
@@ -39,7 +39,7 @@ def choose_ensemble(
     if solver is not None:
         if not is_solver(solver):
             raise unknown_choice("solver", solver, [*solver_names(), *list(GRADIENT_FREE)[1:], *FIXED_RADIUS])
-        return _alone(solver, recipe_named(solver), norms)
+        return solver_alone(solver, norms)
     if ensemble in (None, "race"):
         return Race()
     if ensemble == "paper":
@@ -55,8 +55,9 @@ def published_tiers() -> TierFile:
     return TIER_FILE.read(_PUBLISHED / "paper.json")
 
 
-def _alone(name: str, recipe: Recipe, norms: Sequence[str]) -> Tiers:
+def solver_alone(name: str, norms: Sequence[str] = (), recipe: Recipe | None = None) -> Tiers:
     """One whole run. A larger budget goes on to the solver's targets and restarts."""
+    recipe = recipe or recipe_named(name)
     for norm in norms:
         recipe_for(name, norm, recipe)
     runs = {norm_named(norm).name: (Allocation(solver=name, queries=(1000,)),) for norm in recipe.by_norm}

@@ -1,1 +1,5 @@
-"""Defences round a model, each with the backward pass of an attacker who knows it."""
+"""Defences round a model. Subclass `Defence` for one of your own."""
+
+from advfrontier.config.defences import Defence
+
+__all__ = ["Defence"]

@@ -252,5 +252,5 @@ def _basis() -> Tensor:
 @cache
 def _steps(quality: int) -> Tensor:
     """Pillow's own tables, for brightness and for colour."""
-    tables = _recoded(pillow(), np.zeros((_BLOCK, _BLOCK, 3), np.uint8), quality).quantization
+    tables = _recoded(np.zeros((_BLOCK, _BLOCK, 3), np.uint8), quality).quantization
     return torch.from_numpy(np.array([tables[0], tables[1]]) / 255)

@@ -12,10 +12,9 @@ from advfrontier.config.plugins import fingerprint
 from advfrontier.config.quantities import parse_budget
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
-from advfrontier.engine.evaluation import check_request, run_evaluation
+from advfrontier.engine.evaluation import check_request, problem_of, run_evaluation
 from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.preparation import Request, make_plan
-from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.attack_results import BenchFolder, read_note, write_note
 from advfrontier.models.loaders.torch_files import function_in, names_a_function
@@ -66,10 +65,7 @@ def run_attacks(request: Request, attacks: Sequence[object] | Mapping[str, objec
 
     if not work:
         raise InputError("There is no attack to run. Name at least one, such as race.")
-    with (
-        request.executor.matching_threads(),
-        open_problem(request.model, request.data, plan.sample_limit, request.options) as problem,
-    ):
+    with problem_of(request, plan.sample_limit) as problem:
         if earlier := bench.runs(model):
             _check_joins(replace(request, model=problem), earlier[0])
         for name, one, folder, superseded in work:

@@ -317,5 +317,5 @@ def _race(inputs: Arrays, steps: int, job: Job, on_charge: OnCharge) -> Record:
 
 def checked_as_a_solver(request: Request) -> Request:
     """So that the engine refuses whatever it would refuse for any one strategy."""
-    file = solver_alone(solver_name(0)).model_copy(update={"name": "A strategy"})
+    file = solver_alone(solver_name(0)).file.model_copy(update={"name": "A strategy"})
     return replace(request, attack=Tiers(file))
