@@ -103,7 +103,7 @@ def compare(given: config.CompareConfig) -> Comparison:
         shared = [norm for norm in norms if asked or norm in candidate.norms] or norms
         norms = list(rank_runs([candidate], shared).by_norm)
         rankings = rank_runs([candidate, reference], norms)
-        found = compare_curves(candidate, reference, norms)
+        found = [compare_curves(candidate, reference, norm) for norm in norms]
     else:
         may_be_a_typo = given.out is None and isinstance(given.candidate, str | os.PathLike)
         if may_be_a_typo or folder.path.resolve() == reference.folder.path.resolve():

@@ -19,7 +19,6 @@ from advfrontier.config import commands as config
 from advfrontier.config.quantities import parse_radii
 from advfrontier.reporting.table import Table, printable
 from advfrontier.reporting.terminal import (
-    CertifiedBand,
     print_bands,
     print_smoothed,
     print_summary,
@@ -85,7 +84,7 @@ def certify(found: Certification, given: config.CertifyConfig) -> None:
     if found.result is None:
         print_smoothed(Smoothed.read(RunFolder(path_of(given.out or ""))), norms, count, radii)
     else:
-        print_bands([CertifiedBand(found.result._run, norm, count) for norm in norms], radii, given.method)
+        print_bands(found.result._run, norms, count, radii, given.method)
         _draw([found.result], given.out)
     _end(found.findings)
 

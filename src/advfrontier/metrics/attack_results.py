@@ -34,7 +34,7 @@ class AttackNote(Sealed):
     crash: str | None
 
 
-_NOTE_FILE = StoredDocument(
+NOTE_FILE = StoredDocument(
     "note", AttackNote, 1, 1, "Delete it, and run that attack again.", name="attack.json"
 )
 
@@ -63,11 +63,7 @@ class BenchFolder(Store):
 def write_note(folder: RunFolder, attack: str, crash: str | None) -> None:
     attack, crash = (text.encode(errors="replace").decode() for text in (attack, crash or ""))
     note = AttackNote(format="advfrontier-attack", version=1, attack=attack, crash=crash or None)
-    folder.write(_NOTE_FILE, note)
-
-
-def read_note(folder: RunFolder) -> AttackNote | None:
-    return folder.read(_NOTE_FILE)
+    folder.write(NOTE_FILE, note)
 
 
 def file_name(text: str) -> str:
@@ -107,7 +103,7 @@ def failures_infinite(distances: Floats) -> Floats:
 
 
 def _results_of(run: Run) -> list[AttackResult]:
-    note, manifest = read_note(run.folder), run.manifest
+    note, manifest = run.folder.read(NOTE_FILE), run.manifest
     if any(map(run.focus, run.norms)):
         check_whole_curves(run, run.norms)
 

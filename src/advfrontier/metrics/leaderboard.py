@@ -2,10 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,18 +21,13 @@ Growth = dict[str, dict[int, float]]
 """For each line, its AOI after so many queries."""
 
 
-@dataclass(frozen=True)
-class AttackGroup:
+class AttackGroup(NamedTuple):
     """The attacks on one model in one norm, on the samples that they share."""
 
     model: str
     norm: str
     results: list[AttackResult]
-
-    @cached_property
-    def frontier(self) -> Floats:
-        frontier: Floats = np.min([result.distances for result in self.results], axis=0)
-        return frontier
+    frontier: Floats
 
     @property
     def can_be_scored(self) -> bool:
@@ -48,7 +42,7 @@ class Board:
         grouped: dict[tuple[str, str], list[AttackResult]] = defaultdict(list)
         for result in results:
             grouped[result.model, result.norm].append(result)
-        self.groups = [AttackGroup(*key, self._aligned(results)) for key, results in sorted(grouped.items())]
+        self.groups = [self._group(results) for _, results in sorted(grouped.items())]
         self.rows = {norm: self._rows(norm) for norm in sorted({group.norm for group in self.groups})}
         failed = [f"{e.attack} on {e.model} in {e.norm}: {e.failure}." for e in results if e.failure]
         failed += [
@@ -102,6 +96,10 @@ class Board:
             "seconds": sum(result.seconds for result, _ in pairs),
             "status": lack or "done",
         }
+
+    def _group(self, results: list[AttackResult]) -> AttackGroup:
+        own = self._aligned(results)
+        return AttackGroup(own[0].model, own[0].norm, own, np.min([one.distances for one in own], axis=0))
 
     def _aligned(self, results: list[AttackResult]) -> list[AttackResult]:
         model, norm = results[0].model, results[0].norm

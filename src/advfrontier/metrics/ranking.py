@@ -376,11 +376,7 @@ class CurveComparison:
     behind_at: float | None
 
 
-def compare_curves(candidate: Run, reference: Run, norms: Sequence[str]) -> list[CurveComparison]:
-    return [_compared(candidate, reference, norm) for norm in norms]
-
-
-def _compared(candidate: Run, reference: Run, norm: str) -> CurveComparison:
+def compare_curves(candidate: Run, reference: Run, norm: str) -> CurveComparison:
     both = [RankedModel.of(candidate, norm, "candidate"), RankedModel.of(reference, norm, "reference")]
     ranking = NormRanking(norm, both)
     new, old = (ranking.names.index(one.name) for one in both)

@@ -61,6 +61,11 @@ def median_of(values: ArrayLike) -> Estimate | None:
     return Estimate(value=float(np.median(found)), low=ends.low, high=ends.high, samples=len(found))
 
 
+def student_half_width(values: Floats) -> float:
+    """Of Student's 95% interval of their mean."""
+    return float(scipy.stats.t.ppf(1 - _TAIL, len(values) - 1) * scipy.stats.sem(values))
+
+
 def auc(positives: Floats, negatives: Floats, confidence: float = 0.95) -> Estimate:
     """The area under the ROC curve, with the variance of DeLong et al. (1988). A tie counts half."""
     rank = scipy.stats.rankdata
@@ -138,9 +143,9 @@ def resampled_ratios(parts: Floats, whole: Floats) -> Floats:
     return ratios
 
 
-def interval(resampled: ArrayLike) -> Floats:
+def interval(resampled: Floats) -> Floats:
     """The central 95% along the first axis, as its two ends."""
-    return np.quantile(np.asarray(resampled, float), [_TAIL, 1 - _TAIL], axis=0)
+    return np.quantile(resampled, [_TAIL, 1 - _TAIL], axis=0)
 
 
 def surely_ahead(resampled: Floats) -> NDArray[np.bool_]:

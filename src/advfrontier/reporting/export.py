@@ -17,7 +17,7 @@ from advfrontier.errors import InputError
 from advfrontier.files import write_atomically
 from advfrontier.metrics.areas import trapezoid_aoi
 from advfrontier.metrics.attack_results import AttackResult, file_name
-from advfrontier.metrics.leaderboard import AttackGroup, Board
+from advfrontier.metrics.leaderboard import Board
 from advfrontier.reporting.table import inert
 from advfrontier.runs.certificates import Smoothed
 from advfrontier.runs.manifest import channel_axis
@@ -34,6 +34,7 @@ _PREFIXES = {
     "art": "art",
     "autoattack": "original",
 }
+_MEANS = {"n_forwards": "num_forwards", "n_backwards": "num_backwards", "time": "times"}
 _FIRST = ("sample", "norm", "label", "status", "distance", "queries", "solver", "predicted")
 _CLASSES = ("label", "predicted", "clean_predicted")
 _NAMES = [f"{name}_name" for name in _CLASSES]
@@ -169,9 +170,10 @@ def write_attackbench(board: Board, root: Path, dataset: str) -> None:
             }
             _write(folder / "config.json", config)
             _write(folder / "info.json", info)
-            records.append(
-                {"dataset": dataset, "attack": name, "library": library} | _scores(result, group, info)
-            )
+            names = {"dataset": dataset, "attack": name, "library": library, "model": group.model}
+            scores = {"ASR": info["ASR"], "optimality": trapezoid_aoi(result.distances, group.frontier)}
+            means = {mean: float(np.mean(info[key])) for mean, key in _MEANS.items()}
+            records.append({**names, "threat_model": group.norm, **scores, **means})
             best = np.minimum(best, run.column(group.norm, "distance"))
         ensemble = dict(zip(own[0][0].hashes(), best.tolist(), strict=True))
         _write(root / f"{dataset}-{group.norm}-{model}-{batch}.json", ensemble)
@@ -189,11 +191,10 @@ def _info(result: AttackResult, run: Run) -> dict[str, Any]:
     """A run keeps only the best point, so that also stands for the returned one."""
     success = np.isfinite(run.column(result.norm, "distance"))
     sizes: dict[str, list[float]] = {norm: [] for norm in ORDERS}
-    for samples in run.manifest.shards():
+    for samples in (shards := run.manifest.shards()):
         delta = run.points(result.norm, samples).astype(np.float64) - as_float32(run.inputs(samples))
         for norm, order in ORDERS.items():
             sizes[norm] += np.linalg.norm(delta.reshape(len(delta), -1), order, axis=1).tolist()
-    shards = run.manifest.shards()
     stored = zip(run.stored(result.norm, "backward"), shards, strict=True)
     backward = np.concatenate(
         [np.zeros(len(rows), np.int64) if part is None else part for part, rows in stored]
@@ -214,18 +215,6 @@ def _info(result: AttackResult, run: Run) -> dict[str, Any]:
         },
         "times": [result.seconds * len(rows) / len(success) for rows in shards],
         "batch_failures": [False] * len(shards),
-    }
-
-
-def _scores(result: AttackResult, group: AttackGroup, info: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "model": group.model,
-        "threat_model": group.norm,
-        "ASR": info["ASR"],
-        "optimality": trapezoid_aoi(result.distances, group.frontier),
-        "n_forwards": float(np.mean(info["num_forwards"])),
-        "n_backwards": float(np.mean(info["num_backwards"])),
-        "time": float(np.mean(info["times"])),
     }
 
 

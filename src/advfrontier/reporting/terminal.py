@@ -1,8 +1,7 @@
 """Results in a terminal: a run's summary, its certificates, tables and findings."""
 
 import io
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from advfrontier.config.quantities import Radius
 from advfrontier.metrics.curves import Curve, Floats
 from advfrontier.metrics.statistics import share
 from advfrontier.reporting.run_tables import gain_lines, setting, summary, verdict_line
-from advfrontier.reporting.table import Cell, Rows, Table, columns, printable, too_wide
+from advfrontier.reporting.table import Rows, Table, columns, printable, too_wide
 from advfrontier.runs.certificates import Smoothed, method_column
 from advfrontier.runs.findings import Finding, inconclusive, warning, warnings_in
 from advfrontier.runs.manifest import GoalSpec
@@ -86,64 +85,40 @@ def plain_console(stderr: bool = False) -> Console:
     return console
 
 
-@dataclass(frozen=True)
-class CertifiedBand:
-    """The first `count` samples of a run, in one norm."""
-
-    run: Run
-    norm: str
-    count: int
-
-    @property
-    def certified(self) -> Floats:
-        return np.nan_to_num(self.run.certified(self.norm)[: self.count])
-
-    @property
-    def attacked(self) -> Floats:
-        return self.run.robust_distances(self.norm)[: self.count]
-
-    def summary(self) -> list[Cell]:
-        correct = self.run.correct[: self.count]
-        certified, attacked = self.certified[correct], self.attacked[correct]
-        finished = self.run.finished(self.norm)[: self.count][correct]
-        widths = 1 - certified[finished] / attacked[finished]
-        widest = float(widths.max()) if len(widths) else None
-        closed = f"{np.sum((widths >= 0) & (widths <= _CLOSED)):,} of {len(certified):,}"
-        return [self.norm, _median(certified), _median(attacked), _median(widths), widest, closed]
-
-    def time_outs(self) -> int:
-        limits = method_column(self.run.folder, self.run.manifest, self.norm, "milp", "time_limit")
-        return int(np.sum(np.isfinite(limits[: self.count]) & (limits[: self.count] > 0)))
-
-
-def print_bands(bands: Sequence[CertifiedBand], radii: Sequence[Radius], method: str) -> None:
-    run, count, norms = bands[0].run, bands[0].count, [band.norm for band in bands]
-    manifest, goal = run.manifest, run.manifest.data.goal
+def print_bands(run: Run, norms: Sequence[str], count: int, radii: Sequence[Radius], method: str) -> None:
+    """The band between the certificates and the attack, on the first `count` samples."""
+    manifest, correct, rows = run.manifest, run.correct[:count], Rows()
+    sides = {n: [np.nan_to_num(run.certified(n)[:count]), run.robust_distances(n)[:count]] for n in norms}
+    for norm, (certified, attacked) in sides.items():
+        done = correct & run.finished(norm)[:count]
+        widths = 1 - certified[done] / attacked[done]
+        medians = map(_median, (certified[correct], attacked[correct], widths))
+        closed = f"{np.sum((widths >= 0) & (widths <= _CLOSED)):,} of {correct.sum():,}"
+        rows.append([norm, *medians, max(widths.tolist(), default=None), closed])
     headings = columns("norm", "median certified:.4g", "median distance:.4g")
     headings += columns("median band:.2%", "widest band:.2%", f"within {_CLOSED:.0%}:s")
     note = (
         "The truth lies between each certified radius and the attack's distance. The band is their "
         "difference, as a share of the distance. All are of the correct samples, by the best method so far."
     )
-    widths = Table("band", "", headings, [band.summary() for band in bands], note)
-    sides = {band.norm: [band.certified, band.attacked] for band in bands}
-    opening = [_heading(manifest.model.name, count, manifest.data.samples), f"Method: {method}."]
-    print_tables([*opening, *setting(manifest), "", widths, *_by_radius(sides, radii, "attacked accuracy:s")])
-    findings = run.findings(norms)
-    cautions = warnings_in(findings) + too_wide(radii, norms, manifest.data)
-    for band in bands:
-        if method == "milp" and (late := band.time_outs()):
+    print_tables([_heading(manifest.model.name, count, manifest.data.samples), f"Method: {method}."])
+    print_tables([*setting(manifest), "", Table("band", "", headings, rows, note)])
+    print_tables(_by_radius(sides, radii, "attacked accuracy:s"))
+    print_warnings([*_band_findings(run, norms, count, method), *too_wide(radii, norms, manifest.data)])
+
+
+def _band_findings(run: Run, norms: Sequence[str], count: int, method: str) -> Iterator[Finding]:
+    """Only a contradiction makes the certificates inconclusive. A failed attack does not."""
+    for one in run.findings(norms):
+        is_on_attack = one.severity == "inconclusive" and one.check != "certificate"
+        yield warning(f"The attack's side is in doubt. {one}") if is_on_attack else one
+    for norm in norms if method == "milp" else ():
+        limits = method_column(run.folder, run.manifest, norm, method, "time_limit")[:count]
+        if late := np.sum(np.isfinite(limits) & (limits > 0)):
             text = f"milp did not finish on {late} samples, which keep what was proved."
-            cautions.append(warning(f"{text} A larger --time-limit tries them again.", band.norm))
-    if goal != GoalSpec(own_labels=goal.own_labels):
-        cautions.append(
-            warning("The certificates rule out any misclassification, which is more than this goal needs.")
-        )
-    contradictions = [one for one in findings if one.check == "certificate"]
-    others = [one for one in inconclusive(findings) if one.check != "certificate"]
-    print_warnings(
-        [*cautions, *(warning(f"The attack's side is in doubt. {one}") for one in others), *contradictions]
-    )
+            yield warning(f"{text} A larger --time-limit tries them again.", norm)
+    if (goal := run.manifest.data.goal) != GoalSpec(own_labels=goal.own_labels):
+        yield warning("The certificates rule out any misclassification, which is more than this goal needs.")
 
 
 def print_smoothed(smoothed: Smoothed, norms: Sequence[str], count: int, radii: Sequence[Radius]) -> None:

@@ -26,7 +26,7 @@ def compare_in_tiers(
         progress.say(f"The candidate at {budget:,} queries")
         run_evaluation(replace(request, budget=budget), folder)
         candidate = Run(folder)
-        found += (latest := compare_curves(candidate, reference, plan.settings.norms))
+        found += (latest := [compare_curves(candidate, reference, norm) for norm in plan.settings.norms])
         # More queries only lower a curve. A sample in error counts as broken, and so proves nothing.
         if all(verdict.curve == "below" for verdict in latest) and not inconclusive(candidate.findings()):
             break

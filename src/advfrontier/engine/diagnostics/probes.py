@@ -12,8 +12,8 @@ from torch import Tensor
 
 from advfrontier.engine.loop import Attack
 from advfrontier.engine.unit import Job, Unit
+from advfrontier.metrics import statistics
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
-from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.models.classifier import MODEL, View
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import Arrays, Record
@@ -193,7 +193,7 @@ class Probes:
         # Of a few probes, one stands for more accuracy than it can vouch for.
         lost = (weights @ broken - (weights[broken].max(initial=1) - 1) / 2) / self.job.manifest.own_samples
         share = weights.sum() / self.job.manifest.own_samples
-        low, high = (share * end for end in clopper_pearson(int(broken.sum()), len(broken)))
+        low, high = (share * end for end in statistics.clopper_pearson(int(broken.sum()), len(broken)))
         interval = min(low, lost), max(high, lost)
         return Indicator(value=lost, limit=_MOST_LOST_ACCURACY, samples=len(broken), interval=interval)
 
@@ -201,7 +201,7 @@ class Probes:
         """Over all samples, with a 95% bootstrap interval."""
         weights = self.drawn.weights
         rows = np.random.default_rng(0).integers(len(shares), size=(_RESAMPLES, len(shares)))
-        low, high = np.quantile(np.average(shares[rows], 1, weights[rows]), [0.025, 0.975])
+        low, high = statistics.interval(np.average(shares[rows], 1, weights[rows]))
         value = float(np.average(shares, weights=weights))
         return Indicator(
             value=value, limit=limit, samples=len(shares), interval=(low, high), largest=shares.max()

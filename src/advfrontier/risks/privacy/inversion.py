@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.special import stdtrit
 
 from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.engine.diagnostics.model_checks import unreliable_because
 from advfrontier.errors import InputError
 from advfrontier.files import replacing
+from advfrontier.metrics.statistics import interval, student_half_width
 from advfrontier.risks.privacy import InversionSettings
 from advfrontier.risks.privacy.target import Floats, Indices, Records, TargetModel, open_target
 from advfrontier.risks.report import RiskOutput, share_of
@@ -148,12 +148,12 @@ def _by_chance(credit: Floats, rng: np.random.Generator) -> Estimate:
     """What luck gives: the mean and the central 95% when the reconstructions go to the classes at random."""
     places = np.arange(len(credit))
     totals = credit[places, rng.permuted(np.tile(places, (_SHUFFLES, 1)), axis=1)].sum(1)
-    low, high = np.quantile(totals, (0.025, 0.975)).tolist()
+    low, high = interval(totals).tolist()
     return Estimate(value=float(credit.sum() / len(credit)), low=low, high=high, samples=_SHUFFLES)
 
 
 def _mean(cosines: Floats) -> Estimate:
     """With Student's interval over the classes. Two centred classes mirror each other, and count as one."""
     count, value = len(cosines), float(cosines.mean())
-    reach = stdtrit(count - 1, 0.975) * cosines.std(ddof=1) / np.sqrt(count) if count > 2 else 2
+    reach = student_half_width(cosines) if count > 2 else 2
     return Estimate(value=value, low=max(value - reach, -1), high=min(value + reach, 1), samples=count)

@@ -16,7 +16,7 @@ from advfrontier.engine.evaluation import check_request, problem_of, run_evaluat
 from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.preparation import Request, make_plan
 from advfrontier.errors import InputError, unknown_choice
-from advfrontier.metrics.attack_results import BenchFolder, read_note, write_note
+from advfrontier.metrics.attack_results import NOTE_FILE, BenchFolder, write_note
 from advfrontier.models.loaders.torch_files import function_in, names_a_function
 from advfrontier.models.loading import default_name
 from advfrontier.models.model import name_of
@@ -104,7 +104,7 @@ def _check_joins(request: Request, earlier: RunFolder) -> None:
 
 def _is_superseded(folder: RunFolder, definition: str) -> bool:
     """The unfinished run of code that crashed must not block the code that replaces it."""
-    earlier, note = folder.existing_manifest(), read_note(folder)
+    earlier, note = folder.existing_manifest(), folder.read(NOTE_FILE)
     if earlier is None or earlier.settings.ensemble_sha256 == definition:
         return False
     if note and not note.crash:
