@@ -44,23 +44,24 @@ def _row(name: str, model: nn.Module) -> list[str]:
     torch.manual_seed(0)
     ours(model, x[:2], y[:2])  # the first call pays for imports
     seconds, accuracy = np.array([(measure(ours), measure(by_hand)) for _ in range(REPEATS)]).T
-    ratios = seconds[0] / seconds[1]
     return [
         name,
-        " / ".join(f"{np.median(one):.3f}" for one in seconds),
-        f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})",
+        " / ".join(f"{one.mean():.3f}" for one in seconds),
+        f"{seconds[0].mean() / seconds[1].mean():.2f}",
+        f"{seconds[0].min() / seconds[1].min():.2f}",
         " / ".join(f"{one.mean():.1%}" for one in accuracy),
     ]
 
 
 def speed() -> None:
     models = ("cifar10-resnet20-pgd8", "cifar10-convsmall-pgd")
-    headings = (
+    headings = [
         "model",
-        "processor seconds, ours / by hand",
-        "ratio (range)",
+        "seconds, ours / by hand",
+        "ratio",
+        "of the fastest",
         "robust accuracy, ours / by hand",
-    )
+    ]
     print_table(headings, (_row(name, zoo.module(name)) for name in models))
 
 

@@ -83,15 +83,15 @@ def sizes(delta, norm):
 def distance_to_halfspace(x, normal, gap, norm):
     """The least size of a step in the unit box with `normal @ step >= gap`."""
     room = np.where(normal > 0, 1 - x, x)
-    slopes = np.abs(normal)
-    if slopes @ room <= gap:
+    weights = np.abs(normal)
+    if weights @ room <= gap:
         return np.inf
     if norm == "l0":
-        return float(np.searchsorted(np.cumsum(np.sort(slopes * room)[::-1]), gap) + 1)
+        return float(np.searchsorted(np.cumsum(np.sort(weights * room)[::-1]), gap) + 1)
     if norm == "l1":
-        return linprog(np.ones(len(x)), -slopes[None], [-gap], bounds=[(0, r) for r in room]).fun
-    speeds = slopes if norm == "l2" else np.sign(slopes)
-    time = brentq(lambda t: slopes @ np.minimum(t * speeds, room) - gap, 0, 1e9, xtol=1e-14, maxiter=500)
+        return linprog(np.ones(len(x)), -weights[None], [-gap], bounds=[(0, r) for r in room]).fun
+    speeds = weights if norm == "l2" else np.sign(weights)
+    time = brentq(lambda t: weights @ np.minimum(t * speeds, room) - gap, 0, 1e9, xtol=1e-14, maxiter=500)
     return np.linalg.norm(np.minimum(time * speeds, room), ORDERS[norm])
 
 
@@ -183,8 +183,8 @@ class Threshold(nn.Module):
         self.eval()
 
     def forward(self, x):
-        lead = x[:, self.feature] - 0.5
-        return torch.cat([0 * lead, 10 * lead], 1)
+        margin = x[:, self.feature] - 0.5
+        return torch.cat([0 * margin, 10 * margin], 1)
 
 
 def data_with_distances(*columns):

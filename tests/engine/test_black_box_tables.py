@@ -56,8 +56,8 @@ def test_labels_give_the_exact_distances_with_whole_numbers_and_a_fixed_feature(
 @pytest.mark.parametrize("kind", ["labels", "scores"])
 def test_a_vote_of_stumps_is_broken_at_its_nearest_thresholds(kind):
     def vote(x):
-        lead = (np.asarray(x) > 0.5).sum(1) - 2.5
-        return (lead > 0).astype(int) if kind == "labels" else np.column_stack([-lead, lead])
+        margin = (np.asarray(x) > 0.5).sum(1) - 2.5
+        return (margin > 0).astype(int) if kind == "labels" else np.column_stack([-margin, margin])
 
     found = af.evaluate(vote, (LOW, [0] * 8), "l2", bounds=(0, 1), budget=1500).distances("l2")
     ratios = found / np.linalg.norm(np.sort(0.5 - LOW)[:, :3], axis=1)

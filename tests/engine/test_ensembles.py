@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from problems import NORMS, Counted, reported_passes
+from safetensors.numpy import load_file
 
 import advfrontier as af
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
@@ -145,3 +146,12 @@ def test_a_budget_too_small_for_the_first_runs_is_refused(problem, tmp_path):
     (tmp_path / "e.json").write_text(json.dumps(document(tiers=[1200], norms={"l2": runs})))
     with pytest.raises(af.InputError, match="Give 240 or more"):
         af.evaluate(*problem, ensemble=tmp_path / "e.json", budget=20)
+
+
+def test_a_renamed_field_is_paused_under_its_stored_name(problem, tmp_path):
+    options = {"norms": "l2", "solver": "apgd-min-ce", "remedies": False}
+    af.evaluate(*problem, budget=20, out=tmp_path, **options)
+    keys = load_file(next(tmp_path.glob("shards/*.l2.safetensors")))
+    assert "paused/apgd-min-ce/stride" in keys and "paused/apgd-min-ce/step_size" not in keys
+    extended, whole = (af.evaluate(*problem, budget=40, out=out, **options) for out in (tmp_path, None))
+    np.testing.assert_array_equal(extended.distances("l2"), whole.distances("l2"))

@@ -69,11 +69,11 @@ class Spy(nn.Module):
         return self.model(x)
 
 
-def smooth_network(lead=0.0):
-    """With so large a lead for class 0, an attack runs to its end."""
+def smooth_network(bias=0.0):
+    """With so large a bias for class 0, an attack runs to its end."""
     network = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(48, 32), nn.Tanh(), nn.Linear(32, 5)))
     network[1].weight.data *= 12
-    network[3].bias.data[0] += lead
+    network[3].bias.data[0] += bias
     return network.eval()
 
 
@@ -326,8 +326,8 @@ def test_fgsm_and_bim_follow_torchattacks(name, norm, eps):
     torchattacks = pytest.importorskip("torchattacks")
     ours, radius = iterates(FIXED_RADIUS[name].components(norm)[0], smooth_network(), Y, norm, eps)
     peer = torchattacks.PGD if norm == "linf" else torchattacks.PGDL2
-    stride, steps = (radius, 1) if name == "fgsm" else (radius / 4, 100)
-    theirs = peer(smooth_network(), radius, stride, steps, random_start=False)(X, Y)
+    step_size, steps = (radius, 1) if name == "fgsm" else (radius / 4, 100)
+    theirs = peer(smooth_network(), radius, step_size, steps, random_start=False)(X, Y)
     assert len(ours) == steps + 1
     torch.testing.assert_close(ours[-1], theirs, atol=1e-4, rtol=0)
 
@@ -338,7 +338,7 @@ def test_fgsm_and_bim_follow_torchattacks(name, norm, eps):
 )
 def test_apgd_follows_pyautoattack(name, loss, norm, eps, monkeypatch):
     base = pytest.importorskip("pyautoattack.autopgd_base")
-    network, y = smooth_network(lead=6), torch.zeros_like(Y)
+    network, y = smooth_network(bias=6), torch.zeros_like(Y)
     noise = seeded(lambda: torch.randn_like(X))
     ours, radius = iterates(fixed_radius.apgd(norm, name), network, y, norm, eps, noise)
 

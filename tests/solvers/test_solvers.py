@@ -97,9 +97,9 @@ def scores_of(logits, target=None):
     """Class 0 is the true one."""
     hot = torch.zeros_like(logits).index_fill(1, torch.tensor(0), 1)
     wrong = logits.masked_fill(hot > 0, -torch.inf)
-    leader, rival = wrong.max(1, keepdim=True)
+    best_wrong, rival = wrong.max(1, keepdim=True)
     targets = None if target is None else torch.full_like(rival, target)
-    return Scores(logits, wrong, logits[:, :1], logits[:, :1] - leader, rival, hot, targets)
+    return Scores(logits, wrong, logits[:, :1], logits[:, :1] - best_wrong, rival, hot, targets)
 
 
 DEFINITIONS = {
@@ -117,8 +117,8 @@ DEFINITIONS = {
 def test_a_loss_and_its_derivative_match_autograd_on_its_definition(loss, target, true):
     logits = torch.tensor([true, 4.0, 2.0, 0.0, -1.0], requires_grad=True)
     expected = DEFINITIONS[loss, target](logits, logits.sort(descending=True).values)
-    (slope,) = torch.autograd.grad(expected, logits)
+    (gradient,) = torch.autograd.grad(expected, logits)
     if (loss, target, true) == (losses.logit_ratio, None, 1.0):  # the plateau, where the margin takes over
-        slope = torch.tensor([1 / 3, -1 / 3, 0, 0, 0])
+        gradient = torch.tensor([1 / 3, -1 / 3, 0, 0, 0])
     value, derivative = loss(scores_of(logits.detach()[None], target))
-    torch.testing.assert_close((value[0, 0], derivative[0]), (expected.detach(), slope))
+    torch.testing.assert_close((value[0, 0], derivative[0]), (expected.detach(), gradient))

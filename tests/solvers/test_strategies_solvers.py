@@ -207,12 +207,15 @@ def test_a_wrong_name_gets_a_short_message(problem, name):
 
 
 def test_an_added_part_gets_all_its_combinations_and_keeps_the_old_numbers(own_parts, problem):
-    class Bold(Optimiser):
+    class LongSteps(Optimiser):
         def move(self, state, heading, index, steps):
             state.position -= 3 * heading.stride * heading.direction
 
     assert add_part("loss", "probability", lambda at: at.logits.softmax(1)) == range(576, 720)
-    assert add_part("optimiser", "bold", Bold()) == range(720, 900) and tuple(STRATEGIES[:576]) == PUBLISHED
+    assert (
+        add_part("optimiser", "long-steps", LongSteps()) == range(720, 900)
+        and tuple(STRATEGIES[:576]) == PUBLISHED
+    )
     (number,) = select(["720-764"], ["loss=probability", "saliency_map=identity", "norm=linf"])
     found = af.evaluate(*problem, "linf", solver=f"strategy-{number}", budget=60).distances("linf")
     assert found[1:].min() == pytest.approx(0.03, abs=1e-6)

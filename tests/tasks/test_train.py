@@ -205,7 +205,7 @@ def test_complex_weights_are_refused(tmp_path):
         load_weights(load_network(STORED), Options(weights=str(path)))
 
 
-def test_the_forms_of_a_model_include_a_trained_network(tmp_path):
+def test_the_kinds_of_model_include_a_trained_network(tmp_path):
     with pytest.raises(af.InputError, match=r"\.safetensors file"):
         af.evaluate(tmp_path / "absent", STORED.with_suffix(".test.npz"))
 

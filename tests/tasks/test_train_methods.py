@@ -49,7 +49,7 @@ def seeded():
 
 
 def linear(weights=WEIGHTS):
-    """Class 1 leads class 0 by `weights @ x - 2`."""
+    """Class 1's logit exceeds class 0's by `weights @ x - 2`."""
     network = Network(Architecture(shape=(len(weights),), dense=(), classes=2))
     weight = torch.tensor(np.stack([0 * weights, weights])).float()
     network.layers[0].load_state_dict({"weight": weight, "bias": torch.tensor([0.0, -2])})

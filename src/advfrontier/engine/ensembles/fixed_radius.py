@@ -36,6 +36,8 @@ _DENSE = {norm.name: norm for norm in (L2(), Linf())}
 
 @dataclass(frozen=True)
 class Component:
+    """One attack of a fixed sequence. It sees only the samples that are still unbroken."""
+
     name: str
     solver: Callable[[Search], Solver[Any]]
     steps: int
@@ -145,6 +147,8 @@ def _halfway(stream: np.random.Generator, ledger: Ledger, run: int) -> NDArray[n
 
 @dataclass(frozen=True)
 class FixedRadius:
+    """Components in turn, as in AutoAttack: Croce and Hein (2020), https://arxiv.org/abs/2003.01690."""
+
     name: str
     components: Callable[[str], list[Component]]
     """Those for a norm, in order."""

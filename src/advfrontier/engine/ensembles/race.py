@@ -53,9 +53,9 @@ class ArmRanking(NamedTuple):
     def joined(self, other: "ArmRanking") -> "ArmRanking":
         return ArmRanking(*(torch.cat(pair, 1) for pair in zip(self, other, strict=True)))
 
-    def where(self, samples: Tensor, other: "ArmRanking") -> "ArmRanking":
+    def where(self, samples: NDArray[np.bool_], other: "ArmRanking") -> "ArmRanking":
         """These arms for the marked samples, and the other's for the rest."""
-        marked = samples.view(-1, 1, 1)
+        marked = torch.from_numpy(samples).to(self.anchor.device).view(-1, 1, 1)
         return ArmRanking(*(torch.where(marked, *pair) for pair in zip(self, other, strict=True)))
 
     def ranked(self, most: int) -> "ArmRanking":
@@ -125,9 +125,7 @@ class Race:
             for place in np.unique(chosen).tolist():
                 bracket = _Bracket(search, search.generator(number), views[place], chosen == place)
                 won = bracket.run(extra // brackets, incumbent, focused, tried)
-                winners = (
-                    won if winners is None else won.where(search.ledger.shard.index(chosen == place), winners)
-                )
+                winners = won if winners is None else won.where(chosen == place, winners)
             incumbent, tried = winners, None
 
 
@@ -144,9 +142,8 @@ def search_below(search: Search) -> None:
 
     Newton's rule keeps an arm at the boundary that it has found. Behind steps, a nearer one gives it no hint.
     """
-    bracket = _Bracket(
-        search, search.generator(), search.classifier.views[0], search.ledger.distance > 0, aim=_AIM_BELOW
-    )
+    view, everyone = search.classifier.views[0], search.ledger.distance > 0
+    bracket = _Bracket(search, search.generator(), view, everyone, aim=_AIM_BELOW)
     bracket.run(search.ledger.budget, None, focused=True)
 
 
@@ -270,9 +267,8 @@ class _Bracket:
         """The ranking after one round. `warm_start` takes the place of the round's last candidate."""
         arms, wanted = self._parents(round_, ranking)
         if warm_start is not None and len(round_.candidates) > 2:
-            round_ = replace(
-                round_, candidates=(*round_.candidates[:-1], Candidate(parent=0, radius_factor=1))
-            )
+            candidates = (*round_.candidates[:-1], Candidate(parent=0, radius_factor=1))
+            round_ = replace(round_, candidates=candidates)
             for values, known in zip(arms, warm_start, strict=True):
                 values[:, -1] = known[:, 0]
             wanted[:, -1] = warm_start.estimate[:, 0, 0].isfinite()
@@ -320,7 +316,7 @@ class _Bracket:
         places = _each(round_, "parent", ranking).long()[..., 0]
         arms, arm_count = ranking.contenders(round_.within, one_for_each_target=False)
         targets, target_count = ranking.contenders(round_.within, one_for_each_target=True)
-        # A branch whose parent is out of the running grows from a contender instead.
+        # A branch whose parent is no contender grows from one that is.
         parents = torch.where(
             _each(round_, "afresh", ranking)[..., 0] > 0,
             targets.gather(1, places % target_count),

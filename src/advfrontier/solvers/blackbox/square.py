@@ -102,7 +102,7 @@ class _Square(ShrinkingSearch):
     """Square: Andriushchenko, Croce, Flammarion and Hein (2020), https://arxiv.org/abs/1912.00049.
 
     A proposal redraws one window: a square of an image, an interval of a signal, or any few features of a
-    vector. Each sample has its own windows. The form in l1 is that of Croce and Hein (2021).
+    vector. Each sample has its own windows. In l1 it follows Croce and Hein (2021).
 
     >>> import advfrontier as af
     >>> x, y = torch.tensor([[0.8, 0.4], [0.3, 0.5]]), torch.tensor([0, 1])  # inputs are their own logits
