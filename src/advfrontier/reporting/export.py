@@ -72,7 +72,7 @@ def _table(parts: Mapping[str, Mapping[str, Any]], classes: Mapping[str, int]) -
     for name in _CLASSES:
         table[f"{name}_name"] = class_names(table[name].tolist(), classes)
         table[name] = table[name].astype("Int64").mask(table[name] < 0)
-    return table[[*_FIRST, "clean_predicted", *_NAMES, "certified"]]
+    return table[[*_FIRST, "certified", "clean_predicted", *_NAMES]]
 
 
 def status_names(run: Run, norm: str) -> NDArray[np.str_]:
