@@ -125,9 +125,8 @@ def _threat_unit(
     with nullcontext() if is_universal else _keeping(folder.partial_file(first, threat)):
         unit = yield Task(f"{threat}, samples {ids.start}-{ids.stop - 1}", size, work)
         for shard, rows in shards.items():
-            arrays = {
-                name: array[rows.start - ids.start :][: len(rows)] for name, array in unit.arrays.items()
-            }
+            own = slice(rows.start - ids.start, rows.stop - ids.start)
+            arrays = {name: array[own] for name, array in unit.arrays.items()}
             metadata = unit.metadata | {"stamp": manifest.stamp(rows.start, threat)}
             Record(arrays, metadata).write(folder.unit_file(shard, threat))
             unit.metadata |= {"overhead": {}, "seconds": 0.0, "stages": {}}  # the first shard has the totals

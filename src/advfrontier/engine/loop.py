@@ -114,12 +114,12 @@ class Search:
     stages: dict[str, list[Any]] = field(default_factory=dict)
     """Of a threat's search: each one's access, the samples that it tried and broke, and its seconds."""
 
-    def resumed(self, samples: Indices) -> Oracle:
+    def resumed(self, samples: Indices, targets: Tensor | None = None) -> Oracle:
         """An oracle whose rows begin with the best points that these samples have."""
         ledger = self.ledger
         distance = ledger.point.new_tensor(ledger.distance[samples]).view(-1, 1)
         best = Best(distance, ledger.point[ledger.shard.index(samples)])
-        return Oracle(self.classifier, ledger, samples, best=best)
+        return Oracle(self.classifier, ledger, samples, targets, best)
 
     def generator(self, *keys: int) -> np.random.Generator:
         """For draws that all samples share. An extension of the run draws anew."""

@@ -268,9 +268,7 @@ def _upgraded(files: Sequence[Path]) -> Run:
             if old is None or not upgrade.TRANSFORM.items() <= old.metadata.items():
                 raise ValueError("it is of another format")
             ((name, spec),) = parse_threats(old.metadata["threat"]).items()
-            manifest = Manifest.model_validate(
-                upgrade.transform_run(old.metadata, spec.describe(), spec.unit)
-            )
+            manifest = Manifest(**upgrade.transform_manifest(old.metadata, spec.describe(), spec.unit))
             if folder.existing_manifest() not in (None, manifest):
                 raise ValueError("it is of another model, data set or setting than the files beside it")
             folder.write_manifest(manifest)

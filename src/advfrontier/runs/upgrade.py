@@ -5,6 +5,7 @@ stays as it is. A step states its own constants, since it describes a format tha
 """
 
 from collections.abc import Callable, Collection, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ Arrays = dict[str, NDArray[Any]]
 
 TRANSFORM = {"format": "advfrontier-transform", "version": 1}
 """The files in which an audit once kept each threat beyond norms."""
+_COMPOSITE_PARTS = ("hue", "saturation", "brightness", "contrast", "rotation")
+_NO_CAP = 10_000_000
 
 
 def _apply(steps: Mapping[int, Callable[[Document], Document]], document: Document) -> Document:
@@ -66,24 +69,19 @@ def record_metadata(metadata: Document, stamp: str) -> Document:
     return {"stamp": stamp} | metadata
 
 
-def transform_run(header: Document, description: str, unit: str) -> Document:
-    """The manifest for a folder in which an audit kept one threat beyond norms, from any file's header."""
+def transform_manifest(header: Document, description: str, unit: str) -> Document:
+    """For a folder in which an audit kept one threat beyond norms, from the header of any of its files."""
     ((name, settings),), data = header["threat"].items(), header["data"]
-    limit = {
-        "spatial": 1,
-        "composite": 1,
-        "universal": settings.get("l2") or settings.get("linf", 8 / 255),
-    }.get(name, next(iter(settings.values()), None))
+    limit = 1 if name in ("spatial", "composite") else next(iter(settings.values()), 8 / 255)
     threat = {"description": description, "limit": limit, "unit": unit, "tier": header["tier"]}
-    shard = (
-        data["samples"] if name == "universal" else min(max(2**19 // int(np.prod(data["shape"])), 16), 128)
-    )
+    shard = min(max(2**19 // int(np.prod(data["shape"])), 16), 128)
+    if name == "universal":
+        shard, threat["is_universal"] = data["samples"], True
     search = {"ensemble": "threats", "ensemble_sha256": "", "seed": header["seed"], "trajectories": False}
-    threats = {name: threat | {"is_universal": name == "universal"}}
     return {key: header[key] for key in ("model", "data", "preprocessing")} | {
         "version": 4,
-        "settings": search | {"norms": [name], "focus": None, "threats": threats},
-        "budget": 10_000_000,
+        "settings": search | {"norms": [name], "focus": None, "threats": {name: threat}},
+        "budget": _NO_CAP,
         "layout": {"shard_samples": shard, "batch_rows": shard, "fast_copy": "original"},
         "environment": {},
         "notes": ["An earlier release stored these results with no cap on queries, and no labels or inputs."],
@@ -95,41 +93,22 @@ def transform_run(header: Document, description: str, unit: str) -> Document:
 
 def transform_shard(header: Document, old: Arrays, limit: float) -> tuple[Arrays, Arrays, Document]:
     """The inputs, the unit and its metadata, from one such file. Its classes are unknown, and so negative."""
-    ((name, settings),), status, found = header["threat"].items(), old["status"], old["parameters"]
-    parameters = np.zeros((len(status), found.shape[1]), np.float32)
-    parameters[status == 1] = found
-    if name in ("spatial", "composite"):
-        keys = ["degrees", "pixels", "pixels"]
-        if name == "composite":
-            keys = [
-                "hue",
-                "saturation",
-                "brightness",
-                "contrast",
-                "rotation",
-                "",
-                *["linf"] * (found.shape[1] - 6),
-            ]
-        strength = np.abs(parameters / [settings.get(key) or np.inf for key in keys]).max(1)
-    else:
-        strength = {"patch": parameters[:, 2:3].sum(1), "universal": np.inf}.get(
-            name, np.abs(parameters).max(1)
-        )
-    distance = np.select(
-        [status == 0, status == 1, status == 2], [0, np.minimum(strength, limit, dtype=float), np.inf], np.nan
-    )
+    ((name, settings),), status = header["threat"].items(), old["status"]
+    parameters = np.zeros((len(status), old["parameters"].shape[1]), np.float32)
+    parameters[status == 1] = old["parameters"]
+    sizes = np.abs(parameters[:, 2:3] if name == "patch" else parameters).astype(float)
+    if name in ("spatial", "composite"):  # a share of the bounds, of which the last serves all the rest
+        keys = ["degrees", "pixels"] if name == "spatial" else [*_COMPOSITE_PARTS, "order", "linf"]
+        sizes /= np.take([settings.get(key) or np.inf for key in keys], range(sizes.shape[1]), mode="clip")
+    strength = limit if name == "universal" else sizes.max(1).clip(0, limit)
+    distance = np.select([status == 0, status == 1, status == 2], [0, strength, np.inf], np.nan)
     classes = {"label": np.full(len(status), -3), "predicted": np.where(status == 0, -4, -3)}
     unit = {"status": status, "distance": distance, "queries": old["queries"], "parameters": parameters}
     unit |= {"predicted": classes["predicted"], "solver": 0 * status, "detours": old["dead"].astype(np.int64)}
-    stages = {
-        one["name"]: [one[key] for key in ("access", "tried", "broke", "seconds")] for one in header["stages"]
-    }
-    seconds = sum(one["seconds"] for one in header["stages"])
-    return (
-        classes,
-        unit,
-        {"budget": 10_000_000, "solvers": [""], "overhead": {}, "seconds": seconds, "stages": stages},
-    )
+    totals = itemgetter("access", "tried", "broke", "seconds")
+    stages = {stage["name"]: totals(stage) for stage in header["stages"]}
+    metadata = {"budget": _NO_CAP, "solvers": [""], "overhead": {}, "stages": stages}
+    return classes, unit, metadata | {"seconds": sum(stage["seconds"] for stage in header["stages"])}
 
 
 def is_short_unit(names: Collection[str]) -> bool:

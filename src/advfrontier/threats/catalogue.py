@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from advfrontier.config import threats as specs
@@ -69,9 +70,7 @@ class Universal(Transformation):
         radius = self.limit
         if self._is_linf:
             return (parameters + size * radius * direction.sign().float()).clamp(-radius, radius)
-        moved: Tensor = parameters + size * radius * torch.nn.functional.normalize(
-            direction.double(), eps=1e-300
-        )
+        moved: Tensor = parameters + size * radius * F.normalize(direction.double(), eps=1e-300)
         return (moved * min(1.0, radius / max(float(moved.norm()), 1e-300))).float()
 
     def proposed(self, parameters: Tensor, uniforms: Tensor, progress: float) -> Tensor:

@@ -52,7 +52,7 @@ TIERS = {
 }
 _WITHOUT_GRADIENTS = 5
 """How many times longer a random search is where it has to stand in for gradients."""
-_ASCENT = "gradient ascent"
+_ASCENT, _SHRINK = "gradient ascent", "least strength"
 _NEAR_MISS_DRAWS = 48
 _UNIVERSAL_MOMENTUM = 0.7
 _WIDE, _NARROW = 0.5, 0.2
@@ -107,28 +107,25 @@ class _Stages(ABC):
     @abstractmethod
     def breaking(self) -> list[_Stage]: ...
 
-    def shrinking(self) -> list[_Stage]:
-        return [_Stage("least strength", "gradients" if self.has_gradients else "queries", self.shrink)]
-
-    @abstractmethod
-    def shrink(self, samples: Indices) -> None: ...
+    def shrink(self, samples: Indices) -> None:  # noqa: B027
+        """Lower the strength of these broken samples, if the threat has more than one strength."""
 
     def run(self, search: Search) -> None:
         self.search, self.ledger, self.shard = search, search.ledger, search.ledger.shard
         ledger, self.closest = self.ledger, self.ledger.point.clone()
         """What has come nearest to a success."""
         self.closest_margin = np.full(len(self.shard), np.inf)
+        self._tolerance = self.shard.tolerance.view(-1).cpu().numpy()
         ledger.tallies["live_gradients"] += 1  # the searches by queries need none
         ledger.focus = 2 * self.threat.limit  # so that any success retires its sample
         for stage in self.breaking():
             self._take(stage, ledger.open_samples())
-        ledger.focus = None
-        for stage in self.shrinking():
-            self._take(stage, np.flatnonzero(np.isfinite(ledger.distance)))
+        ledger.focus, broken = None, np.flatnonzero(np.isfinite(ledger.distance))
+        if not isinstance(self.threat, Universal):
+            self._take(_Stage(_SHRINK, "gradients" if self.has_gradients else "queries", self.shrink), broken)
         if search.classifier.is_random:
             # The search asks for more than a majority. A vote decides on what came near that.
-            wins_on_average = self.closest_margin < self.shard.tolerance.view(-1).cpu().numpy()
-            near = np.flatnonzero(wins_on_average & np.isinf(ledger.distance))
+            near = np.flatnonzero((self.closest_margin < self._tolerance) & np.isinf(ledger.distance))
             ledger.offer(near, self.threat.size(self.closest[near]).view(-1), self.closest[near], NEAR_MISS)
 
     def _take(self, stage: _Stage, samples: Indices) -> None:
@@ -142,7 +139,7 @@ class _Stages(ABC):
         self, solver: Solver[Any], samples: Indices, start: Tensor, steps: int, targets: Tensor | None = None
     ) -> Best:
         """Returns each row's least loss and its parameters. A sample may have several rows."""
-        ledger, least = self.ledger, Best(torch.full_like(start[:, :1], torch.inf), start.clone())
+        least = Best(torch.full_like(start[:, :1], torch.inf), start.clone())
 
         def note(batch: Batch, step: int) -> None:
             point, margin, loss = batch.oracle.last
@@ -152,11 +149,7 @@ class _Stages(ABC):
             self._keep_closest(batch.oracle.samples, point, margin)
 
         for rows in in_batches(np.arange(len(samples)), self.search.batch_rows):
-            own = samples[rows]
-            best = Best(start.new_tensor(ledger.distance[own]).view(-1, 1), ledger.point[own])
-            oracle = Oracle(
-                self.search.classifier, ledger, own, None if targets is None else targets[rows], best
-            )
+            oracle = self.search.resumed(samples[rows], None if targets is None else targets[rows])
             state = solver.init(start[rows], oracle)
             batch = Batch(solver, self._stage.name, state, oracle, rows, retire_every=1, retires_samples=True)
             if not self._stage.queries:  # it has no share of the budget, and takes what is left
@@ -166,17 +159,12 @@ class _Stages(ABC):
 
     def _keep_closest(self, samples: Indices, points: Tensor, margins: Tensor) -> None:
         search, shard = self.search, self.shard
-        if search.classifier.is_random:  # one noisy answer may be near a success by luck alone
-            tolerance = shard.tolerance[samples]
-            near = ((margins >= 0) & (margins < tolerance)).view(-1).cpu().numpy()
-            if (near := near & np.isinf(self.ledger.distance[samples])).any():
-                index, rows = shard.index(samples[near]), search.batch_rows
-                again = margins_over_draws(
-                    search.classifier, shard, index, points[near], _NEAR_MISS_DRAWS, rows
-                )
-                margins = margins.clone()
-                margins[near] = again.mean(1, keepdim=True) + tolerance[near]
-        values = margins.view(-1).cpu().numpy()
+        values, model = margins.view(-1).cpu().numpy().copy(), search.classifier
+        near = (values >= 0) & (values < self._tolerance[samples]) & np.isinf(self.ledger.distance[samples])
+        if model.is_random and near.any():  # one noisy answer may come so near by luck alone
+            index, tried = shard.index(samples[near]), points[shard.index(near)]
+            again = margins_over_draws(model, shard, index, tried, _NEAR_MISS_DRAWS, search.batch_rows)
+            values[near] = again.mean(1).cpu().numpy() + self._tolerance[samples[near]]
         order = values.argsort(kind="stable")
         rows_of_samples = order[np.unique(samples[order], return_index=True)[1]]
         nearer = rows_of_samples[values[rows_of_samples] < self.closest_margin[samples[rows_of_samples]]]
@@ -211,9 +199,7 @@ class _Stages(ABC):
         """The direction in the clean inputs that lowers the margin."""
         parts = []
         for rows in in_batches(samples, self.search.batch_rows):
-            oracle = Oracle(
-                self.search.classifier, self.ledger, rows, None if targets is None else targets[rows]
-            )
+            oracle = self.search.resumed(rows, None if targets is None else targets[rows])
             parts.append(-oracle.clean_gradient(losses.log_odds))
         return torch.cat(parts)
 
@@ -232,9 +218,7 @@ class _Stages(ABC):
 
     def random_search(self, samples: Indices, start: Tensor, steps: int) -> None:
         shrinks = self.ledger.focus is None
-        uniforms = self.uniforms(
-            samples, f"wander {shrinks}", steps
-        )  # the text seeds the draws, and so stays
+        uniforms = self.uniforms(samples, f"wander {shrinks}", steps)  # another text gives other draws
         self.solve(RandomSearch(self.threat, uniforms, shrinks), samples, start, steps)
 
     def at_the_limit(self, samples: Indices) -> Tensor:
@@ -340,25 +324,12 @@ class _FieldStages(_Stages):
         self.bisect(samples, sizes.bisections // 2)
         if self.has_gradients:
             for targets in self.targets():
-                self._from_first_guess(
-                    samples, targets, self.threat.share(self.ledger.point), sizes.steps // 2
-                )
+                share = self.threat.share(self.ledger.point)
+                self._from_first_guess(samples, targets, share, sizes.steps // 2)
             self.pgd(samples, self.at_the_limit(samples), losses.margin, sizes.steps)
         else:
             self.random_search(samples, self.at_the_limit(samples), self.queries)
         self.bisect(samples, sizes.bisections)
-
-
-class _PatchRuns(NamedTuple):
-    """Each is `[runs, samples, ...]`."""
-
-    parameters: Tensor
-    targets: Tensor
-    margins: Tensor
-
-    def best(self, count: int) -> "_PatchRuns":
-        order = self.margins.argsort(dim=0, stable=True)[:count]
-        return _PatchRuns(*(column.take_along_dim(order, 0) for column in self))
 
 
 class _PatchStages(_Stages):
@@ -367,10 +338,8 @@ class _PatchStages(_Stages):
     def __init__(self, threat: Patch, sizes: StageSizes, has_gradients: bool) -> None:
         super().__init__(threat, sizes, has_gradients)
         self._side = threat.largest
-        self._rounds = (
-            (sizes.places // 2, sizes.steps // 5),
-            (max(sizes.places // 8, 1), sizes.steps * 3 // 4),
-        )
+        runs, steps = (sizes.places // 2, max(sizes.places // 8, 1)), (sizes.steps // 5, sizes.steps * 3 // 4)
+        self._rounds = list(zip(runs, steps, strict=True))
         """The runs and the steps of each round of halving."""
 
     def breaking(self) -> list[_Stage]:
@@ -381,33 +350,34 @@ class _PatchStages(_Stages):
 
     def _ascend(self, samples: Indices) -> None:
         """Successive halving: many places and classes get one query, some a short run, a few a long one."""
-        runs: _PatchRuns | None = None
+        runs: list[Tensor] = []  # their parameters, targets and margins, each `[runs, samples, ...]`
         for targets in self.rivals(1 + self.sizes.rivals):
             left = np.isin(samples, self.still_open(samples, QUERIES_PER_STEP + self.sizes.places))
             if not len(samples := samples[left]):
                 return
             clean, ascent = self.shard.inputs[samples], self.ascent(samples, targets)
             starts = self.threat.first_guesses(clean, ascent, self._side, self.sizes.places)
+            # All places are tried, since the success with the least margin is likeliest to outlast cropping.
+            self.ledger.focus = None
             margins = self.solve(Scan(), np.tile(samples, len(starts)), starts.flatten(0, 1), 1).distance
-            new = _PatchRuns(
-                starts, targets[samples].expand(len(starts), -1, -1), margins.view(len(starts), -1, 1)
-            )
-            if runs is not None:
-                new = _PatchRuns(
-                    *(
-                        torch.cat([old[:, self.shard.index(left)], more])
-                        for old, more in zip(runs, new, strict=True)
-                    )
-                )
-            runs = new.best(self._rounds[0][0])
-        assert runs is not None
+            self.ledger.focus = self._side
+            broken = samples[~self.ledger.still_open[samples]]
+            self.ledger.point[broken] = self.closest[broken]
+            new = [starts, targets[samples].expand(len(starts), -1, -1), margins.view(len(starts), -1, 1)]
+            if runs:
+                kept = self.shard.index(left)
+                new = [torch.cat([old[:, kept], more]) for old, more in zip(runs, new, strict=True)]
+            runs = self._best_of(new, self._rounds[0][0])
         for count, steps in self._rounds:
-            runs = runs.best(count)
+            runs, solver = self._best_of(runs, count), MomentumPgd(self.threat, steps, losses.margin)
             for start, targets, margin in zip(*runs, strict=True):
-                least = self.solve(
-                    MomentumPgd(self.threat, steps, losses.margin), samples, start, steps, targets
-                )
+                least = self.solve(solver, samples, start, steps, targets)
                 start[:], margin[:] = least.point, least.distance
+
+    @staticmethod
+    def _best_of(runs: list[Tensor], count: int) -> list[Tensor]:
+        order = runs[-1].argsort(dim=0, stable=True)[:count]
+        return [column.take_along_dim(order, 0) for column in runs]
 
     def _random_search(self, samples: Indices) -> None:
         closest = self.closest[samples]
@@ -416,13 +386,11 @@ class _PatchStages(_Stages):
 
     def shrink(self, samples: Indices) -> None:
         """One side after another, until a sample withstands one."""
-        ledger = self.ledger
+        ledger, patch = self.ledger, self.threat
         while self._side > 1 and len(samples := samples[ledger.distance[samples] <= self._side]):
             ledger.focus = self._side = self._side - 1
             self.closest_margin[samples] = np.inf
-            self.scan(
-                samples, 4, lambda corner, index: self.threat.cropped(ledger.point[index], self._side, corner)
-            )
+            self.scan(samples, 4, lambda step, index: patch.cropped(ledger.point[index], self._side, step))
             if self.has_gradients:
                 self.pgd(samples, self.closest[samples], losses.margin, self.sizes.steps // 2)
                 self._ascend(samples)
@@ -436,9 +404,9 @@ class _Fit(NamedTuple):
     """The same count, smoothed."""
     parameters: Tensor
 
-    @property
-    def score(self) -> tuple[int, float]:
-        return self.broken, self.nearly
+
+def _score(fit: _Fit) -> tuple[int, float]:
+    return fit.broken, fit.nearly
 
 
 class _UniversalStages(_Stages):
@@ -456,12 +424,6 @@ class _UniversalStages(_Stages):
             _Stage(CROSS_CHECK, "queries", self._random_search, self.queries // 2 + 1),
         ]
 
-    def shrinking(self) -> list[_Stage]:
-        return []
-
-    def shrink(self, samples: Indices) -> None:
-        """Each radius needs a fit of its own."""
-
     def run(self, search: Search) -> None:
         shard = search.ledger.shard
         self._everyone, self._nothing = np.arange(len(shard)), torch.zeros_like(shard.clean[:1])
@@ -471,18 +433,16 @@ class _UniversalStages(_Stages):
     def _ascend(self, _: Indices) -> None:
         """A short run towards each likely class, since one tends to take most samples, and the best go on."""
         sizes, tally = self.sizes, self.shard.rivals()[:, 0].bincount()
-        classes = tally.argsort(descending=True, stable=True)[
-            : min(3 * sizes.rivals + 1, int((tally > 0).sum()))
-        ]
+        classes = tally.argsort(descending=True, stable=True)[: tally.count_nonzero()][: 3 * sizes.rivals + 1]
         targets = [None, *classes.tolist()] if sizes.rivals and len(classes) > 1 else [None]
         starts = [self._fitted(self._nothing, target, sizes.steps // 2, 1, _WIDE) for target in targets]
-        starts.sort(key=lambda fit: fit.score, reverse=True)
+        starts.sort(key=_score, reverse=True)
         ends = [
             self._fitted(fit.parameters, None, 2 * sizes.steps, 0.5, width)
             for fit in starts[: max(sizes.rivals // 3, 1)]
             for width in (_WIDE, _NARROW)
         ]
-        self._adopt(max(ends, key=lambda fit: fit.score))
+        self._adopt(max(ends, key=_score))
 
     def _fitted(
         self, parameters: Tensor, target: int | None, steps: int, step_size: float, width: float
@@ -492,7 +452,7 @@ class _UniversalStages(_Stages):
         for step in range(steps):
             left = cosine(1, 0, step / steps)
             fit, ascent = self._tried(parameters, target, self._scale * width * 0.1 ** (1 - left))
-            if (best := max(best, fit, key=lambda fit: fit.score)).broken == len(self.shard):
+            if (best := max(best, fit, key=_score)).broken == len(self.shard):
                 break
             momentum = _UNIVERSAL_MOMENTUM * momentum + ascent / ascent.norm().clamp_min(1e-300)
             parameters = self.threat.stepped(parameters, momentum, step_size * (0.05 + 0.95 * left))
@@ -507,7 +467,7 @@ class _UniversalStages(_Stages):
             proposal = self.threat.proposed(held.parameters, uniforms[step].to(self._nothing), step / steps)
             fit = self._tried(proposal)[0]
             held = fit if fit.nearly >= held.nearly else held
-            if (best := max(best, fit, key=lambda fit: fit.score)).broken == len(self.shard):
+            if (best := max(best, fit, key=_score)).broken == len(self.shard):
                 break
         self._adopt(best)
 
@@ -528,9 +488,8 @@ class _UniversalStages(_Stages):
             else:
                 reply = oracle.query(delta, losses.margin)
                 weights = (reply.loss.double() / (2 * width)).clamp(-100, 100).cosh().pow(-2)
-                ascent -= (
-                    weights if target is None else weights * (labels != target)
-                ).T @ reply.gradient.double()
+                weights = weights if target is None else weights * (labels != target)
+                ascent -= weights.T @ reply.gradient.double()
                 self.ledger.tallies["detours"][samples] += (reply.gradient_norm == 0).view(-1).cpu().numpy()
                 margins.append(reply.margin)
             oracle.close(self._stage.name)
@@ -540,8 +499,8 @@ class _UniversalStages(_Stages):
 
     def _adopt(self, fit: _Fit) -> None:
         """A better perturbation replaces the last one, even on the samples that it leaves unbroken."""
-        if fit.score > self._best_score:
-            self._best_score, self.ledger.distance[:], self.closest_margin[:] = fit.score, np.inf, np.inf
+        if _score(fit) > self._best_score:
+            self._best_score, self.ledger.distance[:], self.closest_margin[:] = _score(fit), np.inf, np.inf
             self.solve(Scan(), self._everyone, fit.parameters.expand(len(self.shard), -1), 1)
 
 
