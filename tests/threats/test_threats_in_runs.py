@@ -205,6 +205,14 @@ def test_a_users_threat_is_exact_and_reaches_workers(fake_backend):
     assert result.verdict == "trusted" and len(fake_backend.messages) > 2
 
 
+def test_the_manuals_threat_runs():
+    manual = (STORED.parents[1] / "docs" / "extending.md").read_text()
+    (program,) = [block for block in manual.split("```python") if "class Gamma(Threat)" in block]
+    names = dict(zip(("model", "x", "y"), (by_mean, *greys()), strict=True))
+    exec(program.partition("```")[0], names)
+    assert names["result"].robust_accuracy("gamma", 0.2) == 0.75
+
+
 def test_a_threat_in_the_table_serves_the_command_and_an_audit(command, monkeypatch, tmp_path):
     monkeypatch.setitem(THREATS, "gamma", Gamma)
     monkeypatch.chdir(tmp_path)
