@@ -160,7 +160,7 @@ def use_the_solver_and_the_threat(page):
     x, y = labelled(model, (24,), 8)
     found = af.evaluate(model, (x, y), "linf", solver="sign-steps").distances("linf")
     assert found == pytest.approx(exact_affine_distances(model, x, y, "linf"), rel=0.02)
-    changed = page.gamma(torch.full((2, 1, 1, 1), 0.25), torch.tensor([0, -0.5]))
+    changed = page.Gamma().apply(torch.full((2, 1, 1, 1), 0.25), torch.tensor([[0], [-0.5]]))
     assert changed.flatten().tolist() == [0.25, 0.5]
 
 
@@ -175,8 +175,9 @@ def use_the_training(page):
     assert np.array_equal(page.train(x, y).predict(x.reshape(len(x), -1)), y)
 
 
-def use_the_rebuilt_inputs(page):
-    assert page.model(torch.as_tensor(page.inputs).float()).argmax(1).ne(page.y).all()
+def use_the_rotated_inputs(page):
+    rotated, broken = page.result.adversarials("rotation"), page.result.statuses("rotation") == "broken"
+    assert broken.any() and page.model(torch.as_tensor(rotated)).argmax(1).ne(page.y)[broken].all()
 
 
 USES = {
@@ -184,7 +185,7 @@ USES = {
     "extending": use_the_solver_and_the_threat,
     "privacy": use_the_training,
     "strategies": use_the_part,
-    "threats": use_the_rebuilt_inputs,
+    "threats": use_the_rotated_inputs,
 }
 """For the pages whose examples define something and do not call it."""
 

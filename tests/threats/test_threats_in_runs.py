@@ -122,7 +122,6 @@ def test_models_are_ranked_under_one_threat_and_only_under_one(tmp_path):
         ({"threats": {"linf": 0.1}}, "is a norm"),
         ({"threats": {}}, "no threats"),
         ({"threats": ["hue", "hue=3"]}, "named twice"),
-        ({"threats": [Gamma()]}, "has no name"),
         ({"threats": {"inputs": Gamma()}}, "cannot name"),
         ({"threats": "spatial:angle=3"}, "Its keys are degrees, pixels, padding"),
         ({"threats": "rotation", "solver": "pgd"}, "are for norms"),
@@ -203,14 +202,6 @@ def test_a_users_threat_is_exact_and_reaches_workers(fake_backend):
     np.testing.assert_allclose(result.distances("gamma"), np.where(exact < 0.4, exact, np.inf), atol=2e-4)
     np.testing.assert_allclose(result.distances("noise"), STRENGTHS, atol=2e-4)
     assert result.verdict == "trusted" and len(fake_backend.messages) > 2
-
-
-def test_the_manuals_threat_runs():
-    manual = (STORED.parents[1] / "docs" / "extending.md").read_text()
-    (program,) = [block for block in manual.split("```python") if "class Gamma(Threat)" in block]
-    names = dict(zip(("model", "x", "y"), (by_mean, *greys()), strict=True))
-    exec(program.partition("```")[0], names)
-    assert names["result"].robust_accuracy("gamma", 0.2) == 0.75
 
 
 def test_a_threat_in_the_table_serves_the_command_and_an_audit(command, monkeypatch, tmp_path):

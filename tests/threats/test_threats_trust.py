@@ -18,7 +18,7 @@ from advfrontier.progress import Deadline
 
 
 def test_budgets_are_read_from_text_and_described():
-    given = {"spatial": "", "flow": "0.02", "contrast": "20%", "patch": "1", "universal": {"linf": "4/255"}}
+    given = {"spatial": "", "flow": "0.02", "contrast": "20%", "patch": 1, "universal": {"linf": "4/255"}}
     described = [budget.describe() for budget in parse_threats(given).values()]
     assert described == [
         "30 degrees and 3 pixels",
