@@ -144,9 +144,9 @@ def test_a_random_model_that_is_only_just_fooled_at_the_limit_is_broken(name, tm
     def model(x):
         return by_mean(x + 0.03 * torch.randn(len(x), 1, 1, 1))
 
-    data = greys(np.float32([0.185] * 4 + [0.23]))  # at the limit, on 69% and on 16% of the draws
+    data = greys(np.float32([0.185] * 30 + [0.23]))  # at the limit, on 69% and on 16% of the draws
     result = attacked(model, data, name, 0.2, tmp_path, tier="fast")
-    assert result.statuses(name).tolist() == ["broken"] * 4 + ["unbroken"]
+    assert result.statuses(name).tolist() == ["broken"] * 30 + ["unbroken"]
 
 
 @pytest.mark.parametrize(("name", "budget"), [("flow", 0.05), ("universal", {"l2": 0.3})])

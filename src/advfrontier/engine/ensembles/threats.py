@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.engine.loop import Batch, Search, advance, in_batches
@@ -123,9 +124,10 @@ class _Stages(ABC):
         ledger.focus, broken = None, np.flatnonzero(np.isfinite(ledger.distance))
         if not isinstance(self.threat, Universal):
             self._take(_Stage(_SHRINK, "gradients" if self.has_gradients else "queries", self.shrink), broken)
-        if search.classifier.is_random:
-            # The search asks for more than a majority. A vote decides on what came near that.
-            near = np.flatnonzero((self.closest_margin < self._tolerance) & np.isinf(ledger.distance))
+        if search.classifier.is_random and len(left := np.flatnonzero(np.isinf(ledger.distance))):
+            # The search asks for more than a majority. A vote decides on what wins on average.
+            margins = np.minimum(self.closest_margin[left], self._mean_margins(left, self.closest[left]))
+            near = left[margins < self._tolerance[left]]
             ledger.offer(near, self.threat.size(self.closest[near]).view(-1), self.closest[near], NEAR_MISS)
 
     def _take(self, stage: _Stage, samples: Indices) -> None:
@@ -158,17 +160,20 @@ class _Stages(ABC):
         return least
 
     def _keep_closest(self, samples: Indices, points: Tensor, margins: Tensor) -> None:
-        search, shard = self.search, self.shard
-        values, model = margins.view(-1).cpu().numpy().copy(), search.classifier
+        values = margins.view(-1).cpu().numpy().copy()
         near = (values >= 0) & (values < self._tolerance[samples]) & np.isinf(self.ledger.distance[samples])
-        if model.is_random and near.any():  # one noisy answer may come so near by luck alone
-            index, tried = shard.index(samples[near]), points[shard.index(near)]
-            again = margins_over_draws(model, shard, index, tried, _NEAR_MISS_DRAWS, search.batch_rows)
-            values[near] = again.mean(1).cpu().numpy() + self._tolerance[samples[near]]
+        if self.search.classifier.is_random and near.any():  # one noisy answer may come so near by luck
+            values[near] = self._mean_margins(samples[near], points[self.shard.index(near)])
         order = values.argsort(kind="stable")
         rows_of_samples = order[np.unique(samples[order], return_index=True)[1]]
         nearer = rows_of_samples[values[rows_of_samples] < self.closest_margin[samples[rows_of_samples]]]
         self.closest[samples[nearer]], self.closest_margin[samples[nearer]] = points[nearer], values[nearer]
+
+    def _mean_margins(self, samples: Indices, points: Tensor) -> NDArray[np.floating[Any]]:
+        """Of a random model, over many draws outside the budget. Like the oracle's, with the tolerance."""
+        model, index, rows = self.search.classifier, self.shard.index(samples), self.search.batch_rows
+        margins = margins_over_draws(model, self.shard, index, points, _NEAR_MISS_DRAWS, rows)
+        return (margins.mean(1) + self.shard.tolerance[index, 0]).cpu().numpy()
 
     def still_open(self, samples: Indices, queries: int = 0) -> Indices:
         """Those that are still to be broken at the present strength, and can pay for so many queries."""
