@@ -224,7 +224,7 @@ def test_a_failure_is_not_silent():
         ({"eps": -1}, "not a radius"),
         ({"solver": "pdg"}, "pgd"),
         ({"solver": "ddn"}, "works in l2"),
-        ({"solver": Fmn}, "init and step"),
+        ({"solver": dict}, "init and step"),
         ({"solver": Fmn(5)}, "number of steps"),
         ({"solver": "fgsm", "steps": 3}, "one step"),
         ({"solver": "apgd", "step_size": 0.1}, "own step size"),

@@ -18,11 +18,12 @@ from problems import affine, exact_affine_distances, labelled
 from typer.core import TyperCommand
 
 import advfrontier as af
+from advfrontier.config import plugins
 from advfrontier.config.audit import read_configuration
 from advfrontier.config.problem import Options
 from advfrontier.config.strategies import PUBLISHED, STRATEGIES
 from advfrontier.data.schema import schema_of
-from advfrontier.risks import Risk, catalogue
+from advfrontier.risks import Risk
 from advfrontier.solvers.catalogue import SOLVERS
 from advfrontier.solvers.composed.parts import PARTS
 from advfrontier.tasks.audit.risks import planned_risks
@@ -199,7 +200,7 @@ def plug_in(names, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     groups = tomllib.loads(blocks_of(PAGES["extending"], "toml")[0])["project"]["entry-points"]
     points = EntryPoints(EntryPoint(*point, group) for group in groups for point in groups[group].items())
-    monkeypatch.setattr(catalogue, "entry_points", points.select)
+    monkeypatch.setattr(plugins, "entry_points", points.select)
 
 
 def test_the_plug_in_is_a_command(plug_in, command):

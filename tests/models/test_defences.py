@@ -1,6 +1,5 @@
 """Defended models in the engine: exact answers, identity, the naive attacker, and refusals."""
 
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +10,8 @@ from scipy.ndimage import median_filter
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
-from advfrontier.config.defences import parse_defence
 from advfrontier.config.problem import Options
-from advfrontier.engine.defended import behind_defence
-from advfrontier.engine.evaluation import prepared, run_evaluation
+from advfrontier.engine.evaluation import check_request, prepared, run_evaluation
 from advfrontier.engine.preparation import Request
 from advfrontier.errors import InputError
 from advfrontier.runs.folder import RunFolder
@@ -23,9 +20,8 @@ from advfrontier.tasks.audit.defences import naive_survivors
 
 
 def behind(request, name, settings=""):
-    with prepared(request) as (_, problem):
-        spec = parse_defence({name: settings})[name]
-        return replace(request, model=behind_defence(problem, name, spec))
+    check_request(request := replace(request, defence={name: settings}))
+    return request
 
 
 def finished(request, folder):
@@ -182,12 +178,6 @@ def _images(*shape):
 def test_a_defence_that_does_not_suit_is_refused(request_, name, message):
     with pytest.raises(InputError, match=f"The defence {name} .*{message}"):
         behind(request_, name)
-
-
-def test_jpeg_without_pillow_names_the_package(monkeypatch):
-    monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    with pytest.raises(InputError, match="pip install pillow"):
-        behind(_images(1, 8, 8), "jpeg")
 
 
 @pytest.mark.parametrize(

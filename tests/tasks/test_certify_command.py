@@ -47,7 +47,7 @@ def test_a_new_folder_gets_the_attack_the_certificates_and_the_band(command, tab
     code, out, _ = command("certify", *files, *arguments)
     columns = table(tmp_path / "new")
     certified, distances = numbers(columns["certified"]), numbers(columns["distance"])
-    assert code == 0 and list(columns)[-1] == "certified"
+    assert code == 0 and list(columns)[8] == "certified"
     assert certified[0] == 0 and np.all((certified[1:] > 0) & (certified[1:] < distances[1:]))
     assert f"{np.mean(certified > 0.01):.1%} [" in out and f"{np.median(certified[1:]):.4g}" in out
     assert "coloured band" in (tmp_path / "new/curves.svg").read_text()

@@ -27,7 +27,7 @@ Radius = Annotated[Positive, Field(le=1e12)]
 _Padding = Annotated[Literal["black", "edge"], Field(description="What lies outside the image.")]
 _Degrees = Annotated[NonNegative, Field(le=180)]
 _Share = Annotated[Positive, Field(le=1)]
-_Whole = Annotated[int, WithJsonSchema({"type": "integer", "minimum": 1})]
+_Whole = Annotated[int, WithJsonSchema({"type": ["integer", "string"], "minimum": 1})]
 
 
 def _amount(value: float) -> str:
