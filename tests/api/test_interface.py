@@ -20,7 +20,13 @@ from advfrontier.solvers.catalogue import SOLVERS
 from advfrontier.tasks.audit.risks import json_schema
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
-MODULES = ("advfrontier", "advfrontier.risks", "advfrontier.solvers.composed")
+MODULES = (
+    "advfrontier",
+    "advfrontier.risks",
+    "advfrontier.solvers.composed",
+    "advfrontier.threats",
+    "advfrontier.models.defences",
+)
 MADE_BY_US = (
     *("Result", "Report", "Ranking", "Leaderboard", "Check", "Diagnosis", "Certification", "Comparison"),
     *("Allocation", "Export", "RiskReport", "TrainedModel", "Conditions", "InputError", "ModelError"),
@@ -67,6 +73,8 @@ def sections(path, node, definitions):
     """Each mapping of a JSON Schema, with its keys."""
     for option in node.get("anyOf", [node]):
         section = definitions[option["$ref"].rpartition("/")[2]] if "$ref" in option else option
+        if "anyOf" in section:
+            yield from sections(path, section, definitions)
         if keys := section.get("properties"):
             yield path, [f"{key}{'!' * (key in section.get('required', ()))}" for key in keys]
             for key, value in keys.items():
