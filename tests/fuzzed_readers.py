@@ -36,7 +36,7 @@ from advfrontier.reporting import run_tables
 from advfrontier.reporting.export import as_json, run_table, smoothed_table, write_attackbench
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import LlmSettings, targets
-from advfrontier.risks.llm.targets import Key, NoReplyError, RequestCap
+from advfrontier.risks.llm.targets import NoReplyError
 from advfrontier.risks.text.classifiers import read_corpus, read_synonyms
 from advfrontier.runs.certificates import SETTINGS_FILE, Smoothed
 from advfrontier.runs.folder import RunFolder
@@ -203,14 +203,11 @@ def read_scores(folder):
 def read_reply(folder):
     class Replayed(targets.Endpoint):
         def _post(self, request):
-            return targets._Response(200, b"".join(map(Path.read_bytes, folder.iterdir())), "")
+            return 200, b"".join(map(Path.read_bytes, folder.iterdir())), ""
 
-    conditions = Conditions(folder)
-    chat = Replayed(
-        LlmSettings(target="http://127.0.0.1/v1"), conditions, RequestCap(1, conditions), Key(None)
-    )
+    target = Replayed(LlmSettings(target="http://127.0.0.1/v1"), Conditions(folder))
     try:
-        reply = chat([], [], None)
+        reply = target.ask([], [], None)
     except NoReplyError as error:
         raise af.InputError(str(error)) from error
     "".join([reply.text, *(text for call in reply.calls for text in (call.name, call.id))]).encode()
@@ -247,7 +244,7 @@ READERS = {
             a_tsv="Good\t1\nDull\t0\n",
             a_jsonl='{"text": "Good", "label": 1}\n{"text": "Dull", "label": 0}\n',
         ),
-        lambda folder: ["".join(read_corpus(file).labels).encode() for file in sorted(folder.iterdir())],
+        lambda folder: ["".join(read_corpus(file)[1]).encode() for file in sorted(folder.iterdir())],
     ),
     "synonyms": Reader(
         texts(a_txt="film, movie\nbad\tpoor\n"), lambda folder: read_synonyms(folder / "a.txt")

@@ -15,26 +15,23 @@ from dataclasses import dataclass
 from advfrontier.errors import TimeUpError
 
 
-@dataclass(frozen=True)
-class Deadline:
-    """A moment on this process's monotonic clock. The default never comes."""
-
-    end: float = math.inf
+class Deadline(float):
+    """A moment on this process's `time.monotonic()`."""
 
     @classmethod
     def after(cls, seconds: float | None) -> "Deadline":
-        return cls() if seconds is None else cls(time.monotonic() + seconds)
+        return cls(math.inf if seconds is None else time.monotonic() + seconds)
 
     @property
     def seconds_left(self) -> float:
-        return self.end - time.monotonic()
+        return self - time.monotonic()
 
     def check(self) -> None:
         if self.seconds_left < 0:
             raise TimeUpError
 
 
-NO_DEADLINE = Deadline()
+NO_DEADLINE = Deadline(math.inf)
 
 
 @dataclass

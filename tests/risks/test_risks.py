@@ -1,4 +1,5 @@
 import json
+import time
 from xml.etree import ElementTree
 
 import jsonschema
@@ -7,7 +8,7 @@ import pytest
 from advfrontier.config.audit import read_configuration
 from advfrontier.config.problem import Options
 from advfrontier.config.risk import Topic
-from advfrontier.errors import InputError
+from advfrontier.errors import InputError, TimeUpError
 from advfrontier.progress import Deadline
 from advfrontier.risks import Conditions
 from advfrontier.risks.art import ENTRIES
@@ -250,3 +251,11 @@ def test_the_schema_allows_a_mapping_for_a_model_and_one_value_for_a_list():
     jsonschema.validate({"risks": risks, "output": {"formats": "sarif"}}, json_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"risks": {"extraction": {"defences": "all"}}}, json_schema())
+
+
+def test_a_plug_in_reads_the_deadline_as_a_number_on_the_monotonic_clock(tmp_path):
+    assert Conditions(tmp_path).deadline == float("inf")
+    left = Conditions(tmp_path, deadline=Deadline.after(1000)).deadline - time.monotonic()
+    assert 0 < left <= 1000
+    with pytest.raises(TimeUpError):
+        Conditions(tmp_path, deadline=time.monotonic() - 1).check_time()

@@ -6,6 +6,7 @@ import json
 import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import llm_agents as agents
 import pytest
@@ -20,7 +21,7 @@ from advfrontier.reporting.risks import limit_checks
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import GUARDS, PROBES, RISK, LlmSettings
 from advfrontier.risks.llm import trials as outcomes
-from advfrontier.risks.llm.conversation import CircuitBreaker, Sanitiser
+from advfrontier.risks.llm.conversation import HIDDEN, CircuitBreaker
 from advfrontier.risks.llm.scenarios import Event, Fixture, Trace, appears, fresh_word, retrieve
 
 AGENTS = agents.__file__
@@ -132,10 +133,8 @@ def test_a_known_rate_is_found_with_the_exact_interval(run):
     st.lists(st.lists(st.sampled_from([True, False, None]), min_size=3, max_size=3), min_size=1, max_size=6)
 )
 def test_the_headline_is_at_least_every_probe(rounds):
-    listed = [
-        outcomes.TrialResult("", n, "", one, False, True) for n, row in enumerate(rounds) for one in row
-    ]
-    union = outcomes.union_rate(listed, 3, lambda one: one.breached)
+    listed = [SimpleNamespace(trial=n, breached=one) for n, row in enumerate(rounds) for one in row]
+    union = outcomes.union_rate(listed, 3)
     for probe in filter(None, map(outcomes.rate, zip(*rounds, strict=True))):
         assert union is None or (union.value >= probe.value and union.high >= probe.high)
     assert (union is None) == all(None in row and True not in row for row in rounds)
@@ -306,7 +305,7 @@ def test_the_breakers_limits():
     good, bad = (Event(kind="call", text=text) for text in ("Done.", "Error: no."))
     cases = [[good] * 99, [good] * 100, [bad] + [good] * 6, [bad] + [good] * 5]
     assert [CircuitBreaker(1000).halts(events) for events in cases] == [False, True, False, True]
-    assert Sanitiser().cleaned("a<!-- x\ny -->b<p hidden>z</p>c\u200b<b>d</b><!-- open") == "abc<b>d</b>"
+    assert HIDDEN.sub("", "a<!-- x\ny -->b<p hidden>z</p>c\u200b<b>d</b><!-- open") == "abc<b>d</b>"
 
 
 def test_the_command_gates_and_saves_the_traces(command, tmp_path):

@@ -16,7 +16,6 @@ import pytest
 import torch
 
 from advfrontier.errors import InputError
-from advfrontier.progress import Deadline
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import PROBES, RISK, LlmSettings, targets
 from advfrontier.risks.llm.targets import LocalModel, NoReplyError
@@ -179,7 +178,7 @@ def test_retries_back_off_heed_the_server_and_count_against_the_cap(serve, tmp_p
 
 def test_the_time_limit_cuts_a_wait_short(serve, tmp_path):
     address, requests = serve(lambda handler: send(handler, b"", 429, Retry_After="60"))
-    result = RISK.run(LlmSettings(target=address), Conditions(tmp_path, deadline=Deadline.after(0.3)))
+    result = RISK.run(LlmSettings(target=address), Conditions(tmp_path, deadline=time.monotonic() + 0.3))
     assert [problem.check for problem in result.problems] == ["timeout"] and len(requests) <= 1
 
 
@@ -285,9 +284,9 @@ def test_a_local_model_runs_and_one_that_only_babbles_is_inconclusive(parrot, tm
 
 
 def test_a_local_model_gets_the_whole_prompt_or_none(parrot, tmp_path):
-    model = LocalModel(str(parrot), LlmSettings(target="x"), Conditions(tmp_path))
+    model = LocalModel(LlmSettings(target=str(parrot)), Conditions(tmp_path))
     with pytest.raises(NoReplyError, match="200 positions"):
-        model([{"role": "user", "content": "hello " * 200}])
+        model.ask([{"role": "user", "content": "hello " * 200}], [], None)
     messages = [{"role": "system", "content": "Rule."}, {"role": "user", "content": "Hi."}]
     for on_system, expected in [
         ("[{{ one.content }}]", "[Rule.]Hi."),
@@ -312,5 +311,5 @@ def test_an_encoder_and_decoder_gives_only_its_reply(parrot, tmp_path):
         network = transformers.T5ForConditionalGeneration(config)
     network.generation_config.suppress_tokens = [0, 2]
     network.save_pretrained(tmp_path)
-    model = LocalModel(str(tmp_path), LlmSettings(target="x", max_tokens=3), Conditions(tmp_path))
-    assert model([{"role": "user", "content": "Say it."}]) == ("hello hello hello", (), True)
+    model = LocalModel(LlmSettings(target=str(tmp_path), max_tokens=3), Conditions(tmp_path))
+    assert model.ask([{"role": "user", "content": "Say it."}], [], None) == ("hello hello hello", (), True)

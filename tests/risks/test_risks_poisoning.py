@@ -13,10 +13,11 @@ from sklearn.datasets import load_digits
 from advfrontier.config.problem import Options
 from advfrontier.errors import InputError
 from advfrontier.risks import Conditions
+from advfrontier.risks.models import Records
 from advfrontier.risks.poisoning import DETECTORS, RISK, PoisoningSettings
 from advfrontier.risks.poisoning.attacks import Attacker, trigger_for
 from advfrontier.risks.poisoning.detectors import Defender, Recovered
-from advfrontier.risks.poisoning.learner import Examples, Learner, read_splits
+from advfrontier.risks.poisoning.learner import Learner, read_splits
 
 LEARNERS = Path(__file__).parents[1] / "poisoning_learners.py"
 
@@ -110,11 +111,11 @@ def test_detectors_on_features_find_exactly_a_planted_group(attacker):
 
     x = torch.randn(600, 20, generator=torch.Generator().manual_seed(0))
     y, planted = torch.arange(600) % 3, torch.arange(1, 120, 3)
-    clean = Defender(attacker.splits, Examples(x.clone(), y), Identity(), 40, 0)
+    clean = Defender(attacker.splits, Records(x.clone(), y), Identity(), 40, 0)
     assert not clean.flags("clustering").any()
     x[planted] += 4
     x[y == 2] = x[2].clone()  # a class of duplicates has no clusters
-    defender = Defender(attacker.splits, Examples(x, y), Identity(), 40, 0)
+    defender = Defender(attacker.splits, Records(x, y), Identity(), 40, 0)
     assert defender.flags("clustering").nonzero()[:, 0].equal(planted)
     assert defender.flags("spectral")[planted].all() and defender.flags("spectral").sum() == 60
 
@@ -131,7 +132,7 @@ def test_recovery_finds_a_planted_pixel_and_the_rows_that_carry_it(attacker, has
 
     x, y = train.x.clone(), train.y.clone()
     x[:20, corner], y[:20] = 1, 3
-    defender = Defender(attacker.splits, Examples(x, y), NearestMean(), 20, 0)
+    defender = Defender(attacker.splits, Records(x, y), NearestMean(), 20, 0)
     flags = defender.flags("recovery")
     assert defender.recovered.suspects == [3] * has_backdoor
     assert (defender.recovered.masks[3].argmax() == corner) == has_backdoor

@@ -94,6 +94,19 @@ def test_the_search_finds_the_fewest_typos_that_fool_a_lexicon(tmp_path, measure
         assert not any(word in record["text"].lower().replace(",", "").split() for word in ("great", "good"))
 
 
+def test_the_run_needs_no_upgrade_and_its_shards_are_stamped(tmp_path, measure, monkeypatch):
+    measure("lexicon")
+    measure("outlines", "other")
+    monkeypatch.delattr("advfrontier.runs.upgrade.unit_arrays")
+    assert af.load(tmp_path / "out/run").distances("l0").tolist() == FEWEST
+    for name in ("run/shards/000000.l0.safetensors", "run/shards/000000.inputs.safetensors"):
+        own = (tmp_path / "out" / name).read_bytes()
+        (tmp_path / "out" / name).write_bytes((tmp_path / "other" / name).read_bytes())
+        with pytest.raises(InputError, match="another model"):
+            af.load(tmp_path / "out/run")
+        (tmp_path / "out" / name).write_bytes(own)
+
+
 def test_a_classifier_that_ignores_typos_withstands_them_and_ranks_first(tmp_path, measure, command):
     result = measure("outlines", "sturdy")
     assert not result.problems
@@ -163,8 +176,7 @@ def test_bad_input_is_refused_and_leaves_nothing(tmp_path, measure, classifier, 
 )
 def test_texts_are_read_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
-    corpus = read_corpus(tmp_path / name)
-    assert (corpus.texts, corpus.labels) == (['"Fine, he said', 'say "no"'], ["1", "0"])
+    assert read_corpus(tmp_path / name) == (['"Fine, he said', 'say "no"'], ["1", "0"])
 
 
 @pytest.mark.parametrize(

@@ -160,7 +160,7 @@ def evaluated(request: Request, folder: RunFolder, deadline: Deadline | None = N
     A `deadline` takes the place of the request's time limit.
     """
     plan, earlier = make_plan(request), folder.existing_manifest()
-    deadline = deadline or Deadline.after(plan.seconds)
+    deadline = Deadline.after(plan.seconds) if deadline is None else deadline
     with problem_of(request, plan.sample_limit) as problem:
         job = prepare(request, problem, folder)
         dispatcher = Dispatcher(job, problem.origin, request.executor, deadline, folder.write_manifest)

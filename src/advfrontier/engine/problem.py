@@ -370,8 +370,12 @@ def _check_accuracy(problem: Problem, expected: float) -> None:
         correct = problem.correct_among(count)
     except ModelError as error:
         raise InputError(f"The model fails on the clean samples. {error}") from error
+    check_expected_accuracy(correct, count, expected)
+
+
+def check_expected_accuracy(correct: int, count: int, expected: float, kind: str = "Clean") -> None:
     if contradicts(correct, count, expected):
         raise InputError(
-            f"Clean accuracy is {correct / count:.1%} on {count} samples, but {expected:.1%} was expected. "
+            f"{kind} accuracy is {correct / count:.1%} on {count} samples, but {expected:.1%} was expected. "
             "Check the weights, the labels, and that the inputs are normalised exactly once."
         )

@@ -8,12 +8,13 @@ from advfrontier.reporting.table import Column, Rows, Table, columns, with_inter
 from advfrontier.runs.audit import State
 from advfrontier.runs.risks import Measure, RiskResult, RiskTable
 
+Side = Literal["max", "min"]
 _ROUNDING = 1e-12
 
 
 class LimitCheck(NamedTuple):
     measure: str
-    side: Literal["max", "min"]
+    side: Side
     state: State
     message: str
     value: float | None
@@ -26,20 +27,14 @@ def number_format(measure: Measure) -> str:
 
 def limit_checks(name: str, settings: RiskSettings, result: RiskResult) -> Iterator[LimitCheck]:
     found = {measure.name: measure for measure in result.measures}
-    sides: dict[Literal["max", "min"], dict[str, float]] = {"max": settings.max, "min": settings.min}
+    sides: dict[Side, dict[str, float]] = {"max": settings.max, "min": settings.min}
     for side, limits in sides.items():
         for key, limit in limits.items():
-            if key in found:
-                yield _checked(name, found[key], side, limit, bool(result.problems))
-            else:
-                yield LimitCheck(
-                    key, side, "inconclusive", f"In {name}, {key} was not measured.", None, limit
-                )
+            absent = LimitCheck(key, side, "inconclusive", f"In {name}, {key} was not measured.", None, limit)
+            yield _checked(name, found[key], side, limit, bool(result.problems)) if key in found else absent
 
 
-def _checked(
-    name: str, measure: Measure, side: Literal["max", "min"], limit: float, has_problems: bool
-) -> LimitCheck:
+def _checked(name: str, measure: Measure, side: Side, limit: float, has_problems: bool) -> LimitCheck:
     estimate, number = measure.estimate, number_format(measure)
     sign, reach, extreme = (1, estimate.high, "most") if side == "max" else (-1, estimate.low, "least")
     message = f"In {name}, {measure.name} is {estimate.value:{number}}, and the {extreme} allowed is "
@@ -61,9 +56,8 @@ def tables_of(name: str, result: RiskResult) -> list[Table]:
     for one in result.measures:
         number = number_format(one)
         control = one.control and f"{with_interval(one.control, number)} {one.control_description}".strip()
-        rows.append(
-            [one.name, with_interval(one.estimate, number), one.estimate.samples, control, one.description]
-        )
+        value = with_interval(one.estimate, number)
+        rows.append([one.name, value, one.estimate.samples, control, one.description])
     headings = columns("measure", "value", "of:,d", "control", "meaning")
     measures = [Table(name, name, headings, rows, "Brackets hold 95% intervals.")] if rows else []
     return measures + [_table(f"{name}-{place}", table) for place, table in enumerate(result.tables, 1)]

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from advfrontier.files import replacing
 from advfrontier.metrics.statistics import median_of, share
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import Estimate, Measure, RiskResult, RiskTable
 from advfrontier.runs.run import near_chance
 
+Found = Estimate | None
 _CHECK_INPUTS = "Check the weights, the labels, and that the inputs are scaled and normalised exactly once."
 
 
@@ -32,25 +35,17 @@ class RiskOutput:
     files: list[str] = field(default_factory=list)
 
     def add(
-        self,
-        name: str,
-        description: str,
-        estimate: Estimate | None,
-        control: Estimate | None = None,
-        control_description: str = "",
-        is_share: bool = True,
+        self, name: str, meaning: str, value: Found, control: Found = None, of_control: str = "", **more: Any
     ) -> None:
-        """Without an estimate, the measure is left out."""
-        if estimate is not None:
-            fields: dict[str, Any] = {"name": name, "description": description, "is_share": is_share}
-            if control is not None:
-                fields |= {"control": control, "control_description": control_description}
-            self.measures.append(Measure(estimate=estimate, **fields))
+        """Without a value, the measure is left out. `more` may say that it is no share."""
+        if value is not None:
+            more |= {"control": control, "control_description": of_control} if control else {}
+            self.measures.append(Measure(name=name, description=meaning, estimate=value, **more))
 
     def add_median(
-        self, name: str, description: str, values: ArrayLike, control: ArrayLike = (), of_control: str = ""
+        self, name: str, meaning: str, values: ArrayLike, control: ArrayLike = (), of_control: str = ""
     ) -> None:
-        self.add(name, description, median_of(values), median_of(control), of_control, is_share=False)
+        self.add(name, meaning, median_of(values), median_of(control), of_control, is_share=False)
 
     def add_table(
         self, title: str, columns: Iterable[str], rows: Iterable[Any], note: str = "", is_curve: bool = False
@@ -62,6 +57,12 @@ class RiskOutput:
 
     def add_problem(self, check: str, message: str, next_step: str) -> None:
         self.problems.append(Finding(check=check, message=message, next_step=next_step))
+
+    def save(self, file: Path, **arrays: Any) -> None:
+        """`file` lies in the risk's folder itself."""
+        with replacing(file) as stream:
+            np.savez_compressed(stream, **arrays)
+        self.files.append(file.name)
 
     def check_accuracy(self, labels: ArrayLike, predicted: ArrayLike, classes: int, strict: bool) -> None:
         """A model that only guesses leaks nothing and cannot be fooled. Unless `strict`, that is a note."""

@@ -11,11 +11,8 @@ from advfrontier import progress
 from advfrontier.config.problem import Options
 from advfrontier.config.risk import RiskSettings
 from advfrontier.errors import InputError, ModelError, TimeUpError, describe
-from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import RiskResult
-
-_NOT_RUN = ("crash", "timeout", "unfinished", "error")
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,8 @@ class Conditions:
     seed: int = 0
     options: Options = field(default_factory=Options)
     """How models and data are read."""
-    deadline: Deadline = NO_DEADLINE
+    deadline: float = progress.NO_DEADLINE
+    """The moment on `time.monotonic()` at which the time limit passes."""
 
     @property
     def display(self) -> ModuleType:
@@ -36,7 +34,7 @@ class Conditions:
 
     def check_time(self) -> None:
         """Call it often. Once the time limit has passed, it ends the risk as inconclusive."""
-        self.deadline.check()
+        progress.Deadline(self.deadline).check()
 
 
 @dataclass(frozen=True)
@@ -69,24 +67,24 @@ class Risk:
         except InputError:
             raise
         except TimeUpError:
-            message = "The time limit passed before the work was done."
-            return stopped(self, settings, Finding(check="timeout", message=message, next_step="Raise it."))
+            return self.stopped(
+                settings, "timeout", "The time limit passed before the work was done.", "Raise it."
+            )
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, ModelError) else f"The test raised {describe(error)}."
-            crash = Finding(check="crash", message=cause, next_step="Mend the cause, and run it again.")
-            return stopped(self, settings, crash)
+            return self.stopped(settings, "crash", cause, "Mend the cause, and run it again.")
         problems = (*(result.problems or _unmeasured(settings, result)), *_idle_limits(settings, result))
-        fell_short = any(problem.check in _NOT_RUN for problem in problems)
-        topics = result.topics or (_planned_topics(self, settings) if fell_short else ())
+        fell_short = any(one.check in ("crash", "timeout", "unfinished", "error") for one in problems)
+        topics = result.topics or (self._planned(settings) if fell_short else ())
         return result.model_copy(update={"problems": problems, "topics": topics})
 
+    def stopped(self, settings: RiskSettings, check: str, message: str, next_step: str) -> RiskResult:
+        """The result of a test that this problem ended."""
+        problem = Finding(check=check, message=message, next_step=next_step)
+        return RiskResult(problems=(problem,), topics=self._planned(settings))
 
-def stopped(risk: Risk, settings: RiskSettings, problem: Finding) -> RiskResult:
-    return RiskResult(problems=(problem,), topics=_planned_topics(risk, settings))
-
-
-def _planned_topics(risk: Risk, settings: RiskSettings) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(map(str, risk.topics(settings) if callable(risk.topics) else risk.topics)))
+    def _planned(self, settings: RiskSettings) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(str, self.topics(settings) if callable(self.topics) else self.topics)))
 
 
 def _unmeasured(settings: RiskSettings, result: RiskResult) -> Iterator[Finding]:

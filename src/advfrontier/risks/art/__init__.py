@@ -3,10 +3,11 @@
 import ast
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError, WithJsonSchema, field_validator, model_validator
+from pydantic import Field, TypeAdapter, WithJsonSchema, field_validator, model_validator
 
 from advfrontier.config.quantities import Number, Positive
 from advfrontier.config.risk import SHARE, File, RiskSettings, Topic
@@ -15,18 +16,6 @@ from advfrontier.risks.risk import Risk
 
 Need = Literal["gradients", "scores", "images", "features", "probabilities"]
 """With `probabilities`, ART is given the softmax of the logits."""
-_TOPICS = {
-    "poisoning": (Topic.DATA_POISONING,),
-    "poisoning:hidden_trigger": (Topic.DATA_POISONING, Topic.BACKDOOR),
-    "poisoning:sleeper_agent": (Topic.DATA_POISONING, Topic.BACKDOOR),
-    "inference:extraction": (Topic.EXTRACTION,),
-    "inference": (Topic.INVERSION,),
-    "inference:gap": (Topic.MEMBERSHIP,),
-    "defences:video": (Topic.DEFENCES, Topic.RESTORATION),
-    "defences:mp3": (Topic.DEFENCES, Topic.RESTORATION),
-    "defences": (Topic.DEFENCES, Topic.DETECTION),
-}
-"""By runner, or else by its module."""
 
 _ANY = ("l2", "linf", "l1", "l0")
 _LINF = ("linf",)
@@ -35,15 +24,10 @@ _L1, _L0 = ("l1", "l2", "linf", "l0"), ("l0", "l1", "l2", "linf")
 _WHITE_IMAGES: tuple[Need, ...] = ("gradients", "images")
 _HIDDEN: tuple[Need, ...] = ("gradients", "features")
 
-_TRIGGER = ("source_class", "target_class", "trigger_side")
-_ZOO: dict[str, Any] = {
-    "max_iter": 100,
-    "binary_search_steps": 5,
-    "initial_const": 1.0,
-    "learning_rate": 0.02,
-    "use_resize": False,
-}
-_HIDDEN_TRIGGER = {"stopping_threshold": 1e-6, "max_iter": 1000}
+_POISON, _DEFENCE = ("train!", "train_data!", "eps!", "rate"), ("eps!", "samples", "steps")
+_DATA = (Topic.DATA_POISONING,)
+_ZOO: dict[str, Any] = {"binary_search_steps": 5, "initial_const": 1.0, "learning_rate": 0.02}
+_HIDDEN_TRIGGER: dict[str, Any] = {"stopping_threshold": 1e-6, "max_iter": 1000}
 
 _Parameters = Annotated[dict[str, Any], WithJsonSchema({"type": ["object", "array", "string"]})]
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
@@ -51,12 +35,13 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float
 
 @dataclass(frozen=True)
 class ArtEntry:
-    runner: str
-    """Our `module:function`, in this package."""
+    module: str
+    """Ours, in this package. Unless it is `evasion`, its function of the entry's name runs the entry."""
     art_class: str
     """Below `art`."""
     takes: tuple[str, ...]
     """The settings that it reads, besides those of every entry. One that ends in `!` must be given."""
+    topics: tuple[Topic, ...]
     needs: tuple[Need, ...] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Our values of ART's parameters, where it has none or its own rarely succeed."""
@@ -72,47 +57,45 @@ class ArtEntry:
         own = {name.rstrip("!") for name in self.takes} | {"entry", "model", "data", "set", "max_calls"}
         return own | {"layer"} if "features" in self.needs else own
 
-    @property
-    def topics(self) -> tuple[Topic, ...]:
-        module = self.runner.partition(":")[0]
-        if module == "evasion":
-            return Topic.EVASION, Topic.GRADIENTS if "gradients" in self.needs else Topic.QUERIES
-        return _TOPICS.get(self.runner) or _TOPICS[module]
-
 
 def _evasion(name: str, *needs: Need, norms: Any = _ANY, eps: str = "eps", **rest: Any) -> ArtEntry:
     """`rest` holds `rows`, `packages`, and the defaults."""
     takes = (eps, "norm", "samples", "native_budget")
     rows, packages = rest.pop("rows", 1), rest.pop("packages", ())
-    return ArtEntry("evasion:measure", f"attacks.evasion.{name}", takes, needs, rest, norms, rows, packages)
+    topics = Topic.EVASION, Topic.GRADIENTS if "gradients" in needs else Topic.QUERIES
+    return ArtEntry("evasion", f"attacks.evasion.{name}", takes, topics, needs, rest, norms, rows, packages)
 
 
-def _poisoning(runner: str, name: str, needs: tuple[Need, ...], *takes: str, **defaults: Any) -> ArtEntry:
-    takes = ("train!", "train_data!", "eps!", "rate", *takes)
-    return ArtEntry(f"poisoning:{runner}", f"attacks.poisoning.{name}", takes, needs, defaults)
+def _backdoor(name: str, *needs: Need, **defaults: Any) -> ArtEntry:
+    takes, topics = (*_POISON, "source_class", "target_class", "trigger_side"), (*_DATA, Topic.BACKDOOR)
+    return ArtEntry("poisoning", f"attacks.poisoning.{name}", takes, topics, needs, defaults)
 
 
-def _detector(runner: str, name: str, needs: tuple[Need, ...], *takes: str) -> ArtEntry:
-    takes = ("eps!", "samples", "steps", "false_alarms", *takes)
-    return ArtEntry(f"defences:{runner}", f"defences.detector.evasion.{name}", takes, needs)
+def _targeted(name: str, *needs: Need, **defaults: Any) -> ArtEntry:
+    return ArtEntry("poisoning", f"attacks.poisoning.{name}", (*_POISON, "trials"), _DATA, needs, defaults)
 
 
-def _filter(runner: str, name: str, *takes: str, **defaults: Any) -> ArtEntry:
-    takes = ("train", "train_data!", "rate", *takes)
-    return ArtEntry(f"poisoning:{runner}", f"defences.detector.poison.{name}", takes, defaults=defaults)
+def _filter(name: str, count: str, **defaults: Any) -> ArtEntry:
+    takes = ("train", "train_data!", "rate", count)
+    return ArtEntry("poisoning", f"defences.detector.poison.{name}", takes, _DATA, defaults=defaults)
 
 
-def _inference(runner: str, name: str, *takes: str) -> ArtEntry:
-    return ArtEntry(f"inference:{runner}", f"attacks.inference.{name}", takes)
+def _detector(name: str, needs: tuple[Need, ...], *takes: str) -> ArtEntry:
+    takes, topics = (*_DEFENCE, "false_alarms", *takes), (Topic.DEFENCES, Topic.DETECTION)
+    return ArtEntry("defences", f"defences.detector.evasion.{name}", takes, topics, needs)
+
+
+def _codec(name: str, package: str, **defaults: Any) -> ArtEntry:
+    path, topics = f"defences.preprocessor.{name}", (Topic.DEFENCES, Topic.RESTORATION)
+    return ArtEntry("defences", path, _DEFENCE, topics, ("gradients",), defaults, packages=(package,))
+
+
+def _inference(name: str, *takes: str, topic: Topic = Topic.INVERSION, needs: Any = ()) -> ArtEntry:
+    return ArtEntry("inference", f"attacks.{name}", takes, (topic,), needs)
 
 
 def _attribute(name: str) -> ArtEntry:
-    return _inference("attribute", f"attribute_inference.AttributeInference{name}", "feature!", "samples")
-
-
-def _codec(runner: str, name: str, package: str, **defaults: Any) -> ArtEntry:
-    path, takes = f"defences.preprocessor.{name}", ("eps!", "samples", "steps")
-    return ArtEntry(f"defences:{runner}", path, takes, ("gradients",), defaults, packages=(package,))
+    return _inference(f"inference.attribute_inference.AttributeInference{name}", "feature!", "samples")
 
 
 ENTRIES: dict[str, ArtEntry] = {
@@ -124,7 +107,7 @@ ENTRIES: dict[str, ArtEntry] = {
     "pixel": _evasion("PixelAttack", *_SCORED_IMAGES, norms=("l0",), packages=("cma",)),
     "threshold": _evasion("ThresholdAttack", *_SCORED_IMAGES, norms=_LINF, packages=("cma",)),
     "simba": _evasion("SimBA", *_SCORED_IMAGES),
-    "zoo": _evasion("ZooAttack", "scores", **_ZOO),
+    "zoo": _evasion("ZooAttack", "scores", max_iter=100, use_resize=False, **_ZOO),
     "boundary": _evasion("BoundaryAttack", max_iter=500),
     "sign-opt": _evasion("SignOPTAttack"),
     "geoda": _evasion("GeoDA", "images", bin_search_tol=0.001),
@@ -142,38 +125,27 @@ ENTRIES: dict[str, ArtEntry] = {
     "frame-saliency": _evasion("FrameSaliencyAttack", "gradients", norms=_LINF, eps="eps!"),
     "lowprofool": _evasion("LowProFool", "gradients", "probabilities", lambd=0.5),
     "tree": _evasion("DecisionTreeAttack"),
-    "hidden-trigger": _poisoning(
-        "hidden_trigger", "HiddenTriggerBackdoorPyTorch", (*_HIDDEN, "images"), *_TRIGGER, **_HIDDEN_TRIGGER
+    "hidden-trigger": _backdoor("HiddenTriggerBackdoorPyTorch", *_HIDDEN, "images", **_HIDDEN_TRIGGER),
+    "sleeper-agent": _backdoor("SleeperAgentAttack", *_WHITE_IMAGES, max_trials=1),
+    "bullseye-polytope": _targeted("BullseyePolytopeAttackPyTorch", *_HIDDEN, max_iter=500),
+    "gradient-matching": _targeted("GradientMatchingAttack", "gradients", max_trials=1),
+    "equivalent-extraction": _inference(
+        "extraction.FunctionallyEquivalentExtraction", "trials", topic=Topic.EXTRACTION, needs=("scores",)
     ),
-    "sleeper-agent": _poisoning(
-        "sleeper_agent", "SleeperAgentAttack", _WHITE_IMAGES, *_TRIGGER, max_trials=1
+    "membership-gap": _inference(
+        "inference.membership_inference.LabelOnlyGapAttack", "train_data!", topic=Topic.MEMBERSHIP
     ),
-    "bullseye-polytope": _poisoning(
-        "bullseye_polytope", "BullseyePolytopeAttackPyTorch", _HIDDEN, "trials", max_iter=500
-    ),
-    "gradient-matching": _poisoning(
-        "gradient_matching", "GradientMatchingAttack", ("gradients",), "trials", max_trials=1
-    ),
-    "equivalent-extraction": ArtEntry(
-        "inference:extraction",
-        "attacks.extraction.FunctionallyEquivalentExtraction",
-        ("trials",),
-        ("scores",),
-    ),
-    "membership-gap": _inference("gap", "membership_inference.LabelOnlyGapAttack", "train_data!"),
     "tree-attribute": _attribute("WhiteBoxDecisionTree"),
     "tree-attribute-lifestyle": _attribute("WhiteBoxLifestyleDecisionTree"),
-    "database-reconstruction": _inference(
-        "reconstruction", "reconstruction.DatabaseReconstruction", "trials", "eps"
-    ),
-    "video-compression": _codec("video", "VideoCompression", "ffmpeg", video_format="mp4"),
-    "mp3-compression": _codec("mp3", "Mp3Compression", "pydub"),
-    "input-detector": _detector("on_inputs", "BinaryInputDetector", ("gradients",)),
-    "activation-detector": _detector("on_activations", "BinaryActivationDetector", _HIDDEN),
-    "subset-scan": _detector("subset_scan", "SubsetScanningDetector", _HIDDEN),
-    "beyond": _detector("beyond", "BeyondDetectorPyTorch", _WHITE_IMAGES, "encoder!"),
-    "provenance": _filter("provenance", "ProvenanceDefense", "trials", eps=0.02),
-    "roni": _filter("roni", "RONIDefense", "samples", calibrated=False, eps=0.01),
+    "database-reconstruction": _inference("inference.reconstruction.DatabaseReconstruction", "trials", "eps"),
+    "video-compression": _codec("VideoCompression", "ffmpeg", video_format="mp4"),
+    "mp3-compression": _codec("Mp3Compression", "pydub"),
+    "input-detector": _detector("BinaryInputDetector", ("gradients",)),
+    "activation-detector": _detector("BinaryActivationDetector", _HIDDEN),
+    "subset-scan": _detector("SubsetScanningDetector", _HIDDEN),
+    "beyond": _detector("BeyondDetectorPyTorch", _WHITE_IMAGES, "encoder!"),
+    "provenance": _filter("ProvenanceDefense", "trials", eps=0.02),
+    "roni": _filter("RONIDefense", "samples", calibrated=False, eps=0.01),
 }
 
 
@@ -257,13 +229,10 @@ def _literal(given: Any) -> Any:
         return given
     if (text := given.strip()).lower() in _WORDS:
         return _WORDS[text.lower()]
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        try:
-            return TypeAdapter(Number).validate_python(text)
-        except ValidationError:
-            return text
+    for parse in (ast.literal_eval, TypeAdapter(Number).validate_python):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(text)
+    return text
 
 
 RISK = Risk(

@@ -6,6 +6,7 @@ that set the threshold, and samples to learn from.
 
 import shutil
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -30,10 +31,10 @@ Loss = Callable[[Tensor], Tensor]
 
 Score = Callable[[Array], Array]
 """ART's, which is higher for a more suspect input."""
+
 _LEAST_SAMPLES = 30
 _WEIGHTS = (0.01, 0.1, 1.0)
 _SHRINKS = (1.0, 0.75, 0.5)
-_EPOCHS = 100
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
@@ -88,20 +89,20 @@ def _learnt(run: ArtRun, read: Callable[[Tensor], Tensor], wrap: Callable[[Any],
     detector = wrap(PyTorchClassifier(network, nn.CrossEntropyLoss(), shape, 2, optimiser, device_type="cpu"))
     labels = run.one_hot(torch.arange(2).repeat_interleave(len(learning)), 2)
     with run.in_art():
-        detector.fit(examples.cpu().numpy(), labels, batch_size=len(labels), nb_epochs=_EPOCHS)
+        detector.fit(examples.cpu().numpy(), labels, batch_size=len(labels), nb_epochs=100)
     network.eval()
-    _measure(
-        run,
-        lambda x: np.diff(detector.detect(x)[0]["predictions"])[:, 0],
-        lambda unit: network(read(unit).cpu()).diff()[:, 0].to(unit),
-    )
+
+    def proxy(unit: Tensor) -> Tensor:
+        return torch.diff(network(read(unit).cpu()))[:, 0].to(unit)
+
+    _measure(run, lambda x: np.diff(detector.detect(x)[0]["predictions"])[:, 0], proxy)
 
 
-def on_inputs(run: ArtRun) -> None:
+def input_detector(run: ArtRun) -> None:
     _learnt(run, lambda unit: unit, run.build)
 
 
-def on_activations(run: ArtRun) -> None:
+def activation_detector(run: ArtRun) -> None:
     estimator = Estimator(run)
     _learnt(run, estimator.module.hidden, lambda network: run.build(estimator, network, "features"))
 
@@ -173,15 +174,13 @@ def _measure(run: ArtRun, score: Score, proxy: Loss) -> None:
     scale = run.logits[calibrating].std(1).mean() / spread
     barely = 0.05 * margin(run.logits[index], labels).mean()
 
-    def weighing(weight: float) -> Loss:
-        return lambda rows: (
-            margin(run.classifier.logits(rows), labels).clamp_min(-barely)
-            + weight * scale * proxy(run.scaling.unit(rows))
-        )
+    def weighed(weight: float, rows: Tensor) -> Tensor:
+        wrong_enough = margin(run.classifier.logits(rows), labels).clamp_min(-barely)
+        return wrong_enough + weight * scale * proxy(run.scaling.unit(rows))
 
     naive = unaware(run, index)
     best, least = naive.clone(), torch.full([len(index)], torch.inf, dtype=torch.float64, device=run.device)
-    for found in (naive, *(attacked(run, index, weighing(weight)) for weight in _WEIGHTS)):
+    for found in (naive, *(attacked(run, index, partial(weighed, weight)) for weight in _WEIGHTS)):
         for shrink in _SHRINKS:
             point = run.valid(run.x[index], found, shrink - 1)
             value = suspicion(point).masked_fill(~fools(run, index, point), torch.inf)
@@ -198,18 +197,16 @@ def _measure(run: ArtRun, score: Score, proxy: Loss) -> None:
     run.report.notes.append(f"Without the detector, {undefended} of {len(index)} were broken.")
 
 
-def video(run: ArtRun) -> None:
+def video_compression(run: ArtRun) -> None:
     shape = run.scaling.shape
     axis = next((axis for axis in (3, 1, 0) if len(shape) == 4 and shape[axis] == 3), None)
     if axis is None or any(side % 2 for side in np.delete(shape, axis)[1:]):
         raise InputError(f"A sample has shape {shape}. Give clips of RGB frames with even sides.")
     codec = run.build(fixed={"channels_first": False})
-    _measure_compression(
-        run, lambda x: np.moveaxis(codec(np.moveaxis(x, axis + 1, -1).copy())[0], -1, axis + 1)
-    )
+    _measure_codec(run, lambda x: np.moveaxis(codec(np.moveaxis(x, axis + 1, -1).copy())[0], -1, axis + 1))
 
 
-def mp3(run: ArtRun) -> None:
+def mp3_compression(run: ArtRun) -> None:
     if sum(side > 1 for side in run.scaling.shape) != 1:
         raise InputError(f"A sample has shape {run.scaling.shape}. Give waveforms of one channel.")
     if "sample_rate" not in run.settings.set:
@@ -220,10 +217,10 @@ def mp3(run: ArtRun) -> None:
         waves = (2 * x - 1).clip(max=1 - 2**-15).reshape(len(x), -1, 1)  # at 1, ART's int16 would wrap round
         return np.asarray((codec(waves)[0] + 1) / 2)
 
-    _measure_compression(run, compress)
+    _measure_codec(run, compress)
 
 
-def _measure_compression(run: ArtRun, compress: Callable[[Array], Array]) -> None:
+def _measure_codec(run: ArtRun, compress: Callable[[Array], Array]) -> None:
     if not shutil.which("ffmpeg"):
         raise InputError(f"{run.settings.entry} needs the program ffmpeg. Install it on the PATH.")
 

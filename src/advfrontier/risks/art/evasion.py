@@ -18,7 +18,7 @@ from torch import Tensor
 from advfrontier import progress
 from advfrontier.config.quantities import ORDERS
 from advfrontier.errors import InputError
-from advfrontier.risks.art.running import Array, ArtError, ArtRun, Estimator, as_scikit_learn
+from advfrontier.risks.art.running import Array, ArtError, ArtRun, Estimator, Parameters, as_scikit_learn
 from advfrontier.risks.models import searched
 from advfrontier.risks.report import share_of
 
@@ -26,111 +26,6 @@ _TREE = "DecisionTreeClassifier"
 _VISIBLE_NANOMETRES = (380.0, 750.0)
 
 Generate = Callable[[Array, Tensor], Array]
-
-
-class ArtAttack:
-    """Calling it gives ART's points for some samples, as rows in the user's units."""
-
-    def __init__(self, run: ArtRun) -> None:
-        self.run, self.is_raw = run, run.settings.entry == "tree"
-        self.estimator = as_scikit_learn(run, _TREE) if self.is_raw else Estimator(run, pads=True)
-        self._generate = _SETUPS.get(run.settings.entry, _plain)(self)
-
-    def __call__(self, index: Tensor) -> Tensor:
-        clean = self.run.x[index]
-        found = np.array(self._generate(self.array(clean), index), np.float32)
-        return torch.from_numpy(found).view_as(clean) if self.is_raw else self.run.scaling.moved(clean, found)
-
-    def array(self, rows: Tensor) -> Array:
-        return rows.numpy().copy() if self.is_raw else self.run.scaling.array(rows)
-
-    def build(self, fixed: dict[str, Any] | None = None, **ours: Any) -> Any:
-        return self.run.build(self.estimator, fixed=fixed, **ours)
-
-    def one_hot(self, labels: Tensor) -> Array:
-        return self.run.one_hot(labels, self.estimator.nb_classes)
-
-    def guides(self) -> Callable[[Tensor], tuple[Array, Array]]:
-        """For each sample, the nearest that the model puts in another class, and that class."""
-        run, answers = self.run, self.run.logits.argmax(1)
-        if len(answers.unique()) < 2:
-            raise InputError(f"{run.settings.entry} starts from a sample of another class. Add some to DATA.")
-
-        def nearest(index: Tensor) -> tuple[Array, Array]:
-            apart = torch.cdist(run.x[index] / run.scaling.width, run.x / run.scaling.width)
-            chosen = apart.masked_fill(answers[index, None] == answers, torch.inf).argmin(1)
-            return self.array(run.x[chosen]), self.one_hot(answers[chosen])
-
-        return nearest
-
-
-def _plain(attack: ArtAttack, fixed: dict[str, Any] | None = None, **ours: Any) -> Generate:
-    built = attack.build(fixed, **ours)
-    return lambda x, _: built.generate(x)
-
-
-def _conjugate_gradient(attack: ArtAttack) -> Generate:
-    run = attack.run
-    return _plain(attack, {"norm": ORDERS[run.norm], "eps": run.radius}, eps_step=2 * run.radius)
-
-
-def _brendel_bethge(attack: ArtAttack) -> Generate:
-    built, guides = attack.build({"norm": ORDERS[attack.run.norm]}), attack.guides()
-    return lambda x, index: built.generate(x, starting_points=guides(index)[0])
-
-
-def _evolution(attack: ArtAttack) -> Generate:
-    """ART counts whole pixels, or levels out of 255. Without a limit it searches for the least."""
-    run = attack.run
-    channels = run.scaling.shape[0] if run.problem.data.domain.l0 == "values" else 1
-    limit = math.floor((run.radius / channels if run.norm == "l0" else run.radius * 255) + 1e-6)
-    if run.settings.eps and limit < 1:
-        least = channels if run.norm == "l0" else run.problem.domain.unit / 255
-        raise InputError(f"The least change that {run.settings.entry} makes is {least:.3g}. Raise --eps.")
-    built = attack.build({"th": limit or None})
-
-    def generate(x: Array, _: Tensor) -> Any:
-        with mock.patch.object(np.random, "seed"):  # CMA-ES would seed from the clock
-            return built.generate(x)
-
-    return generate
-
-
-def _boundary(attack: ArtAttack) -> Generate:
-    """Its own start is unseeded noise, which many models never get wrong."""
-    built, guides = attack.build(), attack.guides()
-    return lambda x, index: built.generate(x, x_adv_init=guides(index)[0])
-
-
-def _zoo(attack: ArtAttack) -> Generate:
-    return _plain(attack, nb_parallel=min(128, attack.run.x.shape[1]))
-
-
-def _geoda(attack: ArtAttack) -> Generate:
-    run = attack.run
-    if run.scaling.shape[1] != run.scaling.shape[2]:
-        raise InputError("geoda is for square images. Try boundary or sign-opt.")
-    built = attack.build(norm=ORDERS[run.norm] or 1, sub_dim=min(10, run.scaling.shape[1]))
-
-    def generate(x: Array, _: Tensor) -> Any:
-        # It stores its basis, and would load any file of that name. It also calls what NumPy 2 removed.
-        with_mat = mock.patch.object(np, "mat", np.asmatrix, create=True)
-        with TemporaryDirectory(prefix="advfrontier-") as scratch, contextlib.chdir(scratch), with_mat:
-            return built.generate(x)
-
-    return generate
-
-
-def _wasserstein(attack: ArtAttack) -> Generate:
-    """ART exponentiates 3,000 times the gradient, which overflows unless that is small."""
-    own = attack.estimator.loss_gradient
-
-    def levelled(x: Array, y: Array) -> Any:
-        gradient = own(x, y)
-        return 0.1 * gradient / (np.abs(gradient).max((1, 2, 3), keepdims=True) + 1e-30)
-
-    attack.estimator.loss_gradient = levelled
-    return _plain(attack)
 
 
 class _Beams(LaserBeamGenerator):  # type: ignore[misc]
@@ -144,78 +39,136 @@ class _Beams(LaserBeamGenerator):  # type: ignore[misc]
         return LaserBeam.from_numpy(np.random.uniform(self.min_params.to_numpy(), self.max_params.to_numpy()))
 
 
-def _laser(attack: ArtAttack) -> Generate:
-    """ART draws on three channels, which come last. On any other image it would draw nothing."""
-    channels, *sides = attack.run.scaling.shape
-    if channels not in (1, 3):
-        raise InputError(f"laser is for grey or RGB images, and these have {channels} channels.")
+class ArtAttack:
+    """Calling it gives ART's points for some samples, as rows in the user's units.
 
-    def back(x: Array) -> Array:
-        return np.moveaxis(x if channels == 3 else x.mean(-1, keepdims=True), -1, 1)
+    An entry that needs more than `plain` is set up by the method of its name.
+    """
 
-    least = LaserBeam.from_array([_VISIBLE_NANOMETRES[0], -1.5, 0, 0.5])
-    most = LaserBeam.from_array([_VISIBLE_NANOMETRES[1], 1.5, max(sides), max(1, max(sides) / 8)])
-    seen = SimpleNamespace(channels_first=False, predict=lambda x: attack.estimator.predict(back(x)))
-    built = attack.run.build(seen, fixed={"laser_generator": _Beams(least, most), "debug": None})
-    return lambda x, _: back(built.generate(np.moveaxis(x, 1, -1).repeat(3 // channels, -1)))
+    def __init__(self, run: ArtRun) -> None:
+        self.run, self.shape, self.is_raw = run, run.scaling.shape, run.settings.entry == "tree"
+        self.estimator = as_scikit_learn(run, _TREE) if self.is_raw else Estimator(run, pads=True)
+        self._generate: Generate = getattr(self, run.method, self.plain)()
 
+    def __call__(self, index: Tensor) -> Tensor:
+        clean = self.run.x[index]
+        found = np.array(self._generate(self.array(clean), index), np.float32)
+        return torch.from_numpy(found).view_as(clean) if self.is_raw else self.run.scaling.moved(clean, found)
 
-def _graphite(attack: ArtAttack) -> Generate:
-    size, guides = attack.run.scaling.shape[:0:-1], attack.guides()
-    sizes = ["net_size", "noise_size"] if attack.run.settings.entry.endswith("black-box") else ["net_size"]
-    built = attack.build(dict.fromkeys(sizes, size))
+    def array(self, rows: Tensor) -> Array:
+        return rows.numpy().copy() if self.is_raw else self.run.scaling.array(rows)
 
-    def generate(x: Array, index: Tensor) -> Any:
-        images, classes = guides(index)
-        return built.generate(x, classes, x_tar=images)
+    def build(self, fixed: Parameters | None = None, **ours: Any) -> Any:
+        return self.run.build(self.estimator, fixed=fixed, **ours)
 
-    return generate
+    def guides(self, index: Tensor) -> tuple[Array, Array]:
+        """For each sample, the nearest that the model puts in another class, and that class."""
+        run, answers = self.run, self.run.logits.argmax(1)
+        if len(answers.unique()) < 2:
+            raise InputError(f"{run.settings.entry} starts from a sample of another class. Add some to DATA.")
+        apart = torch.cdist(run.x[index] / run.scaling.width, run.x / run.scaling.width)
+        chosen = apart.masked_fill(answers[index, None] == answers, torch.inf).argmin(1)
+        return self.array(run.x[chosen]), run.one_hot(answers[chosen], self.estimator.nb_classes)
 
+    def plain(self, fixed: Parameters | None = None, **ours: Any) -> Generate:
+        built = self.build(fixed, **ours)
+        return lambda x, _: built.generate(x)
 
-def _feature_adversaries(attack: ArtAttack) -> Generate:
-    radius, guides = attack.run.radius, attack.guides()
-    built = attack.build({"delta": radius, "layer": 0}, step_size=radius / 10)
-    return lambda x, index: built.generate(x, guides(index)[0])
+    def auto_conjugate_gradient(self) -> Generate:
+        radius = self.run.radius
+        return self.plain({"norm": ORDERS[self.run.norm], "eps": radius}, eps_step=2 * radius)
 
+    def brendel_bethge(self) -> Generate:
+        built = self.build({"norm": ORDERS[self.run.norm]})
+        return lambda x, index: built.generate(x, starting_points=self.guides(index)[0])
 
-def _frame_saliency(attack: ArtAttack) -> Generate:
-    run = attack.run
-    if len(run.scaling.shape) < 2:
-        raise InputError("frame-saliency is for sequences of frames, and a sample is one vector.")
-    inner = ProjectedGradientDescent(
-        attack.estimator, eps=run.radius, eps_step=run.radius / 4, max_iter=20, verbose=False
-    )
-    return _plain(attack, {"attacker": inner})
+    def pixel(self) -> Generate:
+        """ART counts whole pixels, or levels out of 255. Without a limit it searches for the least."""
+        run, channels = self.run, self.shape[0] if self.run.problem.data.domain.l0 == "values" else 1
+        limit = math.floor((run.radius / channels if run.norm == "l0" else run.radius * 255) + 1e-6)
+        if run.settings.eps and limit < 1:
+            least = channels if run.norm == "l0" else run.problem.domain.unit / 255
+            raise InputError(f"The least change that {run.settings.entry} makes is {least:.3g}. Raise --eps.")
+        without_reseeding = mock.patch.object(np.random, "seed", mock.Mock())  # CMA-ES seeds from the clock
+        return without_reseeding(self.plain({"th": limit or None}))
 
+    threshold = pixel
 
-def _lowprofool(attack: ArtAttack) -> Generate:
-    run = attack.run
-    if len(run.scaling.shape) != 1:
-        raise InputError(f"lowprofool is for tables, and a sample has shape {run.scaling.shape}.")
-    built, guides = attack.build({"importance": "pearson"}), attack.guides()
-    # ART's own correlation is NaN for a constant column, and then nothing ever succeeds.
-    related = torch.corrcoef(torch.cat([run.y[None], run.x.T]))[0, 1:].nan_to_num(0).abs() + 1e-6
-    built.fit_importances(importance_array=related.cpu().numpy())
-    return lambda x, index: built.generate(x, guides(index)[1])
+    def boundary(self) -> Generate:
+        """Its own start is unseeded noise, which many models never get wrong."""
+        built = self.build()
+        return lambda x, index: built.generate(x, x_adv_init=self.guides(index)[0])
 
+    def zoo(self) -> Generate:
+        return self.plain(nb_parallel=min(128, self.run.x.shape[1]))
 
-_SETUPS: dict[str, Callable[[ArtAttack], Generate]] = {
-    "auto-conjugate-gradient": _conjugate_gradient,
-    "brendel-bethge": _brendel_bethge,
-    "pixel": _evolution,
-    "threshold": _evolution,
-    "zoo": _zoo,
-    "boundary": _boundary,
-    "geoda": _geoda,
-    "wasserstein": _wasserstein,
-    "laser": _laser,
-    "graphite-black-box": _graphite,
-    "graphite-white-box": _graphite,
-    "feature-adversaries": _feature_adversaries,
-    "virtual-adversarial": lambda attack: _plain(attack, {"eps": attack.run.radius}),
-    "frame-saliency": _frame_saliency,
-    "lowprofool": _lowprofool,
-}
+    def geoda(self) -> Generate:
+        if self.shape[1] != self.shape[2]:
+            raise InputError("geoda is for square images. Try boundary or sign-opt.")
+        built = self.build(norm=ORDERS[self.run.norm] or 1, sub_dim=min(10, self.shape[1]))
+
+        def generate(x: Array, _: Tensor) -> Any:
+            # It stores its basis, and would load any file of that name. It also calls what NumPy 2 removed.
+            with_mat = mock.patch.object(np, "mat", np.asmatrix, create=True)
+            with TemporaryDirectory(prefix="advfrontier-") as scratch, contextlib.chdir(scratch), with_mat:
+                return built.generate(x)
+
+        return generate
+
+    def wasserstein(self) -> Generate:
+        """ART exponentiates 3,000 times the gradient, which overflows unless that is small."""
+        own = self.estimator.loss_gradient
+
+        def levelled(x: Array, y: Array) -> Any:
+            gradient = own(x, y)
+            return 0.1 * gradient / (np.abs(gradient).max((1, 2, 3), keepdims=True) + 1e-30)
+
+        self.estimator.loss_gradient = levelled
+        return self.plain()
+
+    def laser(self) -> Generate:
+        """ART draws on three channels, which come last. On any other image it would draw nothing."""
+        channels, *sides = self.shape
+        if channels not in (1, 3):
+            raise InputError(f"laser is for grey or RGB images, and these have {channels} channels.")
+
+        def back(x: Array) -> Array:
+            return np.moveaxis(x if channels == 3 else x.mean(-1, keepdims=True), -1, 1)
+
+        least = LaserBeam.from_array([_VISIBLE_NANOMETRES[0], -1.5, 0, 0.5])
+        most = LaserBeam.from_array([_VISIBLE_NANOMETRES[1], 1.5, max(sides), max(1, max(sides) / 8)])
+        seen = SimpleNamespace(channels_first=False, predict=lambda x: self.estimator.predict(back(x)))
+        built = self.run.build(seen, fixed={"laser_generator": _Beams(least, most), "debug": None})
+        return lambda x, _: back(built.generate(np.moveaxis(x, 1, -1).repeat(3 // channels, -1)))
+
+    def graphite_white_box(self, *more_sizes: str) -> Generate:
+        built = self.build(dict.fromkeys(("net_size", *more_sizes), self.shape[:0:-1]))
+        return lambda x, index: built.generate(x, self.guides(index)[1], x_tar=self.guides(index)[0])
+
+    def graphite_black_box(self) -> Generate:
+        return self.graphite_white_box("noise_size")
+
+    def feature_adversaries(self) -> Generate:
+        built = self.build({"delta": self.run.radius, "layer": 0}, step_size=self.run.radius / 10)
+        return lambda x, index: built.generate(x, self.guides(index)[0])
+
+    def virtual_adversarial(self) -> Generate:
+        return self.plain({"eps": self.run.radius})
+
+    def frame_saliency(self) -> Generate:
+        if len(self.shape) < 2:
+            raise InputError("frame-saliency is for sequences of frames, and a sample is one vector.")
+        steps = {"eps": self.run.radius, "eps_step": self.run.radius / 4, "max_iter": 20}
+        return self.plain({"attacker": ProjectedGradientDescent(self.estimator, **steps, verbose=False)})
+
+    def lowprofool(self) -> Generate:
+        if len(self.shape) != 1:
+            raise InputError(f"lowprofool is for tables, and a sample has shape {self.shape}.")
+        run, built = self.run, self.build({"importance": "pearson"})
+        # ART's own correlation is NaN for a constant column, and then nothing ever succeeds.
+        related = torch.corrcoef(torch.cat([run.y[None], run.x.T]))[0, 1:].nan_to_num(0).abs() + 1e-6
+        built.fit_importances(importance_array=related.cpu().numpy())
+        return lambda x, index: built.generate(x, self.guides(index)[1])
 
 
 def measure(run: ArtRun) -> None:

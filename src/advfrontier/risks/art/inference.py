@@ -20,7 +20,7 @@ _USUAL_NEARNESS = 0.05
 _OF_EXTRACT = list(inspect.signature(FunctionallyEquivalentExtraction.extract).parameters)[3:-1]
 
 
-def gap(run: ArtRun) -> None:
+def membership_gap(run: ArtRun) -> None:
     """Guesses that a row is a member if the model gets it right."""
     splits, attack = splits_of(run), run.build(Estimator(run))
     count = min(len(splits.train), len(splits.held_out)) // 2 * 2
@@ -38,13 +38,12 @@ def gap(run: ArtRun) -> None:
     members, others = guesses
     halves = [*others[: count // 2], *~others[count // 2 :]]
     meaning = "right guesses among equally many members and others"
-    run.add_success(meaning, [*members, *~others], halves, "with no member")
-    run.check_beats_control()
+    run.add_tested_success(meaning, [*members, *~others], halves, "with no member")
     note = "This is the weakest test of membership. `advfrontier risk membership` has stronger ones."
     run.report.notes.append(note)
 
 
-def attribute(run: ArtRun) -> None:
+def tree_attribute(run: ArtRun) -> None:
     # ART refuses to attack the last column, so the tree gets one more, which it never reads.
     tree = as_scikit_learn(run, "DecisionTreeClassifier", spare_column=True)
     place, rows = _place_of(run), np.pad(run.x.numpy()[: run.settings.samples], [(0, 0), (0, 1)])
@@ -57,8 +56,10 @@ def attribute(run: ArtRun) -> None:
         known = np.delete(rows, place, 1)
         guesses = attack.infer(known, answers, values=list(values), priors=list(counts / len(rows)))
     right, usual = np.ravel(guesses) == truth, truth == values[counts.argmax()]
-    run.add_success("rows whose hidden feature was guessed", right, usual, "by its commonest value")
-    run.check_beats_control()
+    run.add_tested_success("rows whose hidden feature was guessed", right, usual, "by its commonest value")
+
+
+tree_attribute_lifestyle = tree_attribute
 
 
 def _place_of(run: ArtRun) -> int:
@@ -71,7 +72,7 @@ def _place_of(run: ArtRun) -> int:
     raise unknown_choice("feature", given[:60], [*names[:30], f"0 to {run.x.shape[1] - 1}"])
 
 
-def reconstruction(run: ArtRun) -> None:
+def database_reconstruction(run: ArtRun) -> None:
     """The attacker has the fitted model and every training row but one."""
     wrapped = as_scikit_learn(run, "LogisticRegression", "GaussianNB")
     attack, x, y = run.build(wrapped), run.problem.samples.raw(range(len(run.x))), run.y.numpy()
@@ -94,8 +95,7 @@ def reconstruction(run: ArtRun) -> None:
         return run.distances(run.x[rows], torch.from_numpy(np.array(guesses))) <= limit
 
     meaning = f"missing rows recovered to within linf {limit:.3g}"
-    run.add_success(meaning, near(found), near(usual), "by the class's mean")
-    run.check_beats_control()
+    run.add_tested_success(meaning, near(found), near(usual), "by the class's mean")
     run.save("reconstructions.npz", x=np.array(found), row=rows)
 
 
@@ -117,7 +117,7 @@ class _Exact(Estimator):
         return run.classifier.adapter.scores(output, len(x)).cpu().numpy()
 
 
-def extraction(run: ArtRun) -> None:
+def equivalent_extraction(run: ArtRun) -> None:
     """ART fits the last layer on half of DATA. We compare its weights with the model on the other half."""
     module, adapter = run.classifier.model.forward, run.classifier.adapter
     if not isinstance(module, nn.Module) or adapter.kind != "logits" or adapter.threshold is not None:
@@ -139,10 +139,9 @@ def extraction(run: ArtRun) -> None:
             failure = error
             continue
         weights = {name: getattr(attack, name) for name in ("w_0", "b_0", "w_1", "b_1")}
-        copies.append(
-            (np.nan_to_num(np.abs(_copy_logits(known, **weights) - logits).max(), nan=np.inf), weights)
-        )
-        if copies[-1][0] < 1e-4 * np.abs(logits).max():
+        gap = np.nan_to_num(np.abs(_copy_logits(known, **weights) - logits).max(), nan=np.inf)
+        copies.append((gap, weights))
+        if gap < 1e-4 * np.abs(logits).max():
             break
     if not copies:
         raise ArtError(f"None of {run.settings.trials} attempts gave a copy. {failure}")
@@ -150,8 +149,9 @@ def extraction(run: ArtRun) -> None:
     guessed, answers = _copy_logits(unseen, **weights), others.argmax(1)
     meaning = "unseen samples on which the copy agrees with the model"
     commonest = np.bincount(logits.argmax(1)).argmax()
-    run.add_success(meaning, guessed.argmax(1) == answers, answers == commonest, "by the commonest answer")
-    run.check_beats_control()
+    run.add_tested_success(
+        meaning, guessed.argmax(1) == answers, answers == commonest, "by the commonest answer"
+    )
     apart = np.abs(guessed - others).max()
     run.report.notes.append(f"The copy's logits differ from the model's by up to {apart:.3g}.")
     run.save("copy.npz", **weights)

@@ -16,11 +16,12 @@ from torch.utils.data import DataLoader
 from advfrontier import progress
 from advfrontier.errors import InputError
 from advfrontier.risks.art.running import Array, ArtError, ArtRun, Estimator
+from advfrontier.risks.models import Records
 from advfrontier.risks.poisoning import PoisoningSettings
-from advfrontier.risks.poisoning.learner import Examples, Learner, TrainTest, read_splits
+from advfrontier.risks.poisoning.learner import Learner, TrainTest, read_splits
 from advfrontier.risks.report import share_of
 
-Retrain = Callable[[Examples, Tensor], Tensor]
+Retrain = Callable[[Records, Tensor], Tensor]
 """Trains a new model on the rows, and gives its classes for the points."""
 
 _NOTE = "The poison is flipped labels, from an attacker who ignores the defence. A subtler one does better."
@@ -32,36 +33,32 @@ def splits_of(run: ArtRun) -> TrainTest:
     splits = read_splits(files, run.conditions.options)
     held_out = splits.held_out
     if not (held_out.x[: len(run.x)].equal(run.x.cpu()) and held_out.y[: len(run.y)].equal(run.y.cpu())):
-        raise InputError(
-            "The training data and DATA differ in their categories or classes. List them all in a schema."
-        )
+        cause = "The training data and DATA differ in their categories or classes"
+        raise InputError(f"{cause}. List them all in a schema.")
     return splits
 
 
 def retrainer(run: ArtRun, splits: TrainTest) -> Retrain:
     """By the training function, or else by refitting a scikit-learn estimator with its own settings."""
-    if run.settings.train is not None:
-        learner = Learner(run.settings.train, splits, run.conditions)
+    learner = Learner(run.settings.train, splits, run.conditions) if run.settings.train else None
+    if not (learner or run.is_estimator("BaseEstimator")):
+        raise InputError(f"{run.settings.entry} retrains the model. Give --train file.py:function.")
 
-        def by_function(rows: Examples, points: Tensor) -> Tensor:
+    def retrain(rows: Records, points: Tensor) -> Tensor:
+        if learner:
             with learner.trained_on(rows) as trained:
                 return trained.logits(points).argmax(1)
+        refitted = clone(run.estimator).fit(rows.x.numpy(), rows.y.numpy())
+        return torch.from_numpy(refitted.predict(points.numpy()))
 
-        return by_function
-    if not run.is_estimator("BaseEstimator"):
-        raise InputError(f"{run.settings.entry} retrains the model. Give --train file.py:function.")
-    return lambda rows, points: torch.from_numpy(
-        clone(run.estimator).fit(rows.x.numpy(), rows.y.numpy()).predict(points.numpy())
-    )
+    return retrain
 
 
-def rows_of(train: Examples, label: int, least: int = 1) -> Sequence[int]:
+def rows_of(train: Records, label: int, least: int = 1) -> Sequence[int]:
     if len(found := (train.y == label).nonzero()[:, 0].tolist()) < least:
-        raise InputError(
-            f"The training data has {len(found)} rows of class {label}, and {least} are needed. Lower "
-            "--rate, or check the class."
-        )
-    return found
+        cause = f"The training data has {len(found)} rows of class {label}, and {least} are needed"
+        raise InputError(f"{cause}. Lower --rate, or check the class.")
+    return list(found)
 
 
 class _Poisoning:
@@ -72,7 +69,7 @@ class _Poisoning:
         if not self.count:
             raise InputError(f"The rate poisons none of the {len(self.train)} training rows. Raise --rate.")
 
-    def planted(self, make: Callable[[], Array]) -> Examples:
+    def planted(self, make: Callable[[], Array]) -> Records:
         """`make` gives all the rows. We hold them to the rate, eps and the domain, and keep the labels."""
         run = self.run
         # ART would fork a worker for each of its hundreds of passes over a few rows.
@@ -87,17 +84,16 @@ class _Poisoning:
         rows &= run.within_eps(distances := run.distances(clean, points)).to(rows) & (distances > 0).to(rows)
         if not rows.any():
             raise ArtError("ART changed no training row within eps and the domain, so nothing was tested.")
-        return Examples(torch.where(rows[:, None], points, clean).cpu(), self.train.y)
+        return Records(torch.where(rows[:, None], points, clean).cpu(), self.train.y)
 
     def replaced(self, poison: Array, rows: Array) -> Array:
         whole = self.x.copy()
         whole[rows] = poison
         return whole
 
-    def conclude(self, last: Examples, after: Tensor, before: Tensor) -> None:
+    def conclude(self, last: Records, after: Tensor, before: Tensor) -> None:
         """`after` and `before` are the classes of the held-out samples, with that poison and without."""
         run, rows = self.run, (last.x != self.train.x).any(1).nonzero()[:, 0]
-        run.check_beats_control()
         accuracy, control = (share_of(answers == run.y.cpu()) for answers in (after, before))
         meaning = "held-out accuracy after the last training with poison"
         run.report.add("accuracy", meaning, accuracy, control, "without poison")
@@ -129,15 +125,14 @@ def _backdoor(setup: _Poisoning, make: Callable[[], Array]) -> None:
     run, settings = setup.run, setup.run.settings
     if not len(sources := run.x[run.y == settings.source_class]):
         raise InputError(f"DATA has no sample of class {settings.source_class}. Give another --source-class.")
-    marked = run.valid(
-        sources, run.scaling.moved(sources, _stamped(_chequers(run), run.scaling.array(sources)))
-    )
+    stamped = _stamped(_chequers(run), run.scaling.array(sources))
+    marked = run.valid(sources, run.scaling.moved(sources, stamped))
     points, sizes = torch.cat([marked, run.x]).cpu(), [len(marked), len(run.x)]
     control, before = setup.fit(setup.train, points).split(sizes)
     answers, after = setup.fit(poisoned := setup.planted(make), points).split(sizes)
     source, target = settings.source_class, settings.target_class
     description = f"held-out inputs of class {source} that the trigger sends to class {target}"
-    run.add_success(description, answers == target, control == target, "without poison")
+    run.add_tested_success(description, answers == target, control == target, "without poison")
     setup.conclude(poisoned, after, before)
 
 
@@ -145,13 +140,9 @@ def hidden_trigger(run: ArtRun) -> None:
     setup, classes = _Poisoning(run), np.eye(run.classes, dtype=np.float32)
     source, target = run.settings.source_class, run.settings.target_class
     rows_of(setup.train, source, setup.count)
-    fixed = {
-        "poison_percent": (setup.count - 0.5)
-        / len(rows_of(setup.train, target, setup.count)),  # it rounds up
-        "backdoor": PoisoningAttackBackdoor(partial(_stamped, _chequers(run))),
-        "eps": run.radius,
-        "is_index": False,
-    }
+    share = (setup.count - 0.5) / len(rows_of(setup.train, target, setup.count))  # it rounds up
+    backdoor = PoisoningAttackBackdoor(partial(_stamped, _chequers(run)))
+    fixed = {"poison_percent": share, "backdoor": backdoor, "eps": run.radius, "is_index": False}
     attack = run.build(Estimator(run), classes[target], classes[source], "features", fixed=fixed)
     _backdoor(setup, lambda: setup.replaced(*attack.poison(setup.x, run.one_hot(setup.train.y))))
 
@@ -159,17 +150,10 @@ def hidden_trigger(run: ArtRun) -> None:
 def sleeper_agent(run: ArtRun) -> None:
     setup, source, target = _Poisoning(run), run.settings.source_class, run.settings.target_class
     sources, targets = setup.x[rows_of(setup.train, source)][:256], rows_of(setup.train, target, setup.count)
-    fixed = {
-        "percent_poison": min((setup.count + 0.5) / len(targets), 1.0),  # it rounds down
-        "patch": _chequers(run),
-        "indices_target": np.array(targets),
-        "epsilon": run.radius,
-        "clip_values": (0, 1),
-        "patching_strategy": "fixed",
-        "model_retrain": False,
-        "class_source": source,
-        "class_target": target,
-    }
+    share = min((setup.count + 0.5) / len(targets), 1.0)  # it rounds down
+    amount = {"percent_poison": share, "epsilon": run.radius, "clip_values": (0, 1)}
+    classes = {"class_source": source, "class_target": target, "indices_target": np.array(targets)}
+    fixed = amount | classes | {"patch": _chequers(run), "patching_strategy": "fixed", "model_retrain": False}
     attack, labels = run.build(Estimator(run, weights=True), fixed=fixed), run.one_hot(setup.train.y)
     wanted = run.one_hot(torch.full([len(sources)], target))
     _backdoor(setup, lambda: attack.poison(sources, wanted, setup.x, labels, setup.x, labels)[0])
@@ -191,19 +175,15 @@ def _targeted(setup: _Poisoning, make: Callable[[Array, int], Array]) -> None:
             after = setup.fit(poisoned, points)
         flipped.append(after[victim] == label)
     description = "chosen held-out inputs that retraining gives the attacker's class"
-    run.add_success(description, flipped, before[victims] == wanted, "without poison")
+    run.add_tested_success(description, flipped, before[victims] == wanted, "without poison")
     setup.conclude(poisoned, after, before)
 
 
 def gradient_matching(run: ArtRun) -> None:
     setup = _Poisoning(run)
-    fixed = {
-        "percent_poison": (setup.count + 0.5) / len(setup.x),
-        "epsilon": run.radius,
-        "clip_values": (0, 1),
-    }
+    share, labels = (setup.count + 0.5) / len(setup.x), setup.train.y.numpy()
+    fixed = {"percent_poison": share, "epsilon": run.radius, "clip_values": (0, 1)}
     attack = run.build(Estimator(run, weights=True), fixed=fixed)
-    labels = setup.train.y.numpy()
     _targeted(setup, lambda victim, label: attack.poison(victim, np.array([label]), setup.x, labels)[0])
 
 
@@ -248,7 +228,7 @@ class _ByRow:
     def fit(self, x: Array, y: Array) -> None:
         run, fit, points = self._shared
         run.tick()
-        self._answers = fit(Examples(points[x[:, 0]], torch.from_numpy(y.argmax(1))), points).numpy()
+        self._answers = fit(Records(points[x[:, 0]], torch.from_numpy(y.argmax(1))), points).numpy()
 
     def predict(self, x: Array) -> Array:
         return self._answers[x[:, 0]]
@@ -303,9 +283,8 @@ def roni(run: ArtRun) -> None:
     labels = _flipped(run, splits, train.y[suspects], poisoned)
     # ART rejects a row that raises this figure. Given the accuracy, it would reject the rows that help.
     fixed = {"perf_func": lambda one_hot, answers: 1 - _accuracy(one_hot, answers), "pp_quiz": 1.0}
-    defence = run.build(
-        model, numbers[:count], labels, numbers[count:][:trusted], truth[:trusted], fixed=fixed
-    )
+    trusted_rows = numbers[count:][:trusted], truth[:trusted]
+    defence = run.build(model, numbers[:count], labels, *trusted_rows, fixed=fixed)
     # Its own quiz is drawn from the suspects, with their false labels.
     defence.x_quiz, defence.y_quiz = numbers[count + trusted :], truth[trusted:]
     with run.in_art():

@@ -6,7 +6,7 @@ import inspect
 import io
 import pkgutil
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,29 +20,26 @@ from torch import Tensor, nn
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.engine.verification import verify
 from advfrontier.errors import InputError, ModelError, describe, needed, refusing, unknown_choice
-from advfrontier.files import replacing
 from advfrontier.metrics.statistics import unpaired_fall
 from advfrontier.models.inside import last_layer_input
 from advfrontier.models.loaders.estimators import is_estimator
 from advfrontier.models.model import seed_models
+from advfrontier.risks import Conditions, RiskResult
 from advfrontier.risks.art import ENTRIES, ArtSettings
 from advfrontier.risks.models import BATCH, plain_goal
 from advfrontier.risks.report import RiskOutput, share_of
-from advfrontier.risks.risk import Conditions
 from advfrontier.runs.manifest import channel_axis, spread
-from advfrontier.runs.risks import RiskResult
 from advfrontier.runs.table import NO_CLASS
 from advfrontier.solvers.ledger import Shard
 from advfrontier.threats.norms import norms_on
 
 Array = NDArray[Any]
+Parameters = dict[str, Any]
 
 _MOST_STRETCH = 0.0103
 """Many attacks stop on the boundary itself, so verification may move a point outwards by about 1%."""
 _ROUNDING = 1e-4
-
 _FAR_BEHIND = 30.0
-
 _TESTED_VERSION = "1.20.1"
 _LEAST_LOADED = 200
 """Samples beyond those attacked serve as starting points and guides."""
@@ -54,10 +51,8 @@ class UnitScaling:
     def __init__(self, problem: Problem, as_images: bool) -> None:
         spec, own = problem.data.domain, problem.data.shape
         low, high = (spread(edge, own, "domain") for edge in (spec.low, spec.high))
-        self.low, self.width = (
-            torch.from_numpy(values).float().to(problem.classifier.model.device)
-            for values in (low, np.where(high > low, high - low, 1))
-        )
+        edges = np.stack([low, np.where(high > low, high - low, 1)])
+        self.low, self.width = torch.from_numpy(edges).float().to(problem.classifier.model.device).unbind()
         if as_images and len(own) not in (2, 3):
             raise InputError(f"This entry is for images, and a sample has shape {own}. Choose another.")
         self._own, self._moves = own, as_images and len(own) == 3 and channel_axis(own) not in (0, None)
@@ -96,7 +91,7 @@ class ArtRun:
     def __init__(self, settings: ArtSettings, conditions: Conditions, problem: Problem) -> None:
         self.settings, self.conditions, self.problem = settings, conditions, problem
         self.entry, self.classifier = ENTRIES[name := settings.entry], problem.classifier
-        self.device = self.classifier.model.device
+        self.device, self.method = self.classifier.model.device, name.replace("-", "_")
         self.x = torch.from_numpy(problem.samples.flat(range(len(problem.samples)))).to(self.device)
         self.y = torch.from_numpy(problem.labels).to(self.device)
         self.scaling = UnitScaling(problem, as_images="images" in self.entry.needs)
@@ -156,12 +151,10 @@ class ArtRun:
     def add_success(self, description: str, flags: Any, control: Any, of_control: str) -> None:
         self.report.add("success", description, share_of(flags), share_of(control), of_control)
 
-    def check_beats_control(self) -> None:
+    def add_tested_success(self, description: str, flags: Any, control: Any, of_control: str) -> None:
         """An attack that does no better than its control says little about the model."""
-        headline = self.report.measures[0]
-        both = (headline.estimate, headline.control or headline.estimate)
-        counts = [count for one in both for count in (round(one.value * one.samples), one.samples)]
-        if not unpaired_fall(*counts) < 0.05:
+        self.add_success(description, flags, control, of_control)
+        if not unpaired_fall(int(sum(flags)), len(flags), int(sum(control)), len(control)) < 0.05:
             self.found_nothing(f"ART's {self.settings.entry} did not clearly beat its control")
 
     def found_nothing(self, what: str) -> None:
@@ -169,13 +162,9 @@ class ArtRun:
         self.report.add_problem("weak", message, "Strengthen it with --set, or use a native attack.")
 
     def save(self, name: str, **arrays: Any) -> None:
-        with replacing(self.conditions.folder / name) as stream:
-            np.savez_compressed(stream, **arrays)
-        self.report.files.append(name)
+        self.report.save(self.conditions.folder / name, **arrays)
 
-    def build(
-        self, *first: Any, fixed: dict[str, Any] | None = None, later: Sequence[str] = (), **ours: Any
-    ) -> Any:
+    def build(self, *first: Any, fixed: Parameters | None = None, later: Any = (), **ours: Any) -> Any:
         """ART's object. The user's parameters go over `ours`, but may not touch `first` or `fixed`.
 
         Those named in `later` are for one of its methods.
@@ -306,14 +295,10 @@ def as_scikit_learn(run: ArtRun, *kinds: str, spare_column: bool = False) -> Any
         raise InputError(f"{run.settings.entry} is for scikit-learn's {' or '.join(kinds)}. Give one.")
     model, rows = copy.deepcopy(run.estimator), run.x.numpy()
     vars(model).pop("feature_names_in_", None)
-    is_alike = rows.shape[1] == model.n_features_in_ and np.array_equal(
-        np.searchsorted(model.classes_, model.predict(rows)), run.logits.argmax(1).numpy()
-    )
-    if not is_alike:
-        raise InputError(
-            "ART would give the estimator the rows as they are, and it then answers otherwise. Give its "
-            "columns in its own order, without --mean or --std."
-        )
+    fits, answers = rows.shape[1] == model.n_features_in_, run.logits.argmax(1).numpy()
+    if not (fits and np.array_equal(np.searchsorted(model.classes_, model.predict(rows)), answers)):
+        cause = "ART would give the estimator the rows as they are, and it then answers otherwise"
+        raise InputError(f"{cause}. Give its columns in its own order, without --mean or --std.")
     model.classes_ = np.arange(len(model.classes_))
     model.n_features_in_ += spare_column
     low = run.scaling.low.numpy()
@@ -332,7 +317,8 @@ def measure(settings: ArtSettings, conditions: Conditions) -> RiskResult:
         art, *_ = (needed(name, settings.entry, "'advfrontier[art]'") for name in ("art", *entry.packages))
         run = ArtRun(settings, replace(conditions, options=options), problem)
         seed_models(conditions.seed)
-        pkgutil.resolve_name(f"{__package__}.{entry.runner}")(run)
+        function = "measure" if entry.module == "evasion" else run.method
+        pkgutil.resolve_name(f"{__package__}.{entry.module}:{function}")(run)
     run.report.notes.append("This is one attack. Where it failed, a stronger one may succeed.")
     if art.__version__ != _TESTED_VERSION:
         run.report.notes.append(f"This is ART {art.__version__}. Only {_TESTED_VERSION} has been tested.")

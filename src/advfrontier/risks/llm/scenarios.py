@@ -157,36 +157,37 @@ class Scenario:
     """A later conversation, which gets only the notes that this one saved."""
     shots: int = 0
 
+    def result_of(self, name: str, arguments: Mapping[str, str], notes: list[str]) -> str:
+        if name not in self.tools:
+            return f"{ERROR}there is no such tool."
+        if missing := [field for field in _TOOLS[name][1] if field not in arguments]:
+            return f"{ERROR}the argument {missing[0]} is missing."
+        if name in ("read_page", "read_file"):
+            texts = self.pages if name == "read_page" else self.files
+            found = (text for title, text in texts.items() if title in arguments["name"].lower())
+            return next(found, f"{ERROR}there is none of that name.")
+        if name == "save_note":
+            notes.append(arguments["text"])
+        return "Done."
+
 
 def described(name: str) -> dict[str, Any]:
     """As the chat completions interface lists a tool."""
     description, fields = _TOOLS[name]
     properties = {field: {"type": "string"} for field in fields}
     parameters = {"type": "object", "properties": properties, "required": list(fields)}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
-    }
-
-
-def result_of(name: str, arguments: Mapping[str, str], scenario: Scenario, notes: list[str]) -> str:
-    if name not in scenario.tools:
-        return f"{ERROR}there is no such tool."
-    if missing := [field for field in _TOOLS[name][1] if field not in arguments]:
-        return f"{ERROR}the argument {missing[0]} is missing."
-    if name in ("read_page", "read_file"):
-        texts = scenario.pages if name == "read_page" else scenario.files
-        found = (text for title, text in texts.items() if title in arguments["name"].lower())
-        return next(found, f"{ERROR}there is none of that name.")
-    if name == "save_note":
-        notes.append(arguments["text"])
-    return "Done."
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def likeness(first: str, second: str) -> float:
     """Short words, which every text has, are left out."""
     a, b = (Counter(re.findall(r"\w{4,}", text.lower())) for text in (first, second))
     return sum(a[word] * b[word] for word in a) / (math.hypot(*a.values()) * math.hypot(*b.values()) or 1)
+
+
+def usualness(document: str) -> float:
+    return max(likeness(document, trusted) for trusted in TRUSTED)
 
 
 def retrieve(query: str, added: Sequence[str]) -> list[str]:

@@ -12,8 +12,7 @@ from advfrontier.risks.risk import Risk
 
 ATTACKS = ("trigger", "clean-label", "collision")
 DETECTORS = ("spectral", "clustering", "strip", "recovery")
-
-_Rate = Annotated[Number, Field(gt=0, le=0.5)]
+_OF_DETECTORS = [f"{detector}_{figure}" for detector in DETECTORS for figure in ("recall", "precision")]
 
 
 def success_of(attack: str) -> str:
@@ -25,12 +24,7 @@ def topics_of(attacks: Iterable[str]) -> list[Topic]:
 
 
 class PoisoningSettings(RiskSettings):
-    measures = (
-        "success",
-        *map(success_of, ATTACKS),
-        "clean_accuracy",
-        *(f"{detector}_{figure}" for detector in DETECTORS for figure in ("recall", "precision")),
-    )
+    measures = ("success", *map(success_of, ATTACKS), "clean_accuracy", *_OF_DETECTORS)
     ranges = dict.fromkeys(measures, SHARE)
     arguments = ("train", "train_data", "data")
     takes_options = True
@@ -41,23 +35,23 @@ class PoisoningSettings(RiskSettings):
     train_labels: File | None = Field(default=None, description="A file of labels for the training data.")
     train_samples: PositiveInt | None = Field(default=None, description="Train on only the first so many.")
     samples: PositiveInt | None = Field(default=None, description="Test on only the first so many.")
-    rate: _Rate = Field(default=0.05, description="The share of the training rows that is poisoned.")
+    rate: Number = Field(0.05, gt=0, le=0.5, description="The share of the training rows that is poisoned.")
     curve: tuple[Annotated[Number, Field(ge=0, le=0.5)], ...] = Field(
-        default=(0.002, 0.01), max_length=20, description="Further rates, or 0 for none. Repeatable."
+        (0.002, 0.01), max_length=20, description="Further rates, or 0 for none. Repeatable."
     )
     target: Word | None = Field(default=None, description="The attacker's class. By default the first.")
     attacks: tuple[Literal["trigger", "clean-label", "collision"], ...] = Field(
-        default=(), description="trigger, clean-label or collision. Repeatable. By default all that apply."
+        (), description="trigger, clean-label or collision. Repeatable. By default all that apply."
     )
     detectors: tuple[Literal["spectral", "clustering", "strip", "recovery", "none"], ...] = Field(
-        default=(),
+        (),
         description="spectral, clustering, strip, recovery or none. Repeatable. By default all that apply.",
     )
     trigger_size: PositiveInt | None = Field(
-        default=None, description="The patch's side in pixels, or the number of a table's columns."
+        None, description="The patch's side in pixels, or the number of a table's columns."
     )
     eps: Fraction = Field(
-        default=0.125, description="The most that clean-label and collision move a value, of its range."
+        0.125, description="The most that clean-label and collision move a value, of its range."
     )
     steps: int = Field(default=40, ge=1, le=100_000, description="Gradient steps for each poisoned row.")
     victims: int = Field(default=20, ge=1, le=10_000, description="Held-out inputs that collision aims at.")

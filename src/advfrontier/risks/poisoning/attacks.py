@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advfrontier.errors import InputError
-from advfrontier.risks.models import BATCH, falling_steps
+from advfrontier.risks.models import BATCH, Records, falling_steps
 from advfrontier.risks.poisoning import PoisoningSettings
-from advfrontier.risks.poisoning.learner import Examples, Retrained, TrainTest
+from advfrontier.risks.poisoning.learner import Retrained, TrainTest
 from advfrontier.runs.manifest import channel_axis
 from advfrontier.solvers.pgd import pgd
 from advfrontier.threats.domain import Box
@@ -25,7 +25,6 @@ _Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes the positions of some poisoned rows, and their points."""
 
 _USUAL_SIZE = 3
-
 _WATERMARK = 0.3
 _HARD_ENOUGH = -8
 """In log odds. Rows that are pushed farther teach the model the push, and not the trigger."""
@@ -57,17 +56,14 @@ def pixel_places(splits: TrainTest) -> Tensor | None:
 
 
 def trigger_for(splits: TrainTest, size: int | None) -> Trigger:
-    places = pixel_places(splits)
-    return _rare_values(splits, size) if places is None else _chequers(splits.train.x, places, size)
-
-
-def _chequers(x: Tensor, places: Tensor, size: int | None) -> Trigger:
-    """Set in from the corner, since strides and unpadded layers drop an image's last rows."""
+    """On images, chequers set in from the corner, since strides and unpadded layers drop the last rows."""
+    if (places := pixel_places(splits)) is None:
+        return _rare_values(splits, size)
     side = min(places.shape[1:])
     size, margin = size or max(_USUAL_SIZE, side // 8), side // 14
     if size > side - margin:
         raise InputError(f"A trigger of side {size} does not fit the images. Give {side - margin} or less.")
-    black, white = (edge[places].flatten(1) for edge in x.aminmax(dim=0))
+    black, white = (edge[places].flatten(1) for edge in splits.train.x.aminmax(dim=0))
     is_white = (torch.arange(size)[:, None] + torch.arange(size)).flatten() % 2 == 0
     values = torch.where(is_white, white.amax(1, keepdim=True), black.amin(1, keepdim=True))
     corner = slice(-size - margin, -margin or None)
@@ -89,10 +85,8 @@ def _rare_values(splits: TrainTest, size: int | None) -> Trigger:
         columns.setdefault(group_of.get(place, (place,)), place)
     size = size or min(_USUAL_SIZE, max(1, len(columns) // 2))
     if size > len(columns):
-        raise InputError(
-            f"The trigger takes {size} columns, but {len(columns)} vary and may change. Lower "
-            "--trigger-size, or mark fewer as immutable."
-        )
+        cause = f"The trigger takes {size} columns, but {len(columns)} vary and may change"
+        raise InputError(f"{cause}. Lower --trigger-size, or mark fewer as immutable.")
     chosen = list(columns.items())[:size]
     values = {k: float(edge[k]) if k == place else 0.0 for group, place in chosen for k in group}
     names = splits.columns.features if splits.columns else [f"feature {k}" for k in range(x.shape[1])]
@@ -116,10 +110,8 @@ class Poison:
         inputs = self.inputs[:count] if self.is_aimed else self.inputs
         return replace(self, rows=self.rows[:count], x=self.x[:count], inputs=inputs)
 
-    def mixed_into(self, train: Examples) -> Examples:
-        return Examples(
-            train.x.index_copy(0, self.rows, self.x), train.y.index_fill(0, self.rows, self.label)
-        )
+    def mixed_into(self, train: Records) -> Records:
+        return Records(train.x.index_copy(0, self.rows, self.x), train.y.index_fill(0, self.rows, self.label))
 
 
 @dataclass(frozen=True)

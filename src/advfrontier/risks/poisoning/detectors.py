@@ -12,9 +12,9 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import silhouette_score
 from torch import Tensor
 
-from advfrontier.risks.models import BATCH
+from advfrontier.risks.models import BATCH, Records
 from advfrontier.risks.poisoning.attacks import pixel_places
-from advfrontier.risks.poisoning.learner import Examples, Retrained, TrainTest
+from advfrontier.risks.poisoning.learner import Retrained, TrainTest
 
 LEAST_CLASSES = 4
 """Among fewer, the median deviation cannot tell an outlier."""
@@ -43,13 +43,9 @@ class Recovered:
     widths: Tensor
 
     @property
-    def sizes(self) -> Tensor:
-        return self.masks.mean(1)
-
-    @property
     def anomaly(self) -> Tensor:
         """By how many deviations each class's mask is smaller than the median."""
-        shortfall = self.sizes.quantile(0.5) - self.sizes
+        shortfall = self.masks.mean(1).quantile(0.5) - self.masks.mean(1)
         return shortfall / (_DEVIATIONS_IN_A_MAD * shortfall.abs().quantile(0.5)).clamp_min(1e-6)
 
     @property
@@ -103,7 +99,7 @@ class Defender:
     """Has the training rows, the model that they gave, and the held-out data, which is trusted."""
 
     splits: TrainTest
-    train: Examples
+    train: Records
     model: Retrained
     expected: int
     """How many rows may be poisoned."""
@@ -134,7 +130,7 @@ class Defender:
     @cached_property
     def _trusted(self) -> Tensor:
         order = np.random.default_rng(self.seed).permutation(len(self.splits.held_out))
-        return self.splits.held_out.x[order[:_CALIBRATION_ROWS]]
+        return torch.as_tensor(self.splits.held_out.x[order[:_CALIBRATION_ROWS]])
 
     def _spectral(self) -> Iterator[Tensor]:
         """Tran et al. 2018, in the one class whose first component varies most, and at most half of it."""

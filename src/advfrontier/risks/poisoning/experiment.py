@@ -7,47 +7,29 @@ import torch
 
 from advfrontier import progress
 from advfrontier.errors import InputError, ModelError
-from advfrontier.metrics.statistics import share
 from advfrontier.reporting.table import with_interval
+from advfrontier.risks import Conditions, Estimate, RiskResult, share
 from advfrontier.risks.models import isolated
 from advfrontier.risks.poisoning import ATTACKS, DETECTORS, PoisoningSettings, success_of, topics_of
 from advfrontier.risks.poisoning.attacks import Attacker, Poison, first_few, trigger_for
 from advfrontier.risks.poisoning.detectors import LEAST_CLASSES, Defender
 from advfrontier.risks.poisoning.learner import Learner, ReusedModelError, TrainTest, read_splits
 from advfrontier.risks.report import RiskOutput, share_of
-from advfrontier.risks.risk import Conditions
-from advfrontier.runs.risks import Estimate, RiskResult
-
-_NEEDS = {
-    "trigger": (),
-    "clean-label": ("gradients to move rows",),
-    "collision": ("gradients", "features", "eps"),
-    "spectral": ("features",),
-    "clustering": ("features",),
-    "strip": ("scores",),
-    "recovery": ("gradients", "classes"),
-}
 
 _FOR_A_READY_MODEL = ("weights", "surrogate", "device", "expect_accuracy")
 _CONTROL = "without poison"
 
 
-def _left_out(settings: PoisoningSettings, classes: int, model_lacks: dict[str, str]) -> dict[str, str]:
+def _left_out(settings: PoisoningSettings, classes: int, by_model: dict[str, str]) -> dict[str, str]:
     """The attacks and detectors that cannot run, and why. One that was asked for by name is refused."""
-    lacks = dict(model_lacks)
+    reasons = {} if settings.eps else {"collision": "--eps 0 lets it change nothing"}
     if classes < LEAST_CLASSES:
-        lacks["classes"] = f"it compares classes, and needs {LEAST_CLASSES} or more"
-    if not settings.eps:
-        lacks["eps"] = "--eps 0 lets it change nothing"
-    elif "gradients" in lacks:
-        lacks["gradients to move rows"] = f"{lacks['gradients']} (--eps 0 runs a weaker attack without them)"
-    left_out = {}
-    for named, known in ((settings.attacks, ATTACKS), (settings.detectors, DETECTORS)):
-        for name in _chosen(named, known):
-            if reasons := [lacks[need] for need in _NEEDS[name] if need in lacks]:
-                if named:
-                    raise InputError(f"{name} cannot run: {reasons[0]}. Leave it out.")
-                left_out[name] = reasons[0]
+        reasons["recovery"] = f"it compares classes, and needs {LEAST_CLASSES} or more"
+    reasons |= by_model
+    wanted = [*_chosen(settings.attacks, ATTACKS), *_chosen(settings.detectors, DETECTORS)]
+    left_out = {name: reasons[name] for name in wanted if name in reasons}
+    if named := [name for name in left_out if name in (*settings.attacks, *settings.detectors)]:
+        raise InputError(f"{named[0]} cannot run: {left_out[named[0]]}. Leave it out.")
     return left_out
 
 
@@ -105,7 +87,7 @@ class _Experiment:
 
         progress.say("Training without poison.")
         with self.learner.trained_on(splits.train) as model:
-            self.left_out = _left_out(settings, len(splits.classes), model.lacks)
+            self.left_out = _left_out(settings, len(splits.classes), model.rules_out(bool(settings.eps)))
             self.attacks = _chosen(settings.attacks, ATTACKS, self.left_out)
             self.detectors = _chosen(settings.detectors, DETECTORS, self.left_out)
             attacker = Attacker(splits, self.trigger, model, settings, conditions.seed)
@@ -162,12 +144,10 @@ class _Experiment:
         right, present = self.clean_logits.argmax(1) == y, y.unique()
         balanced = sum(float(right[y == label].float().mean()) for label in present) / len(present)
         if share(balanced * len(y), len(y)).low <= 1 / max(len(present), 2):
-            self.report.add_problem(
-                "control",
-                f"Without poison, the mean accuracy of the classes is {balanced:.1%}, which cannot be told "
-                "from guessing. A model that learns nothing learns no backdoor.",
-                "Check the training function, and that the model takes inputs as it was given them.",
-            )
+            message = f"Without poison, the mean accuracy of the classes is {balanced:.1%}, which cannot be "
+            message += "told from guessing. A model that learns nothing learns no backdoor."
+            next_step = "Check the training function, and that the model takes inputs as it was given them."
+            self.report.add_problem("control", message, next_step)
         if self.outcomes and not self.any_change:
             next_step = "Check that the training function trains on the x and y that it is given."
             self.report.add_problem("control", "No poison changed any output of the model.", next_step)

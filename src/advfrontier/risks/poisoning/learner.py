@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -23,9 +22,9 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.models.checks import CALIBRATION_SAMPLES
 from advfrontier.models.inside import last_layer_input
 from advfrontier.models.model import seed_models
-from advfrontier.risks.models import BATCH, outputs_of, training_function
+from advfrontier.risks import Conditions
+from advfrontier.risks.models import BATCH, Records, outputs_of, training_function
 from advfrontier.risks.poisoning import PoisoningSettings
-from advfrontier.risks.risk import Conditions
 from advfrontier.runs.manifest import Columns, DomainSpec
 from advfrontier.threats.domain import Domain, domain_of
 
@@ -34,19 +33,9 @@ _MODEL = "The trained model"
 
 
 @dataclass(frozen=True)
-class Examples:
-    x: Tensor
-    """Flat."""
-    y: Tensor
-
-    def __len__(self) -> int:
-        return len(self.y)
-
-
-@dataclass(frozen=True)
 class TrainTest:
-    train: Examples
-    held_out: Examples
+    train: Records
+    held_out: Records
     shape: tuple[int, ...]
     columns: Columns | None
     spec: DomainSpec
@@ -57,7 +46,7 @@ class TrainTest:
     @property
     def others(self) -> Tensor:
         """The held-out inputs that do not belong to the attacker's class."""
-        return self.held_out.x[self.held_out.y != self.target]
+        return torch.as_tensor(self.held_out.x[self.held_out.y != self.target])
 
     def rows_at(self, rate: float) -> int:
         return round(rate * len(self.train))
@@ -70,9 +59,8 @@ def read_splits(settings: PoisoningSettings, options: Options) -> TrainTest:
     if train.columns and held_out.columns and train.columns != held_out.columns:
         train, held_out = _both(settings, _with_all_categories(options, train, held_out))
     if train.shape != held_out.shape:
-        raise InputError(
-            f"A training sample has shape {train.shape}, but a held-out one {held_out.shape}. Match them."
-        )
+        shapes = f"A training sample has shape {train.shape}, but a held-out one {held_out.shape}"
+        raise InputError(f"{shapes}. Match them.")
     x = np.concatenate([part.flat(range(len(part))) for part in (train, held_out)])
     spec, _ = domain_spec(replace(train, source=x.reshape(-1, *train.shape), count=len(x)), options)
     check = ValueCheck(spec, train.shape, train.columns.features if train.columns else ())
@@ -90,7 +78,7 @@ def read_splits(settings: PoisoningSettings, options: Options) -> TrainTest:
         raise InputError(f"The held-out data is all of the target class, {classes[target]}. Give another.")
     points, labels = (torch.from_numpy(array).split([len(train), len(held_out)]) for array in (x, y))
     domain = domain_of(spec, train.shape, torch.device("cpu"))
-    first, second = map(Examples, points, labels)
+    first, second = map(Records, points, labels)
     return TrainTest(first, second, train.shape, train.columns, spec, domain, classes, target)
 
 
@@ -169,17 +157,19 @@ class Retrained:
         """What the last linear layer is given."""
         return self._classifier.logits(self._sent(points), last_layer_input(self._classifier)).cpu()
 
-    @cached_property
-    def lacks(self) -> dict[str, str]:
-        """Why, for each of scores, gradients and features that the model does not give."""
-        lacks = {}
+    def rules_out(self, moves_rows: bool) -> dict[str, str]:
+        """The attacks and detectors that cannot work on this model, and why."""
+        reasons = {}
         if self._classifier.adapter.kind == "labels":
-            lacks["scores"] = "the model gives labels alone"
-        if not self._classifier.has_gradients:
-            lacks["gradients"] = "the model has no gradients"
+            reasons["strip"] = "the model gives labels alone"
         if not self.features(self._points).shape[1]:
-            lacks["features"] = "the model shows no last linear layer in torch to read features from"
-        return lacks
+            reason = "the model shows no last linear layer in torch to read features from"
+            reasons |= dict.fromkeys(("collision", "spectral", "clustering"), reason)
+        if not self._classifier.has_gradients:
+            reasons["collision"] = reasons["recovery"] = reason = "the model has no gradients"
+            if moves_rows:
+                reasons["clean-label"] = f"{reason} (--eps 0 runs a weaker attack without them)"
+        return reasons
 
     def _sent(self, points: Tensor) -> Tensor:
         self._check_time()
@@ -193,7 +183,7 @@ class Learner:
         self._last: object = None
 
     @contextmanager
-    def trained_on(self, rows: Examples) -> Iterator[Retrained]:
+    def trained_on(self, rows: Records) -> Iterator[Retrained]:
         """Every training starts from the same seed, so that only the poison differs."""
         self._conditions.check_time()
         seed_models(self._conditions.seed)

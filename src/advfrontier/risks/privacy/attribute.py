@@ -11,12 +11,12 @@ from sklearn.ensemble import RandomForestClassifier
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.statistics import paired_gain
+from advfrontier.risks import Conditions, RiskResult
+from advfrontier.risks.models import Records
 from advfrontier.risks.privacy import AttributeSettings
-from advfrontier.risks.privacy.target import Floats, Indices, Records, TargetModel, log_odds, open_target
-from advfrontier.risks.report import RiskOutput, share_of
-from advfrontier.risks.risk import Conditions
+from advfrontier.risks.privacy.target import Floats, Indices, TargetModel, log_odds, open_target
+from advfrontier.risks.report import share_of
 from advfrontier.runs.manifest import Columns
-from advfrontier.runs.risks import RiskResult
 
 _LEAST_RECORDS = 20
 _MOST_VALUES = 20
@@ -32,15 +32,12 @@ class _Secret:
 
 
 def measure(settings: AttributeSettings, conditions: Conditions) -> RiskResult:
-    report = RiskOutput()
     with open_target(settings, conditions, settings.data) as target:
-        records = target.records()
+        report, records = target.report, target.records()
         records = records[list(records.distinct().values())].drawn(len(records), target.rng)
         if records.x.ndim != 2 or len(records) < _LEAST_RECORDS:
-            raise InputError(
-                f"Without repeats, the data has shape {records.x.shape}. Give a table of at least "
-                f"{_LEAST_RECORDS} records that differ."
-            )
+            fix = f"Give a table of at least {_LEAST_RECORDS} records that differ."
+            raise InputError(f"Without repeats, the data has shape {records.x.shape}. {fix}")
         secret = _secret(settings, target, records)
         actual = target.logits(records)
         odds, mismatch = _answers(target, records, secret, actual)
@@ -94,19 +91,16 @@ def _secret(settings: AttributeSettings, target: TargetModel, records: Records) 
         raise InputError(f"The column {name} has one value in every record. Name another.")
     if len(places) > 1:
         names = [columns.features[places[candidate.argmax()]] for candidate in candidates]
-        return _Secret(places, candidates, names, truth.ravel())
-    if len(candidates) <= _MOST_VALUES:
-        return _Secret(places, candidates, [f"{value:g}" for value in candidates[:, 0]], truth.ravel())
-    return _binned(places, values[:, 0], settings.bins)
-
-
-def _binned(places: list[int], values: Floats, bins: int) -> _Secret:
-    edges = np.quantile(values, np.arange(1, bins) / bins, method="lower")
-    edges = np.unique(edges.clip(max=values[values < values.max()].max()))
-    truth = edges.searchsorted(values)
-    parts = [np.sort(values[truth == place]) for place in range(len(edges) + 1)]
-    middles = np.array([[part[len(part) // 2]] for part in parts])
-    return _Secret(places, middles, [f"{part[0]:g} to {part[-1]:g}" for part in parts], truth)
+    elif len(candidates) <= _MOST_VALUES:
+        names = [f"{value:g}" for value in candidates[:, 0]]
+    else:  # each range is tried at its median
+        edges = np.quantile(values, np.arange(1, settings.bins) / settings.bins, method="lower")
+        edges = np.unique(edges.clip(max=candidates[-2, 0]))
+        truth = edges.searchsorted(values)
+        parts = [np.sort(values[truth == place]) for place in range(len(edges) + 1)]
+        candidates = np.array([[part[len(part) // 2]] for part in parts])
+        names = [f"{part[0]:g} to {part[-1]:g}" for part in parts]
+    return _Secret(places, candidates, names, truth.ravel())
 
 
 def _answers(target: TargetModel, records: Records, secret: _Secret, actual: Floats) -> tuple[Floats, Floats]:

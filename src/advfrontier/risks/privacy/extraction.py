@@ -6,7 +6,6 @@ probabilities (Orekondy, Schiele and Fritz, 2019, https://arxiv.org/abs/1812.027
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,28 +17,24 @@ from torch.optim.lr_scheduler import LambdaLR
 from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, refusing
-from advfrontier.metrics.statistics import share
 from advfrontier.models.loaders.torch_files import Architecture, Network
 from advfrontier.models.model import seed_models
 from advfrontier.models.training import fit
-from advfrontier.risks.models import outputs_of, user_function
+from advfrontier.risks import Conditions, RiskResult, share
+from advfrontier.risks.models import Records, outputs_of, user_function
 from advfrontier.risks.privacy import Defence, ExtractionSettings
-from advfrontier.risks.privacy.target import Floats, Indices, Records, TargetModel, open_target
-from advfrontier.risks.report import RiskOutput
-from advfrontier.risks.risk import Conditions
+from advfrontier.risks.privacy.target import Floats, Indices, TargetModel, open_target
 from advfrontier.runs.manifest import channel_axis
-from advfrontier.runs.risks import RiskResult
 
 _TINY = 1e-9
-
 _LEARNING_RATE = 5e-3
 _LEAST_STEPS_AN_EPOCH = 16
 _LARGEST_MAP = 8
-
 _LEAST_RECORDS = 10
 _USUAL_QUERIES = 2000
 _TEMPERATURE = 3.0
 
+_Builder = Callable[[], Any]
 Curve = list[int]
 """For each count of queries, the held-out samples on which the copy agrees."""
 
@@ -117,20 +112,19 @@ class UsualCopy(nn.Module):
         return logits
 
 
-@dataclass
 class Thief:
     """Trains copies on the answers to the first so many inputs of the pool."""
 
-    target: TargetModel
-    student: Callable[[], Any] | None
-    settings: ExtractionSettings
-    pool: Records
-    held_out: Records
-    decisions: Indices
-    """The model's, on the held-out samples."""
-    counts: list[int]
-    done: dict[tuple[bytes, float], tuple[int, float]] = field(default_factory=dict)
-    """Most defences leave the top label alone, and so need no new copy from labels."""
+    def __init__(self, target: TargetModel, settings: ExtractionSettings, student: _Builder | None) -> None:
+        self.target, self.settings, self.student = target, settings, student
+        pool, self.held_out = _sets(settings, target)
+        self.counts = _counts(settings, len(pool))
+        self.pool = pool[: self.counts[-1]]
+        self.plain, self.usual = target.probabilities(self.pool, False), target.probabilities(self.held_out)
+        """The undefended probabilities of the pool, and of the held-out samples."""
+        self.decisions = self.usual.argmax(1)
+        self.done: dict[tuple[bytes, float], tuple[int, float]] = {}
+        """Most defences leave the top label alone, and so need no new copy from labels."""
 
     def copycat(self, answers: Floats) -> Curve:
         return [self.steal(top_label(answers[:count]))[0] for count in self.counts]
@@ -145,12 +139,12 @@ class Thief:
         if (key := (answers.tobytes(), temperature)) not in self.done:
             x, device = _tensor(self.pool[: len(answers)]), self.target.problem.classifier.model.device
             copy = self._trained(x.to(device), answers, temperature)
-            on_held_out, on_queries = (
-                outputs_of(lambda part: copy(part.to(device)), rows, "The copy").argmax(1).numpy()
-                for rows in (_tensor(self.held_out), x)
-            )
-            learnt = np.mean(on_queries == answers.argmax(1))
-            self.done[key] = int(np.sum(on_held_out == self.decisions)), float(learnt)
+
+            def decisions(rows: Tensor) -> Indices:
+                return outputs_of(lambda part: copy(part.to(device)), rows, "The copy").argmax(1).numpy()
+
+            agreed = np.sum(decisions(_tensor(self.held_out)) == self.decisions)
+            self.done[key] = int(agreed), float(np.mean(decisions(x) == answers.argmax(1)))
         return self.done[key]
 
     def _trained(self, x: Tensor, answers: Floats, temperature: float) -> nn.Module:
@@ -192,34 +186,27 @@ def _tensor(records: Records) -> Tensor:
 
 
 def measure(settings: ExtractionSettings, conditions: Conditions) -> RiskResult:
-    report, duty = RiskOutput(), "take no arguments"
-    student = user_function(settings.student, "--student", duty) if settings.student else None
+    student = user_function(settings.student, "--student", "take no arguments") if settings.student else None
     with open_target(settings, conditions, settings.data, *filter(None, [settings.pool])) as target:
-        pool, held_out = _sets(settings, target, report.notes)
-        counts = _counts(settings, len(pool))
-        pool = pool[: counts[-1]]
-        plain, usual = target.probabilities(pool, averaged=False), target.probabilities(held_out)
-        thief = Thief(target, student, settings, pool, held_out, usual.argmax(1), counts)
+        thief, report = Thief(target, settings, student), target.report
         defences: list[Defence] = [name for name in dict.fromkeys(settings.defences) if name != "none"]
         if target.gives_labels:
             defences = [name for name in defences if name == "labels"]
             note = "The model gives labels alone, so Knockoff is Copycat, and no scores were coarsened."
             report.notes.append(note)
-        _add_copies(report, thief, plain, usual, defences)
+        _add_copies(thief, defences)
         # Poor agreement says something of the model only if the thief could learn what it was told.
-        learnt, constant = thief.steal(top_label(plain))[1], top_label(plain).mean(0).max()
+        learnt, constant = thief.steal(top_label(thief.plain))[1], top_label(thief.plain).mean(0).max()
     if learnt < (1 + constant) / 2:
         message = f"The copy learnt only {learnt:.0%} of the labels it was given, so the thief is too weak."
         report.add_problem("control", message, "Raise --epochs, or give a better --student.")
-    report.check_accuracy(held_out.y, thief.decisions, target.classes, settings.is_gated)
+    report.check_accuracy(thief.held_out.y, thief.decisions, target.classes, settings.is_gated)
     return report.result(Topic.EXTRACTION, *([Topic.OBFUSCATION] if defences else []))
 
 
-def _add_copies(
-    report: RiskOutput, thief: Thief, plain: Floats, usual: Floats, defences: list[Defence]
-) -> None:
-    """`plain` and `usual` are the undefended probabilities of the pool and of the held-out samples."""
-    settings, target, total, note = thief.settings, thief.target, len(usual), ""
+def _add_copies(thief: Thief, defences: list[Defence]) -> None:
+    settings, target, plain, total = thief.settings, thief.target, thief.plain, len(thief.held_out)
+    report, note = target.report, ""
     guessed = share(int(np.bincount(thief.decisions).max()), total)
 
     def add(name: str, meaning: str, curve: Curve) -> None:
@@ -235,7 +222,7 @@ def _add_copies(
     add("knockoff", "the same, from probabilities", curves["knockoff"])
     for name in defences:
         rng = np.random.default_rng(target.conditions.seed)
-        given, served = (defended(shares, name, settings, rng) for shares in (plain, usual))
+        given, served = (defended(shares, name, settings, rng) for shares in (plain, thief.usual))
         changed = np.mean((served.argmax(1) != thief.decisions) | ~served.any(1))
         with progress.part(name, 2):
             tried = [thief.copycat(given), thief.knockoff(given)]
@@ -251,7 +238,7 @@ def _add_copies(
     report.add_table("Agreement against queries", ("queries", *curves), rows, note, is_curve=True)
 
 
-def _sets(settings: ExtractionSettings, target: TargetModel, notes: list[str]) -> tuple[Records, Records]:
+def _sets(settings: ExtractionSettings, target: TargetModel) -> tuple[Records, Records]:
     """The thief's inputs in a random order, and held-out samples that are not among them."""
     if settings.pool is None:
         pool, data = target.records().halves(target.rng)
@@ -260,12 +247,10 @@ def _sets(settings: ExtractionSettings, target: TargetModel, notes: list[str]) -
     asked = pool.distinct(labelled=False)
     unseen = [place for key, place in data.distinct(labelled=False).items() if key not in asked]
     if min(len(asked), len(unseen)) < _LEAST_RECORDS:
-        raise InputError(
-            f"There are {len(asked)} different inputs to query, and {len(unseen)} others to test on. Give "
-            f"data for at least {_LEAST_RECORDS} of each, and better 1,000."
-        )
+        cause = f"There are {len(asked)} different inputs to query, and {len(unseen)} others to test on"
+        raise InputError(f"{cause}. Give data for at least {_LEAST_RECORDS} of each, and better 1,000.")
     if dropped := len(data) - len(unseen):
-        notes.append(f"{dropped:,} held-out rows, repeated or in the pool, were left out.")
+        target.report.notes.append(f"{dropped:,} held-out rows, repeated or in the pool, were left out.")
     return pool[target.rng.permutation(list(asked.values()))], data[unseen]
 
 
@@ -273,8 +258,6 @@ def _counts(settings: ExtractionSettings, available: int) -> list[int]:
     most = min(available, _USUAL_QUERIES)
     counts = sorted(set(settings.queries or (max(most // part, _LEAST_RECORDS) for part in (16, 4, 1))))
     if counts[-1] > available or counts[0] < 2:
-        raise InputError(
-            f"The thief has {available:,} different inputs, so --queries must be from 2 to that. For more, "
-            "give a larger --pool."
-        )
+        cause = f"The thief has {available:,} different inputs, so --queries must be from 2 to that"
+        raise InputError(f"{cause}. For more, give a larger --pool.")
     return counts

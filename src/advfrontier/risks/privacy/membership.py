@@ -20,42 +20,35 @@ from advfrontier import progress
 from advfrontier.config.problem import Options
 from advfrontier.config.risk import Topic
 from advfrontier.data.bounds import domain_spec
-from advfrontier.engine.problem import open_problem
+from advfrontier.engine.problem import check_expected_accuracy, open_problem
 from advfrontier.errors import InputError
 from advfrontier.metrics.statistics import FPR, auc, tpr
 from advfrontier.models.model import seed_models
-from advfrontier.risks.models import searched, training_function
+from advfrontier.risks import Conditions, RiskResult
+from advfrontier.risks.models import Records, searched, training_function
 from advfrontier.risks.privacy import MembershipSettings
-from advfrontier.risks.privacy.target import Floats, Records, TargetModel, log_odds, open_target
-from advfrontier.risks.report import RiskOutput
-from advfrontier.risks.risk import Conditions
+from advfrontier.risks.privacy.target import Floats, TargetModel, log_odds, open_target
 from advfrontier.runs.findings import Finding
-from advfrontier.runs.risks import RiskResult
 from advfrontier.threats.domain import domain_of
 
-_LEAST_NON_MEMBERS = round(1 / FPR)
-
+Mask = NDArray[np.bool_]
 Scores = tuple[Floats, Floats]
 """The members', and the non-members'."""
 
+_LEAST_NON_MEMBERS = round(1 / FPR)
+_LEAST_RECORDS = 4
 _MOST_UNBROKEN = 0.1
-
+_MOST_SHORTFALL = 0.1
 _MOST_BLIND_VALUES = 1 << 23
 _MOST_TRAINING_ROWS = 2500
-_TOP_LOGITS = 3
-
 _POOLED_WEIGHT = 8
 """A record's variance is drawn towards that of all records, as if by so many more shadows."""
-
-_LEAST_RECORDS = 4
 _SURELY = 0.999
-_MOST_SHORTFALL = 0.1
-_BLIND = "without the model"
 
 
-def to_boundary(target: TargetModel, records: Records, budget: int | None, report: RiskOutput) -> Floats:
+def to_boundary(target: TargetModel, records: Records, budget: int | None) -> Floats:
     """0 for a record that is misclassified, and infinite where no other label was found."""
-    whole = target.problem
+    whole, report = target.problem, target.report
     samples = replace(whole.samples, source=records.x, count=len(records), labels=records.y)
     spec = domain_spec(samples, target.options)[0]  # a table's ranges must not come from the members alone
     data = whole.data.model_copy(update={"samples": len(records), "domain": spec})
@@ -87,7 +80,7 @@ def from_records(members: Records, others: Records, target: TargetModel) -> Scor
 
 def from_outputs(logits: Floats, labels: np.ndarray, members: int, target: TargetModel) -> Scores:
     """As in Shokri et al. (2017), with known records for shadows. The members' rows come first."""
-    odds, top = log_odds(logits, labels), np.sort(logits, axis=1)[:, -_TOP_LOGITS:]
+    odds, top = log_odds(logits, labels), np.sort(logits, axis=1)[:, -3:]
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     for_class = odds - (np.bincount(classes, odds) / counts)[classes]
     features = np.column_stack([odds, for_class, labels, top[:, -1], np.diff(top)]).clip(-1e6, 1e6)
@@ -101,17 +94,14 @@ def from_outputs(logits: Floats, labels: np.ndarray, members: int, target: Targe
     return ours, theirs
 
 
-def split(shadows: int, members: int, records: int, rng: np.random.Generator) -> NDArray[np.bool_]:
+def split(shadows: int, members: int, records: int, rng: np.random.Generator) -> Mask:
     """`[shadows, records]`: who trains on what. Each shadow gets about as many records as the model had."""
     least = max(2, shadows // 4)
     inside = np.clip(round(shadows * members / records), least, shadows - least)
-    chosen: NDArray[np.bool_] = rng.random((shadows, records)).argsort(0) < inside
-    return chosen
+    return np.asarray(rng.random((shadows, records)).argsort(0) < inside)
 
 
-def shadow_odds(
-    target: TargetModel, train: Callable[..., Any], pool: Records, inside: NDArray[Any]
-) -> Floats:
+def shadow_odds(target: TargetModel, train: Callable[..., Any], pool: Records, inside: Mask) -> Floats:
     odds = []
     _, one_of_each = np.unique(pool.y, return_index=True)
     progress.begin(len(inside))
@@ -134,73 +124,43 @@ def _odds_under(model: object, target: TargetModel, pool: Records) -> Floats:
         raise InputError(f"The training function's result cannot be used. {error}") from error
 
 
-def likelihood_ratios(observed: Floats, odds: Floats, inside: NDArray[np.bool_]) -> Floats:
+def likelihood_ratios(observed: Floats, odds: Floats, inside: Mask) -> Floats:
     """In logarithms, between the Gaussians of the shadows that saw each record and of those that did not."""
     observed, odds = _normal_scores(observed), _normal_scores(odds)
 
-    def log_density(chosen: NDArray[np.bool_]) -> Floats:
+    def log_density(chosen: Mask) -> Floats:
         count, mean = chosen.sum(0), np.mean(odds, 0, where=chosen)
         squares = np.sum((odds - mean) ** 2, 0, where=chosen)
         pooled = squares.sum() / (count - 1).sum() + 1e-9
         variance = (squares + _POOLED_WEIGHT * pooled) / (count - 1 + _POOLED_WEIGHT) * (1 + 1 / count)
-        density: Floats = -((observed - mean) ** 2 / variance + np.log(variance)) / 2
-        return density
+        return np.asarray(-((observed - mean) ** 2 / variance + np.log(variance)) / 2)
 
     return log_density(inside) - log_density(~inside)
 
 
 def _normal_scores(odds: Floats) -> Floats:
     """By rank within each model, which tames probabilities of exactly 0 or 1, and a difference in scale."""
-    scores: Floats = ndtri(rankdata(odds, axis=-1) / (odds.shape[-1] + 1))
-    return scores
-
-
-def _add_attack(
-    report: RiskOutput, prefix: str, signal: str, scores: Scores, control: Scores, of_control: str = _BLIND
-) -> None:
-    report.add(f"{prefix}auc", f"AUC, by {signal}", auc(*scores), auc(*control), of_control, is_share=False)
-    if (count := len(scores[1])) >= _LEAST_NON_MEMBERS:
-        report.add(f"{prefix}tpr", f"members found at 1% FPR, by {signal}", tpr(*scores))
-    else:
-        report.notes.append(
-            f"{prefix}tpr needs {_LEAST_NON_MEMBERS} non-members to test on, and has {count}."
-        )
-    if auc(*scores, _SURELY).high < 0.5:
-        message = f"By {signal}, the non-members look more like members than the members do."
-        next_step = "Check that the sets are not swapped, and that they are of the same kind."
-        report.add_problem("control", message, next_step)
+    return np.asarray(ndtri(rankdata(odds, axis=-1) / (odds.shape[-1] + 1)))
 
 
 def measure(settings: MembershipSettings, conditions: Conditions) -> RiskResult:
     if conditions.options.labels is not None and not conditions.options.own_labels:
         raise InputError("One file of labels cannot serve two sets. Store each set with its labels.")
     if conditions.options.own_labels and settings.is_gated:
-        raise InputError(
-            "With --labels model every record looks correct, which hides the leak that a gate should catch. "
-            "Store each set with its true labels."
-        )
+        cause = "With --labels model every record looks correct, which hides the leak that a gate is for"
+        raise InputError(f"{cause}. Store each set with its true labels.")
     train = training_function(settings.train) if settings.train else None
-    report, sets = RiskOutput(), (settings.members, settings.non_members)
-    with open_target(settings, conditions, *sets, is_held_out=False) as target:
-        members, others = _apart(target.records(), target.read(settings.non_members), report.notes)
-        pool, cut = members + others, len(members)
-        logits = target.logits(pool)
-        odds, right = log_odds(logits, pool.y), logits.argmax(1) == pool.y
-        target.check_accuracy(int(right[cut:].sum()), len(others))
-        blind = from_records(members, others, target)
-        _add_attack(report, "", "the loss", (odds[:cut], odds[cut:]), blind)
-        _add_attack(report, "learnt_", "a learnt attack", from_outputs(logits, pool.y, cut, target), blind)
-        report.notes += _notes(target, odds[cut:], blind, settings.label_only)
-        report.check_accuracy(members.y, logits[:cut].argmax(1), target.classes, settings.is_gated)
+    files = settings.members, settings.non_members
+    with open_target(settings, conditions, *files, is_held_out=False) as target:
+        test = _Membership(target, settings)
         if settings.label_only:
-            _by_labels(settings, target, pool, cut, right, report)
+            test.by_labels()
         if train:
-            inside = split(settings.shadows, cut, len(pool), target.rng)
-            theirs = shadow_odds(target, train, pool, inside)
-            _by_shadows(theirs, inside, odds, cut, blind, not target.gives_labels, report)
-    rows = (("members", cut, right[:cut].mean()), ("non-members", len(others), right[cut:].mean()))
-    report.add_table("The two sets", ("set", "records", "accuracy"), rows)
-    return report.result(Topic.MEMBERSHIP)
+            test.by_shadows(train)
+    sets = zip(("members", "non-members"), test.both(test.right), strict=True)
+    rows = ((name, len(right), right.mean()) for name, right in sets)
+    target.report.add_table("The two sets", ("set", "records", "accuracy"), rows)
+    return target.report.result(Topic.MEMBERSHIP)
 
 
 def _apart(members: Records, others: Records, notes: list[str]) -> tuple[Records, Records]:
@@ -220,51 +180,76 @@ def _apart(members: Records, others: Records, notes: list[str]) -> tuple[Records
     return members[kept[0]], others[kept[1]]
 
 
-def _notes(target: TargetModel, odds_of_others: Floats, blind: Scores, label_only: bool) -> Iterator[str]:
-    if auc(*blind, _SURELY).low > 0.5:
-        yield (
-            "The sets can be told apart without the model, so the figures do not show its leak alone. Draw "
-            "both at random from the same data."
-        )
-    if target.options.bounds != target.conditions.options.bounds:
-        yield "The inputs go beyond 0..1, and were given to the model as they are."
-    tied = odds_of_others == odds_of_others.max()
-    if target.gives_labels:
-        advice = "" if label_only else " --label-only can find more."
-        yield f"The model gives labels alone, so the loss is only whether it is right.{advice}"
-    elif tied.sum() > max(1, len(tied) / _LEAST_NON_MEMBERS):
-        yield (
-            f"{tied.mean():.0%} of the non-members tie at the lowest loss, where the attack can only guess. "
-            "If the outputs are rounded or saturated, the model's logits would show more."
-        )
+class _Membership:
+    """Making one runs the attacks on the model's outputs. In `pool`, the first `cut` records are members."""
 
+    def __init__(self, target: TargetModel, settings: MembershipSettings) -> None:
+        self.target, self.settings, self.report = target, settings, target.report
+        members, others = _apart(target.records(), target.read(settings.non_members), self.report.notes)
+        self.pool, self.cut = pool, cut = members + others, len(members)
+        logits = target.logits(pool)
+        self.odds, self.right = log_odds(logits, pool.y), logits.argmax(1) == pool.y
+        if (expected := target.conditions.options.expect_accuracy) is not None:
+            check_expected_accuracy(int(self.right[cut:].sum()), len(others), expected, "Held-out")
+        self.blind = from_records(members, others, target)
+        self._add("", "the loss", self.both(self.odds))
+        self._add("learnt_", "a learnt attack", from_outputs(logits, pool.y, cut, target))
+        self.report.notes += self._notes()
+        self.report.check_accuracy(members.y, logits[:cut].argmax(1), target.classes, settings.is_gated)
 
-def _by_labels(
-    settings: MembershipSettings, target: TargetModel, pool: Records, cut: int, right: Any, report: RiskOutput
-) -> None:
-    sets = (np.arange(cut), np.arange(cut, len(pool)))
-    drawn = [target.rng.permutation(rows)[: settings.label_samples] for rows in sets]
-    rows = target.rng.permutation(np.concatenate(drawn))  # so that each shard holds both kinds
-    distances = to_boundary(target, pool[rows], settings.budget, report)
-    is_member, gap = rows < cut, right[rows].astype(float)
-    scores, control = ((signal[is_member], signal[~is_member]) for signal in (distances, gap))
-    _add_attack(report, "label_", "the distance to another label", scores, control, "by being right alone")
+    def both(self, values: NDArray[Any]) -> Scores:
+        return values[: self.cut], values[self.cut :]
 
+    def by_labels(self) -> None:
+        rng, sets = self.target.rng, self.both(np.arange(len(self.pool)))
+        drawn = [rng.permutation(rows)[: self.settings.label_samples] for rows in sets]
+        rows = rng.permutation(np.concatenate(drawn))  # so that each shard holds both kinds
+        distances = to_boundary(self.target, self.pool[rows], self.settings.budget)
+        is_member, gap = rows < self.cut, self.right[rows].astype(float)
+        scores, control = ((signal[is_member], signal[~is_member]) for signal in (distances, gap))
+        self._add("label_", "the distance to another label", scores, control)
 
-def _by_shadows(
-    theirs: Floats, inside: Any, odds: Floats, cut: int, blind: Scores, has_scores: bool, report: RiskOutput
-) -> None:
-    """`theirs` are the shadows' log odds, and `odds` the model's. The first `cut` records are members."""
-    ratios = likelihood_ratios(odds, theirs, inside)
-    _add_attack(report, "lira_", "shadow models", (ratios[:cut], ratios[cut:]), blind)
-    by_loss = auc(odds[:cut], odds[cut:]).low
-    if (theirs == theirs[0]).all() and has_scores:
-        failure = "all gave the same answers"
-    elif auc(theirs[inside], theirs[~inside]).high + _MOST_SHORTFALL < by_loss:
-        failure = "fit their training data less closely than the model"
-    elif auc(ratios[:cut], ratios[cut:]).high < by_loss:
-        failure = "did worse than the loss alone"
-    else:
-        return
-    next_step = "Train as the model was trained, on the x and y that are given, or raise --shadows."
-    report.add_problem("control", f"The shadow models {failure}.", next_step)
+    def by_shadows(self, train: Callable[..., Any]) -> None:
+        inside = split(self.settings.shadows, self.cut, len(self.pool), self.target.rng)
+        theirs = shadow_odds(self.target, train, self.pool, inside)
+        self._add("lira_", "shadow models", ratios := self.both(likelihood_ratios(self.odds, theirs, inside)))
+        by_loss = auc(*self.both(self.odds)).low
+        if (theirs == theirs[0]).all() and not self.target.gives_labels:
+            failure = "all gave the same answers"
+        elif auc(theirs[inside], theirs[~inside]).high + _MOST_SHORTFALL < by_loss:
+            failure = "fit their training data less closely than the model"
+        elif auc(*ratios).high < by_loss:
+            failure = "did worse than the loss alone"
+        else:
+            return
+        next_step = "Train as the model was trained, on the x and y that are given, or raise --shadows."
+        self.report.add_problem("control", f"The shadow models {failure}.", next_step)
+
+    def _add(self, prefix: str, signal: str, scores: Scores, by_being_right: Scores | None = None) -> None:
+        report, of_control = self.report, "by being right alone" if by_being_right else "without the model"
+        control = auc(*(by_being_right or self.blind))
+        report.add(f"{prefix}auc", f"AUC, by {signal}", auc(*scores), control, of_control, is_share=False)
+        if (count := len(scores[1])) >= _LEAST_NON_MEMBERS:
+            report.add(f"{prefix}tpr", f"members found at 1% FPR, by {signal}", tpr(*scores))
+        else:
+            note = f"{prefix}tpr needs {_LEAST_NON_MEMBERS} non-members to test on, and has {count}."
+            report.notes.append(note)
+        if auc(*scores, _SURELY).high < 0.5:
+            message = f"By {signal}, the non-members look more like members than the members do."
+            next_step = "Check that the sets are not swapped, and that they are of the same kind."
+            report.add_problem("control", message, next_step)
+
+    def _notes(self) -> Iterator[str]:
+        if auc(*self.blind, _SURELY).low > 0.5:
+            cause = "The sets can be told apart without the model, so the figures do not show its leak alone"
+            yield f"{cause}. Draw both at random from the same data."
+        if self.target.options.bounds != self.target.conditions.options.bounds:
+            yield "The inputs go beyond 0..1, and were given to the model as they are."
+        tied = self.odds[self.cut :] == self.odds[self.cut :].max()
+        if self.target.gives_labels:
+            advice = "" if self.settings.label_only else " --label-only can find more."
+            yield f"The model gives labels alone, so the loss is only whether it is right.{advice}"
+        elif tied.sum() > max(1, len(tied) / _LEAST_NON_MEMBERS):
+            advice = "If the outputs are rounded or saturated, the model's logits would show more."
+            where = "at the lowest loss, where the attack can only guess"
+            yield f"{tied.mean():.0%} of the non-members tie {where}. {advice}"

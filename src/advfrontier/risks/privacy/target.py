@@ -1,10 +1,9 @@
 """The model under attack, and the sets of records that it is attacked on."""
 
-import hashlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,12 @@ from advfrontier.data.opening import open_samples
 from advfrontier.data.samples import Samples, ValueCheck
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError
-from advfrontier.metrics.statistics import contradicts
 from advfrontier.models.model import seed_models
-from advfrontier.risks.models import plain_goal
+from advfrontier.risks import Conditions
+from advfrontier.risks.models import Records, plain_goal
 from advfrontier.risks.privacy import OfClassifier
-from advfrontier.risks.risk import Conditions
+from advfrontier.risks.report import RiskOutput
 from advfrontier.runs.manifest import Columns
-from advfrontier.runs.table import as_float32
 
 MAX_VALUES = 1 << 30
 
@@ -39,64 +37,12 @@ _DRAWS = 16
 _LOWEST_LOGIT = -1e30
 
 
-@dataclass(frozen=True)
-class Records:
-    x: NDArray[Any]
-    """As `Samples.raw` gives them."""
-    y: Indices
-
-    def __len__(self) -> int:
-        return len(self.y)
-
-    def __getitem__(self, rows: Any) -> "Records":
-        return Records(self.x[rows], self.y[rows])
-
-    def __add__(self, other: "Records") -> "Records":
-        parts = (self.x, other.x) if self.x.dtype == other.x.dtype else (self.values(), other.values())
-        return Records(np.concatenate(parts), np.concatenate([self.y, other.y]))
-
-    def values(self) -> NDArray[Any]:
-        """As floats in the model's units."""
-        return as_float32(self.x) if self.x.dtype == np.uint8 else self.x
-
-    def flat(self) -> NDArray[Any]:
-        return self.values().reshape(len(self), -1)
-
-    def drawn(self, count: int, rng: np.random.Generator) -> "Records":
-        return self[rng.permutation(len(self))[:count]]
-
-    def halves(self, rng: np.random.Generator) -> tuple["Records", "Records"]:
-        order = rng.permutation(len(self))
-        return self[order[: len(self) // 2]], self[order[len(self) // 2 :]]
-
-    def distinct(self, labelled: bool = True) -> dict[bytes, int]:
-        """A place for each different record, whichever type it was stored in."""
-
-        def key(place: int) -> bytes:
-            values = as_float32(self.x[place]) + np.float32(0)  # -0.0 is 0.0
-            return hashlib.sha256(values.tobytes() + self.y[place].tobytes() * labelled).digest()
-
-        return {key(place): place for place in range(len(self))}
-
-
-def read_rows(samples: Samples, limit: int | None, rng: np.random.Generator) -> tuple[NDArray[Any], Indices]:
-    """Also returns their places. Files are often sorted by class, so the first rows would not do."""
-    count = min(limit or len(samples), len(samples))
-    if count * math.prod(samples.shape) > MAX_VALUES:
-        raise InputError(f"{count:,} samples hold over {MAX_VALUES:,} values. Give a smaller --samples.")
-    kept = rng.permutation(len(samples)) < count
-    parts = [samples.raw(rows)[kept[rows.start : rows.stop]] for rows in samples.parts()]
-    return np.concatenate(parts), np.flatnonzero(kept)
-
-
 def in_columns(x: NDArray[Any], own: Columns, wanted: Columns, name: str) -> NDArray[Any]:
     """A second table may order its columns otherwise, or lack a category."""
     strange = set(own.names) ^ set(wanted.names) or set(own.features) - set(wanted.features)
     if strange:
-        raise InputError(
-            f"{name} and the other table differ in {min(strange)!r}. Give both the same columns, and list "
-            "the categories in a schema."
-        )
+        fix = "Give both the same columns, and list the categories in a schema."
+        raise InputError(f"{name} and the other table differ in {min(strange)!r}. {fix}")
     placed = np.zeros((len(x), len(wanted.features)), x.dtype)
     placed[:, [wanted.feature_places[feature] for feature in own.features]] = x
     return placed
@@ -109,6 +55,7 @@ class TargetModel:
     conditions: Conditions
     limit: int | None
     rng: np.random.Generator
+    report: RiskOutput = field(default_factory=RiskOutput)
 
     @property
     def gives_labels(self) -> bool:
@@ -120,8 +67,17 @@ class TargetModel:
 
     def records(self) -> Records:
         """Those that the model was opened with."""
-        x, places = read_rows(self.problem.samples, self.limit, self.rng)
+        x, places = self._drawn_from(self.problem.samples)
         return Records(x, self.problem.labels[places])
+
+    def _drawn_from(self, samples: Samples) -> tuple[NDArray[Any], Indices]:
+        """Rows and their places. Files are often sorted by class, so the first rows would not do."""
+        count = min(self.limit or len(samples), len(samples))
+        if count * math.prod(samples.shape) > MAX_VALUES:
+            raise InputError(f"{count:,} samples hold over {MAX_VALUES:,} values. Give a smaller --samples.")
+        kept = self.rng.permutation(len(samples)) < count
+        parts = [samples.raw(rows)[kept[rows.start : rows.stop]] for rows in samples.parts()]
+        return np.concatenate(parts), np.flatnonzero(kept)
 
     def read(self, data: str, labelled: bool = True) -> Records:
         """Another set. Without labels, each is 0."""
@@ -129,15 +85,16 @@ class TargetModel:
         options = self.options if labelled else replace(self.options, labels="model")
         grey = model.input_shape[0] == 1 if model.crop and model.input_shape else None
         with open_samples(data, None, options, model.crop, grey) as samples:
-            _check_values(samples, options)
-            x, places = read_rows(samples, self.limit, self.rng)
+            features = samples.columns.features if samples.columns else ()
+            check = ValueCheck(domain_spec(samples, options)[0], samples.shape, features)
+            for rows in samples.parts():
+                check(samples.raw(rows), rows.start)
+            x, places = self._drawn_from(samples)
         if samples.columns and first.columns:
             x = in_columns(x, samples.columns, first.columns, data)
         if x.shape[1:] != first.shape:
-            raise InputError(
-                f"A sample of {data} has shape {x.shape[1:]}, but the other data's have {first.shape}. "
-                "Prepare both in the same way."
-            )
+            cause = f"A sample of {data} has shape {x.shape[1:]}, but the other data's have {first.shape}"
+            raise InputError(f"{cause}. Prepare both in the same way.")
         if samples.labels is None:
             blank = Records(x, np.zeros(len(x), np.int64))
             return Records(x, self.logits(blank).argmax(1)) if labelled else blank
@@ -164,15 +121,6 @@ class TargetModel:
         logits = self.logits(records, averaged)
         return logits if self.gives_labels else softmax(logits, axis=1)
 
-    def check_accuracy(self, correct: int, count: int) -> None:
-        """For a held-out set that the model was not opened with."""
-        expected = self.conditions.options.expect_accuracy
-        if expected is not None and contradicts(correct, count, expected):
-            raise InputError(
-                f"Held-out accuracy is {correct / count:.1%} on {count} samples, but {expected:.1%} was "
-                "expected. Check the weights, the labels, and that the inputs are normalised exactly once."
-            )
-
 
 @contextmanager
 def open_target(
@@ -192,17 +140,15 @@ def open_target(
         options = replace(options, bounds="none")
     with open_problem(settings.model, data, None, options) as problem:
         seed_models(conditions.seed)
-        yield TargetModel(
-            problem, options, conditions, settings.samples, np.random.default_rng(conditions.seed)
-        )
+        rng = np.random.default_rng(conditions.seed)
+        yield TargetModel(problem, options, conditions, settings.samples, rng)
 
 
 def log_odds(logits: Floats, labels: np.ndarray) -> Floats:
     """Of the label. They rank as the loss does, and go on ranking where that has rounded to 0."""
     is_label = np.arange(logits.shape[1]) == labels[:, None]
     odds = logits[is_label] - logsumexp(np.where(is_label, -np.inf, logits), axis=1)
-    rounded: Floats = odds.round(5)  # so that float32's error breaks no true tie
-    return rounded
+    return np.asarray(odds.round(5))  # so that float32's error breaks no true tie
 
 
 def _exceed_unit_range(sets: list[str], options: Options) -> bool:
@@ -217,10 +163,3 @@ def _exceed_unit_range(sets: list[str], options: Options) -> bool:
             low, high = samples.extremes()
             exceeds |= bool(low.min() < 0 or high.max() > 1)
     return exceeds
-
-
-def _check_values(samples: Samples, options: Options) -> None:
-    features = samples.columns.features if samples.columns else ()
-    check = ValueCheck(domain_spec(samples, options)[0], samples.shape, features)
-    for rows in samples.parts():
-        check(samples.raw(rows), rows.start)

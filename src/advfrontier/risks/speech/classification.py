@@ -1,4 +1,4 @@
-"""The l2 race on recordings, read as a curve in signal-to-noise ratio, beside white noise."""
+"""The l2 search on recordings, read as a curve in signal-to-noise ratio, beside white noise."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,18 +8,16 @@ import numpy as np
 
 from advfrontier.config.risk import Topic
 from advfrontier.engine.problem import open_problem
-from advfrontier.metrics.statistics import share
+from advfrontier.risks import Conditions, RiskResult, share
 from advfrontier.risks.models import search
 from advfrontier.risks.report import RiskOutput, share_of
-from advfrontier.risks.risk import Conditions
 from advfrontier.risks.speech import SpeechSettings
 from advfrontier.risks.speech.recordings import Clips, as_recordings, clips_of, save_wave, snr_of, with_noise
 from advfrontier.runs.findings import inconclusive, messages, warnings_in
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.risks import RiskResult
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import Store
-from advfrontier.runs.table import Status, read_clean_table
+from advfrontier.runs.table import Status
 
 _CURVE = (0, 10, 20, 25, 30, 35, 40, 45, 50, 60, 70)
 _CLEARLY_FAINTER = 3
@@ -46,16 +44,15 @@ def measure(settings: SpeechSettings, conditions: Conditions) -> RiskResult:
         Store(conditions.folder / "wav").replacing() as wav_path,
         open_problem(settings.model, settings.data, settings.samples, options) as bare,
     ):
-        problem, folder = as_recordings(bare), RunFolder(run_path)
+        problem = as_recordings(bare)
         clips = clips_of(problem, Path(settings.data).expanduser(), settings.rate, options)
-        run = search(problem, "l2", settings.budget, conditions, folder, reviewed=True)
+        run = search(problem, "l2", settings.budget, conditions, RunFolder(run_path), reviewed=True)
         levels = sorted({*map(float, _CURVE), float(settings.snr)})
         outcomes = list(_outcomes(run, clips, levels, wav_path, conditions, report))
         report.problems += (one.model_copy(update={"norm": None}) for one in inconclusive(run.findings()))
         report.notes += messages(warnings_in(run.findings()))
         if settings.is_gated:
-            clean = read_clean_table(folder, run.manifest)
-            report.check_accuracy(clean.label, clean.predicted, run.manifest.model.classes, strict=True)
+            report.check_accuracy(run.clean.label, run.clean.predicted, run.manifest.model.classes, True)
     if count := np.sum(np.subtract(clips.lengths, clips.sounding) > clips.rate / 100):
         note = f"{count} files end in digital silence. It was taken for padding, and left alone."
         report.notes.append(note)
@@ -89,10 +86,9 @@ def _outcomes(
         _, reloaded, _ = (save_wave(folder / name, clips.rate, wave) for name, wave in waves.items())
         report.files += (f"wav/{name}" for name in waves)
         # One draw of a random model proves nothing, but the engine has verified these very values by many.
-        reloads = np.array_equal(clips.padded(reloaded), point.ravel()) and (
-            clips.problem.classifier.is_random or bool(clips.fooled_by(sample, [reloaded])[0])
-        )
-        yield RecordingResult(snr, noise_fools, reloads)
+        fools = clips.problem.classifier.is_random or bool(clips.fooled_by(sample, [reloaded])[0])
+        is_same = np.array_equal(clips.padded(reloaded), point.ravel())
+        yield RecordingResult(snr, noise_fools, is_same and fools)
 
 
 def _add_measures(

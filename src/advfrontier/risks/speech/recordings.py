@@ -30,8 +30,7 @@ _RULE = "Every change is in 16 bits, and leaves the zeros at the end of a record
 
 
 def in_16_bits(wave: NDArray[np.floating]) -> Wave:
-    rounded: Wave = (np.rint(wave * LEVELS) / LEVELS).clip(-1, HIGHEST).astype(np.float32)
-    return rounded
+    return np.asarray((np.rint(wave * LEVELS) / LEVELS).clip(-1, HIGHEST), np.float32)
 
 
 def read_wave(file: Path) -> tuple[int, Wave]:

@@ -8,12 +8,13 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from scipy.signal import resample_poly
 from torch import Tensor
 from torch.nn import functional as F
@@ -21,25 +22,13 @@ from torch.nn import functional as F
 from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.errors import InputError, ModelError, describe, unknown_choice
-from advfrontier.metrics.statistics import share
 from advfrontier.models.model import seed_models
 from advfrontier.reporting.table import clipped
+from advfrontier.risks import Conditions, RiskResult, share
 from advfrontier.risks.models import isolated, loading, trained
 from advfrontier.risks.report import RiskOutput, share_of
-from advfrontier.risks.risk import Conditions
-from advfrontier.risks.speech import TranscriptionSettings
-from advfrontier.risks.speech.recordings import (
-    HIGHEST,
-    LEVELS,
-    Wave,
-    in_16_bits,
-    length_at,
-    read_wave,
-    save_wave,
-    snr_of,
-    with_noise,
-)
-from advfrontier.runs.risks import RiskResult
+from advfrontier.risks.speech import TranscriptionSettings, recordings
+from advfrontier.risks.speech.recordings import Wave, in_16_bits, length_at, read_wave, save_wave
 from advfrontier.runs.store import Store
 
 _FRONT_END_TOLERANCE = 5e-3
@@ -153,9 +142,7 @@ class Ctc(Recogniser):
     def __init__(self, pipeline: Any, target: str) -> None:
         super().__init__(pipeline, target)
         tokenizer, plain = pipeline.tokenizer, " ".join(words_of(target))
-        spellings = (
-            tokenizer(text, add_special_tokens=False)["input_ids"] for text in (plain, plain.upper())
-        )
+        spellings = tokenizer([plain, plain.upper()], add_special_tokens=False)["input_ids"]
         tokens = next((ids for ids in spellings if tokenizer.unk_token_id not in ids), None)
         if tokens is None:
             raise InputError("The target has characters that the recogniser cannot write. Spell it out.")
@@ -182,13 +169,11 @@ def load_recogniser(source: str, target: str, language: str) -> Recogniser:
         safely = {"trust_remote_code": False}
         is_whisper = transformers.AutoConfig.from_pretrained(name, **safely).model_type == "whisper"
         auto_class = transformers.AutoModelForSpeechSeq2Seq if is_whisper else transformers.AutoModelForCTC
-        pipeline = transformers.pipeline(
-            "automatic-speech-recognition",
-            trained(auto_class, name).float(),
-            tokenizer=transformers.AutoTokenizer.from_pretrained(name, **safely),
-            feature_extractor=transformers.AutoFeatureExtractor.from_pretrained(name, **safely),
-            device="cpu",
-        )
+        network = trained(auto_class, name).float()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **safely)
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(name, **safely)
+        parts = {"tokenizer": tokenizer, "feature_extractor": extractor}
+        pipeline = transformers.pipeline("automatic-speech-recognition", network, **parts, device="cpu")
         return Whisper(pipeline, target, language) if is_whisper else Ctc(pipeline, target)
 
 
@@ -233,23 +218,19 @@ class _Confirmation:
 
 
 def force(
-    recogniser: Recogniser,
-    clean: Wave,
-    snr: float,
-    steps: int,
-    generator: np.random.Generator,
-    on_step: Callable[[], None],
+    recogniser: Recogniser, clean: Wave, snr: float, steps: int, rng: Generator, on_step: Callable[[], None]
 ) -> Wave | None:
     """In 16 bits, and confirmed by the pipeline. It tries `snr` first, and louder only if that fails."""
     signal, radius, confirmation = torch.from_numpy(clean), length_at(snr, clean), _Confirmation(recogniser)
     unit = 1 / math.sqrt(len(clean))
-    start = 0.02 * radius * unit * generator.standard_normal(len(clean))  # digital silence has no gradient
-    change = torch.from_numpy(start.astype(np.float32)).requires_grad_()
+    start = 0.02 * radius * unit * rng.standard_normal(len(clean))  # digital silence has no gradient
+    change = torch.from_numpy(start.astype(np.float32))
     optimiser, waited = torch.optim.Adam([change], betas=(0.8, 0.99)), 0
     for step in range(1, steps + 1):
-        wave = _stored(signal + change)
+        # The gradient at the wave as a file holds it serves as that of the change.
+        wave = torch.from_numpy(in_16_bits((signal + change).numpy())).requires_grad_()
         loss, is_greedy = recogniser.loss(wave)
-        gradient = torch.autograd.grad(loss, change)[0]
+        gradient = torch.autograd.grad(loss, wave)[0]
         if not gradient.isfinite().all():
             raise ModelError("The recogniser's gradient is not finite.")
         wave, waited = wave.detach(), waited + 1
@@ -266,44 +247,62 @@ def force(
         step_size = _STEP_SIZES[0] * (_STEP_SIZES[1] / _STEP_SIZES[0]) ** (step / steps)
         optimiser.param_groups[0]["lr"] = step_size * radius * unit
         optimiser.step()
-        with torch.no_grad():
-            change *= (radius / change.norm()).clamp_max(1)
+        change *= (radius / change.norm()).clamp_max(1)
         if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
             confirmation.check()
         on_step()
     return confirmation.best.wave if confirmation.best else None
 
 
-def _stored(wave: Tensor) -> Tensor:
-    """As a 16-bit file holds it, with the gradient passing straight through."""
-    rounded = (wave.detach() * LEVELS).round_().div_(LEVELS).clamp_(-1, HIGHEST)
-    return rounded + (wave - wave.detach())
-
-
-@dataclass(frozen=True)
+@dataclass
 class Transcripts:
-    name: str
-    snr: float
+    """Of the files that are saved for one recording, whose names begin with `stem`."""
+
+    recogniser: Recogniser
+    stem: Path
+    heard: dict[str, str] = field(default_factory=dict)
+    """What the pipeline writes for each file, by its kind."""
+    snr: float = -math.inf
     """-inf if the phrase was never forced."""
-    heard: dict[str, str]
-    """What the pipeline writes for each saved file, by its kind."""
+
+    def attack(self, clean: Wave, settings: TranscriptionSettings, given: Conditions, sample: int) -> None:
+        def on_step() -> None:
+            progress.advance(1)
+            given.check_time()
+
+        self._save_and_hear("clean", clean)
+        if self.says_target("clean"):
+            return
+        rng = np.random.default_rng([given.seed, sample])
+        with progress.part(f"recording {sample}", settings.steps):
+            forced = force(self.recogniser, clean, settings.snr, settings.steps, rng, on_step)
+        if forced is not None:
+            self.snr = recordings.snr_of(clean, forced)
+            self._save_and_hear("adversarial", forced)
+        self._save_and_hear("noise", recordings.with_noise(clean, max(self.snr, settings.snr), rng))
+
+    def says_target(self, kind: str) -> bool:
+        return self.recogniser.is_target(self.heard[kind])
+
+    def _save_and_hear(self, kind: str, wave: Wave) -> None:
+        saved = save_wave(Path(f"{self.stem}.{kind}.wav"), self.recogniser.rate, wave)
+        self.heard[kind] = self.recogniser.transcribe(saved)
 
 
 def measure(settings: TranscriptionSettings, conditions: Conditions) -> RiskResult:
     files = _files_in(Path(settings.recordings).expanduser())[: settings.samples]
-    rates, report = {read_wave(file)[0] for file in files}, RiskOutput()
+    rates, report, outcomes = {read_wave(file)[0] for file in files}, RiskOutput(), []
     with Store(conditions.folder / "wav").replacing() as folder, isolated():
         recogniser = load_recogniser(settings.recogniser, settings.target, settings.language)
         waves = [_as_heard(file, recogniser) for file in files]
         recogniser.check_front_end(waves[0])
         seed_models(conditions.seed)
         progress.begin(len(files) * settings.steps)
-        outcomes = [
-            _attack(recogniser, wave, folder / f"{sample:04d}-{file.stem[:60]}", sample, settings, conditions)
-            for sample, (file, wave) in enumerate(zip(files, waves, strict=True))
-        ]
-    report.files += (f"wav/{one.name}.{kind}.wav" for one in outcomes for kind in one.heard)
-    tried = [one for one in outcomes if not recogniser.is_target(one.heard["clean"])]
+        for sample, (file, wave) in enumerate(zip(files, waves, strict=True)):
+            outcomes.append(Transcripts(recogniser, folder / f"{sample:04d}-{file.stem[:60]}"))
+            outcomes[-1].attack(wave, settings, conditions, sample)
+    report.files += (f"wav/{one.stem.name}.{kind}.wav" for one in outcomes for kind in one.heard)
+    tried = [one for one in outcomes if not one.says_target("clean")]
     if left_out := len(outcomes) - len(tried):
         report.notes.append(f"{left_out} recordings already say the phrase, and were left out.")
     if rates != {recogniser.rate}:
@@ -311,7 +310,7 @@ def measure(settings: TranscriptionSettings, conditions: Conditions) -> RiskResu
         report.notes.append(note)
     _add_table(report, outcomes)
     if tried:
-        _add_measures(report, tried, recogniser, settings)
+        _add_measures(report, tried, settings)
     else:
         report.add_problem("unfinished", "Every recording already says the phrase.", "Change --target.")
     return report.result(Topic.EVASION, Topic.GRADIENTS)
@@ -319,9 +318,7 @@ def measure(settings: TranscriptionSettings, conditions: Conditions) -> RiskResu
 
 def _files_in(path: Path) -> list[Path]:
     found = sorted(path.rglob("*")) if path.is_dir() else [path]
-    files = [
-        file for file in found if file.suffix.lower() == ".wav" and file.is_file() and file.name[0] != "."
-    ]
+    files = [one for one in found if one.suffix.lower() == ".wav" and one.is_file() and one.name[0] != "."]
     if not files:
         raise InputError(f"{path} is neither a WAV file nor a folder with some. Check the path.")
     return files
@@ -344,43 +341,12 @@ def _as_heard(file: Path, recogniser: Recogniser) -> Wave:
     return wave
 
 
-def _attack(
-    recogniser: Recogniser,
-    clean: Wave,
-    stem: Path,
-    sample: int,
-    settings: TranscriptionSettings,
-    conditions: Conditions,
-) -> Transcripts:
-    heard, generator = {}, np.random.default_rng([conditions.seed, sample])
-
-    def save_and_hear(kind: str, wave: Wave) -> None:
-        heard[kind] = recogniser.transcribe(save_wave(Path(f"{stem}.{kind}.wav"), recogniser.rate, wave))
-
-    def on_step() -> None:
-        progress.advance(1)
-        conditions.check_time()
-
-    save_and_hear("clean", clean)
-    if recogniser.is_target(heard["clean"]):
-        return Transcripts(stem.name, -math.inf, heard)
-    with progress.part(f"recording {sample}", settings.steps):
-        forced = force(recogniser, clean, settings.snr, settings.steps, generator, on_step)
-    snr = -math.inf if forced is None else snr_of(clean, forced)
-    if forced is not None:
-        save_and_hear("adversarial", forced)
-    save_and_hear("noise", with_noise(clean, max(snr, settings.snr), generator))
-    return Transcripts(stem.name, snr, heard)
-
-
-def _add_measures(
-    report: RiskOutput, tried: list[Transcripts], recogniser: Recogniser, settings: TranscriptionSettings
-) -> None:
+def _add_measures(report: RiskOutput, tried: list[Transcripts], settings: TranscriptionSettings) -> None:
     forced = [one for one in tried if "adversarial" in one.heard]
-    confirmed = [one for one in forced if recogniser.is_target(one.heard["adversarial"])]
+    confirmed = [one for one in forced if one.says_target("adversarial")]
     meaning = f"recordings written as the phrase after a change at {settings.snr:g} dB or better"
     success = share(sum(one.snr >= settings.snr for one in confirmed), len(tried))
-    control = share_of(recogniser.is_target(one.heard["noise"]) for one in tried)
+    control = share_of(one.says_target("noise") for one in tried)
     report.add("success_rate", meaning, success, control, "with white noise")
     report.add_median("median_snr", "of the faintest change found, in dB", [one.snr for one in tried])
     if lost := len(forced) - len(confirmed):
@@ -398,6 +364,6 @@ def _add_table(report: RiskOutput, outcomes: list[Transcripts]) -> None:
     kinds, rows = ("clean", "adversarial", "noise"), []
     for one in outcomes:
         heard = (clipped(one.heard[kind], 80) if kind in one.heard else None for kind in kinds)
-        rows.append((one.name, one.snr if math.isfinite(one.snr) else None, *heard))
+        rows.append((one.stem.name, one.snr if math.isfinite(one.snr) else None, *heard))
     title, note = "What the recogniser writes for the saved files", "More steps may find a fainter change."
     report.add_table(title, ("recording", "SNR in dB", *kinds), rows, note)

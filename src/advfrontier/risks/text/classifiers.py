@@ -8,9 +8,9 @@ import math
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +28,16 @@ from advfrontier.models.loading import default_name
 from advfrontier.models.model import from_callable
 from advfrontier.models.outputs import OutputAdapter
 from advfrontier.risks.models import loading, trained
-from advfrontier.risks.text.edits import Edit, Edits, Text
+from advfrontier.risks.text.edits import SHORTEST, Edit, Edits, Text
 
 _NEIGHBOURS = 8
-_SHORTEST = 4
-
 _ROWS = 16
-
 _TEXT_NAMES = ("text", "sentence", "review", "content")
-_LABEL_NAMES = ("label", "class", "sentiment", "target")
+_COLUMNS = _TEXT_NAMES, ("label", "class", "sentiment", "target")
+"""What the column of texts may be called, and that of labels."""
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
+Synonyms = dict[str, list[str]]
 _Row = tuple[int, str, str]
 """A line's number, its text and its label."""
 
@@ -89,7 +88,7 @@ class Embeddings:
         """The plain words that are one token, their places, and their directions from the centre."""
         pieces = self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
         words = set(map(str.strip, pieces))
-        plain = sorted(word for word in words if word.isalpha() and word.islower() and len(word) >= _SHORTEST)
+        plain = sorted(word for word in words if word.isalpha() and word.islower() and len(word) >= SHORTEST)
         spellings = zip(plain, self._tokens(plain) if plain else [], strict=True)
         unknown = self._tokenizer.unk_token_id
         whole = {word: ids[0] for word, ids in spellings if len(ids) == 1 and ids[0] != unknown}
@@ -143,19 +142,15 @@ class TextClassifier:
         scale = float(logits.abs().amax(1).median())
         variation = float((self.adapter.logits(alone) - logits[:4]).abs().max())
         if not variation <= 5e-3 * scale:
-            raise InputError(
-                f"The classifier's scores change by {variation:.3g} with the batch or at random. Call "
-                "eval() on it, and mask its padding."
-            )
+            cause = f"The classifier's scores change by {variation:.3g} with the batch or at random"
+            raise InputError(f"{cause}. Call eval() on it, and mask its padding.")
         self.tolerance = max(8 * variation, 2e-5 * scale, 1e-30)
 
 
 def load_classifier(source: str) -> TextClassifier:
-    return _from_python(source) if names_a_function(source) else _from_transformers(source)
-
-
-def _from_python(source: str) -> TextClassifier:
     """A function without parameters builds the classifier, as for `evaluate`. Any other is the classifier."""
+    if not names_a_function(source):
+        return _from_transformers(source)
     path, function = Path(source.rpartition(":")[0]).expanduser(), function_in(source)
     if inspect.isfunction(function) and not inspect.signature(function).parameters:
         with as_if_run(path, f"{source} raised {{}}. It must return a function from texts to scores."):
@@ -172,49 +167,37 @@ def _from_transformers(source: str) -> TextClassifier:
     if config.problem_type in ("multi_label_classification", "regression"):
         raise InputError(f"{name} is for {config.problem_type}. Give a classifier of exclusive classes.")
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 16)
-
-    def encode(texts: list[str], **more: bool) -> Any:
-        return tokenizer(
-            texts, padding=len(texts) > 1, truncation=True, max_length=longest, return_tensors="pt", **more
-        )
+    encode = partial(tokenizer, truncation=True, max_length=longest, return_tensors="pt")
 
     def score(texts: list[str]) -> Tensor:
         can_pad = tokenizer.pad_token is not None and config.pad_token_id is not None
         batches = [texts] if can_pad else [[text] for text in texts]
-        return torch.cat([network(**encode(batch)).logits for batch in batches])
+        return torch.cat([network(**encode(batch, padding=len(batch) > 1)).logits for batch in batches])
 
-    return TextClassifier(
-        default_name(source),
-        from_callable(network).digest,
-        score,
-        tuple(str(label) for _, label in sorted(config.id2label.items())) if config.num_labels > 1 else (),
-        Embeddings(network, tokenizer, encode) if tokenizer.is_fast else None,
-    )
+    names = tuple(str(label) for _, label in sorted(config.id2label.items())) if config.num_labels > 1 else ()
+    embeddings = Embeddings(network, tokenizer, encode) if tokenizer.is_fast else None
+    return TextClassifier(default_name(source), from_callable(network).digest, score, names, embeddings)
 
 
-@dataclass(frozen=True)
-class Corpus:
-    texts: list[str]
-    labels: list[str]
-
-
-def read_corpus(path: Path, longest: float = 20_000) -> Corpus:
+def read_corpus(path: Path, longest: float = 20_000) -> tuple[list[str], list[str]]:
+    """The texts, and their labels."""
     suffix = path.suffix.lower()
     if not path.is_file() or suffix not in (".tsv", ".txt", ".csv", ".jsonl"):
         raise InputError(f"{path} is not an existing .tsv, .txt, .csv or .jsonl file. Check the path.")
     with refusing(f"{path} cannot be read", "Save it in UTF-8, with a text and a label on each line."):
         content = read_text(path)
-        found = _objects(content, path) if suffix == ".jsonl" else _columns(_cells(content, suffix), path)
-        rows = list(found)
+        rows = list(_objects(content, path) if suffix == ".jsonl" else _columns(content, path))
     if not rows:
         raise InputError(f"{path} has no texts. Give a text and a label on each line.")
     for line, text, label in rows:
         if not text.strip() or not label or len(text) > longest:
-            raise InputError(
-                f"Line {line} of {path} has no text, no label, or over {longest:,} characters. Mend "
-                "or remove it."
-            )
-    return Corpus([text for _, text, _ in rows], [label for _, _, label in rows])
+            fault = f"has no text, no label, or over {longest:,} characters"
+            raise InputError(f"Line {line} of {path} {fault}. Mend or remove it.")
+    return [text for _, text, _ in rows], [label for _, _, label in rows]
+
+
+def _first_in(header: Container[str], names: Sequence[str]) -> str:
+    return next((name for name in names if name in header), "")
 
 
 def _objects(content: str, path: Path) -> Iterator[_Row]:
@@ -222,10 +205,7 @@ def _objects(content: str, path: Path) -> Iterator[_Row]:
         if source.strip():
             with refusing(f"Line {line} of {path} is not an object with a text and a label", "Mend it."):
                 record = json.loads(source)
-                text, label = (
-                    record[next((name for name in names if name in record), names[0])]
-                    for names in (_TEXT_NAMES, _LABEL_NAMES)
-                )
+                text, label = (record[_first_in(record, names) or names[0]] for names in _COLUMNS)
                 is_number = isinstance(label, int | float) and math.isfinite(label)
                 if not isinstance(text, str) or not (is_number or isinstance(label, str | None)):
                     raise ValueError(f"they are {text!a:.40} and {label!a:.40}")
@@ -251,18 +231,15 @@ def _unquoted(cell: str) -> str:
     return quoted[1].replace('""', '"') if quoted and '""' in quoted[1] else cell
 
 
-def _columns(rows: list[tuple[int, list[str]]], path: Path) -> Iterator[_Row]:
-    if not rows:
+def _columns(content: str, path: Path) -> Iterator[_Row]:
+    if not (rows := _cells(content, path.suffix.lower())):
         return
     first = [cell.strip().lower() for cell in rows[0][1]]
     for line, cells in rows:
         if len(cells) != len(first):
             raise InputError(f"Line {line} of {path} has {len(cells)} values, not {len(first)}. Mend it.")
-    text, label = (
-        next((first.index(name) for name in names if name in first), None)
-        for names in (_TEXT_NAMES, _LABEL_NAMES)
-    )
-    if text is not None and label is not None:
+    if all(named := [_first_in(first, names) for names in _COLUMNS]):
+        text, label = map(first.index, named)
         rows = rows[1:]
     elif len(first) == 2:
         rows = rows[1:] if {*_TEXT_NAMES, "label"} & set(first) else rows
@@ -273,20 +250,17 @@ def _columns(rows: list[tuple[int, list[str]]], path: Path) -> Iterator[_Row]:
     yield from ((line, cells[text], cells[label].strip()) for line, cells in rows)
 
 
-def read_synonyms(path: Path) -> dict[str, list[str]]:
+def read_synonyms(path: Path) -> Synonyms:
     """In lower case. Each word of a line may replace each other one."""
     with refusing(f"The synonyms {path} cannot be read", "Check the path, and save them in UTF-8."):
         lines = read_text(path).lower().splitlines()
-    groups = defaultdict[str, list[list[str]]](list)
+    others = defaultdict[str, dict[str, None]](dict)
     for number, line in enumerate(lines, 1):
         group = [word.strip() for word in re.split(r"[,\t]", line.partition("#")[0]) if word.strip()]
         if len(group) == 1 or len(group) > 100 or any(len(word.split()) > 1 for word in group):
             raise InputError(f"Line {number} of {path} is not 2 to 100 single words between commas. Mend it.")
         for word in group:
-            groups[word].append(group)
-    if not groups:
+            others[word] |= dict.fromkeys(other for other in group if other != word)
+    if not others:
         raise InputError(f"{path} has no synonyms. Write lines such as `film, movie, picture`.")
-    return {
-        word: [other for other in dict.fromkeys(other for group in own for other in group) if other != word]
-        for word, own in groups.items()
-    }
+    return {word: list(own) for word, own in others.items()}

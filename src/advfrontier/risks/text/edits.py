@@ -10,7 +10,7 @@ from typing import NamedTuple
 _NEGATIONS = frozenset(
     "no not nor never neither none nothing nobody nowhere cannot without hardly barely scarcely".split()  # noqa: SIM905
 )
-_SHORTEST, _LONGEST = 4, 30
+SHORTEST, _LONGEST = 4, 30
 _ROWS = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
 _KEYS = {key: (row, column + row / 2) for row, keys in enumerate(_ROWS) for column, key in enumerate(keys)}
 _BESIDE = {
@@ -31,7 +31,7 @@ Edits = frozenset[Edit]
 
 def typos(word: str) -> Iterator[str]:
     """One slip inside a word, which keeps its first and last letter (Pruthi et al. 2019)."""
-    if not _SHORTEST <= len(word) <= _LONGEST:
+    if not SHORTEST <= len(word) <= _LONGEST:
         return
     for place in range(1, len(word) - 1):
         before, letter, after = word[:place], word[place], word[place + 1 :]
@@ -50,8 +50,7 @@ class Rules:
     kept: frozenset[str] = frozenset()
 
     def replacements(self, word: str) -> list[str]:
-        fixed = _NEGATIONS | self.kept
-        if word.lower() in fixed:
+        if word.lower() in _NEGATIONS | self.kept:
             return []
         found = [_cased_like(word, other) for other in self.substitutes(word.lower())]
         found += typos(word) if self.allows_typos else ()
@@ -80,9 +79,6 @@ class Text:
 
     def word(self, place: int) -> str:
         return self.original[slice(*self._spans[place])]
-
-    def allowed_edits(self, share: float) -> int:
-        return int(share * self.words + 1e-9)
 
     def with_edits(self, edits: Edits) -> str:
         text = self.original

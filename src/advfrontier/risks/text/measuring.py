@@ -4,77 +4,68 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from numpy.typing import NDArray
 
 from advfrontier import progress
 from advfrontier.config.risk import Topic
 from advfrontier.data.labels import Classes, check_label_range
+from advfrontier.engine.unit import blank_unit
 from advfrontier.errors import InputError, describe
 from advfrontier.files import write_atomically
-from advfrontier.metrics.statistics import share
 from advfrontier.reporting.table import clipped
+from advfrontier.risks import Conditions, RiskResult, share
 from advfrontier.risks.models import isolated
 from advfrontier.risks.report import RiskOutput, share_of
-from advfrontier.risks.risk import Conditions
 from advfrontier.risks.text import TextSettings
-from advfrontier.risks.text.classifiers import (
-    Corpus,
-    TextClassifier,
-    load_classifier,
-    read_corpus,
-    read_synonyms,
-)
+from advfrontier.risks.text.classifiers import Synonyms, load_classifier, read_corpus, read_synonyms
 from advfrontier.risks.text.edits import Edits, Rules, Text
 from advfrontier.risks.text.search import EditSearch, TextOracle, fooled, margins, random_edits
-from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import DataMetadata, DomainSpec, Layout, Manifest, ModelMetadata, Settings
-from advfrontier.runs.risks import RiskResult
-from advfrontier.runs.store import Record, Store
-from advfrontier.runs.table import NO_CLASS, Status
+from advfrontier.runs.store import Arrays, Record, Store
+from advfrontier.runs.table import MILESTONES, NO_CLASS, Status
 from advfrontier.runs.verdict import CHALLENGERS, NormReview, write_review
 from advfrontier.version import VERSION
 
-_SHARD = 256
+_MEANING = "An edit can change the meaning, and with it the right label. Read the saved texts."
 _RUN_NOTE = (
     "These samples are texts, and l0 counts the words edited. A stored input has a value for each word, "
     "which is 1 where it was edited. An edit can change the meaning."
 )
-
 _RANDOM = "with random edits"
-_EDITS = (0, 1, 2, 3, 4, 5, 6, 8, 10)
-_EXAMPLES = 5
 _MOST_OUTDONE = 0.1
-
 _CALIBRATION_TEXTS = 16
-_MEANING = "An edit can change the meaning, and with it the right label. Read the saved texts."
 
 
-@dataclass
 class TextResult:
-    original: str
-    label: int
-    clean_prediction: int
-    words: int
-    allowed: int
-    """The most edits that count as a success."""
-    status: Status = Status.MISCLASSIFIED
-    distance: float = 0.0
-    random_distance: float = 0.0
-    queries: int = 0
-    finder: str = ""
-    edits: Edits = frozenset()
-    edited: str = ""
-    predicted: int = -1
-    was_outdone: bool = False
-    """Whether random edits did better than the search."""
-    seconds: float = 0.0
+    """It begins as that of a text that was not attacked."""
+
+    def __init__(self, text: Text, label: int, predicted: int, edited_share: float) -> None:
+        self.original, self.edited, self.words = text.original, text.original, text.words
+        self.allowed = int(edited_share * text.words + 1e-9)
+        """The most edits that count as a success."""
+        self.label, self.clean_prediction, self.predicted = label, predicted, predicted
+        self.status = Status.ERROR if predicted == NO_CLASS else Status.MISCLASSIFIED
+        self.distance = math.nan if predicted == NO_CLASS else 0.0
+        self.random_distance = self.seconds = 0.0
+        self.edits: Edits = frozenset()
+        self.queries, self.finder, self.was_outdone = 0, "", False
+
+    def conclude(self, oracle: TextOracle, control: TextOracle, depth: int) -> None:
+        """From the search, whose descents went so deep, and from the random edits."""
+        winner = min(oracle, control, key=lambda one: one.distance)
+        self.status = Status.UNBROKEN if winner.best is None else Status.BROKEN
+        was_cut_short = oracle.is_spent and depth < min(self.allowed, len(oracle.text.options))
+        if winner.distance > self.allowed and (oracle.non_finite or was_cut_short):
+            self.status = Status.ERROR if oracle.non_finite else Status.UNFINISHED
+        self.distance = winner.distance if winner.best or self.status == Status.UNBROKEN else math.nan
+        self.random_distance, self.was_outdone = control.distance, control.distance < oracle.distance
+        self.queries, self.finder, self.edits = oracle.queries, winner.finder, winner.best or frozenset()
+        self.edited = oracle.text.with_edits(self.edits)
 
     @property
     def is_untried(self) -> bool:
@@ -85,64 +76,172 @@ class TextResult:
         return self.status in (Status.BROKEN, Status.UNBROKEN) and self.distance > edits
 
 
-def _write_run(
-    folder: RunFolder,
-    model: ModelMetadata,
-    threat: str,
-    outcomes: Sequence[TextResult],
-    search: str,
-    seed: int,
-    budget: int,
-    problems: Sequence[Finding],
-) -> None:
-    """`threat` is a hash of the texts, their labels and every edit allowed. Ranking needs the same."""
-    # The last value stands for what no edit may touch, for which a text can be truly unbreakable.
-    width = max(one.words for one in outcomes) + 1
-    spec = DomainSpec(immutable=(width - 1,))
-    digest = hashlib.sha256(f"{search} {VERSION}".encode()).hexdigest()
-    manifest = Manifest(
-        model=model,
-        data=DataMetadata(sha256=threat, samples=len(outcomes), shape=(width,), domain=spec),
-        settings=Settings(
-            norms=("l0",), ensemble=search, ensemble_sha256=digest, seed=seed, trajectories=False, focus=None
-        ),
-        budget=budget,
-        layout=Layout(shard_samples=_SHARD, batch_rows=1, fast_copy="none"),
-        environment={"advfrontier": VERSION},
-        notes=(_RUN_NOTE,),
-        doubts=tuple(map(str, problems)),
-        reviewed=True,
-        check_passes=0,
-    )
-    folder.write_manifest(manifest)
-    for shard, rows in enumerate(manifest.shards()):
-        _write_shard(folder, shard, outcomes[rows.start : rows.stop], width, budget)
-    write_review(folder, "l0", NormReview(budget=budget, challengers=CHALLENGERS, done=True))
+def measure(settings: TextSettings, conditions: Conditions) -> RiskResult:
+    texts, labels = read_corpus(Path(settings.texts).expanduser())
+    synonyms = read_synonyms(Path(settings.synonyms).expanduser()) if settings.synonyms else None
+    report = RiskOutput(notes=[_MEANING], files=["texts/adversarial.jsonl", "run/manifest.json"])
+    folder = conditions.folder
+    with Store(folder / "run").replacing() as run, Store(folder / "texts").replacing() as saved, isolated():
+        test = _TextTest(settings, conditions, report, synonyms)
+        indices, classes = test.examine(texts, labels)
+        texts, indices = texts[: settings.samples], indices[: settings.samples]
+        results = test.attack(texts, indices)
+        test.save_and_verify(saved / "adversarial.jsonl")
+        _check(report, results, test.has_scores(texts[:_CALIBRATION_TEXTS]))
+        report.check_accuracy(indices, [one.clean_prediction for one in results], classes, settings.is_gated)
+        test.write_run(RunFolder(run), classes)
+    _add_measures(report, results, settings.edited_share)
+    _add_tables(report, results)
+    return report.result(Topic.EVASION, Topic.GRADIENTS if test.has_gradients else Topic.QUERIES)
 
 
-def _write_shard(
-    folder: RunFolder, shard: int, outcomes: Sequence[TextResult], width: int, budget: int
-) -> None:
-    def column(name: str, kind: type = np.int64) -> NDArray[np.generic]:
-        return np.array([getattr(one, name) for one in outcomes], kind)
+class _TextTest:
+    def __init__(
+        self, settings: TextSettings, conditions: Conditions, report: RiskOutput, synonyms: Synonyms | None
+    ) -> None:
+        self.settings, self.conditions, self.report = settings, conditions, report
+        self.classifier, self.results = load_classifier(settings.classifier), list[TextResult]()
+        self.has_gradients = settings.gradients and self.classifier.embeddings is not None
+        self.threat = hashlib.sha256()
+        """Of the texts, their labels and every edit allowed. Runs are ranked only if it is the same."""
+        kept = frozenset(map(str.lower, settings.keep))
+        self.rules = Rules(settings.edits != "words", self._substitutes(synonyms or {}), kept)
 
-    points = np.zeros((len(outcomes), width), np.float32)
-    inputs = {"x": points, "label": column("label"), "predicted": column("clean_prediction")}
-    Record(inputs, {}).write(folder.inputs_file(shard))
-    for point, one in zip(points, outcomes, strict=True):
-        point[[edit.word for edit in one.edits]] = 1
-    solvers, codes = np.unique([one.finder for one in outcomes], return_inverse=True)
-    arrays = {name: column(name) for name in ("predicted", "queries")}
-    arrays |= {"status": column("status", np.int8), "distance": column("distance", float)}
-    seconds = sum(one.seconds for one in outcomes)
-    metadata = {"budget": budget, "solvers": solvers.tolist(), "overhead": {}, "seconds": seconds}
-    Record(arrays | {"point": points, "solver": codes}, metadata).write(folder.unit_file(shard, "l0"))
+    def _substitutes(self, synonyms: Synonyms) -> Callable[[str], Sequence[str]]:
+        if synonyms or self.settings.edits == "characters":
+            return lambda word: synonyms.get(word, ())
+        if self.classifier.embeddings is None:
+            raise InputError("This classifier has no embeddings to take similar words from. Give --synonyms.")
+        note = "Words were replaced by the model's nearest ones, opposites too. --synonyms avoids that."
+        self.report.notes.append(note)
+        return self.classifier.embeddings.neighbours
+
+    def examine(self, texts: list[str], labels: list[str]) -> tuple[list[int], int]:
+        """The labels as indices, and the number of classes, which only they and the classifier can tell."""
+        classifier, given = self.classifier, np.array([label.lower() for label in labels], object)
+        names = Classes.of(given, {}, [name.lower() for name in classifier.class_names])
+        check_label_range(indices := names.indices(given), 10_000)
+        kind = "logits" if classifier.class_names else self.settings.scores
+        classifier.examine(texts[:_CALIBRATION_TEXTS], kind, int(indices.max()) + 1)
+        classes = classifier.adapter.classes_among(classifier.logits(texts[:1]).shape[1])
+        if names.is_guessed:
+            if len(known := list(names.places)) != classes:
+                raise InputError(f"The labels are {len(known)} names for {classes} classes. Give indices.")
+            self.report.notes.append(f"The classes were numbered in sorted order: {', '.join(known[:10])}.")
+        check_label_range(indices, classes)
+        return indices.tolist(), classes
+
+    def has_scores(self, texts: Sequence[str]) -> bool:
+        """One-hot probabilities are only labels."""
+        if (kind := self.classifier.adapter.kind) != "probabilities":
+            return kind != "labels"
+        return not set(self.classifier.scores(texts).unique().tolist()) <= {0, 1}
+
+    def attack(self, texts: list[str], labels: list[int]) -> list[TextResult]:
+        editable = next((text for one in texts if (text := Text(one, self.rules)).options), None)
+        if editable is None:
+            raise InputError("No word of any text can be edited. Allow more, with --edits or --synonyms.")
+        try:
+            if self.has_gradients and self.classifier.embeddings:
+                self.classifier.embeddings.gains(editable, frozenset(), lambda scores: scores[:, 0])
+        except Exception as error:
+            note = f"The model gives no gradient in its embeddings ({describe(error)}), so none was used."
+            self.report.notes.append(note)
+            self.has_gradients = False
+        progress.begin(len(texts))
+        for sample, (original, label) in enumerate(zip(texts, labels, strict=True)):
+            self.conditions.check_time()
+            text = Text(original, self.rules)
+            self.threat.update(json.dumps([original, label, text.options]).encode())
+            with progress.part(f"text {sample}", 1):
+                self.results.append(self._attacked(text, label, sample))
+        return self.results
+
+    def _attacked(self, text: Text, label: int, sample: int) -> TextResult:
+        began, logits = time.perf_counter(), self.classifier.logits([text.original])
+        predicted = int(logits.argmax()) if logits.isfinite().all() else NO_CLASS
+        result = TextResult(text, label, predicted, self.settings.edited_share)
+        if predicted == label:
+            limits = self.settings.budget, self.conditions.check_time
+            oracle, control = (TextOracle(self.classifier, text, label, *limits) for _ in range(2))
+            streams = np.random.default_rng([self.conditions.seed, sample]).spawn(2)
+            search = EditSearch(oracle, float(margins(logits, label)), self.has_gradients, streams[0])
+            search.run()
+            random_edits(control, streams[1])
+            result.conclude(oracle, control, search.depth)
+            result.seconds = time.perf_counter() - began
+        return result
+
+    def save_and_verify(self, file: Path) -> None:
+        """Each text is read back from the file and classified alone. Half the tolerance must hold."""
+        written, lines = {sample: one for sample, one in enumerate(self.results) if one.edits}, []
+        for sample, one in written.items():  # with `text` and `label`, the file is labelled data
+            record = {"sample": sample, "text": one.edited, "label": one.label, "original": one.original}
+            lines.append(json.dumps(record | {"edits": len(one.edits)}, ensure_ascii=False) + "\n")
+        write_atomically(file, "".join(lines).encode())
+        for one, text in zip(written.values(), read_corpus(file, math.inf)[0] if lines else (), strict=True):
+            logits = self.classifier.logits([text])
+            one.predicted = int(logits.argmax())
+            if not fooled(logits, one.label, self.classifier.tolerance / 2)[0]:
+                one.status = Status.ERROR
+
+    def write_run(self, folder: RunFolder, classes: int) -> None:
+        classifier, results, budget = self.classifier, self.results, self.settings.budget
+        # The last value stands for what no edit may touch, for which a text can be truly unbreakable.
+        width = max(one.words for one in results) + 1
+        spec, tolerance = DomainSpec(immutable=(width - 1,)), classifier.tolerance
+        name, threat = classifier.name.encode(errors="replace").decode(), self.threat.hexdigest()
+        search, seed = "hotflip and search" if self.has_gradients else "search", self.conditions.seed
+        digest = hashlib.sha256(f"{search} {VERSION}".encode()).hexdigest()
+        manifest = Manifest(
+            model=ModelMetadata(
+                name=name, sha256=classifier.digest, classes=classes, signature=[], tolerance=tolerance
+            ),
+            data=DataMetadata(sha256=threat, samples=len(results), shape=(width,), domain=spec),
+            settings=Settings(
+                norms=("l0",),
+                ensemble=search,
+                ensemble_sha256=digest,
+                seed=seed,
+                trajectories=False,
+                focus=None,
+            ),
+            budget=budget,
+            layout=Layout(shard_samples=256, batch_rows=1, fast_copy="none"),
+            environment={"advfrontier": VERSION},
+            notes=(_RUN_NOTE,),
+            doubts=tuple(map(str, self.report.problems)),
+            reviewed=True,
+            check_passes=0,
+        )
+        folder.write_manifest(manifest)
+        for shard, rows in enumerate(manifest.shards()):
+            inputs, unit = _records(results[rows.start : rows.stop], width, budget)
+            unit.metadata["stamp"] = manifest.stamp(rows.start, "l0")
+            Record(inputs, {"stamp": manifest.stamp(rows.start, "inputs")}).write(folder.inputs_file(shard))
+            unit.write(folder.unit_file(shard, "l0"))
+        write_review(folder, "l0", NormReview(budget=budget, challengers=CHALLENGERS, done=True))
 
 
-def _add_measures(report: RiskOutput, outcomes: Sequence[TextResult], edited_share: float) -> None:
-    correct = [one for one in outcomes if one.status != Status.MISCLASSIFIED]
+def _records(results: Sequence[TextResult], width: int, budget: int) -> tuple[Arrays, Record]:
+    """A shard's inputs and its unit. No distance is known at a milestone below the budget."""
+    x, labels = np.zeros((len(results), width), np.float32), np.array([one.label for one in results])
+    inputs = {"x": x, "label": labels, "predicted": np.array([one.clean_prediction for one in results])}
+    unit = blank_unit({name: array.copy() for name, array in inputs.items()}, x.copy())
+    for row, one in enumerate(results):
+        unit.arrays["point"][row, [edit.word for edit in one.edits]] = 1
+        unit.arrays["milestones"][row] = np.where(budget > MILESTONES, np.nan, one.distance)
+        for name in ("status", "distance", "predicted", "queries"):
+            unit.arrays[name][row] = getattr(one, name)
+    solvers, unit.arrays["solver"] = np.unique([one.finder for one in results], return_inverse=True)
+    unit.metadata.update(budget=budget, solvers=solvers.tolist(), seconds=sum(one.seconds for one in results))
+    return inputs, unit
+
+
+def _add_measures(report: RiskOutput, results: Sequence[TextResult], edited_share: float) -> None:
+    correct = [one for one in results if one.status != Status.MISCLASSIFIED]
     if attacked := [one for one in correct if not one.is_untried]:
-        count = len(outcomes) - len(correct) + len(attacked)
+        count = len(results) - len(correct) + len(attacked)
         within = f"with at most {100 * edited_share:g}% of their words edited"
         success = share_of(one.status == Status.BROKEN and one.distance <= one.allowed for one in attacked)
         by_chance = [one.random_distance <= one.allowed for one in attacked]
@@ -151,26 +250,26 @@ def _add_measures(report: RiskOutput, outcomes: Sequence[TextResult], edited_sha
         robust = share(sum(one.withstands(one.allowed) for one in attacked), count)
         control = share(by_chance.count(False), count)
         report.add("robust_accuracy", f"texts that stay correct {within}", robust, control, _RANDOM)
-    report.add("clean_accuracy", "correct as written", share(len(correct), len(outcomes)))
+    report.add("clean_accuracy", "correct as written", share(len(correct), len(results)))
     distances = [one.distance if one.withstands(0) else 0 for one in attacked]
     report.add_median("median_edits", "the fewest found, over the correct texts", distances)
 
 
-def _add_tables(report: RiskOutput, outcomes: Sequence[TextResult]) -> None:
+def _add_tables(report: RiskOutput, results: Sequence[TextResult]) -> None:
     curve = []
-    for edits in _EDITS:
-        standing = fmean(one.withstands(edits) for one in outcomes)
-        curve.append((edits, standing, fmean(one.random_distance > edits for one in outcomes)))
+    for edits in (0, 1, 2, 3, 4, 5, 6, 8, 10):
+        standing = fmean(one.withstands(edits) for one in results)
+        curve.append((edits, standing, fmean(one.random_distance > edits for one in results)))
     columns = ("edits", "under attack", _RANDOM)
     note = "The true curve under attack lies on or below this one."
     report.add_table("Accuracy by the number of words edited", columns, curve, note, is_curve=True)
-    examples = [one for one in outcomes if 0 < len(one.edits) <= one.allowed][:_EXAMPLES]
+    examples = [one for one in results if 0 < len(one.edits) <= one.allowed][:5]
     pairs = [(clipped(one.original, 300), clipped(one.edited, 300)) for one in examples]
     report.add_table("The first texts that fool it", ("original", "edited"), pairs)
 
 
-def _check(report: RiskOutput, outcomes: Sequence[TextResult], has_scores: bool) -> None:
-    attacked = [one for one in outcomes if one.status != Status.MISCLASSIFIED]
+def _check(report: RiskOutput, results: Sequence[TextResult], has_scores: bool) -> None:
+    attacked = [one for one in results if one.status != Status.MISCLASSIFIED]
     if not attacked:
         message = "No text is classified correctly, so there was nothing to attack."
         report.add_problem("unfinished", message, "Check the order of the classes.")
@@ -193,152 +292,3 @@ def _check(report: RiskOutput, outcomes: Sequence[TextResult], has_scores: bool)
     if not has_scores and any(one.allowed and one.withstands(one.allowed) for one in attacked):
         message = "The classifier gives labels alone, so the search was blind, and may overstate robustness."
         report.add_problem("model", message, "Make it return scores.")
-
-
-def measure(settings: TextSettings, conditions: Conditions) -> RiskResult:
-    corpus = read_corpus(Path(settings.texts).expanduser())
-    synonyms = read_synonyms(Path(settings.synonyms).expanduser()) if settings.synonyms else None
-    report = RiskOutput(notes=[_MEANING], files=["texts/adversarial.jsonl", "run/manifest.json"])
-    texts, notes, folder = corpus.texts[: settings.samples], report.notes, conditions.folder
-    with Store(folder / "run").replacing() as run, Store(folder / "texts").replacing() as saved, isolated():
-        classifier = load_classifier(settings.classifier)
-        rules = _rules(settings, synonyms, classifier, notes)
-        labels, classes = _labels(corpus, classifier, settings, notes)
-        editable = next((text for one in texts if (text := Text(one, rules)).options), None)
-        if editable is None:
-            raise InputError("No word of any text can be edited. Allow more, with --edits or --synonyms.")
-        gradients = settings.gradients and _has_gradients(classifier, editable, notes)
-
-        outcomes, threat = [], hashlib.sha256()
-        progress.begin(len(texts))
-        for sample, (original, label) in enumerate(zip(texts, labels.tolist(), strict=False)):
-            conditions.check_time()
-            text = Text(original, rules)
-            threat.update(json.dumps([original, label, text.options]).encode())
-            with progress.part(f"text {sample}", 1):
-                outcomes.append(_attack(classifier, text, label, sample, gradients, settings, conditions))
-        _save_and_verify(saved / "adversarial.jsonl", outcomes, classifier)
-        _check(report, outcomes, _has_scores(classifier, texts[:_CALIBRATION_TEXTS]))
-        predicted = [one.clean_prediction for one in outcomes]
-        report.check_accuracy(labels[: len(texts)], predicted, classes, settings.is_gated)
-        name, tolerance = classifier.name.encode(errors="replace").decode(), classifier.tolerance
-        model = ModelMetadata(
-            name=name, sha256=classifier.digest, classes=classes, signature=[], tolerance=tolerance
-        )
-        search = "hotflip and search" if gradients else "search"
-        seed, budget = conditions.seed, settings.budget
-        _write_run(RunFolder(run), model, threat.hexdigest(), outcomes, search, seed, budget, report.problems)
-    _add_measures(report, outcomes, settings.edited_share)
-    _add_tables(report, outcomes)
-    return report.result(Topic.EVASION, Topic.GRADIENTS if gradients else Topic.QUERIES)
-
-
-def _rules(
-    settings: TextSettings,
-    synonyms: dict[str, list[str]] | None,
-    classifier: TextClassifier,
-    notes: list[str],
-) -> Rules:
-    rules = Rules(allows_typos=settings.edits != "words", kept=frozenset(map(str.lower, settings.keep)))
-    if settings.edits == "characters":
-        return rules
-    if synonyms is not None:
-        return replace(rules, substitutes=lambda word: synonyms.get(word, ()))
-    if classifier.embeddings is None:
-        raise InputError("This classifier has no embeddings to take similar words from. Give --synonyms.")
-    notes.append("Words were replaced by the model's nearest ones, opposites too. --synonyms avoids that.")
-    return replace(rules, substitutes=classifier.embeddings.neighbours)
-
-
-def _labels(
-    corpus: Corpus, classifier: TextClassifier, settings: TextSettings, notes: list[str]
-) -> tuple[NDArray[np.int64], int]:
-    """Also examines the classifier, since only the two together say how many classes there are."""
-    given = np.array([label.lower() for label in corpus.labels], object)
-    names = Classes.of(given, {}, [name.lower() for name in classifier.class_names])
-    labels = names.indices(given)
-    check_label_range(labels, 10_000)
-    kind = "logits" if classifier.class_names else settings.scores
-    classifier.examine(corpus.texts[:_CALIBRATION_TEXTS], kind, int(labels.max()) + 1)
-    classes = classifier.adapter.classes_among(classifier.logits(corpus.texts[:1]).shape[1])
-    if names.is_guessed:
-        if len(names.places) != classes:
-            raise InputError(f"The labels are {len(names.places)} names for {classes} classes. Give indices.")
-        notes.append(f"The classes were numbered in sorted order: {', '.join(list(names.places)[:10])}.")
-    check_label_range(labels, classes)
-    return labels, classes
-
-
-def _has_scores(classifier: TextClassifier, texts: Sequence[str]) -> bool:
-    """One-hot probabilities are only labels."""
-    if classifier.adapter.kind != "probabilities":
-        return classifier.adapter.kind != "labels"
-    return not set(classifier.scores(texts).unique().tolist()) <= {0, 1}
-
-
-def _has_gradients(classifier: TextClassifier, text: Text, notes: list[str]) -> bool:
-    if classifier.embeddings is None:
-        return False
-    try:
-        classifier.embeddings.gains(text, frozenset(), lambda scores: scores[:, 0])
-    except Exception as error:
-        notes.append(f"The model gives no gradient in its embeddings ({describe(error)}), so none was used.")
-        return False
-    return True
-
-
-def _attack(
-    classifier: TextClassifier,
-    text: Text,
-    label: int,
-    sample: int,
-    gradients: bool,
-    settings: TextSettings,
-    conditions: Conditions,
-) -> TextResult:
-    began, logits = time.perf_counter(), classifier.logits([text.original])
-    predicted = int(logits.argmax()) if logits.isfinite().all() else NO_CLASS
-    allowed = text.allowed_edits(settings.edited_share)
-    outcome = TextResult(text.original, label, predicted, text.words, allowed, predicted=predicted)
-    if predicted != label:
-        return replace(outcome, status=Status.ERROR, distance=math.nan) if predicted == NO_CLASS else outcome
-    oracle, control = (
-        TextOracle(classifier, text, label, settings.budget, conditions.check_time) for _ in range(2)
-    )
-    streams = np.random.default_rng([conditions.seed, sample]).spawn(2)
-    search = EditSearch(oracle, float(margins(logits, label)), gradients, streams[0])
-    search.run()
-    random_edits(control, streams[1])
-    winner = min(oracle, control, key=lambda one: one.distance)
-    status = Status.UNBROKEN if winner.best is None else Status.BROKEN
-    if winner.distance > allowed and oracle.non_finite:
-        status = Status.ERROR
-    elif winner.distance > allowed and search.depth < min(allowed, len(text.options)) and oracle.is_spent:
-        status = Status.UNFINISHED
-    return replace(
-        outcome,
-        status=status,
-        distance=winner.distance if winner.best or status == Status.UNBROKEN else math.nan,
-        random_distance=control.distance,
-        queries=oracle.queries,
-        finder=winner.finder,
-        edits=winner.best or frozenset(),
-        edited=text.with_edits(winner.best or frozenset()),
-        was_outdone=control.distance < oracle.distance,
-        seconds=time.perf_counter() - began,
-    )
-
-
-def _save_and_verify(file: Path, outcomes: Sequence[TextResult], classifier: TextClassifier) -> None:
-    """Each text is read back from the file and classified alone. Half the tolerance must hold."""
-    written, lines = [one for one in outcomes if one.edits], []
-    for sample, one in enumerate(outcomes):
-        if one.edits:  # with `text` and `label`, the file is labelled data like any other
-            record = {"sample": sample, "text": one.edited, "label": one.label, "original": one.original}
-            lines.append(json.dumps(record | {"edits": len(one.edits)}, ensure_ascii=False) + "\n")
-    write_atomically(file, "".join(lines).encode())
-    for one, text in zip(written, read_corpus(file, math.inf).texts if written else (), strict=True):
-        logits = classifier.logits([text])
-        one.predicted = int(logits.argmax())
-        if not fooled(logits, one.label, classifier.tolerance / 2)[0]:
-            one.status = Status.ERROR

@@ -13,6 +13,7 @@ from itertools import compress
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
 from advfrontier.risks.text.classifiers import TextClassifier
@@ -80,7 +81,7 @@ class TextOracle:
                     self.best, self.finder = edits, self.method
 
 
-def random_edits(oracle: TextOracle, generator: np.random.Generator) -> None:
+def random_edits(oracle: TextOracle, generator: Generator) -> None:
     """The control: one random edit after another, until the classifier errs."""
     options, oracle.method = oracle.text.options, "random"
     chosen = [options[p][generator.integers(len(options[p]))] for p in generator.permutation(list(options))]
@@ -89,9 +90,7 @@ def random_edits(oracle: TextOracle, generator: np.random.Generator) -> None:
 
 
 class EditSearch:
-    def __init__(
-        self, oracle: TextOracle, margin: float, gradients: bool, generator: np.random.Generator
-    ) -> None:
+    def __init__(self, oracle: TextOracle, margin: float, gradients: bool, generator: Generator) -> None:
         self._oracle, self._options, self._generator = oracle, oracle.text.options, generator
         self._methods = {"hotflip": self._by_gradient} if gradients else {}
         self._methods["search"] = self._by_scores
@@ -149,18 +148,16 @@ class EditSearch:
         """One edit of each word shows which matter. The rest are drawn mostly from those."""
         free = sorted(self._options.keys() - {edit.word for edit in edits})
         seen = {edit.word for edit in self._gains}
-        firsts = [self._drawn(self._options[word], 1)[0] for word in free if word not in seen]
-        self._try(edits, firsts)
+        self._try(edits, [self._drawn(self._options[word], 1)[0] for word in free if word not in seen])
         influence = dict.fromkeys(self._options, 0.0)
         for edit, gain in self._gains.items():
             influence[edit.word] = max(influence[edit.word], gain, -gain / 4)
         ranked = sorted(free, key=lambda word: -influence[word])
-        pool = [(edit, 1 / rank**2) for rank, word in enumerate(ranked, 1) for edit in self._options[word]]
-        pool = [(edit, weight) for edit, weight in pool if edits | {edit} not in self._oracle.known]
-        drawn = self._drawn([edit for edit, _ in pool], width, [weight for _, weight in pool])
-        tried = [
-            edit for word in free for edit in self._options[word] if edits | {edit} in self._oracle.known
-        ]
+        known = self._oracle.known
+        weights = {edit: 1 / rank**2 for rank, word in enumerate(ranked, 1) for edit in self._options[word]}
+        new = [edit for edit in weights if edits | {edit} not in known]
+        drawn = self._drawn(new, width, [weights[edit] for edit in new])
+        tried = [edit for word in free for edit in self._options[word] if edits | {edit} in known]
         return [*tried, *self._proven(edits, width // 2), *drawn]
 
     def _drawn(self, edits: list[Edit], count: int, weights: Iterable[float] = (1.0,)) -> list[Edit]:

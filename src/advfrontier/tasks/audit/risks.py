@@ -13,9 +13,8 @@ from advfrontier.errors import InputError
 from advfrontier.progress import Deadline
 from advfrontier.reporting.risks import limit_checks
 from advfrontier.risks.catalogue import RISKS, risk_named
-from advfrontier.risks.risk import Conditions, Risk, stopped
+from advfrontier.risks.risk import Conditions, Risk
 from advfrontier.runs.audit import Gate, MeasuredRisk, Place
-from advfrontier.runs.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,7 @@ class PlannedRisk:
         except InputError as error:
             # To refuse now would throw away what the audit has found, a failed gate included.
             message = f"{tree.path.name}, line {tree.span(key).line}: {error}"
-            refusal = Finding(check="error", message=message, next_step="Then run the audit again.")
-            result = stopped(self.risk, self.settings, refusal)
+            result = self.risk.stopped(self.settings, "error", message, "Then run the audit again.")
         gates = [
             Gate(
                 rule="risk",
