@@ -4,32 +4,10 @@ from typing import TYPE_CHECKING
 
 from advfrontier.api.auditing import RiskReport, TrainedModel, audit, catalogue, init, risk, train
 from advfrontier.api.command import Report
-from advfrontier.api.comparing import (
-    Allocation,
-    Comparison,
-    allocate,
-    benchmark,
-    compare,
-    leaderboard,
-    rank,
-    report,
-    strategies,
-)
-from advfrontier.api.evaluating import (
-    Certification,
-    Check,
-    Diagnosis,
-    Export,
-    certify,
-    check,
-    demo,
-    diagnose,
-    evaluate,
-    export,
-    merge,
-)
-from advfrontier.api.rankings import Leaderboard, Ranking
-from advfrontier.api.result import Result, RobustnessCurve, load
+from advfrontier.api.comparing import allocate, benchmark, compare, leaderboard, rank, report, strategies
+from advfrontier.api.evaluating import certify, check, demo, diagnose, evaluate, export, merge
+from advfrontier.api.rankings import Allocation, Comparison, Leaderboard, Ranking
+from advfrontier.api.result import Certification, Check, Diagnosis, Export, Result, RobustnessCurve, load
 from advfrontier.errors import InputError, ModelError
 from advfrontier.version import VERSION
 

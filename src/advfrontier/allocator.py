@@ -20,12 +20,12 @@ import psutil
 POLL_SECONDS = 0.25
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_YOUNG_SWEEPS_FOR_A_FULL_ONE = 200
+_YOUNG_COLLECTIONS_FOR_A_FULL_ONE = 200
 
 
 def sweep_less() -> None:
     """Python's full collections walk all that torch has imported: a second in all, at start-up and exit."""
-    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_SWEEPS_FOR_A_FULL_ONE)
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_FOR_A_FULL_ONE)
     atexit.register(gc.freeze)
 
 

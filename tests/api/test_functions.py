@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 import advfrontier as af
 from advfrontier.cli.app import COMMANDS
 from advfrontier.config.problem import DataPlan, GoalPlan, ModelPlan, Options
-from advfrontier.config.settings import key_name, settings_of
+from advfrontier.config.settings import settings_of
 
 DATA = data_with_distances([0.1, 0.2, 0.3, 0.4], [0.01, 0.02, 0.03, 0.04])
 SEARCH = {"solver": "fmn", "budget": 40}
@@ -62,7 +62,7 @@ def test_every_flag_has_its_keyword_and_every_keyword_its_flag(name):
 def test_every_command_has_a_function_and_every_option_a_key():
     assert set(commands()["advfrontier"].commands) == {*COMMANDS, "risk"}
     keys = {*ModelPlan.model_fields, *DataPlan.model_fields, *GoalPlan.model_fields}
-    assert set(map(key_name, settings_of(Options).values())) < keys
+    assert {one.key_name for one in settings_of(Options).values()} < keys
 
 
 def test_no_module_has_the_name_of_a_public_function():

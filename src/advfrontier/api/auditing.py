@@ -9,26 +9,25 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from advfrontier.api.command import Report, command, folder_for, path_of
+from advfrontier.api.command import Report, command, folder_for
 from advfrontier.config import commands as config
 from advfrontier.config.audit import read_configuration
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import parse_duration
 from advfrontier.config.risk import RiskSettings
+from advfrontier.config.settings import path_of
 from advfrontier.config.training import recipe_named
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.files import write_atomically
 from advfrontier.progress import Deadline
 from advfrontier.reporting.catalogue import CATALOGUE
 from advfrontier.reporting.risks import limit_checks, tables_of
-from advfrontier.reporting.table import Column, Table
+from advfrontier.reporting.table import Table, columns
 from advfrontier.risks.catalogue import risk_named
 from advfrontier.risks.risk import Conditions
 from advfrontier.runs.audit import AuditRecord
 from advfrontier.runs.findings import warning
 from advfrontier.runs.risks import Estimate
-
-_CATALOGUE_COLUMNS = [Column(heading) for heading in ("name", "how", "use", "note")]
 
 
 @dataclass(repr=False, kw_only=True)
@@ -88,7 +87,7 @@ def audit(given: config.AuditConfig) -> AuditRecord:
         assert record.verdict in ("pass", "warn"), record.gates
     """
     source = given.config if isinstance(given.config, Mapping) else path_of(given.config)
-    configuration, (folder, _owner) = read_configuration(source), folder_for(given.out)
+    configuration, folder = read_configuration(source), folder_for(given.out)
 
     from advfrontier.engine.executor import make_executor
     from advfrontier.tasks.audit.pipeline import run_audit
@@ -113,7 +112,7 @@ def risk(given: config.RiskConfig) -> RiskReport:
     if not settings.takes_options and (unused := options.stated()):
         raise InputError(f"The keyword {min(unused)} has no effect on the risk {given.name}. Leave it out.")
     deadline = Deadline.after(parse_duration(given.time_limit) if given.time_limit else None)
-    folder, _owner = folder_for(given.out)
+    folder = folder_for(given.out)
     with folder.locked():
         (folder.path / "risk.json").unlink(missing_ok=True)
         result = chosen.run(settings, Conditions(folder.path, given.seed, options, deadline))
@@ -165,9 +164,8 @@ def train(given: config.TrainConfig) -> TrainedModel:
     """
     dataset, out = given.dataset.lower(), path_of(given.out)
     recipe = recipe_named(dataset)
-    recipe = replace(
-        recipe, epochs=given.epochs or recipe.epochs, pgd_steps=given.pgd_steps or recipe.pgd_steps
-    )
+    epochs, steps = given.epochs or recipe.epochs, given.pgd_steps or recipe.pgd_steps
+    recipe = replace(recipe, epochs=epochs, pgd_steps=steps)
     if out.suffix.lower() != ".safetensors" or out.is_dir():
         raise InputError(f"{out} cannot be the model's file. Name one that ends in .safetensors.")
 
@@ -196,7 +194,7 @@ def catalogue(given: config.CatalogueConfig) -> Report:
     for group, items in CATALOGUE.items():
         mentions = (item for item in items if word in " ".join((group, *item)).casefold())
         if chosen := [item for item in mentions if given.how in (None, item.how)]:
-            tables.append(Table(group, group, _CATALOGUE_COLUMNS, chosen))
+            tables.append(Table(group, group, columns(*chosen[0]._fields), chosen))
             entries += [{"group": group, **item._asdict()} for item in chosen]
     if not entries:
         raise InputError(f"No such entry mentions {given.word!r:.60}. Leave the word out to see them all.")

@@ -5,17 +5,14 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import wraps
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from inspect import Parameter
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from advfrontier.config.problem import Options
-from advfrontier.config.quantities import listed
-from advfrontier.config.settings import File, GroupT, SettingGroup, settings_of
-from advfrontier.errors import InputError
+from advfrontier.config.settings import File, GroupT, Setting, SettingGroup, path_of, settings_of
 from advfrontier.reporting.run_tables import notebook_html
 from advfrontier.reporting.table import Table, printable
 from advfrontier.runs.findings import Finding, inconclusive, messages
@@ -57,26 +54,17 @@ def command(config: Callable[P, GroupT]) -> Callable[[Callable[[GroupT], T]], Ca
     Type checkers learn them from the `ParamSpec`, and `help` and Sphinx from the signature and the docstring.
     """
     group: Any = config
-    declared, kinds = settings_of(group).values(), inspect.Parameter
-    parameters = [
-        inspect.Parameter(
-            one.name,
-            kinds.POSITIONAL_OR_KEYWORD if one.is_positional else kinds.KEYWORD_ONLY,
-            default=one.default,
-            annotation=one.kind,
-        )
-        for one in declared
-    ]
+    declared = settings_of(group).values()
 
     def decorate(body: Callable[[GroupT], T]) -> Callable[P, T]:
-        signature = inspect.signature(body).replace(parameters=parameters)
+        signature = inspect.signature(body).replace(parameters=list(map(_parameter, declared)))
 
         @wraps(body)
         def function(*arguments: P.args, **keywords: P.kwargs) -> T:
             from advfrontier.reporting.progress import progress_display
 
             given = group.of(dict(**signature.bind_partial(*arguments).arguments, **keywords))
-            with progress_display(getattr(given, "progress", False)):
+            with progress_display() if getattr(given, "progress", False) else nullcontext():
                 found = body(given)
             for message in messages(inconclusive(getattr(found, "findings", ()))):
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -91,33 +79,18 @@ def command(config: Callable[P, GroupT]) -> Callable[[Callable[[GroupT], T]], Ca
     return decorate
 
 
-def path_of(given: File) -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise InputError(f"A {type(given).__name__} is no path. Give a file, a folder or a result.")
-    return Path(given).expanduser()
-
-
-def optional_path(given: File | None) -> Path | None:
-    return None if given is None else path_of(given)
-
-
-def paths_of(given: File | Sequence[File]) -> list[Path]:
-    return [path_of(one) for one in listed(given)]
+def _parameter(setting: Setting) -> Parameter:
+    kind = Parameter.POSITIONAL_OR_KEYWORD if setting.is_positional else Parameter.KEYWORD_ONLY
+    return Parameter(setting.name, kind, default=setting.default, annotation=setting.kind)
 
 
 def is_run_folder(given: object) -> bool:
     return isinstance(given, str | os.PathLike) and os.path.exists(path_of(given) / "manifest.json")  # noqa: PTH110
 
 
-def folder_for(out: File | None) -> tuple[RunFolder, object]:
-    """The folder and its owner. Without `out` it is temporary, and lasts for as long as the owner is held.
-
-    Its path is absolute, so that a result outlives a change of the working directory.
-    """
-    if out is not None:
-        return RunFolder(path_of(out).absolute()), out
-    scratch = TemporaryDirectory(prefix="advfrontier-")
-    return RunFolder(Path(scratch.name)), scratch
+def folder_for(out: File | None) -> RunFolder:
+    """Without `out` it is temporary. Its path is absolute, so that it outlives a change of directory."""
+    return RunFolder.temporary() if out is None else RunFolder(path_of(out).absolute(), keeps_alive=out)
 
 
 @contextmanager

@@ -5,28 +5,19 @@ import hashlib
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import product
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from advfrontier.api.command import (
-    Report,
-    command,
-    folder_for,
-    is_run_folder,
-    optional_path,
-    path_of,
-    paths_of,
-    requesting,
-)
-from advfrontier.api.rankings import Leaderboard, Ranking
+from advfrontier.api.command import Report, command, folder_for, is_run_folder, requesting
+from advfrontier.api.rankings import Allocation, Comparison, Leaderboard, Ranking
 from advfrontier.api.result import Result
 from advfrontier.config import commands as config
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import ORDERS, Radii, Radius, listed, parse_budget, parse_radii
-from advfrontier.config.settings import settings_of
+from advfrontier.config.settings import optional_path, path_of, paths_of, settings_of
 from advfrontier.config.strategies import select
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.allocation import SCORES_FILE, SCORES_NAME
@@ -43,24 +34,6 @@ from advfrontier.runs.run import Run, open_run
 
 _SWEPT_SAMPLES = 100
 _OF_A_SWEEP = ("only", "where", "trials", "samples", "seed", "steps")
-
-
-@dataclass(repr=False, kw_only=True)
-class Comparison(Report):
-    """What `compare` returns."""
-
-    rejected: bool
-    """Whether the candidate's curve is plainly below the reference's, in every norm."""
-    result: Result
-    """The candidate's evaluation, as far as it went."""
-
-
-@dataclass(repr=False, kw_only=True)
-class Allocation(Report):
-    """What `allocate` returns: the scores of the fit."""
-
-    ensemble: Path
-    """The file to give `evaluate` as its `ensemble`."""
 
 
 @command(config.RankConfig)
@@ -97,7 +70,7 @@ def compare(given: config.CompareConfig) -> Comparison:
     reference, asked = open_run(path_of(given.reference)), listed(given.norms)
     norms = list(rank_runs([reference], asked).by_norm)
     tiers, is_finished = [parse_budget(tier) for tier in listed(given.tiers)], is_run_folder(given.candidate)
-    folder, owner = folder_for(given.candidate if is_finished else given.out)
+    folder = folder_for(given.candidate if is_finished else given.out)
     if is_finished:
         candidate = open_run(folder.path)
         shared = [norm for norm in norms if asked or norm in candidate.norms] or norms
@@ -128,7 +101,7 @@ def compare(given: config.CompareConfig) -> Comparison:
         "tiers": list(map(asdict, found)),
         "warnings": messages(findings),
     }
-    tables, result = [comparison_table(found, rejected)], Result(Run(folder), owner)
+    tables, result = [comparison_table(found, rejected)], Result(Run(folder))
     return Comparison(tables, document, findings, rankings.verdict, rejected=rejected, result=result)
 
 
@@ -149,9 +122,7 @@ def report(given: config.ReportConfig) -> Report:
     runs = [open_run(folder) for folder in folders if folder not in fits + benches]
     radii = _radii_for(runs, given.eps, norms)
     if len(fits) > 1:
-        raise InputError(
-            f"{fits[0]} and {fits[1]} are both folders of `allocate`. Give each a report of its own."
-        )
+        raise InputError(f"{fits[0]} and {fits[1]} are both folders of `allocate`. Give each its own report.")
     if not runs and (pool or radii):
         raise InputError("--pool and --eps apply to run folders, and none was given. Add one, or drop them.")
 
@@ -167,9 +138,8 @@ def report(given: config.ReportConfig) -> Report:
         findings = rankings.findings + too_wide(radii, rankings.by_norm, runs[0].manifest.data)
         verdict = rankings.verdict
     if benches:
-        board = Board(
-            [entry for entry in read_attack_results(benches) if is_wanted(entry.norm)], given.trapezoid
-        )
+        wanted = [result for result in read_attack_results(benches) if is_wanted(result.norm)]
+        board = Board(wanted, given.trapezoid)
         content += page.attack_sections(board)
         findings += board.findings
     for folder in fits:
@@ -178,11 +148,11 @@ def report(given: config.ReportConfig) -> Report:
     if not content:
         raise InputError(f"These folders have no results in {', '.join(norms)}. Leave out --norm.")
     verdict = "inconclusive" if inconclusive(findings) else verdict
-    page.write_page(out, content, findings, verdict)
+    page.write_page(out, "Robustness report", content, findings, verdict)
     if given.figures is not None:
         page.write_files(path_of(given.figures), content)
     tables = [item for section in content for item in section.contents if isinstance(item, Table)]
-    return Report(tables, _rows_by_table(tables), findings, verdict)
+    return Report(tables, {table.name: table.records() for table in tables}, findings, verdict)
 
 
 @command(config.BenchmarkConfig)
@@ -198,7 +168,7 @@ def benchmark(given: config.BenchmarkConfig) -> Leaderboard:
     """
     from advfrontier.tasks.bench.running import run_attacks
 
-    folder, _owner = folder_for(given.out)
+    folder = folder_for(given.out)
     with requesting(given) as request:
         run_attacks(request, given.attacks, folder.path)
     return Leaderboard(Board(read_attack_results([folder.path]), given.trapezoid))
@@ -228,11 +198,8 @@ def allocate(given: config.AllocateConfig) -> Allocation:
         fit = af.allocate(fit={"a": a, "b": b}, hold_out={"c": c}, data=(x, y), norms="l2", out="fit")
         af.evaluate(model, (x, y), "l2", ensemble=fit.ensemble)
     """
-    tiers, out = (
-        sorted(set(map(parse_budget, listed(given.tiers) or ["4k", "8k", "12k"]))),
-        path_of(given.out),
-    )
-    groups = [_subjects(models, given.data) for models in (given.fit, given.hold_out)]
+    tiers = sorted(set(map(parse_budget, listed(given.tiers) or ["4k", "8k", "12k"])))
+    out, groups = path_of(given.out), [_subjects(one, given.data) for one in (given.fit, given.hold_out)]
     if not groups[0]:
         raise InputError("There is no model to fit on. Give one as --fit.")
 
@@ -240,14 +207,11 @@ def allocate(given: config.AllocateConfig) -> Allocation:
 
     with requesting(given, model=None) as request:
         fitting, held_out = ([replace(request, **subject) for subject in group] for group in groups)
-        scores = TierFitting(
-            fitting, held_out, tiers, given.targets, given.restarts, out, listed(given.solvers)
-        ).run()
+        fit = TierFitting(fitting, held_out, tiers, given.targets, given.restarts, out, listed(given.solvers))
+        scores = fit.run()
     flattered = warning("No model was held out, so these scores flatter the fit. Add --hold-out.")
-    tables = [fit_table(scores, norm) for norm in scores.norms]
-    return Allocation(
-        tables, scores.model_dump(), [] if held_out else [flattered], ensemble=out / ENSEMBLE_NAME
-    )
+    tables, findings = [fit_table(scores, norm) for norm in scores.norms], [] if held_out else [flattered]
+    return Allocation(tables, scores.model_dump(), findings, ensemble=out / ENSEMBLE_NAME)
 
 
 def _subjects(models: Sequence[Any] | Mapping[str, Any], shared_data: object) -> list[dict[str, Any]]:
@@ -280,7 +244,7 @@ def strategies(given: config.StrategiesConfig) -> Report:
     numbers = select(*([str(text) for text in listed(texts)] for texts in (given.only, given.where)))
     threats = _threats(listed(given.norms) or list(MEASURES), listed(given.theta) or [0.0])
     if given.only_list:
-        return Report([table := listing(numbers)], _rows_by_table([table])[table.name])
+        return Report([table := listing(numbers)], table.records())
     if given.out is None:
         raise InputError("There is no --out. Name a folder for the results, or give --list.")
     if (given.model is None) != (given.data is None) or (given.study and given.model is not None):
@@ -304,17 +268,10 @@ def strategies(given: config.StrategiesConfig) -> Report:
             sweep.run(out)
     results = read_results(out)
     tables = write_report(results, threats, out, optional_path(given.figures))
-    document = _rows_by_table(tables) | {"faults": messages(inconclusive(results.findings))}
-    return Report(tables, document, results.findings)
-
-
-def _rows_by_table(tables: Sequence[Table]) -> dict[str, Any]:
-    return {
-        table.name: [
-            dict(zip((one.heading for one in table.columns), row, strict=True)) for row in table.rows
-        ]
-        for table in tables
-    }
+    faults = messages(inconclusive(results.findings))
+    return Report(
+        tables, {table.name: table.records() for table in tables} | {"faults": faults}, results.findings
+    )
 
 
 def _threats(norms: list[str], thetas: list[float]) -> list[TimedThreat]:

@@ -1,33 +1,22 @@
 """The commands that work on one model's run: check, evaluate, merge, diagnose, certify, export and demo."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from advfrontier import progress
-from advfrontier.api.command import (
-    Report,
-    command,
-    folder_for,
-    is_run_folder,
-    optional_path,
-    path_of,
-    paths_of,
-    requesting,
-)
-from advfrontier.api.result import Result
+from advfrontier.api.command import command, folder_for, is_run_folder, requesting
+from advfrontier.api.result import Certification, Check, Diagnosis, Export, Result
 from advfrontier.config import commands as config
 from advfrontier.config.quantities import ORDERS, listed, parse_duration, parse_radii, parse_radius
+from advfrontier.config.settings import optional_path, path_of, paths_of
 from advfrontier.config.threats import parse_threats
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.files import replacing, write_atomically
 from advfrontier.reporting import export as writers
 from advfrontier.reporting.run_tables import checks_table, verdict_json
 from advfrontier.runs.certificates import Smoothed, SmoothingNoise
-from advfrontier.runs.findings import Finding, warning
+from advfrontier.runs.findings import warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.merging import merge_parts
 from advfrontier.runs.run import Run, open_run
@@ -35,46 +24,6 @@ from advfrontier.runs.run import Run, open_run
 _METHOD_OF = {"time_limit": "milp", "sigma": "smoothing", "draws": "smoothing", "alpha": "smoothing"}
 _DEMO_RADII = ("l0=2", "l1=1.5", "l2=0.5", "linf=0.1")
 _DEMO_TRAINING_RADII = {"plain": 0.0, "adversarially-trained": 0.12}
-
-
-@dataclass(repr=False, kw_only=True)
-class Check(Report):
-    """What `check` returns."""
-
-    clean_accuracy: float
-    """Of up to 512 samples."""
-    has_gradients: bool
-    estimated_seconds: float
-    """Roughly how long `evaluate` would take."""
-
-
-@dataclass(repr=False, kw_only=True)
-class Diagnosis(Report):
-    """What `diagnose` returns: a table of checks for each norm."""
-
-    result: Result
-    """The evaluation that was checked."""
-
-
-@dataclass(frozen=True)
-class Certification:
-    """What `certify` returns."""
-
-    radii: dict[str, NDArray[np.float64]]
-    """By norm, the radius that is proved safe for each sample. 0 where none is."""
-    result: Result | None
-    """The attack on the same samples, which bounds the truth from above. None for smoothing."""
-    findings: Sequence[Finding] = ()
-    """Any contradiction between a certificate and the attack."""
-
-
-@dataclass(frozen=True)
-class Export:
-    """What `export` returns."""
-
-    text: str
-    """The table, if it went to no file. For png, how many images survive rounding."""
-    findings: Sequence[Finding]
 
 
 @command(config.CheckConfig)
@@ -120,13 +69,13 @@ def evaluate(given: config.EvaluateConfig) -> Result:
         ModelError: The model raised during the search. What was finished is kept in `out`.
     """
     searched = [*listed(given.norms), *parse_threats(given.threats)]
-    radii, (folder, owner) = parse_radii(given.eps, searched), folder_for(given.out)
+    radii, folder = parse_radii(given.eps, searched), folder_for(given.out)
 
     from advfrontier.engine.evaluation import run_evaluation
 
     with requesting(given, reviewed=True, extendable=given.out is not None) as request:
         run_evaluation(request, folder)
-    return Result(Run(folder), owner, radii)
+    return Result(Run(folder), radii)
 
 
 @command(config.MergeConfig)
@@ -138,12 +87,12 @@ def merge(given: config.MergeConfig) -> Result:
         parts = [af.evaluate(model, data, shard=f"{i}/2") for i in (1, 2)]
         whole = af.merge(parts, out="runs/whole")
     """
-    parts, (whole, owner) = [RunFolder(path) for path in paths_of(given.parts)], folder_for(given.out)
+    parts, whole = [RunFolder(path) for path in paths_of(given.parts)], folder_for(given.out)
     if not parts:
         raise InputError("There is nothing to merge. Give the folder of each part.")
     radii = parse_radii(given.eps, parts[0].manifest().settings.norms)
     merge_parts(parts, whole)
-    return Result(Run(whole), owner, radii)
+    return Result(Run(whole), radii)
 
 
 @command(config.DiagnoseConfig)
@@ -162,7 +111,7 @@ def diagnose(given: config.DiagnoseConfig) -> Diagnosis:
         raise InputError(
             f"{path_of(given.data)} is a run folder, and has its own settings. Give only the model's options."
         )
-    folder, owner = folder_for(given.data if resumes else given.out)
+    folder = folder_for(given.data if resumes else given.out)
 
     from advfrontier.engine.preparation import request_for
     from advfrontier.tasks.diagnose import run_diagnosis
@@ -170,9 +119,9 @@ def diagnose(given: config.DiagnoseConfig) -> Diagnosis:
     with requesting(given) as request:
         request = request_for(open_run(folder.path), request) if resumes else request
         run_diagnosis(request, folder, given.transfer_from)
-    run, result = Run(folder), Result(Run(folder), owner, radii)
+    run = Run(folder)
     tables = [checks_table(run, norm) for norm in run.norms]
-    return Diagnosis(tables, verdict_json(run), run.findings(), run.verdict(), result=result)
+    return Diagnosis(tables, verdict_json(run), run.findings(), run.verdict(), result=Result(run, radii))
 
 
 @command(config.CertifyConfig)
@@ -192,7 +141,7 @@ def certify(given: config.CertifyConfig) -> Certification:
         if getattr(given, name) is not None and given.method != method:
             flag = name.replace("_", "-")
             raise InputError(f"--{flag} is for --method {method}, not {given.method}. Leave it out.")
-    folder, owner = folder_for(given.out)
+    folder = folder_for(given.out)
     norms, noise = _norms_to_certify(given, folder), _noise(given)
     radii, seconds = parse_radii(given.eps, norms), parse_duration(given.time_limit or 60)
 
@@ -204,7 +153,7 @@ def certify(given: config.CertifyConfig) -> Certification:
             result, radii_in, findings = None, Smoothed.read(folder).radii, []
         else:
             certify_run(request, given.method, seconds, folder)
-            result = Result(Run(folder), owner, radii)
+            result = Result(Run(folder), radii)
             radii_in, findings = result.certified, result.findings
     proved = {norm: np.nan_to_num(radii_in(norm)[: given.samples], posinf=np.inf) for norm in norms}
     contradictions = [one for one in findings if one.check == "certificate" and one.norm in norms]
@@ -278,13 +227,11 @@ def export(given: config.ExportConfig) -> Export:
 
 
 def _check_destination(kind: str, source: RunFolder, out: Path | None) -> None:
-    if kind == "png":
-        if out is None or source.owns(out):
-            raise InputError("The png format needs a folder of its own. Add --out DIR.")
-    elif out is None:
-        if kind == "npz":
-            raise InputError("The npz format is binary, and needs a file. Add --out FILE.npz.")
-    elif out.is_dir() or source.owns(out):
+    if kind == "png" and (out is None or source.owns(out)):
+        raise InputError("The png format needs a folder of its own. Add --out DIR.")
+    if kind == "npz" and out is None:
+        raise InputError("The npz format is binary, and needs a file. Add --out FILE.npz.")
+    if kind != "png" and out and (out.is_dir() or source.owns(out)):
         raise InputError(f"{out} is a folder, or part of the run itself. Name another file with --out.")
 
 

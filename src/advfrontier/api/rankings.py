@@ -1,11 +1,13 @@
-"""Rankings of models and leaderboards of attacks, as users read them."""
+"""What the commands that compare models or attacks return."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from advfrontier.api.command import Report
+from advfrontier.api.result import Result
 from advfrontier.config.quantities import Radius
 from advfrontier.metrics.leaderboard import Board
 from advfrontier.metrics.ranking import Rankings
@@ -31,8 +33,7 @@ class Ranking(Report):
         super().__init__(tables, document, rankings.findings, rankings.verdict)
 
     def __repr__(self) -> str:
-        orders = (f"{norm}: {', '.join(ranking.names)}" for norm, ranking in self._rankings.by_norm.items())
-        return f"<Ranking, best first. {'; '.join(orders)}>"
+        return _orders("Ranking", self._document["rankings"], "model")
 
     def to_dataframe(self) -> "DataFrame":
         """A row for each norm and model, best first, with `norm` and the keys of `to_dict` as columns."""
@@ -52,20 +53,38 @@ class Leaderboard(Report):
     """What `benchmark` returns. A notebook shows its tables."""
 
     def __init__(self, board: Board) -> None:
-        super().__init__(
-            [leaderboard_table(board, norm) for norm in board.rows], board.as_json(), board.findings
-        )
-        self._board = board
+        tables = [leaderboard_table(board, norm) for norm in board.rows]
+        super().__init__(tables, board.as_json(), board.findings)
 
     def __repr__(self) -> str:
-        orders = (
-            f"{norm}: {', '.join(row['attack'] for row in rows)}" for norm, rows in self._board.rows.items()
-        )
-        return f"<Leaderboard, best first. {'; '.join(orders)}>"
+        return _orders("Leaderboard", self._document["leaderboards"], "attack")
 
     def to_dataframe(self) -> "DataFrame":
         """A row for each norm and attack, best first. The AOI on each model is in `local_aoi.MODEL`."""
         return _frame(self.to_dict()["leaderboards"])
+
+
+@dataclass(repr=False, kw_only=True)
+class Comparison(Report):
+    """What `compare` returns."""
+
+    rejected: bool
+    """Whether the candidate's curve is plainly below the reference's, in every norm."""
+    result: Result
+    """The candidate's evaluation, as far as it went."""
+
+
+@dataclass(repr=False, kw_only=True)
+class Allocation(Report):
+    """What `allocate` returns: the scores of the fit."""
+
+    ensemble: Path
+    """The file to give `evaluate` as its `ensemble`."""
+
+
+def _orders(title: str, rows: dict[str, list[dict[str, Any]]], key: str) -> str:
+    orders = (f"{norm}: {', '.join(row[key] for row in own)}" for norm, own in rows.items())
+    return f"<{title}, best first. {'; '.join(orders)}>"
 
 
 def _frame(rows: dict[str, list[dict[str, Any]]]) -> "DataFrame":

@@ -1,8 +1,9 @@
-"""A run, as users read it."""
+"""A run as users read it, and what the other commands on one run return."""
 
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from advfrontier.api.command import Report
 from advfrontier.config.quantities import Radii, Radius, parse_radii, parse_radius
 from advfrontier.errors import InputError, refusing
 from advfrontier.files import write_atomically
@@ -67,9 +69,8 @@ class Result:
     >>> chart = result.plot().properties(width=500)
     """
 
-    def __init__(self, run: Run, keep_alive: object = None, radii: Sequence[Radius] = ()) -> None:
+    def __init__(self, run: Run, radii: Sequence[Radius] = ()) -> None:
         self._run, self._radii = run, radii
-        self._keep_alive = keep_alive  # a temporary folder is removed when its last result goes
 
     def __repr__(self) -> str:
         manifest = self._run.manifest
@@ -170,9 +171,8 @@ class Result:
     def parameters(self, threat: str) -> NDArray[np.float32]:
         """Under a threat beyond norms, each sample's parameters, such as its angle. Zeros if unbroken."""
         if threat not in self._run.threats:
-            raise InputError(
-                f"This run has no threat {threat!r}. It has {', '.join(self._run.threats) or 'none'}."
-            )
+            others = ", ".join(self._run.threats) or "none"
+            raise InputError(f"This run has no threat {threat!r}. It has {others}.")
         return self._run.parameters(threat)
 
     def trajectories(self, norm: str) -> dict[str, NDArray[np.float32]]:
@@ -268,7 +268,7 @@ class Result:
             with TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
                 draft = Path(scratch) / target.name
                 for file in [*source.path.glob("*.json"), *source.path.glob("*/[!.]*")]:
-                    if file.is_file() and (source.owns(file) or file == source.path / "review.json"):
+                    if file.is_file() and source.owns(file):
                         write_atomically(draft / file.relative_to(source.path), file.read_bytes())
                 if not (draft / "manifest.json").exists() or not _holds(open_run(draft), self._run):
                     raise InputError(f"{source.path} has changed since it was opened. Load it again.")
@@ -312,6 +312,46 @@ class Result:
         warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
+@dataclass(repr=False, kw_only=True)
+class Check(Report):
+    """What `check` returns."""
+
+    clean_accuracy: float
+    """Of up to 512 samples."""
+    has_gradients: bool
+    estimated_seconds: float
+    """Roughly how long `evaluate` would take."""
+
+
+@dataclass(repr=False, kw_only=True)
+class Diagnosis(Report):
+    """What `diagnose` returns: a table of checks for each norm."""
+
+    result: Result
+    """The evaluation that was checked."""
+
+
+@dataclass(frozen=True)
+class Certification:
+    """What `certify` returns."""
+
+    radii: dict[str, NDArray[np.float64]]
+    """By norm, the radius that is proved safe for each sample. 0 where none is."""
+    result: Result | None
+    """The attack on the same samples, which bounds the truth from above. None for smoothing."""
+    findings: Sequence[Finding] = ()
+    """Any contradiction between a certificate and the attack."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export` returns."""
+
+    text: str
+    """The table, if it went to no file. For png, how many images survive rounding."""
+    findings: Sequence[Finding]
+
+
 def load(path: str | os.PathLike[str], *, eps: Radii = None) -> Result:
     """Open a run folder, finished or not. Needs neither the model nor torch.
 
@@ -320,7 +360,7 @@ def load(path: str | os.PathLike[str], *, eps: Radii = None) -> Result:
         eps: The radii at which the summary and the plot report robust accuracy.
     """
     run = open_run(Path(path).expanduser().absolute())
-    return Result(run, radii=parse_radii(eps, run.norms))
+    return Result(run, parse_radii(eps, run.norms))
 
 
 def _interval(hits: NDArray[np.bool_]) -> tuple[float, float]:

@@ -35,11 +35,7 @@ COMMANDS: dict[str, tuple[Callable[..., Any], Callable[..., None]]] = {
     "train": (af.train, output.train),
     "list": (af.catalogue, output.tables),
 }
-_PLAIN: dict[str, Any] = {
-    "add_completion": False,
-    "pretty_exceptions_enable": False,
-    "rich_markup_mode": None,
-}
+_PLAIN: Any = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 _PASSING_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 
@@ -79,12 +75,11 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+
+
 @app.callback()
-def _overview(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+def _overview(version: Annotated[bool, _VERSION] = False) -> None:
     """Measure how robust a classifier is: the whole curve, in l0, l1, l2 and linf.
 
     Exit codes: 0 done, 1 a gate failed, 2 bad usage or input, 3 inconclusive.
@@ -95,25 +90,22 @@ def main() -> None:
     sweep_less()
     try:
         app(prog_name="advfrontier")
-    except InputError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(Exit.BAD_INPUT)
-    except ModelError as error:
-        print(
-            f"Inconclusive: {printable(str(error))} Finished work is kept, and the rest does not count as "
-            "robust. Mend the cause, then run the same command again.",
-            file=sys.stderr,
-        )
-        sys.exit(Exit.INCONCLUSIVE)
-    except OSError as error:
-        place = f" ({printable(str(error.filename)):.200})" if error.filename else ""
-        print(f"Error: {error.strerror or describe(error)}{place}. Check the path.", file=sys.stderr)
-        sys.exit(Exit.BAD_INPUT)
     except Exception as error:  # Python's own exit code would read as a failed gate
-        if ran_out_of_memory(error):
-            cause = f"Memory ran out ({describe(error)}). Free some, then run the same command again."
-        else:
-            traceback.print_exc()
-            cause = "this is a fault in advfrontier. Please report it."
-        print(f"Inconclusive: {printable(cause)}", file=sys.stderr)
-        sys.exit(Exit.INCONCLUSIVE)
+        is_bad_input = isinstance(error, InputError | OSError)
+        print(f"{'Error' if is_bad_input else 'Inconclusive'}: {printable(_cause(error))}", file=sys.stderr)
+        sys.exit(Exit.BAD_INPUT if is_bad_input else Exit.INCONCLUSIVE)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, OSError):
+        place = f" ({error.filename!s:.200})" if error.filename else ""
+        return f"{error.strerror or describe(error)}{place}. Check the path."
+    if isinstance(error, ModelError):
+        kept = "Finished work is kept, and the rest does not count as robust."
+        return f"{error} {kept} Mend the cause, then run the same command again."
+    if ran_out_of_memory(error):
+        return f"Memory ran out ({describe(error)}). Free some, then run the same command again."
+    traceback.print_exception(error)
+    return "this is a fault in advfrontier. Please report it."

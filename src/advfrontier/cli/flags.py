@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum, StrEnum
+from inspect import Parameter
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -71,7 +72,7 @@ def command_for(
     return run
 
 
-def _parameter(setting: Setting) -> inspect.Parameter:
+def _parameter(setting: Setting) -> Parameter:
     flag, kind = setting.flag, setting.flag.kind or _kind_of_flag(setting.kind)
     default = REQUIRED if flag.required else None if setting.default == () else setting.default
     metavar = flag.metavar or "|".join(choices_of(setting.kind)) or None
@@ -83,9 +84,7 @@ def _parameter(setting: Setting) -> inspect.Parameter:
         text = f"{setting.help} Repeatable." if get_origin(kind) is list else setting.help
         about = typer.Option(name, help=text, metavar=metavar, case_sensitive=False)
     annotation: Any = Annotated[kind if default is REQUIRED else kind | None, about]
-    return inspect.Parameter(
-        setting.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
-    )
+    return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _kind_of_flag(annotation: Any) -> Any:
@@ -111,9 +110,8 @@ def risk_flags(schema: type[RiskSettings]) -> Iterator[Setting]:
             flag = Flag(kind=list[str])
         elif field.annotation is bool:
             flag = Flag("--{0}/--no-{0}".format(name.replace("_", "-")), bool)
-        yield Setting(
-            name, str, REQUIRED if field.is_required() else None, text, name in schema.arguments, flag
-        )
+        default = REQUIRED if field.is_required() else None
+        yield Setting(name, str, default, text, name in schema.arguments, flag)
     shared = settings_of(RiskConfig if schema.takes_options else RiskRun).values()
     yield from (one for one in shared if not one.is_positional and one.name not in fields)
 
@@ -122,7 +120,7 @@ def risk_flags(schema: type[RiskSettings]) -> Iterator[Setting]:
 def _searching() -> Iterator[None]:
     """Progress goes to stderr, and so does whatever the user's code prints."""
     keep_freed_memory()
-    with progress_display(visible=True), contextlib.redirect_stdout(sys.stderr):
+    with progress_display(), contextlib.redirect_stdout(sys.stderr):
         try:
             yield
         except SystemExit as error:  # its code must not pass for ours

@@ -9,45 +9,38 @@ from typing import Annotated
 
 import typer
 
-from advfrontier.api.auditing import RiskReport, TrainedModel
-from advfrontier.api.command import Report, path_of
-from advfrontier.api.comparing import Allocation
-from advfrontier.api.evaluating import Certification, Export
-from advfrontier.api.result import Result
+import advfrontier as af
+from advfrontier.api.command import folder_for
 from advfrontier.cli.flags import Exit, Style
 from advfrontier.config import commands as config
 from advfrontier.config.quantities import parse_radii
+from advfrontier.config.settings import path_of
+from advfrontier.reporting import terminal
 from advfrontier.reporting.table import Table, printable
-from advfrontier.reporting.terminal import (
-    print_bands,
-    print_smoothed,
-    print_summary,
-    print_tables,
-    print_warnings,
-)
 from advfrontier.runs.audit import AuditRecord
 from advfrontier.runs.certificates import Smoothed
 from advfrontier.runs.findings import Finding, inconclusive, messages
-from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.table import Status
 
 _WRITERS = {Style.MARKDOWN: Table.as_markdown, Style.LATEX: Table.as_latex}
 
 
-def tables(found: Report, given: object, style: Style) -> None:
+def tables(found: af.Report, given: object, style: Style) -> None:
     if style is Style.TABLE:
-        print_tables(found.tables)
+        terminal.print_tables(found.tables)
     elif style is Style.JSON:
         print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
     elif style is Style.CSV:
         print(Table.stacked(found.tables).as_csv(), end="")
     else:
         print("\n".join(map(_WRITERS[style], found.tables)), end="")
-    print_warnings(found.findings, found.verdict, stderr=style is not Style.TABLE)
+    terminal.print_warnings(
+        found.findings, found.verdict, terminal.plain_console(stderr=style is not Style.TABLE)
+    )
     _end(found.findings)
 
 
-def evaluate(result: Result, given: config.EvaluateConfig) -> None:
+def evaluate(result: af.Result, given: config.EvaluateConfig) -> None:
     if given.shard is None:
         _summarise(result, given.out)
         return
@@ -63,52 +56,52 @@ def evaluate(result: Result, given: config.EvaluateConfig) -> None:
     )
 
 
-def merge(result: Result, given: config.MergeConfig) -> None:
+def merge(result: af.Result, given: config.MergeConfig) -> None:
     if any(finding.check == "unfinished" for finding in result.findings):
         print("The checks need the whole run. Repeat the evaluation without --shard, with this --out.")
     _summarise(result, given.out)
 
 
-def demo(results: dict[str, Result], given: config.DemoConfig) -> None:
+def demo(results: dict[str, af.Result], given: config.DemoConfig) -> None:
     for result in results.values():
-        print_summary(result._run, result._radii)
+        terminal.print_summary(result._run, result._radii)
         print()
     _say("Runs", ", ".join(str(path_of(given.out) / name) for name in results))
     _draw(list(results.values()), given.out)
     _end([finding for result in results.values() for finding in result.findings])
 
 
-def certify(found: Certification, given: config.CertifyConfig) -> None:
+def certify(found: af.Certification, given: config.CertifyConfig) -> None:
     norms, count = list(found.radii), max(map(len, found.radii.values()))
     radii = parse_radii(given.eps, norms)
     if found.result is None:
-        print_smoothed(Smoothed.read(RunFolder(path_of(given.out or ""))), norms, count, radii)
+        terminal.print_smoothed(Smoothed.read(folder_for(given.out)), norms, count, radii)
     else:
-        print_bands(found.result._run, norms, count, radii, given.method)
+        terminal.print_bands(found.result._run, norms, count, radii, given.method)
         _draw([found.result], given.out)
     _end(found.findings)
 
 
-def export(found: Export, given: object) -> None:
+def export(found: af.Export, given: object) -> None:
     print(found.text, end="")
     for message in messages(found.findings):
         _say("Warning", message, stderr=True)
 
 
-def report(found: Report, given: config.ReportConfig) -> None:
+def report(found: af.Report, given: config.ReportConfig) -> None:
     _say("Report", path_of(given.out))
     if given.figures is not None:
         _say("Charts and tables", given.figures)
-    print_warnings(found.findings, found.verdict)
+    terminal.print_warnings(found.findings, found.verdict)
     _end(found.findings)
 
 
-def allocate(found: Allocation, given: object, style: Style) -> None:
+def allocate(found: af.Allocation, given: object, style: Style) -> None:
     print(f"Use it with --ensemble {printable(str(found.ensemble))}", file=sys.stderr)
     tables(found, given, style)
 
 
-def strategies(found: Report, given: config.StrategiesConfig, style: Style) -> None:
+def strategies(found: af.Report, given: config.StrategiesConfig, style: Style) -> None:
     if given.only_list and style in (Style.TABLE, Style.CSV):
         print(found.tables[0].as_csv(), end="")
         return
@@ -119,7 +112,7 @@ def strategies(found: Report, given: config.StrategiesConfig, style: Style) -> N
     tables(found, given, style)
 
 
-def train(found: TrainedModel, given: object) -> None:
+def train(found: af.TrainedModel, given: object) -> None:
     print(f"Test accuracy: {found.test_accuracy:.1%} of {found.test_samples:,} samples.")
     words = ["advfrontier", "evaluate", str(found.model), str(found.test_data), "--out", "DIR"]
     _say("Evaluate it with", shlex.join(words))
@@ -138,13 +131,10 @@ def _print_schema(asked: bool) -> None:
         raise typer.Exit
 
 
-def audit(
-    record: AuditRecord,
-    given: config.AuditConfig,
-    schema: Annotated[
-        bool, typer.Option("--schema", callback=_print_schema, is_eager=True, help="Print its JSON Schema.")
-    ] = False,
-) -> None:
+_SCHEMA = typer.Option("--schema", callback=_print_schema, is_eager=True, help="Print its JSON Schema.")
+
+
+def audit(record: AuditRecord, given: config.AuditConfig, schema: Annotated[bool, _SCHEMA] = False) -> None:
     """Exit codes: 0 passed (warnings included), 1 a gate failed, 2 bad usage or input, 3 inconclusive."""
     from advfrontier.reporting.audit.text import print_audit
 
@@ -154,7 +144,7 @@ def audit(
     raise typer.Exit(codes[record.verdict])
 
 
-def risk(found: RiskReport, given: object, style: Style) -> None:
+def risk(found: af.RiskReport, given: object, style: Style) -> None:
     try:
         tables(found, given, style)
     finally:
@@ -162,13 +152,13 @@ def risk(found: RiskReport, given: object, style: Style) -> None:
             raise typer.Exit(Exit.GATE_FAILED)
 
 
-def _summarise(result: Result, out: config.Out) -> None:
-    print_summary(result._run, result._radii)
+def _summarise(result: af.Result, out: config.Out) -> None:
+    terminal.print_summary(result._run, result._radii)
     _draw([result], out)
     _end(result.findings)
 
 
-def _draw(results: Sequence[Result], out: config.Out) -> None:
+def _draw(results: Sequence[af.Result], out: config.Out) -> None:
     """An attack at one radius has no curve."""
     if out is not None and results[0]._run.with_curves:
         from advfrontier.reporting.charts import write_curves

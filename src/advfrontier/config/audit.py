@@ -50,49 +50,39 @@ _Seconds = Annotated[float, BeforeValidator(parse_duration), _WRITTEN]
 
 class AttackPlan(Section):
     tier: Tier = Field(
-        default="standard", description="How hard to search. `fast` can fail a model, but not pass it."
+        "standard", description="How hard to search. `fast` can fail a model, but not pass it."
     )
-    budget: _Queries | None = Field(
-        default=None, description="Queries for each sample and norm. 1000 is usual."
-    )
-    seed: NonNegativeInt = Field(default=0, lt=2**31, description="Decides every random draw.")
-    time_limit: _Seconds | None = Field(default=None, description="Stop after 30s, 10m or 2h, inconclusive.")
-    threads: int | None = Field(default=None, ge=1, le=1024, description="By default one for each core.")
-    memory: Location | None = Field(
-        default=None, description="A file that remembers which attacks to try first."
-    )
+    budget: _Queries | None = Field(None, description="Queries for each sample and norm. 1000 is usual.")
+    seed: NonNegativeInt = Field(0, lt=2**31, description="Decides every random draw.")
+    time_limit: _Seconds | None = Field(None, description="Stop after 30s, 10m or 2h, inconclusive.")
+    threads: int | None = Field(None, ge=1, le=1024, description="By default one for each core.")
+    memory: Location | None = Field(None, description="A file that remembers which attacks to try first.")
 
 
 class PrescreenPlan(Section):
-    samples: NonNegativeInt = Field(
-        default=500, description="For RDI and the gradient norm. 0 leaves them out."
-    )
+    samples: NonNegativeInt = Field(500, description="For RDI and the gradient norm. 0 leaves them out.")
 
 
 class GatesPlan(Section):
-    min_robust_accuracy: Fraction | None = Field(default=None, description="Of the union of all the threats.")
-    min_threat_accuracy: dict[str, Fraction] = Field(default={}, description="Robust accuracy, by threat.")
-    min_clean_accuracy: Fraction | None = Field(default=None, description="Without any attack.")
-    max_attack_success_rate: Fraction | None = Field(
-        default=None, description="Of the union, on correct samples."
-    )
+    min_robust_accuracy: Fraction | None = Field(None, description="Of the union of all the threats.")
+    min_threat_accuracy: dict[str, Fraction] = Field({}, description="Robust accuracy, by threat.")
+    min_clean_accuracy: Fraction | None = Field(None, description="Without any attack.")
+    max_attack_success_rate: Fraction | None = Field(None, description="Of the union, on correct samples.")
     masking: Literal["inconclusive", "fail"] = Field(
-        default="inconclusive", description="What an unresolved sign of a failed attack leads to."
+        "inconclusive", description="What an unresolved sign of a failed attack leads to."
     )
     max_gradient_free_gain: Fraction = Field(
-        default=0.02,
-        le=0.15,
-        description="The accuracy that queries alone may take after gradients have had a turn.",
+        0.02, le=0.15, description="The accuracy that queries alone may take after gradients have had a turn."
     )
 
 
 class DriftPlan(Section):
     baseline: Location = Field(description="An earlier audit's baseline.json, or its folder.")
-    max_drop: Fraction = Field(default=0.01, description="A fall in accuracy up to this is allowed.")
+    max_drop: Fraction = Field(0.01, description="A fall in accuracy up to this is allowed.")
     significance: Positive = Field(
-        default=0.05, le=0.5, description="The chance of a false alarm, over all measures."
+        0.05, le=0.5, description="The chance of a false alarm, over all measures."
     )
-    max_rdi_drop: Positive = Field(default=0.1, description="A larger fall in RDI warns.")
+    max_rdi_drop: Positive = Field(0.1, description="A larger fall in RDI warns.")
 
 
 class ReferencePlan(Section):
@@ -101,40 +91,34 @@ class ReferencePlan(Section):
     accuracies: dict[str, Annotated[Positive, Field(le=1)]] = Field(
         description="For `clean` and each threat, the accuracy of a model trained for that alone."
     )
-    trained_for: tuple[str, ...] = Field(
-        default=(), description="The threats that your model saw in training."
-    )
+    trained_for: tuple[str, ...] = Field((), description="The threats that your model saw in training.")
 
 
 class EvidencePlan(Section):
-    frameworks: tuple[Framework, ...] = Field(
-        default=get_args(Framework), description="The mappings to give."
-    )
+    frameworks: tuple[Framework, ...] = Field(get_args(Framework), description="The mappings to give.")
 
 
 class OutputPlan(Section):
-    formats: tuple[Format, ...] = Field(
-        default=get_args(Format), description="report.json is always written."
-    )
+    formats: tuple[Format, ...] = Field(get_args(Format), description="report.json is always written.")
 
 
 class AuditPlan(Section):
     """The configuration of `advfrontier audit`. Paths are relative to the file."""
 
-    version: int = Field(default=VERSION, ge=1, le=VERSION, description="Of this format.")
+    version: int = Field(VERSION, ge=1, le=VERSION, description="Of this format.")
     model: ModelPlan | None = None
     data: DataPlan | None = None
-    goal: GoalPlan = GoalPlan()
+    goal: GoalPlan = GoalPlan.model_validate({})
     threats: Threats = Threats.model_validate({})
-    attack: AttackPlan = AttackPlan()
-    prescreen: PrescreenPlan = PrescreenPlan()
+    attack: AttackPlan = AttackPlan.model_validate({})
+    prescreen: PrescreenPlan = PrescreenPlan.model_validate({})
     defences: Defences = Defences.model_validate({})
-    risks: dict[_Label, dict[str, Any]] = Field(default={}, description="Each risk's settings, by its name.")
-    gates: GatesPlan = GatesPlan()
+    risks: dict[_Label, dict[str, Any]] = Field({}, description="Each risk's settings, by its name.")
+    gates: GatesPlan = GatesPlan.model_validate({})
     drift: DriftPlan | None = None
     reference: ReferencePlan | None = None
-    evidence: EvidencePlan = EvidencePlan()
-    output: OutputPlan = OutputPlan()
+    evidence: EvidencePlan = EvidencePlan.model_validate({})
+    output: OutputPlan = OutputPlan.model_validate({})
 
 
 def audit_schema(tree: Tree | None = None) -> type[AuditPlan]:
@@ -260,11 +244,9 @@ def _changed(
 ) -> ModelPlan | DataPlan:
     tree, at = configuration.tree, ("risks", name, key)
     given = given if isinstance(given, dict) and given else {"path": given}
-    for unused in _OF_THREATS:
-        if unused in given and unused in PARTS[key].model_fields:
-            raise tree.error(
-                (*at, unused), f"{unused} has no effect in a risk's {key}. Remove it from there."
-            )
+    if unused := [option for option in _OF_THREATS if option in given and option in PARTS[key].model_fields]:
+        message = f"{unused[0]} has no effect in a risk's {key}. Remove it from there."
+        raise tree.error((*at, unused[0]), message)
     inherited = audits.model_dump(exclude_unset=True) if audits else {}
     if audits and configuration.located(str(given.get("path"))) != configuration.located(audits.path):
         inherited = {option: value for option, value in inherited.items() if option not in _OF_ONE_FILE}

@@ -79,7 +79,7 @@ class Budgeted(Subject, Sampled):
     """A defence to put round the model, as in jpeg=50 or median. Python also takes a `Defence` object."""
 
 
-class Search(Budgeted, Seeded, AtRadii):
+class Searching(Budgeted, Seeded, AtRadii):
     ensemble: Annotated[File | None, Flag(kind=str)] = None
     """race, paper, gradient-free or a file; or, with eps, autoattack, autoattack-rand or autoattack-plus.
     By default it follows the model."""
@@ -91,7 +91,7 @@ class Search(Budgeted, Seeded, AtRadii):
     """Retire a sample once it is broken within eps. The curve is then loose at any other radius."""
 
 
-class Evaluation(Search, Named):
+class Evaluation(Searching, Named):
     """What the engine is asked for."""
 
     threats: Annotated[Mapping[str, Any] | Texts, Flag("--threat"), parse_threats] = None
@@ -113,10 +113,10 @@ class EvaluateConfig(Evaluation, Parallel, Options):
 
 
 class CheckConfig(Budgeted, Watched, Options):
-    pass
+    """Those of `evaluate` that decide what is opened, and how long a run would take."""
 
 
-class DiagnoseConfig(Search, Watched, Options):
+class DiagnoseConfig(Searching, Watched, Options):
     data: Any = field(kw_only=False)
     """Data, as for `evaluate`, or a run folder of this model."""
     out: File | None = None

@@ -28,6 +28,8 @@ _MOST_FAULTS = 10_000
 _MOST_AUDIT_BYTES = 64 << 10
 _CHECKSUM = "checksum"
 _PLAIN_TYPES = ("str", "int", "float", "bool", "null", "seq", "map", "set", "python/tuple")
+_PLAIN_TAGS = tuple(f"tag:yaml.org,2002:{name}" for name in _PLAIN_TYPES)
+_BLANKS = ("", "~", "null", "Null", "NULL")
 
 Key = tuple[str | int, ...]
 """The path from the top of a document to one of its values."""
@@ -61,11 +63,8 @@ class DocumentKind(Generic[SchemaT]):
             content = read_bytes(path, self.most_megabytes << 20)
             if not content.strip():
                 raise ValueError("it is empty")
-            if is_yaml:
-                tags = tuple(f"tag:yaml.org,2002:{name}" for name in _PLAIN_TYPES)
-                document = _parse_yaml(decoded(content), path, 1_000_000, tags=tags)
-            else:
-                document = parse_json(content, finite=self.version is not None)
+            is_ours = self.version is not None
+            document = _parse_yaml(decoded(content), path) if is_yaml else parse_json(content, finite=is_ours)
         return self.validated(document, path)
 
     def validated(self, document: Any, path: object) -> SchemaT:
@@ -74,15 +73,14 @@ class DocumentKind(Generic[SchemaT]):
             raise InputError(f"The {self.noun} {path} has format version {version}. Upgrade advfrontier.")
         if issubclass(self.schema, Sealed):
             document = unsealed(document, path, self.fix)
+        invalid = f"The {self.noun} {path} is invalid"
         if self.upgrade:
-            with refusing(f"The {self.noun} {path} is invalid", self.fix):
+            with refusing(invalid, self.fix):
                 document = self.upgrade(document)
         try:
             return self.schema.model_validate(document)
         except ValidationError as error:
-            raise InputError(
-                f"The {self.noun} {path} is invalid: {first_fault(error)}. {self.fix}"
-            ) from error
+            raise InputError(f"{invalid}: {first_fault(error)}. {self.fix}") from error
 
 
 def parse_json(content: bytes | str, finite: bool = True) -> Any:
@@ -159,15 +157,9 @@ class Span(NamedTuple):
         return cls(start.line + 1, start.column + 1, last + 1)
 
 
-def _parse_yaml(
-    text: str,
-    path: Path,
-    most_values: int,
-    blanks: tuple[str, ...] = (),
-    tags: tuple[str, ...] = (),
-    spans: dict[Key, Span] | None = None,
-) -> Any:
-    """`blanks` stand for an empty mapping, `tags` are passed over, and `spans` gets each key's place."""
+def _parse_yaml(text: str, path: Path, spans: dict[Key, Span] | None = None) -> Any:
+    """With `spans`, which gets each key's place, it is an audit's: short, with no tags, and blanks kept."""
+    most_values, blanks, tags = (1_000_000, (), _PLAIN_TAGS) if spans is None else (5000, _BLANKS, ())
     values = count(1)
 
     def refusal(node: Any, message: str) -> InputError:
@@ -264,8 +256,7 @@ def read_tree(path: Path) -> Tree:
     with refusing(f"The configuration {path} cannot be read", "`advfrontier init MODEL DATA` writes one."):
         content = read_bytes(path, _MOST_AUDIT_BYTES)
         text, spans = decoded(content).replace("\N{NO-BREAK SPACE}", " "), dict[Key, Span]()
-    document = _parse_yaml(text, path, 5000, blanks=("", "~", "null", "Null", "NULL"), spans=spans)
-    return Tree(path, content, document, spans)
+    return Tree(path, content, _parse_yaml(text, path, spans), spans)
 
 
 def checked(tree: Tree, schema: type[SchemaT], document: Any, at: Key = ()) -> SchemaT:

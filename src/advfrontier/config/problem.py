@@ -9,15 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, WithJsonSchema
 
 from advfrontier.config.quantities import Fraction, Number, Section, listed
-from advfrontier.config.settings import (
-    File,
-    Flag,
-    SettingGroup,
-    YamlKey,
-    key_name,
-    settings_of,
-    with_keys_of,
-)
+from advfrontier.config.settings import File, Flag, SettingGroup, YamlKey, settings_of, with_keys_of
 
 HUBS = ("timm:", "hf:", "robustbench:")
 
@@ -152,5 +144,5 @@ def located(name: str, folder: Path) -> str:
 
 def options_of(model: ModelPlan | None, data: DataPlan | None, goal: GoalPlan, folder: Path) -> Options:
     keys = dict(model or ()) | dict(data or ()) | dict(goal)
-    given = {name: keys.get(key_name(setting)) for name, setting in settings_of(Options).items()}
+    given = {name: keys.get(setting.key_name) for name, setting in settings_of(Options).items()}
     return Options.of(given).with_paths(lambda name: located(name, folder))

@@ -64,15 +64,10 @@ def parse_budget(budget: object) -> int:
 
 def parse_radius(radius: object) -> float:
     try:
-        if isinstance(radius, str):
-            value = _quotient(radius)
-        elif isinstance(radius, bool):
-            value = math.nan
-        else:
-            value = float(radius)  # type: ignore[arg-type]
+        value = _quotient(radius) if isinstance(radius, str) else float(radius)  # type: ignore[arg-type]
     except (TypeError, ValueError, ArithmeticError):
         value = math.nan
-    if not 0 <= value < math.inf:
+    if isinstance(radius, bool) or not 0 <= value < math.inf:
         raise InputError(f"eps {radius!r} is not a radius. Give a number from 0 up, such as 0.5 or 8/255.")
     return value
 
@@ -87,18 +82,19 @@ class Radius:
     def applies_to(self, norm: str) -> bool:
         return self.norm in (None, norm)
 
-    def caution(self, norm: str, widest: float) -> str | None:
+    def too_wide(self, norm: str, widest: float) -> str | None:
+        """A warning, unless it is less than the widest change that the domain allows."""
         if self.value < widest:
             return None
         in_bytes = norm == "linf" and "/" not in self.text and widest == 1
-        return f"eps {self.text} covers the whole input range in {norm}" + (
-            f"; did you mean {self.text}/255?" if in_bytes else "."
-        )
+        ending = f"; did you mean {self.text}/255?" if in_bytes else "."
+        return f"eps {self.text} covers the whole input range in {norm}{ending}"
 
 
 def parse_radii(given: Radii, norms: Sequence[str]) -> list[Radius]:
     """Each radius is for every norm, `8/255`, or for one: `linf=8/255`, or a mapping. No norms means any."""
-    pairs = given.items() if isinstance(given, Mapping) else map(_with_its_norm, listed(given))
+    texts = (one.lower().rpartition("=")[::2] if isinstance(one, str) else ("", one) for one in listed(given))
+    pairs = given.items() if isinstance(given, Mapping) else texts
     allowed, radii = [str(name).lower() for name in norms] or list(ORDERS), []
     for name, number in pairs:
         if (norm := str(name).strip().lower()) and norm not in allowed:
@@ -109,10 +105,6 @@ def parse_radii(given: Radii, norms: Sequence[str]) -> list[Radius]:
     return radii
 
 
-def _with_its_norm(radius: object) -> tuple[str, object]:
-    return radius.lower().rpartition("=")[::2] if isinstance(radius, str) else ("", radius)
-
-
 def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str, float]:
     """The radii as the focus of a search."""
     if not radii:
@@ -120,9 +112,9 @@ def one_for_each_norm(radii: Sequence[Radius], norms: Sequence[str]) -> dict[str
     focus = {}
     for norm in norms:
         values = {radius.value for radius in radii if radius.applies_to(norm)}
-        if len(values) > 1:
+        if (count := len(values)) > 1:
             raise InputError(
-                f"This search takes one radius for {norm}, not {len(values)}. Give one --eps {norm}=R."
+                f"This search takes one radius for {norm}, not {count}. Give one --eps {norm}=R."
             )
         if values:
             focus[norm] = values.pop()

@@ -8,27 +8,18 @@ import ast
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+import typing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cache, partial
 from itertools import pairwise
-from typing import (
-    Annotated,
-    Any,
-    ClassVar,
-    Literal,
-    NamedTuple,
-    Self,
-    TypeVar,
-    dataclass_transform,
-    get_args,
-    get_origin,
-)
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
 
 from pydantic import Field, create_model
 
-from advfrontier.config.quantities import Section, whole_number
-from advfrontier.errors import unknown_choice
+from advfrontier.config.quantities import Section, listed, whole_number
+from advfrontier.errors import InputError, unknown_choice
 
 File = str | os.PathLike[str]
 REQUIRED = inspect.Parameter.empty
@@ -67,8 +58,12 @@ class Setting(NamedTuple):
     key: YamlKey | None = None
     parse: Callable[[Any], Any] | None = None
 
+    @property
+    def key_name(self) -> str:
+        return (self.key and self.key.name) or self.name
 
-@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
+
+@typing.dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 class SettingGroup:
     """Each subclass is a frozen dataclass with keyword fields, and has the settings of all its bases."""
 
@@ -104,6 +99,20 @@ def whole(what: str, least: int, most: int | None = None) -> Callable[[object], 
     return partial(whole_number, what=what, least=least, most=most)
 
 
+def path_of(given: File) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"A {type(given).__name__} is no path. Give a file, a folder or a result.")
+    return Path(given).expanduser()
+
+
+def optional_path(given: File | None) -> Path | None:
+    return None if given is None else path_of(given)
+
+
+def paths_of(given: File | Sequence[File]) -> list[Path]:
+    return [path_of(one) for one in listed(given)]
+
+
 def settings_of(group: type[SettingGroup]) -> dict[str, Setting]:
     """Those taken by position come first, then the group's own, then those of each base in turn."""
     known = {one.name: one for one in fields(group)}
@@ -121,10 +130,8 @@ def _setting(declared: Any, docstring: str) -> Setting:
     parse = next(filter(callable, marks), None)
     if choices := choices_of(kind):
         parse = partial(_chosen, declared.name, choices)
-    default = REQUIRED if declared.default is MISSING else declared.default
-    return Setting(
-        declared.name, kind, default, docstring or flag.help, not declared.kw_only, flag, key, parse
-    )
+    default, text = REQUIRED if declared.default is MISSING else declared.default, docstring or flag.help
+    return Setting(declared.name, kind, default, text, not declared.kw_only, flag, key, parse)
 
 
 def choices_of(kind: Any) -> list[str]:
@@ -157,17 +164,11 @@ def _class_bodies(module: str) -> dict[str, list[ast.stmt]]:
     return {node.name: node.body for node in ast.parse(source).body if isinstance(node, ast.ClassDef)}
 
 
-def key_name(setting: Setting) -> str:
-    return (setting.key and setting.key.name) or setting.name
-
-
 def with_keys_of(*groups: type[SettingGroup]) -> Callable[[type[SectionT]], type[SectionT]]:
     """Gives a section of an audit's configuration a key for each setting of the groups."""
     keys: dict[str, Any] = {}
     for setting in (one for group in groups for one in settings_of(group).values()):
         kind = setting.key.kind if setting.key else setting.kind
         kind = kind | None if setting.default is None else kind
-        keys[key_name(setting)] = (kind, Field(setting.default, description=setting.help))
-    return lambda section: create_model(
-        section.__name__, __base__=section, __module__=section.__module__, **keys
-    )
+        keys[setting.key_name] = (kind, Field(setting.default, description=setting.help))
+    return lambda base: create_model(base.__name__, __base__=base, __module__=base.__module__, **keys)

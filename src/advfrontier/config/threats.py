@@ -4,13 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    Field,
-    GetJsonSchemaHandler,
-    WithJsonSchema,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, GetJsonSchemaHandler, WithJsonSchema, field_validator, model_validator
 
 from advfrontier.config.documents import Strict
 from advfrontier.config.plugins import Spec, parse_specs, spec_registry
@@ -23,7 +17,7 @@ if TYPE_CHECKING:
 NORMS = ("linf", "l2", "l1", "l0")
 _USUAL_UNIVERSAL_RADIUS = 8 / 255
 
-Radius = Annotated[Positive, Field(le=1e12)]
+_Radius = Annotated[Positive, Field(le=1e12)]
 _Padding = Annotated[Literal["black", "edge"], Field(description="What lies outside the image.")]
 _Degrees = Annotated[NonNegative, Field(le=180)]
 _Share = Annotated[Positive, Field(le=1)]
@@ -134,8 +128,7 @@ class FlowSpec(ThreatSpec):
 
     shorthand, unit = "bound", "half-sides"
     bound: _Share = Field(
-        0.05,
-        description="The largest move along each axis, in half-sides: 0.05 is 0.8 pixels of 32.",
+        0.05, description="The largest move along each axis, in half-sides: 0.05 is 0.8 pixels of 32."
     )
 
     def describe(self) -> str:
@@ -292,8 +285,8 @@ def parse_threats(given: object) -> dict[str, ThreatSpec]:
 class NormSpec(Section):
     """A bare number stands for `eps`."""
 
-    eps: Radius = Field(description="The radius that the gates judge.")
-    sweep: tuple[Radius, ...] = Field((), max_length=32, description="More radii, which are only shown.")
+    eps: _Radius = Field(description="The radius that the gates apply to.")
+    sweep: tuple[_Radius, ...] = Field((), max_length=32, description="More radii, which are only shown.")
     attacks: tuple[str, ...] = Field((), max_length=32, description="Solvers to run on the survivors too.")
     certify: Literal["ibp", "crown", "milp"] | None = Field(None, description="Prove a lower bound so.")
 

@@ -160,8 +160,8 @@ class Choices(SettingGroup):
                 raise InputError(f"Say which norm eps {radius.text} is for, as in --eps l2={radius.text}.")
             if (norm := radius.norm or norms[0]) in given:
                 raise InputError(f"There are two radii for {norm}. Give one --eps for each norm.")
-            if caution := radius.caution(norm, features ** (1 / ORDERS[norm])):
-                raise InputError(f"{caution} Give a smaller one.")
+            if too_wide := radius.too_wide(norm, features ** (1 / ORDERS[norm])):
+                raise InputError(f"{too_wide} Give a smaller one.")
             if not radius.value:
                 raise InputError("eps is 0. Give a radius above 0, or use --method plain.")
             given[norm] = radius.value

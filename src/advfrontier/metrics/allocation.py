@@ -82,10 +82,7 @@ class FitScores(Sealed):
         for score in self.scores:
             if (score.norm, score.held_out) == (norm, held_out):
                 groups[score.method, score.queries].append(score)
-        return {
-            key: (fmean(s.aoi for s in group), fmean(s.excess for s in group))
-            for key, group in groups.items()
-        }
+        return {key: (fmean(s.aoi for s in own), fmean(s.excess for s in own)) for key, own in groups.items()}
 
 
 SCORES_FILE = DocumentKind("table of scores", FitScores, 1, 64, "Run the same `allocate` command again.")

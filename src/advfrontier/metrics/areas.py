@@ -46,9 +46,8 @@ def trapezoid_aoi(distances: Floats, frontier: Floats) -> float:
 
 def _trapezoids(distances: Floats) -> float:
     radii = np.unique(distances)
-    return float(
-        np.trapezoid(1 - np.searchsorted(np.sort(distances), radii, "right") / len(distances), radii)
-    )
+    heights = 1 - np.searchsorted(np.sort(distances), radii, "right") / len(distances)
+    return float(np.trapezoid(heights, radii))
 
 
 def excess(distances: Floats, frontier: Floats) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import AliasPath, BaseModel, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from advfrontier.config.documents import DocumentKind, Sealed
 from advfrontier.errors import InputError
@@ -102,49 +102,32 @@ def failures_infinite(distances: Floats) -> Floats:
     return np.where(np.isnan(distances), np.inf, distances)
 
 
-def _results_of(run: Run) -> list[AttackResult]:
-    note, manifest = run.folder.read(NOTE_FILE), run.manifest
-    if any(map(run.focus, run.norms)):
-        check_whole_curves(run, run.norms)
-
-    def failure(norm: str) -> str | None:
-        if note and note.crash:
-            return f"crashed: {note.crash}"
-        missing = int(np.sum(~run.finished(norm)))
-        return f"{missing} samples have no result" if missing else None
-
-    return [
-        AttackResult(
-            attack=note.attack if note else manifest.settings.ensemble,
-            model=manifest.model.name,
-            norm=norm,
-            distances=failures_infinite(run.column(norm, "distance")),
-            budget=manifest.budget,
-            mean_queries=run.mean_queries(norm),
-            seconds=run.table(norm).seconds,
-            failure=failure(norm),
-            source=run,
-        )
-        for norm in run.norms
-    ]
+def _result_of(run: Run, norm: str) -> AttackResult:
+    if run.focus(norm):
+        check_whole_curves(run, [norm])
+    note, manifest, missing = run.folder.read(NOTE_FILE), run.manifest, np.sum(~run.finished(norm))
+    unfinished = f"{missing} samples have no result" if missing else None
+    return AttackResult(
+        attack=note.attack if note else manifest.settings.ensemble,
+        model=manifest.model.name,
+        norm=norm,
+        distances=failures_infinite(run.column(norm, "distance")),
+        budget=manifest.budget,
+        mean_queries=run.mean_queries(norm),
+        seconds=run.table(norm).seconds,
+        failure=f"crashed: {note.crash}" if note and note.crash else unfinished,
+        source=run,
+    )
 
 
-class _Model(BaseModel):
-    name: str
-    dataset: str = ""
-    num_max_propagations: NonNegativeInt | None = None
+class _Config(BaseModel, defer_build=True):
+    model: str = Field(validation_alias=AliasPath("model", "name"))
+    dataset: str = Field("", validation_alias=AliasPath("model", "dataset"))
+    budget: NonNegativeInt | None = Field(None, validation_alias=AliasPath("model", "num_max_propagations"))
+    norm: Literal["l0", "l1", "l2", "linf"] = Field(validation_alias=AliasPath("attack", "threat_model"))
 
 
-class _Attack(BaseModel):
-    threat_model: Literal["l0", "l1", "l2", "linf"]
-
-
-class _Config(BaseModel):
-    model: _Model
-    attack: _Attack
-
-
-class _Info(BaseModel):
+class _Info(BaseModel, defer_build=True):
     hashes: Annotated[list[str], Field(min_length=1)]
     ori_success: list[bool]
     adv_success: list[bool]
@@ -170,9 +153,8 @@ _INFO_FILE = DocumentKind("result", _Info, None, 256, _FIX)
 
 def holds_attacks(path: Path) -> bool:
     """Whether this is a benchmark folder, of ours or of AttackBench's."""
-    return not (path / "manifest.json").exists() and bool(
-        BenchFolder(path).runs() or _attackbench_folders(path)
-    )
+    is_run = (path / "manifest.json").exists()
+    return not is_run and bool(BenchFolder(path).runs() or _attackbench_folders(path))
 
 
 def read_attack_results(paths: Sequence[Path]) -> list[AttackResult]:
@@ -191,7 +173,7 @@ def read_attack_results(paths: Sequence[Path]) -> list[AttackResult]:
             )
         runs |= {folder.path.resolve(): folder for folder in own}
         foreign += found
-    return [result for folder in runs.values() for result in _results_of(Run(folder))] + foreign
+    return [_result_of(run, norm) for run in map(Run, runs.values()) for norm in run.norms] + foreign
 
 
 def _attackbench_folders(root: Path) -> list[Path]:
@@ -202,18 +184,16 @@ def _attackbench_folders(root: Path) -> list[Path]:
 
 def read_attackbench(root: Path) -> list[AttackResult]:
     """Of an attack's numbered runs, the last counts."""
-    folders = sorted(
-        _attackbench_folders(root), key=lambda folder: (folder.parent, len(folder.name), folder.name)
-    )
+    folders = sorted(_attackbench_folders(root), key=lambda one: (one.parent, len(one.name), one.name))
     latest = {(folder.parent if folder.name.isdigit() else folder): folder for folder in folders}
     configs = {attack: _CONFIG_FILE.read(folder / "config.json") for attack, folder in latest.items()}
-    if len(datasets := sorted({config.model.dataset for config in configs.values()})) > 1:
+    if len(datasets := sorted({config.dataset for config in configs.values()})) > 1:
         raise InputError(f"{root} has results on {' and '.join(datasets)}. Name the folder of one data set.")
     return [_attackbench_result(attack.name, configs[attack], folder) for attack, folder in latest.items()]
 
 
 def _attackbench_result(attack: str, config: _Config, folder: Path) -> AttackResult:
-    model, norm, file = config.model.name, config.attack.threat_model, folder / "info.json"
+    model, norm, file = config.model, config.norm, folder / "info.json"
     if not file.exists() or file.stat().st_size <= len("{}\r\n"):
         failure = "crashed: it left no results"
         return AttackResult(attack, model, norm, np.empty(0), None, 0.0, 0.0, failure, [])
@@ -226,7 +206,7 @@ def _attackbench_result(attack: str, config: _Config, folder: Path) -> AttackRes
         model=model,
         norm=norm,
         distances=np.where(info.ori_success, 0.0, found),
-        budget=config.model.num_max_propagations,
+        budget=config.budget,
         mean_queries=float(queries.sum() / max(len(queries), 1)),
         seconds=sum(info.times),
         failure=f"crashed on {failed} of {len(info.batch_failures)} batches" if failed else None,

@@ -103,9 +103,7 @@ class Board:
 
     def _aligned(self, results: list[AttackResult]) -> list[AttackResult]:
         model, norm = results[0].model, results[0].norm
-        if repeated := [
-            name for name, uses in Counter(result.attack for result in results).items() if uses > 1
-        ]:
+        if repeated := [name for name, uses in Counter(one.attack for one in results).items() if uses > 1]:
             raise InputError(f"There are two results of {repeated[0]} on {model} in {norm}. Leave one out.")
         runs = [result.source for result in results if isinstance(result.source, Run)]
         for run in runs:
@@ -147,10 +145,9 @@ def growth_of_attacks(board: Board, norm: str) -> Growth:
     by_attack: dict[str, list[dict[int, float]]] = defaultdict(list)
     groups = [group for group in board.groups if group.norm == norm and group.can_be_scored]
     for group in groups:
-        if all(isinstance(result.source, Run) for result in group.results):
-            for result in group.results:
-                assert isinstance(result.source, Run)
-                by_attack[result.attack].append(_growth(result.source, norm, group.frontier))
+        runs = {one.attack: one.source for one in group.results if isinstance(one.source, Run)}
+        for attack, run in runs.items() if len(runs) == len(group.results) else ():
+            by_attack[attack].append(_growth(run, norm, group.frontier))
     ranked = [row["attack"] for row in board.rows[norm] if row["rank"]]
     return {attack: _mean(by_attack[attack]) for attack in ranked if len(by_attack[attack]) == len(groups)}
 
@@ -163,10 +160,8 @@ def growth_of_tiers(scores: FitScores, norm: str) -> Growth:
 
 
 def _growth(run: Run, norm: str, frontier: Floats) -> dict[int, float]:
-    return {
-        queries: areas.aoi(failures_infinite(found), frontier)
-        for queries, found in run.by_queries(norm).items()
-    }
+    so_far = run.by_queries(norm).items()
+    return {queries: areas.aoi(failures_infinite(found), frontier) for queries, found in so_far}
 
 
 def _mean(lines: Sequence[dict[int, float]]) -> dict[int, float]:

@@ -15,7 +15,6 @@ from advfrontier.config.documents import DocumentKind, Sealed, Strict, write_doc
 from advfrontier.errors import InputError
 from advfrontier.metrics import areas, statistics
 from advfrontier.metrics.curves import Curve, Floats
-from advfrontier.metrics.statistics import interval
 from advfrontier.runs.findings import Finding, inconclusive, messages, warning
 from advfrontier.runs.manifest import DataMetadata, Manifest, NormName
 from advfrontier.runs.run import Run
@@ -75,9 +74,8 @@ class RankedModel:
 
     @classmethod
     def of(cls, run: Run, norm: str, name: str) -> "RankedModel":
-        return cls(
-            name, run.robust_distances(norm), SearchEffort.of(run.manifest), run.mean_queries(norm), run
-        )
+        effort = SearchEffort.of(run.manifest)
+        return cls(name, run.robust_distances(norm), effort, run.mean_queries(norm), run)
 
 
 def _names_of(runs: Sequence[Run]) -> list[str]:
@@ -273,9 +271,7 @@ class Rankings:
         if threats := [norm for norm, ranking in self.by_norm.items() if ranking.searched < np.inf]:
             raise InputError(f"A pool holds norms alone, and not {threats[0]}. Name the norms with --norm.")
         if path.exists():
-            raise InputError(
-                f"{path} exists, and a pool is never overwritten. Name another file, or delete it."
-            )
+            raise InputError(f"{path} exists, and a pool is never overwritten. Name another, or delete it.")
         members = {norm: list(map(PoolMember.of, s.models)) for norm, s in self.by_norm.items()}
         pool = Pool(format="advfrontier-pool", version=1, data=self.runs[0].manifest.data, norms=members)
         write_document(path, pool, indent=None)
@@ -290,15 +286,13 @@ def rank_runs(
         raise InputError("There is nothing to rank. Give at least one run.")
     pool = None if pool_file is None else POOL_FILE.read(pool_file)
     norms = _norms_to_rank(runs, norms, pool)
-    named = [
-        (run, name) for run, name in zip(runs, _names_of(runs), strict=True) if set(run.norms) & set(norms)
-    ]
-    findings = []
+    named = [(run, name) for run, name in zip(runs, _names_of(runs), strict=True) if {*run.norms} & {*norms}]
+    first, findings = named[0][0], []
     for run, name in named:
         own_norms = [norm for norm in norms if norm in run.norms]
         if whole:
             check_whole_curves(run, own_norms)
-        check_same_samples(run, named[0][0].manifest.data, named[0][0].folder.path, named[0][0].clean.label)
+        check_same_samples(run, first.manifest.data, first.folder.path, first.clean.label)
         if pool is not None:
             check_same_samples(run, pool.data, f"the pool {pool_file}")
         findings += [finding.about(name) for finding in run.findings(own_norms)]
@@ -371,7 +365,7 @@ class CurveComparison:
     """The 95% interval of the candidate's DOI less the reference's."""
     most_ahead: float
     ahead_at: float | None
-    """The candidate's largest lead in robust accuracy, and the least radius at which it has it."""
+    """The candidate's largest advantage in robust accuracy, and the least radius at which it has it."""
     most_behind: float
     behind_at: float | None
 
@@ -385,7 +379,7 @@ def compare_curves(candidate: Run, reference: Run, norm: str) -> CurveComparison
     accuracies = ranking.accuracies(radii)
     gap = accuracies[new] - accuracies[old]
     ahead, behind = bool(gap.max() > 0), bool(gap.min() < 0)
-    low, high = interval(ranking.resampled[:, new] - ranking.resampled[:, old])
+    low, high = statistics.interval(ranking.resampled[:, new] - ranking.resampled[:, old])
     return CurveComparison(
         norm=norm,
         budget=candidate.manifest.budget,

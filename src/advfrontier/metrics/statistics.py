@@ -16,6 +16,9 @@ from numpy.typing import ArrayLike, NDArray
 from advfrontier.metrics.curves import Floats
 from advfrontier.runs.risks import Estimate
 
+Accuracies = Mapping[str, float]
+"""By threat."""
+
 RESAMPLES = 2000
 FPR = 0.01
 """The false-positive rate at which `tpr` is read."""
@@ -53,10 +56,8 @@ def contradicts(successes: int, trials: int, expected: float, level: float = 0.0
 def median_of(values: ArrayLike) -> Estimate | None:
     """None where no finite 95% interval exists: below six values, or with too many infinite ones."""
     found = np.asarray(values, float)
-    if (
-        len(found) < 6
-        or not np.isfinite(ends := scipy.stats.quantile_test(found).confidence_interval()).all()
-    ):
+    ends = scipy.stats.quantile_test(found).confidence_interval() if len(found) >= 6 else None
+    if ends is None or not np.isfinite(ends).all():
         return None
     return Estimate(value=float(np.median(found)), low=ends.low, high=ends.high, samples=len(found))
 
@@ -70,10 +71,8 @@ def auc(positives: Floats, negatives: Floats, confidence: float = 0.95) -> Estim
     """The area under the ROC curve, with the variance of DeLong et al. (1988). A tie counts half."""
     rank = scipy.stats.rankdata
     joint = np.split(rank([*positives, *negatives]), [len(positives)])
-    above, below = (
-        (joint[0] - rank(positives)) / len(negatives),
-        (joint[1] - rank(negatives)) / len(positives),
-    )
+    above = (joint[0] - rank(positives)) / len(negatives)
+    below = (joint[1] - rank(negatives)) / len(positives)
     # With a row added at each extreme, neither perfect separation nor all ties gives an interval of width 0.
     variance = sum(np.append(places, (0, 1)).var(ddof=1) / len(places) for places in (above, below))
     reach = scipy.special.ndtri((1 + confidence) / 2) * math.sqrt(variance)
@@ -139,8 +138,7 @@ def resampled_ratios(parts: Floats, whole: Floats) -> Floats:
         draws = rng.integers(samples, size=(_RESAMPLES_AT_ONCE, samples))
         sums.append(np.array([np.bincount(draw, minlength=samples) for draw in draws], float) @ table.T)
     totals = np.concatenate(sums)
-    ratios: Floats = totals[:, :-1] / np.where(totals[:, -1:] > 0, totals[:, -1:], np.inf)
-    return ratios
+    return np.asarray(totals[:, :-1] / np.where(totals[:, -1:] > 0, totals[:, -1:], np.inf))
 
 
 def interval(resampled: Floats) -> Floats:
@@ -165,15 +163,14 @@ def ahead_somewhere(ordered: Floats, by: int) -> NDArray[np.bool_]:
 
 def places(scores: Floats) -> NDArray[np.int64]:
     """Ranks from 1 for the highest score along the first axis. Equal scores share the better rank."""
-    ahead: NDArray[np.int64] = (scores[None] > scores[:, None]).sum(1)
-    return ahead + 1
+    return np.asarray(1 + (scores[None] > scores[:, None]).sum(1))
 
 
 def security_score(clean: float, union: float, certified: float | None) -> float:
     return 100 * (0.4 * clean + 0.4 * union + 0.2 * (certified or 0))
 
 
-def competitiveness(own: Mapping[str, float], reference: Mapping[str, float]) -> dict[str, float]:
+def competitiveness(own: Accuracies, reference: Accuracies) -> dict[str, float]:
     """The four competitiveness ratios of Dai et al. (2023), in percent."""
     ratios = [own[name] / reference[name] for name in reference]
     return {
@@ -184,9 +181,7 @@ def competitiveness(own: Mapping[str, float], reference: Mapping[str, float]) ->
     }
 
 
-def stability(
-    own: Mapping[str, float], reference: Mapping[str, float], seen: Collection[str]
-) -> float | None:
+def stability(own: Accuracies, reference: Accuracies, seen: Collection[str]) -> float | None:
     """The stability constant of Dai et al. None if no threat is about as hard as one that training saw."""
     ratios = [
         abs(own[known] - own[other]) / gap

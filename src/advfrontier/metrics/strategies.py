@@ -52,9 +52,8 @@ class Successes:
     def budgets(self, threat: TimedThreat) -> Floats:
         """`[strategies, samples]`: the cheapest success; infinite without one, and 0 for a clean error."""
         least = np.tile(np.where(self.correct, np.inf, 0.0), self.strategies)
-        np.minimum.at(
-            least, self._cells, self.size[:, MEASURES.index(threat.norm)] + threat.theta * self.time
-        )
+        costs = self.size[:, MEASURES.index(threat.norm)] + threat.theta * self.time
+        np.minimum.at(least, self._cells, costs)
         return least.reshape(self.strategies, -1)
 
     @cached_property
@@ -67,15 +66,13 @@ def envelope(budgets: Floats) -> Floats:
 
     A curve takes its k-th drop at its k-th smallest budget, so the lowest takes it at the least of those.
     """
-    lowest: Floats = np.sort(budgets, axis=1).min(0)
-    return lowest
+    return np.asarray(np.sort(budgets, axis=1).min(0))
 
 
 def areas_to_envelope(budgets: Floats, limit: float) -> Floats:
     """Exact, from a budget of 0 to `limit`."""
     ordered = np.sort(np.minimum(budgets, limit), axis=1)
-    areas: Floats = (ordered - ordered.min(0)).mean(1)
-    return areas
+    return np.asarray((ordered - ordered.min(0)).mean(1))
 
 
 class Hypothesis(NamedTuple):
@@ -102,18 +99,15 @@ class Contrast(NamedTuple):
     """`[pairs, 2]`: the places of strategies that are alike but for these values."""
 
     def differences(self, areas: Floats) -> Floats:
-        differences: Floats = np.round(areas[self.pairs[:, 0]] - areas[self.pairs[:, 1]], _ROUNDING)
-        return differences
+        return np.asarray(np.round(areas[self.pairs[:, 0]] - areas[self.pairs[:, 1]], _ROUNDING))
 
 
 def contrasts(strategies: Sequence[Strategy]) -> Iterator[Contrast]:
     places = {strategy: place for place, strategy in enumerate(strategies)}
     for family in FAMILIES:
         for first, second in combinations(values_of(family, strategies), 2):
-            twins = (
-                (one, one._replace(**{family: second})) for one in strategies if getattr(one, family) == first
-            )
-            if pairs := [(places[one], places[twin]) for one, twin in twins if twin in places]:
+            twins = {one: one._replace(**{family: second}) for one in places if getattr(one, family) == first}
+            if pairs := [(places[one], places[twin]) for one, twin in twins.items() if twin in places]:
                 yield Contrast(family, first, second, np.array(pairs))
 
 
@@ -141,17 +135,15 @@ def _tested(contrast: Contrast, condition: str, differences: Floats, threshold: 
     if len(untied):
         p_value = float(scipy.stats.wilcoxon(untied, method="approx").pvalue)
     if p_value < threshold:
-        winner = (
-            contrast.first if np.sign(untied) @ scipy.stats.rankdata(np.abs(untied)) < 0 else contrast.second
-        )
+        signed_ranks = np.sign(untied) @ scipy.stats.rankdata(np.abs(untied))
+        winner = contrast.first if signed_ranks < 0 else contrast.second
     wins, losses = float(np.mean(differences < 0)), float(np.mean(differences > 0))
     return Hypothesis(*contrast[:3], condition, len(differences), wins, losses, p_value, winner)
 
 
 def ranks(areas: Floats) -> Floats:
     """From 1 for the smallest along the last axis. Ties share their mean."""
-    ranked: Floats = scipy.stats.rankdata(np.round(areas, _ROUNDING), axis=-1)
-    return ranked
+    return np.asarray(scipy.stats.rankdata(np.round(areas, _ROUNDING), axis=-1))
 
 
 def spearman(areas: Floats) -> Floats:
@@ -178,8 +170,7 @@ class SweepResult:
     def areas_under(self, threat: TimedThreat) -> Floats:
         """Each strategy's area to the envelope: the median of the trials."""
         each = [areas_to_envelope(trial.budgets(threat), threat.limit) for trial in self.trials]
-        medians: Floats = np.median(each, axis=0)
-        return medians
+        return np.asarray(np.median(each, axis=0))
 
     @cached_property
     def areas(self) -> Floats:

@@ -1,4 +1,4 @@
-"""Charts of curves and rankings. One Vega-Lite definition gives the interactive form, SVG, PDF and PNG."""
+"""Charts of curves and rankings. One Vega-Lite definition gives the interactive chart, SVG, PDF and PNG."""
 
 import base64
 import math
@@ -71,9 +71,8 @@ class Figure:
 
 
 def _titled(chart: Any, title: str, subtitle: Sequence[str]) -> Any:
-    return chart.properties(
-        title=alt.Title(printable(title), subtitle=list(map(printable, subtitle)), anchor="start")
-    )
+    lines = list(map(printable, subtitle))
+    return chart.properties(title=alt.Title(printable(title), subtitle=lines, anchor="start"))
 
 
 def plot(rows: Sequence[Mapping[str, Any]], **size: Any) -> Any:
@@ -159,9 +158,7 @@ def _inert(text: str) -> str:
     return re.sub("<(?=[/!])", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}", text)
 
 
-def frontier_curves(
-    ranking: NormRanking, models: Sequence[str], end: float, marker: float | None = None
-) -> Figure:
+def frontier_curves(ranking: NormRanking, models: Sequence[str], end: float, marker: float | None) -> Figure:
     """`marker` adds a rule that follows the signal `radius`."""
     curves = dict(zip(ranking.names[:MOST_LINES], ranking.curves, strict=False))
     steps = partial(_steps, norm=ranking.norm, end=end, rooted=has_long_tail(ranking, end))
@@ -174,9 +171,8 @@ def frontier_curves(
         frontier = steps({"frontier": Curve.of(ranking.frontier)})
         edge = {"color": "#999", "strokeWidth": 1}
         layers.insert(0, frontier.mark_area(interpolate="step-after", color="#f1f1f1", line=edge, clip=True))
-        subtitle.append(
-            "Grey is the defence frontier: the best model for each sample. The legend is in order of DOI."
-        )
+        explained = "Grey is the defence frontier: the best model for each sample."
+        subtitle.append(f"{explained} The legend is in order of DOI.")
     if marker is not None:
         rule = plot([{}]).mark_rule(color="#222").add_params(alt.param(name="radius", value=marker))
         layers.append(rule.encode(x=alt.XDatum(alt.expr("radius"), type="quantitative")))
@@ -187,7 +183,8 @@ def frontier_curves(
 
 
 def ranking_curves(rankings: Rankings) -> list[Figure]:
-    return [frontier_curves(one, rankings.model_names, visible_end(one)) for one in rankings.by_norm.values()]
+    names = rankings.model_names
+    return [frontier_curves(one, names, visible_end(one), None) for one in rankings.by_norm.values()]
 
 
 def visible_end(ranking: NormRanking) -> float:
@@ -203,9 +200,8 @@ def has_long_tail(ranking: NormRanking, end: float) -> bool:
 
 def _caveats(runs: Sequence[Run], norms: Sequence[str]) -> list[str]:
     focus = {norm: radius for norm in norms for run in runs if (radius := run.focus(norm)) is not None}
-    found = [
-        f"Focused on {n} radius {r:.4g}: the curve below that radius is loose." for n, r in focus.items()
-    ]
+    loose = "the curve below that radius is loose"
+    found = [f"Focused on {norm} radius {radius:.4g}: {loose}." for norm, radius in focus.items()]
     covered = [np.isfinite(run.certified(norm)) for run in runs for norm in norms]
     if covered := [samples for samples in covered if samples.any()]:
         found.append("The true curve lies in the coloured band, whose thin lower edge is certified.")
@@ -228,10 +224,8 @@ def _bands(runs: Mapping[str, Run], norm: str, end: float, frame: Any) -> list[A
         sides = [one.corners(MOST_CORNERS) for one in (Curve.of(radii, radii > 0), Curve.of_run(run, norm))]
         corners = np.unique([*sides[0][0], *sides[1][0], end])
         floor, top = (shares[np.searchsorted(own, corners, side="right") - 1] for own, shares in sides)
-        points = [
-            {"model": name, "radius": radius, "share": low, "attacked": high}
-            for radius, low, high in np.transpose([corners, floor, top]).tolist()
-        ]
+        rows = np.transpose([corners, floor, top]).tolist()
+        points = [{"model": name, "radius": at, "share": low, "attacked": high} for at, low, high in rows]
         band, steps = frame.properties(data=plot(points).data), {"interpolate": "step-after", "clip": True}
         layers.append(band.mark_area(fillOpacity=0.18, **steps).encode(y2="attacked:Q"))
         layers.append(band.mark_line(strokeWidth=0.8, **steps))
@@ -286,9 +280,8 @@ def aoi_by_budget(name: str, norm: str, growth: Growth, subtitle: str, among: Se
 def doi_intervals(ranking: NormRanking) -> Figure:
     rows = [{key: row[key] for key in ("model", "doi", "doi_low", "doi_high")} for row in ranking.rows]
     base = plot(rows, width=300, height=alt.Step(22)).encode(y=_rows_of(ranking.names))
-    whiskers = base.mark_rule(color=COLOURS[0], strokeWidth=2).encode(
-        x=alt.X("doi_low:Q", title="DOI").scale(zero=False), x2="doi_high:Q"
-    )
+    x = alt.X("doi_low:Q", title="DOI").scale(zero=False)
+    whiskers = base.mark_rule(color=COLOURS[0], strokeWidth=2).encode(x=x, x2="doi_high:Q")
     dots = base.mark_circle(color=COLOURS[0], size=70, opacity=1)
     chart = whiskers + dots.encode(x="doi:Q", tooltip=alt.Tooltip("doi:Q", format=".3f"))
     subtitle = ["With 95% bootstrap intervals. Overlap is no tie: the table tests each pair."]

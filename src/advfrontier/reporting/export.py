@@ -6,6 +6,7 @@ import math
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -53,14 +54,11 @@ def run_table(run: Run) -> "DataFrame":
 
 def smoothed_table(smoothed: Smoothed) -> "DataFrame":
     """The same columns. A smoothed classifier was not attacked, so it has no distances."""
-    done = smoothed.label != NO_CLASS
+    settings, done = smoothed.settings, smoothed.label != NO_CLASS
     shared = {"label": smoothed.label, "status": smoothed.statuses, "distance": math.nan}
-    shared |= {
-        "queries": np.where(done, smoothed.settings.queries, 0),
-        "solver": np.where(done, "smoothing", ""),
-    }
+    shared |= {"queries": np.where(done, settings.queries, 0), "solver": np.where(done, "smoothing", "")}
     shared |= dict.fromkeys(("predicted", "clean_predicted"), smoothed.predicted)
-    return _table({n: shared | {"certified": smoothed.radii(n)} for n in smoothed.settings.norms}, {})
+    return _table({n: shared | {"certified": smoothed.radii(n)} for n in settings.norms}, {})
 
 
 def _table(parts: Mapping[str, Mapping[str, Any]], classes: Mapping[str, int]) -> "DataFrame":
@@ -135,13 +133,11 @@ def write_npz(run: Run, stream: BinaryIO, with_clean: bool = False) -> None:
     with zipfile.ZipFile(stream, "w") as archive:
         for name, shards in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                dtype = None
-                for points in shards:
-                    if dtype is None:
-                        dtype = points.dtype
-                        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-                        np.lib.format.write_array_header_1_0(member, header)
-                    member.write(points.astype(dtype, copy=False).tobytes())
+                first = next(shards)
+                header = {"descr": first.dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for points in chain([first], shards):
+                    member.write(points.astype(first.dtype, copy=False).tobytes())
 
 
 def write_attackbench(board: Board, root: Path, dataset: str) -> None:
@@ -196,9 +192,8 @@ def _info(result: AttackResult, run: Run) -> dict[str, Any]:
         for norm, order in ORDERS.items():
             sizes[norm] += np.linalg.norm(delta.reshape(len(delta), -1), order, axis=1).tolist()
     stored = zip(run.stored(result.norm, "backward"), shards, strict=True)
-    backward = np.concatenate(
-        [np.zeros(len(rows), np.int64) if part is None else part for part, rows in stored]
-    )
+    backward = np.concatenate([np.zeros(len(rows), int) if part is None else part for part, rows in stored])
+    found = {norm: np.where(success, size, np.inf).tolist() for norm, size in sizes.items()}
     return {
         "hashes": result.hashes(),
         "targeted": False,
@@ -210,9 +205,7 @@ def _info(result: AttackResult, run: Run) -> dict[str, Any]:
         "num_forwards": (run.column(result.norm, "queries") - backward).tolist(),
         "num_backwards": backward.tolist(),
         "distances": sizes,
-        "best_optim_distances": {
-            norm: np.where(success, size, np.inf).tolist() for norm, size in sizes.items()
-        },
+        "best_optim_distances": found,
         "times": [result.seconds * len(rows) / len(success) for rows in shards],
         "batch_failures": [False] * len(shards),
     }

@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ class CurveSlider:
     data: dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class PageSection:
     title: str
     shown: list[Item] = field(default_factory=list)
@@ -54,22 +54,17 @@ class PageSection:
 
 
 def model_sections(rankings: Rankings, radii: Sequence[Radius]) -> Iterator[PageSection]:
-    manifest = rankings.runs[0].manifest
+    introduction = run_tables.setting(rankings.runs[0].manifest)[0]
     for norm, ranking in rankings.by_norm.items():
-        title, introduction = f"Models in {norm}", run_tables.setting(manifest)[0]
-        checks: dict[str, Item] = {
-            f"The checks on {model}": run_tables.checks_table(run, norm, f"checks-{norm}-{place}")
-            for place, (model, run) in enumerate(ranking.runs.items(), 1)
-        }
+        section = PageSection(f"Models in {norm}", introduction=introduction)
         if any(run.at_one_radius(norm) for run in ranking.runs.values()):  # it has no curve
-            yield PageSection(
-                title, [ranking_tables.single_model_table(ranking, radii)], checks, introduction
-            )
+            section.shown.append(ranking_tables.single_model_table(ranking, radii))
         else:
-            shown, folded = _model_items(ranking, rankings.model_names, radii)
-            yield PageSection(
-                title, shown, folded | checks, introduction, _slider(ranking, rankings.model_names, radii)
-            )
+            _fill(section, ranking, rankings.model_names, radii)
+        for place, (model, run) in enumerate(ranking.runs.items(), 1):
+            table = run_tables.checks_table(run, norm)
+            section.folded[f"The checks on {model}"] = replace(table, name=f"{table.name}-{place}")
+        yield section
 
 
 def attack_sections(board: Board) -> Iterator[PageSection]:
@@ -88,11 +83,9 @@ def fit_section(scores: FitScores, norm: str) -> PageSection:
     return PageSection(f"Ensembles in {norm}", [ranking_tables.fit_table(scores, norm), figure])
 
 
-def _model_items(
-    ranking: NormRanking, models: list[str], radii: Sequence[Radius]
-) -> tuple[list[Item], dict[str, Item]]:
+def _fill(section: PageSection, ranking: NormRanking, models: list[str], radii: Sequence[Radius]) -> None:
     norm, classes = ranking.norm, ranking_tables.class_table(ranking)
-    shown, folded = list[Item](), dict[str, Item]()
+    shown, folded, section.slider = section.shown, section.folded, _slider(ranking, models, radii)
     if len(ranking.names) > 1:
         shown += [ranking_tables.ranking_table(ranking, radii), charts.doi_intervals(ranking)]
         shown.append(charts.rank_by_radius(ranking, models))
@@ -108,7 +101,6 @@ def _model_items(
             shown.append(figure)
         elif figure:
             folded[f"The most fragile samples of {model}"] = figure
-    return shown, folded
 
 
 def _slider(ranking: NormRanking, models: list[str], radii: Sequence[Radius]) -> CurveSlider:
@@ -134,11 +126,7 @@ def _slider(ranking: NormRanking, models: list[str], radii: Sequence[Radius]) ->
 
 
 def write_page(
-    path: Path,
-    sections: Sequence[PageSection],
-    findings: Sequence[Finding],
-    verdict: str | None,
-    title: str = "Robustness report",
+    path: Path, title: str, sections: Sequence[PageSection], findings: Sequence[Finding], verdict: str | None
 ) -> None:
     values = {"title": title, "findings": findings, "verdict": verdict, "wording": run_tables}
     write_atomically(path, render_page("report.html", sections, **values).encode())
@@ -153,11 +141,10 @@ def render_page(template: str, sections: Sequence[PageSection], **values: Any) -
 
 
 def write_files(folder: Path, sections: Sequence[PageSection]) -> None:
-    for section in sections:
-        for item in section.contents:
-            if isinstance(item, Figure):
-                item.write(folder)
-                continue
+    for item in (item for section in sections for item in section.contents):
+        if isinstance(item, Figure):
+            item.write(folder)
+        else:
             for suffix, render in TEXT_FORMATS.items():
                 write_atomically(folder / f"{item.name}.{suffix}", render(item).encode())
 

@@ -62,11 +62,8 @@ def fragile_samples(name: str, model: str, run: Run, norm: str) -> Figure | None
     samples = broken[np.argsort(distances[broken], kind="stable")[:_SAMPLES]].tolist()
     if not samples:
         return None
-    predicted = run.column(norm, "predicted")
-    captions = [
-        f"sample {k}|class {run.clean.label[k]} to {predicted[k]}|{norm} = {distances[k]:.3g}"
-        for k in samples
-    ]
+    was, now = run.clean.label, run.column(norm, "predicted")
+    captions = [f"sample {k}|class {was[k]} to {now[k]}|{norm} = {distances[k]:.3g}" for k in samples]
     clean, points = as_float32(run.inputs(samples)), run.points(norm, samples)
     columns, domain = run.manifest.columns, run.manifest.data.domain
     if _as_image(clean[0]) is None:
@@ -83,20 +80,15 @@ def _as_pictures(captions: list[str], clean: NDArray[Any], points: NDArray[Any])
     cells = []
     for caption, before, after in zip(captions, clean, points, strict=True):
         images = _blocks(before).mean(2), _change(after - before), _blocks(after).mean(2)
-        cells += [
-            {"sample": caption, "view": v, "url": _png_url(i)} for v, i in zip(_VIEWS, images, strict=True)
-        ]
+        for view, image in zip(_VIEWS, images, strict=True):
+            cells.append({"sample": caption, "view": view, "url": _png_url(image)})
     bare = {"ticks": False, "domain": False}
     top = {"orient": "top", "labelAngle": 0, "labelExpr": "split(datum.value, '|')", "labelPadding": 30}
-    return (
-        plot(cells, width=alt.Step(_CELL_SIDE + 6), height=alt.Step(_CELL_SIDE + 6))
-        .mark_image(width=_CELL_SIDE, height=_CELL_SIDE, smooth=False, aria=False)
-        .encode(
-            x=alt.X("sample:N", title=None, axis=top | bare).scale(domain=captions),
-            y=alt.Y("view:N", title=None, axis=bare).scale(domain=_VIEWS),
-            url="url:N",
-        )
-    )
+    x = alt.X("sample:N", title=None, axis=top | bare).scale(domain=captions)
+    y = alt.Y("view:N", title=None, axis=bare).scale(domain=_VIEWS)
+    chart = plot(cells, width=alt.Step(_CELL_SIDE + 6), height=alt.Step(_CELL_SIDE + 6))
+    chart = chart.mark_image(width=_CELL_SIDE, height=_CELL_SIDE, smooth=False, aria=False)
+    return chart.encode(x=x, y=y, url="url:N")
 
 
 def _as_bars(captions: list[str], clean: NDArray[Any], points: NDArray[Any], names: Sequence[str]) -> Any:
@@ -107,15 +99,12 @@ def _as_bars(captions: list[str], clean: NDArray[Any], points: NDArray[Any], nam
             for k in largest[(after != before)[largest]]
             for view, value in zip(_VIEWS, (before[k], after[k] - before[k], after[k]), strict=True)
         ]
-        return (
-            plot(bars, width=340, height=110, title=alt.Title(caption.replace("|", ", "), fontSize=11))
-            .mark_bar()
-            .encode(
-                x=alt.X("feature:O").axis(labelFontSize=8, labelAngle=-45 if names else 0),
-                xOffset=alt.XOffset("view:N").scale(domain=_VIEWS),
-                y="value:Q",
-                color=alt.Color("view:N", title=None).scale(domain=_VIEWS, range=COLOURS),
-            )
+        chart = plot(bars, width=340, height=110, title=alt.Title(caption.replace("|", ", "), fontSize=11))
+        return chart.mark_bar().encode(
+            x=alt.X("feature:O").axis(labelFontSize=8, labelAngle=-45 if names else 0),
+            xOffset=alt.XOffset("view:N").scale(domain=_VIEWS),
+            y="value:Q",
+            color=alt.Color("view:N", title=None).scale(domain=_VIEWS, range=COLOURS),
         )
 
     flat = (values.reshape(len(captions), -1) for values in (clean, points))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from itertools import groupby, product
+from operator import itemgetter
 
 import numpy as np
 
@@ -27,18 +28,13 @@ def ranking_table(ranking: NormRanking, radii: Sequence[Radius] = ()) -> Table:
     headings = columns("rank:d", "model", "DOI:.3f", "low:.3f", "high:.3f", "clean:.1%")
     headings += [Column(f"at {radius.text}", ".1%") for radius in radii]
     headings += columns("tied with", "crosses", "by radius", "search", "verdict")
-    rows = [
-        [
-            *(row[key] for key in ("rank", "model", "doi", "doi_low", "doi_high", "clean_accuracy")),
-            *accuracies[k].tolist(),
-            _spans(ranking.places[ranking.tied[k]]),
-            _spans(ranking.places[ranking.crossing[k]]),
-            _spans(range(row["best_rank_at_a_radius"], row["worst_rank_at_a_radius"] + 1)),
-            f"{row['ensemble']} {row['budget']:,}" + (", frozen" if row["frozen"] else ""),
-            row["verdict"],
-        ]
-        for k, row in enumerate(ranking.rows)
-    ]
+    rows = []
+    for k, row in enumerate(ranking.rows):
+        scores = [row[key] for key in ("rank", "model", "doi", "doi_low", "doi_high", "clean_accuracy")]
+        tied, crossing = (_spans(ranking.places[others[k]]) for others in (ranking.tied, ranking.crossing))
+        by_radius = _spans(range(row["best_rank_at_a_radius"], row["worst_rank_at_a_radius"] + 1))
+        search = f"{row['ensemble']} {row['budget']:,}" + (", frozen" if row["frozen"] else "")
+        rows.append([*scores, *accuracies[k].tolist(), tied, crossing, by_radius, search, row["verdict"]])
     title = f"Models in {ranking.norm}, on {len(ranking.frontier):,} samples"
     return Table(f"ranking-{ranking.norm}", title, headings, rows, _RANKING_NOTE)
 
@@ -65,16 +61,10 @@ def _spans(numbers: Iterable[int]) -> str:
 
 
 def rank_by_radius_table(ranking: NormRanking) -> Table:
-    accuracies = ranking.accuracies(ranking.deciles)
-    rows: Rows = [
-        [
-            float(radius),
-            ranking.names[int(column.argmax())],
-            int(np.abs(places(column) - ranking.places).max()),
-            kendall_tau(column, ranking.doi),
-        ]
-        for radius, column in zip(ranking.deciles, accuracies.T, strict=True)
-    ]
+    rows: Rows = []
+    for radius, column in zip(ranking.deciles.tolist(), ranking.accuracies(ranking.deciles).T, strict=True):
+        largest_move = int(np.abs(places(column) - ranking.places).max())
+        rows.append([radius, ranking.names[column.argmax()], largest_move, kendall_tau(column, ranking.doi)])
     headings = columns("radius:.4g", "leader", "largest move:d", "Kendall's tau:.2f")
     title = f"The ranking at one {ranking.norm} radius, against that by DOI"
     return Table(f"rank-by-radius-{ranking.norm}", title, headings, rows)
@@ -86,9 +76,8 @@ def class_table(ranking: NormRanking) -> Table:
     classes, starts = np.unique(labels[order], return_index=True)
     rows: Rows = []
     for one in ranking.models:
-        for label, distances in zip(
-            classes.tolist(), np.split(one.distances[order], starts[1:]), strict=True
-        ):
+        by_class = np.split(one.distances[order], starts[1:])
+        for label, distances in zip(classes.tolist(), by_class, strict=True):
             correct = distances[distances > 0]
             median = float(np.median(correct)) if len(correct) else None
             area = float(np.minimum(distances, ranking.limit).mean())
@@ -105,9 +94,8 @@ def comparison_table(verdicts: Sequence[CurveComparison], rejected: bool) -> Tab
         "The lead is a 95% paired bootstrap interval of the difference in DOI. The last columns give the "
         "largest gap in robust accuracy each way, and its radius."
     )
-    title = (
-        f"The candidate's curves {'lie' if rejected else 'are not shown to lie'} wholly below the reference's"
-    )
+    verb = "lie" if rejected else "are not shown to lie"
+    title = f"The candidate's curves {verb} wholly below the reference's"
     return Table("comparison", title, headings, list(map(astuple, verdicts)), note)
 
 
@@ -118,14 +106,9 @@ def leaderboard_table(board: Board, norm: str) -> Table:
     headings = columns("rank:d", "attack", "AOI:.2%", "excess:+.2%")
     headings += [Column(f"on {model}", ".2%") for model in local]
     headings += columns("unbroken:,", "queries:,.0f", "seconds:,.1f", "status")
-    rows = [
-        [
-            *(row[key] for key in ("rank", "attack", "aoi", "excess")),
-            *(row["local_aoi"][model] for model in local),
-            *(row[key] for key in ("unbroken", "mean_queries", "seconds", "status")),
-        ]
-        for row in entries
-    ]
+    scores = itemgetter("rank", "attack", "aoi", "excess")
+    effort = itemgetter("unbroken", "mean_queries", "seconds", "status")
+    rows = [[*scores(row), *map(row["local_aoi"].get, local), *effort(row)] for row in entries]
     note = (
         f"AOI ({'by trapezoids' if board.trapezoid else 'exact'}) and excess are means over the "
         "models, against the best distance that any of these attacks found for each sample. Queries are for "

@@ -14,7 +14,7 @@ from advfrontier.runs.findings import Finding, inconclusive, messages, warnings_
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import Status
-from advfrontier.runs.verdict import ALL_CHALLENGERS, CHECKS, Indicator
+from advfrontier.runs.verdict import ALL_CHALLENGERS, CHECKS
 
 UPPER_BOUNDS = "Distances and robust accuracies are upper bounds, not certificates."
 
@@ -47,25 +47,20 @@ def summary(run: Run, radii: Sequence[Radius]) -> list[str | Table]:
 
 
 def by_norm(run: Run) -> Table:
-    def median(norm: str) -> float | str | None:
-        if not run.correct.any() or run.at_one_radius(norm):
-            return None
-        distances = np.where(run.finished(norm), run.column(norm, "distance"), 0.0)
-        middle = float(np.median(distances[run.correct]))
-        return "beyond the limit" if middle > run.limit(norm) else middle
-
-    rows: Rows = [
-        [
-            norm,
-            median(norm),
-            *(int(np.sum(run.column(norm, "status") == one)) for one in (Status.BROKEN, Status.UNBROKEN)),
-            run.mean_queries(norm),
-            duration(run.table(norm).seconds),
-        ]
-        for norm in run.norms
-    ]
+    rows: Rows = []
+    for norm in run.norms:
+        table, median = run.table(norm), _median_distance(run, norm)
+        counts = [int(np.sum(table.columns["status"] == one)) for one in (Status.BROKEN, Status.UNBROKEN)]
+        rows.append([norm, median, *counts, run.mean_queries(norm), duration(table.seconds)])
     headings = columns("norm", "median distance:.4g", "broken:,", "unbroken:,", "mean queries:,.0f", "time:s")
     return Table("summary", "", headings, rows)
+
+
+def _median_distance(run: Run, norm: str) -> float | str | None:
+    if not run.correct.any() or run.at_one_radius(norm):
+        return None
+    median = float(np.median(np.where(run.finished(norm), run.column(norm, "distance"), 0.0)[run.correct]))
+    return "beyond the limit" if median > run.limit(norm) else median
 
 
 def by_radius(run: Run, radii: Sequence[Radius]) -> Table:
@@ -92,9 +87,8 @@ def notebook_html(parts: Sequence[Any], findings: Sequence[Finding], verdict: st
     """Lines of text, tables and figures, below the findings and the verdict."""
     lines = [f"{one.severity.title()}: {one}" for one in inconclusive(findings) + warnings_in(findings)]
     lines += [verdict_line(verdict)] if verdict else []
-    shown = (
-        f"<p>{html.escape(printable(p))}</p>" if isinstance(p, str) else p.as_html() for p in [*lines, *parts]
-    )
+    parts = [*lines, *parts]
+    shown = (f"<p>{html.escape(printable(p))}</p>" if isinstance(p, str) else p.as_html() for p in parts)
     # MathJax would otherwise typeset a name with dollar signs in it.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(shown)}</div>'
 
@@ -113,40 +107,29 @@ def gain_lines(run: Run) -> list[str]:
     return lines
 
 
-def _outcome(indicator: Indicator) -> str:
-    return "shown" if indicator.limit is None else "FAILED" if indicator.fires else "passed"
-
-
-def checks_table(run: Run, norm: str, name: str | None = None) -> Table:
-    found = run.indicators(norm)
-    rows: Rows = [
-        [CHECKS[key].title, one.value, one.limit, one.samples, _outcome(one)] for key, one in found.items()
-    ]
-    if (review := run.reviews.get(norm)) and review.diagnosis:
-        rows += [
-            [one.title, None, None, None, "not applicable"] for key, one in CHECKS.items() if key not in found
-        ]
+def checks_table(run: Run, norm: str) -> Table:
+    found, review = run.indicators(norm), run.reviews.get(norm)
+    rows: Rows = []
+    for key, one in found.items():
+        rows.append([CHECKS[key].title, one.value, one.limit, one.samples, one.outcome])
+    if review and review.diagnosis:
+        rows += [[CHECKS[k].title, None, None, None, "not applicable"] for k in CHECKS if k not in found]
     headings = columns("check", "value:.3f", "limit:.3g", "samples:,", "outcome")
-    return Table(
-        name or f"checks-{norm}", f"Checks on {run.manifest.model.name} in {norm}", headings, rows, _NOTE
-    )
+    return Table(f"checks-{norm}", f"Checks on {run.manifest.model.name} in {norm}", headings, rows, _NOTE)
 
 
 def verdict_json(run: Run) -> dict[str, Any]:
+    def checks(norm: str) -> dict[str, Any]:
+        return {key: one.model_dump() | {"outcome": one.outcome} for key, one in run.indicators(norm).items()}
+
+    found = run.findings()
+    failed = [{"check": one.check, "norm": one.norm} | one.model_dump() for one in inconclusive(found)]
     return {
         "model": run.manifest.model.name,
         "verdict": run.verdict(),
-        "findings": [
-            {"check": one.check, "norm": one.norm} | one.model_dump() for one in inconclusive(run.findings())
-        ],
+        "findings": failed,
         "repairs": list(run.manifest.model.repairs),
         "remedies": {norm: review.remedies for norm, review in run.reviews.items()},
-        "checks": {
-            norm: {
-                check: one.model_dump() | {"outcome": _outcome(one)}
-                for check, one in run.indicators(norm).items()
-            }
-            for norm in run.norms
-        },
-        "warnings": messages(run.findings()),
+        "checks": {norm: checks(norm) for norm in run.norms},
+        "warnings": messages(found),
     }

@@ -9,18 +9,9 @@ import altair as alt
 import numpy as np
 
 from advfrontier.config.strategies import FAMILIES, NAMES, label, values_of
+from advfrontier.metrics import strategies
 from advfrontier.metrics.curves import Floats
-from advfrontier.metrics.strategies import (
-    LEVEL,
-    MEASURES,
-    THREATS,
-    Hypothesis,
-    SweepComparison,
-    SweepResult,
-    TimedThreat,
-    envelope,
-    spearman,
-)
+from advfrontier.metrics.strategies import MEASURES, THREATS, SweepComparison, SweepResult, TimedThreat
 from advfrontier.reporting.charts import Figure, cell_labels, line_styles, plot
 from advfrontier.reporting.page import Item, PageSection
 from advfrontier.reporting.table import Cell, Rows, Table, columns, printable
@@ -43,11 +34,8 @@ def best_table(outcomes: Sequence[SweepResult], threats: Sequence[TimedThreat], 
         named = next((place for place in order if outcome.numbers[place] in NAMES), None)
         known: list[Cell] = [None] * 3
         if named is not None:
-            known = [
-                NAMES[outcome.numbers[named]],
-                1 + int(np.sum(areas < areas[named])),
-                float(areas[named]),
-            ]
+            rank = 1 + int(np.sum(areas < areas[named]))
+            known = [NAMES[outcome.numbers[named]], rank, float(areas[named])]
         winner = [label(outcome.numbers[best]), *outcome.strategies[best], float(areas[best])]
         return [outcome.title, *threat, *winner, *known]
 
@@ -66,17 +54,9 @@ def race_table(outcomes: Sequence[SweepResult]) -> Table:
         trial = outcome.trials[0]
         each = np.minimum(trial.budgets(TimedThreat(norm, 0))[:, trial.correct], 1)
         race, best = np.minimum(outcome.race_in(norm, budget)[trial.correct], 1), int(each.mean(1).argmin())
-        means = race.mean(), envelope(each).mean(), each[best].mean()
-        behind = int(np.sum(each.min(0) < 0.99 * race))
-        return [
-            outcome.title,
-            norm,
-            budget,
-            *map(float, means),
-            label(outcome.numbers[best]),
-            behind,
-            len(race),
-        ]
+        means = race.mean(), strategies.envelope(each).mean(), each[best].mean()
+        behind, which = int(np.sum(each.min(0) < 0.99 * race)), label(outcome.numbers[best])
+        return [outcome.title, norm, budget, *map(float, means), which, behind, len(race)]
 
     headings = columns("model", "measured in", "race's queries:,d", "race:.4f", "envelope:.4f")
     headings += columns("best strategy:.4f", "which is", "samples lost:d", "of:d")
@@ -97,15 +77,15 @@ def wins_table(comparison: SweepComparison) -> Table:
             rows.append([KINDS[robust], family, wins.total(), wins.total() - wins[None], tally])
     headings = columns("models", "family", "hypotheses:,d", "significant:,d", "won by")
     note = (
-        f"Wilcoxon's signed-rank test at {LEVEL}, with Bonferroni's correction, on strategies that differ in "
-        "one part. Those pairs are not independent, so trust effect sizes over these counts."
+        f"Wilcoxon's signed-rank test at {strategies.LEVEL}, with Bonferroni's correction, on strategies "
+        "that differ in one part. Those pairs are not independent, so trust effect sizes over these counts."
     )
     return Table("wins", "Which parts win", headings, rows, note)
 
 
-def shifts_table(shifts: Sequence[tuple[Hypothesis, Hypothesis]]) -> Table:
+def shifts_table(comparison: SweepComparison) -> Table:
     headings = _HYPOTHESIS + columns("plain:.0%", "robust:.0%", "change:+.0%")
-    rows: Rows = [[*a[:4], a.wins, b.wins, b.wins - a.wins] for a, b in shifts[:_LARGEST_SHIFTS]]
+    rows: Rows = [[*a[:4], a.wins, b.wins, b.wins - a.wins] for a, b in comparison.shifts[:_LARGEST_SHIFTS]]
     note = "The effect size is the share of pairs in which the first part has the smaller area."
     return Table("shifts", "The effects that change most on robust models", headings, rows, note)
 
@@ -119,13 +99,11 @@ def hypotheses_table(comparison: SweepComparison) -> Table:
 def areas_table(outcomes: Sequence[SweepResult]) -> Table:
     headings = columns("dataset", "model", "number:d", *FAMILIES, "seconds_per_step:g")
     headings += columns(*(f"{threat}:g" for threat in THREATS))
-    rows: Rows = [
-        [one.dataset, KINDS[one.robust], number, *parts, seconds, *areas]
-        for one in outcomes
-        for number, parts, seconds, areas in zip(
-            one.numbers, one.strategies, one.seconds_per_step.tolist(), one.areas.T.tolist(), strict=True
-        )
-    ]
+    rows: Rows = []
+    for one in outcomes:
+        figures = np.column_stack([one.seconds_per_step, one.areas.T]).tolist()
+        for number, parts, own in zip(one.numbers, one.strategies, figures, strict=True):
+            rows.append([one.dataset, KINDS[one.robust], number, *parts, *own])
     return Table("areas", "", headings, rows)
 
 
@@ -146,7 +124,7 @@ def curves_and_envelope(name: str, outcome: SweepResult, threat: TimedThreat) ->
 
     spread = order[np.linspace(0, len(order) - 1, _BACKGROUND_CURVES).astype(int)]
     best = f"best: {label(outcome.numbers[order[0]])}"
-    shown = {"envelope": envelope(budgets), best: budgets[order[0]]}
+    shown = {"envelope": strategies.envelope(budgets), best: budgets[order[0]]}
     if not threat.theta:
         shown["race"] = outcome.race_in(threat.norm, max(outcome.race))
     shown |= {NAMES[number]: budgets[k] for k, number in enumerate(outcome.numbers) if number in NAMES}
@@ -210,14 +188,14 @@ def strategy_sections(comparison: SweepComparison, threats: Sequence[TimedThreat
         yield _correlations(comparison)
     if any(comparison.tests.values()):
         effects = [_effects(KINDS[robust], tests) for robust, tests in comparison.tests.items()]
-        shifts = [shifts_table(comparison.shifts)] if comparison.shifts else []
+        shifts = [shifts_table(comparison)] if comparison.shifts else []
         yield PageSection("Parts", [*effects, wins_table(comparison), *shifts])
 
 
 def _correlations(comparison: SweepComparison) -> PageSection:
     maps: dict[str, Item] = {}
     for place, outcome in enumerate(comparison.outcomes, 1):
-        chart = heat_map(_THREAT_NAMES, _THREAT_NAMES, spearman(outcome.areas))
+        chart = heat_map(_THREAT_NAMES, _THREAT_NAMES, strategies.spearman(outcome.areas))
         title = f"Threat models on {outcome.title}"
         maps[title] = Figure.of(f"threats-{place}", chart, title)
     shown = [maps.pop(next(iter(maps)))]
@@ -236,13 +214,15 @@ def _correlations(comparison: SweepComparison) -> PageSection:
     return PageSection("Correlations", shown, maps, "Between rankings by area.")
 
 
-def _effects(kind: str, tests: Sequence[Hypothesis]) -> Figure:
+def _effects(kind: str, tests: Sequence[strategies.Hypothesis]) -> Figure:
     datasets = [name for name in dict.fromkeys(test.condition for test in tests) if name.startswith("data=")]
     conditions = [*datasets, *(f"threat={TimedThreat(norm, theta)}" for norm in MEASURES for theta in (0, 2))]
     rows: dict[str, dict[str, float]] = defaultdict(dict)
     for test in tests:
         rows[f"{test.family}: {test.first} or {test.second}"][test.condition] = test.wins - test.losses
     values = np.array([[row[condition] for condition in conditions] for row in rows.values()])
-    chart = heat_map(list(rows), [condition.partition("=")[2] for condition in conditions], values, "lead")
+    chart = heat_map(
+        list(rows), [condition.partition("=")[2] for condition in conditions], values, "net wins"
+    )
     note = "The share of pairs that the first part wins, less the share that it loses."
     return Figure.of(f"effects-{kind}", chart, f"Effects of parts on {kind} models", [note])

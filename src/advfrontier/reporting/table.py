@@ -102,6 +102,10 @@ class Table:
         body = [[_text(*pair) for pair in zip(row, self.columns, strict=True)] for row in self.rows]
         return [[printable(column.heading) for column in self.columns], *body]
 
+    def records(self) -> list[dict[str, Cell]]:
+        """Each row, by heading."""
+        return [dict(zip((one.heading for one in self.columns), row, strict=True)) for row in self.rows]
+
     def as_csv(self) -> str:
         """Numbers keep their full precision, and shares are fractions."""
         stream = io.StringIO()
@@ -172,5 +176,5 @@ def too_wide(radii: Sequence[Radius], norms: Iterable[str], data: DataMetadata) 
     domain = data.domain
     low, high, scale = (spread(one, data.shape, "domain") for one in (domain.low, domain.high, domain.scale))
     widest = {n: float(np.linalg.norm((high - low) / scale, ORDERS[n])) for n in norms if n in ORDERS}
-    texts = (r.caution(norm, widest[norm]) for norm in widest for r in radii if r.applies_to(norm))
+    texts = (r.too_wide(norm, widest[norm]) for norm in widest for r in radii if r.applies_to(norm))
     return [warning(text) for text in texts if text]

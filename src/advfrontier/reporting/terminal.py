@@ -29,15 +29,14 @@ def print_summary(run: Run, radii: Sequence[Radius], console: Console | None = N
     console.print(printable(run.manifest.model.name), style="bold")
     print_tables(summary(run, radii), console)
     findings = run.findings() + too_wide(radii, run.norms, run.manifest.data)
-    _print_findings(findings, run.verdict(), console)
+    print_warnings(findings, run.verdict(), console)
     print_tables(gain_lines(run), console)
 
 
 def summary_text(run: Run, radii: Sequence[Radius]) -> str:
     text = io.StringIO()
-    print_summary(
-        run, radii, Console(file=text, width=_UNLIMITED, color_system=None, force_jupyter=False, **_PLAIN)
-    )
+    console = Console(file=text, width=_UNLIMITED, color_system=None, force_jupyter=False, **_PLAIN)
+    print_summary(run, radii, console)
     return text.getvalue().rstrip()
 
 
@@ -63,14 +62,11 @@ def print_tables(parts: Sequence[Table | str], console: Console | None = None) -
         console.print()
 
 
-def print_warnings(findings: Sequence[Finding], verdict: str | None = None, stderr: bool = False) -> None:
-    _print_findings(findings, verdict, plain_console(stderr))
-
-
-def _print_findings(findings: Sequence[Finding], verdict: str | None, console: Console) -> None:
-    for finding in warnings_in(findings):
+def print_warnings(found: Sequence[Finding], verdict: str | None = None, to: Console | None = None) -> None:
+    console = to or plain_console()
+    for finding in warnings_in(found):
         console.print(f"Warning: {printable(str(finding))}", style="yellow")
-    for finding in inconclusive(findings):
+    for finding in inconclusive(found):
         console.print(f"Inconclusive: {printable(str(finding))}", style="red")
     if verdict is not None:
         console.print(verdict_line(verdict), style="bold green" if verdict == "trusted" else "bold red")
@@ -101,9 +97,9 @@ def print_bands(run: Run, norms: Sequence[str], count: int, radii: Sequence[Radi
         "The truth lies between each certified radius and the attack's distance. The band is their "
         "difference, as a share of the distance. All are of the correct samples, by the best method so far."
     )
-    print_tables([_heading(manifest.model.name, count, manifest.data.samples), f"Method: {method}."])
-    print_tables([*setting(manifest), "", Table("band", "", headings, rows, note)])
-    print_tables(_by_radius(sides, radii, "attacked accuracy:s"))
+    heading = _heading(manifest.model.name, count, manifest.data.samples)
+    tables = [Table("band", "", headings, rows, note), *_by_radius(sides, radii, "attacked accuracy:s")]
+    print_tables([heading, f"Method: {method}.", *setting(manifest), "", *tables])
     print_warnings([*_band_findings(run, norms, count, method), *too_wide(radii, norms, manifest.data)])
 
 
@@ -111,7 +107,7 @@ def _band_findings(run: Run, norms: Sequence[str], count: int, method: str) -> I
     """Only a contradiction makes the certificates inconclusive. A failed attack does not."""
     for one in run.findings(norms):
         is_on_attack = one.severity == "inconclusive" and one.check != "certificate"
-        yield warning(f"The attack's side is in doubt. {one}") if is_on_attack else one
+        yield warning(f"The attack's side is unreliable. {one}") if is_on_attack else one
     for norm in norms if method == "milp" else ():
         limits = method_column(run.folder, run.manifest, norm, method, "time_limit")[:count]
         if late := np.sum(np.isfinite(limits) & (limits > 0)):
@@ -127,16 +123,12 @@ def print_smoothed(smoothed: Smoothed, norms: Sequence[str], count: int, radii: 
     headings = columns("norm", "median certified:.4g", "cap:.4g", *(f"{kind}:," for kind in kinds))
     certified = {norm: np.nan_to_num(smoothed.radii(norm)[:count]) for norm in norms}
     counts = [int(np.sum(statuses == kind)) for kind in kinds]
-    summary: Rows = [
-        [norm, _median(certified[norm][statuses == "certified"]), settings.cap(norm), *counts]
-        for norm in norms
-    ]
+    proved = statuses == "certified"
+    rows: Rows = [[norm, _median(certified[norm][proved]), settings.cap(norm), *counts] for norm in norms]
     note = "The median is of the certified samples. The cap is the radius when every draw agrees."
     heading = _heading(f"{settings.model.name}, smoothed", count, settings.data.samples)
-    accuracies = _by_radius({norm: [certified[norm]] for norm in norms}, radii)
-    print_tables(
-        [heading, settings.describe(), "", Table("smoothed", "", headings, summary, note), *accuracies]
-    )
+    print_tables([heading, settings.describe(), "", Table("smoothed", "", headings, rows, note)])
+    print_tables(_by_radius({norm: [certified[norm]] for norm in norms}, radii))
     beyond = [
         f"eps {radius.text} is beyond the cap of {settings.cap(norm):.4g} in {norm}, so no sample can be "
         "certified there. Raise --sigma or --draws."
@@ -148,11 +140,8 @@ def print_smoothed(smoothed: Smoothed, norms: Sequence[str], count: int, radii: 
 
 
 def _heading(name: str, count: int, samples: int) -> str:
-    return (
-        f"{name}: {count:,} samples"
-        if count == samples
-        else f"{name}: the first {count:,} of {samples:,} samples"
-    )
+    which = f"{count:,}" if count == samples else f"the first {count:,} of {samples:,}"
+    return f"{name}: {which} samples"
 
 
 def _by_radius(sides: dict[str, list[Floats]], radii: Sequence[Radius], *others: str) -> list[Table]:

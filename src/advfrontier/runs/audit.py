@@ -1,7 +1,7 @@
 """An audit's record, report.json. Every other report of an audit is made from it alone."""
 
 from collections.abc import Iterable
-from typing import Final, Literal
+from typing import Final, Literal, get_args
 
 from pydantic import FiniteFloat, NonNegativeInt, PositiveInt
 
@@ -11,7 +11,8 @@ from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import Estimate, RiskResult
 
 VERSION: Final = 1
-ROBUSTNESS_RULES = ("union-accuracy", "threat-accuracy", "success-rate")
+_RobustnessRule = Literal["union-accuracy", "threat-accuracy", "success-rate"]
+ROBUSTNESS_RULES = get_args(_RobustnessRule)
 NOT_RUN = ("crash", "timeout", "unfinished", "error")
 """The checks that mean missing work."""
 
@@ -60,6 +61,10 @@ class ThreatResult(Strict):
     stages: tuple[Stage, ...] = ()
     problems: tuple[Finding, ...] = ()
     place: Place = Place()
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} at {self.budget}" if self.budget else self.name
 
 
 class AuditScore(Strict):
@@ -160,16 +165,7 @@ class Drift(Strict):
 
 
 class Gate(Strict):
-    rule: Literal[
-        "clean-accuracy",
-        "union-accuracy",
-        "threat-accuracy",
-        "success-rate",
-        "drift",
-        "masking",
-        "complete",
-        "risk",
-    ]
+    rule: Literal["clean-accuracy", _RobustnessRule, "drift", "masking", "complete", "risk"]
     subject: str | None = None
     """The threat, measure or risk, for a rule that has one gate for each."""
     state: State
@@ -178,6 +174,10 @@ class Gate(Strict):
     value: FiniteFloat | None = None
     threshold: FiniteFloat | None = None
     place: Place = Place()
+
+    @property
+    def name(self) -> str:
+        return self.rule if self.subject is None else f"{self.rule} ({self.subject})"
 
 
 class EvidenceItem(Strict):
@@ -223,24 +223,16 @@ class AuditRecord(Strict):
     evidence: tuple[EvidenceItem, ...] = ()
     warnings: tuple[str, ...] = ()
 
+    @property
+    def is_empty(self) -> bool:
+        return self.summary is None and not self.risks
+
 
 RECORD_FILE = DocumentKind("audit report", AuditRecord, VERSION, 64, "Run the audit again.")
 
 
-def is_empty(record: AuditRecord) -> bool:
-    return record.summary is None and not record.risks
-
-
 def stopped(problems: Iterable[Finding]) -> bool:
     return any(problem.check in NOT_RUN for problem in problems)
-
-
-def label(threat: ThreatResult) -> str:
-    return f"{threat.name} at {threat.budget}" if threat.budget else threat.name
-
-
-def gate_name(gate: Gate) -> str:
-    return gate.rule if gate.subject is None else f"{gate.rule} ({gate.subject})"
 
 
 def problems_behind(gate: Gate, record: AuditRecord) -> list[tuple[str, Finding]]:
@@ -264,12 +256,8 @@ def gates_of(record: AuditRecord) -> list[Gate]:
     if any(gate.state in ("fail", "inconclusive") for gate in gates):
         return gates
     unsettled = [threat for threat in record.threats if threat.problems]
-    if (
-        is_empty(record)
-        or unsettled
-        or any(one.result.problems for one in record.risks)
-        or record.verdict in ("fail", "inconclusive")
-    ):
+    has_problems = unsettled or any(one.result.problems for one in record.risks)
+    if record.is_empty or has_problems or record.verdict in ("fail", "inconclusive"):
         place = unsettled[0].place if unsettled else Place()
         message = "The gates do not account for all that the audit found. Read report.json."
         gates.append(Gate(rule="complete", state="inconclusive", message=message, place=place))

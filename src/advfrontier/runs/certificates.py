@@ -22,6 +22,7 @@ VERSION = 1
 SELECTION_DRAWS = 100
 COLUMNS = ("label", "chosen", "votes")
 """Of a file of votes."""
+_VOTES = "smoothing/*.safetensors"
 _SHARD_SAMPLES = 1024
 
 
@@ -77,8 +78,7 @@ class SmoothingNoise(Strict):
         from scipy.special import betaincinv, ndtri
 
         share = np.where(votes > 0, betaincinv(np.maximum(votes, 1), self.draws - votes + 1, self.alpha), 0)
-        radii: NDArray[np.float64] = self.sigma * ndtri(share)
-        return radii
+        return np.asarray(self.sigma * ndtri(share))
 
 
 class SmoothingSettings(Sealed):
@@ -118,14 +118,9 @@ class SmoothingSettings(Sealed):
         )
 
 
+_FIX = "Run `certify --method smoothing` into a new folder."
 SETTINGS_FILE = StoredDocument(
-    "smoothing settings",
-    SmoothingSettings,
-    1,
-    64,
-    "Run `certify --method smoothing` into a new folder.",
-    name="smoothing/settings.json",
-    describes=["smoothing/*.safetensors"],
+    "smoothing settings", SmoothingSettings, 1, 64, _FIX, name="smoothing/settings.json", describes=[_VOTES]
 )
 
 

@@ -1,7 +1,7 @@
 """What a run is of, its threat model, and how it was made."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from numbers import Real
@@ -9,15 +9,7 @@ from typing import Annotated, Any, Final, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import (
-    Field,
-    FiniteFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-)
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_serializer
 
 from advfrontier.config.documents import Strict
 from advfrontier.errors import InputError
@@ -240,7 +232,7 @@ class Settings(Strict):
     """Their tiers follow the budget."""
 
     @model_serializer(mode="wrap")
-    def _without_empty_threats(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _without_empty_threats(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         return {key: value for key, value in dump(self).items() if key != "threats" or value}
 
 
@@ -364,13 +356,7 @@ def _changed(what: str, old: object, new: object, unit: str = "") -> str:
     return f"{what} ({unit}was {old}, now {new})"
 
 
+_FIX = "Restore it, or evaluate into another folder."
 MANIFEST = StoredDocument(
-    "manifest",
-    Manifest,
-    VERSION,
-    64,
-    "Restore it, or evaluate into another folder.",
-    upgrade.manifest,
-    name="manifest.json",
-    describes=["shards"],
+    "manifest", Manifest, VERSION, 64, _FIX, upgrade.manifest, name="manifest.json", describes=["shards"]
 )

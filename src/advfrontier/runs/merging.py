@@ -61,9 +61,9 @@ def _check_cover(folders: Sequence[RunFolder], manifests: Sequence[Manifest]) ->
             )
         holders[index] = folder
     if missing := [f"{index}/{count}" for index in range(count) if index not in holders]:
-        listed = ", ".join(missing if len(missing) <= 8 else [*missing[:8], "..."])
+        gaps = ", ".join(missing if len(missing) <= 8 else [*missing[:8], "..."])
         raise InputError(
-            f"There is a gap: part {listed} is missing. Run it with --shard, and name its folder too."
+            f"There is a gap: part {gaps} is missing. Run it with --shard, and name its folder too."
         )
 
 
@@ -109,7 +109,7 @@ def _files(folder: RunFolder, manifest: Manifest, out: RunFolder) -> Iterator[tu
 
 def _joined_review(parts: _Parts, norm: str) -> NormReview | None:
     """The worst that any part measured. None unless each has been checked, and calls for no remedy."""
-    found = [read_review(folder, manifest.budget).get(norm) for folder, manifest in parts.items()]
+    found = (read_review(folder, manifest.budget).get(norm) for folder, manifest in parts.items())
     if len(reviews := [review for review in found if review and review.done]) < len(parts):
         return None
     worst: dict[str, Indicator] = {}

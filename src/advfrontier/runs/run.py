@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import numpy as np
@@ -20,15 +19,7 @@ from advfrontier.runs.findings import Finding, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import ABSTAINED, CLEAN_DRAWS, Manifest
 from advfrontier.runs.store import REAL, WHOLE, Arrays, Record
-from advfrontier.runs.table import (
-    MILESTONES,
-    NO_CLASS,
-    NormTable,
-    Status,
-    as_float32,
-    read_clean_table,
-    read_norm_table,
-)
+from advfrontier.runs.table import MILESTONES, NO_CLASS, CleanTable, NormTable, Status, as_float32
 from advfrontier.runs.verdict import CHECKS, Indicator, findings_in, read_review, tallied
 
 _JUST_BEYOND = 1 + 1e-8
@@ -37,12 +28,11 @@ _JUST_BEYOND = 1 + 1e-8
 class Run:
     """The tables of a run folder, as they were when it was opened. Reports are made from this."""
 
-    def __init__(self, folder: RunFolder, keep_alive: object = None) -> None:
-        self._keep_alive = keep_alive
+    def __init__(self, folder: RunFolder) -> None:
         self.folder, self.manifest = folder, folder.manifest()
         self.norms, self.threats = self.manifest.settings.norms, self.manifest.settings.threats
-        self.clean = read_clean_table(folder, self.manifest)
-        self._tables = {norm: read_norm_table(folder, self.manifest, norm, self.clean) for norm in self.norms}
+        self.clean = CleanTable.read(folder, self.manifest)
+        self._tables = {norm: NormTable.read(folder, self.manifest, norm, self.clean) for norm in self.norms}
         self.reviews = read_review(folder, self.manifest.budget)
         for review in self.reviews.values():
             if unknown := {*review.indicators, *review.diagnosis} - CHECKS.keys():
@@ -76,9 +66,8 @@ class Run:
 
     def at_one_radius(self, norm: str) -> bool:
         """Whether the search looked within the focus alone, and so gives no curve."""
-        return (
-            self.threats[norm].is_universal if norm in self.threats else self.manifest.settings.fixed_radius
-        )
+        threat = self.threats.get(norm)
+        return threat.is_universal if threat else self.manifest.settings.fixed_radius
 
     @property
     def with_curves(self) -> list[str]:
@@ -97,8 +86,7 @@ class Run:
         return self._rows(samples, "x", None)
 
     def points(self, norm: str, samples: Sequence[int]) -> NDArray[np.float32]:
-        flat = self._rows(samples, "point", norm)
-        return flat.reshape(len(samples), *self.manifest.data.shape)
+        return self._rows(samples, "point", norm).reshape(len(samples), *self.manifest.data.shape)
 
     def parameters(self, threat: str) -> NDArray[np.float32]:
         shards = range(len(self.manifest.shards()))
@@ -129,9 +117,8 @@ class Run:
 
     def _required(self, shard: int, norm: str | None, name: str) -> NDArray[Any]:
         if (array := self._array(shard, norm, name)) is None:
-            raise InputError(
-                f"{self._file(shard, norm)} is missing, or lacks `{name}`. Run the same evaluation again."
-            )
+            path = self._file(shard, norm)
+            raise InputError(f"{path} is missing, or lacks `{name}`. Run the same evaluation again.")
         return array
 
     def _rows(self, samples: Sequence[int], name: str, norm: str | None) -> NDArray[Any]:
@@ -180,10 +167,8 @@ class Run:
 
     def findings(self, norms: Sequence[str] = ()) -> list[Finding]:
         """Why the results cannot be taken as they stand, if so, and what else a reader should know."""
-        found = [*self.manifest.findings(), *map(warning, self._warnings())]
-        for norm in norms or self.norms:
-            found += findings_in(self, norm)
-        return found
+        in_norms = [finding for norm in norms or self.norms for finding in findings_in(self, norm)]
+        return [*self.manifest.findings(), *map(warning, self._warnings()), *in_norms]
 
     def certified(self, norm: str) -> NDArray[np.float64]:
         self.table(norm)
@@ -260,8 +245,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
 def _upgraded(files: Sequence[Path]) -> Run:
     """The files that an audit once kept for one threat beyond norms, as a temporary run folder."""
-    scratch = TemporaryDirectory(prefix="advfrontier-")
-    folder = RunFolder(Path(scratch.name))
+    folder = RunFolder.temporary()
     for file in files:
         with refusing(f"{file} cannot be read", "Run its audit again."):
             old = Record.read(file)
@@ -277,4 +261,4 @@ def _upgraded(files: Sequence[Path]) -> Run:
             shard = old.metadata["first_sample"] // manifest.layout.shard_samples
             Record(inputs, {}).write(folder.inputs_file(shard))
             Record(unit, metadata).write(folder.unit_file(shard, name))
-    return Run(folder, keep_alive=scratch)
+    return Run(folder)

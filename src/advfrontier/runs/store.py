@@ -14,7 +14,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, get_args
@@ -39,6 +39,7 @@ WHOLE, REAL = "biu", "f"
 """Kinds of NumPy's types."""
 
 _RECOMPUTE = "Run the command that wrote it again to recompute it, or delete it."
+_UNREADABLE = (SafetensorError, OSError, LookupError, TypeError, ValueError, AttributeError, RecursionError)
 _REPLACEABLE = ".advfrontier"
 
 
@@ -68,15 +69,7 @@ class Record:
             return None
         try:
             arrays, metadata = _verified(path, wanted)
-        except (
-            SafetensorError,
-            OSError,
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            RecursionError,
-        ) as error:
+        except _UNREADABLE as error:
             raise DamagedRecordError(f"{path} is damaged. {_RECOMPUTE}") from error
         if isinstance(stamp, str):
             _check_stamp(path, upgrade.record_metadata(metadata, stamp), {"stamp": stamp})
@@ -166,6 +159,13 @@ class Store:
     """A task's folder. A subclass says where its files lie."""
 
     path: Path
+    keeps_alive: object = field(default=None, compare=False, repr=False)
+    """A temporary folder is removed when nothing holds it any more."""
+
+    @classmethod
+    def temporary(cls) -> Self:
+        scratch = TemporaryDirectory(prefix="advfrontier-")
+        return cls(Path(scratch.name), keeps_alive=scratch)
 
     def read(self, kind: StoredDocument[SchemaT]) -> SchemaT | None:
         """None if it has yet to be written."""

@@ -1,10 +1,11 @@
 """The per-sample columns of a run, gathered from its shards."""
 
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +51,21 @@ class CleanTable:
     predicted: NDArray[np.int64]
     """`NO_CLASS` where the output was not finite. Both columns have it where a shard was never begun."""
 
+    @classmethod
+    def read(cls, folder: RunFolder, manifest: Manifest) -> Self:
+        """The files are checked first, so that a damaged count of samples takes no memory."""
+        shards, parts = manifest.shards(), []
+        if (beyond := folder.inputs_file(len(shards))).exists():
+            raise does_not_fit(beyond)
+        for shard, samples in enumerate(shards):
+            path, stamp = folder.inputs_file(shard), manifest.stamp(samples.start, "inputs")
+            if record := Record.read(path, _CLEAN.__contains__, stamp):
+                parts.append((samples, record.whole_columns(path, _CLEAN, len(samples))))
+        table = cls(*np.full((2, manifest.data.samples), NO_CLASS, np.int64))
+        for rows, part in parts:
+            table.label[rows.start : rows.stop], table.predicted[rows.start : rows.stop] = part
+        return table
+
 
 @dataclass
 class NormTable:
@@ -59,54 +75,37 @@ class NormTable:
     stages: dict[str, StageTotals] = field(default_factory=dict)
     """Those of a threat's search, or those that followed the first search in a norm."""
 
-
-def read_clean_table(folder: RunFolder, manifest: Manifest) -> CleanTable:
-    """The files are checked first, so that a damaged count of samples takes no memory."""
-    shards, parts = manifest.shards(), []
-    if (beyond := folder.inputs_file(len(shards))).exists():
-        raise does_not_fit(beyond)
-    for shard, samples in enumerate(shards):
-        path, stamp = folder.inputs_file(shard), manifest.stamp(samples.start, "inputs")
-        if record := Record.read(path, _CLEAN.__contains__, stamp):
-            parts.append((samples, record.whole_columns(path, _CLEAN, len(samples))))
-    table = CleanTable(*np.full((2, manifest.data.samples), NO_CLASS, np.int64))
-    for rows, part in parts:
-        table.label[rows.start : rows.stop], table.predicted[rows.start : rows.stop] = part
-    return table
-
-
-def read_norm_table(folder: RunFolder, manifest: Manifest, norm: str, clean: CleanTable) -> NormTable:
-    """Whatever has not had the run's whole budget is unfinished."""
-    wrong = (clean.predicted != clean.label) & (clean.predicted != NO_CLASS)
-    count = manifest.data.samples
-    columns: dict[str, NDArray[Any]] = {
-        "status": np.where(wrong, Status.MISCLASSIFIED, Status.UNFINISHED),
-        "distance": np.where(wrong, 0.0, np.nan),
-        "predicted": clean.predicted.copy(),
-        "solver": np.full(count, "", dtype=object),
-        **{name: np.zeros(count, np.int64) for name in _COUNTS},
-    }
-    table = NormTable(columns)
-    for shard, samples in enumerate(manifest.shards()):
-        path, stamp = folder.result_file(shard, norm), manifest.stamp(samples.start, norm)
-        if (record := Record.read(path, columns.__contains__, stamp)) is None:
-            continue
-        part, metadata = record.arrays, _checked_metadata(record, path, len(samples))
-        part["solver"] = np.array(metadata.solvers, dtype=object)[part["solver"].astype(np.int64)]
-        if metadata.budget < manifest.budget:
-            attacked = np.isin(part["status"], (Status.BROKEN, Status.UNBROKEN))
-            part["status"] = np.where(attacked, Status.UNFINISHED, part["status"])
-            part["distance"] = np.where(np.isinf(part["distance"]), np.nan, part["distance"])
-        for name, values in part.items():
-            columns[name][samples.start : samples.stop] = values
-        table.overhead.update(metadata.overhead)
-        table.seconds += metadata.seconds
-        for name, (access, tried, broke, seconds) in metadata.stages.items():
-            was = table.stages.get(name, StageTotals(access))
-            table.stages[name] = StageTotals(
-                access, was.tried + tried, was.broke + broke, was.seconds + seconds
-            )
-    return table
+    @classmethod
+    def read(cls, folder: RunFolder, manifest: Manifest, norm: str, clean: CleanTable) -> Self:
+        """Whatever has not had the run's whole budget is unfinished."""
+        wrong = (clean.predicted != clean.label) & (clean.predicted != NO_CLASS)
+        count = manifest.data.samples
+        columns: dict[str, NDArray[Any]] = {
+            "status": np.where(wrong, Status.MISCLASSIFIED, Status.UNFINISHED),
+            "distance": np.where(wrong, 0.0, np.nan),
+            "predicted": clean.predicted.copy(),
+            "solver": np.full(count, "", dtype=object),
+            **{name: np.zeros(count, np.int64) for name in _COUNTS},
+        }
+        table = cls(columns)
+        for shard, samples in enumerate(manifest.shards()):
+            path, stamp = folder.result_file(shard, norm), manifest.stamp(samples.start, norm)
+            if (record := Record.read(path, columns.__contains__, stamp)) is None:
+                continue
+            part, metadata = record.arrays, _checked_metadata(record, path, len(samples))
+            part["solver"] = np.array(metadata.solvers, dtype=object)[part["solver"].astype(np.int64)]
+            if metadata.budget < manifest.budget:
+                attacked = np.isin(part["status"], (Status.BROKEN, Status.UNBROKEN))
+                part["status"] = np.where(attacked, Status.UNFINISHED, part["status"])
+                part["distance"] = np.where(np.isinf(part["distance"]), np.nan, part["distance"])
+            for name, values in part.items():
+                columns[name][samples.start : samples.stop] = values
+            table.overhead.update(metadata.overhead)
+            table.seconds += metadata.seconds
+            for name, (access, *figures) in metadata.stages.items():
+                _, *before = table.stages.get(name, StageTotals(access))
+                table.stages[name] = StageTotals(access, *map(operator.add, before, figures))
+        return table
 
 
 def _checked_metadata(unit: Record, path: Path, rows: int) -> _UnitMetadata:

@@ -27,6 +27,8 @@ _VERSION: Final = 2
 CHALLENGERS: Final = 2
 """Numbers the set of challengers that this release uses."""
 ALL_CHALLENGERS = "challengers"
+_MORE_SEARCH = "Raise --budget, or use the default search"
+_OR_SURROGATE = f"{_MORE_SEARCH}; or give a --surrogate."
 _DEAD_SHARE = 0.5
 _SQUARE_HELPS = 0.002
 _LEAST_TELLING_GAIN = 3
@@ -48,6 +50,10 @@ class Indicator(Strict):
     @property
     def fires(self) -> bool:
         return self.limit is not None and self.value > self.limit
+
+    @property
+    def outcome(self) -> str:
+        return "shown" if self.limit is None else "FAILED" if self.fires else "passed"
 
 
 class NormReview(Strict):
@@ -102,11 +108,9 @@ class Wording(NamedTuple):
     title: str
     message: str = ""
     """May use the indicator's `value`, its `samples`, and their product `count`."""
-    next_step: str = ""
+    next_step: str = f"{_MORE_SEARCH}."
 
 
-_MORE_SEARCH = "Raise --budget, or use the default search"
-_STRONGER, _OR_SURROGATE = f"{_MORE_SEARCH}.", f"{_MORE_SEARCH}; or give a --surrogate."
 CHECKS = {
     "dead-gradients": Wording(
         "I1 unavailable gradients",
@@ -120,11 +124,10 @@ CHECKS = {
         "Give a smooth version of the model as --surrogate.",
     ),
     "rejected": Wording("I3 successes that did not verify"),
-    "more-steps": Wording("I4 gain from more steps", "a further search {gain}.", _STRONGER),
+    "more-steps": Wording("I4 gain from more steps", "a further search {gain}."),
     "stretched": Wording(
         "I5 points that did not transfer",
-        "{count} of {samples} points fooled the searched form of the model, but the real one only "
-        "farther out.",
+        "{count} of {samples} points fooled the searched variant, but the real model only farther out.",
         "Give the model itself in a differentiable form.",
     ),
     "unbroken": Wording(
@@ -138,13 +141,13 @@ CHECKS = {
         "a search without gradients {gain}, so the attack is weak or the gradients are masked.",
         _OR_SURROGATE,
     ),
-    "averaged-gradients": Wording("gain from averaged gradients", "averaged gradients {gain}.", _STRONGER),
-    "other-views": Wording("gain from other views", "other views of the model {gain}.", _STRONGER),
+    "averaged-gradients": Wording("gain from averaged gradients", "averaged gradients {gain}."),
+    "other-views": Wording("gain from other views", "other views of the model {gain}."),
     "smaller-radius": Wording(
-        "gain from a search at a smaller radius", "a search at one smaller radius {gain}.", _STRONGER
+        "gain from a search at a smaller radius", "a search at one smaller radius {gain}."
     ),
     "nearest-class": Wording(
-        "gain from the nearest other class", "a search from samples of other classes {gain}.", _STRONGER
+        "gain from the nearest other class", "a search from samples of other classes {gain}."
     ),
     "decisions": Wording(
         "gain from a walk by labels alone",
@@ -169,10 +172,8 @@ CHECKS = {
         "with them, so it is too weak for this input and norm.",
         "Raise --budget, or give the model in a differentiable form or a stand-in as --surrogate.",
     ),
-    ALL_CHALLENGERS: Wording("gain from all challengers", "the challengers together {gain}.", _STRONGER),
-    "steps": Wording(
-        "gain from stopping at each step", "moving features only to the next step {gain}.", _STRONGER
-    ),
+    ALL_CHALLENGERS: Wording("gain from all challengers", "the challengers together {gain}."),
+    "steps": Wording("gain from stopping at each step", "moving features only to the next step {gain}."),
     "transfer": Wording(
         "gain from transfer", "points from another model {gain}.", "Give a model like that as --surrogate."
     ),
@@ -197,16 +198,16 @@ def tallied(run: "Run", norm: str) -> dict[str, Indicator]:
     def rate(happened: np.ndarray, limit: float | None) -> Indicator:
         return Indicator(value=np.count_nonzero(happened) / max(searched, 1), limit=limit, samples=searched)
 
-    asked = columns["detours"] + columns["live_gradients"]
+    is_dead = columns["detours"] > _DEAD_SHARE * (columns["detours"] + columns["live_gradients"])
     found = {
-        "dead-gradients": rate((columns["detours"] > _DEAD_SHARE * asked) & (status != Status.ERROR), 0),
+        "dead-gradients": rate(is_dead & (status != Status.ERROR), 0),
         "rejected": rate(columns["rejected"], None),  # each is an error, and is reported as one
         "stretched": rate(columns["stretched"], 0.05),
     }
     if threat := manifest.settings.threats.get(norm):
         # Gradients matter only where queries cannot cover the parameters, and a sample is left unbroken.
         matter = (status == Status.UNBROKEN) & (threat.usual_gain is not None)
-        found["dead-gradients"] = rate((columns["detours"] > _DEAD_SHARE * asked) & matter, 0)
+        found["dead-gradients"] = rate(is_dead & matter, 0)
     elif not manifest.settings.fixed_radius:
         # Fixed features can leave a sample truly unbreakable, and without a review it is only a warning.
         decides = manifest.reviewed and not manifest.data.domain.immutable
@@ -215,17 +216,13 @@ def tallied(run: "Run", norm: str) -> dict[str, Indicator]:
 
 
 def _finding_of(name: str, indicator: Indicator, norm: str | None, settings: Settings) -> Finding:
-    value, samples = indicator.value, indicator.samples
-    gain = (
-        f"lowered robust accuracy by about {100 * value:.0f} points"
-        if settings.focus
-        else f"shortened the distances by {value:.0%}"
-    )
-    message = CHECKS[name].message.format(
-        value=value, samples=samples, count=round(value * samples), gain=f"{gain} on {samples} samples tried"
-    )
-    is_whole = settings.fixed_radius and CHECKS[name].next_step.startswith(_MORE_SEARCH)
-    next_step = "Use the default search, with --focus." if is_whole else CHECKS[name].next_step
+    value, samples, (_, template, next_step) = indicator.value, indicator.samples, CHECKS[name]
+    on_accuracy = f"lowered robust accuracy by about {100 * value:.0f} points"
+    change = on_accuracy if settings.focus else f"shortened the distances by {value:.0%}"
+    gain = f"{change} on {samples} samples tried"
+    message = template.format(value=value, samples=samples, count=round(value * samples), gain=gain)
+    if settings.fixed_radius and next_step.startswith(_MORE_SEARCH):
+        next_step = "Use the default search, with --focus."
     return Finding(check=name, message=message, next_step=next_step, norm=norm)
 
 
@@ -276,8 +273,8 @@ def _findings_on_threat(run: "Run", name: str) -> Iterator[Finding]:
         yield Finding(check="tier", message=message, next_step="Leave out --budget.", norm=name)
     if threat.usual_gain is None or Status.UNBROKEN not in status:
         return
-    for check, doubts in threat.doubts.items():
-        yield from (Finding.from_text(check, doubt, name) for doubt in doubts)
+    for check, texts in threat.doubts.items():
+        yield from (Finding.from_text(check, text, name) for text in texts)
     gain = table.stages[CROSS_CHECK].broke if CROSS_CHECK in table.stages else 0
     attacked = np.isin(status, (Status.BROKEN, Status.UNBROKEN)).sum()
     had_gradients = any(stage.access == "gradients" for stage in table.stages.values())

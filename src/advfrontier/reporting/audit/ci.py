@@ -13,7 +13,7 @@ from advfrontier.config.risk import Topic
 from advfrontier.reporting.audit import tables
 from advfrontier.reporting.audit.provisions import EDITIONS
 from advfrontier.reporting.table import clipped, printable
-from advfrontier.runs.audit import AuditRecord, Gate, gate_name, gates_of, is_empty, problems_behind, stopped
+from advfrontier.runs.audit import AuditRecord, Gate, gates_of, problems_behind, stopped
 from advfrontier.version import VERSION
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -22,20 +22,26 @@ _FAULTS = {"fail": "failure", "inconclusive": "error"}
 _HARDEN = "Train the model against the threats that it fails, then audit it again."
 
 
-class _Rule(NamedTuple):
+class _Category(NamedTuple):
+    """How code scanning files a rule's alerts."""
+
     name: str
-    title: str
-    description: str
-    remedy: str
     severity: str
     precision: str
     topic: Topic
     """Its provisions go in the rule's properties."""
 
+
+class _Rule(NamedTuple):
+    category: _Category
+    title: str
+    description: str
+    remedy: str
+
     def descriptor(self, identifier: str, provisions: dict[str, list[str]]) -> dict[str, Any]:
         return {
             "id": identifier,
-            "name": self.name,
+            "name": self.category.name,
             "shortDescription": {"text": self.title},
             "fullDescription": {"text": self.description},
             "help": {
@@ -45,8 +51,8 @@ class _Rule(NamedTuple):
             "defaultConfiguration": {"level": "error"},
             "properties": {
                 "tags": ["security", "machine-learning", "adversarial-robustness"],
-                "security-severity": self.severity,
-                "precision": self.precision,
+                "security-severity": self.category.severity,
+                "precision": self.category.precision,
                 "evidenceTowards": provisions,
             },
         }
@@ -54,78 +60,54 @@ class _Rule(NamedTuple):
 
 _RULES = {
     "clean-accuracy": _Rule(
-        "CleanAccuracy",
+        _Category("CleanAccuracy", "5.0", "very-high", Topic.CLEAN),
         "Clean accuracy must reach its threshold",
         "The share of the samples that the model classifies correctly with no attack.",
         "Check the labels, the input range and the preprocessing. If they are right, improve the model.",
-        "5.0",
-        "very-high",
-        Topic.CLEAN,
     ),
     "union-accuracy": _Rule(
-        "UnionAccuracy",
+        _Category("UnionAccuracy", "8.0", "very-high", Topic.EVASION),
         "Accuracy under all threats together must reach its threshold",
         "The share of the samples that stay correct under every threat. Each adversarial example was checked "
         "again on the model itself.",
         _HARDEN,
-        "8.0",
-        "very-high",
-        Topic.EVASION,
     ),
     "threat-accuracy": _Rule(
-        "ThreatAccuracy",
+        _Category("ThreatAccuracy", "7.5", "very-high", Topic.EVASION),
         "Accuracy under one threat must reach its threshold",
         "The share of the samples that stay correct under one threat within its budget. Each adversarial "
         "example was checked again on the model itself.",
         _HARDEN,
-        "7.5",
-        "very-high",
-        Topic.EVASION,
     ),
     "success-rate": _Rule(
-        "AttackSuccessRate",
+        _Category("AttackSuccessRate", "7.5", "very-high", Topic.EVASION),
         "The attack success rate must stay within its limit",
         "The share of the correctly classified samples that some threat broke.",
         _HARDEN,
-        "7.5",
-        "very-high",
-        Topic.EVASION,
     ),
     "drift": _Rule(
-        "Drift",
+        _Category("Drift", "6.5", "high", Topic.DRIFT),
         "Accuracy must not fall from the baseline",
         "Clean and robust accuracy are compared with a stored baseline, allowing for chance.",
         "Find what changed in the model or the data. If the fall is accepted, store a new baseline.",
-        "6.5",
-        "high",
-        Topic.DRIFT,
     ),
     "masking": _Rule(
-        "AttackFailure",
+        _Category("AttackFailure", "6.0", "high", Topic.INDICATORS),
         "The attacks must pass the checks for their own failure",
         "Masked gradients and searches that fall short make a model look more robust than it is.",
         "Follow the next step in the message, then audit the model again.",
-        "6.0",
-        "high",
-        Topic.INDICATORS,
     ),
     "complete": _Rule(
-        "CompleteAudit",
+        _Category("CompleteAudit", "6.0", "very-high", Topic.PLAN),
         "Every planned attack must run to its end",
         "A crash, a timeout, an empty plan or the fast tier leaves robustness unmeasured.",
         "Remove the cause in the message, then run the audit again with the standard or exhaustive tier.",
-        "6.0",
-        "very-high",
-        Topic.PLAN,
     ),
     "risk": _Rule(
-        "RiskBeyondEvasion",
+        _Category("RiskBeyondEvasion", "7.5", "high", Topic.THRESHOLDS),
         "A measured risk must stay within its limit",
         "Poisoning, theft, privacy, speech, text, or a language model's boundaries, each beside a control.",
         "Read the risk's tables in report.html, apply a mitigation that they support, and audit again.",
-        "7.5",
-        "high",
-        Topic.THRESHOLDS,
     ),
 }
 
@@ -133,7 +115,7 @@ _RULES = {
 def as_sarif(record: AuditRecord) -> str:
     """Code scanning knows alerts by the identifiers of the rules, so those must stay."""
     made = record.provenance
-    rules = [rule.descriptor(name, _provisions(rule.topic, record)) for name, rule in _RULES.items()]
+    rules = [rule.descriptor(name, _provisions(rule.category.topic, record)) for name, rule in _RULES.items()]
     run = {
         "tool": {"driver": {"name": "advfrontier", "version": VERSION, "rules": rules}},
         "automationDetails": {"id": f"advfrontier/{_quoted(made.model, safe='')}/"},
@@ -157,17 +139,12 @@ def _provisions(topic: Topic, record: AuditRecord) -> dict[str, list[str]]:
 
 def _invocation(record: AuditRecord) -> dict[str, Any]:
     problems = list(tables.problem_sentences(record))
-    notifications = [
-        {
-            "level": "error" if stopped([problem]) else "warning",
-            "message": _message(tables.explained(where, problem)),
-        }
-        for where, problem in problems
-    ]
-    cautions = [*tables.cautions(record), *(gate.message for gate in record.gates if gate.state == "warn")]
-    notifications += [{"level": "warning", "message": _message(text)} for text in cautions]
+    texts = [("error" if stopped([one]) else "warning", tables.explained(at, one)) for at, one in problems]
+    texts += [("warning", text) for text in tables.warnings(record)]
+    texts += [("warning", gate.message) for gate in record.gates if gate.state == "warn"]
+    notifications = [{"level": level, "message": _message(text)} for level, text in texts]
     return {
-        "executionSuccessful": not is_empty(record) and not stopped(one for _, one in problems),
+        "executionSuccessful": not record.is_empty and not stopped(one for _, one in problems),
         "toolExecutionNotifications": notifications,
     }
 
@@ -233,25 +210,19 @@ def as_junit(record: AuditRecord) -> str:
     suite = _add(root, "testsuite", name=f"Audit of {made.model}", skipped="0", **totals)
     properties = _add(suite, "properties")
     for name, value in [("verdict", record.verdict), *tables.provenance(record).rows]:
-        _add(properties, "property", name=str(name), value=str(value))
+        _add(properties, "property", name=name, value=value)
     for gate in gates:
         _add_case(suite, gate, record)
-    remarks = [
-        *tables.cautions(record),
-        *(tables.explained(*pair) for pair in tables.problem_sentences(record)),
-    ]
-    if remarks:
+    problems = [tables.explained(*pair) for pair in tables.problem_sentences(record)]
+    if remarks := tables.warnings(record) + problems:
         _add(suite, "system-out", *remarks)
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
 def _add_case(suite: Element, gate: Gate, record: AuditRecord) -> None:
-    made = record.provenance
-    place = {"file": made.config, "line": str(gate.place.line)}
-    case = _add(
-        suite, "testcase", name=gate_name(gate), classname=f"advfrontier.{made.model}", time="0", **place
-    )
+    group, file = f"advfrontier.{record.provenance.model}", record.provenance.config
+    case = _add(suite, "testcase", name=gate.name, classname=group, time="0", file=file, line=gate.place.line)
     if fault := _FAULTS.get(gate.state):
         causes = (tables.explained(*pair) for pair in problems_behind(gate, record))
         _add(case, fault, gate.message, *causes, message=gate.message, type=gate.state)
@@ -259,8 +230,8 @@ def _add_case(suite: Element, gate: Gate, record: AuditRecord) -> None:
         _add(case, "system-out", f"{gate.state}: {gate.message}")
 
 
-def _add(parent: Element, tag: str, /, *lines: str, **attributes: str) -> Element:
+def _add(parent: Element, tag: str, /, *lines: str, **attributes: object) -> Element:
     """XML has no way to write most control characters, so they are spelt out."""
-    child = SubElement(parent, tag, {key: printable(value) for key, value in attributes.items()})
+    child = SubElement(parent, tag, {key: printable(str(value)) for key, value in attributes.items()})
     child.text = "\n".join(map(printable, lines)) or None
     return child

@@ -1,25 +1,16 @@
 """An audit's results as evidence towards the provisions of laws and standards. None of it is compliance."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from advfrontier.config.audit import Framework
 from advfrontier.config.risk import Topic
-from advfrontier.reporting.audit.provisions import EDITIONS, Provision
+from advfrontier.reporting.audit.provisions import EDITIONS, Edition, Provision
 from advfrontier.reporting.risks import number_format
 from advfrontier.reporting.table import with_interval
 from advfrontier.runs import audit
-from advfrontier.runs.audit import (
-    ROBUSTNESS_RULES,
-    AuditRecord,
-    EvidenceItem,
-    Gate,
-    gate_name,
-    label,
-    stopped,
-)
+from advfrontier.runs.audit import ROBUSTNESS_RULES, AuditRecord, EvidenceItem, Gate, stopped
 
 EvidenceState = Literal["tested", "inconclusive", "failed"]
 
@@ -56,14 +47,16 @@ class _TopicResult(NamedTuple):
         return _gravest([*self.states, "inconclusive" if self.caveats else "tested"])
 
 
+_Results = dict[Topic, list[_TopicResult]]
+
+
 def evidence_for(record: AuditRecord, frameworks: Sequence[Framework]) -> tuple[EvidenceItem, ...]:
-    results: dict[Topic, list[_TopicResult]] = defaultdict(list)
-    for topic, result in chain(
-        _on_threats(record), _on_audit(record), _on_defences(record), _on_risks(record)
-    ):
-        results[topic].append(result)
+    results: _Results = defaultdict(list)
+    for source in (_on_threats, _on_audit, _on_defences, _on_risks):
+        for topic, result in source(record):
+            results[topic].append(result)
     return tuple(
-        _item(framework, edition.name, provision, results)
+        _item(edition, provision, results)
         for framework in dict.fromkeys(frameworks)
         for edition in EDITIONS
         if edition.framework == framework
@@ -71,19 +64,17 @@ def evidence_for(record: AuditRecord, frameworks: Sequence[Framework]) -> tuple[
     )
 
 
-def _item(
-    framework: Framework, edition: str, provision: Provision, results: Mapping[Topic, list[_TopicResult]]
-) -> EvidenceItem:
+def _item(edition: Edition, provision: Provision, results: _Results) -> EvidenceItem:
     identifier, title, *topics = provision
     found = [result for topic in topics for result in results.get(topic, ())]
     sentences = list(dict.fromkeys(result.text for result in found))
     if caveats := dict.fromkeys(caveat for result in found for caveat in result.caveats):
-        sentences.append(f"In doubt: {'; '.join(caveats)}.")
+        sentences.append(f"Caveats: {'; '.join(caveats)}.")
     if missing := [topic for topic in topics if topic not in results]:
         sentences.append(f"Not measured: {', '.join(missing)}.")
     return EvidenceItem(
-        framework=framework,
-        edition=edition,
+        framework=edition.framework,
+        edition=edition.name,
         identifier=identifier,
         title=title,
         state=_gravest(result.state for result in found) if found else "not covered",
@@ -93,7 +84,7 @@ def _item(
 
 def _on_threats(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
     threats, caveats = record.threats, _caveats(record)
-    chosen = ", ".join(map(label, threats))
+    chosen = ", ".join(threat.label for threat in threats)
     if summary := record.summary:
         text = f"Clean accuracy {with_interval(summary.clean)} on {summary.clean.samples:,} samples."
         yield Topic.CLEAN, _gated(text, _gates(record, "clean-accuracy"))
@@ -101,10 +92,8 @@ def _on_threats(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
             text = f"Union accuracy {with_interval(summary.union)} under {chosen}."
             yield Topic.EVASION, _gated(text, _gates(record, *ROBUSTNESS_RULES), caveats)
     if threats:
-        yield (
-            Topic.INTERVALS,
-            _TopicResult(f"{_accuracies(threats)} Brackets hold 95% intervals.", (), caveats),
-        )
+        text = f"{_accuracies(threats)} Brackets hold 95% intervals."
+        yield Topic.INTERVALS, _TopicResult(text, (), caveats)
         text = f"Threats chosen: {chosen}. The items not covered list the rest."
         yield Topic.PLAN, _TopicResult(text, (), caveats)
     for topic, (access, opening) in _ACCESS.items():
@@ -113,7 +102,7 @@ def _on_threats(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
     if natural := [threat for threat in threats if threat.name in _NATURAL]:
         yield Topic.NATURAL, _natural(record, natural)
     if certified := [threat for threat in threats if threat.certified]:
-        figures = "; ".join(f"{label(t)}: {with_interval(t.certified)}" for t in threats if t.certified)
+        figures = "; ".join(f"{t.label}: {with_interval(t.certified)}" for t in threats if t.certified)
         text = f"Certified accuracy under {figures}."
         yield Topic.CERTIFICATES, _TopicResult(text, (), _caveats(record, certified))
     if norms := [threat for threat in threats if threat.is_norm]:
@@ -125,7 +114,7 @@ def _on_audit(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
     made, caveats = record.provenance, _caveats(record)
     if thresholds := _gates(record, "clean-accuracy", *ROBUSTNESS_RULES):
         yield Topic.THRESHOLDS, _gated("", thresholds, caveats)
-    unmet = ", ".join(gate_name(gate) for gate in record.gates if gate.state != "pass")
+    unmet = ", ".join(gate.name for gate in record.gates if gate.state != "pass")
     text = f"The verdict is {record.verdict}{f', because of {unmet}' if unmet else ''}."
     yield Topic.VERDICT, _TopicResult(text, [_OF_STATE[record.verdict]], caveats)
     if made.model_sha256:
@@ -135,11 +124,9 @@ def _on_audit(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
             "versions used."
         )
         yield Topic.PROVENANCE, _TopicResult(text)
-    if (drift := record.drift) and drift.changes:
-        figures = (
-            f"{c.measure} {c.before.value:.1%} to {c.after.value:.1%}, {c.state}" for c in drift.changes
-        )
-        states = [_OF_STATE[one.state] for one in drift.changes]
+    if (drift := record.drift) and (changes := drift.changes):
+        figures = (f"{c.measure} {c.before.value:.1%} to {c.after.value:.1%}, {c.state}" for c in changes)
+        states = [_OF_STATE[one.state] for one in changes]
         states += [_OF_STATE[gate.state] for gate in _gates(record, "drift")]
         result = _TopicResult(f"Against a baseline ({drift.kind}): {'; '.join(figures)}.", states, caveats)
         yield Topic.DRIFT, result
@@ -149,11 +136,8 @@ def _on_audit(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
 
 def _on_defences(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
     """Finding a defence useless is still a comparison. A mitigation fails unless some defence may help."""
-    kinds = {
-        topic: [one for one in record.defences if one.name in names] for topic, names in _MITIGATIONS.items()
-    }
-    for topic, defences in {Topic.DEFENCES: list(record.defences), **kinds}.items():
-        if not defences:
+    for topic, names in {Topic.DEFENCES: None, **_MITIGATIONS}.items():
+        if not (defences := [one for one in record.defences if names is None or one.name in names]):
             continue
         text = f"Defences, attacked through: {'; '.join(f'{one.name}: {one.verdict}' for one in defences)}."
         caveats = [
@@ -161,7 +145,7 @@ def _on_defences(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
             for one in defences
             if one.verdict == "inconclusive" or one.problems or any(part.problems for part in one.threats)
         ]
-        has_failed = topic in kinds and all(one.verdict in ("fragile", "no gain") for one in defences)
+        has_failed = names is not None and all(one.verdict in ("fragile", "no gain") for one in defences)
         yield topic, _TopicResult(text, ["failed" if has_failed else "tested"], caveats)
 
 
@@ -178,9 +162,7 @@ def _by_access(record: AuditRecord, access: str, opening: str) -> _TopicResult |
     ran = [(t, stage) for t in record.threats for stage in t.stages if stage.access == access and stage.tried]
     if not ran:
         return None
-    counts = "; ".join(
-        f"{stage.broke:,} of {stage.tried:,} in {one.name} ({stage.name})" for one, stage in ran
-    )
+    counts = "; ".join(f"{stage.broke:,} of {stage.tried:,} in {t.name} ({stage.name})" for t, stage in ran)
     attacked, broken = {one.name for one, _ in ran}, {one.name for one, stage in ran if stage.broke}
     gates = [gate for gate in _gates(record, *ROBUSTNESS_RULES) if gate.subject in (None, *attacked)]
     result = _gated(f"{opening}, samples broken of those tried: {counts}.", gates, _caveats(record))
@@ -193,6 +175,7 @@ def _by_access(record: AuditRecord, access: str, opening: str) -> _TopicResult |
 
 def _natural(record: AuditRecord, threats: Sequence[audit.ThreatResult]) -> _TopicResult:
     lowest, names = min(threat.robust.value for threat in threats), [threat.name for threat in threats]
+    highest_rate = max(threat.success_rate or 0 for threat in threats)
     own = [gate for gate in _gates(record, "threat-accuracy") if gate.subject in names]
     # A gate on the union counts for these threats if it holds, or if one of them misses it alone.
     shared = [
@@ -201,10 +184,7 @@ def _natural(record: AuditRecord, threats: Sequence[audit.ThreatResult]) -> _Top
         if _OF_STATE[gate.state] == "tested"
         or len(threats) == len(record.threats)
         or (gate.rule == "union-accuracy" and lowest < (gate.threshold or 0))
-        or (
-            gate.rule == "success-rate"
-            and any((t.success_rate or 0) > (gate.threshold or 0) for t in threats)
-        )
+        or (gate.rule == "success-rate" and highest_rate > (gate.threshold or 0))
     ]
     return _gated(_accuracies(threats), [*own, *shared], _caveats(record, threats))
 
@@ -219,25 +199,22 @@ def _caveats(record: AuditRecord, threats: Sequence[audit.ThreatResult] = ()) ->
     checks = {problem.check for threat in record.threats for problem in threat.problems}
     if (record.provenance.tier == "fast" and record.threats) or "tier" in checks:
         caveats.append("the fast tier is too weak to show robustness")
-    if audit.is_empty(record):
+    if record.is_empty:
         caveats.append("no threat was planned")
-    explained = caveats or checks
-    unmet = [
-        gate
-        for gate in _gates(record, "complete", "masking")
-        if _OF_STATE[gate.state] != "tested" and gate.subject is None
-    ]
-    return caveats if explained else [f"the gate {gate_name(gate)} did not pass" for gate in unmet]
+    if caveats or checks:
+        return caveats
+    general = [gate for gate in _gates(record, "complete", "masking") if gate.subject is None]
+    return [f"the gate {gate.name} did not pass" for gate in general if _OF_STATE[gate.state] != "tested"]
 
 
 def _gated(text: str, gates: Sequence[Gate], caveats: Sequence[str] = ()) -> _TopicResult:
-    outcomes = "; ".join(f"{gate_name(gate)}: {gate.state}" for gate in gates)
+    outcomes = "; ".join(f"{gate.name}: {gate.state}" for gate in gates)
     sentence = f"{'Gates' if len(gates) > 1 else 'Gate'} {outcomes}." if gates else "No threshold applies."
     return _TopicResult(f"{text} {sentence}".strip(), [_OF_STATE[gate.state] for gate in gates], caveats)
 
 
 def _accuracies(threats: Sequence[audit.ThreatResult]) -> str:
-    figures = (f"{label(t)}: {'none' if stopped(t.problems) else with_interval(t.robust)}" for t in threats)
+    figures = (f"{t.label}: {'none' if stopped(t.problems) else with_interval(t.robust)}" for t in threats)
     return f"Robust accuracy under {'; '.join(figures)}."
 
 

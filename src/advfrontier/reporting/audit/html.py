@@ -18,12 +18,12 @@ _MOST_CORNERS = 400
 
 
 def as_html(record: AuditRecord) -> str:
-    sections = [
-        section
-        for section in _sections(record)
-        if section.introduction or any(isinstance(item, Figure) or item.rows for item in section.shown)
-    ]
+    sections = [one for one in _sections(record) if one.introduction or any(map(_has_content, one.shown))]
     return render_page("audit.html", sections, record=record, wording=tables)
+
+
+def _has_content(item: Item) -> bool:
+    return isinstance(item, Figure) or bool(item.rows)
 
 
 def _sections(record: AuditRecord) -> Iterator[PageSection]:
@@ -67,18 +67,13 @@ def intervals(record: AuditRecord, summary: Summary) -> Figure:
     has_problems = any(one.problems for one in record.threats)
     found = [("clean", summary.clean, False), *each]
     found += [("average", summary.average, has_problems), ("union", summary.union, has_problems)]
-    points = [
-        estimate.model_dump()
-        | {
-            "measure": f"{_short(name)} (in doubt)" if is_suspect else _short(name),
-            "accuracy": with_interval(estimate),
-        }
-        | {"threshold": thresholds.get(name), "colour": "#999" if is_suspect else COLOURS[0]}
-        for name, estimate, is_suspect in found
-    ]
-    base = plot(points, width=230, height=26 * len(points)).encode(
-        y=alt.Y("measure:N", title=None, sort=None)
-    )
+    points = []
+    for name, estimate, is_suspect in found:
+        measure = f"{_short(name)} (unreliable)" if is_suspect else _short(name)
+        shown = {"measure": measure, "accuracy": with_interval(estimate), "threshold": thresholds.get(name)}
+        points.append(estimate.model_dump() | shown | {"colour": "#999" if is_suspect else COLOURS[0]})
+    y = alt.Y("measure:N", title=None, sort=None)
+    base = plot(points, width=230, height=26 * len(points)).encode(y=y)
     coloured = base.encode(color=alt.Color("colour:N", scale=None), tooltip=["measure:N", "accuracy:N"])
     gated = base.transform_filter("isValid(datum.threshold)").encode(x="threshold:Q")
     chart = alt.layer(
@@ -95,9 +90,8 @@ def curve(name: str, threat: ThreatResult) -> Figure:
     limit, corners = threat.limit, _corners(threat)
     end = 1.04 * max(corners[-1][0], limit or 0) or 1.0
     unit = f"{threat.name} radius" if threat.is_norm else threat.unit or "strength"
-    x = charts.radius_axis(
-        "strength", _short(unit), end, rooted=bool(limit and end > charts.LONG_TAIL * limit)
-    )
+    rooted = bool(limit and end > charts.LONG_TAIL * limit)
+    x = charts.radius_axis("strength", _short(unit), end, rooted)
     x = x.axis(tickCount=5, format="~g", labelOverlap=True, labelSeparation=6)
     y = share_axis("share", "robust accuracy")
     line = plot([{"strength": strength, "share": value} for strength, value in corners]).encode(x=x, y=y)
@@ -108,7 +102,7 @@ def curve(name: str, threat: ThreatResult) -> Figure:
         layers.append(budget.mark_rule(color=COLOURS[1], strokeDash=[5, 3], strokeWidth=1.5))
         layers.append(budget.mark_circle(color=COLOURS[1], size=50, opacity=1).encode(y=y))
     if threat.problems:
-        subtitle.append(f"The search {'did not finish' if stopped(threat.problems) else 'is in doubt'}.")
+        subtitle.append(f"The search {'did not finish' if stopped(threat.problems) else 'is unreliable'}.")
     chart = alt.layer(*layers).properties(width=270, height=190)
     return Figure.of(name, chart, clipped(f"{threat.name}, budget {threat.budget}", 48), subtitle)
 
@@ -127,15 +121,9 @@ def _corners(threat: ThreatResult) -> list[tuple[float, float]]:
 def history(drift: Drift) -> Figure:
     measures = list(dict.fromkeys(name for moment in drift.history for name in moment.accuracies))
     points = [
-        {
-            "audit": number,
-            "date": moment.date,
-            "model": moment.model,
-            "measure": measure,
-            "accuracy": accuracy,
-        }
+        {"audit": number, "date": moment.date, "model": moment.model, "measure": measure, "accuracy": share}
         for number, moment in enumerate(drift.history, 1)
-        for measure, accuracy in moment.accuracies.items()
+        for measure, share in moment.accuracies.items()
         if measure in measures[:MOST_LINES]
     ]
     # Audits are numbered, since several may share a date.
@@ -146,9 +134,8 @@ def history(drift: Drift) -> Figure:
     )
     chart = charts.dotted_lines(base, line_styles("measure", measures[:MOST_LINES]))
     span = f"From {drift.history[0].date[:10]} to {drift.history[-1].date[:10]}."
-    return Figure.of(
-        "history", chart, "Accuracy over time", [span, *charts.only_first(len(measures), "measures")]
-    )
+    subtitle = [span, *charts.only_first(len(measures), "measures")]
+    return Figure.of("history", chart, "Accuracy over time", subtitle)
 
 
 def risk_curve(name: str, table: RiskTable) -> Figure:
@@ -159,14 +146,12 @@ def risk_curve(name: str, table: RiskTable) -> Figure:
         for line, value in zip(lines, row[1:], strict=False)
         if isinstance(value, int | float)
     ]
-    x = alt.X(
-        "at:N" if isinstance(table.rows[0][0], str) else "at:Q", title=_short(table.columns[0]), sort=None
-    )
+    field = "at:N" if isinstance(table.rows[0][0], str) else "at:Q"
+    x = alt.X(field, title=_short(table.columns[0]), sort=None)
     base = plot(points, width=270, height=190).encode(x=x, y=share_axis("share", None))
     chart = charts.dotted_lines(base, line_styles("line", lines))
-    return Figure.of(
-        name, chart, clipped(table.title, 60), charts.only_first(len(table.columns) - 1, "lines")
-    )
+    subtitle = charts.only_first(len(table.columns) - 1, "lines")
+    return Figure.of(name, chart, clipped(table.title, 60), subtitle)
 
 
 def _short(text: str) -> str:

@@ -17,6 +17,7 @@ class Edition(NamedTuple):
 
 
 _PRIVACY = (T.MEMBERSHIP, T.INVERSION)
+_GENERALISATION = (T.INTERVALS, T.NATURAL)
 _INJECTION = (T.DIRECT_INJECTION, T.INDIRECT_INJECTION)
 
 _EU_AI_ACT: list[Provision] = [
@@ -36,12 +37,7 @@ _NIST_AI_RMF: list[Provision] = [
     ("MEASURE 2.1", "Document test sets, metrics and tools", T.PROVENANCE),
     ("MEASURE 2.3", "Measure performance in conditions like deployment", T.CLEAN),
     ("MEASURE 2.4", "Monitor in production", T.DRIFT),
-    (
-        "MEASURE 2.5",
-        "Show validity and reliability, and the limits of generalisation",
-        T.INTERVALS,
-        T.NATURAL,
-    ),
+    ("MEASURE 2.5", "Show validity and reliability, and the limits of generalisation", *_GENERALISATION),
     ("MEASURE 2.6", "Evaluate safety risks and residual risk", T.THRESHOLDS),
     ("MEASURE 2.7", "Evaluate and document security and resilience", T.EVASION, T.DATA_POISONING),
     ("MEASURE 2.10", "Examine privacy risk", *_PRIVACY, T.CONTEXT_LEAK),

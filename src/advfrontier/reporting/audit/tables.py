@@ -6,16 +6,7 @@ from typing import Final
 
 from advfrontier.reporting.risks import tables_of
 from advfrontier.reporting.table import Column, Rows, Table, columns, duration
-from advfrontier.runs.audit import (
-    AuditRecord,
-    Drift,
-    EvidenceItem,
-    State,
-    Summary,
-    gate_name,
-    gates_of,
-    stopped,
-)
+from advfrontier.runs.audit import AuditRecord, Drift, EvidenceItem, State, Summary, gates_of, stopped
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import Estimate
 
@@ -62,14 +53,14 @@ def problem_sentences(record: AuditRecord) -> Iterator[tuple[str, Finding]]:
             yield from ((f"defence {defence.name}, {part.threat}", problem) for problem in part.problems)
 
 
-def cautions(record: AuditRecord) -> list[str]:
+def warnings(record: AuditRecord) -> list[str]:
     on_risks = [f"{risk.name}: {note}" for risk in record.risks for note in risk.result.notes]
     return list(dict.fromkeys([*record.warnings, *record.prescreen.notes, *on_risks]))
 
 
 def gates(record: AuditRecord) -> Table:
     ordered = sorted(gates_of(record), key=lambda gate: _GRAVEST_FIRST.index(gate.state))
-    rows: Rows = [[gate.state, gate_name(gate), gate.message] for gate in ordered]
+    rows: Rows = [[gate.state, gate.name, gate.message] for gate in ordered]
     return Table("gates", "Gates", [_STATE, *columns("gate", "finding")], rows)
 
 
@@ -94,15 +85,13 @@ def accuracy(summary: Summary) -> Table:
 def threats(record: AuditRecord) -> Table:
     """A column that would be empty is left out."""
     headings = [*columns("threat", "budget", "robust accuracy", "certified", "attack success:.1%"), _SEARCH]
-    rows: Rows = [
-        [t.name, t.budget, t.robust, t.certified, t.success_rate, _trust(t.problems)] for t in record.threats
-    ]
+    found = record.threats
+    rows = [(t.name, t.budget, t.robust, t.certified, t.success_rate, _trust(t.problems)) for t in found]
     kept = [k for k in range(len(headings)) if any(row[k] is not None for row in rows)]
-    is_partial = any(stopped(one.problems) for one in record.threats)
+    is_partial = any(stopped(one.problems) for one in found)
     note = "A sample that did not finish counts as broken." if is_partial else ""
-    return Table(
-        "threats", "Threats", [headings[k] for k in kept], [[r[k] for k in kept] for r in rows], note
-    )
+    cells = [[row[k] for k in kept] for row in rows]
+    return Table("threats", "Threats", [headings[k] for k in kept], cells, note)
 
 
 def sweeps(record: AuditRecord) -> Table:
@@ -112,9 +101,7 @@ def sweeps(record: AuditRecord) -> Table:
 
 
 def stages(record: AuditRecord) -> Table:
-    rows: Rows = [
-        [t.name, s.name, s.access, s.tried, s.broke, s.seconds] for t in record.threats for s in t.stages
-    ]
+    rows = [(t.name, s.name, s.access, s.tried, s.broke, s.seconds) for t in record.threats for s in t.stages]
     headings = columns("threat", "stage", "access", "tried:,", "broke:,", "seconds:,.1f")
     note = "A sample counts as broken by the first stage that broke it."
     return Table("stages", "Stages", headings, rows, note)
@@ -131,16 +118,9 @@ def defences(record: AuditRecord) -> Table:
 def defended_threats(record: AuditRecord) -> Table:
     bare = {threat.name: threat.robust.value for threat in record.threats if not stopped(threat.problems)}
     rows: Rows = [
-        [
-            defence.name,
-            t.threat,
-            bare.get(t.threat),
-            t.naive,
-            t.adaptive,
-            _trust(defence.problems + t.problems),
-        ]
-        for defence in record.defences
-        for t in defence.threats
+        [one.name, t.threat, bare.get(t.threat), t.naive, t.adaptive, _trust(one.problems + t.problems)]
+        for one in record.defences
+        for t in one.threats
     ]
     headings = [*columns("defence", "threat", "undefended:.1%", "naive", "adaptive"), _SEARCH]
     note = "The naive attacker does not know of the defence. Only the adaptive figure counts."
@@ -154,15 +134,8 @@ def risks(record: AuditRecord, in_full: bool = False) -> list[Table]:
 
 def drift(found: Drift) -> Table:
     rows: Rows = [
-        [
-            one.state,
-            one.measure,
-            one.before,
-            one.after,
-            100 * (one.after.value - one.before.value),
-            one.p_value,
-        ]
-        for one in found.changes
+        [c.state, c.measure, c.before, c.after, 100 * (c.after.value - c.before.value), c.p_value]
+        for c in found.changes
     ]
     samples = "the same samples" if found.kind == "same samples" else found.kind
     note = f"Against {found.baseline}, on {samples}. p is the chance of so large a fall by luck."
@@ -210,12 +183,8 @@ def competitiveness(summary: Summary) -> Table:
 
 def prescreen(record: AuditRecord) -> Table:
     found, before = record.prescreen, record.drift.rdi_before if record.drift else None
-    values = {
-        "RDI": found.rdi,
-        "RDI of the baseline": before,
-        "mean input-gradient norm": found.gradient_norm,
-    }
-    rows: Rows = [[name, value] for name, value in values.items() if value is not None]
+    shown = {"RDI": found.rdi, "RDI of the baseline": before, "mean input-gradient norm": found.gradient_norm}
+    rows: Rows = [[name, value] for name, value in shown.items() if value is not None]
     note = f"On {found.samples:,} samples. Shown, never gated: neither measures robustness."
     return Table("prescreen", "Pre-screen", columns("measure", "value:.3g"), rows, note)
 
@@ -229,9 +198,7 @@ def by_edition(record: AuditRecord) -> dict[str, list[EvidenceItem]]:
 
 def coverage(record: AuditRecord) -> Table:
     counts = {edition: Counter(item.state for item in items) for edition, items in by_edition(record).items()}
-    rows: Rows = [
-        [edition, *(count[state] for state in _EVIDENCE_STATES)] for edition, count in counts.items()
-    ]
+    rows: Rows = [[name, *(count[state] for state in _EVIDENCE_STATES)] for name, count in counts.items()]
     headings = columns("framework", *(f"{state}:d" for state in _EVIDENCE_STATES))
     return Table("coverage", "Provisions in each state", headings, rows, NOT_COMPLIANCE)
 
@@ -258,12 +225,11 @@ def provenance(record: AuditRecord) -> Table:
         "time": duration(made.seconds),
     }
     if not made.samples:
-        values = {
-            key: values[key] for key in ("date", "configuration", "configuration SHA-256", "seed", "time")
-        }
+        kept = ("date", "configuration", "configuration SHA-256", "seed", "time")
+        values = {key: values[key] for key in kept}
     rows = [*values.items(), *made.environment.items()]
     return Table("provenance", "Provenance", columns("item", "value"), rows)
 
 
 def _trust(found: Sequence[Finding]) -> str:
-    return "did not finish" if stopped(found) else "in doubt" if found else "finished"
+    return "did not finish" if stopped(found) else "unreliable" if found else "finished"

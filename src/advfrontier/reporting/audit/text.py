@@ -6,7 +6,7 @@ from dataclasses import replace
 from advfrontier.reporting.audit import tables
 from advfrontier.reporting.table import Table, clipped, columns, markdown, printable, with_interval
 from advfrontier.reporting.terminal import plain_console, print_tables, print_warnings
-from advfrontier.runs.audit import AuditRecord, gate_name, gates_of
+from advfrontier.runs.audit import AuditRecord, gates_of
 from advfrontier.runs.findings import warning
 
 MOST_BYTES = 60_000
@@ -46,8 +46,8 @@ def _blocks(record: AuditRecord, most_rows: int) -> Iterator[str]:
             yield "\n".join([f"<details><summary>{label}</summary>\n", *blocks, "</details>\n"])
 
     yield from _opening(record)
-    cautions = Table("", "Warnings", columns("warning"), [[text] for text in tables.cautions(record)])
-    yield from shown(tables.gates(record), tables.problems(record), cautions, tables.threats(record))
+    warnings = Table("", "Warnings", columns("warning"), [[text] for text in tables.warnings(record)])
+    yield from shown(tables.gates(record), tables.problems(record), warnings, tables.threats(record))
     yield from shown(*tables.risks(record))
     if summary := record.summary:
         figures = [tables.accuracy(summary), tables.score(summary), tables.competitiveness(summary)]
@@ -108,9 +108,9 @@ def print_audit(record: AuditRecord) -> None:
     console.print("Gates", style="bold")
     for gate in gates_of(record):
         console.print(f"{gate.state:13}", style=_COLOURS[gate.state], end="")
-        console.print(printable(f"{gate_name(gate)}: {gate.message}"))
+        console.print(printable(f"{gate.name}: {gate.message}"))
     console.print()
-    print_warnings(list(map(warning, tables.cautions(record))))
+    print_warnings(list(map(warning, tables.warnings(record))))
     for where, problem in tables.problem_sentences(record):
         console.print(printable(f"Problem in {where}: {problem.message}"), style="red")
         if problem.next_step:

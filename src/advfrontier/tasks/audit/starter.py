@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from advfrontier.config.problem import DataPlan, GoalPlan, ModelPlan, Options, located
-from advfrontier.config.settings import key_name, settings_of
+from advfrontier.config.settings import settings_of
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.runs.manifest import channel_axis
 
@@ -43,7 +43,7 @@ def starter_for(model: str, data: str, options: Options, folder: Path) -> str:
     with open_problem(model, data, _SAMPLES, options) as problem:
         threats, samples = _threats_for(problem), problem.data.samples
     moved = options.with_paths(lambda name: _relative(name, folder))
-    given = {key_name(settings_of(Options)[name]): value for name, value in moved.stated().items()}
+    given = {settings_of(Options)[name].key_name: value for name, value in moved.stated().items()}
     sections = (
         _section("model", ModelPlan, given | {"path": _relative(model, folder)}),
         _section("data", DataPlan, given | {"path": _relative(data, folder), "samples": samples}),

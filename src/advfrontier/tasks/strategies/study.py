@@ -263,7 +263,7 @@ def write_report(
     sections = list(strategy_sections(comparison, threats)) if outcomes else []
     if findings := findings_table(comparison):
         sections.append(PageSection("Findings", [findings]))
-    write_page(out / PAGE_NAME, sections, results.findings, None, "Attack strategies")
+    write_page(out / PAGE_NAME, "Attack strategies", sections, results.findings, None)
     for table in (strategies.areas_table(outcomes), strategies.hypotheses_table(comparison)):
         write_atomically(out / f"{table.name}.csv", table.as_csv().encode())
     if figures is not None:
