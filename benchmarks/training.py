@@ -37,7 +37,7 @@ def trained(method: str, epochs: int = EPOCHS) -> tuple[Path, float, float]:
 
     def work() -> tuple[float, float]:
         splits, takes = read_dataset("mnist", shared("data")), TAKES[method]
-        norms, steps = (takes.norms, 5) if takes.several_norms else ((), None)
+        norms, steps = (takes.norms, 5) if method == "worst-case" else ((), None)
         choices = Choices(
             method=method, norms=norms, eps={"linf": RADIUS} if takes.norms else None, pgd_steps=steps
         )

@@ -22,7 +22,7 @@ FOLDER = BenchFolder(CACHE / "gradient-free")
 
 def foolbox_hop_skip_jump(model: Any, x: Tensor, y: Tensor, norm: str) -> Tensor:
     """It gets the start that ours finds for itself: the nearest sample of another class, free of charge."""
-    library = libraries.FOOLBOX.load()
+    library = libraries.LIBRARIES["foolbox"].load()
     starts = x[
         (x.flatten(1)[:, None] - x.flatten(1)).norm(dim=2).masked_fill(y[:, None] == y, np.inf).argmin(1)
     ]

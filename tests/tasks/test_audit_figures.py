@@ -10,7 +10,7 @@ from advfrontier.runs.findings import Finding
 from advfrontier.tasks.audit.defences import verdict_on_defence
 from advfrontier.tasks.audit.gates import Survival, summary_of
 
-DOUBT = Finding(check="more-steps", message="", next_step="")
+PROBLEM = Finding(check="more-steps", message="", next_step="")
 
 
 def survival(flags, *problems):
@@ -59,9 +59,9 @@ def test_the_union_is_never_above_the_worst_threat_nor_that_above_the_average(ro
 @pytest.mark.parametrize(
     ("defended", "bare", "problems", "verdict"),
     [
-        (9, 0, (DOUBT,), "fragile"),
-        (15, 14, (DOUBT,), "no gain"),
-        (15, 2, (DOUBT,), "inconclusive"),
+        (9, 0, (PROBLEM,), "fragile"),
+        (15, 14, (PROBLEM,), "no gain"),
+        (15, 2, (PROBLEM,), "inconclusive"),
         (15, 2, (), "helps"),
     ],
 )

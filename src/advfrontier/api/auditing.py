@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from advfrontier.config.problem import Options
 from advfrontier.config.quantities import parse_duration
 from advfrontier.config.risk import RiskSettings
 from advfrontier.config.settings import path_of
-from advfrontier.config.training import recipe_named
+from advfrontier.config.training import recipe_for
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.files import write_atomically
 from advfrontier.progress import Deadline
@@ -163,9 +163,7 @@ def train(given: config.TrainConfig) -> TrainedModel:
         af.evaluate(trained.model, trained.test_data, "linf")
     """
     dataset, out = given.dataset.lower(), path_of(given.out)
-    recipe = recipe_named(dataset)
-    epochs, steps = given.epochs or recipe.epochs, given.pgd_steps or recipe.pgd_steps
-    recipe = replace(recipe, epochs=epochs, pgd_steps=steps)
+    recipe = recipe_for(dataset, given.epochs, given.pgd_steps)
     if out.suffix.lower() != ".safetensors" or out.is_dir():
         raise InputError(f"{out} cannot be the model's file. Name one that ends in .safetensors.")
 

@@ -1,11 +1,12 @@
 """The recipes and methods of training, and their settings."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from advfrontier.config.quantities import ORDERS, Number, Radii, listed, parse_radii
 from advfrontier.config.settings import Flag, SettingGroup, whole
@@ -13,7 +14,7 @@ from advfrontier.errors import InputError, unknown_choice
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingRecipe:
     dense: tuple[int, ...]
     epochs: int
     batch: int
@@ -30,13 +31,13 @@ _SMALL = ((16,), (32,))
 _DEEP = ((64,) * 2, (128,) * 2, (256,) * 3, (512,) * 5)
 
 RECIPES = {
-    "phishing": Recipe((15,), epochs=40, batch=32, pgd_steps=10, pgd_start=0.05),
-    "nsl-kdd": Recipe((60, 32), epochs=4, batch=128, pgd_steps=10, pgd_start=0.01),
-    "unsw-nb15": Recipe((15,), epochs=40, batch=128, pgd_steps=5, pgd_start=0.01),
-    "cic-malmem-2022": Recipe((32,), epochs=180, batch=64, pgd_steps=10, pgd_start=0.01),
-    "mnist": Recipe((128,), 20, 64, 30, 0.1, _SMALL, dropout=0.4, rate=1e-3),
-    "fashion-mnist": Recipe((512,), 20, 64, 30, 0.1, _SMALL, dropout=0.4, rate=1e-3),
-    "cifar-10": Recipe((512,), 300, 128, 3, 0.03, _DEEP, dropout=0.5, optimiser="sgd", rate=5e-2),
+    "phishing": TrainingRecipe((15,), epochs=40, batch=32, pgd_steps=10, pgd_start=0.05),
+    "nsl-kdd": TrainingRecipe((60, 32), epochs=4, batch=128, pgd_steps=10, pgd_start=0.01),
+    "unsw-nb15": TrainingRecipe((15,), epochs=40, batch=128, pgd_steps=5, pgd_start=0.01),
+    "cic-malmem-2022": TrainingRecipe((32,), epochs=180, batch=64, pgd_steps=10, pgd_start=0.01),
+    "mnist": TrainingRecipe((128,), 20, 64, 30, 0.1, _SMALL, dropout=0.4, rate=1e-3),
+    "fashion-mnist": TrainingRecipe((512,), 20, 64, 30, 0.1, _SMALL, dropout=0.4, rate=1e-3),
+    "cifar-10": TrainingRecipe((512,), 300, 128, 3, 0.03, _DEEP, dropout=0.5, optimiser="sgd", rate=5e-2),
 }
 
 USUAL_RADII: dict[str, dict[str, float]] = {
@@ -46,54 +47,84 @@ USUAL_RADII: dict[str, dict[str, float]] = {
 }
 
 
-def recipe_named(name: str) -> Recipe:
-    if name not in RECIPES:
-        raise unknown_choice("data set", name, RECIPES)
-    return RECIPES[name]
+def recipe_for(dataset: str, epochs: int | None, pgd_steps: int | None) -> TrainingRecipe:
+    """None leaves the recipe's own."""
+    if (recipe := RECIPES.get(dataset)) is None:
+        raise unknown_choice("data set", dataset, RECIPES)
+    return replace(recipe, epochs=epochs or recipe.epochs, pgd_steps=pgd_steps or recipe.pgd_steps)
 
 
-_STEPS = 10
-_LINF, _ANY = ("linf",), ("linf", "l2", "l1")
+def _number(name: str, least: float = 0, most: float = 1) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValidationError):
+            return float(TypeAdapter(Annotated[Number, Field(ge=least, le=most)]).validate_python(text))
+        usual = f"--set {name}={getattr(MethodSettings, name):g}"
+        raise InputError(f"{name} is {text!r:.60}. Give a number from {least:g} to {most:g}, as in {usual}.")
+
+    return parse
 
 
-class Parameter(NamedTuple):
-    default: float
-    least: float = 0
-    most: float = 1
+class MethodSettings(SettingGroup):
+    """What a method of training reads. All but the first two are given with `--set`."""
+
+    eps: Mapping[str, float] = field(default_factory=dict)
+    """The radius in each norm."""
+    steps: int = 10
+    """Of PGD on each batch."""
+    ramp: Annotated[float, _number("ramp")] = 0.0
+    """The share of training over which the radius grows from 0."""
+    stride: Annotated[float, _number("stride", 0, 2)] = 1.25
+    """The size of fast training's one step, in radii."""
+    fall: Annotated[float, _number("fall")] = 0.2
+    """The fall in accuracy under PGD that counts as a collapse."""
+    beta: Annotated[float, _number("beta", 0, 1000)] = 6.0
+    """The weight of the divergence from the clean prediction."""
+    gamma: Annotated[float, _number("gamma")] = 0.01
+    """How far each layer's weights are moved, as a share of their length."""
+    kappa: Annotated[float, _number("kappa")] = 0.5
+    """The clean loss's final weight."""
+    sigma: Annotated[float, _number("sigma", 0, 10)] = 0.25
+    """The deviation of the noise."""
+    smoothing: Annotated[float, _number("smoothing", 0, 0.5)] = 0.1
+    """The share of each target that goes to the other classes."""
+    temperature: Annotated[float, _number("temperature", 1, 1000)] = 100.0
+    """What the teacher's and the student's logits are divided by."""
+    side: Annotated[float, _number("side")] = 0.5
+    """Of the black square, as a share of the image's."""
+    alpha: Annotated[float, _number("alpha", 0.01, 100)] = 1.0
+    """Each partner's share is drawn from Beta(alpha, alpha)."""
 
 
-@dataclass(frozen=True)
-class Takes:
-    parameters: Mapping[str, Parameter] = field(default_factory=dict)
+class Takes(NamedTuple):
+    """What applies to one method."""
+
+    parameters: tuple[str, ...] = ()
     norms: tuple[str, ...] = ()
     has_steps: bool = False
-    several_norms: bool = False
     images_only: bool = False
+    defaults: MethodSettings = MethodSettings()
 
 
-_RAMP, _ALPHA = {"ramp": Parameter(0)}, {"alpha": Parameter(1, 0.01, 100)}
+_LINF, _ANY = ("linf",), ("linf", "l2", "l1")
+_OAAT = MethodSettings(beta=1.5, gamma=0.005)
 TAKES = {
     "plain": Takes(),
-    "pgd": Takes(_RAMP, _ANY, has_steps=True),
-    "fast": Takes({"stride": Parameter(1.25, 0, 2), "fall": Parameter(0.2)}, _LINF),
-    "trades": Takes({"beta": Parameter(6, 0, 1000)} | _RAMP, _ANY, has_steps=True),
-    "awp": Takes({"gamma": Parameter(0.01)} | _RAMP, _ANY, has_steps=True),
-    "oaat": Takes(
-        {"beta": Parameter(1.5, 0, 1000), "gamma": Parameter(0.005)}, _LINF, has_steps=True, images_only=True
-    ),
-    "worst-case": Takes(_RAMP, _ANY, has_steps=True, several_norms=True),
-    "ibp": Takes({"kappa": Parameter(0.5), "ramp": Parameter(0.5)}, _LINF),
-    "gaussian": Takes({"sigma": Parameter(0.25, 0, 10)}),
-    "label-smoothing": Takes({"smoothing": Parameter(0.1, 0, 0.5)}),
-    "distillation": Takes({"temperature": Parameter(100, 1, 1000)}),
-    "cutout": Takes({"side": Parameter(0.5)}, images_only=True),
-    "mixup": Takes(_ALPHA),
-    "cutmix": Takes(_ALPHA, images_only=True),
+    "pgd": Takes(("ramp",), _ANY, has_steps=True),
+    "fast": Takes(("stride", "fall"), _LINF),
+    "trades": Takes(("beta", "ramp"), _ANY, has_steps=True),
+    "awp": Takes(("gamma", "ramp"), _ANY, has_steps=True),
+    "oaat": Takes(("beta", "gamma"), _LINF, has_steps=True, images_only=True, defaults=_OAAT),
+    "worst-case": Takes(("ramp",), _ANY, has_steps=True),
+    "ibp": Takes(("kappa", "ramp"), _LINF, defaults=MethodSettings(ramp=0.5)),
+    "gaussian": Takes(("sigma",)),
+    "label-smoothing": Takes(("smoothing",)),
+    "distillation": Takes(("temperature",)),
+    "cutout": Takes(("side",), images_only=True),
+    "mixup": Takes(("alpha",)),
+    "cutmix": Takes(("alpha",), images_only=True),
 }
-
-
 _DEFAULTS = "; ".join(
-    f"{method}: {', '.join(f'{name}={one.default:g}' for name, one in takes.parameters.items())}"
+    f"{method}: {', '.join(f'{name}={getattr(takes.defaults, name):g}' for name in takes.parameters)}"
     for method, takes in TAKES.items()
     if takes.parameters
 )
@@ -135,21 +166,20 @@ class Choices(SettingGroup):
             return {}
         settings: dict[str, Any] = {"eps": self._radii(dataset, math.prod(shape))} if takes.norms else {}
         if takes.has_steps:
-            settings["steps"] = self.pgd_steps or _STEPS
+            settings["steps"] = self.pgd_steps or takes.defaults.steps
         return settings | self._parameters()
 
     def _norms(self) -> list[str]:
-        takes = TAKES[self.method]
+        takes, takes_several = TAKES[self.method], self.method == "worst-case"
         named = [radius.norm for radius in parse_radii(self.eps, ()) if radius.norm]
-        usual = takes.norms if takes.several_norms else _LINF
+        usual = takes.norms if takes_several else _LINF
         norms = {name.strip().lower() for name in listed(self.norms) or named or usual}
         if others := norms - set(takes.norms):
-            raise InputError(
-                f"{self.method} cannot train in {min(others)!r}. Use {' or '.join(takes.norms)}."
-            )
-        if takes.several_norms and len(norms) == 1:
+            offered = " or ".join(takes.norms)
+            raise InputError(f"{self.method} cannot train in {min(others)!r}. Use {offered}.")
+        if takes_several and len(norms) == 1:
             raise InputError(f"{self.method} needs several norms. Repeat --norm, or use --method pgd.")
-        if not takes.several_norms and len(norms) > 1:
+        if not takes_several and len(norms) > 1:
             raise InputError(f"{self.method} trains in one norm. Give one, or use --method worst-case.")
         return [norm for norm in takes.norms if norm in norms]
 
@@ -174,24 +204,14 @@ class Choices(SettingGroup):
         return {norm: known[norm] for norm in norms}
 
     def _parameters(self) -> dict[str, float]:
-        offered, given = TAKES[self.method].parameters, dict[str, float]()
-        stated = self.parameters
-        for text in (
-            [f"{key}={stated[key]}" for key in stated] if isinstance(stated, Mapping) else listed(stated)
-        ):
-            name, _, number = (part.strip() for part in text.lower().partition("="))
-            if name not in offered:
-                raise unknown_choice(f"parameter of {self.method}", name, offered)
-            if name in given:
+        takes, stated, texts = TAKES[self.method], self.parameters, dict[str, str]()
+        pairs = [f"{key}={stated[key]}" for key in stated] if isinstance(stated, Mapping) else listed(stated)
+        for pair in pairs:
+            name, _, number = (part.strip() for part in pair.lower().partition("="))
+            if name not in takes.parameters:
+                raise unknown_choice(f"parameter of {self.method}", name, takes.parameters)
+            if name in texts:
                 raise InputError(f"{name} is set twice. Give it once.")
-            default, least, most = offered[name]
-            try:
-                given[name] = TypeAdapter(Number).validate_python(number)
-            except ValidationError:
-                given[name] = math.nan
-            if not least <= given[name] <= most:
-                raise InputError(
-                    f"{name} is {number!r:.60}. Give a number from {least:g} to {most:g}, as in "
-                    f"--set {name}={default:g}."
-                )
-        return {name: given.get(name, float(parameter.default)) for name, parameter in offered.items()}
+            texts[name] = number
+        given = MethodSettings.of(texts)
+        return {name: getattr(given if name in texts else takes.defaults, name) for name in takes.parameters}

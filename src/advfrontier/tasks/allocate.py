@@ -5,20 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from advfrontier import progress
 from advfrontier.config.documents import write_document
+from advfrontier.engine.ensembles import tiers as tiered
 from advfrontier.engine.ensembles.catalogue import published_tiers, solver_alone
-from advfrontier.engine.ensembles.tiers import (
-    QUERIES_PER_MARK,
-    Allocation,
-    SolverRun,
-    TierFile,
-    Tiers,
-    segments_between,
-)
+from advfrontier.engine.ensembles.tiers import QUERIES_PER_MARK, Allocation, SolverRun, TierFile, Tiers
 from advfrontier.engine.evaluation import check_request, run_evaluation
 from advfrontier.engine.preparation import Request, make_plan
 from advfrontier.errors import InputError, ModelError
@@ -68,7 +63,7 @@ class Trajectories:
     """One model's pool in one norm, from which the result of any allocation can be read off."""
 
     def __init__(self, run: Run, norm: str) -> None:
-        self.run, self.norm, self._marks = run, norm, run.trajectories(norm)
+        self.norm, self._classes, self._marks = norm, run.manifest.model.classes, run.trajectories(norm)
         self._untouched = np.where(run.correct, np.inf, 0.0)
         self.frontier: Floats = np.min([self._untouched, *(m[:, -1] for m in self._marks.values())], axis=0)
 
@@ -90,13 +85,11 @@ class Trajectories:
         return all(map(self.has, self._allocation(file, budget)))
 
     def _allocation(self, file: TierFile, budget: int) -> dict[SolverRun, int]:
-        segments = segments_between(Tiers(file), self.norm, self.run.manifest.model.classes, 0, budget)
+        segments = tiered.segments_between(Tiers(file), self.norm, self._classes, 0, budget)
         return {run: segment.queries.stop for segment in segments for run in segment.runs}
 
 
-def fit_tiers(
-    pools: Sequence[Trajectories], runs: Sequence[SolverRun], tiers: Sequence[int]
-) -> list[Allocation]:
+def fit_tiers(pools: list[Trajectories], runs: list[SolverRun], tiers: Sequence[int]) -> list[Allocation]:
     """The runs that get any queries, those of the earliest tier first."""
     runs = [run for run in runs if all(pool.has(run) for pool in pools)]
     amounts = range(0, RUN_QUERIES + 1, QUERIES_PER_LEVEL)
@@ -141,23 +134,9 @@ def baselines(fitted: TierFile, fit: Sequence[Trajectories], solvers: Sequence[s
     return {_FITTED: fitted, "published tiers": published_tiers(), f"{best} alone": solver_alone(best).file}
 
 
-def scores_on(
-    pools: Mapping[str, Trajectories], files: Mapping[str, TierFile], budgets: Sequence[int], held_out: bool
-) -> Iterator[TierScore]:
-    """A baseline that some pool does not cover has no score, since it would be short of queries."""
-    for (method, file), queries in product(files.items(), budgets):
-        if method == _FITTED or all(pool.covers(file, queries) for pool in pools.values()):
-            for model, pool in pools.items():
-                yield score_of(pool.of_ensemble(file, queries), pool, model, method, queries, held_out)
-
-
-def score_of(
-    found: Floats, pool: Trajectories, model: str, method: str, queries: int, held_out: bool
-) -> TierScore:
-    figures = {"aoi": aoi(found, pool.frontier), "excess": excess(found, pool.frontier)}
-    return TierScore(
-        norm=pool.norm, model=model, held_out=held_out, method=method, queries=queries, **figures
-    )
+def score_of(found: Floats, pool: Trajectories, **what: Any) -> TierScore:
+    area, gap = aoi(found, pool.frontier), excess(found, pool.frontier)
+    return TierScore(norm=pool.norm, aoi=area, excess=gap, **what)
 
 
 @dataclass(frozen=True)
@@ -175,29 +154,38 @@ class TierFitting:
     """Solvers that join the paper's in the pool."""
 
     def run(self) -> FitScores:
-        norms = self._check()
+        norms, allocations, scores = self._check(), {}, list[TierScore]()
         with Store(self.out).locked():
-            return self._fit(norms)
-
-    def _fit(self, norms: Sequence[str]) -> FitScores:
-        below = [queries for queries in (1000, 2000) if queries < self.tiers[0]]
-        allocations, scores, budgets = {}, list[TierScore](), sorted({*self.tiers, *below})
-        for norm in norms:
-            whole = full_pool(norm, self.targets, self.restarts, self.further)
-            runs = [SolverRun(run.solver, run.target, run.restart) for run in whole.norms[norm]]
-            fit = {_name(request): self._pool(request, norm, whole) for request in self.fit}
-            allocations[norm] = tuple(fit_tiers(list(fit.values()), runs, self.tiers))
-            solvers = list(dict.fromkeys(run.solver for run in runs))
-            files = baselines(self._file_of(allocations), list(fit.values()), solvers)
-            held_out = {_name(request): self._pool(request, norm, whole) for request in self.held_out}
-            scores += scores_on(fit, files, budgets, held_out=False)
-            scores += scores_on(held_out, files, budgets, held_out=True)
-            for request in self.held_out:
-                scores += self._race_scores(request, held_out[_name(request)], budgets)
-        summary = FitScores(format="advfrontier-fit", version=1, tiers=tuple(self.tiers), scores=scores)
-        self._write_ensemble(self._file_of(allocations))
-        write_document(self.out / SCORES_NAME, summary)
+            for norm in norms:
+                whole = full_pool(norm, self.targets, self.restarts, self.further)
+                runs = [SolverRun(run.solver, run.target, run.restart) for run in whole.norms[norm]]
+                fit = {_name(request): self._pool(request, norm, whole) for request in self.fit}
+                allocations[norm] = tuple(fit_tiers(list(fit.values()), runs, self.tiers))
+                solvers = list(dict.fromkeys(run.solver for run in runs))
+                files = baselines(self._file_of(allocations), list(fit.values()), solvers)
+                held_out = {_name(request): self._pool(request, norm, whole) for request in self.held_out}
+                scores += (*self._scores(fit, files, False), *self._scores(held_out, files, True))
+                for request in self.held_out:
+                    scores += self._race_scores(request, held_out[_name(request)])
+            summary = FitScores(format="advfrontier-fit", version=1, tiers=tuple(self.tiers), scores=scores)
+            self._write_ensemble(self._file_of(allocations))
+            write_document(self.out / SCORES_NAME, summary)
         return summary
+
+    @property
+    def _budgets(self) -> list[int]:
+        """At which the ensembles are scored."""
+        return sorted({*self.tiers, *(queries for queries in (1000, 2000) if queries < self.tiers[0])})
+
+    def _scores(
+        self, pools: Mapping[str, Trajectories], files: Mapping[str, TierFile], held_out: bool
+    ) -> Iterator[TierScore]:
+        """A baseline that some pool does not cover has no score, since it would be short of queries."""
+        for (method, file), queries in product(files.items(), self._budgets):
+            if method == _FITTED or all(pool.covers(file, queries) for pool in pools.values()):
+                for name, pool in pools.items():
+                    found = pool.of_ensemble(file, queries)
+                    yield score_of(found, pool, model=name, held_out=held_out, method=method, queries=queries)
 
     def _file_of(self, allocations: dict[str, tuple[Allocation, ...]]) -> TierFile:
         digest = hashlib.sha256(repr((self.tiers, sorted(allocations.items()))).encode()).hexdigest()
@@ -222,10 +210,8 @@ class TierFitting:
 
     def _check(self) -> tuple[str, ...]:
         """What can be refused is refused before hours are spent. Returns the norms."""
-        if self.tiers[0] < QUERIES_PER_LEVEL:
-            raise InputError(
-                f"A tier of {self.tiers[0]} queries is too small. Give {QUERIES_PER_LEVEL} or more."
-            )
+        if (first := self.tiers[0]) < QUERIES_PER_LEVEL:
+            raise InputError(f"A tier of {first} queries is too small. Give {QUERIES_PER_LEVEL} or more.")
         norms = make_plan(self.fit[0]).settings.norms
         names = [_name(request) for request in (*self.fit, *self.held_out)]
         if repeated := {name for name in names if names.count(name) > 1}:
@@ -256,15 +242,14 @@ class TierFitting:
             )
         return pool
 
-    def _race_scores(
-        self, request: Request, pool: Trajectories, budgets: Sequence[int]
-    ) -> Iterator[TierScore]:
+    def _race_scores(self, request: Request, pool: Trajectories) -> Iterator[TierScore]:
         name, norm = _name(request), pool.norm
-        for budget in budgets:
+        for budget in self._budgets:
             folder = RunFolder(self.out / "races" / file_name(name) / f"{norm}-{budget}")
             progress.say(f"The race on {name} in {norm}, at {budget:,} queries")
             run_evaluation(replace(request, norms=norm, budget=budget), folder)
-            yield score_of(_sound(Run(folder)).column(norm, "distance"), pool, name, "race", budget, True)
+            found = _sound(Run(folder)).column(norm, "distance")
+            yield score_of(found, pool, model=name, held_out=True, method="race", queries=budget)
 
 
 def _name(request: Request) -> str:

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from advfrontier.errors import InputError
+from advfrontier.errors import refusing
 from advfrontier.files import write_atomically
 from advfrontier.models.training import fit, shuffled_batches
 from advfrontier.solvers.pgd import pgd
@@ -38,10 +37,8 @@ def trained_network(training: Labelled, radius: float, weights: Path) -> nn.Modu
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
     if weights.exists():
-        try:
+        with refusing(f"{weights} does not hold the demo's weights", "Use another folder."):
             network.load_state_dict(load_file(weights))
-        except (SafetensorError, OSError, RuntimeError) as error:
-            raise InputError(f"{weights} does not hold the demo's weights. Use another folder.") from error
         return network.eval()
     x, y = training
 

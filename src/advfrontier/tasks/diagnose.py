@@ -1,5 +1,6 @@
 """Every check on an evaluation: the usual ones at length, and those that cost too much for every run."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -37,8 +38,7 @@ from advfrontier.threats.goal import Goal
 from advfrontier.threats.norms import Linf, Norm
 from advfrontier.threats.rowwise import TINY, total
 
-_INNER_POINTS = 999
-_INNER_SHARE = 0.95
+_INNER_POINTS, _INNER_SHARE = 999, 0.95
 _HARDNESS = 0.999
 _CHANCES = 200
 _MOST_MISSED = 0.05
@@ -55,10 +55,8 @@ class _Readouts(Goal):
     weights: Tensor
     biases: Tensor
 
-    def of_rows(self, index: Tensor) -> "_Readouts":
-        return replace(
-            self, labels=self.labels[index], weights=self.weights[index], biases=self.biases[index]
-        )
+    def of_rows(self, rows: Tensor) -> "_Readouts":
+        return replace(self, labels=self.labels[rows], weights=self.weights[rows], biases=self.biases[rows])
 
     def view(self, logits: Tensor) -> Tensor:
         margin = (logits * self.weights).sum(1, keepdim=True) + self.biases
@@ -97,13 +95,11 @@ class _Planter:
         lower, upper = box.lower[0].cpu().numpy(), box.upper[0].cpu().numpy()
         features = []
         for part in np.array_split(radii, -(-len(radii) // self.rows)):
-            delta = torch.tensor(np.array([self.norm.draw(rng, radius, lower, upper) for radius in part])).to(
-                clean
-            )
+            draws = np.array([self.norm.draw(rng, radius, lower, upper) for radius in part])
+            delta = torch.tensor(draws).to(clean)
             if on_surface and not self.norm.discrete:
-                delta = self.norm.project_(
-                    delta * (1e6 if self.norm.name == "linf" else 1), delta.new_tensor(part)[:, None]
-                )
+                outside = 1e6 * delta if self.norm.name == "linf" else delta
+                delta = self.norm.project_(outside, delta.new_tensor(part)[:, None])
                 delta *= float(part[0]) / self.norm.size(delta)
             with torch.no_grad():
                 features.append(self.headless.logits(domain.place(clean.expand_as(delta), delta)))
@@ -130,19 +126,13 @@ def binarisation(probes: Probes, radius: float) -> dict[str, Indicator]:
     planted = {sample: made for sample in range(len(shard)) if (made := planter.readout(sample))}
     if not planted:
         return {}
-    kept, (weights, biases, by_chance) = list(planted), zip(*planted.values(), strict=True)
+    kept, (*readouts, by_chance) = list(planted), zip(*planted.values(), strict=True)
+    weights, biases = (torch.stack(part).to(features) for part in readouts)
     labels = torch.zeros_like(shard.labels[kept])
-    goal = _Readouts(
-        GoalSpec(),
-        labels,
-        weights=torch.stack(weights).to(features),
-        biases=torch.stack(biases).to(features)[:, None],
-    )
+    goal = _Readouts(GoalSpec(), labels, weights=weights, biases=biases[:, None])
     logits = goal.view(features[kept])
-    two_classes = Shard(
-        shard.ids[kept], shard.clean[kept], labels, logits, 0 * logits[:, :1], shard.domain, goal
-    )
-    ledger = Ledger(two_classes, probes.norm, job.manifest.budget, focus=probes.focus and radius)
+    binary = Shard(shard.ids[kept], shard.clean[kept], labels, logits, 0 * logits[:, :1], shard.domain, goal)
+    ledger = Ledger(binary, probes.norm, job.manifest.budget, focus=probes.focus and radius)
     job.ensemble.spend(Search(headless, ledger, job.manifest.settings.seed, rows))
     missed = float(np.mean(ledger.distance > ON_THE_BALL * radius))
     return {
@@ -168,8 +158,8 @@ def _cross_entropy(scores: Scores) -> tuple[Tensor, Tensor]:
 def gradient_indicators(probes: Probes) -> dict[str, Indicator]:
     """They are shown, and decide nothing."""
     delta, norm, oracle = probes.changes, probes.norm, probes.oracle(4)
-    slope = oracle.query(torch.zeros_like(delta), _cross_entropy).gradient_norm
-    found = {"gradient-norm": Indicator(value=float(slope.mean()), limit=None, samples=len(delta))}
+    lengths = oracle.query(torch.zeros_like(delta), _cross_entropy).gradient_norm
+    found = {"gradient-norm": Indicator(value=float(lengths.mean()), limit=None, samples=len(delta))}
     if (moved := delta.any(1)).any() and not norm.discrete:
         ascent, radius = -oracle.query(delta, losses.margin).gradient, norm.size(delta)
         share = fosc(delta, ascent, radius, norm, oracle.box) / (radius * norm.dual(ascent)).clamp_min(TINY)
@@ -186,11 +176,8 @@ class Transfer:
         ledger, shard = search.ledger, search.ledger.shard
         source = self.source or fit_substitute(search.classifier, shard, search.batch_rows)
         logits = shard.view_of(torch.arange(len(shard)))(source.true_logits(shard.clean))
-        there = Ledger(
-            replace(shard, logits=logits, tolerance=1e-4 * logits.abs().amax(1, True)),
-            ledger.norm,
-            _TRANSFER_QUERIES,
-        )
+        seen_by_source = replace(shard, logits=logits, tolerance=1e-4 * logits.abs().amax(1, True))
+        there = Ledger(seen_by_source, ledger.norm, _TRANSFER_QUERIES)
         Race().spend(Search(source, there, search.seed, search.batch_rows))
         here = Ledger(shard, ledger.norm, RAY_STEPS)
         sequence = BlackBoxSequence(replace(search, ledger=here), RAY_STEPS)
@@ -200,10 +187,8 @@ class Transfer:
 
 def run_diagnosis(request: Request, folder: RunFolder, transfer_from: object = None) -> None:
     """Evaluate or resume, and add the diagnosis to the folder's review."""
-    with (
-        _source(transfer_from, request) as source,
-        evaluated(replace(request, reviewed=True), folder) as dispatcher,
-    ):
+    request = replace(request, reviewed=True)
+    with _source(transfer_from, request) as source, evaluated(request, folder) as dispatcher:
         job, run = dispatcher.job, Run(folder)
         for norm in norms_of(job):
             if (review := run.reviews.get(norm.name)) is None or not review.done:
@@ -211,8 +196,8 @@ def run_diagnosis(request: Request, folder: RunFolder, transfer_from: object = N
             progress.say(f"{norm.name}: running every check on up to {_PROBES} samples.")
             before, drawn = job.classifier.passes, draw(run, norm.name, _PROBES, attempt=_PROBES)
             found = _on_probes(Probes(job, drawn), source) if len(drawn.ids) else {}
-            if (separation := _separation(run)) is not None:
-                found["rdi"] = separation
+            if index := separation(run, _MOST_RDI_SHARDS * run.manifest.layout.shard_samples):
+                found["rdi"] = index
             passes = review.passes + job.classifier.passes - before
             diagnosed = review.model_copy(update={"diagnosis": found, "passes": passes})
             write_review(folder, norm.name, diagnosed)
@@ -240,11 +225,10 @@ def _on_probes(probes: Probes, source: Classifier | None) -> dict[str, Indicator
     return found | binarisation(probes, radius)
 
 
-def _separation(run: Run) -> Indicator | None:
-    """Of the clean logits, grouped by the predicted class."""
-    logits = np.concatenate(
-        [part for part in islice(run.stored(None, "logits"), _MOST_RDI_SHARDS) if part is not None]
-    )
+def separation(run: Run, samples: int) -> Indicator | None:
+    """RDI of the first so many samples' clean logits, grouped by the predicted class."""
+    parts = islice(run.stored(None, "logits"), math.ceil(samples / run.manifest.layout.shard_samples))
+    logits = np.concatenate([part for part in parts if part is not None])[:samples]
     logits = logits[np.isfinite(logits).all(1)]
     value = rdi(logits, logits.argmax(1))
     return None if value is None else Indicator(value=value, limit=None, samples=len(logits))

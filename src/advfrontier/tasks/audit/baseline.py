@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Final, Literal, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
 import numpy as np
 from pydantic import Field, FiniteFloat, PositiveInt, model_validator
@@ -11,12 +11,12 @@ from advfrontier.config.audit import AuditPlan, DriftPlan, Tier
 from advfrontier.config.documents import DocumentKind, Sealed
 from advfrontier.metrics.statistics import paired_fall, unpaired_fall
 from advfrontier.runs.audit import Change, Drift, Moment, State
-from advfrontier.runs.manifest import DataMetadata, Manifest
-from advfrontier.tasks.audit.gates import Flags, Survival, share_of, union_of
+from advfrontier.runs.findings import Finding, warning
+from advfrontier.runs.manifest import DataMetadata
+from advfrontier.tasks.audit.gates import Flags, Survival, share_of
 
-NAME = "baseline.json"
+BASELINE_NAME = "baseline.json"
 MOST_HISTORY = 200
-_VERSION: Final = 1
 _LARGE_FALL = 0.1
 
 
@@ -46,54 +46,51 @@ class Baseline(Sealed):
             return np.asarray(np.logical_and.reduce([self.flags(name) for name in self.threats]))
         return np.asarray(np.frombuffer(self.survivors[measure].encode(), np.uint8) == ord("1"))
 
+    def why_incomparable(self, plan: AuditPlan, data: DataMetadata, budget: int) -> str | None:
+        """Why a fall could be hidden or made up, if it could."""
+        was, now = self.threats, plan.threats.budgets()
+        for name in was | now:
+            if was.get(name) != now.get(name):
+                return f"{name} was {was.get(name, 'not audited')} and is {now.get(name, 'not audited')}"
+        if difference := self.data.threat_difference(_as_if_alike(data, self.data)):
+            return f"it differs in {difference}"
+        if 2 * data.samples < self.data.samples:
+            return f"{data.samples:,} samples are too few to show a fall from its {self.data.samples:,}"
+        tiers, tier = get_args(Tier), plan.attack.tier
+        if tier != "fast" and (tiers.index(tier) < tiers.index(self.tier) or budget < self.budget):
+            return f"its search ({self.tier}, {self.budget:,} queries) was stronger than this one"
+        return None
 
-_FILE = DocumentKind(
-    "baseline",
-    Baseline,
-    _VERSION,
-    256,
-    f"Run the audit without `drift`, keep the {NAME} that it writes, and name that.",
-)
+    def drift_to(self, later: Self, measures: Mapping[str, Survival], plan: DriftPlan) -> Drift:
+        """`measures` are those of the later audit: `clean`, each threat, and `union`."""
+        is_paired = (self.data.sha256, self.data.samples) == (later.data.sha256, later.data.samples)
+        names = [name for name in measures if name != "union" or len(self.threats) > 1]
+        changes = [_change(one, self.flags(one), measures[one], is_paired, plan, len(names)) for one in names]
+        return Drift(
+            kind="same samples" if is_paired else "new data",
+            baseline=plan.baseline,
+            changes=tuple(changes),
+            rdi_before=self.rdi,
+            history=later.history,
+        )
+
+    def warnings_on(self, later: Self, drift: Drift, plan: DriftPlan) -> Iterator[Finding]:
+        if self.data.threat_difference(later.data):
+            yield warning(
+                "The ranges or the targets differ from the baseline's, so the threats are not quite the same."
+            )
+        if drift.kind == "new data" and self.history[-1].model_sha256 != later.history[-1].model_sha256:
+            text = "Both the model and the data differ from the baseline's, so a change may be due to either."
+            yield warning(text)
+        if self.rdi is not None and later.rdi is not None and self.rdi - later.rdi > plan.max_rdi_drop:
+            fall = f"RDI fell from {self.rdi:.2f} to {later.rdi:.2f}"
+            yield warning(f"{fall}. That decides nothing, but find out why.")
 
 
 def read_baseline(path: Path) -> Baseline:
-    return _FILE.read(path / NAME if path.is_dir() else path)
-
-
-def baseline_of(
-    plan: AuditPlan,
-    manifest: Manifest,
-    survivors: Mapping[str, Flags],
-    rdi: float | None,
-    history: tuple[Moment, ...],
-) -> Baseline:
-    return Baseline(
-        format="advfrontier-baseline",
-        version=_VERSION,
-        data=manifest.data,
-        tier=plan.attack.tier,
-        budget=manifest.budget,
-        threats=plan.threats.budgets(),
-        survivors={name: "".join(np.where(flags, "1", "0")) for name, flags in survivors.items()},
-        rdi=rdi,
-        history=history,
-    )
-
-
-def incomparable(baseline: Baseline, plan: AuditPlan, data: DataMetadata, budget: int) -> str | None:
-    """Why a fall could be hidden or made up, if it could."""
-    was, now = baseline.threats, plan.threats.budgets()
-    for name in was | now:
-        if was.get(name) != now.get(name):
-            return f"{name} was {was.get(name, 'not audited')} and is {now.get(name, 'not audited')}"
-    if difference := baseline.data.threat_difference(_as_if_alike(data, baseline.data)):
-        return f"it differs in {difference}"
-    if 2 * data.samples < baseline.data.samples:
-        return f"{data.samples:,} samples are too few to show a fall from its {baseline.data.samples:,}"
-    tiers, tier = get_args(Tier), plan.attack.tier
-    if tier != "fast" and (tiers.index(tier) < tiers.index(baseline.tier) or budget < baseline.budget):
-        return f"its search ({baseline.tier}, {baseline.budget:,} queries) was stronger than this one"
-    return None
+    fix = f"Run the audit without `drift`, keep the {BASELINE_NAME} that it writes, and name that."
+    file = path / BASELINE_NAME if path.is_dir() else path
+    return DocumentKind("baseline", Baseline, 1, 256, fix).read(file)
 
 
 def _as_if_alike(data: DataMetadata, earlier: DataMetadata) -> DataMetadata:
@@ -107,31 +104,6 @@ def _as_if_alike(data: DataMetadata, earlier: DataMetadata) -> DataMetadata:
     if goal.target and earlier.goal.target:
         goal = goal.model_copy(update={"target": earlier.goal.target})
     return data.model_copy(update={"domain": domain, "goal": goal})
-
-
-def compare(
-    baseline: Baseline,
-    plan: DriftPlan,
-    data: DataMetadata,
-    correct: Flags,
-    threats: Mapping[str, Survival],
-    moment: Moment,
-) -> Drift:
-    measures = {"clean": Survival(correct, ~correct), **threats}
-    if len(threats) > 1:
-        measures["union"] = union_of(threats.values())
-    is_paired = (baseline.data.sha256, baseline.data.samples) == (data.sha256, data.samples)
-    changes = (
-        _change(name, baseline.flags(name), now, is_paired, plan, len(measures))
-        for name, now in measures.items()
-    )
-    return Drift(
-        kind="same samples" if is_paired else "new data",
-        baseline=plan.baseline,
-        changes=tuple(changes),
-        rdi_before=baseline.rdi,
-        history=(*baseline.history, moment)[-MOST_HISTORY:],
-    )
 
 
 def _change(name: str, before: Flags, now: Survival, is_paired: bool, plan: DriftPlan, tests: int) -> Change:
@@ -149,15 +121,3 @@ def _change(name: str, before: Flags, now: Survival, is_paired: bool, plan: Drif
     elif now.problems:
         state = "inconclusive"
     return Change(measure=name, before=share_of(before), after=now.accuracy, p_value=chance, state=state)
-
-
-def warnings_on(
-    drift: Drift, plan: DriftPlan, rdi: float | None, was: DataMetadata, now: DataMetadata
-) -> Iterator[str]:
-    if was.threat_difference(now):
-        yield "The ranges or the targets differ from the baseline's, so the threats are not quite the same."
-    earlier, latest = drift.history[-2:]
-    if drift.kind == "new data" and earlier.model_sha256 != latest.model_sha256:
-        yield "Both the model and the data differ from the baseline's, so a change may be due to either."
-    if rdi is not None and drift.rdi_before is not None and drift.rdi_before - rdi > plan.max_rdi_drop:
-        yield f"RDI fell from {drift.rdi_before:.2f} to {rdi:.2f}. That decides nothing, but find out why."

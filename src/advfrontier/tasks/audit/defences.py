@@ -1,32 +1,30 @@
 """Testing a defence by attacking through it, beside an attacker who does not know of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier import progress
-from advfrontier.config.defences import DefenceSpec
 from advfrontier.engine.defended import behind_defence
-from advfrontier.engine.evaluation import prepared
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.metrics.statistics import paired_fall
-from advfrontier.runs.audit import DefenceResult, DefendedThreat
+from advfrontier.runs.audit import DefenceResult, DefendedThreat, Place
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.manifest import CLEAN_DRAWS
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import as_float32
-from advfrontier.tasks.audit.attacks import attack_all, classify
+from advfrontier.tasks.audit.attacks import attack_all, noting_failure
 from advfrontier.tasks.audit.gates import Flags, Survival, share_of, union_of
-from advfrontier.tasks.audit.opening import Context, noting_failure
+from advfrontier.tasks.audit.opening import OpenAudit
 from advfrontier.threats.domain import Domain
-from advfrontier.threats.goal import Goal
+from advfrontier.threats.goal import Goal, is_success
 from advfrontier.threats.norms import Norm, norms_on
 
 _SHARES_OF_THE_RADIUS = (0.5, 0.9, 1 - 1e-3, 1 - 1e-5, 1)
@@ -36,7 +34,7 @@ _FRAGILE = 0.5
 _SIGNIFICANCE = 0.05
 
 
-def naive_survivors(problem: Problem, run: Run, norm: str, radius: float) -> NDArray[np.bool_]:
+def naive_survivors(problem: Problem, run: Run, norm: str, radius: float) -> Flags:
     """Which samples the defended `problem` gets right when clean, and at the points of the bare model's run.
 
     Each point is tried as it was found, if that is within the radius, and scaled to the radius. A sample
@@ -50,15 +48,13 @@ def naive_survivors(problem: Problem, run: Run, norm: str, radius: float) -> NDA
         standing = problem.classify(rows, batch_rows)[1] == problem.labels[rows]
         clean = torch.from_numpy(problem.samples.flat(rows)).to(device)
         points = torch.from_numpy(as_float32(found)).flatten(1).to(device)
-        for tried in _within_radius(problem.domain, measure, clean, points, radius):
+        for tried in _within(radius, measure, problem.domain, clean, points):
             standing &= ~_fooled(problem, rows, tried, batch_rows)
         survivors[rows] &= standing
     return survivors
 
 
-def _within_radius(
-    domain: Domain, norm: Norm, clean: Tensor, points: Tensor, radius: float
-) -> Iterator[Tensor]:
+def _within(radius: float, norm: Norm, domain: Domain, clean: Tensor, points: Tensor) -> Iterator[Tensor]:
     def size(tried: Tensor) -> Tensor:
         return norm.size(domain.change(tried.cpu().numpy(), clean.cpu().numpy()))
 
@@ -74,62 +70,40 @@ def _within_radius(
     yield farthest
 
 
-def _fooled(problem: Problem, rows: range, points: Tensor, batch_rows: int) -> NDArray[np.bool_]:
+def _fooled(problem: Problem, rows: range, points: Tensor, batch_rows: int) -> Flags:
     """By the run's goal, so a point that is rejected fools nobody. For a random model, on most draws."""
     targets = None if problem.targets is None else torch.from_numpy(problem.targets[rows, None])
     goal = Goal(problem.data.goal, torch.from_numpy(problem.labels[rows, None]), targets)
     draws, fooled = CLEAN_DRAWS if problem.classifier.is_random else 1, np.zeros(len(rows), int)
     for _ in range(draws):
         seen = goal.view(problem.classifier.true_logits(points, batch_rows).cpu())
-        fooled += (seen.amax(1) > seen.gather(1, goal.defended)[:, 0]).numpy()
+        fooled += is_success(seen, goal.defended).view(-1).numpy()
     return 2 * fooled > draws
 
 
-def attack_defence(
-    context: Context, problem: Problem, name: str, spec: DefenceSpec, bare: Survival, run: Run | None
-) -> DefenceResult:
-    """`bare` is the union without the defence, and `run` holds the points that were found then."""
+def attack_defence(audit: OpenAudit, name: str, bare: Mapping[str, Survival]) -> DefenceResult:
+    """`bare` is what the threats did without the defence."""
+    spec = audit.plan.defences.chosen()[name]
     progress.say(f"Attacking through {spec.describe()}.")
-    problems = list[Finding]()
-    with noting_failure(problems):
-        context.deadline.check()
-        request = replace(context.request, model=behind_defence(problem, name, spec))
-        context = replace(context, request=request, defence=(name, spec.model_dump_json()))
-        with prepared(request) as (job, defended):
-            correct = classify(defended, job.manifest)[0]
-            adaptive = attack_all(context, correct)[0]
-            naive = {
-                norm: naive_survivors(defended, run, norm, one.eps) & correct
-                for norm, one in context.plan.threats.norms().items()
-                if run is not None
-            }
-        adaptive |= {norm: adaptive[norm].less(~survives) for norm, survives in naive.items()}
+    place, stopped = Place.of(audit.configuration.tree, ("defences", name)), list[Finding]()
+    result = partial(DefenceResult, name=name, description=spec.describe(), place=place)
+    with noting_failure(stopped):
+        audit.deadline.check()
+        request = replace(audit.request, model=behind_defence(audit.request.model, name, spec))
+        adaptive, clean = attack_all(replace(audit, request=request, defence=(name, spec.model_dump_json())))
+        naive = {}
+        for norm, threat in audit.plan.threats.norms().items():
+            if run := bare[norm].run:
+                survives = naive_survivors(request.model, run, norm, threat.eps) & clean.correct
+                naive[norm], adaptive[norm] = share_of(survives), adaptive[norm].less(~survives)
+        threats = tuple(
+            DefendedThreat(threat=key, naive=naive.get(key), adaptive=one.accuracy, problems=one.problems)
+            for key, one in adaptive.items()
+        )
         union = union_of(adaptive.values())
-        threats = (
-            DefendedThreat(
-                threat=threat,
-                naive=share_of(naive[threat]) if threat in naive else None,
-                adaptive=one.accuracy,
-                problems=one.problems,
-            )
-            for threat, one in adaptive.items()
-        )
-        return DefenceResult(
-            name=name,
-            description=spec.describe(),
-            verdict=verdict_on_defence(union, bare, correct),
-            clean=share_of(correct),
-            union=union.accuracy,
-            threats=tuple(threats),
-        )
-    return DefenceResult(
-        name=name,
-        description=spec.describe(),
-        verdict="inconclusive",
-        clean=None,
-        union=None,
-        problems=tuple(problems),
-    )
+        verdict = verdict_on_defence(union, union_of(bare.values()), clean.correct)
+        return result(verdict=verdict, clean=share_of(clean.correct), union=union.accuracy, threats=threats)
+    return result(verdict="inconclusive", clean=None, union=None, problems=tuple(stopped))
 
 
 def verdict_on_defence(

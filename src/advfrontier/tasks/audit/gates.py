@@ -12,26 +12,23 @@ from advfrontier.config.documents import Key
 from advfrontier.metrics import statistics
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.statistics import share
-from advfrontier.runs.audit import (
-    NOT_RUN,
-    AuditScore,
-    Competitiveness,
-    DefenceResult,
-    Drift,
-    Gate,
-    Place,
-    Stage,
-    State,
-    Summary,
-)
+from advfrontier.runs import audit as records
+from advfrontier.runs.audit import NOT_RUN, DefenceResult, Drift, Gate, Place, Stage, State, Summary
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import Estimate
+from advfrontier.runs.run import Run
 
 Flags = NDArray[np.bool_]
 
 _WORST_FIRST: tuple[State, ...] = ("fail", "inconclusive", "warn", "pass")
 _ROUNDING = 1e-12
 _UNTRUSTED = "The attacks did not finish or cannot be trusted, so this may be too kind"
+_DRIFT_MEANINGS = {
+    "pass": "That is within chance or within what is allowed.",
+    "warn": "That may be a real fall. More samples would settle it.",
+    "fail": "That is a real fall.",
+    "inconclusive": f"{_UNTRUSTED}.",
+}
 
 
 @dataclass(frozen=True)
@@ -51,10 +48,8 @@ class Survival:
     limit: float | None = None
     unit: str = ""
     certified: Flags | None = None
-
-    @classmethod
-    def unmeasured(cls, correct: Flags, problem: Finding) -> "Survival":
-        return cls(np.zeros_like(correct), ~correct, (problem,))
+    run: Run | None = None
+    """It holds the points."""
 
     def less(self, broken: Flags) -> "Survival":
         return replace(self, survives=self.survives & ~broken, broken=self.broken | broken)
@@ -89,37 +84,27 @@ def success_rate(found: Survival, correct: Flags) -> float | None:
     return float(np.mean(found.broken[correct])) if correct.any() else None
 
 
-def problems_of(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    return tuple(
-        Finding(check=one.check, message=one.message[:1].upper() + one.message[1:], next_step=one.next_step)
-        for one in findings
-    )
-
-
 def summary_of(correct: Flags, threats: Mapping[str, Survival], reference: ReferencePlan | None) -> Summary:
     union, clean = union_of(threats.values()), share_of(correct)
-    accuracies = {name: threat.accuracy for name, threat in threats.items()}
-    worst = min(accuracies, key=lambda name: accuracies[name].value)
+    own = {name: threat.accuracy.value for name, threat in threats.items()}
+    worst = min(own, key=own.__getitem__)
     certified = None if union.certified is None else float(union.certified.mean())
-    parts = clean.value, union.accuracy.value, certified
-    own = {"clean": clean.value} | {name: accuracy.value for name, accuracy in accuracies.items()}
+    score = statistics.security_score(clean.value, robust := union.accuracy.value, certified)
     return Summary(
         clean=clean,
         union=union.accuracy,
         average=share_of(np.mean([threat.survives for threat in threats.values()], 0)),
-        worst=accuracies[worst],
+        worst=threats[worst].accuracy,
         worst_threat=worst,
         success_rate=success_rate(union, correct),
-        score=AuditScore(
-            value=statistics.security_score(*parts), clean=parts[0], union=parts[1], certified=certified
-        ),
-        competitiveness=_competitiveness(own, reference) if reference else None,
+        score=records.AuditScore(value=score, clean=clean.value, union=robust, certified=certified),
+        competitiveness=_competitiveness({"clean": clean.value} | own, reference) if reference else None,
     )
 
 
-def _competitiveness(own: Mapping[str, float], reference: ReferencePlan) -> Competitiveness:
-    stability = statistics.stability(own, reference.accuracies, ("clean", *reference.trained_for))
-    return Competitiveness(**statistics.competitiveness(own, reference.accuracies), stability=stability)
+def _competitiveness(own: Mapping[str, float], plan: ReferencePlan) -> records.Competitiveness:
+    stability = statistics.stability(own, plan.accuracies, ("clean", *plan.trained_for))
+    return records.Competitiveness(**statistics.competitiveness(own, plan.accuracies), stability=stability)
 
 
 def verdict_of(gates: Iterable[Gate]) -> State:
@@ -127,40 +112,57 @@ def verdict_of(gates: Iterable[Gate]) -> State:
 
 
 def gates_on(
-    configuration: Configuration,
-    correct: Flags,
-    threats: Mapping[str, Survival],
-    defences: Sequence[DefenceResult],
-    drift: Drift | None,
-) -> tuple[Gate, ...]:
+    configuration: Configuration, measures: Mapping[str, Survival], drift: Drift | None
+) -> Iterator[Gate]:
+    """Those with a threshold. `measures` are `clean`, each threat, and `union`."""
+
     def gate(rule: Any, key: Key, fields: dict[str, Any], subject: str | None = None) -> Gate:
         return Gate(rule=rule, subject=subject, place=Place.of(configuration.tree, key), **fields)
 
-    plan, union, found = configuration.plan.gates, union_of(threats.values()), []
+    plan, clean, union = configuration.plan.gates, measures["clean"], measures["union"]
     if plan.min_robust_accuracy is not None:
         fields = _at_least("Robust accuracy against all threats", union, plan.min_robust_accuracy)
-        found.append(gate("union-accuracy", ("gates", "min_robust_accuracy"), fields))
+        yield gate("union-accuracy", ("gates", "min_robust_accuracy"), fields)
     for name, least in plan.min_threat_accuracy.items():
-        fields = _at_least(f"Robust accuracy against {name}", threats[name], least)
-        found.append(gate("threat-accuracy", ("gates", "min_threat_accuracy", name), fields, name))
+        fields = _at_least(f"Robust accuracy against {name}", measures[name], least)
+        yield gate("threat-accuracy", ("gates", "min_threat_accuracy", name), fields, name)
     if plan.min_clean_accuracy is not None:
-        fields = _at_least("Clean accuracy", Survival(correct, ~correct), plan.min_clean_accuracy)
-        found.append(gate("clean-accuracy", ("gates", "min_clean_accuracy"), fields))
+        fields = _at_least("Clean accuracy", clean, plan.min_clean_accuracy)
+        yield gate("clean-accuracy", ("gates", "min_clean_accuracy"), fields)
     if plan.max_attack_success_rate is not None:
-        fields = _success_at_most(union, correct, plan.max_attack_success_rate)
-        found.append(gate("success-rate", ("gates", "max_attack_success_rate"), fields))
-    if drift is not None:
-        found += [gate("drift", ("drift",), fields, measure) for measure, fields in _drift(drift)]
+        fields = _success_at_most(union, clean.survives, plan.max_attack_success_rate)
+        yield gate("success-rate", ("gates", "max_attack_success_rate"), fields)
+    if drift is None:
+        return
+    for change in drift.changes:
+        before, after = change.before.value, change.after.value
+        message = (
+            f"The {change.measure} accuracy was {before:.1%} and is {after:.1%}, on {drift.kind} "
+            f"(p = {change.p_value:.2g}). {_DRIFT_MEANINGS[change.state]}"
+        )
+        fields = {"state": change.state, "message": message, "value": after, "threshold": before}
+        yield gate("drift", ("drift",), fields, change.measure)
 
+
+def gates_on_trust(
+    configuration: Configuration, threats: Mapping[str, Survival], defences: Sequence[DefenceResult]
+) -> Iterator[Gate]:
+    """That no attack shows a sign of having failed, and that every one finished."""
     problems = [(name, problem) for name, threat in threats.items() for problem in threat.problems]
     failures = [(name, problem) for name, problem in problems if problem.check not in (*NOT_RUN, "tier")]
     gaps = [one for one in problems if one not in failures] + list(_undecided(defences))
-    clear = f"No sign of a failed attack is left{' in the work that was done' if gaps else ''}."
-    masking = _listed(
-        failures, plan.masking, "The attacks may have failed where the model did not hold.", clear
-    )
-    complete = _listed(gaps, "inconclusive", "The audit is not complete.", "Every planned attack finished.")
-    return *found, gate("masking", ("gates", "masking"), masking), gate("complete", ("threats",), complete)
+    plan, tree = configuration.plan.gates, configuration.tree
+
+    state: State = "pass"
+    message = f"No sign of a failed attack is left{' in the work that was done' if gaps else ''}."
+    if failures:
+        state = plan.masking
+        message = f"The attacks may have failed where the model did not hold. {_listed(failures)}"
+    yield Gate(rule="masking", state=state, message=message, place=Place.of(tree, ("gates", "masking")))
+
+    state = "inconclusive" if gaps else "pass"
+    message = f"The audit is not complete. {_listed(gaps)}" if gaps else "Every planned attack finished."
+    yield Gate(rule="complete", state=state, message=message, place=Place.of(tree, ("threats",)))
 
 
 def _at_least(what: str, survival: Survival, least: float) -> dict[str, Any]:
@@ -197,22 +199,6 @@ def _success_at_most(union: Survival, correct: Flags, most: float) -> dict[str, 
     return {"state": state, "message": message, "value": estimate.value, "threshold": most}
 
 
-def _drift(drift: Drift) -> Iterator[tuple[str, dict[str, Any]]]:
-    meanings = {
-        "pass": "That is within chance or within what is allowed.",
-        "warn": "That may be a real fall. More samples would settle it.",
-        "fail": "That is a real fall.",
-        "inconclusive": f"{_UNTRUSTED}.",
-    }
-    for change in drift.changes:
-        before, after = change.before.value, change.after.value
-        message = (
-            f"The {change.measure} accuracy was {before:.1%} and is {after:.1%}, on {drift.kind} "
-            f"(p = {change.p_value:.2g}). {meanings[change.state]}"
-        )
-        yield change.measure, {"state": change.state, "message": message, "value": after, "threshold": before}
-
-
 def _undecided(defences: Sequence[DefenceResult]) -> Iterator[tuple[str, Finding]]:
     for defence in defences:
         problems = [*defence.problems, *(one for threat in defence.threats for one in threat.problems)]
@@ -221,12 +207,9 @@ def _undecided(defences: Sequence[DefenceResult]) -> Iterator[tuple[str, Finding
                 yield f"the defence {defence.name}", problem
 
 
-def _listed(
-    problems: Sequence[tuple[str, Finding]], state: State, opening: str, clear: str
-) -> dict[str, Any]:
-    if not problems:
-        return {"state": "pass", "message": clear}
-    names = ", ".join(dict.fromkeys(name for name, problem in problems if problem == problems[0][1]))
+def _listed(problems: Sequence[tuple[str, Finding]]) -> str:
+    """The first, with all that have it, and how many others there are."""
     first, others = problems[0][1], len({problem for _, problem in problems}) - 1
+    names = ", ".join(dict.fromkeys(name for name, problem in problems if problem == first))
     more = f" The report lists {others} more." if others else ""
-    return {"state": state, "message": f"{opening} For {names}: {first.message} {first.next_step}{more}"}
+    return f"For {names}: {first.message} {first.next_step}{more}"

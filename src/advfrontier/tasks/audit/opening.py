@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Final, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -16,11 +15,11 @@ from advfrontier.config.audit import AuditPlan, Configuration
 from advfrontier.config.documents import DocumentKind, Strict, write_document
 from advfrontier.config.problem import options_of
 from advfrontier.engine.defended import check_defence
-from advfrontier.engine.evaluation import prepared
+from advfrontier.engine.evaluation import check_request, prepared
 from advfrontier.engine.executor import Executor
-from advfrontier.engine.preparation import Request, prepare
+from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem
-from advfrontier.errors import InputError, ModelError, TimeUpError, describe
+from advfrontier.errors import InputError
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.models.loaders.torch_files import names_a_function
 from advfrontier.progress import Deadline
@@ -30,13 +29,15 @@ from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.store import Store, StoredDocument
-from advfrontier.tasks.audit import baseline
-from advfrontier.tasks.audit.baseline import Baseline, incomparable, read_baseline
+from advfrontier.tasks.audit.baseline import BASELINE_NAME, Baseline, read_baseline
 from advfrontier.tasks.certify.extraction import extract
 from advfrontier.tasks.certify.milp import check_fits_milp
 from advfrontier.threats.catalogue import transformation_of
 
-CONCLUSIONS = (*FILE_NAMES.values(), baseline.NAME)
+CONCLUSIONS = (*FILE_NAMES.values(), BASELINE_NAME)
+_FAST_BUDGET = 100
+_IDENTITY_POINTS, _ROWS = 256, 32
+_MODEL_OPTIONS = ("output", "scores", "threshold", "mean", "std")
 
 
 class _Mark(Strict):
@@ -49,28 +50,18 @@ _FILE = StoredDocument(
 )
 
 
-class AuditFolder(Store):
-    def run(self, name: str, *settings: object) -> Path:
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-        return self.path / "runs" / f"{name}-{digest[:12]}"
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Earlier conclusions are set aside first, so that an audit that is killed leaves no stale pass."""
-        previous, mark = self.path / "previous", _Mark(format="advfrontier-audit-folder", version=1)
-        with self.writing(_FILE, self.read(_FILE), mark):
-            found = [name for name in CONCLUSIONS if (self.path / name).exists()]
-            for name in CONCLUSIONS if FILE_NAMES["json"] in found else ():
-                (previous / name).unlink(missing_ok=True)
-            for name in found:
-                previous.mkdir(exist_ok=True)
-                (self.path / name).replace(previous / name)
-            yield
-
-
-_IDENTITY_POINTS = 256
-_ROWS = 32
-_MODEL_OPTIONS = ("output", "scores", "threshold", "mean", "std")
+@contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    """Earlier conclusions are set aside first, so that an audit that is killed leaves no stale pass."""
+    store, previous = Store(out), out / "previous"
+    with store.writing(_FILE, store.read(_FILE), _Mark(format="advfrontier-audit-folder", version=1)):
+        found = [name for name in CONCLUSIONS if (out / name).exists()]
+        for name in CONCLUSIONS if FILE_NAMES["json"] in found else ():
+            (previous / name).unlink(missing_ok=True)
+        for name in found:
+            previous.mkdir(exist_ok=True)
+            (out / name).replace(previous / name)
+        yield
 
 
 def identity_of(request: Request, problem: Problem, manifest: Manifest) -> str:
@@ -106,9 +97,6 @@ def _answers(problem: Problem) -> np.ndarray:
     return np.concatenate(answers)
 
 
-_VERSION: Final = 1
-
-
 class _Notes(Strict):
     format: Literal["advfrontier-memory"]
     version: Literal[1]
@@ -116,56 +104,65 @@ class _Notes(Strict):
     """By model, threat and budget, and then by name: its latest result."""
 
 
-_MEMORY_FILE = DocumentKind("attack memory", _Notes, _VERSION, 16, "Delete it, or name another file.")
+_MEMORY_FILE = DocumentKind("attack memory", _Notes, 1, 16, "Delete it, or name another file.")
 
 
-@dataclass
 class Memory:
-    path: Path | None
-    model: str
-    budgets: Mapping[str, str]
+    """How each attack did on this model in earlier audits. Without a path, nothing is kept."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, path: Path | None, model: str, budgets: Mapping[str, str]) -> None:
+        self._path, self._keys = path, {name: f"{model} {name} {budget}" for name, budget in budgets.items()}
         self._known = self._read()
 
     def promise(self, threat: str, attack: str) -> float:
         """Samples broken in a second. One that was never tried goes first."""
-        stage = self._known.get(self._key(threat), {}).get(attack)
+        stage = self._known.get(self._keys[threat], {}).get(attack)
         return float("inf") if stage is None else stage.broke / max(stage.seconds, 1e-3)
 
     def remember(self, stages: Mapping[str, Sequence[Stage]]) -> None:
-        if self.path is None:
-            return
-        known = self._read()
-        for threat, ran in stages.items():
-            known.setdefault(self._key(threat), {}).update(
-                {stage.name: stage for stage in ran if stage.tried}
-            )
-        write_document(self.path, _Notes(format="advfrontier-memory", version=_VERSION, stages=known))
+        if self._path:
+            known = self._read()
+            for threat, ran in stages.items():
+                known.setdefault(self._keys[threat], {}).update({one.name: one for one in ran if one.tried})
+            write_document(self._path, _Notes(format="advfrontier-memory", version=1, stages=known))
 
     def _read(self) -> dict[str, dict[str, Stage]]:
-        return _MEMORY_FILE.read(self.path).stages if self.path and self.path.exists() else {}
-
-    def _key(self, threat: str) -> str:
-        return f"{self.model} {threat} {self.budgets[threat]}"
-
-
-_FAST_BUDGET = 100
+        return _MEMORY_FILE.read(self._path).stages if self._path and self._path.exists() else {}
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenAudit:
+    """What the parts of an audit of threats share."""
+
+    configuration: Configuration
     request: Request
-    identity: str
-    problem: Problem
+    """Its model is an open problem: the bare one, or the one behind `defence`."""
     manifest: Manifest
+    identity: str
     baseline: Baseline | None
     memory: Memory
+    out: Path
+    deadline: Deadline
+    defence: tuple[str, str] | None = None
+    """Its name, and its settings."""
+    warnings: list[Finding] = field(default_factory=list)
+
+    @property
+    def plan(self) -> AuditPlan:
+        return self.configuration.plan
+
+    def folder_for(self, name: str, *settings: object) -> RunFolder:
+        """Its name holds all that decides the run's result, so that a changed audit resumes nothing stale."""
+        text = json.dumps([self.identity, self.defence, self.plan.attack.seed, *settings], sort_keys=True)
+        name = f"{self.defence[0]}-{name}" if self.defence else name
+        return RunFolder(self.out / "runs" / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}")
 
 
 @contextmanager
-def open_audit(configuration: Configuration, out: Path, executor: Executor) -> Iterator[Opened]:
-    plan, baseline = configuration.plan, _baseline(configuration, out)
+def open_audit(
+    configuration: Configuration, out: Path, executor: Executor, deadline: Deadline
+) -> Iterator[OpenAudit]:
+    plan, tree, baseline = configuration.plan, configuration.tree, _baseline(configuration, out)
     assert plan.model and plan.data
     request = Request(
         model=configuration.located(plan.model.path),
@@ -175,119 +172,59 @@ def open_audit(configuration: Configuration, out: Path, executor: Executor) -> I
         seed=plan.attack.seed,
         samples=plan.data.samples,
         name=plan.model.name,
-        options=options_of(plan.model, plan.data, plan.goal, configuration.tree.path.parent),
+        options=options_of(plan.model, plan.data, plan.goal, tree.path.parent),
         extendable=False,
         reviewed=plan.attack.tier != "fast",
         executor=executor,
     )
     with prepared(request) as (job, problem):
         manifest = job.manifest
-        _check_model(configuration, manifest)
-        _check_threats(configuration, request, problem)
-        if baseline and (reason := incomparable(baseline, plan, manifest.data, manifest.budget)):
+        for key, value in (("input_shape", manifest.data.shape), ("classes", manifest.model.classes)):
+            if (stated := getattr(plan.model, key)) not in (None, value):
+                message = f"model.{key} is {stated}, but {value} was found. Check the model and the data."
+                raise tree.error(("model", key), message)
+        opened = replace(request, model=problem, budget=manifest.budget)
+        _check_threats(configuration, opened)
+        if baseline and (reason := baseline.why_incomparable(plan, manifest.data, manifest.budget)):
             fix = "Restore the settings, or make a new baseline."
-            raise configuration.tree.error(("drift",), f"the baseline cannot be compared: {reason}. {fix}")
-        with configuration.tree.blaming(("attack", "memory")):
+            raise tree.error(("drift",), f"the baseline cannot be compared: {reason}. {fix}")
+        with tree.blaming(("attack", "memory")):
             path = Path(configuration.located(plan.attack.memory)) if plan.attack.memory else None
             memory = Memory(path, manifest.model.name, plan.threats.budgets())
         identity = identity_of(request, problem, manifest)
-        request = replace(request, model=problem, budget=manifest.budget)
-        yield Opened(request, identity, problem, manifest, baseline, memory)
+        yield OpenAudit(configuration, opened, manifest, identity, baseline, memory, out, deadline)
 
 
 def _baseline(configuration: Configuration, out: Path) -> Baseline | None:
     if (drift := configuration.plan.drift) is None:
         return None
-    path = Path(configuration.located(drift.baseline))
+    path, out = Path(configuration.located(drift.baseline)), out.resolve()
     with configuration.tree.blaming(("drift", "baseline")):
-        if _is_rewritten(path.resolve(), out.resolve()):
+        real = path.resolve()
+        if (real.parent if real.name in CONCLUSIONS else real) in (out, out / "previous"):
             raise InputError("This audit would replace its own baseline. Copy that out of the --out folder.")
         return read_baseline(path)
 
 
-def _is_rewritten(path: Path, out: Path) -> bool:
-    return (path.parent if path.name in CONCLUSIONS else path) in (out, out / "previous")
-
-
-def _check_model(configuration: Configuration, manifest: Manifest) -> None:
-    found = {"input_shape": manifest.data.shape, "classes": manifest.model.classes}
-    for key, value in found.items():
-        if (stated := getattr(configuration.plan.model, key)) not in (None, value):
-            message = f"model.{key} is {stated}, but {value} was found. Check the model and the data."
-            raise configuration.tree.error(("model", key), message)
-
-
-def _check_threats(configuration: Configuration, request: Request, problem: Problem) -> None:
-    plan = configuration.plan
+def _check_threats(configuration: Configuration, request: Request) -> None:
+    plan, tree, problem = configuration.plan, configuration.tree, request.model
     for norm, spec in plan.threats.norms().items():
         if problem.data.domain.eight_bit and ON_THE_BALL * spec.eps < problem.domain.unit / 255:
             message = f"{norm} is below one level of 8 bits, so it allows no change. Give 1/255 or more."
-            raise configuration.tree.error(("threats", norm), message)
+            raise tree.error(("threats", norm), message)
         for position, name in enumerate(spec.attacks):
-            with (
-                configuration.tree.blaming(("threats", norm, "attacks", position)),
-                TemporaryDirectory() as empty,
-            ):
-                alone = replace(request, norms=[norm], solver=name, budget=None, focus=spec.eps)
-                prepare(
-                    alone,
-                    problem,
-                    RunFolder(Path(empty)),
-                    False,
-                )
+            with tree.blaming(("threats", norm, "attacks", position)):
+                check_request(replace(request, norms=[norm], solver=name, budget=None, focus=spec.eps))
         if spec.certify:
-            with configuration.tree.blaming(("threats", norm, "certify")):
+            with tree.blaming(("threats", norm, "certify")):
                 network = extract(problem).network
                 if spec.certify == "milp" and norm == "l2":
                     raise InputError("milp cannot certify in l2. Use crown.")
                 if spec.certify == "milp":
                     check_fits_milp(network)
     for name, transform in plan.threats.transforms().items():
-        with configuration.tree.blaming(("threats", name)):
+        with tree.blaming(("threats", name)):
             transformation_of(name, transform, problem.data, problem.domain, problem.classifier.model.device)
     for name, defence in plan.defences.chosen().items():
-        with configuration.tree.blaming(("defences", name)):
+        with tree.blaming(("defences", name)):
             check_defence(problem, name, defence)
-
-
-_TIMEOUT = Finding(
-    check="timeout",
-    message="The time limit passed before the work was done.",
-    next_step="Raise attack.time_limit and run the same command again. Finished batches are kept.",
-)
-
-
-@dataclass(frozen=True)
-class Context:
-    plan: AuditPlan
-    request: Request
-    """For the bare model, or for the one behind a defence."""
-    identity: str
-    folder: AuditFolder
-    memory: Memory
-    deadline: Deadline
-    defence: tuple[str, str] | None = None
-    """Its name, and its settings."""
-    warnings: list[str] = field(default_factory=list)
-
-    def place_for(self, name: str, *settings: object) -> Path:
-        name = f"{self.defence[0]}-{name}" if self.defence else name
-        return self.folder.run(name, self.identity, self.defence, self.plan.attack.seed, *settings)
-
-
-@contextmanager
-def noting_failure(problems: list[Finding]) -> Iterator[None]:
-    """A crash or a timeout becomes a finding, and the audit goes on to say so in its reports."""
-    try:
-        yield
-    except TimeUpError:
-        problems.append(_TIMEOUT)
-    except (Exception, SystemExit) as error:
-        message = (
-            str(error)
-            if isinstance(error, ModelError | InputError)
-            else f"The attack raised {describe(error)}."
-        )
-        problems.append(
-            Finding(check="crash", message=message, next_step="Mend the cause, and run it again.")
-        )

@@ -5,7 +5,7 @@ import platform
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -20,118 +20,113 @@ from advfrontier.config.threats import written
 from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.engine.problem import Problem
 from advfrontier.metrics.curves import ON_THE_BALL, Curve
-from advfrontier.metrics.statistics import rdi
 from advfrontier.progress import Deadline
 from advfrontier.reporting.audit import write_reports
 from advfrontier.reporting.audit.evidence import evidence_for
-from advfrontier.runs.audit import AuditRecord, Gate, Moment, Place, Prescreen, Provenance, ThreatResult
-from advfrontier.runs.findings import Finding
+from advfrontier.runs.audit import AuditRecord, Moment, Place, Prescreen, Provenance, ThreatResult
+from advfrontier.runs.findings import Finding, messages, warning
 from advfrontier.runs.manifest import Manifest
-from advfrontier.runs.run import near_chance
-from advfrontier.tasks.audit import baseline
-from advfrontier.tasks.audit.attacks import attack_all, classify
+from advfrontier.runs.run import Run, near_chance
+from advfrontier.tasks.audit import gates
+from advfrontier.tasks.audit.attacks import attack_all, noting_failure
+from advfrontier.tasks.audit.baseline import BASELINE_NAME, MOST_HISTORY, Baseline
 from advfrontier.tasks.audit.defences import attack_defence
-from advfrontier.tasks.audit.gates import (
-    Flags,
-    Survival,
-    gates_on,
-    share_of,
-    success_rate,
-    summary_of,
-    union_of,
-    verdict_of,
-)
-from advfrontier.tasks.audit.opening import AuditFolder, Context, Opened, noting_failure, open_audit
+from advfrontier.tasks.audit.gates import Flags, Survival, share_of
+from advfrontier.tasks.audit.opening import OpenAudit, claimed, open_audit
 from advfrontier.tasks.audit.risks import planned_risks
+from advfrontier.tasks.diagnose import separation
 from advfrontier.version import VERSION
 
 _ROWS = 32
 _CURVE_CORNERS = 200
 _NO_PRESCREEN = Prescreen(samples=0, rdi=None, gradient_norm=None)
+_NO_THREATS: dict[str, Any] = {"prescreen": _NO_PRESCREEN, "summary": None, "threats": (), "gates": ()}
 
 
-@dataclass(frozen=True)
-class Evasion:
-    fields: dict[str, Any]
-    """Its part of the record."""
-    gates: tuple[Gate, ...]
-    baseline: baseline.Baseline | None
-    """None unless every attack finished and can be trusted."""
+def run_audit(configuration: Configuration, out: Path, executor: Executor = IN_PROCESS) -> AuditRecord:
+    plan, risks = configuration.plan, planned_risks(configuration)
+    began, date = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
+    deadline, audit = Deadline.after(plan.attack.time_limit or None), None
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(plan.attack.threads or torch.get_num_threads())
+        if plan.threats.names():
+            audit = stack.enter_context(open_audit(configuration, out, executor, deadline))
+        stack.enter_context(claimed(out))
+        fields, baseline = _audit_threats(audit, date) if audit else (dict(_NO_THREATS), None)
+        measured = {risk: risk.measure(out, deadline) for risk in risks}
+        fields["gates"] += tuple(gate for risk, found in measured.items() for gate in risk.gates_on(found))
+        verdict = gates.verdict_of(fields["gates"])
+        provenance = _provenance(configuration, audit.manifest if audit else None, date, began)
+        record = AuditRecord(**fields, verdict=verdict, provenance=provenance, risks=tuple(measured.values()))
+        record = record.model_copy(update={"evidence": evidence_for(record, plan.evidence.frameworks)})
+        write_reports(record, out, list(dict.fromkeys((*plan.output.formats, "json"))))
+        if baseline:
+            write_document(out / BASELINE_NAME, baseline)
+        return record
 
 
-_NO_THREATS = Evasion({"prescreen": _NO_PRESCREEN, "summary": None, "threats": ()}, (), None)
-
-
-def audit_threats(
-    configuration: Configuration,
-    opened: Opened,
-    folder: AuditFolder,
-    deadline: Deadline,
-    date: str,
-) -> Evasion:
-    plan, manifest = configuration.plan, opened.manifest
-    context = Context(plan, opened.request, opened.identity, folder, opened.memory, deadline)
-    opened.memory.remember({})  # a file that cannot be written is refused before the work
-    correct, screen = _prescreen(opened, plan.prescreen.samples)
-    threats, run = attack_all(context, correct)
-    opened.memory.remember({name: one.stages for name, one in threats.items()})
-    union = union_of(threats.values())
-    defences = tuple(
-        attack_defence(context, opened.problem, name, spec, union, run).model_copy(
-            update={"place": Place.of(configuration.tree, ("defences", name))}
-        )
-        for name, spec in plan.defences.chosen().items()
-    )
-    survivors = {"clean": correct} | {name: one.survives for name, one in threats.items()}
-    accuracies = {
-        name: float(flags.mean()) for name, flags in (survivors | {"union": union.survives}).items()
-    }
-    moment = Moment(
-        date=date, model=manifest.model.name, model_sha256=manifest.model.sha256, accuracies=accuracies
-    )
-    change = None
-    if opened.baseline and plan.drift:
-        change = baseline.compare(opened.baseline, plan.drift, manifest.data, correct, threats, moment)
-        context.warnings.extend(
-            baseline.warnings_on(change, plan.drift, screen.rdi, opened.baseline.data, manifest.data)
-        )
+def _audit_threats(audit: OpenAudit, date: str) -> tuple[dict[str, Any], Baseline | None]:
+    """Their part of the record, and a new baseline if every attack finished and can be trusted."""
+    configuration, plan, drift = audit.configuration, audit.plan, None
+    audit.memory.remember({})  # a file that cannot be written is refused before the work
+    threats, clean = attack_all(audit)
+    audit.memory.remember({name: one.stages for name, one in threats.items()})
+    defences = tuple(attack_defence(audit, name, threats) for name in plan.defences.chosen())
+    correct, union, screen = clean.correct, gates.union_of(threats.values()), _prescreen(audit, clean)
+    measures = {"clean": Survival(correct, ~correct), **threats, "union": union}
+    baseline = _baseline(audit, measures, screen.rdi, date)
+    if audit.baseline and plan.drift:
+        drift = audit.baseline.drift_to(baseline, measures, plan.drift)
+        audit.warnings.extend(audit.baseline.warnings_on(baseline, drift, plan.drift))
+    on_trust = gates.gates_on_trust(configuration, threats, defences)
     fields = {
         "prescreen": screen,
-        "summary": summary_of(correct, threats, plan.reference),
+        "summary": gates.summary_of(correct, threats, plan.reference),
         "threats": tuple(_result(configuration, name, one, correct) for name, one in threats.items()),
         "defences": defences,
-        "drift": change,
-        "warnings": (*_warnings(plan, manifest, correct), *context.warnings),
+        "drift": drift,
+        "gates": (*gates.gates_on(configuration, measures, drift), *on_trust),
+        "warnings": messages([*_warnings(plan, clean), *audit.warnings]),
     }
-    history = change.history if change else (moment,)
-    kept = baseline.baseline_of(plan, manifest, survivors, screen.rdi, history)
-    return Evasion(
-        fields, gates_on(configuration, correct, threats, defences, change), None if union.problems else kept
+    return fields, None if union.problems else baseline
+
+
+def _baseline(audit: OpenAudit, measures: dict[str, Survival], rdi: float | None, date: str) -> Baseline:
+    model, threats = audit.manifest.model, audit.plan.threats.budgets()
+    accuracies = {name: float(one.survives.mean()) for name, one in measures.items()}
+    moment = Moment(date=date, model=model.name, model_sha256=model.sha256, accuracies=accuracies)
+    return Baseline(
+        format="advfrontier-baseline",
+        version=1,
+        data=audit.manifest.data,
+        tier=audit.plan.attack.tier,
+        budget=audit.manifest.budget,
+        threats=threats,
+        survivors={key: "".join(np.where(measures[key].survives, "1", "0")) for key in ("clean", *threats)},
+        rdi=rdi,
+        history=(*audit.baseline.history, moment)[-MOST_HISTORY:] if audit.baseline else (moment,),
     )
 
 
-def _prescreen(opened: Opened, samples: int) -> tuple[Flags, Prescreen]:
-    """Which samples are correct, and cheap figures on the first few, which never lead to less testing."""
-    problem, stopped = opened.problem, list[Finding]()
-    correct, logits = classify(problem, opened.manifest, samples)
-    screen = _NO_PRESCREEN
-    with noting_failure(stopped):
-        finite = logits[np.isfinite(logits).all(1)]
-        has_scores = problem.classifier.adapter.kind != "labels" and len(finite) > 0
-        screen = Prescreen(
-            samples=len(logits),
-            rdi=rdi(finite, finite.argmax(1)) if has_scores else None,
-            gradient_norm=_gradient_norm(problem, len(logits), opened.manifest.model.draws),
-        )
-    notes = (*opened.manifest.notes, *(f"The pre-screen stopped. {one.message}" for one in stopped))
-    return correct, screen.model_copy(update={"notes": notes})
+def _prescreen(audit: OpenAudit, clean: Run) -> Prescreen:
+    """Cheap figures on the first few samples, which are only shown."""
+    problem, screen, stopped = audit.request.model, _NO_PRESCREEN, list[Finding]()
+    if count := min(audit.plan.prescreen.samples, audit.manifest.data.samples):
+        with noting_failure(stopped):
+            rdi = None if problem.classifier.adapter.kind == "labels" else separation(clean, count)
+            length = _gradient_norm(problem, count, audit.manifest.model.draws)
+            screen = Prescreen(samples=count, rdi=rdi.value if rdi else None, gradient_norm=length)
+    notes = (*audit.manifest.notes, *(f"The pre-screen stopped. {one.message}" for one in stopped))
+    return screen.model_copy(update={"notes": notes})
 
 
 def _gradient_norm(problem: Problem, count: int, draws: int) -> float | None:
     """The mean l2 length of the cross-entropy's gradient."""
     classifier, lengths = replace(problem.classifier, draws=draws), []
-    if not classifier.has_gradients or not count:
+    if not classifier.has_gradients:
         return None
+    classifier.repeat_draw()
     for start in range(0, count, _ROWS):
         rows = range(start, min(start + _ROWS, count))
         points = torch.from_numpy(problem.samples.flat(rows)).to(classifier.model.device).requires_grad_()
@@ -143,21 +138,19 @@ def _gradient_norm(problem: Problem, count: int, draws: int) -> float | None:
     return float(mean) if mean.isfinite() else None
 
 
-def _warnings(plan: AuditPlan, manifest: Manifest, correct: Flags) -> Iterator[str]:
-    gates, unit = plan.gates, manifest.data.domain.unit
-    if manifest.data.goal.own_labels:
-        yield "The labels are the model's own predictions, so this measures stability, not accuracy."
-    limits = (gates.min_robust_accuracy, gates.max_attack_success_rate, plan.drift)
-    if all(limit is None for limit in limits) and not gates.min_threat_accuracy:
-        yield "No gate judges robust accuracy."
+def _warnings(plan: AuditPlan, clean: Run) -> Iterator[Finding]:
+    data, unit = clean.manifest.data, clean.manifest.data.domain.unit
+    if data.goal.own_labels:
+        yield warning("The labels are the model's own predictions, so this measures stability, not accuracy.")
+    limits = (plan.gates.min_robust_accuracy, plan.gates.max_attack_success_rate, plan.drift)
+    if all(limit is None for limit in limits) and not plan.gates.min_threat_accuracy:
+        yield warning("No gate judges robust accuracy.")
     for norm, spec in plan.threats.norms().items():
         if norm != "l0" and spec.eps < unit / 1000:
-            yield (
-                f"The {norm} radius is under a thousandth of a feature's range of {unit:g}. Radii are in the "
-                "data's own units."
-            )
-    if chance := near_chance(int(correct.sum()), len(correct), manifest.model.classes):
-        yield chance
+            text = f"The {norm} radius is under a thousandth of a feature's range of {unit:g}."
+            yield warning(f"{text} Radii are in the data's own units.")
+    if chance := near_chance(int(clean.correct.sum()), data.samples, clean.manifest.model.classes):
+        yield warning(chance)
 
 
 def _result(configuration: Configuration, name: str, found: Survival, correct: Flags) -> ThreatResult:
@@ -176,7 +169,7 @@ def _result(configuration: Configuration, name: str, found: Survival, correct: F
         limit=spec.eps if spec else found.limit,
         unit=found.unit,
         robust=found.accuracy,
-        success_rate=success_rate(found, correct),
+        success_rate=gates.success_rate(found, correct),
         curve=tuple(curve),
         sweep=tuple(sweep),
         certified=None if found.certified is None else share_of(found.certified),
@@ -186,55 +179,20 @@ def _result(configuration: Configuration, name: str, found: Survival, correct: F
     )
 
 
-def run_audit(configuration: Configuration, out: Path, executor: Executor = IN_PROCESS) -> AuditRecord:
-    plan, folder, risks = configuration.plan, AuditFolder(out), planned_risks(configuration)
-    began, date = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
-    deadline = Deadline.after(plan.attack.time_limit or None)
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(plan.attack.threads or torch.get_num_threads())
-        opened = (
-            stack.enter_context(open_audit(configuration, out, executor)) if plan.threats.names() else None
-        )
-        manifest = opened.manifest if opened else None
-        stack.enter_context(folder.claimed())
-        evasion = audit_threats(configuration, opened, folder, deadline, date) if opened else _NO_THREATS
-        measured = [risk.measure(out, deadline) for risk in risks]
-        gates = (*evasion.gates, *(gate for _, own in measured for gate in own))
-        record = AuditRecord(
-            **evasion.fields,
-            gates=gates,
-            verdict=verdict_of(gates),
-            provenance=_provenance(configuration, manifest, date, time.monotonic() - began),
-            risks=tuple(risk for risk, _ in measured),
-        )
-        record = record.model_copy(update={"evidence": evidence_for(record, plan.evidence.frameworks)})
-        write_reports(record, out, list(dict.fromkeys((*plan.output.formats, "json"))))
-        if evasion.baseline:
-            write_document(out / baseline.NAME, evasion.baseline)
-        return record
-
-
-def _provenance(
-    configuration: Configuration, manifest: Manifest | None, date: str, seconds: float
-) -> Provenance:
+def _provenance(configuration: Configuration, run: Manifest | None, date: str, began: float) -> Provenance:
     plan, path = configuration.plan, configuration.tree.path
     named = (plan.model.name or Path(plan.model.path).stem) if plan.model else path.stem
-    environment = {
-        "advfrontier": VERSION,
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-    }
-    subject: dict[str, Any] = {"model": named, "environment": environment}
-    if manifest and plan.data:
+    versions = {"advfrontier": VERSION, "torch": str(torch.__version__), "python": platform.python_version()}
+    subject: dict[str, Any] = {"model": named, "environment": versions}
+    if run and plan.data:
         subject = {
-            "model": manifest.model.name,
-            "model_sha256": manifest.model.sha256,
+            "model": run.model.name,
+            "model_sha256": run.model.sha256,
             "data": Path(plan.data.path).name,
-            "data_sha256": manifest.data.sha256,
-            "samples": manifest.data.samples,
-            "budget": manifest.budget,
-            "environment": manifest.environment,
+            "data_sha256": run.data.sha256,
+            "samples": run.data.samples,
+            "budget": run.budget,
+            "environment": run.environment,
         }
     return Provenance(
         date=date,
@@ -242,7 +200,7 @@ def _provenance(
         config_sha256=hashlib.sha256(configuration.tree.content).hexdigest(),
         seed=plan.attack.seed,
         tier=plan.attack.tier,
-        seconds=seconds,
+        seconds=time.monotonic() - began,
         **subject,
     )
 

@@ -1,76 +1,60 @@
 """The `risks:` of an audit. Each is measured anew every time, since what it tests can change unseen."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from advfrontier import progress
 from advfrontier.config.audit import PARTS, Configuration, audit_schema, subject_of
-from advfrontier.config.problem import GoalPlan, Options, options_of
-from advfrontier.config.risk import RiskSettings
+from advfrontier.config.problem import GoalPlan, options_of
 from advfrontier.errors import InputError
 from advfrontier.progress import Deadline
 from advfrontier.reporting.risks import limit_checks
 from advfrontier.risks.catalogue import RISKS, risk_named
-from advfrontier.risks.risk import Conditions, Risk
-from advfrontier.runs.audit import Gate, MeasuredRisk, Place
+from advfrontier.risks.risk import Conditions
+from advfrontier.runs.audit import Gate, MeasuredRisk, Place, State
 
 
-@dataclass(frozen=True)
 class PlannedRisk:
-    configuration: Configuration
-    name: str
-    kind: str
-    risk: Risk
-    settings: RiskSettings
-    options: Options
+    """One entry of `risks:`, checked."""
 
-    def measure(self, out: Path, deadline: Deadline) -> tuple[MeasuredRisk, list[Gate]]:
-        tree, key, began = self.configuration.tree, ("risks", self.name), time.monotonic()
+    def __init__(self, configuration: Configuration, name: str) -> None:
+        self.tree, self.name, self.seed = configuration.tree, name, configuration.plan.attack.seed
+        entry = dict(configuration.plan.risks[name])
+        self.kind = str(entry.pop("risk", name))
+        with self.tree.blaming(("risks", name, "risk")):
+            self.risk = risk_named(self.kind)
+        self.settings, model, data = subject_of(configuration, name, self.risk.settings, entry)
+        self.options = options_of(model, data, GoalPlan(), self.tree.path.parent)
+
+    def measure(self, out: Path, deadline: Deadline) -> MeasuredRisk:
+        place, began = Place.of(self.tree, ("risks", self.name)), time.monotonic()
         (folder := out / "risks" / self.name).mkdir(parents=True, exist_ok=True)
         progress.say(f"Measuring the risk {self.name}.")
-        conditions = Conditions(folder, self.configuration.plan.attack.seed, self.options, deadline)
         try:
-            result = self.risk.run(self.settings, conditions)
+            result = self.risk.run(self.settings, Conditions(folder, self.seed, self.options, deadline))
         except InputError as error:
             # To refuse now would throw away what the audit has found, a failed gate included.
-            message = f"{tree.path.name}, line {tree.span(key).line}: {error}"
+            message = f"{self.tree.path.name}, line {place.line}: {error}"
             result = self.risk.stopped(self.settings, "error", message, "Then run the audit again.")
-        gates = [
-            Gate(
-                rule="risk",
-                subject=f"{self.name}.{one.measure}",
-                state=one.state,
-                message=one.message,
-                value=one.value,
-                threshold=one.threshold,
-                place=Place.of(tree, (*key, one.side, one.measure)),
-            )
-            for one in limit_checks(self.name, self.settings, result)
-        ]
-        place, message = Place.of(tree, key), f"The test of {self.name} finished."
-        for problem in result.problems[:1]:
-            message = f"The test of {self.name} is not conclusive. {problem.message} {problem.next_step}"
-        state: Any = "inconclusive" if result.problems else "pass"
-        gates.append(Gate(rule="complete", subject=self.name, state=state, message=message, place=place))
         seconds = time.monotonic() - began
-        return MeasuredRisk(
-            name=self.name, risk=self.kind, result=result, seconds=seconds, place=place
-        ), gates
+        return MeasuredRisk(name=self.name, risk=self.kind, result=result, seconds=seconds, place=place)
+
+    def gates_on(self, measured: MeasuredRisk) -> Iterator[Gate]:
+        for one in limit_checks(self.name, self.settings, measured.result):
+            place = Place.of(self.tree, ("risks", self.name, one.side, one.measure))
+            fields = {key: getattr(one, key) for key in ("state", "message", "value", "threshold")}
+            yield Gate(rule="risk", subject=f"{self.name}.{one.measure}", place=place, **fields)
+        problems = measured.result.problems
+        state: State = "inconclusive" if problems else "pass"
+        ending = f"is not conclusive. {problems[0]}" if problems else "finished."
+        message = f"The test of {self.name} {ending}"
+        yield Gate(rule="complete", subject=self.name, state=state, message=message, place=measured.place)
 
 
 def planned_risks(configuration: Configuration) -> list[PlannedRisk]:
-    return [_planned(configuration, name, dict(entry)) for name, entry in configuration.plan.risks.items()]
-
-
-def _planned(configuration: Configuration, name: str, entry: dict[str, Any]) -> PlannedRisk:
-    tree, kind = configuration.tree, str(entry.pop("risk", name))
-    with tree.blaming(("risks", name, "risk")):
-        risk = risk_named(kind)
-    settings, model, data = subject_of(configuration, name, risk.settings, entry)
-    options = options_of(model, data, GoalPlan(), tree.path.parent)
-    return PlannedRisk(configuration, name, kind, risk, settings, options)
+    return [PlannedRisk(configuration, name) for name in configuration.plan.risks]
 
 
 def json_schema() -> dict[str, Any]:
@@ -78,14 +62,10 @@ def json_schema() -> dict[str, Any]:
     schema = audit_schema().model_json_schema()
     known = {name: risk_named(name).settings.model_json_schema() for name in RISKS}
     for name, settings in known.items():
-        for key in (
-            PARTS.keys() & settings["properties"].keys() if risk_named(name).settings.takes_options else ()
-        ):
-            forms = [{"type": "string"}, {"$ref": f"#/$defs/{PARTS[key].__name__}"}]
-            settings["properties"][key] = {
-                "description": settings["properties"][key]["description"],
-                "anyOf": forms,
-            }
+        keys = settings["properties"]
+        for key in PARTS.keys() & keys.keys() if risk_named(name).settings.takes_options else ():
+            kinds = [{"type": "string"}, {"$ref": f"#/$defs/{PARTS[key].__name__}"}]
+            keys[key] = {"description": keys[key]["description"], "anyOf": kinds}
         schema["$defs"] |= settings.pop("$defs", {})
         settings["required"] = [key for key in settings.get("required", ()) if key not in ("model", "data")]
     schema["properties"]["risks"]["properties"] = known
@@ -98,5 +78,5 @@ def json_schema() -> dict[str, Any]:
 def _allow_one_value(key: dict[str, Any]) -> None:
     if key.get("type") == "array" and "items" in key:
         key["anyOf"] = [{"type": key.pop("type"), "items": key.pop("items")}]
-    forms = key.get("anyOf", [])
-    forms += [form["items"] for form in forms if form.get("type") == "array" and "items" in form]
+    kinds = key.get("anyOf", [])
+    kinds += [kind["items"] for kind in kinds if kind.get("type") == "array" and "items" in kind]

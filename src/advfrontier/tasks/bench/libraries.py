@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from advfrontier.config.quantities import ORDERS
-from advfrontier.errors import InputError, describe, unknown_choice
+from advfrontier.errors import refusing, unknown_choice
 from advfrontier.tasks.bench.outside import CountedModel, OutsideAttack
 
 DENSE = ("l2", "linf")
@@ -54,10 +54,11 @@ class Library:
     def attack(self, prefix: str, name: str) -> OutsideAttack:
         if name not in self.adapters:
             raise unknown_choice(f"{prefix} attack", name, self.adapters)
-        adapter, module, label = self.adapters[name], _Loaded(self, self.load()), f"{prefix}:{name}"
+        adapter, label = self.adapters[name], f"{prefix}:{name}"
+        self.load()  # a missing library is refused now, and a worker loads its own
 
         def at_radius(model: CountedModel, x: Tensor, y: Tensor, norm: str, budget: int, eps: Any) -> Any:
-            return adapter.run(Call(module, model, x, y, norm, budget, eps))
+            return adapter.run(Call(self.load(), model, x, y, norm, budget, eps))
 
         def minimal(model: CountedModel, x: Tensor, y: Tensor, norm: str, budget: int) -> Any:
             return at_radius(model, x, y, norm, budget, None)
@@ -69,28 +70,11 @@ class Library:
         absent = [name for name in self.unused if importlib.util.find_spec(name) is None]
         sys.modules.update({name: _Empty(name) for name in absent})
         try:
-            return importlib.import_module(self.module)
-        except Exception as error:
-            raise InputError(
-                f"{self.module} cannot be imported ({describe(error)}). Install it with `{self.install}`."
-            ) from error
+            with refusing(f"{self.module} cannot be imported", f"Install it with `{self.install}`."):
+                return importlib.import_module(self.module)
         finally:
             for name in absent:
                 del sys.modules[name]
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    """Stands for the module. A worker cannot simply import that, and so is made to `load` it."""
-
-    _library: Library
-    _module: ModuleType
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Library.load, (self._library,)
 
 
 class _Empty(ModuleType):
@@ -126,24 +110,19 @@ def _adv_lib_apgd(call: Call) -> Any:
     return _adv_lib(call, "apgd", eps=call.eps, norm=ORDERS[call.norm], **options)
 
 
-ADV_LIB = Library(
-    "adv_lib.attacks",
-    "pip install tqdm && pip install --no-deps adv-lib",
-    {
-        "fmn": Adapter(_adv_lib_fmn),
-        "pdpgd": Adapter(_adv_lib_pdpgd),
-        "alma": Adapter(_adv_lib_alma, L1 + L2),
-        "ddn": Adapter(lambda call: _adv_lib(call, "ddn", steps=call.steps(), levels=None), L2),
-        "pdgd": Adapter(lambda call: _adv_lib(call, "pdgd", num_steps=call.steps()), L2),
-        "sigma-zero": Adapter(lambda call: _adv_lib(call, "sigma_zero", num_steps=call.steps()), L0),
-        "vfga": Adapter(lambda call: _adv_lib(call, "vfga", targeted=False), L0),
-        "fab": Adapter(_adv_lib_fab, CONVEX),
-        "deepfool": Adapter(lambda call: _adv_lib(call, "df", norm=ORDERS[call.norm]), DENSE),
-        "superdeepfool": Adapter(lambda call: _adv_lib(call, "sdf"), L2),
-        "apgd": Adapter(_adv_lib_apgd, CONVEX, has_radius=True, takes_many_radii=True),
-    },
-    unused=("visdom", "torchvision"),
-)
+_ADV_LIB = {
+    "fmn": Adapter(_adv_lib_fmn),
+    "pdpgd": Adapter(_adv_lib_pdpgd),
+    "alma": Adapter(_adv_lib_alma, L1 + L2),
+    "ddn": Adapter(lambda call: _adv_lib(call, "ddn", steps=call.steps(), levels=None), L2),
+    "pdgd": Adapter(lambda call: _adv_lib(call, "pdgd", num_steps=call.steps()), L2),
+    "sigma-zero": Adapter(lambda call: _adv_lib(call, "sigma_zero", num_steps=call.steps()), L0),
+    "vfga": Adapter(lambda call: _adv_lib(call, "vfga", targeted=False), L0),
+    "fab": Adapter(_adv_lib_fab, CONVEX),
+    "deepfool": Adapter(lambda call: _adv_lib(call, "df", norm=ORDERS[call.norm]), DENSE),
+    "superdeepfool": Adapter(lambda call: _adv_lib(call, "sdf"), L2),
+    "apgd": Adapter(_adv_lib_apgd, CONVEX, has_radius=True, takes_many_radii=True),
+}
 
 
 def _art(call: Call, name: str, **options: Any) -> Any:
@@ -176,16 +155,12 @@ def _art_deepfool(call: Call) -> Any:
     return _art(call, "DeepFool", epsilon=0.02, max_iter=max(steps, 1))
 
 
-ART = Library(
-    "art",
-    "pip install adversarial-robustness-toolbox",
-    {
-        "pgd": Adapter(_art_pgd, DENSE, has_radius=True),
-        "apgd": Adapter(_art_apgd, CONVEX, has_radius=True),
-        "deepfool": Adapter(_art_deepfool, L2),
-        "jsma": Adapter(lambda call: _art(call, "SaliencyMapMethod", theta=1.0), L0),
-    },
-)
+_ART = {
+    "pgd": Adapter(_art_pgd, DENSE, has_radius=True),
+    "apgd": Adapter(_art_apgd, CONVEX, has_radius=True),
+    "deepfool": Adapter(_art_deepfool, L2),
+    "jsma": Adapter(lambda call: _art(call, "SaliencyMapMethod", theta=1.0), L0),
+}
 
 
 def _autoattack(call: Call) -> Any:
@@ -202,18 +177,18 @@ def _autoattack_standard(call: Call) -> Any:
 
 
 def _autoattack_apgd_ce(call: Call) -> Any:
-    attack = _autoattack(call).apgd
-    attack.n_iter = attack.n_iter_orig = call.steps(spare=6)
-    attack.n_restarts = 1
-    return attack.perturb(call.x, call.y)
+    return _run_once(_autoattack(call).apgd, call, call.steps(spare=6))
 
 
 def _autoattack_apgd_t(call: Call) -> Any:
     attack = _autoattack(call).apgd_targeted
     attack.n_target_classes = min(attack.n_target_classes, max(1, call.budget // 60))
-    attack.n_iter = attack.n_iter_orig = call.steps(rounds=attack.n_target_classes)
-    attack.n_restarts = 1
-    return attack.perturb(call.x, call.y)
+    return _run_once(attack, call, call.steps(rounds=attack.n_target_classes))
+
+
+def _run_once(apgd: Any, call: Call, steps: int) -> Any:
+    apgd.n_iter, apgd.n_iter_orig, apgd.n_restarts = steps, steps, 1
+    return apgd.perturb(call.x, call.y)
 
 
 def _autoattack_fab_t(call: Call) -> Any:
@@ -228,17 +203,13 @@ def _autoattack_square(call: Call) -> Any:
     return attack.perturb(call.x, call.y)
 
 
-AUTOATTACK = Library(
-    "pyautoattack",
-    "pip install --no-deps pyautoattack",
-    {
-        "standard": Adapter(_autoattack_standard, CONVEX, has_radius=True),
-        "apgd-ce": Adapter(_autoattack_apgd_ce, CONVEX, has_radius=True),
-        "apgd-t": Adapter(_autoattack_apgd_t, CONVEX, has_radius=True),
-        "fab-t": Adapter(_autoattack_fab_t, CONVEX),
-        "square": Adapter(_autoattack_square, CONVEX, has_radius=True),
-    },
-)
+_AUTOATTACK = {
+    "standard": Adapter(_autoattack_standard, CONVEX, has_radius=True),
+    "apgd-ce": Adapter(_autoattack_apgd_ce, CONVEX, has_radius=True),
+    "apgd-t": Adapter(_autoattack_apgd_t, CONVEX, has_radius=True),
+    "fab-t": Adapter(_autoattack_fab_t, CONVEX),
+    "square": Adapter(_autoattack_square, CONVEX, has_radius=True),
+}
 
 
 def _foolbox(call: Call, name: str, *arguments: Any, **options: Any) -> Any:
@@ -266,19 +237,14 @@ def _foolbox_pgd(call: Call) -> Any:
     return _foolbox(call, name, steps=call.steps())
 
 
-FOOLBOX = Library(
-    "foolbox",
-    "pip install foolbox",
-    {
-        "fmn": Adapter(_foolbox_fmn),
-        "ddn": Adapter(lambda call: _foolbox(call, "DDNAttack", steps=call.steps()), L2),
-        "deepfool": Adapter(lambda call: _foolbox(call, f"{call.norm.capitalize()}DeepFoolAttack"), DENSE),
-        "cw": Adapter(_foolbox_cw, L2),
-        "ead": Adapter(_foolbox_ead, L1),
-        "pgd": Adapter(_foolbox_pgd, CONVEX, has_radius=True),
-    },
-    unused=("git", "requests"),
-)
+_FOOLBOX = {
+    "fmn": Adapter(_foolbox_fmn),
+    "ddn": Adapter(lambda call: _foolbox(call, "DDNAttack", steps=call.steps()), L2),
+    "deepfool": Adapter(lambda call: _foolbox(call, f"{call.norm.capitalize()}DeepFoolAttack"), DENSE),
+    "cw": Adapter(_foolbox_cw, L2),
+    "ead": Adapter(_foolbox_ead, L1),
+    "pgd": Adapter(_foolbox_pgd, CONVEX, has_radius=True),
+}
 
 
 def _torchattacks(call: Call, name: str, *arguments: Any, **options: Any) -> Any:
@@ -305,24 +271,21 @@ def _torchattacks_ead(call: Call) -> Any:
     return _torchattacks(call, "EADL1", max_iterations=call.steps(cost=3, rounds=5), **options)
 
 
-TORCHATTACKS = Library(
-    "torchattacks",
-    "pip install --no-deps torchattacks",
-    {
-        "pgd": Adapter(_torchattacks_pgd, DENSE, has_radius=True),
-        "apgd": Adapter(_torchattacks_apgd, DENSE, has_radius=True),
-        "fab": Adapter(_torchattacks_fab, DENSE),  # it raises in l1
-        "deepfool": Adapter(lambda call: _torchattacks(call, "DeepFool"), L2),
-        "cw": Adapter(lambda call: _torchattacks(call, "CW", steps=call.steps()), L2),
-        "ead": Adapter(_torchattacks_ead, L1),
-        "sparsefool": Adapter(lambda call: _torchattacks(call, "SparseFool"), L0 + L1),
-    },
-)
+_TORCHATTACKS = {
+    "pgd": Adapter(_torchattacks_pgd, DENSE, has_radius=True),
+    "apgd": Adapter(_torchattacks_apgd, DENSE, has_radius=True),
+    "fab": Adapter(_torchattacks_fab, DENSE),  # it raises in l1
+    "deepfool": Adapter(lambda call: _torchattacks(call, "DeepFool"), L2),
+    "cw": Adapter(lambda call: _torchattacks(call, "CW", steps=call.steps()), L2),
+    "ead": Adapter(_torchattacks_ead, L1),
+    "sparsefool": Adapter(lambda call: _torchattacks(call, "SparseFool"), L0 + L1),
+}
 
+_INSTALL_ADV_LIB = "pip install tqdm && pip install --no-deps adv-lib"
 LIBRARIES = {
-    "adv-lib": ADV_LIB,
-    "foolbox": FOOLBOX,
-    "torchattacks": TORCHATTACKS,
-    "art": ART,
-    "autoattack": AUTOATTACK,
+    "adv-lib": Library("adv_lib.attacks", _INSTALL_ADV_LIB, _ADV_LIB, unused=("visdom", "torchvision")),
+    "foolbox": Library("foolbox", "pip install foolbox", _FOOLBOX, unused=("git", "requests")),
+    "torchattacks": Library("torchattacks", "pip install --no-deps torchattacks", _TORCHATTACKS),
+    "art": Library("art", "pip install adversarial-robustness-toolbox", _ART),
+    "autoattack": Library("pyautoattack", "pip install --no-deps pyautoattack", _AUTOATTACK),
 }

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from advfrontier.engine.loop import Search
-from advfrontier.errors import InputError, describe
+from advfrontier.errors import describe, refusing
 from advfrontier.models.model import seed_models
 from advfrontier.solvers.ledger import Indices
 from advfrontier.threats.goal import is_success
@@ -163,7 +163,7 @@ class _CountedPass(torch.autograd.Function):
 
 
 class AttackCrashError(Exception):
-    pass
+    """The outside attack raised, or returned something other than its points."""
 
 
 @dataclass(frozen=True)
@@ -185,13 +185,9 @@ class OutsideAttack:
     shares_points: bool = False
 
     def __post_init__(self) -> None:
-        try:
+        fix = f"It must take (model, x, y), and may also take {', '.join(_OPTIONS)}."
+        with refusing(f"The attack {self.name} cannot be called", fix):
             inspect.signature(self.function).bind(None, None, None, **dict.fromkeys(self._options))
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"The attack {self.name} cannot be called ({describe(error)}). It must take (model, x, y), "
-                f"and may also take {', '.join(_OPTIONS)}."
-            ) from error
 
     @property
     def _options(self) -> list[str]:
@@ -206,9 +202,8 @@ class OutsideAttack:
             self._attack(search, together=True)
         except OneAtATime:
             undo()
-            search.overhead["discarded"] += (
-                search.classifier.passes - passes - search.overhead.pop("returned", 0)
-            )
+            returned = search.overhead.pop("returned", 0)
+            search.overhead["discarded"] += search.classifier.passes - passes - returned
             self._attack(search, together=False)
 
     def _attack(self, search: Search, together: bool) -> None:
@@ -220,7 +215,7 @@ class OutsideAttack:
             return
         everyone = np.arange(len(ledger.shard))
         for group in [everyone] if together else everyone[:, None]:
-            self._run(search, group, ledger.budget, ledger.good_enough, ledger.budget)
+            self._run(search, group, ledger.budget, ledger.good_enough, ledger.budget, eps=None)
 
     def _search_radius(self, search: Search, together: bool) -> None:
         """Double each sample's radius until the attack succeeds, then bisect."""
@@ -244,9 +239,7 @@ class OutsideAttack:
             radii = np.minimum(np.where(np.isinf(enough), 2 * radii, (too_small + enough) / 2), widest)
             radii = np.floor(radii) if ledger.norm.discrete else radii
 
-    def _run(
-        self, search: Search, group: Indices, cap: int, goals: Any, budget: int, eps: Any = None
-    ) -> None:
+    def _run(self, search: Search, group: Indices, cap: int, goals: Any, budget: int, eps: Any) -> None:
         model = CountedModel(search, self.name, group, cap, goals)
         given = {"norm": search.ledger.norm.name, "budget": budget, "eps": eps}
         options = {name: given[name] for name in self._options}

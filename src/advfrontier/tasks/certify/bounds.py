@@ -53,11 +53,8 @@ class Region:
 
     @classmethod
     def around(cls, point: Tensor, norm: str, data: DataMetadata) -> Self:
-        low, high = (
-            torch.from_numpy(spread(edge, data.shape, "domain"))
-            for edge in (data.domain.low, data.domain.high)
-        )
-        scale = scale_of(data)
+        edges, scale = (data.domain.low, data.domain.high), scale_of(data)
+        low, high = (torch.from_numpy(spread(edge, data.shape, "domain")) for edge in edges)
         fall, rise = ((room / scale).where(scale > 0, 0).clamp_min(0) for room in (point - low, high - point))
         return cls(norm, scale, fall, rise)
 
@@ -105,17 +102,15 @@ def _largest_in_l1(weights: Tensor, room: Tensor, radius: float) -> Tensor:
 def _largest_in_l2(weights: Tensor, room: Tensor, radius: float) -> Tensor:
     """The best move is `min(factor * weights, room)`, with the factor that takes it to the ball's edge."""
     limits = torch.finfo(weights.dtype)
-    squares, close = weights.square(), 1 - limits.eps**0.25
-    factor = (radius / squares.sum(1, keepdim=True).sqrt()).clamp_(limits.tiny**0.5, limits.max**0.25)
+    squares, close, most = weights.square(), 1 - limits.eps**0.25, limits.max**0.25
+    factor = (radius / squares.sum(1, keepdim=True).sqrt()).clamp_(limits.tiny**0.5, most)
     for step in range(_NEWTON_STEPS):
         move = (weights * factor).clamp_max_(room)
         used = torch.linalg.vecdot(move, move)[:, None]
-        if step == _NEWTON_STEPS - 1 or not ((used < close * radius**2) & (factor < limits.max**0.25)).any():
+        if step == _NEWTON_STEPS - 1 or not ((used < close * radius**2) & (factor < most)).any():
             break
         growth = torch.linalg.vecdot(squares, (room - move).sign_())[:, None].clamp_min_(limits.tiny)
-        factor = (
-            (factor.square() + (radius**2 - used).clamp_min(0) / growth).sqrt().clamp_max_(limits.max**0.25)
-        )
+        factor = (factor.square() + (radius**2 - used).clamp_min(0) / growth).sqrt().clamp_max_(most)
     bound: Tensor = torch.linalg.vecdot(weights, move) + ((radius**2 - used) / (2 * factor))[:, 0]
     return bound
 
@@ -191,37 +186,6 @@ class Bounds:
                     limits[neurons[chosen]] = limits[neurons[chosen]].fmin(moves[chosen])
 
 
-def propagate(
-    network: ReluNetwork,
-    clean: Mapping[int, Tensor],
-    region: Region,
-    reach: Mapping[int, Tensor],
-    is_linear: bool,
-    wider: Bounds | None = None,
-) -> Bounds:
-    """`reach` is from `first_layer_reach`. Bounds for a `wider` region hold too, and spare work."""
-    bounds = Bounds(network, region, {}, is_linear)
-    intervals = {INPUT: region.interval}
-    for place, node in network.nodes.items():
-        if isinstance(node, Relu):
-            middle, half = intervals[node.source]
-            layer = ReluInputs(clean[node.source], (half - middle).abs(), (half + middle).abs())
-            known = [(reach[node.source] * region.radius,) * 2] if node.source in reach else []
-            known += [(wider.layers[place].fall, wider.layers[place].rise)] if wider else []
-            for fall, rise in known:
-                layer = ReluInputs(layer.clean, layer.fall.fmin(fall), layer.rise.fmin(rise))
-            if is_linear:
-                bounds.refine(node.source, layer)
-            bounds.layers[place], intervals[place] = layer, layer.output_interval
-        elif place != INPUT:
-            middle = half = torch.zeros(node.size, dtype=torch.float64)
-            for source, linear in node.terms:
-                middle = middle + linear(intervals[source][0][None])[0]
-                half = half + linear(intervals[source][1][None], absolute=True)[0]
-            intervals[place] = middle, half
-    return bounds
-
-
 def first_layer_reach(network: ReluNetwork, norm: str, scale: Tensor) -> dict[int, Tensor]:
     """How far each neuron of a first layer moves for a change of size 1. In linf, intervals say as much."""
     if norm == "linf":
@@ -248,7 +212,10 @@ def full_precision() -> Iterator[None]:
 
 
 class Claim:
-    """That no other class comes within rounding of the label's logit, near one point."""
+    """That no other class comes within rounding of the label's logit, near one point.
+
+    `reach` is from `first_layer_reach`.
+    """
 
     def __init__(
         self, model: Extracted, point: Tensor, label: int, region: Region, reach: Mapping[int, Tensor]
@@ -263,7 +230,28 @@ class Claim:
         """How far each rival may gain on the label."""
 
     def bounds(self, radius: float, is_linear: bool, wider: Bounds | None = None) -> Bounds:
-        return propagate(self.network, self.clean, self.region.within(radius), self._reach, is_linear, wider)
+        """Layer by layer. Bounds for a `wider` region hold too, and spare work."""
+        bounds = Bounds(self.network, self.region.within(radius), {}, is_linear)
+        intervals = {INPUT: bounds.region.interval}
+        for place, node in self.network.nodes.items():
+            if isinstance(node, Relu):
+                middle, half = intervals[node.source]
+                fall, rise = (half - middle).abs(), (half + middle).abs()
+                if (reach := self._reach.get(node.source)) is not None:
+                    fall, rise = fall.fmin(reach * radius), rise.fmin(reach * radius)
+                if wider:
+                    fall, rise = fall.fmin(wider.layers[place].fall), rise.fmin(wider.layers[place].rise)
+                layer = ReluInputs(self.clean[node.source], fall, rise)
+                if is_linear:
+                    bounds.refine(node.source, layer)
+                bounds.layers[place], intervals[place] = layer, layer.output_interval
+            elif place != INPUT:
+                middle = half = torch.zeros(node.size, dtype=torch.float64)
+                for source, linear in node.terms:
+                    middle = middle + linear(intervals[source][0][None])[0]
+                    half = half + linear(intervals[source][1][None], absolute=True)[0]
+                intervals[place] = middle, half
+        return bounds
 
     def gap_shares(self, bounds: Bounds) -> Tensor:
         """The share of its gap that each rival could close. Below 1 is a proof."""

@@ -1,7 +1,7 @@
 """Certifying samples into a run folder: by bounds or MILP on the model itself, or by randomised smoothing."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -18,35 +18,25 @@ from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError
 from advfrontier.models.model import seed_models
 from advfrontier.progress import NO_DEADLINE, Deadline
-from advfrontier.runs.certificates import (
-    COLUMNS,
-    SELECTION_DRAWS,
-    SETTINGS_FILE,
-    CertificateFile,
-    SmoothingNoise,
-    SmoothingSettings,
-    proof_files,
-)
+from advfrontier.runs import certificates
+from advfrontier.runs.certificates import SETTINGS_FILE, CertificateFile, SmoothingNoise, SmoothingSettings
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import GoalSpec, Manifest, subject_differences
 from advfrontier.runs.store import Arrays, Record
 from advfrontier.runs.table import NO_CLASS, Status, as_float32
-from advfrontier.tasks.certify.bounds import (
-    Claim,
-    Region,
-    certified_radius,
-    first_layer_reach,
-    full_precision,
-    scale_of,
-)
+from advfrontier.tasks.certify import bounds
 from advfrontier.tasks.certify.extraction import Extracted, extract
 from advfrontier.tasks.certify.milp import check_fits_milp, exact_radius
 
 _SECONDS_BETWEEN_WRITES = 10
 _BATCH_VALUES, _MOST_ROWS = 1 << 18, 2048
+_UNPROVED = {"radius": np.nan, "time_limit": 0.0}
+_UNCOUNTED = dict.fromkeys(certificates.COLUMNS, NO_CLASS)
 
 _Certifier = Callable[[int, Arrays], None]
 """Certifies one row of a shard, and enters that in the shard's columns."""
+_Owed = dict[int, tuple[CertificateFile, Record, list[int]]]
+"""By shard: its file, what that holds so far, and the rows that are missing."""
 
 
 def certify_run(
@@ -70,18 +60,13 @@ def certify_run(
             check_fits_milp(model.network)
         if earlier is None or _was_interrupted(earlier, request, folder):
             run_evaluation(replace(request, samples=limit), folder)
-        with folder.locked(), torch.no_grad(), full_precision():
+        with folder.locked(), torch.no_grad(), bounds.full_precision():
             _check_same(folder, manifest := folder.manifest(), problem)
             for norm in norms:
-                _fill(
-                    proof_files(folder, manifest, norm, method),
-                    {"radius": np.nan, "time_limit": 0.0},
-                    lambda columns: columns["time_limit"] < seconds,
-                    _provers(problem, model, folder, norm, method, seconds),
-                    f"{method} in {norm}",
-                    request.samples,
-                    deadline,
-                )
+                files = certificates.proof_files(folder, manifest, norm, method)
+                owed = _owed(files, _UNPROVED, lambda known: known["time_limit"] < seconds, request.samples)
+                provers = _provers(problem, model, folder, norm, method, seconds)
+                _fill(owed, provers, f"{method} in {norm}", deadline)
 
 
 def _was_interrupted(manifest: Manifest, request: Request, folder: RunFolder) -> bool:
@@ -96,7 +81,7 @@ def _provers(
     problem: Problem, model: Extracted, folder: RunFolder, norm: str, method: str, seconds: float
 ) -> Callable[[int, range], _Certifier]:
     batch_rows = folder.manifest().layout.batch_rows
-    reach = cache(lambda: first_layer_reach(model.network, norm, scale_of(problem.data)))
+    reach = cache(lambda: bounds.first_layer_reach(model.network, norm, bounds.scale_of(problem.data)))
 
     def on_shard(shard: int, rows: range) -> _Certifier:
         raw, labels = problem.samples.raw(rows), problem.labels[rows]
@@ -108,10 +93,9 @@ def _provers(
             radius, is_finished = 0.0, True
             if correct[row]:
                 point = points[row].flatten().double()
-                claim = Claim(
-                    model, point, int(labels[row]), Region.around(point, norm, problem.data), reach()
-                )
-                radius = certified_radius(claim, is_linear=method != "ibp")
+                region = bounds.Region.around(point, norm, problem.data)
+                claim = bounds.Claim(model, point, int(labels[row]), region, reach())
+                radius = bounds.certified_radius(claim, is_linear=method != "ibp")
                 if method == "milp":
                     radius, is_finished = exact_radius(claim, radius, seconds, adversarial.get(row))
             columns["radius"][row] = np.fmax(radius, columns["radius"][row])
@@ -151,20 +135,15 @@ def certify_smoothed(request: Request, noise: SmoothingNoise, folder: RunFolder)
         model = stored.model if stored else problem.model_metadata()
         settings = SmoothingSettings(model=model, data=problem.data, noise=noise, norms=tuple(norms))
         with folder.writing(SETTINGS_FILE, earlier, settings):
-            _fill(
-                settings.files(folder),
-                dict.fromkeys(COLUMNS, NO_CLASS),
-                lambda columns: columns["label"] == NO_CLASS,
-                lambda _, rows: partial(_vote, problem, noise, rows),
-                "smoothing",
-                request.samples,
-            )
+            files = settings.files(folder)
+            owed = _owed(files, _UNCOUNTED, lambda known: known["label"] == NO_CLASS, request.samples)
+            _fill(owed, lambda _, rows: partial(_vote, problem, noise, rows), "smoothing", NO_DEADLINE)
 
 
 def _vote(problem: Problem, noise: SmoothingNoise, rows: range, row: int, columns: Arrays) -> None:
     """The noise is added before any normalisation, and not clipped. An output with NaN votes for nothing."""
     classifier, sample = problem.classifier, rows[row]
-    deviation = (noise.sigma * scale_of(problem.data)).to(classifier.model.device, torch.float32)
+    deviation = (noise.sigma * bounds.scale_of(problem.data)).to(classifier.model.device, torch.float32)
     point = torch.from_numpy(problem.samples.flat(rows[row : row + 1])).to(deviation.device)
     generator = np.random.default_rng([noise.seed, sample])
     seed_models(int(generator.integers(2**32)))
@@ -180,7 +159,7 @@ def _vote(problem: Problem, noise: SmoothingNoise, rows: range, row: int, column
             counts = counts + answers.bincount(minlength=logits.shape[1]).cpu().numpy()
         return np.asarray(counts)
 
-    chosen = int(votes(SELECTION_DRAWS).argmax())
+    chosen = int(votes(certificates.SELECTION_DRAWS).argmax())
     columns["votes"][row], columns["chosen"][row] = votes(noise.draws)[chosen], chosen
     columns["label"][row] = problem.labels[sample]
 
@@ -192,32 +171,29 @@ def _samples_to_open(stored: Manifest | SmoothingSettings | None, asked: int | N
 
 def _check_same(folder: RunFolder, stored: Manifest | SmoothingSettings | None, problem: Problem) -> None:
     if stored:
-        folder.check_same(
-            subject_differences(stored.model, stored.data, problem.model_metadata(), problem.data)
-        )
+        model = problem.model_metadata()
+        folder.check_same(subject_differences(stored.model, stored.data, model, problem.data))
 
 
-def _fill(
-    files: Sequence[CertificateFile],
-    blank: Mapping[str, float],
-    is_missing: Callable[[Arrays], NDArray[np.bool_]],
-    on_shard: Callable[[int, range], _Certifier],
-    label: str,
-    samples: int | None,
-    deadline: Deadline = NO_DEADLINE,
-) -> None:
-    """Certify what is missing among the first so many samples. A file is written often, and on any error."""
-    owed = []
-    for shard, (path, rows, stamp) in enumerate(files):
-        if (record := Record.resume(path, stamp)) is None:
-            path.unlink(missing_ok=True)
-            record = Record({name: np.full(len(rows), value) for name, value in blank.items()}, stamp)
-        is_asked = np.array(rows) < (samples or math.inf)
+def _owed(
+    files: Sequence[CertificateFile], blank: Any, is_missing: Callable[[Arrays], Any], most: int | None
+) -> _Owed:
+    """Among the first so many samples. A file that cannot be used starts again, from `blank` columns."""
+    owed = {}
+    for shard, file in enumerate(files):
+        if (record := Record.resume(file.path, file.stamp)) is None:
+            file.path.unlink(missing_ok=True)
+            record = Record({name: np.full(len(file.rows), one) for name, one in blank.items()}, file.stamp)
+        is_asked = np.array(file.rows) < (most or math.inf)
         if missing := np.flatnonzero(is_missing(record.arrays) & is_asked).tolist():
-            owed.append((shard, path, rows, record, missing))
-    progress.begin(sum(len(missing) for *_, missing in owed))
+            owed[shard] = file, record, missing
+    return owed
 
-    for shard, path, rows, record, missing in owed:
+
+def _fill(owed: _Owed, on_shard: Callable[[int, range], _Certifier], label: str, deadline: Deadline) -> None:
+    """A file is written often, and on any error."""
+    progress.begin(sum(len(missing) for *_, missing in owed.values()))
+    for shard, ((path, rows, _), record, missing) in owed.items():
         certify, next_write, is_written = on_shard(shard, rows), Deadline.after(_SECONDS_BETWEEN_WRITES), True
         try:
             for row in missing:

@@ -17,19 +17,12 @@ from advfrontier.errors import InputError, describe
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.graph.capture import CaptureError, Recording, on_a_copy, record
 from advfrontier.models.graph.graph import Node, aten, leaves
-from advfrontier.tasks.certify.network import (
-    INPUT,
-    Affine,
-    Opaque,
-    Relu,
-    ReluNetwork,
-    Selection,
-    Symbol,
-    SymbolGraph,
-)
+from advfrontier.tasks.certify import network as maps
+from advfrontier.tasks.certify.network import INPUT, Affine, Opaque, Relu, ReluNetwork, Symbol, SymbolGraph
 from advfrontier.tasks.certify.rules import RULES, NoRuleError, RuleCall
 
 MOST_VALUES = 1 << 24
+MOST_FEATURES = 1 << 16
 _PRECISE = (torch.float32, torch.float64)
 _HEADS = ("softmax", "log_softmax", "sigmoid", "log", "exp")
 _VIEWS = {
@@ -38,7 +31,6 @@ _VIEWS = {
     *("contiguous", "read_strided"),
 }
 """Operators that only rearrange values, so that the same call rearranges a symbol's names."""
-MOST_FEATURES = 1 << 16
 _MOST_MISMATCH = 1e-3
 """Of the largest logit."""
 _ROUNDING_FACTOR = 8
@@ -56,7 +48,7 @@ class RefusalError(InputError):
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"The model {cause}. ibp, crown and milp bound fixed ReLU networks alone. --method smoothing "
-            "takes any model, and certifies its smoothed form."
+            "takes any model, and certifies its smoothed version."
         )
 
 
@@ -116,9 +108,8 @@ def _read(graph: SymbolGraph, call: Node) -> Symbol | Node:
         return Symbol(graph, names if place is None else names[place])
     if not place and call.size and call.name in RULES and call.dtype in _PRECISE:
         with suppress(NoRuleError):
-            return RULES[call.name](
-                RuleCall(graph, call.op, torch.Size(call.shape)), *call.args, **call.kwargs
-            )
+            rule_call = RuleCall(graph, call.op, torch.Size(call.shape))
+            return RULES[call.name](rule_call, *call.args, **call.kwargs)
     return _opaque(graph, call)
 
 
@@ -160,10 +151,8 @@ def extract(problem: Problem) -> Extracted:
     _check_kind(classifier)
     points = _test_points(problem)
     (scores, heads), (again, _) = (_without_heads(_traced(classifier, points[row])) for row in (0, -1))
-    network = _network_of(scores)
-    logits, repeated = (
-        each.values(points.cpu().double())[each.output] for each in (network, _network_of(again))
-    )
+    network, other, exact = _network_of(scores), _network_of(again), points.cpu().double()
+    logits, repeated = network.values(exact)[network.output], other.values(exact)[other.output]
     if logits.shape != repeated.shape or not logits.equal(repeated):
         raise RefusalError("computes something else on each pass, or gives values that are not finite")
 
@@ -174,19 +163,16 @@ def extract(problem: Problem) -> Extracted:
     scale = float(logits[:, ranked].abs().max()) + (1 if heads else 0)
     if not mismatch <= _MOST_MISMATCH * scale:
         raise RefusalError(f"differs by {mismatch:.3g} in a score from the layers that were read from it")
-    rounding = max(
-        calibration.resolution * calibration.scale, _ROUNDING_FACTOR * max(mismatch, calibration.rounding)
-    )
+    resolution = calibration.resolution
+    rounding = max(resolution * calibration.scale, _ROUNDING_FACTOR * max(mismatch, calibration.rounding))
     if (threshold := adapter.threshold) is not None:
         if heads:
             if not 0 < threshold < 1:
                 raise RefusalError(f"ends in a sigmoid, which never passes the threshold {threshold:g}")
-            rounding += calibration.resolution / (threshold * (1 - threshold))
+            rounding += resolution / (threshold * (1 - threshold))
             threshold = math.log(threshold / (1 - threshold))
         network = _with_two_classes(network, threshold)
-    return Extracted(
-        network, rounding + calibration.resolution if heads else rounding, calibration.resolution
-    )
+    return Extracted(network, rounding + resolution if heads else rounding, resolution)
 
 
 def _check_kind(classifier: Classifier) -> None:
@@ -249,6 +235,6 @@ def _network_of(scores: Symbol) -> ReluNetwork:
 
 
 def _with_two_classes(network: ReluNetwork, threshold: float) -> ReluNetwork:
-    second = Selection(torch.tensor([0]), torch.tensor([1]), 1, 2)
+    second = maps.Selection(torch.tensor([0]), torch.tensor([1]), 1, 2)
     logits = Affine(2, ((network.output, second),), torch.tensor([0, -threshold], dtype=torch.float64))
     return ReluNetwork(network.nodes | {network.output + 1: logits})

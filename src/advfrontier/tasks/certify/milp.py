@@ -222,10 +222,8 @@ def _try(claim: Claim, radius: float, safe: Floats, deadline: Deadline) -> float
     program, gap_shares = _program(claim, radius, deadline)
     for rival in np.argsort(-gap_shares).tolist():
         if safe[rival] < radius:
-            if (
-                gap_shares[rival] >= 1
-                and (pattern := program.pattern_that_passes(rival, deadline)) is not None
-            ):
+            pattern = program.pattern_that_passes(rival, deadline) if gap_shares[rival] >= 1 else None
+            if pattern is not None:
                 return program.nearest(rival, pattern, deadline) or radius
             safe[rival] = radius
     return math.inf

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,38 +22,32 @@ _PLACE_BITS = 32
 """A name is its node's place in the high bits, and its position there in these low ones."""
 
 
-class LinearMap(Protocol):
-    def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
-        """With `absolute`, each coefficient of the map is replaced by its magnitude."""
-
-    def transposed(self, rows: Tensor) -> Tensor: ...
-
-
 def _variants_of(weight: Tensor) -> Callable[[torch.dtype, bool], Tensor]:
     """The weight or its magnitudes in a precision, each computed once."""
     return cache(lambda dtype, absolute: (weight.abs() if absolute else weight).to(dtype))
 
 
-class Identity:
+class LinearMap:
+    """As it stands, the identity."""
+
     def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
+        """With `absolute`, each coefficient of the map is replaced by its magnitude."""
         return rows
 
     def transposed(self, rows: Tensor) -> Tensor:
-        return rows
+        """A map that is not symmetric must override this."""
+        return self(rows)
 
 
-class Scale:
+class Scale(LinearMap):
     def __init__(self, factors: Tensor) -> None:
         self._factors = _variants_of(factors.flatten())
 
     def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
         return rows * self._factors(rows.dtype, absolute)
 
-    def transposed(self, rows: Tensor) -> Tensor:
-        return self(rows)
 
-
-class Dense:
+class Dense(LinearMap):
     """Multiplies the last axis by an `[inputs, outputs]` matrix."""
 
     def __init__(self, matrix: Tensor) -> None:
@@ -71,7 +65,7 @@ def _times(rows: Tensor, matrix: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Selection:
+class Selection(LinearMap):
     """Copies the values at `sources` to `places`, and leaves zeros elsewhere."""
 
     sources: Tensor
@@ -92,7 +86,7 @@ def _moved(rows: Tensor, sources: Tensor, places: Tensor, size: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Pooling:
+class Pooling(LinearMap):
     """A linear function of `[rows, *shape]` that has no negative coefficient."""
 
     function: Callable[[Tensor], Tensor]
@@ -107,7 +101,7 @@ class Pooling:
             return torch.autograd.grad(self(inputs), inputs, rows)[0].contiguous()
 
 
-class Convolution:
+class Convolution(LinearMap):
     """`settings` are stride, padding, dilation, transposed, output padding and groups, as aten has them."""
 
     def __init__(self, weight: Tensor, settings: tuple[Any, ...], shapes: tuple[torch.Size, ...]) -> None:
@@ -210,7 +204,7 @@ class ReluNetwork:
 
     @cached_property
     def first_layers(self) -> list[int]:
-        """The nodes that feed a ReLU, and come after none."""
+        """The nodes that are a ReLU's input, and come after none."""
         affine = {INPUT}
         for place, node in self.nodes.items():
             if isinstance(node, Affine) and affine.issuperset(node.sources):
@@ -297,9 +291,9 @@ class Symbol:
     def __add__(self, other: "Operand") -> "Symbol":
         addend = other if isinstance(other, Symbol) else as_constant(other)
         own = self._spread(addend.shape)
-        size, term = own.names.numel(), (own.place(), Identity())
+        size, term = own.names.numel(), (own.place(), LinearMap())
         if isinstance(addend, Symbol):
-            node = Affine(size, (term, (addend._spread(own.shape).place(), Identity())))
+            node = Affine(size, (term, (addend._spread(own.shape).place(), LinearMap())))
         else:
             node = Affine(size, (term,), addend.expand(own.shape).flatten())
         return self.graph.add(node, own.shape)

@@ -13,16 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from advfrontier.models.graph.acceleration import BATCH_NORMS
-from advfrontier.tasks.certify.network import (
-    Convolution,
-    Dense,
-    Operand,
-    Pooling,
-    Symbol,
-    SymbolGraph,
-    as_constant,
-    scaled,
-)
+from advfrontier.tasks.certify import network as maps
+from advfrontier.tasks.certify.network import Operand, Symbol, SymbolGraph, as_constant, scaled
 
 
 class NoRuleError(Exception):
@@ -72,7 +64,7 @@ def _matrix_product(call: RuleCall, first: Operand, second: Operand) -> Symbol:
         if matrix.ndim == 3 and not (matrix == matrix[:1]).all():
             raise NoRuleError
         matrix = matrix[0] if matrix.ndim == 3 else matrix.reshape(len(matrix), -1)
-        return first.mapped(Dense(matrix), call.shape)
+        return first.mapped(maps.Dense(matrix), call.shape)
     assert isinstance(second, Symbol)
     columns = second if len(second.shape) == 1 else second.with_names(second.names.mT)
     turned = replace(call, shape=torch.Size([*columns.shape[:-1], constant(first).shape[-2]]))
@@ -113,7 +105,7 @@ def _by_channel(values: Operand, call: RuleCall) -> Tensor:
 
 
 def _convolution(call: RuleCall, x: Symbol, weight: Operand, bias: Operand | None, *settings: Any) -> Symbol:
-    output = x.mapped(Convolution(constant(weight), settings[:6], (x.shape, call.shape)), call.shape)
+    output = x.mapped(maps.Convolution(constant(weight), settings[:6], (x.shape, call.shape)), call.shape)
     return output if bias is None else output + _by_channel(bias, call)
 
 
@@ -132,17 +124,15 @@ def _batch_norm(call: RuleCall, x: Symbol, *arguments: Any) -> Symbol:
 def _pool(call: RuleCall, x: Symbol, *settings: Any) -> Symbol:
     if any(isinstance(setting, int) and setting < 0 for setting in settings):  # a divisor
         raise NoRuleError
-    pooling = Pooling(lambda rows: call.operator(rows.flatten(0, 1), *settings), tuple(x.shape))
+    pooling = maps.Pooling(lambda rows: call.operator(rows.flatten(0, 1), *settings), tuple(x.shape))
     return x.mapped(pooling, call.shape)
 
 
-def _sum(
-    call: RuleCall, x: Symbol, axes: list[int] | None = None, keep: bool = False, dtype: Any = None
-) -> Symbol:
+def _sum(call: RuleCall, x: Symbol, axes: Any = None, keep: bool = False, dtype: Any = None) -> Symbol:
     if not x.shape:
         return x
     shifted = [axis % len(x.shape) + 1 for axis in axes or range(len(x.shape))]
-    return x.mapped(Pooling(lambda rows: rows.sum(shifted), tuple(x.shape)), call.shape)
+    return x.mapped(maps.Pooling(lambda rows: rows.sum(shifted), tuple(x.shape)), call.shape)
 
 
 def _mean(call: RuleCall, x: Symbol, *arguments: Any, **options: Any) -> Symbol:
@@ -150,21 +140,11 @@ def _mean(call: RuleCall, x: Symbol, *arguments: Any, **options: Any) -> Symbol:
 
 
 def _max_pool(
-    call: RuleCall,
-    x: Symbol,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = (0,),
-    dilation: Any = (1,),
-    *_: Any,
+    call: RuleCall, x: Symbol, kernel: Any, stride: Any = (), pad: Any = (0,), dilation: Any = (1,), *_: Any
 ) -> Symbol:
-    kernel, stride, padding, dilation = (
-        (list(pair) * 2)[:2] for pair in (kernel, stride or kernel, padding, dilation)
-    )
+    kernel, stride, pad, dilation = ((list(one) * 2)[:2] for one in (kernel, stride or kernel, pad, dilation))
     # With `ceil_mode`, the last windows hang over the edge.
-    windows = F.pad(
-        x.names, [padding[1], padding[1] + stride[1], padding[0], padding[0] + stride[0]], value=-1
-    )
+    windows = F.pad(x.names, [pad[1], pad[1] + stride[1], pad[0], pad[0] + stride[0]], value=-1)
     for side in (0, 1):
         axis, span = len(x.shape) - 2 + side, dilation[side] * (kernel[side] - 1) + 1
         windows = windows.unfold(axis, span, stride[side]).narrow(axis, 0, call.shape[axis])

@@ -58,16 +58,9 @@ class SweepMetadata(Sealed):
         return f"{self.dataset}, robust" if self.robust else self.dataset
 
 
+_FIX, _RECORDS = "Restore it, or use another folder.", ["**/*.safetensors"]
 SWEEP = StoredDocument(
-    "sweep",
-    SweepMetadata,
-    1,
-    80,
-    "Restore it, or use another folder.",
-    upgrade.sweep,
-    name="sweep.json",
-    describes=["**/*.safetensors"],
-    indent=None,
+    "sweep", SweepMetadata, 1, 80, _FIX, upgrade.sweep, name="sweep.json", describes=_RECORDS, indent=None
 )
 
 
@@ -125,13 +118,9 @@ def read_results(path: Path) -> Results:
         totals = {name: sum(record.metadata[name] for _, record in found) for name in _TALLIES}
         findings += (finding.about(metadata.title) for finding in _findings(metadata, outcome, totals))
     if len({tuple(outcome.strategies) for outcome in outcomes}) > 1:
-        findings.append(
-            warning("The sweeps ran different strategies. Models are compared on those they share.")
-        )
+        findings.append(warning("The sweeps ran different strategies. Only those they share are compared."))
     if len({outcome.steps for outcome in outcomes}) > 1:
-        findings.append(
-            warning("The sweeps took different numbers of steps, which affects their comparison.")
-        )
+        findings.append(warning("The sweeps took different numbers of steps, so they compare less well."))
     return Results(outcomes, findings)
 
 
@@ -165,36 +154,27 @@ def _findings(metadata: SweepMetadata, outcome: SweepResult, totals: dict[str, i
         text = "most gradients were zero or not finite. Give the model a backward pass that does not vanish."
         yield Finding.from_text("dead-gradients", text)
     if passes := totals["non_finite"]:
-        yield Finding.from_text(
-            "error", f"{passes:,} passes gave logits that are not finite. Mend the model."
-        )
+        text = f"{passes:,} passes gave logits that are not finite. Mend the model."
+        yield Finding.from_text("error", text)
     if (count := problem.data.samples - len(metadata.wrong)) < _FEW_SAMPLES:
         attacked = "1 sample was" if count == 1 else f"{count} samples were"
         yield warning(f"only {attacked} attacked, so close ranks are noise.")
     if missed := len(outcome.missed):
-        text = (
-            f"no strategy broke {missed} of the {count} attacked, which does not show that they are robust."
-        )
-        yield warning(text)
+        text = f"no strategy broke {missed} of the {count} attacked"
+        yield warning(f"{text}, which does not show that they are robust.")
 
 
-def _outcome(
-    metadata: SweepMetadata, found: list[tuple[int, Record]], race: dict[int, Floats]
-) -> SweepResult:
-    numbers, strategies = [one.number for one in metadata.members], [one.parts for one in metadata.members]
-    seconds = np.array([member.seconds_per_step for member in metadata.members])
+def _outcome(sweep: SweepMetadata, found: list[tuple[int, Record]], race: dict[int, Floats]) -> SweepResult:
+    numbers, strategies = [one.number for one in sweep.members], [one.parts for one in sweep.members]
+    seconds = np.array([member.seconds_per_step for member in sweep.members])
     is_fixed = np.array([strategy.random_start == "off" for strategy in strategies])
-    correct = ~np.isin(np.arange(metadata.problem.data.samples), metadata.wrong)
+    correct = ~np.isin(np.arange(sweep.problem.data.samples), sweep.wrong)
     every = {name: np.concatenate([one.arrays[name] for _, one in found]) for name in found[0][1].arrays}
     trial_of = np.repeat([trial for trial, _ in found], [len(one.arrays["step"]) for _, one in found])
     places = np.searchsorted(numbers, every["strategy"])
-    times = every["step"] * seconds[places] / (metadata.steps * seconds.max())
+    times = every["step"] * seconds[places] / (sweep.steps * seconds.max())
     columns = places, every["sample"].astype(np.int64), times, every["size"].astype(np.float64)
-    trials = [
-        Successes(
-            len(numbers), correct, *(column[(trial_of == trial) | is_fixed[places]] for column in columns)
-        )
-        for trial in range(metadata.trials)
-    ]
-    names = metadata.dataset, metadata.robust, metadata.title
-    return SweepResult(*names, numbers, strategies, metadata.steps, seconds, trials, race)
+    in_trials = [(trial_of == trial) | is_fixed[places] for trial in range(sweep.trials)]
+    trials = [Successes(len(numbers), correct, *(column[rows] for column in columns)) for rows in in_trials]
+    names = sweep.dataset, sweep.robust, sweep.title
+    return SweepResult(*names, numbers, strategies, sweep.steps, seconds, trials, race)

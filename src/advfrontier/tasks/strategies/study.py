@@ -6,30 +6,22 @@ The paper is by Sheatsley et al. (2023), https://arxiv.org/abs/2209.04521.
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from advfrontier import progress
 from advfrontier.config.strategies import NAMES, PUBLISHED, label
-from advfrontier.config.training import RECIPES
+from advfrontier.config.training import recipe_for
 from advfrontier.errors import InputError
 from advfrontier.files import write_atomically
+from advfrontier.metrics import strategies as measures
 from advfrontier.metrics.curves import Floats
-from advfrontier.metrics.strategies import (
-    MEASURES,
-    THETAS,
-    THREATS,
-    SweepComparison,
-    TimedThreat,
-    ranks,
-    spearman,
-)
+from advfrontier.metrics.strategies import MEASURES, THETAS, THREATS, SweepComparison, TimedThreat
 from advfrontier.reporting import strategies
 from advfrontier.reporting.page import PageSection, write_files, write_page
-from advfrontier.reporting.strategies import strategy_sections
-from advfrontier.reporting.table import Cell, Column, Table
+from advfrontier.reporting.table import Cell, Table, columns
 from advfrontier.tasks.strategies.results import Results
 from advfrontier.tasks.strategies.sweep import Sweep
 from advfrontier.tasks.train.datasets import Splits, read_dataset
@@ -65,18 +57,15 @@ def run_study(template: Sweep, data: Path, samples: int | None, trials: int | No
     """Train a plain and a robust model on each data set, and sweep each as `template` says."""
     seed = template.request.seed
     for name, splits in list(_datasets(data)):  # a bad file is refused before the hour begins
-        size, recipe = SIZES[name], RECIPES[name]
-        recipe = replace(
-            recipe, epochs=size.epochs or recipe.epochs, pgd_steps=size.pgd_steps or recipe.pgd_steps
-        )
+        size = SIZES[name]
+        recipe = recipe_for(name, size.epochs, size.pgd_steps)
         for method in ("plain", "pgd"):
             model = results / "models" / f"{name}-{method}-{seed}.safetensors"
             if not model.exists():
                 training = Training(recipe, method, seed, size.training_samples)
                 progress.say(f"{model.stem}: test accuracy {training.run(splits, model):.1%}")
-            request = replace(
-                template.request, model=model, data=test_file_of(model), samples=samples or size.samples
-            )
+            test_file, count = test_file_of(model), samples or size.samples
+            request = replace(template.request, model=model, data=test_file, samples=count)
             sweep = replace(template, request=request, dataset=name, robust=method != "plain")
             replace(sweep, trials=trials or size.trials).run(results)
 
@@ -109,13 +98,13 @@ def _beats_named(study: SweepComparison, norm: str) -> _Tested:
     return needed[best] < needed[named], text
 
 
-def _needs(study: SweepComparison, norm: str, least: float, **parts: str) -> _Tested:
-    found = min(_to_break_mnist(study, norm, **parts).values())
+def _needs(study: SweepComparison, norm: str, least: float, family: str) -> _Tested:
+    found = min(_to_break_mnist(study, norm, **{family: "on"}).values())
     return round(found, 2) >= least, f"{found:.3f} at best" if np.isfinite(found) else "none gets there"
 
 
-def _never(study: SweepComparison, **parts: str) -> _Tested:
-    needed = [budget for norm in MEASURES for budget in _to_break_mnist(study, norm, **parts).values()]
+def _bwsgd_stalls(study: SweepComparison) -> _Tested:
+    needed = [one for norm in MEASURES for one in _to_break_mnist(study, norm, optimiser="bwsgd").values()]
     return not (count := sum(map(np.isfinite, needed))), f"{count} of {len(needed)} get there"
 
 
@@ -131,7 +120,7 @@ def _none_is_the_envelope(study: SweepComparison) -> _Tested:
 
 def _by_norms(study: SweepComparison) -> Floats:
     """`[norms, norms]`: the median correlation between their threat models, on the plain models."""
-    every = np.array([spearman(outcome.areas) for outcome in study.by_dataset(False).values()])
+    every = np.array([measures.spearman(outcome.areas) for outcome in study.by_dataset(False).values()])
     medians: Floats = np.median(every.reshape(-1, 3, len(THETAS), 3, len(THETAS)), (0, 2, 4))
     return medians
 
@@ -142,9 +131,8 @@ def _across_theta(study: SweepComparison, holds: Callable[[Floats], bool]) -> _T
 
 
 def _not_across_norms(study: SweepComparison) -> _Tested:
-    between = {
-        f"{MEASURES[a]} and {MEASURES[b]}": _by_norms(study)[a, b] for a, b in ((0, 1), (0, 2), (1, 2))
-    }
+    medians = _by_norms(study)
+    between = {f"{MEASURES[a]} and {MEASURES[b]}": medians[a, b] for a, b in ((0, 1), (0, 2), (1, 2))}
     return max(between.values()) < _ALIKE, ", ".join(f"{pair} {rho:.2f}" for pair, rho in between.items())
 
 
@@ -163,7 +151,7 @@ def _cifar_differs(study: SweepComparison) -> _Tested:
 
 def _leaders_fall(study: SweepComparison) -> _Tested:
     plain, robust = (outcome.areas_under(TimedThreat("l2", 0)) for outcome in study.twins["mnist"])
-    rank = float(np.median(ranks(robust)[np.argsort(plain, kind="stable")[:10]]))
+    rank = float(np.median(measures.ranks(robust)[np.argsort(plain, kind="stable")[:10]]))
     return rank > len(PUBLISHED) / 2, f"median rank {rank:g}"
 
 
@@ -189,51 +177,41 @@ def _effects_move(study: SweepComparison, dataset: str = "") -> _Tested:
     if not study.twins or (dataset and dataset not in study.twins):
         raise KeyError(dataset)
     moved, (plain, robust) = sum(abs(a.wins - b.wins) >= 0.1 for a, b in study.shifts), study.shifts[0]
-    largest = (
-        f"{plain.first} over {plain.second} with {plain.condition}, {plain.wins:.0%} to {robust.wins:.0%}"
-    )
+    largest = f"{plain.first} over {plain.second} with {plain.condition}"
     held = plain[1:4] == ("ce", "dlr", f"data={dataset}") if dataset else 10 * moved >= len(study.shifts)
-    return held, f"{moved} of {len(study.shifts):,}; most of all {largest}"
+    shift = f"{plain.wins:.0%} to {robust.wins:.0%}"
+    return held, f"{moved} of {len(study.shifts):,}; most of all {largest}, {shift}"
 
 
-_CLAIMS: dict[str, Callable[[SweepComparison], _Tested]] = {
-    "MNIST, l0: a new attack beats the named (171 at 0.10; JSMA at 0.17; 67 get there)": partial(
-        _beats_named, norm="l0"
-    ),
-    "MNIST, l2: likewise (460 at 0.12; CW at 0.24; 88 get there)": partial(_beats_named, norm="l2"),
-    "MNIST, linf: likewise (449 at 0.22; APGD-DLR at 0.24; 135 get there)": partial(
-        _beats_named, norm="linf"
-    ),
-    "MNIST, l2: DF and FAB never get there": _deepfool_stalls,
-    "MNIST, l0: a random start needs 0.60 or more": partial(_needs, norm="l0", least=0.6, random_start="on"),
-    "MNIST, l0: the change of variables never gets there": partial(
-        _needs, norm="l0", least=np.inf, change_of_variables="on"
-    ),
-    "MNIST, linf: the change of variables needs 0.72 or more": partial(
-        _needs, norm="linf", least=0.72, change_of_variables="on"
-    ),
-    "MNIST: BWSGD never gets there": partial(_never, optimiser="bwsgd"),
-    "No attack equals the envelope": _none_is_the_envelope,
-    "Rankings are alike across theta": partial(_across_theta, holds=lambda within: within.min() >= _ALIKE),
-    "They are most alike in linf": partial(_across_theta, holds=lambda within: within.argmax() == 2),
-    "Rankings differ between norms": _not_across_norms,
-    "CIFAR-10 ranks unlike the rest": _cifar_differs,
-    "linf: MNIST ranks like Fashion-MNIST": partial(_alike, first="mnist", second="fashion-mnist"),
-    "linf: NSL-KDD ranks like UNSW-NB15": partial(_alike, first="nsl-kdd", second="unsw-nb15"),
-    "MNIST's top ten in l2 fall to the lower half on the robust model (445)": _leaders_fall,
-    "Most hypotheses are significant (1,536 of 1,690)": _most_are_significant,
-    "No change of variables wins most (86 of 86)": partial(
-        _wins_most, family="change_of_variables", value="off"
-    ),
-    "A random start wins most (51 of 83)": partial(_wins_most, family="random_start", value="on"),
-    "The linf layer wins most (163 of 205)": partial(_wins_most, family="norm", value="linf"),
-    "The identity map wins most (131 of 187)": partial(_wins_most, family="saliency_map", value="identity"),
-    "The identity loss wins most (224 of 472)": partial(_wins_most, family="loss", value="il"),
-    "Adam wins most (half of 503)": partial(_wins_most, family="optimiser", value="adam"),
-    "SGD and Adam beat BWSGD on MNIST (99% each)": _bwsgd_loses,
-    "On robust models a tenth or more of the effects move 10 points (334 of 1,690)": _effects_move,
-    "CE over DLR on CIFAR-10 moves most (45 points)": partial(_effects_move, dataset="cifar-10"),
-}
+_CLAIMS: list[tuple[Any, ...]] = [
+    ("MNIST, l0: a new attack beats the named (171 at 0.10; JSMA at 0.17; 67 get there)", _beats_named, "l0"),
+    ("MNIST, l2: likewise (460 at 0.12; CW at 0.24; 88 get there)", _beats_named, "l2"),
+    ("MNIST, linf: likewise (449 at 0.22; APGD-DLR at 0.24; 135 get there)", _beats_named, "linf"),
+    ("MNIST, l2: DF and FAB never get there", _deepfool_stalls),
+    ("MNIST, l0: a random start needs 0.60 or more", _needs, "l0", 0.6, "random_start"),
+    ("MNIST, l0: the change of variables never gets there", _needs, "l0", np.inf, "change_of_variables"),
+    ("MNIST, linf: the change of variables needs 0.72 or more", _needs, "linf", 0.72, "change_of_variables"),
+    ("MNIST: BWSGD never gets there", _bwsgd_stalls),
+    ("No attack equals the envelope", _none_is_the_envelope),
+    ("Rankings are alike across theta", _across_theta, lambda within: within.min() >= _ALIKE),
+    ("They are most alike in linf", _across_theta, lambda within: within.argmax() == 2),
+    ("Rankings differ between norms", _not_across_norms),
+    ("CIFAR-10 ranks unlike the rest", _cifar_differs),
+    ("linf: MNIST ranks like Fashion-MNIST", _alike, "mnist", "fashion-mnist"),
+    ("linf: NSL-KDD ranks like UNSW-NB15", _alike, "nsl-kdd", "unsw-nb15"),
+    ("MNIST's top ten in l2 fall to the lower half on the robust model (445)", _leaders_fall),
+    ("Most hypotheses are significant (1,536 of 1,690)", _most_are_significant),
+    ("No change of variables wins most (86 of 86)", _wins_most, "change_of_variables", "off"),
+    ("A random start wins most (51 of 83)", _wins_most, "random_start", "on"),
+    ("The linf layer wins most (163 of 205)", _wins_most, "norm", "linf"),
+    ("The identity map wins most (131 of 187)", _wins_most, "saliency_map", "identity"),
+    ("The identity loss wins most (224 of 472)", _wins_most, "loss", "il"),
+    ("Adam wins most (half of 503)", _wins_most, "optimiser", "adam"),
+    ("SGD and Adam beat BWSGD on MNIST (99% each)", _bwsgd_loses),
+    ("On robust models a tenth or more of the effects move 10 points (334 of 1,690)", _effects_move),
+    ("CE over DLR on CIFAR-10 moves most (45 points)", _effects_move, "cifar-10"),
+]
+"""Each claim, its test, and the test's further arguments. A test raises KeyError if its data is missing."""
 
 
 def findings_table(study: SweepComparison) -> Table | None:
@@ -241,9 +219,9 @@ def findings_table(study: SweepComparison) -> Table | None:
     if len(study.by_dataset(False)) < 2 or any(tuple(one.strategies) != PUBLISHED for one in study.outcomes):
         return None
     rows: list[list[Cell]] = []
-    for claim, check in _CLAIMS.items():
+    for claim, test, *arguments in _CLAIMS:
         try:
-            held, measured = check(study)
+            held, measured = test(study, *arguments)
             rows.append([claim, "held" if held else "not held", measured])
         except KeyError:
             rows.append([claim, "not tested", None])
@@ -251,8 +229,7 @@ def findings_table(study: SweepComparison) -> Table | None:
         "The paper's figures are in brackets. To get there is to bring accuracy under 1%, at the budget "
         f"given. Rankings are alike at a median Spearman correlation of {_ALIKE} or more."
     )
-    columns = [Column("finding"), Column("verdict"), Column("measured")]
-    return Table("findings", "The paper's findings", columns, rows, note)
+    return Table("findings", "The paper's findings", columns("finding", "verdict", "measured"), rows, note)
 
 
 def write_report(
@@ -260,7 +237,7 @@ def write_report(
 ) -> list[Table]:
     """Write the page and its tables. Returns the tables that are short enough for a terminal."""
     outcomes, comparison = results.outcomes, SweepComparison(results.outcomes)
-    sections = list(strategy_sections(comparison, threats)) if outcomes else []
+    sections = list(strategies.strategy_sections(comparison, threats)) if outcomes else []
     if findings := findings_table(comparison):
         sections.append(PageSection("Findings", [findings]))
     write_page(out / PAGE_NAME, "Attack strategies", sections, results.findings, None)

@@ -40,7 +40,7 @@ from advfrontier.solvers.composed.solver import Surface, Traveller
 from advfrontier.solvers.ledger import Indices, Ledger, Shard
 from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import QUERIES_PER_STEP
-from advfrontier.tasks.strategies.results import SWEEP, SweepFolder, SweepMetadata, SweptStrategy
+from advfrontier.tasks.strategies.results import SWEEP, Piece, SweepFolder, SweepMetadata, SweptStrategy
 from advfrontier.threats.norms import NORMS
 
 PATIENCE = 10
@@ -149,9 +149,8 @@ def run_stacked(search: Search, numbers: Sequence[int], steps: int) -> Record:
     owners = np.array([places[number] for number in ordered])
     everyone, zero = np.arange(len(shard)), torch.zeros_like(shard.clean)
     kinds = [STRATEGIES[number].random_start for number in ordered]
-    drawn = {
-        kind: with_random_start(search, PARTS["random_start"][kind], everyone, zero) for kind in set(kinds)
-    }
+    starts = PARTS["random_start"]
+    drawn = {kind: with_random_start(search, starts[kind], everyone, zero) for kind in set(kinds)}
 
     budget = len(numbers) * steps * surface.queries_per_step(shard.logits.shape[1])
     ledger = Ledger(shard, search.ledger.norm, budget)
@@ -159,10 +158,8 @@ def run_stacked(search: Search, numbers: Sequence[int], steps: int) -> Record:
     for rows in in_batches(np.arange(len(numbers) * len(shard)), search.batch_rows):
         members, samples = np.divmod(rows, len(shard))
         start = torch.cat([drawn[kinds[k]][shard.index(samples[members == k])] for k in np.unique(members)])
-        stack, oracle = (
-            Stack(surface, travellers, owners[members]),
-            Oracle(search.classifier, ledger, samples),
-        )
+        stack = Stack(surface, travellers, owners[members])
+        oracle = Oracle(search.classifier, ledger, samples)
         advance(Batch(stack, "strategies", stack.init(start, oracle), oracle, rows), range(steps))
         gains += [(rows[found], np.full(len(found), step), sizes) for found, step, sizes in stack.gains]
 
@@ -171,9 +168,8 @@ def run_stacked(search: Search, numbers: Sequence[int], steps: int) -> Record:
     counts = {"strategy": ordered[members], "sample": shard.ids[samples], "step": step}
     arrays = {name: values.astype(np.int32) for name, values in counts.items()}
     metadata = {name: int(tally.sum()) for name, tally in ledger.tallies.items()}
-    return Record(
-        arrays | {"size": sizes / _box_sizes(shard)}, metadata | {"queries": int(ledger.spent.sum())}
-    )
+    metadata["queries"] = int(ledger.spent.sum())
+    return Record(arrays | {"size": sizes / _box_sizes(shard)}, metadata)
 
 
 def _box_sizes(shard: Shard) -> np.ndarray:
@@ -254,19 +250,7 @@ class Sweep:
                 metadata = self._metadata(job.manifest, search_of(job, inputs))
             with folder.writing(SWEEP, earlier, metadata):
                 dispatcher = Dispatcher(job, problem.origin, request.executor)
-                dispatcher.retry_on_oom(partial(self._run_missing, dispatcher, folder, metadata, inputs))
-
-    def _run_missing(
-        self, dispatcher: Dispatcher, folder: SweepFolder, sweep: SweepMetadata, inputs: Arrays
-    ) -> None:
-        sizes, tasks = {one.number: round(1e9 * one.seconds_per_step) for one in sweep.members}, {}
-        for trial, numbers, file in folder.pieces(sweep):
-            work = partial(_run_piece, inputs, trial, numbers, self.steps)
-            tasks[file] = Task(f"{sweep.title}, trial {trial + 1}", sum(sizes[k] for k in numbers), work)
-        tasks[folder.race_file] = Task(f"{sweep.title}, the race", 0, partial(_race, inputs, self.steps))
-        missing = [file for file in tasks if not Record.resume(file)]
-        progress.begin(sum(tasks[file].size for file in missing))
-        dispatcher.run(_writing(file, tasks[file]) for file in missing)
+                dispatcher.retry_on_oom(partial(_run_missing, dispatcher, folder, metadata, inputs))
 
     def _metadata(self, manifest: Manifest, search: Search) -> SweepMetadata:
         timed = zip(self.numbers, seconds_per_step(search, self.numbers, self.steps), strict=True)
@@ -292,14 +276,23 @@ class Sweep:
         return found
 
 
+def _run_missing(dispatcher: Dispatcher, folder: SweepFolder, sweep: SweepMetadata, inputs: Arrays) -> None:
+    sizes, tasks = {one.number: round(1e9 * one.seconds_per_step) for one in sweep.members}, {}
+    for piece in folder.pieces(sweep):
+        size, work = sum(sizes[k] for k in piece.numbers), partial(_run_piece, inputs, piece, sweep.steps)
+        tasks[piece.file] = Task(f"{sweep.title}, trial {piece.trial + 1}", size, work)
+    tasks[folder.race_file] = Task(f"{sweep.title}, the race", 0, partial(_race, inputs, sweep.steps))
+    missing = [file for file in tasks if not Record.resume(file)]
+    progress.begin(sum(tasks[file].size for file in missing))
+    dispatcher.run(_writing(file, tasks[file]) for file in missing)
+
+
 def _writing(file: Path, task: Task) -> Chain:
     (yield task).write(file)
 
 
-def _run_piece(
-    inputs: Arrays, trial: int, numbers: list[int], steps: int, job: Job, on_charge: OnCharge
-) -> Record:
-    return run_stacked(search_of(job, inputs, trial), numbers, steps)
+def _run_piece(inputs: Arrays, piece: Piece, steps: int, job: Job, on_charge: OnCharge) -> Record:
+    return run_stacked(search_of(job, inputs, piece.trial), piece.numbers, steps)
 
 
 def _race(inputs: Arrays, steps: int, job: Job, on_charge: OnCharge) -> Record:

@@ -52,7 +52,7 @@ class Source:
     rather: str = ""
     """Paths below it with this word come before all others."""
 
-    def find(self, *patterns: str) -> Path | None:
+    def require(self, *patterns: str) -> Path:
         """The nearest file that matches, by the first pattern that any does. Case is ignored."""
         files = [
             file
@@ -60,22 +60,16 @@ class Source:
             for file in sorted(self.path.glob("*/" * depth + "*"))
             if not (self.unless and self._has(file, self.unless))
         ]
-        matches = (
-            file for pattern in patterns for file in files if fnmatch(file.name.lower(), pattern.lower())
-        )
-        found = filter(Path.is_file, matches)
-        return min(found, key=lambda file: not self._has(file, self.rather), default=None)
-
-    def _has(self, file: Path, word: str) -> bool:
-        return word in str(file.relative_to(self.path)).lower()
-
-    def require(self, *patterns: str) -> Path:
-        if (file := self.find(*patterns)) is None:
+        matches = (file for one in patterns for file in files if fnmatch(file.name.lower(), one.lower()))
+        if not (found := list(filter(Path.is_file, matches))):
             raise InputError(
                 f"There is no {' or '.join(patterns)} in {self.path}. Name the folder that holds the data "
                 "set, unpacked, with its files named as published."
             )
-        return file
+        return min(found, key=lambda file: not self._has(file, self.rather))
+
+    def _has(self, file: Path, word: str) -> bool:
+        return word in str(file.relative_to(self.path)).lower()
 
 
 def read_mnist(source: Source, stem: str) -> Splits:
@@ -147,10 +141,8 @@ class TableSet:
         else:
             columns, y = self._rows(source.path if source.path.is_file() else source.require(*self.files))
             held_out = round(_TEST_SHARE * len(y))
-            test, train = (
-                ({name: cells[rows] for name, cells in columns.items()}, y[rows])
-                for rows in (slice(held_out), slice(held_out, None))
-            )
+            test = {name: cells[:held_out] for name, cells in columns.items()}, y[:held_out]
+            train = {name: cells[held_out:] for name, cells in columns.items()}, y[held_out:]
         scaled = [_scaled(cells, test[0][name]) for name, cells in train[0].items()]
         x_train, x_test = (np.stack(part, 1, dtype=np.float32) for part in zip(*scaled, strict=True))
         return Splits(Split(x_train, train[1]), Split(x_test, test[1]), tuple(self.classes))

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from advfrontier import progress
-from advfrontier.config.training import Recipe
+from advfrontier.config.training import TrainingRecipe
 from advfrontier.errors import ModelError
 from advfrontier.files import replacing
 from advfrontier.models.loaders.torch_files import Architecture, Network, save_network
 from advfrontier.models.training import fit, shuffled_batches
 from advfrontier.runs.table import as_float32
 from advfrontier.tasks.train.datasets import Split, Splits
-from advfrontier.tasks.train.methods import Method, Step, new_method
+from advfrontier.tasks.train.methods import METHODS, Method, RecipePgd, Step
 
 _OPTIMISERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 _ROWS = 256
@@ -26,7 +26,7 @@ _ROWS = 256
 
 @dataclass(frozen=True)
 class Training:
-    recipe: Recipe
+    recipe: TrainingRecipe
     method: str = "plain"
     seed: int = 0
     samples: int | None = None
@@ -37,21 +37,17 @@ class Training:
     def run(self, splits: Splits, out: Path) -> float:
         """Returns the accuracy on the test split. The model is written last, so it marks a finished job."""
         recipe, train = self.recipe, Split(*(part[: self.samples] for part in splits.train))
-        architecture = Architecture(
-            shape=train.x.shape[1:],
-            blocks=recipe.blocks,
-            dropout=recipe.dropout,
-            dense=recipe.dense,
-            classes=len(splits.classes),
-        )
-        method = new_method(self.method, self.settings, recipe)
-        architecture = method.adapt(architecture)
+        method = METHODS[self.method](**self.settings)
+        if self.method == "pgd" and not self.settings:
+            method = RecipePgd(start=recipe.pgd_start, steps=recipe.pgd_steps)
+        layers: dict[str, Any] = {"blocks": recipe.blocks, "dropout": recipe.dropout, "dense": recipe.dense}
+        plan = method.adapt(Architecture(shape=train.x.shape[1:], classes=len(splits.classes), **layers))
         # A bad place shows before training, and an earlier model keeps its test split if training stops.
         with replacing(test_file_of(out)) as stream, torch.random.fork_rng([]), torch.enable_grad():
             np.savez_compressed(stream, x=splits.test.x, y=splits.test.y)
             torch.manual_seed(self.seed)
-            method.prepare(lambda other: self._fit(architecture, other, train)[0])
-            network, epoch = self._fit(architecture, method, train)
+            method = method.prepared(lambda other: self._fit(plan, other, train)[0])
+            network, epoch = self._fit(plan, method, train)
         record = asdict(self) | {"classes": splits.classes, "kept_epoch": epoch}
         save_network(network, out, json.dumps(record))
         return _accuracy(network.eval(), splits.test)
@@ -106,6 +102,5 @@ def _new_network(architecture: Architecture) -> Network:
 
 def _accuracy(network: Network, test: Split) -> float:
     with torch.no_grad():
-        parts = (as_float32(test.x[start : start + _ROWS]) for start in range(0, len(test.y), _ROWS))
-        predicted = torch.cat([network(torch.from_numpy(part)).argmax(1) for part in parts])
-    return float(np.mean(predicted.numpy() == test.y))
+        batches = (_batch(test, rows) for rows in torch.arange(len(test.y)).split(_ROWS))
+        return sum(int((network(x).argmax(1) == y).sum()) for x, y in batches) / len(test.y)

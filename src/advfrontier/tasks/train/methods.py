@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advfrontier.config.training import Recipe
+from advfrontier.config.training import MethodSettings
 from advfrontier.models.loaders.torch_files import Architecture, Network
 from advfrontier.models.model import in_evaluation_mode
 from advfrontier.solvers.pgd import pgd
@@ -19,6 +19,8 @@ from advfrontier.threats.norms import NORMS, Linf, Norm
 from advfrontier.threats.rowwise import TINY
 
 Forward = Callable[[Tensor], Tensor]
+StepSize = float | None
+"""In radii. By default the steps add up to `_PATH`."""
 
 _PATH = 2.5
 """The steps' total length in radii, so that they can cross the ball."""
@@ -44,7 +46,7 @@ class Step(NamedTuple):
         return 1.0 if done >= end else 0.0 if done <= start else (done - start) / (end - start)
 
 
-class Method:
+class Method(MethodSettings):
     """As it stands, plain training."""
 
     def adapt(self, architecture: Architecture) -> Architecture:
@@ -53,8 +55,9 @@ class Method:
     def initialise(self, network: Network) -> None:
         """May draw other first weights than the recipe's."""
 
-    def prepare(self, train: Callable[["Method"], Network]) -> None:
+    def prepared(self, train: Callable[["Method"], Network]) -> Self:
         """`train` makes another network by the same recipe."""
+        return self
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         return F.cross_entropy(network(x), y)
@@ -69,21 +72,15 @@ def new_generator() -> np.random.Generator:
     return np.random.default_rng(int(torch.randint(1 << 62, ())))
 
 
-@dataclass
 class Gaussian(Method):
     """The noise is not clipped, as in randomised smoothing (Cohen, Rosenfeld and Kolter, 2019)."""
-
-    sigma: float
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         return F.cross_entropy(network(x + self.sigma * torch.randn_like(x)), y)
 
 
-@dataclass
 class LabelSmoothing(Method):
     """Warde-Farley and Goodfellow (2016): the other classes share `smoothing` of each target."""
-
-    smoothing: float
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         classes = network.architecture.classes
@@ -91,46 +88,30 @@ class LabelSmoothing(Method):
         return F.cross_entropy(network(x), y, label_smoothing=self.smoothing * classes / (classes - 1))
 
 
-@dataclass
-class _Teacher(Method):
-    temperature: float
-
-    def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
-        return F.cross_entropy(network(x) / self.temperature, y)
-
-
-@dataclass
 class Distillation(Method):
     """Papernot et al. (2016). The student is saved without its temperature, so its softmax saturates."""
 
-    temperature: float
-    _teacher: Network = field(init=False, repr=False)
+    teacher: Network | None = None
+    """None while the teacher itself is trained, on the labels."""
 
-    def prepare(self, train: Callable[[Method], Network]) -> None:
-        self._teacher = train(_Teacher(self.temperature)).eval()
+    def prepared(self, train: Callable[[Method], Network]) -> Self:
+        return replace(self, teacher=train(self).eval())
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         with torch.no_grad():
-            targets = (self._teacher(x) / self.temperature).softmax(1)
+            targets = y if self.teacher is None else (self.teacher(x) / self.temperature).softmax(1)
         return F.cross_entropy(network(x) / self.temperature, targets)
 
 
-@dataclass
 class Cutout(Method):
     """DeVries and Taylor (2017): one black square in each image."""
-
-    side: float
-    """As a share of the image's."""
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         return F.cross_entropy(network(x.masked_fill(_patches(x, len(x), self.side), 0)), y)
 
 
-@dataclass
 class Mixup(Method):
     """Zhang et al. (2018): each sample is blended with another of its batch, and so is its label."""
-
-    alpha: float
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         share = self._mask(x, new_generator().beta(self.alpha, self.alpha))
@@ -161,18 +142,12 @@ def _patches(x: Tensor, count: int, side: float) -> Tensor:
     return span(x.shape[2])[:, None, :, None] & span(x.shape[3])[:, None, None, :]
 
 
-@dataclass
 class Intervals(Method):
     """Training on interval bounds (Gowal et al., 2018).
 
     `certify` bounds one sample at a time, with frozen weights. These are the same bounds for a batch, with
     gradients for the weights.
     """
-
-    eps: Mapping[str, float]
-    kappa: float
-    """The clean loss's final weight."""
-    ramp: float
 
     def adapt(self, architecture: Architecture) -> Architecture:
         """As in the paper. `certify` would bound max pooling too loosely to prove what was trained."""
@@ -223,59 +198,51 @@ class Ball:
         draws = np.stack([self.norm.draw(rng, self.radius, -row, 1 - row) for row in rows])
         return torch.from_numpy(draws).to(x.dtype).view(x.shape)
 
-    def maximise(
-        self, objective: Forward, x: Tensor, start: Tensor, steps: int, step_size: float | None = None
-    ) -> Tensor:
-        """The last iterate of PGD from `x + start`. `step_size` is in radii."""
-        step_sizes = [self.radius * (_PATH / steps if step_size is None else step_size)] * steps
-        return pgd(lambda point: -objective(point), x, self.norm, self.radius, step_sizes, start)
+    def maximise(self, gain: Forward, x: Tensor, start: Tensor, steps: int, size: StepSize = None) -> Tensor:
+        """The last iterate of PGD from `x + start`."""
+        step_sizes = [self.radius * (_PATH / steps if size is None else size)] * steps
+        return pgd(lambda point: -gain(point), x, self.norm, self.radius, step_sizes, start)
 
     def attack(
-        self, network: nn.Module, x: Tensor, y: Tensor, steps: int, step_size: float | None = None
+        self,
+        network: nn.Module,
+        x: Tensor,
+        y: Tensor,
+        steps: int,
+        size: StepSize = None,
+        start: Tensor | None = None,
     ) -> Tensor:
-        """PGD on the cross-entropy, from a random start."""
+        """PGD on the cross-entropy, by default from a random start."""
+        gain = partial(F.cross_entropy, target=y, reduction="sum")
+        start = self.noise(x) if start is None else start
         with in_evaluation_mode(network):
-            return self.maximise(cross_entropy_of(network, y), x, self.noise(x), steps, step_size)
+            return self.maximise(lambda point: gain(network(point)), x, start, steps, size)
 
 
 def balls(eps: Mapping[str, float], share: float = 1) -> list[Ball]:
     return [Ball(NORMS[norm], share * radius) for norm, radius in eps.items()]
 
 
-def cross_entropy_of(network: nn.Module, y: Tensor) -> Forward:
-    return lambda point: F.cross_entropy(network(point), y, reduction="sum")
-
-
-@dataclass
 class RecipePgd(Method):
     """As in the recipes' source there is no ball: the start and the steps set the reach."""
 
     start: float
-    steps: int
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         start = torch.empty_like(x).uniform_(-self.start, self.start)
-        whole_box = Ball(Linf(), 1)
-        with in_evaluation_mode(network):
-            point = whole_box.maximise(cross_entropy_of(network, y), x, start, self.steps, _RECIPE_STEP_SIZE)
+        point = Ball(Linf(), 1).attack(network, x, y, self.steps, _RECIPE_STEP_SIZE, start)
         return F.cross_entropy(network(point), y)
 
 
-@dataclass
-class Pgd(Method):
+class PgdTraining(Method):
     """Madry et al. (2018). With several norms, each sample takes its worst (Tramer and Boneh, 2019)."""
-
-    eps: Mapping[str, float]
-    steps: int
-    ramp: float
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         return F.cross_entropy(network(self.worst(network, x, y, step)), y)
 
     def worst(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
-        found = [
-            ball.attack(network, x, y, self.steps) for ball in balls(self.eps, step.between(0, self.ramp))
-        ]
+        share = step.between(0, self.ramp)
+        found = [ball.attack(network, x, y, self.steps) for ball in balls(self.eps, share)]
         if len(found) == 1:
             return found[0]
         with torch.no_grad(), in_evaluation_mode(network):
@@ -283,17 +250,12 @@ class Pgd(Method):
         return torch.stack(found)[losses.argmax(0), torch.arange(len(x))]
 
 
-@dataclass
 class Fast(Method):
     """One step from a random start (Wong, Rice and Kolter, 2020).
 
     The network may suddenly learn to resist that step alone, which shows as a fall in accuracy under PGD.
     """
 
-    eps: Mapping[str, float]
-    stride: float
-    """The step size in radii, under the name that `--set` and the saved model give it."""
-    fall: float
     _accuracies: list[float] = field(default_factory=list, init=False)
     _best_weights: dict[str, Tensor] = field(default_factory=dict, init=False)
 
@@ -304,27 +266,19 @@ class Fast(Method):
     def roll_back(self, network: Network, x: Tensor, y: Tensor) -> int | None:
         (ball,) = balls(self.eps)
         with in_evaluation_mode(network):
-            accuracy = float(
-                (network(ball.attack(network, x, y, _CHECK_STEPS)).argmax(1) == y).float().mean()
-            )
-        self._accuracies.append(accuracy)
+            predicted = network(ball.attack(network, x, y, _CHECK_STEPS)).argmax(1)
+        self._accuracies.append(accuracy := float((predicted == y).float().mean()))
         best = max(self._accuracies)
         if best - accuracy > self.fall:
             network.load_state_dict(self._best_weights)
             return len(self._accuracies) - self._accuracies[::-1].index(best)
         if accuracy == best:
-            self._best_weights = {name: weight.clone() for name, weight in network.state_dict().items()}
+            self._best_weights.update({name: weight.clone() for name, weight in network.state_dict().items()})
         return None
 
 
-@dataclass
 class Trades(Method):
     """Zhang et al. (2019): the clean loss, plus `beta` times the largest divergence in the ball."""
-
-    eps: Mapping[str, float]
-    steps: int
-    beta: float
-    ramp: float
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         (ball,) = balls(self.eps, step.between(0, self.ramp))
@@ -334,11 +288,8 @@ class Trades(Method):
         return trades_loss(network, x, point, y, self.beta)
 
 
-@dataclass
-class Awp(Pgd):
+class Awp(PgdTraining):
     """Wu, Xia and Wang (2020): PGD training, with the weights attacked too."""
-
-    gamma: float
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         point = self.worst(network, x, y, step)
@@ -370,7 +321,6 @@ def with_worse_weights(network: Network, loss: Tensor, gamma: float) -> Forward:
     return partial(torch.func.functional_call, network, moved)
 
 
-@dataclass
 class Oaat(Method):
     """Oracle-aligned adversarial training (Addepalli et al., 2022), for radii large enough to change a label.
 
@@ -378,11 +328,6 @@ class Oaat(Method):
     perceptually close, and a larger one whose prediction softens the target. The constants are those of the
     authors' settings for a ResNet-18 on CIFAR-10.
     """
-
-    eps: Mapping[str, float]
-    steps: int
-    beta: float
-    gamma: float
 
     def loss(self, network: Network, x: Tensor, y: Tensor, step: Step) -> Tensor:
         done, late = step.between(0, 1), step.between(_ALTERNATE_FROM, 1)
@@ -402,15 +347,11 @@ class Oaat(Method):
         far = self._attack(balls(self.eps, _FAR_RADIUS)[0], network, x, y)
         forward, softening = worsened(far), _LAST_SOFTENING * late
         clean, near = forward(x).log_softmax(1), far.clamp(x - ball.radius, x + ball.radius)
-        target = torch.logaddexp(
-            clean + math.log1p(-softening), forward(far).log_softmax(1) + math.log(softening)
-        )
-        return F.nll_loss(clean, y) + beta * divergence(target, forward(near))
+        blend = clean + math.log1p(-softening), forward(far).log_softmax(1) + math.log(softening)
+        return F.nll_loss(clean, y) + beta * divergence(torch.logaddexp(*blend), forward(near))
 
     def _attack(self, ball: Ball, network: Network, x: Tensor, y: Tensor) -> Tensor:
-        start = balls(self.eps, _FIRST_RADIUS)[0].noise(x)
-        with in_evaluation_mode(network):
-            return ball.maximise(cross_entropy_of(network, y), x, start, self.steps)
+        return ball.attack(network, x, y, self.steps, start=balls(self.eps, _FIRST_RADIUS)[0].noise(x))
 
     def _close_attack(self, ball: Ball, network: Network, x: Tensor, y: Tensor, weight: float) -> Tensor:
         def gain(point: Tensor) -> Tensor:
@@ -434,14 +375,14 @@ def perceived(network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
     return x, torch.cat(features, 1)
 
 
-METHODS: dict[str, Callable[..., Method]] = {
+METHODS: dict[str, type[Method]] = {
     "plain": Method,
-    "pgd": Pgd,
+    "pgd": PgdTraining,
     "fast": Fast,
     "trades": Trades,
     "awp": Awp,
     "oaat": Oaat,
-    "worst-case": Pgd,
+    "worst-case": PgdTraining,
     "ibp": Intervals,
     "gaussian": Gaussian,
     "label-smoothing": LabelSmoothing,
@@ -450,9 +391,3 @@ METHODS: dict[str, Callable[..., Method]] = {
     "mixup": Mixup,
     "cutmix": CutMix,
 }
-
-
-def new_method(name: str, settings: Mapping[str, Any], recipe: Recipe) -> Method:
-    if name == "pgd" and not settings:
-        return RecipePgd(recipe.pgd_start, recipe.pgd_steps)
-    return METHODS[name](**settings)
