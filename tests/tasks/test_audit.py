@@ -101,7 +101,7 @@ def test_an_audit_of_an_affine_model_finds_the_exact_figures(audit, tmp_path):
     assert written > {"baseline.json", *(f"report.{kind}" for kind in ("json", "md", "html", "sarif", "xml"))}
 
 
-def test_gates_judge_at_their_thresholds_and_a_changed_gate_repeats_no_attack(audit, monkeypatch):
+def test_gates_decide_at_their_thresholds_and_a_changed_gate_repeats_no_attack(audit, monkeypatch):
     assert audit()[0] == 0
     monkeypatch.delattr(Race, "spend")
     monkeypatch.delattr(attacks.FollowUp, "spend")
@@ -211,7 +211,7 @@ def test_drift_flags_a_worse_model_and_not_another_seed_or_more_of_the_same_data
     assert states(record)["union-accuracy", None] == "pass"
 
     for out, sections, message in (
-        ("new", {"drift": {"baseline": "gone.json"}}, "gone.json does not exist"),
+        ("new", {"drift": {"baseline": "gone.json"}}, "it does not exist"),
         ("out", {"drift": drift}, "would replace its own baseline"),
         ("new", {"drift": drift, "threats": {"linf": 0.01, "l2": 0.2}}, "linf was 0.04 and is 0.01"),
         ("new", {"drift": drift, "attack": {"budget": 100}}, "was stronger"),
@@ -252,7 +252,7 @@ def test_a_changed_model_is_attacked_anew_and_the_earlier_reports_are_kept(audit
 
 def test_a_gate_that_shows_little_says_so(audit):
     warnings = audit(threats={"linf": 1e-4}, gates={"min_clean_accuracy": 0.5})[1].warnings
-    assert "No gate judges" in warnings[0] and "in the data's own units" in warnings[1]
+    assert "No gate limits" in warnings[0] and "in the data's own units" in warnings[1]
 
 
 def test_rounding_the_inputs_of_an_affine_model_is_no_defence(audit):
@@ -304,3 +304,16 @@ def test_the_model_is_loaded_and_the_data_hashed_once(audit, monkeypatch):
     assert code == 0 and record.threats[0].certified and record.threats[0].curve
     assert [defence.clean.samples for defence in record.defences] == [60, 60]
     assert calls == {"load": 1, "read": 1, "hash": 1}
+
+
+def test_the_clean_samples_are_classified_by_the_runs_alone(audit, monkeypatch):
+    first = audit()[1]
+    monkeypatch.delattr(problem.Problem, "classify")
+    code, again = audit()
+    assert (code, again.summary, again.prescreen) == (0, first.summary, first.prescreen)
+
+
+def test_clean_samples_that_cannot_be_classified_fail_no_gate(audit, tmp_path, monkeypatch):
+    monkeypatch.delattr(problem.Problem, "classify")
+    code, error = audit()
+    assert code == 3 and "classify" in error and not (tmp_path / "out" / "report.json").exists()

@@ -115,15 +115,15 @@ def test_one_probability_is_read_against_its_threshold():
     assert_is_read_exactly(lambda x: (model(x)[:, 0] / 9).sigmoid(), expected, threshold=0.75)
 
 
-@pytest.mark.parametrize("form", ["pt2", "script", "trace"])
-def test_a_saved_model_is_read_with_its_normalisation(tmp_path, form):
+@pytest.mark.parametrize("kind", ["pt2", "script", "trace"])
+def test_a_saved_model_is_read_with_its_normalisation(tmp_path, kind):
     model = convnet()
-    x, path = labelled(model, (3, 8, 8), 8)[0], tmp_path / ("model.pt2" if form == "pt2" else "model.pt")
+    x, path = labelled(model, (3, 8, 8), 8)[0], tmp_path / ("model.pt2" if kind == "pt2" else "model.pt")
     with warnings.catch_warnings(action="ignore"):
-        if form == "pt2":
+        if kind == "pt2":
             torch.export.save(torch.export.export(nn.Sequential(model, nn.LogSoftmax(1)), (x[:2],)), path)
         else:
-            (torch.jit.script(model) if form == "script" else torch.jit.trace(model, x)).save(path)
+            (torch.jit.script(model) if kind == "script" else torch.jit.trace(model, x)).save(path)
     assert_is_read_exactly(path, lambda x: model((x - 0.25) / 2), x, mean=0.25, std=2)
 
 

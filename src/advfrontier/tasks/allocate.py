@@ -52,11 +52,10 @@ def full_pool(norm: str, targets: int, restarts: int, further: Sequence[str] = (
 
 
 def _runs_of(solver: str, targets: int, restarts: int) -> list[SolverRun]:
-    return [
-        SolverRun(solver),
-        *(SolverRun(solver, restart=k + 1) for k in range(restarts * recipe_named(solver).restarts)),
-        *(SolverRun(solver, target=k + 1) for k in range(targets * recipe_named(solver).targets)),
-    ]
+    recipe = recipe_named(solver)
+    restarted = [SolverRun(solver, restart=k + 1) for k in range(restarts) if recipe.restarts]
+    targeted = [SolverRun(solver, target=k + 1) for k in range(targets) if recipe.targets]
+    return [SolverRun(solver), *restarted, *targeted]
 
 
 class Trajectories:

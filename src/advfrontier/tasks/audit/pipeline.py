@@ -144,7 +144,7 @@ def _warnings(plan: AuditPlan, clean: Run) -> Iterator[Finding]:
         yield warning("The labels are the model's own predictions, so this measures stability, not accuracy.")
     limits = (plan.gates.min_robust_accuracy, plan.gates.max_attack_success_rate, plan.drift)
     if all(limit is None for limit in limits) and not plan.gates.min_threat_accuracy:
-        yield warning("No gate judges robust accuracy.")
+        yield warning("No gate limits robust accuracy.")
     for norm, spec in plan.threats.norms().items():
         if norm != "l0" and spec.eps < unit / 1000:
             text = f"The {norm} radius is under a thousandth of a feature's range of {unit:g}."
