@@ -9,11 +9,20 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """A model, data set, setting or run folder cannot be used. The command exits with 2."""
+    """A model, data set, setting or run folder cannot be used. The command exits with 2.
+
+    >>> import advfrontier as af
+    >>> af.catalogue(how="nativ")
+    Traceback (most recent call last):
+    advfrontier.errors.InputError: Unknown how 'nativ'. Choose from native, art, absent. Did you mean native?
+    """
 
 
 class ModelError(RuntimeError):
-    """The model raised in the middle of a run. Finished units are kept. The command exits with 3."""
+    """The model raised in the middle of a run. Finished units are kept. The command exits with 3.
+
+    The model's own exception is its `__cause__`. Mend that, and the same call with the same `out` resumes.
+    """
 
 
 class OutOfMemoryError(ModelError):

@@ -242,3 +242,9 @@ def test_allocate_takes_named_modules(linear, printed, tmp_path):
     flags = ("--norm", "l0", "--tier", 300, "--targets", 0, "--restarts", 0, "--out", tmp_path / "b")
     assert found.to_dict() == printed("allocate", "--fit", "@".join(map(str, files)), *flags)
     assert found.ensemble.read_text() == (tmp_path / "b/ensemble.json").read_text()
+
+
+@pytest.mark.parametrize("name", af.__all__)
+def test_every_public_name_has_a_docstring_of_its_own(name):
+    text = getattr(af, name).__doc__
+    assert text and not text.startswith(f"{name}(")  # which is what `dataclass` writes

@@ -5,13 +5,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from advfrontier.api.command import Report, command, folder_for
 from advfrontier.config import commands as config
-from advfrontier.config.audit import read_configuration
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import parse_duration
 from advfrontier.config.risk import RiskSettings
@@ -21,18 +20,22 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.files import write_atomically
 from advfrontier.progress import Deadline
 from advfrontier.reporting.catalogue import CATALOGUE
-from advfrontier.reporting.risks import limit_checks, tables_of
 from advfrontier.reporting.table import Table, columns
 from advfrontier.risks.catalogue import risk_named
 from advfrontier.risks.risk import Conditions
-from advfrontier.runs.audit import AuditRecord
 from advfrontier.runs.findings import warning
 from advfrontier.runs.risks import Estimate
+
+if TYPE_CHECKING:
+    from advfrontier.runs.audit import AuditRecord
 
 
 @dataclass(repr=False, kw_only=True)
 class RiskReport(Report):
-    """What `risk` returns."""
+    """What `risk` returns: each measure beside its control, and the state of each limit.
+
+    A limit passes only if the measure's whole interval is within it, and the test finished.
+    """
 
     measures: dict[str, Estimate]
     """Each has a `value`, and the `low` and `high` ends of its 95% interval."""
@@ -45,7 +48,9 @@ class TrainedModel:
     """What `train` returns. `evaluate` takes its two files."""
 
     model: Path
+    """The weights, with the network's description."""
     test_data: Path
+    """The data set's test split, which training did not see."""
     test_accuracy: float
     test_samples: int
 
@@ -72,7 +77,7 @@ def init(given: config.InitConfig) -> Path:
 
 
 @command(config.AuditConfig)
-def audit(given: config.AuditConfig) -> AuditRecord:
+def audit(given: config.AuditConfig) -> "AuditRecord":
     """Attack a model as a configuration says, hold it to that configuration's gates, and leave the evidence.
 
     The configuration is a file, or a mapping with the same keys, whose paths are relative to the working
@@ -86,6 +91,8 @@ def audit(given: config.AuditConfig) -> AuditRecord:
         })
         assert record.verdict in ("pass", "warn"), record.gates
     """
+    from advfrontier.config.audit import read_configuration
+
     source = given.config if isinstance(given.config, Mapping) else path_of(given.config)
     configuration, folder = read_configuration(source), folder_for(given.out)
 
@@ -107,6 +114,8 @@ def risk(given: config.RiskConfig) -> RiskReport:
         found = af.risk("membership", settings)
         found.measures["auc"].value, found.gates["max auc"]
     """
+    from advfrontier.reporting.risks import limit_checks, tables_of
+
     chosen, options = risk_named(given.name), given.part(Options)
     settings = _risk_settings(chosen.settings, given.settings)
     if not settings.takes_options and (unused := options.stated()):

@@ -27,7 +27,13 @@ T = TypeVar("T")
 
 @dataclass(repr=False)
 class Report:
-    """What a command would print. A notebook shows its tables."""
+    """What a command would print. A notebook shows its tables, and `print` gives them as Markdown.
+
+    >>> import advfrontier as af
+    >>> report = af.catalogue("deepfool")
+    >>> report.tables[0].as_csv().splitlines()[0], report.to_dict()["format"]
+    ('name,how,use,note', 'advfrontier-catalogue')
+    """
 
     tables: Sequence[Table]
     """Each has `columns` and `rows`, and `as_csv()`, `as_markdown()` and `as_latex()`."""

@@ -41,9 +41,14 @@ def rank(given: config.RankConfig) -> Ranking:
     """Rank models by their whole curves, without choosing a radius.
 
     A model's score is the area under its robustness curve, as a share of the area under the best of all the
-    curves. It takes results or run folders, and needs neither the models nor torch::
+    curves. It takes results or run folders, and needs neither the models nor torch.
 
-        af.rank([result, "runs/other"], "linf", eps=8 / 255).to_dict()
+    >>> import advfrontier as af
+    >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+    >>> right = af.evaluate(lambda x: x, data, "linf", budget=100, name="right")
+    >>> wrong = af.evaluate(lambda x: x.flip(1), data, "linf", budget=100, name="wrong")
+    >>> af.rank([wrong, right])
+    <Ranking, best first. linf: right, wrong>
 
     Raises:
         InputError: A run is partial or focused, or the runs are on different samples.
@@ -62,10 +67,13 @@ def compare(given: config.CompareConfig) -> Comparison:
     """Test a model against a reference run, and stop early if it is plainly worse.
 
     The candidate is attacked on the reference's samples with growing budgets. More queries can only lower its
-    curve, so once that is below the reference's, the rest of the work is saved::
+    curve, so once that is below the reference's, the rest of the work is saved.
 
-        if af.compare(new_model, result).rejected:
-            ...
+    >>> import advfrontier as af
+    >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+    >>> right = af.evaluate(lambda x: x, data, "linf", budget=100, name="right")
+    >>> af.compare(lambda x: -x, right).rejected
+    True
     """
     reference, asked = open_run(path_of(given.reference)), listed(given.norms)
     norms = list(rank_runs([reference], asked).by_norm)
@@ -162,9 +170,13 @@ def benchmark(given: config.BenchmarkConfig) -> Leaderboard:
     Each is scored against the best that any of them found, as in AttackBench
     (https://arxiv.org/abs/2404.19460). An attack may also be a function `attack(model, x, y)`, which may take
     `norm`, `budget` and `eps` too, and a mapping names the attacks. One that raises is shown as crashed, with
-    a warning. The model and the data are as for `evaluate`::
+    a warning. The model and the data are as for `evaluate`.
 
-        af.benchmark(model, (x, y), {"ours": my_attack, "FMN": "fmn"}, "l2", budget=1000)
+    >>> import advfrontier as af
+    >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+    >>> attacks = {"swap": lambda model, x, y: x.flip(1), "FMN": "fmn"}
+    >>> af.benchmark(lambda x: x, data, attacks, "l2", budget=100)
+    <Leaderboard, best first. l2: FMN, swap>
     """
     from advfrontier.tasks.bench.running import run_attacks
 
@@ -178,9 +190,13 @@ def benchmark(given: config.BenchmarkConfig) -> Leaderboard:
 def leaderboard(given: config.LeaderboardConfig) -> Leaderboard:
     """Rank attacks that have been run already.
 
-    It takes results as well as folders, and needs neither the models nor torch::
+    It takes results as well as folders, and needs neither the models nor torch.
 
-        af.leaderboard(["bench/resnet", "bench/vit"]).to_dict()
+    >>> import advfrontier as af
+    >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+    >>> result = af.evaluate(lambda x: x, data, "linf", budget=100, solver="fmn")
+    >>> af.leaderboard([result]).to_dataframe()[["attack", "aoi"]].values.tolist()
+    [['fmn', 1.0]]
     """
     board = Board(read_attack_results(paths_of(given.folders)), given.trapezoid)
     if given.to_attackbench is not None:

@@ -82,10 +82,13 @@ def evaluate(given: config.EvaluateConfig) -> Result:
 def merge(given: config.MergeConfig) -> Result:
     """Join the parts of an evaluation. Gaps and overlaps are refused.
 
-    The parts are folders, or the results of `evaluate(..., shard="2/8")`::
+    The parts are folders, or the results of `evaluate(..., shard="2/8")`.
 
-        parts = [af.evaluate(model, data, shard=f"{i}/2") for i in (1, 2)]
-        whole = af.merge(parts, out="runs/whole")
+    >>> import advfrontier as af
+    >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+    >>> parts = [af.evaluate(lambda x: x, data, "linf", budget=100, shard=f"{i}/2") for i in (1, 2)]
+    >>> af.merge(parts).distances("linf").round(2)
+    array([0.4, 0.2])
     """
     parts, whole = [RunFolder(path) for path in paths_of(given.parts)], folder_for(given.out)
     if not parts:
@@ -100,10 +103,13 @@ def diagnose(given: config.DiagnoseConfig) -> Diagnosis:
     """Evaluate, run every check for a failed attack, and say whether the result can be trusted.
 
     Beyond the checks of `evaluate`, it tries transfer from another model and examines the gradients. In place
-    of the data it takes an earlier result of this model, whose settings then apply::
+    of the data it takes an earlier result of this model, whose settings then apply.
 
-        diagnosis = af.diagnose(model, result)
-        diagnosis.verdict, diagnosis.findings
+    >>> import advfrontier as af
+    >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+    >>> diagnosis = af.diagnose(lambda x: x, data, "linf", budget=100)
+    >>> diagnosis.verdict, diagnosis.to_dict()["checks"]["linf"]["dead-gradients"]["outcome"]
+    ('trusted', 'passed')
     """
     radii, resumes = parse_radii(given.eps, listed(given.norms)), is_run_folder(given.data)
     own = (given.out, given.norms, given.budget, given.solver, radii, given.samples, given.seed)
@@ -132,10 +138,14 @@ def certify(given: config.CertifyConfig) -> Certification:
     methods are interval bounds (https://arxiv.org/abs/1810.12715), CROWN (https://arxiv.org/abs/1811.00866),
     an exact mixed-integer program (https://arxiv.org/abs/1711.07356), and randomised smoothing
     (https://arxiv.org/abs/1902.02918), which certifies the smoothed classifier. An earlier result can be
-    `out`, and then gains the certificates::
+    `out`, and then gains the certificates.
 
-        proved = af.certify(model, (x, y), "linf", out=result)
-        certified_accuracy = (proved.radii["linf"] > 8 / 255).mean()
+    >>> import torch, advfrontier as af
+    >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+    >>> model = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
+    >>> _ = model.weight.copy_(torch.eye(2))
+    >>> af.certify(model, data, "linf").radii["linf"].round(2)
+    array([0.4, 0.2])
     """
     for name, method in _METHOD_OF.items():
         if getattr(given, name) is not None and given.method != method:
@@ -192,10 +202,14 @@ def _noise(given: config.CertifyConfig) -> SmoothingNoise:
 def export(given: config.ExportConfig) -> Export:
     """Write a run's per-sample table, or its adversarial inputs.
 
-    It takes a result or a run folder, and needs neither the model nor torch::
+    It takes a result or a run folder, and needs neither the model nor torch. `out="points.npz"` writes the
+    inputs.
 
-        af.export(result, out="points.npz")
-        text = af.export("runs/mine", format="json").text
+    >>> import advfrontier as af
+    >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+    >>> result = af.evaluate(lambda x: x, data, "linf", budget=100)
+    >>> [line.split(",")[:4] for line in af.export(result).text.splitlines()[:2]]
+    [['sample', 'norm', 'label', 'status'], ['0', 'linf', '0', 'broken']]
     """
     source, out = RunFolder(path_of(given.folder)), optional_path(given.out)
     suffix = out.suffix.lower()[1:] if out else ""

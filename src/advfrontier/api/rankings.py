@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 class Ranking(Report):
-    """What `rank` returns. A notebook shows its tables and curves."""
+    """What `rank` returns: for each norm, the models in order of their Defence Optimality Index.
+
+    Each has a 95% interval, and the models with which it is tied. A notebook shows the tables and curves.
+    """
 
     def __init__(self, rankings: Rankings, keep_alive: object, radii: Sequence[Radius] = ()) -> None:
         self._rankings, self._keep_alive = rankings, keep_alive
@@ -50,7 +53,10 @@ class Ranking(Report):
 
 
 class Leaderboard(Report):
-    """What `benchmark` returns. A notebook shows its tables."""
+    """What `benchmark` and `leaderboard` return: for each norm, the attacks by Attack Optimality Index.
+
+    That is 1 for an attack that matches the best distance found on every sample. A notebook shows the tables.
+    """
 
     def __init__(self, board: Board) -> None:
         tables = [leaderboard_table(board, norm) for norm in board.rows]
@@ -66,7 +72,7 @@ class Leaderboard(Report):
 
 @dataclass(repr=False, kw_only=True)
 class Comparison(Report):
-    """What `compare` returns."""
+    """What `compare` returns: a row for each budget and norm at which the curves were compared."""
 
     rejected: bool
     """Whether the candidate's curve is plainly below the reference's, in every norm."""

@@ -19,7 +19,6 @@ from advfrontier.metrics.curves import ON_THE_BALL, Curve, Floats
 from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.reporting.export import class_names, run_table, status_names
 from advfrontier.reporting.run_tables import by_radius, gain_lines, notebook_html, summary
-from advfrontier.reporting.terminal import summary_text
 from advfrontier.runs.findings import Finding, inconclusive, messages
 from advfrontier.runs.run import Run, open_run
 from advfrontier.runs.verdict import ALL_CHALLENGERS
@@ -30,7 +29,12 @@ if TYPE_CHECKING:
 
 
 class RobustnessCurve(NamedTuple):
-    """Robust accuracy against radius, as four arrays. Each accuracy holds from its radius up to the next."""
+    """Robust accuracy against radius, as four arrays. Each accuracy holds from its radius up to the next.
+
+    `Result.curve` returns one, and the example of `Result` shows it. To draw it::
+
+        plt.step(curve.radius, curve.accuracy, where="post")
+    """
 
     radius: Floats
     """From 0, then each distance that was found."""
@@ -93,6 +97,8 @@ class Result:
 
     def summary(self) -> str:
         """The text that `advfrontier evaluate` prints, with robust accuracy at the radii given as `eps`."""
+        from advfrontier.reporting.terminal import summary_text
+
         return summary_text(self._run, self._radii)
 
     @property
@@ -314,7 +320,7 @@ class Result:
 
 @dataclass(repr=False, kw_only=True)
 class Check(Report):
-    """What `check` returns."""
+    """What `check` returns: a table of how the model and the data were understood, and its main figures."""
 
     clean_accuracy: float
     """Of up to 512 samples."""
@@ -333,7 +339,10 @@ class Diagnosis(Report):
 
 @dataclass(frozen=True)
 class Certification:
-    """What `certify` returns."""
+    """What `certify` returns: lower bounds on the distances, where an attack gives upper bounds.
+
+    The certified accuracy at a radius is `(certification.radii["linf"] > 8 / 255).mean()`.
+    """
 
     radii: dict[str, NDArray[np.float64]]
     """By norm, the radius that is proved safe for each sample. 0 where none is."""
@@ -345,15 +354,22 @@ class Certification:
 
 @dataclass(frozen=True)
 class Export:
-    """What `export` returns."""
+    """What `export` returns: the text that the command would print, and the warnings on the run."""
 
     text: str
     """The table, if it went to no file. For png, how many images survive rounding."""
     findings: Sequence[Finding]
+    """The table itself says nothing of the verdict, so read these before relying on it."""
 
 
 def load(path: str | os.PathLike[str], *, eps: Radii = None) -> Result:
     """Open a run folder, finished or not. Needs neither the model nor torch.
+
+    >>> import advfrontier as af
+    >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+    >>> result = af.evaluate(lambda x: x, data, "linf", budget=100)
+    >>> af.load(result).robust_accuracy("linf", 0.3)
+    0.5
 
     Args:
         path: What `evaluate` was given as `out`, or where a result was saved.

@@ -5,7 +5,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,10 +17,12 @@ from advfrontier.config.quantities import parse_radii
 from advfrontier.config.settings import path_of
 from advfrontier.reporting import terminal
 from advfrontier.reporting.table import Table, printable
-from advfrontier.runs.audit import AuditRecord
 from advfrontier.runs.certificates import Smoothed
 from advfrontier.runs.findings import Finding, inconclusive, messages
 from advfrontier.runs.table import Status
+
+if TYPE_CHECKING:
+    from advfrontier.runs.audit import AuditRecord
 
 _WRITERS = {Style.MARKDOWN: Table.as_markdown, Style.LATEX: Table.as_latex}
 
@@ -134,7 +136,7 @@ def _print_schema(asked: bool) -> None:
 _SCHEMA = typer.Option("--schema", callback=_print_schema, is_eager=True, help="Print its JSON Schema.")
 
 
-def audit(record: AuditRecord, given: config.AuditConfig, schema: Annotated[bool, _SCHEMA] = False) -> None:
+def audit(record: "AuditRecord", given: config.AuditConfig, schema: Annotated[bool, _SCHEMA] = False) -> None:
     """Exit codes: 0 passed (warnings included), 1 a gate failed, 2 bad usage or input, 3 inconclusive."""
     from advfrontier.reporting.audit.text import print_audit
 

@@ -145,7 +145,7 @@ class CertifyConfig(Subject, AtRadii, Sampled, Seeded, Watched, Options):
 class MergeConfig(AtRadii):
     parts: Folders = field(kw_only=False)
     """Every folder that `evaluate --shard` wrote."""
-    out: File
+    out: Out = None
     """The folder for the whole run."""
 
 

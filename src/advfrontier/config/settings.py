@@ -70,7 +70,15 @@ class SettingGroup:
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True)(cls)
+        # There are forty groups, and whatever `dataclass` generates for each delays every start.
+        cls.__doc__ = cls.__doc__ or "Settings."
+        dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -113,6 +121,7 @@ def paths_of(given: File | Sequence[File]) -> list[Path]:
     return [path_of(one) for one in listed(given)]
 
 
+@cache
 def settings_of(group: type[SettingGroup]) -> dict[str, Setting]:
     """Those taken by position come first, then the group's own, then those of each base in turn."""
     known = {one.name: one for one in fields(group)}

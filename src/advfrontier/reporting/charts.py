@@ -4,7 +4,7 @@ import base64
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -115,20 +115,31 @@ def only_first(count: int, noun: str) -> list[str]:
 
 def write_curves(runs: Sequence[Run], folder: Path) -> Path:
     """Write curves.svg and curves.png, and return the path of the second."""
-    Figure.of("curves", overview(runs, runs[0].with_curves)).write(folder, with_pdf=False)
+    Figure.of("curves", overview(runs, runs[0].with_curves, shown=str)).write(folder, with_pdf=False)
     return folder / "curves.png"
 
 
-def overview(runs: Sequence[Run], norms: Sequence[str], radii: Sequence[Radius] = ()) -> Any:
+def _inert(text: str) -> str:
+    """Altair shows a chart by writing its data, unescaped, into a script element."""
+    return re.sub("<(?=[/!])", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}", text)
+
+
+def overview(
+    runs: Sequence[Run],
+    norms: Sequence[str],
+    radii: Sequence[Radius] = (),
+    shown: Callable[[str], str] = _inert,
+) -> Any:
     """A panel for each norm, a line for each of some runs with the same settings, and a rule at each radius.
 
     The chart has no `config`, with which Altair would refuse to layer or concatenate it. Its colours
-    have no domain, so that a line which is layered on later gets the next one.
+    have no domain, so that a line which is layered on later gets the next one. Users' text passes through
+    `shown`.
     """
     colour = alt.Color("model:N", legend=_LEGEND, sort=None).scale(range=COLOURS)
 
     def panel(norm: str) -> Any:
-        named = {_legend_name(run, norm): run for run in runs}
+        named = {shown(_legend_name(run, norm)): run for run in runs}
         curves = {name: Curve.of_run(run, norm) for name, run in named.items()}
         marks = [radius.value for radius in radii if radius.applies_to(norm)]
         end = 1.04 * max(*marks, *(upper_limit(curve.distances) for curve in curves.values()), 0) or 1.0
@@ -142,20 +153,15 @@ def overview(runs: Sequence[Run], norms: Sequence[str], radii: Sequence[Radius] 
 
     manifest = runs[0].manifest
     effort = f"{manifest.data.samples:,} samples; {manifest.settings.ensemble}, {manifest.budget:,} queries."
-    subtitle = [f"{_inert(effort)} {_TRUE_CURVE}", *_caveats(runs, norms)]
+    subtitle = [f"{shown(effort)} {_TRUE_CURVE}", *_caveats(runs, norms)]
     chart = alt.concat(*map(panel, norms), columns=2) if len(norms) > 1 else panel(norms[0])
     return _titled(chart, "Robust accuracy at every radius", subtitle)
 
 
 def _legend_name(run: Run, norm: str) -> str:
     """A chart that is layered on another loses its subtitle, so the legend carries the warning too."""
-    name = _inert(run.manifest.model.name)
+    name = run.manifest.model.name
     return f"{name} (inconclusive)" if inconclusive(run.findings([norm])) else name
-
-
-def _inert(text: str) -> str:
-    """Altair shows a chart by writing its data, unescaped, into a script element."""
-    return re.sub("<(?=[/!])", "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}", text)
 
 
 def frontier_curves(ranking: NormRanking, models: Sequence[str], end: float, marker: float | None) -> Figure:
