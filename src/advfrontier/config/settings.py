@@ -121,7 +121,6 @@ def paths_of(given: File | Sequence[File]) -> list[Path]:
     return [path_of(one) for one in listed(given)]
 
 
-@cache
 def settings_of(group: type[SettingGroup]) -> dict[str, Setting]:
     """Those taken by position come first, then the group's own, then those of each base in turn."""
     known = {one.name: one for one in fields(group)}

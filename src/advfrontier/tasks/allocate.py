@@ -13,7 +13,7 @@ from advfrontier import progress
 from advfrontier.config.documents import write_document
 from advfrontier.engine.ensembles import tiers as tiered
 from advfrontier.engine.ensembles.catalogue import published_tiers, solver_alone
-from advfrontier.engine.ensembles.tiers import QUERIES_PER_MARK, Allocation, SolverRun, TierFile, Tiers
+from advfrontier.engine.ensembles.tiers import QUERIES_PER_MARK, RunQuota, SolverRun, TierFile, Tiers
 from advfrontier.engine.evaluation import check_request, run_evaluation
 from advfrontier.engine.preparation import Request, make_plan
 from advfrontier.errors import InputError, ModelError
@@ -43,7 +43,7 @@ def full_pool(norm: str, targets: int, restarts: int, further: Sequence[str] = (
     solvers = [name for name in dict.fromkeys((*_SOLVERS, *further)) if norm in recipe_named(name).by_norm]
     groups = [_runs_of(solver, targets, restarts) for solver in solvers]
     runs = tuple(
-        Allocation(**run._asdict(), queries=(0,) * tier + (RUN_QUERIES,) * (len(groups) - tier))
+        RunQuota(**run._asdict(), queries=(0,) * tier + (RUN_QUERIES,) * (len(groups) - tier))
         for tier, group in enumerate(groups)
         for run in group
     )
@@ -88,7 +88,7 @@ class Trajectories:
         return {run: segment.queries.stop for segment in segments for run in segment.runs}
 
 
-def fit_tiers(pools: list[Trajectories], runs: list[SolverRun], tiers: Sequence[int]) -> list[Allocation]:
+def fit_tiers(pools: list[Trajectories], runs: list[SolverRun], tiers: Sequence[int]) -> list[RunQuota]:
     """The runs that get any queries, those of the earliest tier first."""
     runs = [run for run in runs if all(pool.has(run) for pool in pools)]
     amounts = range(0, RUN_QUERIES + 1, QUERIES_PER_LEVEL)
@@ -104,7 +104,7 @@ def fit_tiers(pools: list[Trajectories], runs: list[SolverRun], tiers: Sequence[
             "--tier, or fit on models that classify more samples correctly."
         )
     chosen = [
-        Allocation(**run._asdict(), queries=tuple((QUERIES_PER_LEVEL * column).tolist()))
+        RunQuota(**run._asdict(), queries=tuple((QUERIES_PER_LEVEL * column).tolist()))
         for run, column in zip(runs, levels.T, strict=True)
         if column.any()
     ]
@@ -186,7 +186,7 @@ class TierFitting:
                     found = pool.of_ensemble(file, queries)
                     yield score_of(found, pool, model=name, held_out=held_out, method=method, queries=queries)
 
-    def _file_of(self, allocations: dict[str, tuple[Allocation, ...]]) -> TierFile:
+    def _file_of(self, allocations: dict[str, tuple[RunQuota, ...]]) -> TierFile:
         digest = hashlib.sha256(repr((self.tiers, sorted(allocations.items()))).encode()).hexdigest()
         return TierFile(
             format="advfrontier-ensemble",

@@ -7,7 +7,7 @@ from pathlib import Path
 from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
 from advfrontier.engine.ensembles.race import Race
-from advfrontier.engine.ensembles.tiers import TIER_FILE, Allocation, TierFile, Tiers
+from advfrontier.engine.ensembles.tiers import TIER_FILE, RunQuota, TierFile, Tiers
 from advfrontier.engine.loop import Ensemble
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.solvers.catalogue import (
@@ -60,7 +60,7 @@ def solver_alone(name: str, norms: Sequence[str] = (), recipe: Recipe | None = N
     recipe = recipe or recipe_named(name)
     for norm in norms:
         recipe_for(name, norm, recipe)
-    runs = {norm_named(norm).name: (Allocation(solver=name, queries=(1000,)),) for norm in recipe.by_norm}
+    runs = {norm_named(norm).name: (RunQuota(solver=name, queries=(1000,)),) for norm in recipe.by_norm}
     file = TierFile.model_construct(
         format="advfrontier-ensemble", version=1, name=name, tiers=(1000,), norms=runs
     )

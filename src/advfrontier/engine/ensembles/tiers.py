@@ -40,7 +40,7 @@ QUERIES_PER_MARK = 10
 _POOL_TARGETS = 9
 
 
-class Allocation(Strict):
+class RunQuota(Strict):
     """One run, and the queries that it has had by the end of each tier."""
 
     solver: str
@@ -56,7 +56,7 @@ class TierFile(Strict):
     source: str = ""
     steps: Annotated[StrictInt, Field(ge=10, le=100_000)] = 500
     tiers: Annotated[tuple[_Count, ...], Field(min_length=1)]
-    norms: Annotated[dict[str, Annotated[tuple[Allocation, ...], Field(min_length=1)]], Field(min_length=1)]
+    norms: Annotated[dict[str, Annotated[tuple[RunQuota, ...], Field(min_length=1)]], Field(min_length=1)]
 
     @property
     def run_queries(self) -> int:
@@ -80,7 +80,7 @@ class TierFile(Strict):
                     raise ValueError(f"the runs of {norm} take {queries} queries in the tier of {budget}")
         return self
 
-    def _fault_in(self, run: Allocation, norm: str) -> str | None:
+    def _fault_in(self, run: RunQuota, norm: str) -> str | None:
         most = self.run_queries
         if run.restart and not recipe_for(run.solver, norm).restarts:
             return f"{run.solver} has no restarts"
