@@ -3,9 +3,9 @@
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,24 +14,25 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from advfrontier.config.quantities import parse_numbers, parse_radius, whole_number
+from advfrontier.data.bounds import UNBOUNDED_REACH, box_spec
 from advfrontier.engine.ensembles.tiers import RestartPoints, SolverRun
 from advfrontier.engine.loop import Batch, Search, advance, with_random_start
-from advfrontier.errors import InputError, unknown_choice
+from advfrontier.errors import InputError, ModelError, unknown_choice
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.graph.smoothing import with_backward_of
-from advfrontier.models.model import Model, differentiating, in_evaluation_mode
+from advfrontier.models.model import Forward, Model, differentiating, in_evaluation_mode
 from advfrontier.models.outputs import Logits, OutputAdapter
 from advfrontier.runs.manifest import DomainSpec, GoalSpec, spread
 from advfrontier.solvers import catalogue, losses
 from advfrontier.solvers.apgd import DenseApgd, SparseApgd
-from advfrontier.solvers.ledger import Indices, Ledger, Shard
-from advfrontier.solvers.oracle import Loss, Oracle, Scores
+from advfrontier.solvers.ledger import Ledger, Shard
+from advfrontier.solvers.oracle import Scores
 from advfrontier.solvers.pgd import Pgd
-from advfrontier.solvers.solver import Solver
+from advfrontier.solvers.solver import Solver, ball_around
 from advfrontier.threats.domain import Domain, domain_of
 from advfrontier.threats.goal import Goal, compare, margin_of
 from advfrontier.threats.norms import DenseNorm, Norm, norm_named
-from advfrontier.threats.rowwise import overwrite_
+from advfrontier.threats.rowwise import may_hold, overwrite_, total
 
 Bound = float | Sequence[float] | Tensor
 OwnLoss = Callable[[Tensor, Tensor], Tensor]
@@ -41,8 +42,6 @@ _AT_ONE_RADIUS = {"fgsm": 1, "pgd": 10, "apgd": 100}
 """With their usual numbers of steps."""
 _MINIMUM_NORM_STEPS = 500
 _LOSSES = {"ce": losses.log_odds, "margin": losses.margin, "dlr": losses.logit_ratio}
-_UNBOUNDED_REACH = 100
-_NO_BUDGET = 2**62
 
 
 def attack(
@@ -107,7 +106,7 @@ def attack(
     if eps is _LINF_EPS and metric.name != "linf":
         raise InputError(f"eps has a default only in linf. Give a radius in {metric.name}, or eps=None.")
     radius = None if eps is None else parse_radius(eps)
-    plan = _Plan.of(solver, metric, radius, steps, step_size, loss)
+    plan = _plan(solver, metric, radius, steps, step_size, loss)
     runs = whole_number(restarts, "number of restarts", 1)
     seed = int(torch.randint(2**62, ())) if seed is None else whole_number(seed, "seed", 0)
     if not (isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1):
@@ -123,17 +122,18 @@ def attack(
         if torch.is_autocast_enabled(kind := x.device.type):
             # A weight that was cast without a gradient would stay cached for the caller's own pass.
             stack.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False))
+        if not isinstance(model, nn.Module):
+            _evaluate_called_modules(stack)
         x = x.detach().clone()
-        domain = _domain(bounds, x, radius or 0)
-        with torch.no_grad(), _evaluating_called_modules(model, stack):
-            output = model(x.clone())
-        if radius is not None and not metric.discrete:
-            radius /= domain.unit
-        job = _BatchAttack(model, x, y, target, output, domain, metric, radius, plan, seed)
+        domain = domain_of(_domain_spec(bounds, x, radius or 0), x.shape[1:], x.device)
+        job = _BatchAttack(model, x, y, target, plan, domain)
         first = int(plan.name in ("pgd", "apgd") if random_start is None else bool(random_start))
-        for restart in range(first, first + runs):
-            job.run(restart)
-        return job.result()
+        try:
+            return job.run(range(first, first + runs), seed)
+        except ModelError as error:  # the classes, the output and the loss are checked inside the first pass
+            if isinstance(error.__cause__, InputError):
+                raise error.__cause__ from None
+            raise
 
 
 @dataclass(frozen=True)
@@ -141,127 +141,110 @@ class _Plan:
     """The checked choice of a solver."""
 
     name: str
-    build: Callable[[Loss], Solver[Any]]
-    """From the loss."""
+    solver: Solver[Any]
     steps: int
-    loss: str | OwnLoss = "ce"
+    norm: Norm
+    eps: float | None
+    loss: str | OwnLoss | None = None
+    """None for a solver that has its own."""
     recipe: catalogue.Recipe | None = None
 
-    @classmethod
-    def of(
-        cls, solver: Any, norm: Norm, eps: float | None, steps: int | None, step_size: object, loss: Any
-    ) -> "_Plan":
-        name = solver if isinstance(solver, str) else getattr(solver, "__name__", type(solver).__name__)
-        is_at_radius = isinstance(solver, str) and solver in _AT_ONE_RADIUS
-        if step_size is not None and solver not in ("pgd", "fgsm"):
-            raise InputError(f"The solver {name} sets its own step size. Leave out step_size, or use pgd.")
-        if loss is not None and not is_at_radius:
-            raise InputError(f"The solver {name} has its own loss. Leave out loss, or use pgd or apgd.")
-        if hasattr(solver, "step") and not isinstance(solver, type):
-            return cls(f"own {name}", lambda _: solver, whole_number(steps, "number of steps", 1))
-        usual = _AT_ONE_RADIUS.get(name, _MINIMUM_NORM_STEPS)
-        count = whole_number(usual if steps is None else steps, "number of steps", 1)
-        if not is_at_radius:
-            own = None if isinstance(solver, str) else catalogue.own_recipe(solver)
-            if own is None and not catalogue.is_solver(name):
-                raise unknown_choice("solver", name, [*_AT_ONE_RADIUS, *catalogue.solver_names()])
-            recipe = catalogue.recipe_for(name, norm.name, own)
-            return cls(name, lambda _: recipe.by_norm[norm.name](count), count, recipe=recipe)
 
-        if eps is None or norm.discrete:
-            raise InputError(f'{name} works at a radius in l1, l2 or linf. Give eps, or try solver="fmn".')
-        if name == "fgsm" and count != 1:
-            raise InputError('fgsm takes one step. Leave out steps, or use solver="pgd".')
-        loss = "ce" if loss is None else loss
-        if not callable(loss) and str(loss) not in _LOSSES:
-            raise unknown_choice("loss", loss, [*_LOSSES, "a function"])
-        share = 1.0 if name == "fgsm" else 2.5 / count
-        if step_size is not None:
-            sizes = parse_numbers(step_size, "step size")
-            if len(sizes) != 1 or sizes[0] <= 0:
-                raise InputError(f"The step size is {step_size!r}. Give a number above 0, such as 2/255.")
-            share = sizes[0] / (eps or 1)
+def _plan(solver: Any, norm: Norm, eps: float | None, steps: int | None, step_size: Any, loss: Any) -> _Plan:
+    name = solver if isinstance(solver, str) else getattr(solver, "__name__", type(solver).__name__)
+    is_at_radius = isinstance(solver, str) and solver in _AT_ONE_RADIUS
+    if step_size is not None and solver not in ("pgd", "fgsm"):
+        raise InputError(f"The solver {name} sets its own step size. Leave out step_size, or use pgd.")
+    if loss is not None and not is_at_radius:
+        raise InputError(f"The solver {name} has its own loss. Leave out loss, or use pgd or apgd.")
+    if hasattr(solver, "step") and not isinstance(solver, type):
+        return _Plan(f"own {name}", solver, whole_number(steps, "number of steps", 1), norm, eps)
+    usual = _AT_ONE_RADIUS.get(name, _MINIMUM_NORM_STEPS)
+    count = whole_number(usual if steps is None else steps, "number of steps", 1)
+    if not is_at_radius:
+        own = None if isinstance(solver, str) else catalogue.own_recipe(solver)
+        if own is None and not catalogue.is_solver(name):
+            raise unknown_choice("solver", name, [*_AT_ONE_RADIUS, *catalogue.solver_names()])
+        recipe = catalogue.recipe_for(name, norm.name, own)
+        return _Plan(name, recipe.by_norm[norm.name](count), count, norm, eps, recipe=recipe)
 
-        def build(falling: Loss) -> Solver[Any]:
-            if name != "apgd":
-                return Pgd(count, share, falling)
-            if isinstance(norm, DenseNorm):
-                return DenseApgd(count, falling, norm)
-            return SparseApgd(((1, count),), falling)
+    if eps is None or norm.discrete:
+        raise InputError(f'{name} works at a radius in l1, l2 or linf. Give eps, or try solver="fmn".')
+    if name == "fgsm" and count != 1:
+        raise InputError('fgsm takes one step. Leave out steps, or use solver="pgd".')
+    loss = "ce" if loss is None else loss
+    if not callable(loss) and str(loss) not in _LOSSES:
+        raise unknown_choice("loss", loss, [*_LOSSES, "a function"])
+    share = 1.0 if name == "fgsm" else 2.5 / count
+    if step_size is not None:
+        sizes = parse_numbers(step_size, "step size")
+        if len(sizes) != 1 or sizes[0] <= 0:
+            raise InputError(f"The step size is {step_size!r}. Give a number above 0, such as 2/255.")
+        share = sizes[0] / (eps or 1)
+    if name != "apgd":
+        solver = Pgd(count, share, _first_column)
+    elif isinstance(norm, DenseNorm):
+        solver = DenseApgd(count, _first_column, norm)
+    else:
+        solver = SparseApgd(((1, count),), _first_column)
+    return _Plan(name, solver, count + 1, norm, eps, loss)  # one more step evaluates the last iterate
 
-        return cls(name, build, count + 1, loss)  # one more step evaluates the last iterate
+
+def _first_column(scores: Scores) -> tuple[Tensor, Tensor]:
+    return scores.logits[:, :1], scores.true_hot
 
 
 class _BatchAttack:
     """Stands between the oracle and the model, and so sees every point, of which it keeps the best.
 
-    The oracle's own best point is the nearest success, which serves where there is no radius.
+    The oracle's own best point is the nearest success, which serves where there is no radius. For PGD and
+    APGD the oracle is shown two classes: the loss, and the loss less the margin. So they need not know the
+    model's classes beforehand, and make no pass at the clean input.
     """
 
-    def __init__(
-        self,
-        model: Callable[[Tensor], Any],
-        x: Tensor,
-        y: object,
-        target: object,
-        output: Any,
-        domain: Domain,
-        norm: Norm,
-        radius: float | None,
-        plan: _Plan,
-        seed: int,
-    ) -> None:
-        self._model, self._x, self._plan, self._radius = model, x, plan, radius
-        scores = OutputAdapter().scores(output, len(x))
-        threshold = 0.0 if scores.shape[1] == 1 else None
-        self._adapter = OutputAdapter(threshold=threshold, rules_out=bool(scores.isneginf().any()))
-        logits = self._adapter.logits(scores)
-        self._classes = _classes(y, "y", logits)
-        self._goal = Goal(GoalSpec(), self._classes)
-        if target is not None:
-            self._classes = _classes(target, "target", logits)
-            # Any other class will do as the label, so a sample may have its own class as its target.
-            self._goal = Goal(GoalSpec(), (self._classes + 1) % logits.shape[1], self._classes)
-
-        watched = Model("model", "", self._forward, self._forward, x.device, torch.float32)
-        classifier, clean = Classifier(watched, tuple(x.shape[1:])), x.flatten(1).float()
-        view = self._goal.view(logits)
-        tolerance = classifier.relative_tolerance * logits.abs().amax(1, keepdim=True)
-        shard = Shard(np.arange(len(x)), clean, self._goal.defended, view, tolerance, domain, self._goal)
-        if plan.name in _AT_ONE_RADIUS:  # whose loss needs all the logits
-            shard = Shard(shard.ids, clean, self._goal.labels, logits, tolerance, domain)
-        self._ledger = Ledger(shard, norm, _NO_BUDGET, focus=radius)
-        self._search = Search(classifier, self._ledger, seed, len(x))
-        self._starts = RestartPoints(self._search, radius)
+    def __init__(self, model: Forward, x: Tensor, y: Any, target: Any, plan: _Plan, domain: Domain) -> None:
+        self._model, self._x, self._y, self._target, self._plan = model, x, y, target, plan
+        clean, zeros = x.flatten(1).float(), torch.zeros(len(x), 2, device=x.device)
+        shard = Shard(np.arange(len(x)), clean, zeros[:, :1].long(), zeros, zeros[:, :1], domain)
+        self._radius = plan.eps if plan.eps is None or plan.norm.discrete else plan.eps / domain.unit
+        self._ledger = Ledger(shard, plan.norm, 2**62, focus=self._radius)
+        self._point, self._least, self._fools = clean.clone(), zeros[:, :1] + torch.inf, zeros[:, :1].bool()
         self._batch: Batch | None = None
 
-        self._point, self._fools = clean.clone(), margin_of(view, self._goal.defended) < 0
-        self._loss = self._falling_loss(logits, self._classes)
-        self._least = self._loss[0].masked_fill(~self._fools, torch.inf)
-        self._last = slice(None), clean
-        self._ledger.distance[self._fools.view(-1).cpu().numpy()] = 0
-
-    def run(self, restart: int) -> None:
+    def run(self, restarts: range, seed: int) -> Tensor:
         """Restart 0 begins at the clean input. At a radius, a row goes on after its first success."""
-        plan, search = self._plan, self._search
-        retires = plan.recipe is not None or self._radius is None
-        if len(samples := self._ledger.open_samples() if retires else self._ledger.shard.ids):
-            start = self._starts.of([SolverRun(plan.name, restart=restart)] * len(samples), samples)
-            if plan.recipe is not None:
-                start = with_random_start(search, plan.recipe.random_start, samples, start)
-            self._advance(plan.build(lambda _: self._loss), start, samples, plan.steps, retires)
+        plan, shard = self._plan, self._ledger.shard
+        watched = Model("model", "", self._forward, self._forward, self._x.device)
+        classifier = Classifier(watched, tuple(self._x.shape[1:]))
+        if plan.loss is None:
+            logits = classifier.true_logits(shard.clean, len(shard))
+            shard = shard.answered(logits, classifier.relative_tolerance, self._goal)
+            self._ledger = replace(self._ledger, shard=shard)
+            self._ledger.distance[self._fools.view(-1).cpu().numpy()] = 0
+        search = Search(classifier, self._ledger, seed, len(shard))
+        starts, retires = RestartPoints(search, self._radius), plan.recipe is not None or not self._radius
+        for restart in restarts:
+            if len(samples := self._ledger.open_samples() if retires else shard.ids):
+                start = starts.of([SolverRun(plan.name, restart=restart)] * len(samples), samples)
+                start = with_random_start(search, plan.recipe and plan.recipe.random_start, samples, start)
+                oracle = search.oracle(samples)
+                self._batch = Batch(plan.solver, plan.name, plan.solver.init(start, oracle), oracle, samples)
+                self._batch.retires = retires
+                advance(self._batch, range(plan.steps))
+                self._batch = None
+        return self._result(search)
 
-    def result(self) -> Tensor:
+    def _result(self, search: Search) -> Tensor:
         ledger, shard = self._ledger, self._ledger.shard
         found = shard.index(np.isfinite(ledger.distance))[:, None]
         if self._radius is None:
             overwrite_(self._point, ledger.point, found)
             self._fools = self._fools | found
-        elif self._plan.name not in _AT_ONE_RADIUS:  # it may have ended outside, so try its projection
-            ended, (rows, last) = shard.clean.clone(), self._last
+        elif self._plan.loss is None:  # it may have ended outside, so try its projection
+            ended, (rows, last), oracle = shard.clean.clone(), self._last, search.oracle(shard.ids)
             ended[rows] = last
-            change = shard.domain.offset(ledger.point.where(found, ended), shard.clean)
-            self._advance(Pgd(updates=0, step_size=0), change, shard.ids, 1, retires=False)
+            ball = ball_around(shard.domain.offset(ledger.point.where(found, ended), shard.clean), oracle)
+            oracle.margin(ball.inward(ball.delta))
 
         standing = ~self._fools.view(-1).cpu().numpy()
         unmoved = (self._point == shard.clean).all(1).cpu().numpy()
@@ -271,58 +254,55 @@ class _BatchAttack:
             _warn(f"The attack found no change that fools the model for {count} of {len(shard)} samples")
         return self._as_given(self._point.view(self._x.shape), self._x)
 
-    def _advance(
-        self, solver: Solver[Any], start: Tensor, samples: Indices, steps: int, retires: bool
-    ) -> None:
-        oracle = Oracle(self._search.classifier, self._ledger, samples)
-        self._batch = Batch(solver, self._plan.name, solver.init(start, oracle), oracle, samples)
-        if not retires:
-            self._batch.retire_every = steps
-        advance(self._batch, range(steps))
-        self._batch = None
-
     def _forward(self, inputs: Tensor) -> Logits:
         rows: Any = slice(None)
         if self._batch is not None and len(self._batch.rows) < len(self._x):
-            rows = self._ledger.shard.index(self._batch.rows)
+            rows = self._batch.oracle.index
         point = inputs.detach().flatten(1).clone()  # the model may write into its input
         if self._x.dtype != torch.float32:
             given = self._as_given(inputs.detach(), self._x[rows])
             inputs = with_backward_of(given, inputs.to(given.dtype)).clone()
-        logits = self._adapter.logits(self._adapter.scores(self._model(inputs), len(inputs)))
-        self._consider(point, logits.detach(), rows)
-        return Logits(logits)
+        scores = OutputAdapter().scores(self._model(inputs), len(inputs))
+        threshold, rules_out = 0.0 if scores.shape[1] == 1 else None, may_hold(scores.isneginf())
+        logits = OutputAdapter(threshold=threshold, rules_out=rules_out).logits(scores)
+        if not hasattr(self, "_goal"):
+            self._goal: Goal = Goal(GoalSpec(), _classes(self._y, "y", logits))
+            if self._target is not None:
+                # Any other class will do as the label, so a sample may have its own class as its target.
+                targets = _classes(self._target, "target", logits)
+                self._goal = Goal(GoalSpec(), (targets + 1) % logits.shape[1], targets)
+        goal = self._goal.of_rows(rows)
+        margin, loss = margin_of(goal.view(logits.detach()), goal.defended), self._falling_loss(logits, goal)
+        self._keep_better(point, margin, loss.detach(), rows)
+        return Logits(logits if self._plan.loss is None else torch.cat([loss, loss.detach() - margin], 1))
 
-    def _consider(self, point: Tensor, logits: Tensor, rows: Any) -> None:
-        ledger, goal = self._ledger, self._goal.of_rows(rows)
-        self._loss, self._last = self._falling_loss(logits, self._classes[rows]), (rows, point)
-        margin, loss = margin_of(goal.view(logits), goal.defended), self._loss[0]
+    def _keep_better(self, point: Tensor, margin: Tensor, loss: Tensor, rows: Any) -> None:
+        ledger, self._last = self._ledger, (rows, point)
         size = ledger.norm.size(ledger.shard.domain.offset(point, ledger.shard.clean[rows]))
         limit = math.inf if self._radius is None else min(ledger.good_enough, self._radius)
         # A margin that is NaN is on neither side.
         fools, fooled, lower = margin < 0, self._fools[rows], loss < self._least[rows]
-        better = torch.where(fooled, fools & lower, fools | (lower & (margin >= 0)))
-        better &= (size > 0) & (size <= limit)
+        better = torch.where(fooled, fools & lower, fools | (lower & (margin >= 0) & (size > 0)))
+        better &= size <= limit
         overwrite_(best := self._point[rows], point, better)
         self._point[rows], self._least[rows] = best, loss.where(better, self._least[rows])
         self._fools[rows] = fooled | (better & fools)
 
-    def _falling_loss(self, logits: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """What a solver lowers, and its derivative in the logits."""
-        loss = self._plan.loss
-        if isinstance(loss, str):
-            one_hot = torch.zeros_like(logits).scatter_(1, classes, 1.0)
-            value, derivative = _LOSSES[loss](Scores(logits, *compare(logits, classes, 0.0), one_hot, None))
-        else:
-            with torch.enable_grad():
-                own = loss(leaf := logits.detach().requires_grad_(), classes.view(-1))
-                if not (isinstance(own, Tensor) and own.shape == (len(leaf),) and own.requires_grad):
-                    raise InputError(
-                        "The loss must give one differentiable value for each sample. With a loss of "
-                        'torch\'s, ask for reduction="none".'
-                    )
-                value, (derivative,) = -own.detach().float()[:, None], torch.autograd.grad(-own.sum(), leaf)
-        return (value, derivative) if self._goal.targets is None else (-value, -derivative)
+    def _falling_loss(self, logits: Tensor, goal: Goal) -> Tensor:
+        """What a solver lowers, as a column that is differentiable in the logits."""
+        classes, sign = (goal.labels, 1) if goal.targets is None else (goal.targets, -1)
+        if not callable(loss := self._plan.loss or "ce"):
+            plain, one_hot = logits.detach(), torch.zeros_like(logits).scatter_(1, classes, 1.0)
+            value, derivative = _LOSSES[loss](Scores(plain, *compare(plain, classes, 0), one_hot, None))
+            return sign * with_backward_of(value, total(logits * derivative))
+        own = loss(logits, classes.view(-1))
+        is_column = isinstance(own, Tensor) and own.shape == (len(logits),)
+        if not is_column or (logits.requires_grad and not own.requires_grad):
+            raise InputError(
+                "The loss must give one differentiable value for each sample. With a loss of torch's, ask "
+                'for reduction="none".'
+            )
+        return -sign * own.float()[:, None]
 
     @staticmethod
     def _as_given(point: Tensor, x: Tensor) -> Tensor:
@@ -346,26 +326,18 @@ def _classes(given: Any, what: str, logits: Tensor) -> Tensor:
     return classes.to(torch.int64, copy=True)[:, None]
 
 
-def _domain(bounds: Any, x: Tensor, radius: float) -> Domain:
+def _domain_spec(bounds: Any, x: Tensor, radius: float) -> DomainSpec:
     least, most = (float(end) for end in x.aminmax())
     if not math.isfinite(most - least):
         raise InputError("x holds NaN or infinity. Give finite inputs.")
     if bounds is None or (isinstance(bounds, str) and bounds == "none"):
-        reach = _UNBOUNDED_REACH * (span := (most - least) or 1.0) + radius
-        return domain_of(
-            DomainSpec(low=(least - reach,), high=(most + reach,), unit=span), x.shape[1:], x.device
-        )
+        reach = UNBOUNDED_REACH * (span := (most - least) or 1.0) + radius
+        return DomainSpec(low=(least - reach,), high=(most + reach,), unit=span)
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise InputError(f"The bounds are {bounds!r:.80}. Give (low, high), or None.")
-    sides = [
-        tuple(parse_numbers(side.cpu() if isinstance(side, Tensor) else side, "bound")) for side in bounds
-    ]
+    sides = [parse_numbers(side.cpu() if isinstance(side, Tensor) else side, "bound") for side in bounds]
+    spec = box_spec(sides[0], sides[1], x.shape[1:])
     low, high = (spread(side, x.shape[1:], "bound") for side in sides)
-    if (low > high).any() or (low == high).all():
-        raise InputError(
-            "A lower bound is above its upper bound, or nothing is between them. Give (low, high)."
-        )
-    spec = DomainSpec(low=sides[0], high=sides[1], unit=float(np.median((high - low)[high > low])))
     # Inputs that were normalised as their bounds were may pass them by rounding.
     slack = 0 if spec == DomainSpec() else 4 * torch.finfo(x.dtype).eps * np.maximum(-low, high)
     lowest, highest = (end.cpu().double().numpy() for end in x.flatten(1).aminmax(dim=0))
@@ -374,11 +346,10 @@ def _domain(bounds: Any, x: Tensor, radius: float) -> Domain:
             f"The inputs span {least:.8g}..{most:.8g}, and pass the bounds {low.min():g}..{high.max():g}. "
             "Clip them, move the normalisation into the model, or give their own bounds=(low, high)."
         )
-    return domain_of(spec, x.shape[1:], x.device)
+    return spec
 
 
-@contextmanager
-def _evaluating_called_modules(model: object, stack: ExitStack) -> Iterator[None]:
+def _evaluate_called_modules(stack: ExitStack) -> None:
     """A function may call modules that are in training mode. They stay out of it until `stack` closes."""
     thread = threading.get_ident()
 
@@ -386,11 +357,9 @@ def _evaluating_called_modules(model: object, stack: ExitStack) -> Iterator[None
         if getattr(module, "training", False) and threading.get_ident() == thread:
             stack.enter_context(in_evaluation_mode(module))
 
-    with nullcontext() if isinstance(model, nn.Module) else register_module_forward_pre_hook(evaluate):
-        yield
+    stack.enter_context(register_module_forward_pre_hook(evaluate))
 
 
 def _warn(what: str) -> None:
-    warnings.warn(
-        f"{what}. That is no evidence of robustness: run af.evaluate.", RuntimeWarning, stacklevel=4
-    )
+    message = f"{what}. That is no evidence of robustness: run af.evaluate."
+    warnings.warn(message, RuntimeWarning, stacklevel=5)

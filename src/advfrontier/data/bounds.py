@@ -15,7 +15,7 @@ from advfrontier.runs.manifest import Columns, DomainSpec, spread
 MAX_LISTED_FEATURES = 1 << 18
 """For bounds or rules that are given feature by feature, since the manifest lists them."""
 
-_UNBOUNDED_REACH = 100
+UNBOUNDED_REACH = 100
 """Under `--bounds none`, values may go this many times the data's span beyond it."""
 
 
@@ -28,12 +28,17 @@ def domain_spec(samples: Samples, options: Options) -> tuple[DomainSpec, list[st
             raise InputError("--8-bit is for images. For a table, mark columns as integer in a schema.")
         return _of_table(samples, samples.schema or Schema(), options)
     low, high, unit = _declared(samples, options.bounds) or ([samples.bounds[0]], [samples.bounds[1]], None)
-    widths = spread(high, samples.shape, "upper bound") - spread(low, samples.shape, "lower bound")
+    spec = box_spec(low, high, samples.shape)
+    counting = {"unit": unit or spec.unit, "l0": options.l0, "eight_bit": bool(options.eight_bit)}
+    return spec.model_copy(update=counting), []
+
+
+def box_spec(low: list[float], high: list[float], shape: tuple[int, ...]) -> DomainSpec:
+    """Each side is one value, or one for each channel or feature."""
+    widths = spread(high, shape, "upper bound") - spread(low, shape, "lower bound")
     if widths.min() < 0 or not widths.any():
         raise InputError("A lower bound is above its upper bound, or nothing is between them. Give LOW,HIGH.")
-    unit = unit or float(np.median(widths[widths > 0]))
-    counting: dict[str, Any] = {"l0": options.l0, "eight_bit": bool(options.eight_bit)}
-    return DomainSpec(low=tuple(low), high=tuple(high), unit=unit, **counting), []
+    return DomainSpec(low=tuple(low), high=tuple(high), unit=float(np.median(widths[widths > 0])))
 
 
 def _declared(samples: Samples, bounds: Any) -> tuple[list[float], list[float], float | None] | None:
@@ -43,7 +48,7 @@ def _declared(samples: Samples, bounds: Any) -> tuple[list[float], list[float], 
         lows, highs = samples.extremes()
         low, high = float(lows.min()), float(highs.max())
         span = (high - low) or 1.0
-        return [low - _UNBOUNDED_REACH * span], [high + _UNBOUNDED_REACH * span], span
+        return [low - UNBOUNDED_REACH * span], [high + UNBOUNDED_REACH * span], span
     sides = bounds.split(":" if ":" in bounds else ",") if isinstance(bounds, str) else bounds
     if not hasattr(sides, "__len__") or len(sides) != 2:
         raise InputError(

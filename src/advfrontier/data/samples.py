@@ -139,6 +139,9 @@ class Samples:
     def flat(self, rows: range) -> NDArray[np.float32]:
         return as_float32(self.raw(rows)).reshape(-1, math.prod(self.shape))
 
+    def points(self, rows: range, device: torch.device) -> torch.Tensor:
+        return torch.from_numpy(self.flat(rows)).to(device)
+
     def extremes(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each feature's least and largest finite value, over all the data, whatever --samples is."""
         low, high = np.full(math.prod(self.shape), np.inf), np.full(math.prod(self.shape), -np.inf)

@@ -16,7 +16,7 @@ from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.executor import Chain, Task
 from advfrontier.engine.preparation import Request, make_plan, prepare
 from advfrontier.engine.problem import Problem, open_problem
-from advfrontier.engine.unit import Job, norms_of, run_threat_unit, run_unit, share_points
+from advfrontier.engine.unit import Job, norms_of, run_unit, share_points
 from advfrontier.errors import TimeUpError
 from advfrontier.progress import Deadline
 from advfrontier.runs.folder import RunFolder
@@ -88,8 +88,7 @@ def _units_of(job: Job, folder: RunFolder, shard: int, rows: range, owed: Mappin
     before = None
     for norm in norms_of(job):
         if norm.name in owed:
-            inputs, path = Record.read(folder.inputs_file(shard)), folder.unit_file(shard, norm.name)
-            assert inputs is not None
+            inputs, path = Record.existing(folder.inputs_file(shard)), folder.unit_file(shard, norm.name)
             neighbour = Record.read(before) if before and job.ensemble.shares_points else None
             work = partial(run_unit, inputs, rows, norm.name, Record.read(path), neighbour)
             with _keeping(folder.partial_file(shard, norm.name)):
@@ -117,11 +116,11 @@ def _threat_unit(
     manifest: Manifest, folder: RunFolder, threat: str, shards: Mapping[int, range], size: int
 ) -> Chain:
     first, ids = min(shards), range(shards[min(shards)].start, shards[max(shards)].stop)
-    parts = [record.arrays for shard in shards if (record := Record.read(folder.inputs_file(shard)))]
+    parts = [Record.existing(folder.inputs_file(shard)).arrays for shard in shards]
     inputs = Record({name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}, {})
     is_universal = manifest.settings.threats[threat].is_universal
     earlier = None if is_universal else Record.read(folder.unit_file(first, threat))
-    work = partial(run_threat_unit, inputs, ids, threat, earlier)
+    work = partial(run_unit, inputs, ids, threat, earlier, None)
     with nullcontext() if is_universal else _keeping(folder.partial_file(first, threat)):
         unit = yield Task(f"{threat}, samples {ids.start}-{ids.stop - 1}", size, work)
         for shard, rows in shards.items():

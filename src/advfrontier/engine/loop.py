@@ -1,21 +1,24 @@
 """The one loop that drives every solver, and what an ensemble is given to work with."""
 
 import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from advfrontier.errors import InputError
 from advfrontier.models.classifier import Classifier
 from advfrontier.solvers.composed.parts import RandomStart
 from advfrontier.solvers.ledger import Indices, Ledger
 from advfrontier.solvers.oracle import Best, Oracle
 from advfrontier.solvers.solver import Solver
+from advfrontier.threats.rowwise import rows_of
 
 
 @dataclass
@@ -33,12 +36,14 @@ class Batch:
     """Whether a row also ends once another has done enough for its sample."""
     queries_per_step: int = 0
     """If given, a row also ends once its sample cannot pay for the steps up to the next retirement."""
+    retires: bool = True
+    """If not, every row takes every step."""
 
 
 def advance(batch: Batch, steps: range, after_step: Callable[[Batch, int], None] | None = None) -> None:
     """Take the given steps, dropping finished rows on the way, and enter what was found in the ledger."""
     for index in steps:
-        if index % batch.retire_every == 0 and not _retire_finished(batch):
+        if batch.retires and index % batch.retire_every == 0 and not _retire_finished(batch):
             return
         batch.solver.step(batch.state, batch.oracle, index)
         if after_step is not None:
@@ -68,7 +73,7 @@ def _retire_finished(batch: Batch) -> bool:
         cost = batch.retire_every * batch.queries_per_step * np.bincount(samples)[samples]
         keep = keep[ledger.spent[samples] + cost <= ledger.budget]
     if len(keep) < len(batch.rows):
-        batch.state = type(batch.state)(**take_rows(vars(batch.state), oracle.ledger.shard.index(keep)))
+        batch.state = rows_of(batch.state, oracle.ledger.shard.index(keep))
         batch.oracle, batch.rows = oracle.narrowed(keep), batch.rows[keep]
     return len(keep) > 0
 
@@ -121,14 +126,20 @@ class Search:
         best = Best(distance, ledger.point[ledger.shard.index(samples)])
         return Oracle(self.classifier, ledger, samples, targets, best)
 
+    def oracle(self, samples: Indices, targets: Tensor | None = None) -> Oracle:
+        """One whose rows begin with no best point."""
+        return Oracle(self.classifier, self.ledger, samples, targets)
+
+    def aside(self, budget: int, **changes: Any) -> "Search":
+        """The same search on an empty ledger of its own, which differs from this one's by `changes`."""
+        return replace(self, ledger=replace(self.ledger, budget=budget, **changes))
+
     def generator(self, *keys: int) -> np.random.Generator:
         """For draws that all samples share. An extension of the run draws anew."""
         return np.random.default_rng([self.seed, self.earlier_budget, *keys])
 
     def random_stream(self, run: str, sample: int) -> np.random.Generator:
-        return np.random.default_rng(
-            [self.seed, zlib.crc32(run.encode()), int(self.ledger.shard.ids[sample])]
-        )
+        return np.random.default_rng([self.seed, zlib.crc32(run.encode()), self.ledger.shard.ids[sample]])
 
     @contextmanager
     def outside_budget(self, purpose: str) -> Iterator[None]:
@@ -141,26 +152,21 @@ class Attack(Protocol):
     def spend(self, search: Search) -> None: ...
 
 
-class Ensemble(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def norms(self) -> tuple[str, ...]: ...
-
-    @property
-    def least_budget(self) -> int: ...
-
-    @property
-    def default_budget(self) -> int: ...
-
-    @property
-    def shares_points(self) -> bool:
-        """Whether the norms of one run may use each other's points."""
+class Ensemble(ABC):
+    name: str
+    norms: tuple[str, ...]
+    least_budget: int
+    default_budget: int
+    shares_points: bool = False
+    """Whether the norms of one run may use each other's points."""
 
     def definition(self, norm: str) -> str:
         """Runs with the same text may be continued. Raises `InputError` for a norm not covered."""
+        if norm not in self.norms:
+            raise InputError(f"{self.name} works in {', '.join(self.norms)}, not in {norm}. Use those.")
+        return f"{self.name} 1 {norm}"
 
+    @abstractmethod
     def spend(self, search: Search) -> None:
         """Go on from `search.earlier_budget` to the ledger's budget."""
 

@@ -4,30 +4,19 @@ import hashlib
 import math
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 import torch
 
+from advfrontier.config import quantities
 from advfrontier.config.commands import Evaluation
 from advfrontier.config.problem import Options
-from advfrontier.config.quantities import (
-    ORDERS,
-    listed,
-    one_for_each_norm,
-    parse_budget,
-    parse_duration,
-    parse_part,
-    parse_radii,
-    parse_radius,
-)
+from advfrontier.config.quantities import ORDERS, listed, parse_budget, parse_part, parse_radii, parse_radius
 from advfrontier.config.threats import ThreatSpec, parse_threats
-from advfrontier.engine.diagnostics.model_checks import (
-    notes_on,
-    notes_on_precision,
-    unreliable_because,
-    why_no_gradient,
-)
+from advfrontier.engine.diagnostics.model_checks import notes_on, unreliable_because, why_no_gradient
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS, FixedRadius
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC, GRADIENT_FREE, GradientFree
@@ -43,16 +32,7 @@ from advfrontier.models.classifier import PassCounter
 from advfrontier.models.fast_copy import lay_out
 from advfrontier.models.model import Model
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import (
-    MOST_PARTS,
-    DataMetadata,
-    DomainSpec,
-    GoalSpec,
-    Manifest,
-    ModelMetadata,
-    Settings,
-    ThreatMetadata,
-)
+from advfrontier.runs.manifest import MOST_PARTS, DomainSpec, GoalSpec, Manifest, Settings, ThreatMetadata
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import DamagedRecordError, Record
 from advfrontier.solvers.catalogue import is_solver
@@ -61,6 +41,9 @@ from advfrontier.threats.norms import norm_named
 from advfrontier.threats.transformation import Transformation
 from advfrontier.version import VERSION
 
+_NO_MIXED_PRECISION = (
+    "Mixed precision was not used: it does not suit this model or attack, or the run began without it."
+)
 _HEADROOM = 10
 """With a tier that is named, the default budget is so many times its need, and hardly ever binds."""
 
@@ -129,7 +112,7 @@ def make_plan(request: Request) -> Plan:
             "Trajectories are of whole, independent runs, which neither the race nor a focus makes. Use "
             "--ensemble paper or --solver, without --focus."
         )
-    seconds = math.inf if request.time_limit is None else parse_duration(request.time_limit)
+    seconds = math.inf if request.time_limit is None else quantities.parse_duration(request.time_limit)
     return Plan(ensemble, settings, budget, request.samples, seconds, threats)
 
 
@@ -139,14 +122,12 @@ def _focus_of(request: Request, norms: tuple[str, ...], at_one_radius: bool) -> 
     if focus is None or isinstance(focus, bool):
         if not focus and not (at_one_radius and radii):
             return None
-        focus = one_for_each_norm(radii, norms)
+        focus = quantities.one_for_each_norm(radii, norms)
     if not isinstance(focus, Mapping):
         focus = dict.fromkeys(norms, focus)
     focus = {str(norm).lower(): radius for norm, radius in focus.items()}
-    if missing := [norm for norm in norms if norm not in focus]:
-        raise InputError(
-            f"The focus has no radius for {', '.join(missing)}. Give one, or leave that norm out."
-        )
+    if missing := ", ".join(norm for norm in norms if norm not in focus):
+        raise InputError(f"The focus has no radius for {missing}. Give one, or leave that norm out.")
     by_norm = {norm: parse_radius(focus[norm]) for norm in norms}
     for norm, value in by_norm.items():
         if others := [one.text for one in radii if one.applies_to(norm) and one.value != value]:
@@ -164,7 +145,9 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
     draws = plan.ensemble.draws if isinstance(plan.ensemble, FixedRadius) else 1
     metadata = problem.model_metadata(request.name or (earlier and earlier.model.name), draws)
     if earlier is not None:
-        _check_continues(earlier, metadata, data, plan, folder)
+        folder.check_same(earlier.differences(metadata, data, plan.settings))
+        if plan.budget < earlier.budget:
+            _check_budget_is_no_smaller(plan.budget, earlier, folder)
         metadata = metadata.model_copy(update=earlier.model.model_dump(include={"signature", "tolerance"}))
     searches = data.samples * len(plan.settings.norms) if will_search else 1  # a check never compiles
     # At one radius there is no room for the further margin that a lower precision needs.
@@ -177,6 +160,9 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
         layout = layout.model_copy(update={"shard_samples": 2 * layout.shard_samples})
     classifier = replace(classifier, draws=metadata.draws)
     reviewed = request.reviewed or bool(earlier and earlier.reviewed)
+    notes = list(notes_on(replace(problem, classifier=classifier), plan.ensemble, reviewed, layout))
+    if request.options.mixed_precision and layout.mixed_precision is None:
+        notes.append(_NO_MIXED_PRECISION)
     settings = earlier.settings if earlier else plan.settings
     manifest = Manifest(
         version=4 if plan.threats else 3,
@@ -186,10 +172,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
         budget=plan.budget,
         layout=layout,
         environment=earlier.environment if earlier else _environment(model),
-        notes=(
-            *notes_on(replace(problem, classifier=classifier), plan.ensemble, reviewed),
-            *notes_on_precision(layout, request.options),
-        ),
+        notes=tuple(notes),
         doubts=tuple(unreliable_because(problem, reviewed)) if plan.ensemble.norms else (),
         reviewed=reviewed,
         preprocessing=(*problem.samples.steps, *classifier.preprocessing.steps, *model.preprocessing),
@@ -217,9 +200,8 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
         raise InputError(f"{ensemble.name} cannot keep to whole numbers, categories or 8 bits. Use the race.")
     is_plain = (problem.data.domain, problem.data.goal) == (DomainSpec(), GoalSpec())
     if not isinstance(ensemble, Race | Tiers | GradientFree | FixedRadius | ThreatEnsemble) and not is_plain:
-        raise InputError(
-            f"The outside attack {ensemble.name} takes inputs in 0..1 alone. Give an array in 0..1."
-        )
+        name = ensemble.name
+        raise InputError(f"The outside attack {name} takes inputs in 0..1 alone. Give an array in 0..1.")
     return plan
 
 
@@ -232,10 +214,8 @@ def _with_threats(plan: Plan, request: Request, problem: Problem) -> Plan:
         needs[name] = {tier: queries_needed(threats[name], tier, classifier.has_gradients) for tier in tiers}
     budget, described = plan.budget, {}
     if request.budget is None and needs:
-        usual = max(
-            _HEADROOM * need[request.tier] if request.tier else need["standard"] for need in needs.values()
-        )
-        budget = max(budget, 1000 * math.ceil(usual / 1000))
+        most = max(need[request.tier or "standard"] for need in needs.values())
+        budget = max(budget, 1000 * math.ceil(most * (_HEADROOM if request.tier else 1) / 1000))
     for name, spec in plan.threats.items():
         if not (covered := [tier for tier, need in needs[name].items() if need <= budget]):
             raise InputError(
@@ -252,13 +232,13 @@ def _with_threats(plan: Plan, request: Request, problem: Problem) -> Plan:
 
 
 def _described(spec: ThreatSpec, threat: Transformation, tier: str, problem: Problem) -> ThreatMetadata:
-    doubts = {"model": tuple(unreliable_because(problem))}
+    causes = {"model": tuple(unreliable_because(problem))}
     if not problem.classifier.has_gradients:
-        doubt = (
+        cause = (
             f"the model gives no gradient, and a search without one in {threat.dimension:,} parameters may "
             "leave it looking far more robust than it is. Give a smooth version of the model as --surrogate."
         )
-        doubts = {"no-gradients": (doubt,)}
+        causes = {"no-gradients": (cause,)}
     return ThreatMetadata(
         description=spec.describe(),
         limit=threat.limit,
@@ -267,31 +247,22 @@ def _described(spec: ThreatSpec, threat: Transformation, tier: str, problem: Pro
         is_universal=isinstance(threat, Universal),
         signature=threat.signature,
         usual_gain=threat.usual_gain if threat.needs_gradients else None,
-        doubts=doubts if threat.needs_gradients else {},
+        doubts=causes if threat.needs_gradients else {},
     )
 
 
-def _check_continues(
-    earlier: Manifest, model: ModelMetadata, data: DataMetadata, plan: Plan, folder: RunFolder
-) -> None:
-    folder.check_same(earlier.differences(model, data, plan.settings))
-    if plan.budget < earlier.budget and plan.budget < (spent := _largest_budget_spent(earlier, folder)):
+def _check_budget_is_no_smaller(budget: int, earlier: Manifest, folder: RunFolder) -> None:
+    """Than that of any finished unit."""
+    spent = 0
+    for shard, norm in product(earlier.own_shards(), earlier.settings.norms):
+        with suppress(DamagedRecordError):
+            unit = Record.existing(folder.unit_file(shard, norm), "status".__eq__)
+            spent = max(spent, unit.metadata["budget"])
+    if budget < spent:
         raise InputError(
-            f"{folder.path} holds results at a budget of {spent}, above the {plan.budget} asked for. Ask "
-            f"for {spent} or more, or use another folder."
+            f"{folder.path} holds results at a budget of {spent}, above the {budget} asked for. Ask for "
+            f"{spent} or more, or use another folder."
         )
-
-
-def _largest_budget_spent(manifest: Manifest, folder: RunFolder) -> int:
-    largest = 0
-    for shard in manifest.own_shards():
-        for norm in manifest.settings.norms:
-            try:
-                record = Record.read(folder.unit_file(shard, norm), "status".__eq__)
-            except DamagedRecordError:
-                continue
-            largest = max(largest, record.metadata["budget"] if record else 0)
-    return largest
 
 
 def _environment(model: Model) -> dict[str, str]:
@@ -327,11 +298,6 @@ def with_search_of(run: Run, request: Request) -> Request:
 
 def request_for(run: Run, request: Request) -> Request:
     """One that resumes the run."""
-    settings = run.manifest.settings
-    return replace(
-        with_search_of(run, request),
-        norms=settings.norms,
-        budget=run.manifest.budget,
-        focus=settings.focus,
-        trajectories=settings.trajectories,
-    )
+    settings, budget = run.manifest.settings, run.manifest.budget
+    request = replace(with_search_of(run, request), norms=settings.norms, budget=budget)
+    return replace(request, focus=settings.focus, trajectories=settings.trajectories)

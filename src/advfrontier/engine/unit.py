@@ -2,8 +2,7 @@
 
 import time
 import zlib
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,11 +32,14 @@ from advfrontier.threats.transformation import Transformation
 
 MAX_PAUSED_BYTES = 1 << 20
 """For each sample and norm. Larger solver state is not stored, and an extension rebuilds it instead."""
+POINT_COLUMNS = frozenset({"point", "distance", "predicted", "survives_8_bit"})
 _COUNTS = ("solver", "queries", "backward", "rejected", "stretched")
 _NOISE_DRAWS = 24
 _STRETCHED = 1.01
 _DRIFT_PER_FEATURE = 2e-9
 """Of an l2 length that is summed in float32."""
+
+Stored = Record | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ class Job:
     extendable: bool
     threats: Mapping[str, ThreatSpec] = field(default_factory=dict)
     """Those beyond norms. They have an ensemble of their own."""
+
+    def search(self, ledger: Ledger) -> Search:
+        return Search(self.classifier, ledger, self.manifest.settings.seed, self.manifest.layout.batch_rows)
 
 
 def norms_of(job: Job) -> list[Norm]:
@@ -72,16 +77,9 @@ def shard_of(job: Job, inputs: Arrays, rows: Indices, ids: Indices) -> Shard:
         with torch.no_grad():
             logits = torch.cat(list(map(classifier.logits, clean.split(job.manifest.layout.batch_rows))))
         largest = largest.maximum(logits.abs().amax(1, keepdim=True))
-    shard = Shard(
-        ids=ids,
-        clean=clean,
-        labels=goal.defended,
-        logits=goal.view(logits),
-        tolerance=(classifier.relative_tolerance * largest).clamp_min(job.manifest.model.tolerance),
-        domain=job.domain,
-        goal=goal,
-        exact=column("x").flatten(1) if classifier.takes_exactly(raw) else None,
-    )
+    tolerance = (classifier.relative_tolerance * largest).clamp_min(job.manifest.model.tolerance)
+    exact = column("x").flatten(1) if classifier.takes_exactly(raw) else None
+    shard = Shard(ids, clean, goal.defended, goal.view(logits), tolerance, job.domain, goal, exact)
     return _allowing_for_luck(shard, job) if classifier.is_random and len(rows) else shard
 
 
@@ -118,9 +116,8 @@ def blank_unit(inputs: Arrays, clean: np.ndarray) -> Record:
 def assign_statuses(arrays: Arrays, attacked: Indices) -> None:
     """An attack that could not do its work is an error, and never passes for robustness."""
     found = np.isfinite(arrays["distance"])
-    failed = (
-        (arrays["rejected"] > 0) | (arrays["live_gradients"] == 0) | (~found & (arrays["non_finite"] > 0))
-    )
+    failed = (arrays["rejected"] > 0) | (arrays["live_gradients"] == 0)
+    failed |= ~found & (arrays["non_finite"] > 0)
     status = np.select([failed, found], [Status.ERROR, Status.BROKEN], Status.UNBROKEN)
     distance = np.select([found, failed], [arrays["distance"], np.nan], np.inf)
     arrays["status"][attacked], arrays["distance"][attacked] = status[attacked], distance[attacked]
@@ -129,9 +126,7 @@ def assign_statuses(arrays: Arrays, attacked: Indices) -> None:
 def extras_of(search: Search, unit: float, extendable: bool) -> Arrays:
     """The trajectories, and the paused state if it is wanted and small enough."""
     extras = {f"trajectory/{run}": marks * unit for run, marks in (search.trajectories or {}).items()}
-    paused = {
-        f"paused/{run}/{key}": value for run, state in search.paused.items() for key, value in state.items()
-    }
+    paused = {f"paused/{run}/{key}": state[key] for run, state in search.paused.items() for key in state}
     size = sum(tensor.nbytes for tensor in paused.values())
     if extendable and size <= MAX_PAUSED_BYTES * len(search.ledger.shard):
         extras |= paused
@@ -149,36 +144,28 @@ def restore_extras(search: Search, arrays: Arrays, unit: float) -> None:
 
 
 def run_unit(
-    inputs: Record,
-    ids: range,
-    norm: str,
-    earlier: Record | None,
-    neighbour: Record | None,
-    job: Job,
-    on_charge: OnCharge,
+    inputs: Record, ids: range, name: str, earlier: Stored, neighbour: Stored, job: Job, on_charge: OnCharge
 ) -> Record:
-    return Unit(job, inputs, ids, norms_on(job.manifest.data)[norm]).run(earlier, neighbour, on_charge)
-
-
-def run_threat_unit(
-    inputs: Record, ids: range, name: str, earlier: Record | None, job: Job, on_charge: OnCharge
-) -> Record:
-    # Near its limit a threat has no room for the further margin that a lower precision needs.
-    classifier, manifest = replace(job.classifier, mixed_precision=None), job.manifest
-    threat = transformation_of(name, job.threats[name], manifest.data, job.domain, classifier.model.device)
-    job = replace(job, classifier=classifier, ensemble=ThreatEnsemble(manifest.settings.threats[name].tier))
-    return Unit(job, inputs, ids, threat).run(earlier, None, on_charge)
+    return Unit(job, inputs, ids, name).run(earlier, neighbour, on_charge)
 
 
 def remedy_unit(
     inputs: Record, ids: range, norm: str, earlier: Record, remedy: Attack, job: Job, on_charge: OnCharge
 ) -> Record:
-    return Unit(job, inputs, ids, norms_on(job.manifest.data)[norm]).remedied(earlier, remedy, on_charge)
+    return Unit(job, inputs, ids, norm).remedied(earlier, remedy, on_charge)
 
 
 class Unit:
-    def __init__(self, job: Job, inputs: Record, ids: Sequence[int], norm: Norm) -> None:
-        """`ids` are the samples' positions in the data."""
+    def __init__(self, job: Job, inputs: Record, ids: Sequence[int], name: str) -> None:
+        """`ids` are the samples' positions in the data, and `name` is a norm's or a threat's."""
+        data, device = job.manifest.data, job.classifier.model.device
+        if name in job.threats:
+            # Near its limit a threat has no room for the further margin that a lower precision needs.
+            ensemble = ThreatEnsemble(job.manifest.settings.threats[name].tier)
+            job = replace(job, classifier=replace(job.classifier, mixed_precision=None), ensemble=ensemble)
+            norm: Norm = transformation_of(name, job.threats[name], data, job.domain, device)
+        else:
+            norm = norms_on(data)[name]
         self._job, self._inputs, self._norm = job, inputs.arrays, norm
         self._attacked: Indices = np.flatnonzero(self._inputs["predicted"] == self._inputs["label"])
         self._clean = as_float32(self._inputs["x"]).reshape(len(self._inputs["label"]), -1)
@@ -195,15 +182,13 @@ class Unit:
             self.shard = replace(self.shard, clean=identity, originals=self.shard.clean, domain=norm)
         self.unit = 1.0 if norm.discrete else self.shard.domain.unit
 
-    def run(
-        self, earlier: Record | None, neighbour: Record | None, on_charge: Callable[[int], None]
-    ) -> Record:
+    def run(self, earlier: Stored, neighbour: Stored, on_charge: OnCharge) -> Record:
         """Search up to the run's budget, going on from `earlier`, and verify what is new.
 
         `neighbour` is this shard's unit in another norm, whose points the ensemble may start from.
         """
         began = time.perf_counter()
-        search, earlier = (self._restart if self._is_threat else self._resume)(earlier, on_charge)
+        search, earlier = self._resume(earlier, on_charge)
         search.warm_start = self._known_point(neighbour)
         try:
             if len(self._attacked):
@@ -216,7 +201,7 @@ class Unit:
             raise
         return self._conclude(search, earlier, began)
 
-    def remedied(self, earlier: Record | None, remedy: Attack, on_charge: Callable[[int], None]) -> Record:
+    def remedied(self, earlier: Stored, remedy: Attack, on_charge: OnCharge) -> Record:
         """A finished unit, with whatever the remedy improves."""
         began = time.perf_counter()
         search, earlier = self._resume(earlier, on_charge)
@@ -235,52 +220,35 @@ class Unit:
             rivals = torch.ones_like(rivals)
         return KnownPoint(self._on_device(unit.arrays["point"]), rivals)
 
-    def _resume(self, stored: Record | None, on_charge: Callable[[int], None]) -> tuple[Search, Record]:
+    def _resume(self, stored: Stored, on_charge: OnCharge) -> tuple[Search, Record]:
         earlier = stored or blank_unit(self._inputs, self._clean)
         manifest, arrays, attacked = self._job.manifest, earlier.arrays, self._attacked
         drift = _DRIFT_PER_FEATURE * self._clean.shape[1] if self._norm.name == "l2" else 0
         focus = self._focus and self._focus / self.unit * (1 - drift if drift > 1e-5 else 1)
-        ledger = Ledger(self.shard, self._norm, manifest.budget, on_charge, focus)
+        search = self._job.search(ledger := Ledger(self.shard, self._norm, manifest.budget, on_charge, focus))
+        search.overhead.update(earlier.metadata["overhead"])
+        if self._is_threat:  # its stages depend on the budget, so only the better points of a search are kept
+            arrays.setdefault("parameters", self._origin)
+            if stored is not None:
+                search.overhead["smaller budgets"] += int(arrays["queries"].sum())
+            return search, earlier
         ledger.spent, ledger.point = arrays["queries"][attacked], self._on_device(arrays["point"])
         ledger.distance = self._known(arrays) / self.unit
         ledger.finder = [earlier.metadata["solvers"][code] for code in arrays["solver"][attacked]]
         ledger.backward, ledger.milestones = arrays["backward"][attacked], arrays["milestones"][attacked]
         ledger.milestones /= self.unit
         ledger.tallies = {name: arrays[name][attacked] for name in TALLIES}
-        search = Search(
-            self._job.classifier,
-            ledger,
-            manifest.settings.seed,
-            manifest.layout.batch_rows,
-            earlier_budget=earlier.metadata["budget"],
-            incumbent=self._known_point(stored),
-            trajectories={} if manifest.settings.trajectories else None,
-            overhead=Counter(earlier.metadata["overhead"]),
-        )
+        search.earlier_budget, search.incumbent = earlier.metadata["budget"], self._known_point(stored)
+        search.trajectories = {} if manifest.settings.trajectories else None
         restore_extras(search, arrays, self.unit)
-        return search, earlier
-
-    def _restart(self, stored: Record | None, on_charge: Callable[[int], None]) -> tuple[Search, Record]:
-        """A threat's stages depend on the budget. Of an earlier search, only its better points are kept."""
-        earlier, manifest = stored or blank_unit(self._inputs, self._clean), self._job.manifest
-        earlier.arrays.setdefault("parameters", self._origin)
-        ledger = Ledger(self.shard, self._norm, manifest.budget, on_charge)
-        search = Search(self._job.classifier, ledger, manifest.settings.seed, manifest.layout.batch_rows)
-        search.overhead.update(earlier.metadata["overhead"])
-        if stored is not None:
-            search.overhead["smaller budgets"] += int(stored.arrays["queries"].sum())
         return search, earlier
 
     def _conclude(self, search: Search, earlier: Record, began: float) -> Record:
         ledger, attacked = search.ledger, self._attacked
         arrays = {name: array.copy() for name, array in earlier.arrays.items() if "/" not in name}
         solvers = np.array(earlier.metadata["solvers"], dtype=object)[arrays["solver"]]
-        accounts = {
-            "queries": ledger.spent,
-            "backward": ledger.backward,
-            "milestones": ledger.milestones * self.unit,
-        }
-        for name, counts in (ledger.tallies | accounts).items():
+        arrays["milestones"][attacked] = ledger.milestones * self.unit
+        for name, counts in (ledger.tallies | {"queries": ledger.spent, "backward": ledger.backward}).items():
             arrays[name][attacked] = counts
 
         known = self._known(arrays)
@@ -292,10 +260,8 @@ class Unit:
         change = self.shard.domain.change(points.cpu().numpy(), self._origin[rows])
         exact = self._norm.size(change).view(-1).numpy()
         # Work on a sample stops within the focus, so it must not count as robust if it then ends up outside.
-        slipped = (ledger.distance[news] <= ledger.good_enough) & (
-            exact > ON_THE_BALL * (self._focus or np.inf)
-        )
-        slipped &= not self._norm.discrete
+        is_outside = exact > ON_THE_BALL * (self._focus or np.inf)
+        slipped = (ledger.distance[news] <= ledger.good_enough) & is_outside & (not self._norm.discrete)
         if search.classifier.is_random:  # whose points always move, and often a little too far
             claimed = np.array(ledger.finder, object)[news] != NEAR_MISS
             arrays["rejected"][rows], arrays["stretched"][rows] = (predicted == NO_CLASS) & claimed, slipped
@@ -325,15 +291,14 @@ class Unit:
         return Record(arrays | extras_of(search, self.unit, self._job.extendable), metadata)
 
     def _store_points(self, search: Search, arrays: Arrays, samples: Indices, points: Tensor) -> None:
-        rows, inputs = self._attacked[samples], self.shard.inputs_at(self.shard.index(samples), points)
+        rows, shard = self._attacked[samples], self.shard
+        inputs = shard.inputs_at(shard.index(samples), points)
         arrays["point"][rows] = inputs.cpu().numpy()
         if self._is_threat:
             arrays["parameters"][rows] = points.cpu().numpy()
         if self._job.manifest.data.is_picture and not search.classifier.is_random:
             with search.outside_budget("rounding"):
-                survives = survives_rounding(
-                    search.classifier, self.shard, samples, inputs, search.batch_rows
-                )
+                survives = survives_rounding(search.classifier, shard, samples, inputs, search.batch_rows)
             arrays.setdefault("survives_8_bit", np.zeros(len(arrays["point"]), np.int8))[rows] = survives
 
     def _unaccounted(self, search: Search, earlier: Record) -> int:
@@ -348,31 +313,28 @@ class Unit:
 
 def share_points(job: Job, folder: RunFolder, shard: int) -> None:
     """Among a shard's finished units. Repeating this changes nothing, so it may be interrupted."""
-    by_name, inputs = {norm.name: norm for norm in norms_of(job)}, Record.read(folder.inputs_file(shard))
-    units = {name: unit for name in by_name if (unit := Record.read(folder.unit_file(shard, name)))}
-    assert inputs is not None
-    for name, unit in units.items():
-        others = {other: record for other, record in units.items() if other != name}
-        if _adopt_better_points(unit, by_name[name], others, inputs, job.domain, job.ensemble.name):
-            unit.write(folder.unit_file(shard, name))
+    inputs = Record.existing(folder.inputs_file(shard), "x".__eq__).arrays["x"]
+    clean, everyone = as_float32(inputs).reshape(len(inputs), -1), np.arange(len(inputs))
+    units = {one: unit for one in norms_of(job) if (unit := Record.read(folder.unit_file(shard, one.name)))}
+    for norm, unit in units.items():
+        changed = False
+        for other in [other for other in units if other is not norm]:
+            offered, finder = units[other].arrays, f"{job.ensemble.name}:{other.name}"
+            sizes = norm.size(job.domain.change(offered["point"], clean)).view(-1).numpy()
+            points = offered | {"distance": np.where(offered["status"] == Status.BROKEN, sizes, np.inf)}
+            changed |= adopt_points(unit, everyone, points, [finder] * len(everyone))
+        if changed:
+            unit.write(folder.unit_file(shard, norm.name))
 
 
-def _adopt_better_points(
-    unit: Record, norm: Norm, others: dict[str, Record], inputs: Record, domain: Domain, ensemble: str
-) -> bool:
-    """Give `unit` those of the other norms' points that are nearer than its own. Returns whether any was."""
-    arrays, changed = unit.arrays, False
-    clean = as_float32(inputs.arrays["x"]).reshape(arrays["point"].shape)
-    for name, other in others.items():
-        distance = norm.size(domain.change(other.arrays["point"], clean)).view(-1).numpy()
-        better = (other.arrays["status"] == Status.BROKEN) & ~(distance >= arrays["distance"])
-        if not better.any():
-            continue
-        changed = True
-        for column in {"point", "predicted", "survives_8_bit"} & arrays.keys() & other.arrays.keys():
-            arrays[column][better] = other.arrays[column][better]
-        arrays["distance"][better] = distance[better]
-        arrays["status"][better & (arrays["status"] == Status.UNBROKEN)] = Status.BROKEN
-        arrays["solver"][better] = len(unit.metadata["solvers"])
-        unit.metadata["solvers"].append(f"{ensemble}:{name}")
-    return changed
+def adopt_points(unit: Record, rows: Indices, points: Arrays, finders: Sequence[str]) -> bool:
+    """Give these rows those of the verified points that are nearer than theirs. Returns whether any was."""
+    arrays, solvers = unit.arrays, unit.metadata["solvers"]
+    better = np.isfinite(points["distance"]) & ~(points["distance"] >= arrays["distance"][rows])
+    rows, finders = rows[better], np.array(finders, str)[better].tolist()
+    for name in arrays.keys() & points.keys() & POINT_COLUMNS:
+        arrays[name][rows] = points[name][better]
+    solvers += [finder for finder in dict.fromkeys(finders) if finder not in solvers]
+    arrays["solver"][rows] = [solvers.index(finder) for finder in finders]
+    arrays["status"][rows[arrays["status"][rows] == Status.UNBROKEN]] = Status.BROKEN
+    return bool(finders)

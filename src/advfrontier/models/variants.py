@@ -308,7 +308,8 @@ def _other_backward_passes(
 def _stand_ins(model: Model, surrogate: Model | None, batch: _Batch, classes: int) -> Iterator[View]:
     if model.approximation is not None:
         with suppress(InputError):  # the model is then a black box
-            yield _view_of("approximation", replace(model, forward=model.approximation), batch, classes)
+            view = _view_of("approximation", replace(model, forward=model.approximation), batch, classes)
+            yield replace(view, is_of_the_model=True)
     if surrogate is not None:
         forward = surrogate.approximation or surrogate.forward
         yield _view_of("surrogate", replace(surrogate, forward=forward), batch, classes)

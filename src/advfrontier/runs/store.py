@@ -78,6 +78,12 @@ class Record:
         return cls({name: array for name, array in arrays.items() if wanted(name)}, metadata)
 
     @classmethod
+    def existing(cls, path: Path, wanted: Callable[[str], bool] = lambda name: True) -> Self:
+        if (record := cls.read(path, wanted)) is None:
+            raise DamagedRecordError(f"{path} has gone. Run the command that wrote it again to recompute it.")
+        return record
+
+    @classmethod
     def resume(cls, path: Path, stamp: Stamp | None = None) -> Self | None:
         """What earlier work left. None if it must be computed, since it is missing or cannot be used."""
         try:

@@ -65,6 +65,11 @@ class Shard:
         """From the model's logits for these samples to those that the solvers see."""
         return (lambda logits: logits) if self.goal is None else self.goal.of_rows(index).view
 
+    def answered(self, logits: Tensor, relative_tolerance: float, goal: Goal) -> "Shard":
+        """The same inputs, for a model that gives them these logits."""
+        tolerance = relative_tolerance * logits.abs().amax(1, keepdim=True)
+        return Shard(self.ids, self.clean, goal.defended, goal.view(logits), tolerance, self.domain, goal)
+
     def rivals(self) -> Tensor:
         """Each sample's wrong classes, likeliest first."""
         wrong = self.logits.scatter(1, self.labels, -torch.inf)
@@ -119,10 +124,13 @@ class Ledger:
                 self.distance[sample], self.finder[sample], winners[sample] = distance, finder, row
         if improved := list(winners):
             self.point[improved] = points[list(winners.values())]
-            ahead = self.spent[improved, None] <= MILESTONES
-            self.milestones[improved] = np.where(
-                ahead, self.distance[improved, None], self.milestones[improved]
-            )
+            ahead, reached = self.spent[improved, None] <= MILESTONES, self.distance[improved, None]
+            self.milestones[improved] = np.where(ahead, reached, self.milestones[improved])
+
+    def adopt(self, other: "Ledger", finder: str) -> None:
+        """Keep the better of what was found on another ledger of these samples."""
+        found = np.flatnonzero([bool(name) for name in other.finder])
+        self.offer(found, torch.from_numpy(other.distance[found]), other.point[found], finder)
 
     def checkpoint(self) -> Callable[[], None]:
         """Returns a function that undoes every entry made after now."""

@@ -15,9 +15,8 @@ from advfrontier.models.classifier import MODEL, Classifier
 from advfrontier.models.graph.repairs import CleanGaps
 from advfrontier.models.graph.smoothing import with_backward_of
 from advfrontier.solvers.ledger import TALLIES, Indices, Ledger
-from advfrontier.threats.domain import Domain
 from advfrontier.threats.goal import compare
-from advfrontier.threats.rowwise import length, may_hold, not_finite, overwrite_, total
+from advfrontier.threats.rowwise import length, may_hold, not_finite, overwrite_, rows_of, total
 
 _FIRST_STEP = 0.03
 _STEPS = (0.002, 0.5)
@@ -54,9 +53,6 @@ class Correction:
         self.offset = self.offset + change
         return change
 
-    def of_rows(self, index: Tensor) -> "Correction":
-        return Correction(self.offset[index], self.step[index])
-
 
 @dataclass
 class Jacobian:
@@ -67,22 +63,22 @@ class Jacobian:
     """1.0 at each row's label, and 0.0 at the other classes."""
     success: Tensor
     _point: Tensor
-    _clean: Tensor
-    _domain: Domain
-    _charge: Callable[[], None]
+    _oracle: "Oracle"
 
     @cached_property
     def delta(self) -> Tensor:
-        return self._domain.offset(self._point, self._clean)
+        return self._oracle.domain.offset(self._point, self._oracle.clean)
 
     def gradient(self, outputs: Tensor, weights: Tensor) -> Tensor:
         """Of each row's weighted sum of `outputs`, in its perturbation. One query for each row."""
-        self._charge()
+        oracle = self._oracle
+        oracle.ledger.charge(0, oracle.rows_of_sample)
+        oracle.classifier.counter.count += len(oracle.samples) * oracle.classifier.draws
         try:
             (gradient,) = torch.autograd.grad(outputs, self._point, weights, retain_graph=True)
         except Exception as error:
             raise ModelError(f"The model's backward pass raised {describe(error)}.") from error
-        return self._domain.pull_back_(gradient.contiguous())
+        return oracle.domain.pull_back_(gradient.contiguous())
 
 
 class Scores(NamedTuple):
@@ -160,7 +156,7 @@ class Oracle:
         self.last = (self.clean, self._zero, self._zero)
         """The point that was last evaluated, its margin, and its loss."""
         self._sound_steps = 0
-        self._rows_of_sample = np.bincount(samples, minlength=len(shard))
+        self.rows_of_sample = np.bincount(samples, minlength=len(shard))
         self.best = best or Best(torch.full_like(self._tolerance, torch.inf), self.clean.clone())
         self._tallies = {name: torch.zeros_like(self.labels) for name in TALLIES}
         self.ids = shard.index(shard.ids[samples]).view(-1, 1)
@@ -180,16 +176,14 @@ class Oracle:
         `smoothing` is each row's width of smoothing. It changes the gradient and nothing else.
         This is the only pass that a mixed-precision search makes in the lower precision.
         """
-        self.ledger.charge(self._rows_of_sample, self._rows_of_sample)
+        self.ledger.charge(self.rows_of_sample, self.rows_of_sample)
         point = self.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
         with self._clean_gaps.in_use() if self.view.follows_change else nullcontext():
             logits = self._gradient_logits(self.domain.inputs(self._inputs, leaf), smoothing)
         real_margin = self._finite_margin(self._model_scores(point)) if self.view.has_own_margins else None
-        scores = self._scores(
-            logits.detach(), self._step_tolerance if real_margin is None else self.correction.offset
-        )
-        value, derivative = loss(scores)
+        tolerance = self._step_tolerance if real_margin is None else self.correction.offset
+        value, derivative = loss(scores := self._scores(logits.detach(), tolerance))
         gradient = self.domain.pull_back_(self.classifier.gradient(logits, leaf, derivative))
         gradient_norm, margin = length(gradient), scores.margin
         sound = not may_hold(not_finite(total(scores.logits).add_(gradient_norm.log())))
@@ -201,19 +195,17 @@ class Oracle:
         self.last = point, margin, value
         if not sound:
             gradient_norm = length(self._revive_(gradient, dead=not_finite(gradient_norm.log())))
+        reply = Reply(value, gradient, gradient_norm, margin, scores.rival, success, size, improved)
         if real_margin is None:
-            return Reply(value, gradient, gradient_norm, margin, scores.rival, success, size, improved)
+            return reply
         # A step of 1 then asks for twice the radius. At the clean input only the logits give a scale.
         scale = total(gradient * self.last_change).abs_() + _spread(scores) * torch.where(size > 0, 0.1, 2)
         change = self.correction.update(margin, success, scale)
-        value, margin = value + change, margin + change
-        return Reply(
-            value, gradient, gradient_norm, margin, scores.rival, success, size, improved, change > 0
-        )
+        return reply._replace(loss=value + change, margin=margin + change, refuted=change > 0)
 
     def clean_gradient(self, loss: Loss) -> Tensor:
         """At the clean inputs, and in their own features even under a threat. Two queries for each row."""
-        self.ledger.charge(self._rows_of_sample, self._rows_of_sample)
+        self.ledger.charge(self.rows_of_sample, self.rows_of_sample)
         leaf = self._inputs.detach().requires_grad_()
         logits = self._goal(self.classifier.search_pass(leaf))
         derivative = loss(self._scores(logits.detach()))[1]
@@ -245,6 +237,10 @@ class Oracle:
         members = self.classifier.smoothed_pass(point, width, self.view.forward)
         return self.view.combined(torch.stack(list(map(self._goal, members))), self.labels)
 
+    def _view_scores(self, point: Tensor, tolerance: Tensor) -> Scores:
+        with torch.no_grad():
+            return self._scores(self._view_logits(point, None), tolerance)
+
     def _model_scores(self, point: Tensor) -> Scores:
         forward = None if self.view.has_own_margins else self.view.forward
         with torch.no_grad():
@@ -265,13 +261,13 @@ class Oracle:
 
     def jacobian(self, delta: Tensor) -> Jacobian:
         """One forward pass, and a backward pass for each gradient that is then asked of it."""
-        self.ledger.charge(self._rows_of_sample)
+        self.ledger.charge(self.rows_of_sample)
         point = self.domain.place(self.clean, delta)
         leaf = point.detach().requires_grad_()
         # A compiled model reuses its buffers, and so bears only one backward pass.
         logits = self._goal(self.classifier.logits(leaf, self.classifier.searched))
         success = self._record(point, self._finite_margin(self._scores(logits.detach())))[0]
-        return Jacobian(logits, self._true_hot, success, leaf, self.clean, self.domain, self._charge_backward)
+        return Jacobian(logits, self._true_hot, success, leaf, self)
 
     def usable_(self, direction: Tensor) -> Tensor:
         """What a solver made of a Jacobian, counted and revived like the gradient of a query."""
@@ -285,25 +281,19 @@ class Oracle:
         margin, _, point = self._forward(delta)
         if not self.view.has_own_margins:
             return margin
-        with torch.no_grad():
-            scores = self._scores(self._view_logits(point, None), self.correction.offset)
-        return scores.margin.nan_to_num(0, 0, 0) + self.correction.update(
-            scores.margin, margin < 0, 4 * _spread(scores)
-        )
+        scores = self._view_scores(point, self.correction.offset)
+        change = self.correction.update(scores.margin, margin < 0, 4 * _spread(scores))
+        return scores.margin.nan_to_num(0, 0, 0) + change
 
     def view_margins(self, delta: Tensor) -> Tensor:
         """In a view with margins of its own, without the correction. The model is not asked."""
-        with torch.no_grad():
-            return self._scores(
-                self._view_logits(self.domain.place(self.clean, delta), None), self._zero
-            ).margin
+        return self._view_scores(self.domain.place(self.clean, delta), self._zero).margin
 
     def class_margins(self, delta: Tensor) -> Tensor:
         """Like `margin`, but over each class."""
         _, scores, point = self._forward(delta)
         if self.view.has_own_margins:
-            with torch.no_grad():
-                scores = self._scores(self._view_logits(point, None))
+            scores = self._view_scores(point, self._tolerance)
         return (scores.true - scores.logits).nan_to_num_(0.0, 0.0, 0.0)
 
     def clean_scores(self) -> Scores:
@@ -330,16 +320,11 @@ class Oracle:
         """An oracle for some of these rows. Close this one first."""
         index = self.ledger.shard.index(rows)
         targets = None if self.targets is None else self.targets[index]
-        best = Best(self.best.distance[index], self.best.point[index])
-        correction = self.correction.of_rows(index)
+        best, correction = rows_of(self.best, index), rows_of(self.correction, index)
         return Oracle(self.classifier, self.ledger, self.samples[rows], targets, best, correction)
 
-    def _charge_backward(self) -> None:
-        self.ledger.charge(0, self._rows_of_sample)
-        self.classifier.counter.count += len(self.samples) * self.classifier.draws
-
     def _forward(self, delta: Tensor) -> tuple[Tensor, Scores, Tensor]:
-        self.ledger.charge(self._rows_of_sample)
+        self.ledger.charge(self.rows_of_sample)
         point = self.domain.place(self.clean, delta)
         scores = self._model_scores(point)
         if may_hold((margin := self._finite_margin(scores)) < self._zero):

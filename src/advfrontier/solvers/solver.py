@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from advfrontier.solvers.oracle import Oracle
-from advfrontier.threats.rowwise import may_hold
+from advfrontier.threats.rowwise import StateT, may_hold
 
 QUERIES_PER_STEP = 2
 
@@ -22,8 +22,6 @@ _SPARE = 3e-5
 _L2_DRIFT = 2.0**-29
 """More, for each feature: torch adds up the squares of an l2 length one after another."""
 _FLOAT32_ROUNDING = 2.0**-24
-
-StateT = TypeVar("StateT")
 
 
 class Solver(Protocol[StateT]):

@@ -4,6 +4,7 @@ None of them makes the host wait for an accelerator, and none lets one row affec
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 
 TINY = 1e-30
 _SEARCH_ROUNDS = 24
+
+StateT = TypeVar("StateT")
 
 
 def may_hold(condition: Tensor) -> bool:
@@ -49,6 +52,11 @@ def overwrite_(target: Tensor, source: Tensor, condition: Tensor) -> None:
         torch.where(condition, source, target, out=target)
     elif len(rows := condition.numpy().nonzero()[0]):
         target.numpy()[rows] = source.numpy()[rows]
+
+
+def rows_of(state: StateT, index: Tensor) -> StateT:
+    """Of an object whose fields are all tensors, with the row as their first axis."""
+    return type(state)(**{name: values[index] for name, values in vars(state).items()})
 
 
 def kth_largest(values: Tensor, rank: Tensor) -> Tensor:

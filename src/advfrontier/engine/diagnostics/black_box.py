@@ -24,8 +24,10 @@ from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import from_callable
 from advfrontier.models.outputs import OutputAdapter
 from advfrontier.models.training import fit
+from advfrontier.runs.manifest import GoalSpec
 from advfrontier.runs.verdict import Indicator
 from advfrontier.solvers.ledger import Ledger, Shard
+from advfrontier.threats.goal import Goal
 
 _COPIES = 32
 _HIDDEN = 128
@@ -63,9 +65,8 @@ def fit_substitute(
         towards = domain.offset(clean[torch.randperm(len(clean))], clean)
         return domain.place(clean, along(towards) + 0.05 * torch.randn_like(clean))
 
-    crossing = (
-        [] if changes is None else [domain.place(clean, along(3 * changes)) for _ in range(_COPIES // 4)]
-    )
+    copies = range(_COPIES // 4)
+    crossing = [domain.place(clean, along(3 * changes)) for _ in copies] if changes is not None else []
     points = torch.cat([clean, *(mixed() for _ in range(_COPIES)), *crossing])
     answers = classifier.true_logits(points, rows).nan_to_num(0, 0, 0)
     answers = (answers - answers.mean(1, keepdim=True)) / answers.std(1).mean().clamp_min(1e-30)
@@ -89,8 +90,8 @@ def fit_substitute(
 
 
 class _FromTheFarSide(BlackBoxSequence):
-    def secant(self, stride: float, from_clean: bool) -> None:
-        super().secant(stride, from_clean=False)
+    def secant(self, step_size: float, from_clean: bool) -> None:
+        super().secant(step_size, from_clean=False)
 
 
 def _from_the_far_side(attempt: int, search: Search) -> None:
@@ -160,9 +161,8 @@ def _control(probes: Probes) -> Indicator | None:
 
     def search_of(model: Classifier, queries: int) -> Search:
         logits = model.true_logits(shard.clean, rows)
-        tolerance = model.relative_tolerance * logits.abs().amax(1, keepdim=True)
-        own = Shard(shard.ids, shard.clean, logits.argmax(1, keepdim=True), logits, tolerance, shard.domain)
-        return _search(probes, model, own, queries)
+        goal = Goal(GoalSpec(), logits.argmax(1, keepdim=True))
+        return _search(probes, model, shard.answered(logits, model.relative_tolerance, goal), queries)
 
     Race().spend(race := search_of(substitute, _RACE_QUERIES))
     if not (broken := np.isfinite(race.ledger.distance)).any():
@@ -185,6 +185,5 @@ def _control(probes: Probes) -> Indicator | None:
 
 def _search(probes: Probes, model: Classifier, shard: Shard, queries: int) -> Search:
     """Its queries are not the run's, so they only check the time."""
-    manifest = probes.job.manifest
     ledger = Ledger(shard, probes.norm, queries, lambda queries: probes.on_charge(0))
-    return Search(model, ledger, manifest.settings.seed, manifest.layout.batch_rows)
+    return replace(probes.job.search(ledger), classifier=model)

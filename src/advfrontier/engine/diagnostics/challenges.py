@@ -2,15 +2,10 @@
 
 from dataclasses import replace
 
+from advfrontier.engine.diagnostics import remedies
 from advfrontier.engine.diagnostics.black_box import black_box_checks
 from advfrontier.engine.diagnostics.probes import Probes
-from advfrontier.engine.diagnostics.remedies import (
-    LEAST_DESCENT,
-    cross_quantisation_steps,
-    more_steps,
-    remedy,
-    restart,
-)
+from advfrontier.engine.diagnostics.remedies import LEAST_DESCENT, more_steps, remedy, restart
 from advfrontier.engine.ensembles.race_plan import FULL_BRACKET
 from advfrontier.engine.unit import Job
 from advfrontier.models.classifier import MODEL
@@ -35,19 +30,13 @@ def is_plain(job: Job) -> bool:
     """Whether all of the model was seen, and nothing in it is known to mislead a gradient."""
     classifier, model = job.classifier, job.manifest.model
     is_seen = classifier.capture is not None and classifier.capture.is_static
-    return (
-        is_seen
-        and classifier.views == (MODEL,)
-        and not model.has_steps
-        and (model.fidelity or 0) >= _FAITHFUL
-    )
+    is_faithful = not model.has_steps and (model.fidelity or 0) >= _FAITHFUL
+    return is_seen and is_faithful and classifier.views == (MODEL,)
 
 
 def probe_count(job: Job, has_failed: bool) -> int:
-    samples = job.manifest.own_samples
-    return (
-        min(max(samples // 32, 6), 32) if is_plain(job) and not has_failed else min(max(samples // 4, 16), 48)
-    )
+    one_in, least, most = (32, 6, 32) if is_plain(job) and not has_failed else (4, 16, 48)
+    return min(max(job.manifest.own_samples // one_in, least), most)
 
 
 def _least_queries(job: Job) -> int:
@@ -87,7 +76,7 @@ def _restart_disagreement(probes: Probes, effort: int) -> Indicator:
     manifest = probes.job.manifest
     again = restart(more_steps, effort * max(manifest.budget, FULL_BRACKET), probes.drawn.attempt)
     if manifest.model.has_steps:
-        again = replace(again, then=replace(again, attack=cross_quantisation_steps, stream=""))
+        again = replace(again, then=replace(again, attack=remedies.cross_quantisation_steps, stream=""))
     shares = probes.disagreement(probes.distances_by(again), probes.norm.discrete)
     return probes.mean(shares, max(_MOST_DISAGREEMENT, probes.headroom / 2))
 
@@ -106,16 +95,12 @@ def _challengers(job: Job) -> dict[str, int]:
 
 def _is_misled(probes: Probes) -> bool:
     """Whether no gradient is known to describe the model at the points that were found."""
-    classifier = probes.job.classifier
-    return classifier.misleads and not any(
-        view.name == "approximation" or probes.boundary_gap(view) <= _MOST_BOUNDARY_GAP
-        for view in classifier.views
-        if view.is_faithful
-    )
+    faithful = [view for view in probes.job.classifier.views if view.is_faithful]
+    vouching = (view.is_of_the_model or probes.boundary_gap(view) <= _MOST_BOUNDARY_GAP for view in faithful)
+    return probes.job.classifier.misleads and not any(vouching)
 
 
 def _is_rough(job: Job, found: dict[str, Indicator]) -> bool:
     """Whether a search may creep, so that a small gain says nothing."""
-    classifier = job.classifier
     is_unstable = "instability" in found and found["instability"].fires
-    return is_unstable or classifier.capture is None or (job.manifest.model.fidelity or 0) < _FAITHFUL
+    return is_unstable or job.classifier.capture is None or (job.manifest.model.fidelity or 0) < _FAITHFUL

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from advfrontier.config.problem import Options
 from advfrontier.engine.ensembles.gradient_free import GradientFree
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.loop import Ensemble
@@ -11,7 +10,7 @@ from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.runs.manifest import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED, Layout
 
 
-def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> Iterator[str]:
+def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool, layout: Layout) -> Iterator[str]:
     classifier, adapter = problem.classifier, problem.classifier.adapter
     yield from problem.notes
     if reviewed:
@@ -35,24 +34,26 @@ def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> Iterator[s
             f"The search was gradient-free, by the model's {seen}. That is weaker than one with gradients, "
             "the more so the more features there are."
         )
+    if layout.mixed_precision is not None:
+        yield (
+            f"The search took its steps in {layout.mixed_precision.dtype}, except in l0. That can leave "
+            "distances larger, but every point was judged at the model's own precision. For the tightest, "
+            "evaluate into a new folder without --mixed-precision."
+        )
 
 
 def _notes_on_gradients(problem: Problem, ensemble: Ensemble) -> Iterator[str]:
     if (variant := problem.calibration.variant) is None:
         return
     if problem.classifier.adapter.kind == "probabilities":
-        how = (
-            ", as read from inside it."
-            if "logits" in variant.repairs
-            else ". Logits keep more of the gradient."
-        )
-        yield f"The model returns probabilities, so their logarithms were attacked{how}"
+        note = "The model returns probabilities, so their logarithms were attacked"
+        is_read = "logits" in variant.repairs
+        yield f"{note}, as read from inside it." if is_read else f"{note}. Logits keep more of the gradient."
     verified = "Every point was verified on the unmodified model."
     if "straight-through" in variant.repairs:
-        tried = len(problem.calibration.points)
-        state = (
-            f"zero or missing for {tried} of {tried} points tried" if variant.was_lost else "partly blocked"
-        )
+        count = len(problem.calibration.points)
+        lost = f"zero or missing for {count} of {count} points tried"
+        state = lost if variant.was_lost else "partly blocked"
         repair = "the search used a straight-through backward pass"
         yield f"The model's own gradient is {state}, so {repair}. {verified}"
     if "surrogate" in variant.repairs:
@@ -62,19 +63,6 @@ def _notes_on_gradients(problem: Problem, ensemble: Ensemble) -> Iterator[str]:
     views = [view.name for view in variant.views if view.name not in ("model", "surrogate", "approximation")]
     if views and isinstance(ensemble, Race):
         yield f"The race also searched these views of the model: {', '.join(views)}. {verified}"
-
-
-def notes_on_precision(layout: Layout, options: Options) -> list[str]:
-    if layout.mixed_precision is not None:
-        return [
-            f"The search took its steps in {layout.mixed_precision.dtype}, except in l0. That can leave "
-            "distances larger, but every point was judged at the model's own precision. For the tightest, "
-            "evaluate into a new folder without --mixed-precision."
-        ]
-    declined = (
-        "Mixed precision was not used: it does not suit this model or attack, or the run began without it."
-    )
-    return [declined] if options.mixed_precision else []
 
 
 def unreliable_because(problem: Problem, reviewed: bool = False) -> list[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.engine.loop import Attack
-from advfrontier.engine.unit import Job, Unit
+from advfrontier.engine.unit import POINT_COLUMNS, Job, Unit
 from advfrontier.metrics import statistics
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.models.classifier import MODEL, View
@@ -22,8 +21,6 @@ from advfrontier.runs.verdict import Indicator
 from advfrontier.solvers.ledger import Indices, Ledger
 from advfrontier.solvers.oracle import Oracle
 from advfrontier.threats.norms import Norm, norms_on
-
-KEPT_COLUMNS = frozenset({"point", "distance", "predicted", "survives_8_bit"})
 
 _MOST_LOST_ACCURACY = 0.02
 _RESAMPLES = 1000
@@ -45,14 +42,11 @@ def choose_probes(run: Run, norm: str, most: int, attempt: int) -> tuple[Indices
     if len(candidates) <= most:
         return candidates, np.ones(len(candidates))
     rng = np.random.default_rng([run.manifest.settings.seed, attempt])
-    rankings = [
-        candidates[np.argsort(-signs[candidates], kind="stable")] for signs in _warning_signs(run, norm)
-    ]
-    ranked = dict.fromkeys(
-        chain.from_iterable(zip(*(ranking[:most].tolist() for ranking in rankings), strict=True))
-    )
+    signs = np.array(_warning_signs(run, norm))[:, candidates]
+    rankings = candidates[np.argsort(-signs, kind="stable")[:, :most]]
+    ranked = list(dict.fromkeys(rankings.T.ravel().tolist()))
     # The first suspects keep their points, so a later attempt turns to others.
-    suspects = np.array(list(islice(ranked, most // 2 * (1 + (attempt > 0)))), np.int64)
+    suspects = np.array(ranked[: most // 2 * (2 if attempt else 1)], np.int64)
     suspects = rng.permutation(suspects)[: most // 2]
     others = _across_classes(rng.permutation(np.setdiff1d(candidates, suspects)), run.clean.label)
     others = others[: most - len(suspects)]
@@ -67,9 +61,8 @@ def _across_classes(shuffled: Indices, labels: NDArray[np.int64]) -> Indices:
     _, first, counts = np.unique(own[by_class], return_index=True, return_counts=True)
     turns = np.arange(len(own)) - first.repeat(counts)
     offsets = (by_class[first] + 0.5) / len(own) * counts % 1
-    return shuffled[
-        by_class[np.argsort((turns + offsets.repeat(counts)) / counts.repeat(counts), kind="stable")]
-    ]
+    places = (turns + offsets.repeat(counts)) / counts.repeat(counts)
+    return shuffled[by_class[np.argsort(places, kind="stable")]]
 
 
 def _warning_signs(run: Run, norm: str) -> list[Floats]:
@@ -129,7 +122,7 @@ class Probes:
 
     @cached_property
     def unit(self) -> Unit:
-        return Unit(self.job, Record(self.drawn.inputs, {}), self.drawn.ids.tolist(), self.norm)
+        return Unit(self.job, Record(self.drawn.inputs, {}), self.drawn.ids.tolist(), self.drawn.norm)
 
     @cached_property
     def results(self) -> Record:
@@ -138,10 +131,8 @@ class Probes:
 
     @property
     def changes(self) -> Tensor:
-        shard = self.unit.shard
-        return shard.domain.offset(
-            torch.from_numpy(self.results.arrays["point"]).to(shard.clean), shard.clean
-        )
+        shard, points = self.unit.shard, torch.from_numpy(self.drawn.results["point"])
+        return shard.domain.offset(points.to(shard.clean), shard.clean)
 
     def oracle(self, budget: int, view: View = MODEL) -> Oracle:
         shard, classifier = self.unit.shard, self.job.classifier.through(view)
@@ -150,7 +141,7 @@ class Probes:
     @cached_property
     def best(self) -> Arrays:
         """The nearest points that the run or any challenger has found, and who found them."""
-        columns = self.drawn.results.keys() & KEPT_COLUMNS
+        columns = self.drawn.results.keys() & POINT_COLUMNS
         finders = np.full(len(self.drawn.ids), "", object)
         return {name: self.drawn.results[name].copy() for name in columns} | {"finder": finders}
 
@@ -175,9 +166,8 @@ class Probes:
     def distances_by(self, attack: Attack, start: Record | None = None) -> Floats:
         """What the attack finds from `start`, or from scratch. Its points are verified like any others."""
         record = self.unit.remedied(start, attack, self.on_charge)
-        found = record.arrays | {
-            "finder": np.array(record.metadata["solvers"], object)[record.arrays["solver"]]
-        }
+        finders = np.array(record.metadata["solvers"], object)[record.arrays["solver"]]
+        found = record.arrays | {"finder": finders}
         better = found["distance"] < self.best["distance"]
         for name in self.best.keys() & found.keys():
             self.best[name][better] = found[name][better]
@@ -202,13 +192,11 @@ class Probes:
         weights = self.drawn.weights
         rows = np.random.default_rng(0).integers(len(shares), size=(_RESAMPLES, len(shares)))
         low, high = statistics.interval(np.average(shares[rows], 1, weights[rows]))
-        value = float(np.average(shares, weights=weights))
-        return Indicator(
-            value=value, limit=limit, samples=len(shares), interval=(low, high), largest=shares.max()
-        )
+        value, count = float(np.average(shares, weights=weights)), len(shares)
+        return Indicator(value=value, limit=limit, samples=count, interval=(low, high), largest=shares.max())
 
     def rounding_share(self, limit: float) -> Indicator:
-        """The margin that a point needs against rounding, as a share of the whole fall from the clean input."""
+        """The margin that a point needs against rounding, as a share of its fall from the clean input."""
         shares = (self.unit.shard.tolerance / self.oracle(1).clean_margin()).nan_to_num(1).clamp(0, 1)
         value = float(np.average(shares.view(-1).cpu().numpy(), weights=self.drawn.weights))
         return Indicator(value=value, limit=max(limit, self.headroom), samples=len(shares))
@@ -218,8 +206,7 @@ class Probes:
 
         Near 0, the view's boundary is the model's, so that its gradient can vouch for those points.
         """
-        changes = self.changes
-        oracle = self.oracle(1, view)
+        changes, oracle = self.changes, self.oracle(1, view)
         clean, there = oracle.view_margins(torch.zeros_like(changes)), oracle.view_margins(changes)
         gaps = (there / (clean - there)).abs().nan_to_num(1, 1).clamp_max(1)[changes.any(1)]
         return float(gaps.median()) if len(gaps) else 0.0

@@ -25,7 +25,6 @@ from advfrontier.models.inside import first_layer_input
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.store import Record
 from advfrontier.solvers import losses
-from advfrontier.solvers.ledger import Ledger
 from advfrontier.solvers.oracle import Oracle
 from advfrontier.threats.rowwise import TINY
 
@@ -54,28 +53,17 @@ class FollowUp:
     then: "FollowUp | None" = None
 
     def spend(self, search: Search) -> None:
-        ledger = search.ledger
-        own = Ledger(ledger.shard, ledger.norm, self.queries, ledger.on_charge, ledger.focus)
-        known = ~ledger.still_open if self.afresh else np.ones(len(ledger.shard), bool)
-        own.distance[known] = ledger.distance[known]
-        own.point[ledger.shard.index(known)] = ledger.point[ledger.shard.index(known)]
-        aside = replace(
-            search,
-            # At the model's own precision, so that the checks see what a mixed-precision search has lost.
-            classifier=replace(search.classifier, mixed_precision=None),
-            ledger=own,
-            seed=zlib.crc32(f"{search.seed} {self.stream} {ledger.budget}".encode()),
-            earlier_budget=0,
-            incumbent=None if self.afresh else search.incumbent,
-            warm_start=None,
-            paused={},
-        )
+        ledger, aside = search.ledger, search.aside(self.queries)
+        known = np.flatnonzero(~ledger.still_open) if self.afresh else slice(None)
+        aside.ledger.distance[known], aside.ledger.point[known] = ledger.distance[known], ledger.point[known]
+        # At the model's own precision, so that the checks see what a mixed-precision search has lost.
+        aside.classifier = replace(search.classifier, mixed_precision=None)
+        aside.seed = zlib.crc32(f"{search.seed} {self.stream} {ledger.budget}".encode())
+        aside.earlier_budget, aside.paused = 0, {}
+        aside.incumbent, aside.warm_start = None if self.afresh else search.incumbent, None
         with search.outside_budget("remedies"):
             self.attack(aside)
-        found = np.flatnonzero([bool(finder) for finder in own.finder])
-        ledger.offer(
-            found, torch.from_numpy(own.distance[found]), own.point[ledger.shard.index(found)], self.name
-        )
+        ledger.adopt(aside.ledger, self.name)
         if self.then is not None:
             self.then.spend(search)
 
@@ -95,15 +83,12 @@ def run_follow_up(
     """
     shards, pending = dispatcher.job.manifest.own_shards(), {}
     for shard in shards:
-        unit = Record.read(folder.unit_file(shard, norm), "distance".__eq__)
-        assert unit is not None
-        if samples := owed(unit):
+        if samples := owed(Record.existing(folder.unit_file(shard, norm), "distance".__eq__)):
             pending[shard] = samples * follow_up.queries
 
     def on_shard(shard: int, queries: int) -> Chain:
         path = folder.unit_file(shard, norm)
-        before, inputs = Record.read(path), Record.read(folder.inputs_file(shard))
-        assert before is not None and inputs is not None
+        before, inputs = Record.existing(path), Record.existing(folder.inputs_file(shard))
         work = partial(remedy_unit, inputs, shards[shard], norm, before, follow_up)
         after = yield Task(f"{norm}, {follow_up.name}", queries, work)
         Record(after.arrays, before.metadata | after.metadata | note(before, after)).write(path)
@@ -194,9 +179,8 @@ def _cross_steps(oracle: Oracle, read: Codes) -> None:
         best = oracle.domain.offset(oracle.best.point, oracle.clean)
         ascent -= oracle.query(best, losses.margin).gradient
         moves = _PAST_THE_STEP * torch.where(ascent > 0, up, down)
-        worth = (ascent.abs() * heights / moves.abs().pow(exponent * order).clamp_min(TINY)).where(
-            moves != 0, 0
-        )
+        costs = moves.abs().pow(exponent * order).clamp_min(TINY)
+        worth = (ascent.abs() * heights / costs).where(moves != 0, 0)
         low, high = torch.zeros_like(best[:, :1]), torch.full_like(best[:, :1], best.shape[1])
         for _ in range(min(best.shape[1].bit_length(), 20)):
             count = ((low + high) / 2).ceil()
@@ -222,12 +206,10 @@ def _averaged_gradients(search: Search) -> None:
 
 def _nearest_class(search: Search) -> None:
     """From the far side: to the boundary on the way to a near sample of another class, then down."""
-    ledger, shard = search.ledger, search.ledger.shard
-    own = Ledger(shard, ledger.norm, ledger.budget, ledger.on_charge, ledger.focus)
-    sequence = BlackBoxSequence(search := replace(search, ledger=own), ledger.budget)
+    sequence = BlackBoxSequence(aside := search.aside(search.ledger.budget), search.ledger.budget)
     sequence.along(sequence.starting_points(search.seed % 2), "nearest-class")
-    descend_from(search, _best_so_far(search), sequence.left)
-    ledger.offer(np.arange(len(shard)), torch.from_numpy(own.distance), own.point, "nearest-class")
+    descend_from(aside, _best_so_far(aside), sequence.left)
+    search.ledger.adopt(aside.ledger, "nearest-class")
 
 
 def _other_views(search: Search) -> None:
@@ -251,11 +233,10 @@ def _decisions(search: Search) -> None:
 
 
 def without_gradients(search: Search) -> None:
-    sequence = BlackBoxSequence(search, search.ledger.budget)
     if search.classifier.adapter.kind == "labels" or len(search.classifier.shape) == 1:
         AUTOMATIC.spend(search)
     else:
-        sequence.random_search(sequence.left)
+        BlackBoxSequence(search, search.ledger.budget).random_search(search.ledger.budget)
 
 
 def _unbounded(search: Search) -> None:
@@ -263,9 +244,8 @@ def _unbounded(search: Search) -> None:
     ledger, shard = search.ledger, search.ledger.shard
     ledger.distance[np.isfinite(ledger.distance)] = 0
     BlackBoxSequence(search, ledger.budget // 2).first_success(ledger.budget // 4)
-    rivals = shard.rivals()[:, :1]
-    spent = ledger.budget // 2
-    more_steps(replace(search, earlier_budget=spent, incumbent=KnownPoint(ledger.point.clone(), rivals)))
+    incumbent = KnownPoint(ledger.point.clone(), shard.rivals()[:, :1])
+    more_steps(replace(search, earlier_budget=ledger.budget // 2, incumbent=incumbent))
 
 
 def _near_the_radius(search: Search) -> None:

@@ -7,27 +7,18 @@ from functools import partial
 import numpy as np
 
 from advfrontier.engine.diagnostics.challenges import challenges, most_gain, probe_count
-from advfrontier.engine.diagnostics.probes import KEPT_COLUMNS, Drawn, Probes, draw
+from advfrontier.engine.diagnostics.probes import Drawn, Probes, draw
 from advfrontier.engine.diagnostics.remedies import NEAR_THE_RADIUS, REMEDIES, remedy, run_follow_up
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC
 from advfrontier.engine.executor import Chain, OnCharge, Task
-from advfrontier.engine.unit import Job, norms_of, share_points
+from advfrontier.engine.unit import POINT_COLUMNS, Job, adopt_points, norms_of, share_points
 from advfrontier.metrics.curves import ON_THE_BALL
+from advfrontier.runs import verdict
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import Record
-from advfrontier.runs.table import Status
-from advfrontier.runs.verdict import (
-    ALL_CHALLENGERS,
-    CHALLENGERS,
-    Indicator,
-    NormReview,
-    read_review,
-    tallied,
-    write_review,
-)
+from advfrontier.runs.verdict import CHALLENGERS, Indicator, NormReview, read_review, write_review
 from advfrontier.threats.norms import Norm
 
 _LEAST_GAIN = 0.005
@@ -66,7 +57,13 @@ def review_all(dispatcher: Dispatcher, folder: RunFolder, may_remedy: bool) -> N
 def _measure(drawn: Drawn, job: Job, on_charge: OnCharge) -> tuple[dict[str, Indicator], Record, int]:
     """The indicators, the points that beat the run's, and the passes that they took."""
     before, probes = job.classifier.passes, Probes(job, drawn, on_charge)
-    return challenges(probes), _better_points(probes), job.classifier.passes - before
+    indicators, best = challenges(probes), probes.best
+    better = best["distance"] < (1 - _LEAST_GAIN) * drawn.results["distance"]
+    if probes.focus is not None:
+        better |= best["distance"] <= ON_THE_BALL * probes.focus
+    arrays = {name: best[name][better] for name in best.keys() & POINT_COLUMNS} | {"id": drawn.ids[better]}
+    points = Record(arrays, {"finders": best["finder"][better].tolist()})
+    return indicators, points, job.classifier.passes - before
 
 
 @dataclass(frozen=True)
@@ -94,9 +91,7 @@ class Reviewer:
         state, name, path = self._stored(), self.norm.name, self.folder.probes_file(self.norm.name)
         stamp = self.job.manifest.stamp(len(state.rounds), f"{name} {state.budget} {state.passes}")
         if (record := Record.resume(path, stamp)) is None:
-            drawn = draw(
-                Run(self.folder), name, probe_count(self.job, bool(state.rounds)), attempt=len(state.rounds)
-            )
+            drawn = draw(Run(self.folder), name, probe_count(self.job, bool(state.rounds)), len(state.rounds))
             indicators, record, passes = {}, Record({"id": np.zeros(0, np.int64)}, {}), 0
             if len(drawn.ids):
                 indicators, record, passes = yield Task(f"{name}, the checks", 0, partial(_measure, drawn))
@@ -107,10 +102,19 @@ class Reviewer:
         wanted = self._next_round(measured)
         # A run that needs no remedy stays its budget's own, and so equals the merge of its parts.
         if self.may_remedy and not self._is_part and (wanted or state.rounds):
-            _adopt_points(record, self.folder, self.job.manifest, name)
+            self._adopt(record)
         rounds = (*state.rounds, wanted) if wanted and not self._is_part else state.rounds
         write_review(self.folder, name, measured.model_copy(update={"rounds": rounds, "done": not wanted}))
         path.unlink()
+
+    def _adopt(self, found: Record) -> None:
+        """Keeps the challengers' points. Repeating this changes nothing, so it may be interrupted."""
+        shards, rows = np.divmod(found.arrays["id"], self.job.manifest.layout.shard_samples)
+        for shard in np.unique(shards).tolist():
+            unit, own = Record.existing(path := self.folder.unit_file(shard, self.norm.name)), shards == shard
+            points = {name: array[own] for name, array in found.arrays.items()}
+            if adopt_points(unit, rows[own], points, np.array(found.metadata["finders"])[own].tolist()):
+                unit.write(path)
 
     def _stored(self) -> NormReview:
         """Checks that were made with another set of challengers are run again."""
@@ -123,10 +127,10 @@ class Reviewer:
         if not self.may_remedy or len(state.rounds) >= _MOST_ROUNDS:
             return ()
         run = Run(self.folder)
-        found = state.indicators | tallied(run, self.norm.name)
+        found = state.indicators | verdict.tallied(run, self.norm.name)
         wanted = set()
         gains = {name: found[name].value for name in found.keys() & REMEDIES.keys()}
-        if (together := found.get(ALL_CHALLENGERS)) and self._calls_for_remedy(together, run, state):
+        if (together := found.get(verdict.ALL_CHALLENGERS)) and self._calls_for_remedy(together, run, state):
             leading = sorted(gains, key=lambda name: (-gains[name], name))[:_MOST_REMEDIES]
             wanted = {name for name in leading if gains[name] >= together.value / 2} or {"more-steps"}
             # A second failure suggests that the smoothing misleads, which a brief challenge may not show.
@@ -165,47 +169,10 @@ class Reviewer:
 
     def _apply(self, name: str, number: int) -> None:
         """Each unit notes how many of the remedies it has had."""
+
+        def owed(unit: Record) -> int:
+            return len(unit.arrays["distance"]) if unit.metadata.get("remedies", 0) <= number else 0
+
         queries = max(self.job.manifest.budget, _OWN_QUERIES.get(name, self.job.ensemble.default_budget))
-        run_follow_up(
-            remedy(name, queries, number),
-            self.dispatcher,
-            self.folder,
-            self.norm.name,
-            owed=lambda unit: (
-                len(unit.arrays["distance"]) if unit.metadata.get("remedies", 0) <= number else 0
-            ),
-            note=lambda before, after: {"remedies": number + 1},
-        )
-
-
-def _better_points(probes: Probes) -> Record:
-    known, best = probes.results.arrays["distance"], probes.best
-    better = best["distance"] < (1 - _LEAST_GAIN) * known
-    if probes.focus is not None:
-        better |= best["distance"] <= ON_THE_BALL * probes.focus
-    arrays = {name: best[name][better] for name in best.keys() & KEPT_COLUMNS}
-    return Record(arrays | {"id": probes.drawn.ids[better]}, {"finders": best["finder"][better].tolist()})
-
-
-def _adopt_points(points: Record, folder: RunFolder, manifest: Manifest, norm: str) -> None:
-    """Keeps the challengers' points. Repeating this changes nothing, so it may be interrupted."""
-    shards, rows = np.divmod(points.arrays["id"], manifest.layout.shard_samples)
-    for shard in np.unique(shards).tolist():
-        unit = Record.read(path := folder.unit_file(shard, norm))
-        assert unit is not None
-        arrays, solvers = unit.arrays, unit.metadata["solvers"]
-        places = [
-            place
-            for place in np.flatnonzero(shards == shard)
-            if points.arrays["distance"][place] < arrays["distance"][rows[place]]
-        ]
-        for place, row in zip(places, rows[places], strict=True):
-            for name in arrays.keys() & points.arrays.keys():
-                arrays[name][row] = points.arrays[name][place]
-            if (finder := points.metadata["finders"][place]) not in solvers:
-                solvers.append(finder)
-            arrays["solver"][row] = solvers.index(finder)
-            if arrays["status"][row] == Status.UNBROKEN:
-                arrays["status"][row] = Status.BROKEN
-        if places:
-            unit.write(path)
+        follow_up, note = remedy(name, queries, number), {"remedies": number + 1}
+        run_follow_up(follow_up, self.dispatcher, self.folder, self.norm.name, owed, lambda *units: note)
