@@ -45,6 +45,14 @@ def ran_out_of_memory(error: BaseException | None) -> bool:
     return bool(said) or isinstance(error, MemoryError) or ran_out_of_memory(error.__cause__)
 
 
+def portable(error: BaseException) -> BaseException:
+    """What a worker sends back, since pickling drops a cause and may fail on another library's class."""
+    if ran_out_of_memory(error):
+        return OutOfMemoryError(f"A worker ran out of memory ({describe(error)}).")
+    is_ours = type(error).__module__.startswith("advfrontier.")
+    return error if is_ours else ModelError(f"A worker raised {describe(error)}.")
+
+
 def unknown_choice(kind: str, given: object, choices: Iterable[str]) -> InputError:
     names = list(choices)
     nearest = get_close_matches(str(given).lower(), names, n=1)

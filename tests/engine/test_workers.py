@@ -167,7 +167,7 @@ def test_no_worker_idles_while_the_last_chains_finish(fake_backend, workers, cha
     )
     executor = WorkerPool(fake_backend(workers, 1))
     executor.run(initialiser, (chain() for _ in range(chains)), NO_DEADLINE)
-    executor.stop()
+    executor.close()
     assert max(rounds) == math.ceil(4 * chains / workers)
 
 

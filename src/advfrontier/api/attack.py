@@ -226,7 +226,8 @@ class _BatchAttack:
         for restart in restarts:
             if len(samples := self._ledger.open_samples() if retires else shard.ids):
                 start = starts.of([SolverRun(plan.name, restart=restart)] * len(samples), samples)
-                start = with_random_start(search, plan.recipe and plan.recipe.random_start, samples, start)
+                if plan.recipe is not None:
+                    start = with_random_start(search, plan.recipe.random_start, samples, start)
                 oracle = search.oracle(samples)
                 self._batch = Batch(plan.solver, plan.name, plan.solver.init(start, oracle), oracle, samples)
                 self._batch.retires = retires

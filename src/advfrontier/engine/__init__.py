@@ -1,1 +1,1 @@
-"""The one loop, the ensembles that feed it, and the units of work that make up a run."""
+"""The one loop, the ensembles that drive it, and the units of work that make up a run."""

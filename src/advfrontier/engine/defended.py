@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from advfrontier.config.problem import Options
 from advfrontier.data.samples import InputsOfRun
 from advfrontier.engine.problem import Problem, with_goal
 from advfrontier.errors import InputError
-from advfrontier.models.checks import CALIBRATION_SAMPLES, Calibration, examine
+from advfrontier.models.checks import CALIBRATION_SAMPLES, examine
 from advfrontier.models.classifier import MODEL, Classifier, Read, View
 from advfrontier.models.defences import inputs, outputs
 from advfrontier.models.defences.inputs import Transform, jpeg, median, total_variation
@@ -102,17 +103,12 @@ class _Wrapper:
         classifier, options = self._classifier(bare)
         if variant is not None:
             searched = self._defended(bare.logits, bare.searched)
-            variant = replace(
-                variant,
-                forward=lambda batch: Logits(searched(batch)),
-                views=self._views(bare),
-                has_steps=variant.has_steps or self.has_steps,
-            )
-        found = examine(classifier, _first_samples(problem), problem.domain, options, written=variant)
+            variant = replace(variant, forward=lambda batch: Logits(searched(batch)), views=self._views(bare))
+            variant = replace(variant, has_steps=variant.has_steps or self.has_steps)
         if self.rejects:
             goal = problem.data.goal.model_copy(update={"abstain_class": problem.calibration.classes})
             problem = replace(problem, data=problem.data.model_copy(update={"goal": goal}))
-        return _with_classifier(problem, self, *found)
+        return _with_classifier(problem, self, classifier, options, written=variant)
 
     def _views(self, bare: Classifier) -> tuple[View, ...]:
         """A defence that decides by itself needs the model's own logits, and so has no other view."""
@@ -126,14 +122,9 @@ class _Wrapper:
 
     def _classifier(self, bare: Classifier) -> tuple[Classifier, Options]:
         """The bare one's normalisation runs inside the defence, so this one has none of its own."""
-        model, read = bare.model, bare.logits if self.decides else bare.scores
-        original = self._defended(read, model.original)
-        model = replace(
-            _renamed(model, bare, self.name, self.description, self.identity),
-            forward=original if model.forward is model.original else self._defended(read, model.forward),
-            original=original,
-            gradients=bare.has_gradients,
-        )
+        around = partial(self._defended, bare.logits if self.decides else bare.scores)
+        model = _behind(bare.model, around, bare, self.name, self.description, self.identity)
+        model = replace(model, gradients=bare.has_gradients)
         adapter = OutputAdapter() if self.decides else replace(bare.adapter, key=None)
         options = Options(scores=adapter.kind, threshold=adapter.threshold)
         return Classifier(model, bare.shape, adapter=adapter), options
@@ -150,48 +141,41 @@ def _behind_own(name: str, spec: specs.Defence, problem: Problem) -> Problem:
         def around(forward: Forward) -> Forward:
             return lambda batch: forward(bare.preprocessing(spec.apply(batch)).to(model.dtype))
 
-        original = around(model.original)
-        return replace(
-            _renamed(
-                model, bare, name, f"{name} with {spec.describe()}", f"{spec!r} {fingerprint(type(spec))}"
-            ),
-            forward=original if model.forward is model.original else around(model.forward),
-            original=original,
-            approximation=model.approximation and around(model.approximation),
-        )
+        identity = f"{spec!r} {fingerprint(type(spec))}"
+        behind = _behind(model, around, bare, name, f"{name} with {spec.describe()}", identity)
+        return replace(behind, approximation=model.approximation and around(model.approximation))
 
     adapter = OutputAdapter(bare.adapter.key, known_labels=bare.adapter.known_labels)
-    surrogate = origin.surrogate and defended(origin.surrogate)
+    surrogate, wrap = origin.surrogate and defended(origin.surrogate), partial(_behind_own, name, spec)
     classifier = Classifier(defended(bare.model), bare.shape, adapter=adapter)
-    found = examine(classifier, _first_samples(problem), problem.domain, origin.options, surrogate)
-    return _with_classifier(problem, partial(_behind_own, name, spec), *found)
+    return _with_classifier(problem, wrap, classifier, origin.options, surrogate=surrogate)
 
 
-def _renamed(model: Model, bare: Classifier, name: str, description: str, identity: str) -> Model:
+def _behind(
+    model: Model, around: Callable[[Forward], Forward], bare: Classifier, name: str, said: str, identity: str
+) -> Model:
+    """`said` describes the defence in the run's list of preprocessing steps."""
+    original = around(model.original)
     return replace(
         model,
         name=f"{model.name} + {name}",
         digest=hashlib.sha256(f"{model.digest} {identity}".encode()).hexdigest(),
-        preprocessing=(f"defended by {description}", *bare.preprocessing.steps, *model.preprocessing),
+        forward=original if model.forward is model.original else around(model.forward),
+        original=original,
+        preprocessing=(f"defended by {said}", *bare.preprocessing.steps, *model.preprocessing),
     )
-
-
-def _first_samples(problem: Problem) -> Tensor:
-    first = problem.samples.flat(range(CALIBRATION_SAMPLES))
-    return torch.from_numpy(first).to(problem.classifier.model.device)
 
 
 def _with_classifier(
-    problem: Problem, wrap: Callable[[Problem], Problem], classifier: Classifier, calibration: Calibration
+    problem: Problem, wrap: Callable[[Problem], Problem], classifier: Classifier, options: Options, **how: Any
 ) -> Problem:
-    """A worker repeats `wrap` on its own copy of the bare problem."""
-    return replace(
-        problem,
-        classifier=classifier,
-        calibration=replace(calibration, lost=calibration.lost or problem.calibration.lost),
-        origin=replace(problem.origin, wraps=(*problem.origin.wraps, wrap)),
-        passes=problem.passes + classifier.passes,
-    )
+    """`how` is passed to `examine`. A worker repeats `wrap` on its own copy of the bare problem."""
+    first = problem.samples.points(range(CALIBRATION_SAMPLES), classifier.model.device)
+    classifier, calibration = examine(classifier, first, problem.domain, options, **how)
+    calibration = replace(calibration, lost=calibration.lost or problem.calibration.lost)
+    origin = replace(problem.origin, wraps=(*problem.origin.wraps, wrap))
+    passes = problem.passes + classifier.passes
+    return replace(problem, classifier=classifier, calibration=calibration, origin=origin, passes=passes)
 
 
 def check_defence(problem: Problem, name: str, spec: specs.DefenceSpec) -> None:
@@ -271,9 +255,8 @@ def _detector(name: str, spec: specs.Detector, problem: Problem) -> _Wrapper:
     threshold = _calibrated(problem, squeezers, spec.false_positive_rate)
 
     def around(model: Transform) -> Transform:
-        return lambda batch: outputs.after_detection(
-            outputs.with_squeezed(model, squeezers, batch), threshold
-        )
+        squeezed = partial(outputs.with_squeezed, model, squeezers)
+        return lambda batch: outputs.after_detection(squeezed(batch), threshold)
 
     description = f"{spec.describe()}, at a threshold of {threshold:.4g}"
     # The threshold follows from the model and the data, whose own digests stand for it.
@@ -283,18 +266,13 @@ def _detector(name: str, spec: specs.Detector, problem: Problem) -> _Wrapper:
 def _calibrated(problem: Problem, squeezers: list[Transform], false_positive_rate: float) -> float:
     classifier, count = problem.classifier, min(len(problem.samples), _MOST_CALIBRATION_SAMPLES)
 
-    def scores(start: int) -> torch.Tensor:
-        clean = torch.from_numpy(problem.samples.flat(range(start, start + _ROWS))).to(
-            classifier.model.device
-        )
-        logits = outputs.with_squeezed(
-            lambda batch: classifier.true_logits(batch.flatten(1).contiguous()),
-            squeezers,
-            clean.view(-1, *classifier.shape),
-        )
-        return outputs.suspicion(logits).cpu()
+    def logits(batch: Tensor) -> Tensor:
+        return classifier.true_logits(batch.flatten(1).contiguous())
 
     seed_models(0)
-    return outputs.threshold_for(
-        torch.cat(list(map(scores, range(0, count, _ROWS)))).numpy(), false_positive_rate
-    )
+    scores = []
+    for start in range(0, count, _ROWS):
+        clean = problem.samples.points(range(start, start + _ROWS), classifier.model.device)
+        squeezed = outputs.with_squeezed(logits, squeezers, clean.view(-1, *classifier.shape))
+        scores.append(outputs.suspicion(squeezed).cpu())
+    return outputs.threshold_for(torch.cat(scores).numpy(), false_positive_rate)

@@ -60,9 +60,8 @@ class Dispatcher:
                 if not ran_out_of_memory(error):
                     raise
                 if self.job.manifest.layout.batch_rows == 1:
-                    raise OutOfMemoryError(
-                        f"Memory ran out even with batches of one row ({describe(error)})."
-                    ) from error
+                    message = f"Memory ran out even with batches of one row ({describe(error)})."
+                    raise OutOfMemoryError(message) from error
             self._halve()
 
     def _halve(self) -> None:
@@ -98,16 +97,11 @@ class JobInitialiser:
         return files
 
     def opener(self) -> Opener:
-        origin, job = self.origin, self.job
-        options = replace(
-            origin.options, surrogate=_name_of(origin.options.surrogate), labels=None, target=None
-        )
-        return _JobOpener(
-            replace(origin, source=_name_of(origin.source), model=_LEFT_OUT, surrogate=None, options=options),
-            replace(job, classifier=_LEFT_OUT, domain=_LEFT_OUT),
-            has_surrogate=origin.surrogate is not None,
-            has_gradients=job.classifier.has_gradients,
-        )
+        origin, job = self.origin, replace(self.job, classifier=_LEFT_OUT, domain=_LEFT_OUT)
+        source, surrogate = _name_of(origin.source), _name_of(origin.options.surrogate)
+        options = replace(origin.options, surrogate=surrogate, labels=None, target=None)
+        sent = replace(origin, source=source, model=_LEFT_OUT, surrogate=None, options=options)
+        return _JobOpener(sent, job, origin.surrogate is not None, self.job.classifier.has_gradients)
 
 
 @dataclass(frozen=True)
@@ -145,11 +139,9 @@ class _JobOpener:
             surrogate = _deserialised(options.surrogate, folder / "surrogate", options.for_surrogate())
             stack.enter_context(evaluation_mode(surrogate))
         origin = replace(self.origin, model=model, surrogate=surrogate)
-        classifier, calibration, domain = examined(model, surrogate, spec, options)
         no_labels = np.empty(0, np.int64)
-        problem = Problem(
-            classifier, calibration, spec.first, spec.names, no_labels, None, origin.data, domain, (), origin
-        )
+        examination = examined(model, surrogate, spec, options)
+        problem = Problem(*examination, spec.first, spec.names, no_labels, None, origin.data, (), origin)
         for wrap in origin.wraps:
             problem = wrap(problem)
         return problem
@@ -170,9 +162,9 @@ class _JobOpener:
 
 def _name_of(source: object) -> str | None:
     """None for a model that was given as an object."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    return str(path.absolute()) if (path := _file_of(source)) else os.fspath(source)
+    if path := _file_of(source):
+        return str(path.absolute())
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
 def _file_of(source: object) -> Path | None:

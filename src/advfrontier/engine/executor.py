@@ -14,7 +14,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -30,16 +30,7 @@ import torch
 from advfrontier import progress
 from advfrontier.allocator import POLL_SECONDS, become_worker, has_ended, keep_freed_memory, sweep_less
 from advfrontier.config.quantities import whole_number
-from advfrontier.errors import (
-    InputError,
-    ModelError,
-    OutOfMemoryError,
-    TimeUpError,
-    describe,
-    needed,
-    ran_out_of_memory,
-    refusing,
-)
+from advfrontier.errors import InputError, ModelError, TimeUpError, describe, needed, portable, refusing
 from advfrontier.models.loaders.torch_files import USER_FILE_PREFIX
 from advfrontier.progress import Deadline
 
@@ -51,6 +42,7 @@ _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite its name, this keeps every port on 127.0.0.1 on Linux too."""
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _SECONDS_TO_CONNECT = 5
+_SCRATCH = "advfrontier-worker-"
 
 OnCharge = Callable[[int], None]
 """Is told of the queries that a task spends, and raises once the deadline has passed."""
@@ -129,22 +121,13 @@ def make_executor(workers: int | None, ray: str | None) -> Iterator[Executor]:
     if ray is None and workers in (None, 1):
         yield IN_PROCESS
         return
-    threads = _threads_for_each(workers if ray in (None, "local") else None)
-    with ExitStack() as stack:
-        if ray is None:
-            pool = WorkerPool(LocalBackend(workers or 1, threads))
-        else:
-            pool = WorkerPool(
-                RayBackend(stack.enter_context(_connected(str(ray), workers, threads)), workers, threads)
-            )
-        stack.callback(pool.stop)
-        yield pool
-
-
-def _threads_for_each(sharing_this_machine: int | None) -> int:
-    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(stated):
-        return int(stated)
-    return max(torch.get_num_threads() // sharing_this_machine, 1) if sharing_this_machine else 1
+    threads = max(torch.get_num_threads() // workers, 1) if workers and ray in (None, "local") else 1
+    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        threads = int(stated) or threads
+    with nullcontext() if ray is None else _connected(str(ray), workers, threads) as cluster:
+        backend = RayBackend(cluster, workers, threads) if cluster else LocalBackend(workers or 1, threads)
+        with closing(WorkerPool(backend)) as pool:
+            yield pool
 
 
 class WorkerHandle(Protocol):
@@ -173,7 +156,7 @@ class _Pending:
     losses: int = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class _Slot:
     """What the driver knows of one worker."""
 
@@ -183,7 +166,6 @@ class _Slot:
     initialiser: WorkerInitialiser | None = None
     pending: _Pending | None = None
     """None while the worker is idle, or being initialised."""
-    is_busy: bool = False
 
 
 class WorkerPool(Executor):
@@ -198,7 +180,7 @@ class WorkerPool(Executor):
         try:
             failure = _Scheduler(self, initialiser, deque(chains), deadline).run()
         except BaseException:
-            self.stop()
+            self.close()
             raise
         if failure is not None:
             raise failure
@@ -211,7 +193,7 @@ class WorkerPool(Executor):
                 torch.set_num_threads(self.backend.threads)
             yield
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self.awaited.clear()
         while self.slots:
             self.slots.popitem()[1].worker.stop()
@@ -226,7 +208,6 @@ class _Scheduler:
     unopened: deque[Chain]
     deadline: Deadline
     waiting: deque[_Pending] = field(default_factory=deque)
-    under_way: int = 0
     failed_starts: int = 0
     failure: BaseException | None = None
 
@@ -235,14 +216,17 @@ class _Scheduler:
         while True:
             if self.failure is None:
                 self._open_chains(capacity)
-                self._start_workers(min(capacity, len(self.waiting) + self.under_way))
+                self._start_workers(min(capacity, len(self.waiting) + self._under_way()))
                 self._hand_out()
-            if not self.under_way and (self.failure is not None or not self.waiting):
+            if not self._under_way() and (self.failure is not None or not self.waiting):
                 return self.failure
             # On Windows, Ctrl-C cannot interrupt a wait that has no timeout.
             if done := wait(awaited, POLL_SECONDS, FIRST_COMPLETED).done:
                 oldest = next(answer for answer in awaited if answer in done)
                 self._receive(awaited.pop(oldest), oldest)
+
+    def _under_way(self) -> int:
+        return sum(slot.pending is not None for slot in self.pool.slots.values())
 
     def _open_chains(self, capacity: int) -> None:
         """So few that memory does not grow with the data. The last ones are opened early, and together."""
@@ -269,11 +253,10 @@ class _Scheduler:
 
     def _hand_out(self) -> None:
         for slot in self.pool.slots.values():
-            if slot.is_busy or not self.waiting:
+            if slot in self.pool.awaited.values() or not self.waiting:
                 continue
             if slot.initialiser is self.initialiser:
                 slot.pending = self._take_next()
-                self.under_way += 1
                 self._send(slot, "perform", slot.pending.task.work, self.deadline.seconds_left)
             else:
                 slot.initialiser, key = self.initialiser, self.initialiser.model_key
@@ -283,13 +266,10 @@ class _Scheduler:
     def _send(self, slot: _Slot, method: str, *arguments: object) -> None:
         with refusing("The work cannot be sent to a worker", "Run it without --workers and --ray."):
             message = pickled((method, arguments), with_own_code=method == "initialise")
-        slot.is_busy = True
         self.pool.awaited[slot.worker.send(message)] = slot
 
     def _receive(self, slot: _Slot, answer: Future[bytes]) -> None:
-        pending, slot.pending, slot.is_busy = slot.pending, None, False
-        if pending is not None:
-            self.under_way -= 1
+        pending, slot.pending = slot.pending, None
         if (loss := answer.exception()) is not None:
             self._lose(slot, pending, loss)
             return
@@ -336,9 +316,7 @@ class Worker:
     def __init__(self, scratch: Path | None = None) -> None:
         keep_freed_memory()
         sweep_less()
-        self._models = TemporaryDirectory(
-            prefix="advfrontier-worker-", dir=scratch, ignore_cleanup_errors=True
-        )
+        self._models = TemporaryDirectory(prefix=_SCRATCH, dir=scratch, ignore_cleanup_errors=True)
         self._opened = ExitStack()
         self._job: object = None
 
@@ -348,7 +326,7 @@ class Worker:
             method, arguments = pickle.loads(message)
             return pickle.dumps((getattr(self, method)(*arguments), None))
         except (Exception, SystemExit, TimeUpError) as error:
-            return pickle.dumps((None, _portable(error)))
+            return pickle.dumps((None, portable(error)))
 
     def initialise(self, model_key: str, files: Files, opener: Opener) -> None:
         self._opened.close()
@@ -364,15 +342,6 @@ class Worker:
 
     def clear(self) -> None:
         self._models.cleanup()
-
-
-def _portable(error: BaseException) -> BaseException:
-    """Pickling drops an error's cause, and may fail on another library's class."""
-    if ran_out_of_memory(error):
-        return OutOfMemoryError(f"A worker ran out of memory ({describe(error)}).")
-    if type(error).__module__.startswith("advfrontier."):
-        return error
-    return ModelError(f"A worker raised {describe(error)}.")
 
 
 @dataclass(frozen=True)
@@ -408,7 +377,7 @@ class _LocalHandle:
     def __init__(self, environment: dict[str, str]) -> None:
         from loky import ProcessPoolExecutor
 
-        self._scratch = TemporaryDirectory(prefix="advfrontier-worker-", ignore_cleanup_errors=True)
+        self._scratch = TemporaryDirectory(prefix=_SCRATCH, ignore_cleanup_errors=True)
         arguments = (os.getpid(), self._scratch.name, _import_path())
         self._process = ProcessPoolExecutor(1, initializer=become_worker, initargs=arguments, env=environment)
         self._pid = self._process.submit(os.getpid)
@@ -433,9 +402,8 @@ class _LocalHandle:
             raise ChildProcessError(f"it ended with {status[1]}" if status else "it ended") from error
         except OSError as error:
             cause = f"A worker cannot use {file.parent} ({describe(error)})"
-            return pickle.dumps(
-                (None, InputError(f"{cause}. Make room there, or set TMPDIR, and run it again."))
-            )
+            refusal = InputError(f"{cause}. Make room there, or set TMPDIR, and run it again.")
+            return pickle.dumps((None, refusal))
 
     def stop(self) -> None:
         self._process.shutdown(kill_workers=True)
@@ -458,10 +426,8 @@ class RayBackend:
 
     def capacity(self, needs_gpu: bool) -> int:
         nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
-        fitting = sum(
-            int(min(node.get("CPU", 0) // self.threads, node.get("GPU", 0) if needs_gpu else float("inf")))
-            for node in nodes
-        )
+        room = [int(node.get("CPU", 0) // self.threads) for node in nodes]
+        fitting = sum(map(min, room, [int(node.get("GPU", 0)) for node in nodes]) if needs_gpu else room)
         if not (self.count or fitting):
             needs = f"{self.threads} CPUs and a GPU" if needs_gpu else f"{self.threads} CPUs"
             raise InputError(

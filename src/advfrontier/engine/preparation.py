@@ -16,7 +16,8 @@ from advfrontier.config.commands import Evaluation
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import ORDERS, listed, parse_budget, parse_part, parse_radii, parse_radius
 from advfrontier.config.threats import ThreatSpec, parse_threats
-from advfrontier.engine.diagnostics.model_checks import notes_on, unreliable_because, why_no_gradient
+from advfrontier.engine.diagnostics import model_checks
+from advfrontier.engine.diagnostics.model_checks import unreliable_because, why_no_gradient
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS, FixedRadius
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC, GRADIENT_FREE, GradientFree
@@ -41,9 +42,6 @@ from advfrontier.threats.norms import norm_named
 from advfrontier.threats.transformation import Transformation
 from advfrontier.version import VERSION
 
-_NO_MIXED_PRECISION = (
-    "Mixed precision was not used: it does not suit this model or attack, or the run began without it."
-)
 _HEADROOM = 10
 """With a tier that is named, the default budget is so many times its need, and hardly ever binds."""
 
@@ -160,9 +158,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
         layout = layout.model_copy(update={"shard_samples": 2 * layout.shard_samples})
     classifier = replace(classifier, draws=metadata.draws)
     reviewed = request.reviewed or bool(earlier and earlier.reviewed)
-    notes = list(notes_on(replace(problem, classifier=classifier), plan.ensemble, reviewed, layout))
-    if request.options.mixed_precision and layout.mixed_precision is None:
-        notes.append(_NO_MIXED_PRECISION)
+    notes = model_checks.notes_on(replace(problem, classifier=classifier), plan.ensemble, reviewed)
     settings = earlier.settings if earlier else plan.settings
     manifest = Manifest(
         version=4 if plan.threats else 3,
@@ -172,7 +168,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder, will_search: 
         budget=plan.budget,
         layout=layout,
         environment=earlier.environment if earlier else _environment(model),
-        notes=tuple(notes),
+        notes=(*notes, *model_checks.notes_on_precision(layout, request.options.mixed_precision)),
         doubts=tuple(unreliable_because(problem, reviewed)) if plan.ensemble.norms else (),
         reviewed=reviewed,
         preprocessing=(*problem.samples.steps, *classifier.preprocessing.steps, *model.preprocessing),

@@ -32,10 +32,13 @@ from advfrontier.models.model import Model, evaluation_mode, random_state_kept, 
 from advfrontier.models.outputs import OutputAdapter
 from advfrontier.models.preprocessing import keeps_units, preprocessing_for
 from advfrontier.runs.manifest import CLEAN_DRAWS, DataMetadata, DomainSpec, GoalSpec, ModelMetadata
-from advfrontier.runs.run import Run
 from advfrontier.runs.table import NO_CLASS, as_float32
 from advfrontier.threats.domain import Domain, domain_of
 from advfrontier.threats.goal import Goal
+
+CLEAN_ROWS = 16
+_LEAST_DRAWS = 8
+_FIRST = range(CALIBRATION_SAMPLES)
 
 Labels = NDArray[np.int64]
 
@@ -50,10 +53,9 @@ def goal_of(
             f"--top-k must be below the {classes} classes, and takes neither --target nor --abstain."
         )
     abstention = _abstention(options, labels, names, columns)
-    description, targets = (
-        (None, None) if options.target is None else _targets(options.target, labels, names, classes)
-    )
-    if targets is not None:
+    description, targets = None, None
+    if options.target is not None:
+        description, targets = _targets(options.target, labels, names, classes)
         if (outside := (targets < 0) | (targets >= classes)).any():
             raise InputError(
                 f"The target {targets[outside][0]} is not among the known classes, 0..{classes - 1}. Give "
@@ -88,23 +90,17 @@ def _abstention(options: Options, labels: Labels, names: Classes, columns: int) 
 def _targets(given: Any, labels: Labels, names: Classes, classes: int) -> tuple[str, Labels]:
     if isinstance(given, str) and given == "next":
         return "the class after the label", (labels + 1) % classes
-    if isinstance(given, Real) or (
-        isinstance(given, str) and (given in names.places or given.lstrip("-").isdigit())
-    ):
+    names_a_class = isinstance(given, str) and (given in names.places or given.lstrip("-").isdigit())
+    if names_a_class or isinstance(given, Real):
         return f"class {given}", names.indices_of_goal(np.array([given])).repeat(len(labels))
     if isinstance(given, str | os.PathLike):
-        with refusing(
-            f"The target {given} cannot be read", "Give a class, next, or an .npy file of classes."
-        ):
+        fix = "Give a class, next, or an .npy file of classes."
+        with refusing(f"The target {given} cannot be read", fix):
             given = np.lib.format.open_memmap(Path(given).expanduser(), mode="r")
     targets = names.indices_of_goal(as_array(given, "targets"))[: len(labels)]
     if len(targets) < len(labels):
         raise InputError(f"There are {len(targets)} targets for {len(labels)} samples. Give one for each.")
     return f"each sample's target (sha256 {hashlib.sha256(targets.tobytes()).hexdigest()[:12]})", targets
-
-
-CLEAN_ROWS = 16
-_LEAST_DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -135,12 +131,12 @@ class Origin:
 class Problem:
     classifier: Classifier
     calibration: Calibration
+    domain: Domain
     samples: Samples
     names: Classes
     labels: Labels
     targets: Labels | None
     data: DataMetadata
-    domain: Domain
     notes: tuple[str, ...]
     origin: Origin
     passes: int = 0
@@ -175,9 +171,7 @@ class Problem:
         return logits, torch.where(logits.isfinite().all(1), answers, NO_CLASS).numpy()
 
     def correct_among(self, count: int) -> int:
-        parts = (
-            range(start, min(start + 4 * CLEAN_ROWS, count)) for start in range(0, count, 4 * CLEAN_ROWS)
-        )
+        parts = (range(count)[start : start + 4 * CLEAN_ROWS] for start in range(0, count, 4 * CLEAN_ROWS))
         return sum(int(np.sum(self.classify(rows, CLEAN_ROWS)[1] == self.labels[rows])) for rows in parts)
 
 
@@ -208,7 +202,10 @@ def open_problem(source: object, data: object, limit: int | None, options: Optio
                 notes.append(f"The data has only {len(samples)} samples, so all were used.")
             if leaves_a_gpu_idle(source, model, options):
                 notes.append("The model ran on the CPU. To use the GPU, give --device cuda.")
-            yield _bring_together(source, model, surrogate, samples, options, notes)
+            problem = _bring_together(source, model, surrogate, samples, options)
+            if options.expect_accuracy is not None:
+                _check_accuracy(problem, options.expect_accuracy)
+            yield replace(problem, notes=(*notes, *problem.notes))
 
 
 def with_goal(problem: Problem, options: Options) -> Problem:
@@ -219,70 +216,47 @@ def with_goal(problem: Problem, options: Options) -> Problem:
     goal, targets = goal_of(options, problem.labels, problem.names, classifier.adapter, calibration.classes)
     data = problem.data.model_copy(update={"goal": goal})
     origin = replace(origin, options=options, spec=spec, data=data)
-    return replace(
-        problem, classifier=classifier, calibration=calibration, targets=targets, data=data, origin=origin
-    )
+    problem = replace(problem, classifier=classifier, calibration=calibration)
+    return replace(problem, targets=targets, data=data, origin=origin)
 
 
 def _bring_together(
-    source: object,
-    model: Model,
-    surrogate: Model | None,
-    samples: Samples,
-    options: Options,
-    notes: list[str],
+    source: object, model: Model, surrogate: Model | None, samples: Samples, options: Options
 ) -> Problem:
     run = samples.source.run if isinstance(samples.source, InputsOfRun) else None
     metadata, domain_notes = (run.manifest.data.domain, []) if run else domain_spec(samples, options)
     check = ValueCheck(metadata, samples.shape, samples.columns.features if samples.columns else ())
-    check(first := samples.raw(range(CALIBRATION_SAMPLES)), 0)
+    check(first := samples.raw(_FIRST), 0)
 
     declared = samples.schema.class_indices if samples.schema else {}
     names = Classes(run.manifest.classes) if run else Classes.of(samples.labels, declared, model.class_names)
-    labels = (
-        None
-        if samples.labels is None
-        else (Classes() if run else names).indices(samples.labels[: len(samples)])
-    )
+    numbering = Classes() if run else names
+    labels = None if samples.labels is None else numbering.indices(samples.labels[: len(samples)])
     by_probability = bool(run.manifest.data.goal.abstain_below) if run else abstains_by_probability(options)
     highest = max([*names.places.values(), *declared.values(), 0 if labels is None else int(labels.max())])
     excerpt = replace(samples, source=first, count=len(first), labels=None)
     spec = DataSpec(excerpt, metadata, names, highest, by_probability)
-    classifier, calibration, domain = examined(model, surrogate, spec, options)
-    adapter = classifier.adapter
+    classifier, calibration, _ = examination = examined(model, surrogate, spec, options)
+    adapter, notes = classifier.adapter, [*samples.notes, *domain_notes]
     if labels is None:
         labels = _own_labels(classifier, samples)
     elif names.is_guessed and adapter.kind != "labels":
-        notes.append(_numbering_note(list(names.places), calibration.classes))
+        notes.insert(0, _numbering_note(list(names.places), calibration.classes))
     check_label_range(labels, adapter.classes_among(calibration.classes))
 
-    goal, targets = (
-        (run.manifest.data.goal, _targets_of(run))
-        if run
-        else goal_of(options, labels, names, adapter, calibration.classes)
-    )
-    if classifier.adapter.kind == "labels" and (goal.top_k > 1 or goal.abstain_below):
+    if run:
+        parts = [part for part in run.stored(None, "target") if part is not None]
+        goal, targets = run.manifest.data.goal, np.concatenate(parts) if parts else None
+    else:
+        goal, targets = goal_of(options, labels, names, adapter, calibration.classes)
+    if adapter.kind == "labels" and (goal.top_k > 1 or goal.abstain_below):
         raise InputError(
             "The model gives labels alone, which have no order or confidence. Make it return scores."
         )
     digest = samples.check_and_hash(check, labels)
     data = DataMetadata(sha256=digest, samples=len(samples), shape=samples.shape, domain=metadata, goal=goal)
-    problem = Problem(
-        classifier,
-        calibration,
-        samples,
-        names,
-        labels,
-        targets,
-        data,
-        domain,
-        (*notes, *samples.notes, *domain_notes),
-        Origin(source, model, surrogate, options, spec, data),
-        classifier.passes,
-    )
-    if options.expect_accuracy is not None:
-        _check_accuracy(problem, options.expect_accuracy)
-    return problem
+    origin, passes = Origin(source, model, surrogate, options, spec, data), classifier.passes
+    return Problem(*examination, samples, names, labels, targets, data, tuple(notes), origin, passes)
 
 
 def examined(
@@ -293,22 +267,18 @@ def examined(
         model = model.for_table(model, samples.columns, spec.by_probability, _table_points(spec, options))
     classifier = _classifier_for(model, spec, options)
     domain = domain_of(spec.domain, samples.shape, device := classifier.model.device)
-    first = torch.from_numpy(samples.flat(range(CALIBRATION_SAMPLES))).to(device)
-    return *examine(classifier, first, domain, options, surrogate), domain
+    return *examine(classifier, samples.points(_FIRST, device), domain, options, surrogate), domain
 
 
 def _table_points(spec: DataSpec, options: Options) -> Tensor:
     """The first samples, and points ever further from them, as an estimator is given them."""
     samples, cpu = spec.first, torch.device("cpu")
-    domain = domain_of(spec.domain, samples.shape, cpu)
-    clean = torch.from_numpy(samples.flat(range(CALIBRATION_SAMPLES)))
-    box, rng = domain.box(clean), np.random.default_rng(0)
-    points = []
+    domain, clean = domain_of(spec.domain, samples.shape, cpu), samples.points(_FIRST, cpu)
+    box, rng, points = domain.box(clean), np.random.default_rng(0), []
     for reach in (0, 0.01, 0.1, 0.2, 0.4, 0.7, 1, 1):
         shares = torch.from_numpy(rng.random(tuple(clean.shape), np.float32))
-        points.append(
-            domain.place(clean, reach * box.lower.clamp_min(-1).lerp(box.upper.clamp_max(1), shares))
-        )
+        change = box.lower.clamp_min(-1).lerp(box.upper.clamp_max(1), shares)
+        points.append(domain.place(clean, reach * change))
     batch = preprocessing_for(samples.shape, None, options, cpu)(torch.cat(points).view(-1, *samples.shape))
     return batch.double() if samples.raw(range(1)).dtype == np.float64 else batch
 
@@ -316,15 +286,12 @@ def _table_points(spec: DataSpec, options: Options) -> Tensor:
 def _classifier_for(model: Model, spec: DataSpec, options: Options) -> Classifier:
     samples = spec.first
     preprocess = preprocessing_for(samples.shape, model.input_shape, options, model.device)
-    batch = torch.from_numpy(samples.flat(range(2))).to(model.device).view(-1, *samples.shape)
-    doubles = samples.raw(range(1)).dtype == np.float64
-    model = with_array_bridge(
-        model, preprocess(batch), spec.names.places, doubles
-    )  # which may return it to the CPU
+    batch = preprocess(samples.points(range(2), model.device).view(-1, *samples.shape))
+    model = with_array_bridge(model, batch, spec.names.places, samples.raw(range(1)).dtype == np.float64)
+    # The bridge may have returned the model to the CPU.
     preprocess = preprocessing_for(samples.shape, model.input_shape, options, model.device)
     if model.check_inputs is not None and not keeps_units(options):
-        first = torch.from_numpy(samples.flat(range(CALIBRATION_SAMPLES))).to(model.device)
-        model.check_inputs(preprocess(first.view(-1, *samples.shape)))
+        model.check_inputs(preprocess(samples.points(_FIRST, model.device).view(-1, *samples.shape)))
     key = None if options.output is None else str(options.output)
     adapter = OutputAdapter(key, known_labels=max(len(model.class_names), spec.highest_label + 1))
     return Classifier(model, samples.shape, preprocess, adapter)
@@ -338,8 +305,7 @@ def _own_labels(classifier: Classifier, samples: Samples) -> Labels:
     def commonest(points: Tensor) -> Tensor:
         return torch.stack([classifier.true_logits(points, CLEAN_ROWS).argmax(1) for _ in draws]).mode(0)[0]
 
-    parts = (torch.from_numpy(samples.flat(rows)).to(device) for rows in samples.parts())
-    labels = np.concatenate([commonest(points).cpu().numpy() for points in parts])
+    labels = torch.cat([commonest(samples.points(rows, device)) for rows in samples.parts()]).cpu().numpy()
     if adapter.kind == "labels" and labels.max() >= adapter.known_labels:
         raise InputError(
             "The model gives labels beyond those of the first samples. List its classes in a schema."
@@ -355,11 +321,6 @@ def _numbering_note(names: list[str], classes: int) -> str:
             "indices, or list the classes in a schema."
         )
     return f"The classes were numbered in sorted order: {listed}."
-
-
-def _targets_of(run: Run) -> Labels | None:
-    parts = [part for part in run.stored(None, "target") if part is not None]
-    return np.concatenate(parts) if parts else None
 
 
 def _check_accuracy(problem: Problem, expected: float) -> None:

@@ -26,13 +26,11 @@ def majority_answers(classifier: Classifier, goal: Goal, clean: Tensor, rows: in
         logits = classifier.true_logits(clean, rows).cpu()
         mean = mean + logits / CLEAN_DRAWS
         answers.append(goal.answers(logits))
-    by_sample = zip(torch.stack(answers, 1), goal.labels.view(-1), strict=True)
-    return mean, torch.stack(
-        [
-            own if 2 * (given == own).sum() > CLEAN_DRAWS else given[given != own].mode()[0]
-            for given, own in by_sample
-        ]
-    )
+    majorities = goal.labels.view(-1).clone()
+    for sample, given in enumerate(torch.stack(answers, 1)):
+        if 2 * len(others := given[given != majorities[sample]]) >= CLEAN_DRAWS:
+            majorities[sample] = others.mode()[0]
+    return mean, majorities
 
 
 def margins_over_draws(
@@ -93,18 +91,16 @@ def verify(
     ceiling = _SATURATED_MARGIN if classifier.adapter.kind == "probabilities" else torch.inf
     if classifier.mixed_precision is not None and len(samples):
         points = _drawn_in(classifier, shard, index, points, batch_rows)
-    accepted = points.clone()
-    predicted = torch.full_like(index, -1)
+    accepted, predicted = points.clone(), torch.full_like(index, NO_CLASS)
     pending = torch.arange(len(index), device=index.device)
     # A label shows no margin, so its point is moved a little outwards where that keeps it a success.
-    for stretch in (1e-4,) * (classifier.adapter.kind == "labels") + _STRETCHES:
+    for stretch in (1e-4, *_STRETCHES) if classifier.adapter.kind == "labels" else _STRETCHES:
         if not len(pending) or stretch > most:
             continue
         rows, tried = index[pending], points[pending]
         if stretch:
-            tried = domain.place(
-                tried, stretch * domain.offset(tried, domain.origin(tried, shard.clean[rows]))
-            )
+            outwards = domain.offset(tried, domain.origin(tried, shard.clean[rows]))
+            tried = domain.place(tried, stretch * outwards)
         exported = shard.inputs_at(rows, tried)
         if shard.exact is not None:
             exported = shard.exact[rows].where(exported == shard.inputs[rows], exported)

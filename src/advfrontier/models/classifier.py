@@ -54,7 +54,7 @@ class View:
     """If above 0, gradients are taken at points with noise on them, of this multiple of the width."""
     draws: int = 1
     is_of_the_model: bool = False
-    """Whether it is the model's own approximation, whose gradient counts even where their boundaries differ."""
+    """Whether it is the model's own approximation, whose gradient counts even far from its boundary."""
 
     def mean(self, batch: Tensor) -> Logits:
         """Of the members, for a view with margins of its own."""

@@ -71,9 +71,7 @@ class Alma:
             state.checked_constraint = constraint
         if index > 0:
             state.multiplier.lerp_(_penalty_derivative(constraint, state), 0.1).clamp_(1e-6, 1e12)
-        state.first_success = torch.where(
-            reply.success, state.first_success.clamp_max(index), state.first_success
-        )
+        state.first_success = state.first_success.clamp_max(index).where(reply.success, state.first_success)
 
         weight = _penalty_derivative(constraint, state).clamp_max_(1e15)  # its square must stay finite
         gradient = self.norm.subgradient(state.delta).addcmul_(reply.gradient, weight)

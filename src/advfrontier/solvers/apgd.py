@@ -52,11 +52,22 @@ class DenseState(ApgdState):
 
 
 @dataclass
-class SparseState(ApgdState):
+class Support:
+    """What a step in l1 needs besides."""
+
     share: Tensor
     """Of the features, to be moved in one step."""
     support: Tensor
     hint: Tensor
+
+    @staticmethod
+    def whole(start: Tensor) -> dict[str, Tensor]:
+        return vars(Support(per_row(start, _FIRST_SHARE), per_row(start, start.shape[1]), per_row(start, 0)))
+
+
+@dataclass
+class SparseState(Support, ApgdState):
+    pass
 
 
 @dataclass
@@ -75,11 +86,8 @@ class DenseMinState(MinState):
 
 
 @dataclass
-class SparseMinState(MinState):
-    share: Tensor
-    """Of the features, to be moved in one step."""
-    support: Tensor
-    hint: Tensor
+class SparseMinState(Support, MinState):
+    pass
 
 
 @cache
@@ -130,13 +138,9 @@ def sparse_move_(state: SparseState | SparseMinState, gradient: Tensor, norm: No
 
 
 def _first_state(ball: BallState, step_size: float) -> ApgdState:
-    return ApgdState(
-        **vars(ball),
-        step_size=per_row(ball.delta, step_size),
-        least_loss=per_row(ball.delta, torch.inf),
-        best=ball.delta.clone(),
-        gradient_at_best=torch.zeros_like(ball.delta),
-    )
+    size, loss = per_row(ball.delta, step_size), per_row(ball.delta, torch.inf)
+    best, gradient = ball.delta.clone(), torch.zeros_like(ball.delta)
+    return ApgdState(**vars(ball), step_size=size, least_loss=loss, best=best, gradient_at_best=gradient)
 
 
 @dataclass(frozen=True)
@@ -204,12 +208,8 @@ class SparseApgd:
         return [(multiple, updates, turn) for multiple, updates in self.phases for turn in range(updates + 1)]
 
     def init(self, start: Tensor, oracle: Oracle) -> SparseState:
-        return SparseState(
-            **vars(_first_state(ball_around(start, oracle, self.phases[0][0]), step_size=1)),
-            share=per_row(start, _FIRST_SHARE),
-            support=per_row(start, start.shape[1]),
-            hint=per_row(start, 0),
-        )
+        ball = ball_around(start, oracle, self.phases[0][0])
+        return SparseState(**vars(_first_state(ball, step_size=1)), **Support.whole(start))
 
     def step(self, state: SparseState, oracle: Oracle, index: int) -> None:
         multiple, updates, turn = self.schedule[index]
@@ -251,9 +251,7 @@ class _ApgdMin:
         state.radius = torch.minimum(radius.clamp_min(1e-12), oracle.diameter)
         return reply
 
-    def _return_to_best(
-        self, state: MinState, oracle: Oracle, reply: Reply, rows: Tensor, index: int
-    ) -> None:
+    def _back_to_best(self, state: MinState, oracle: Oracle, reply: Reply, rows: Tensor, index: int) -> None:
         overwrite_(state.delta, oracle.best.point - oracle.clean, rows)
         overwrite_(reply.gradient, state.gradient_at_best, rows)
         state.radius = torch.where(rows, oracle.best.distance * (1 - self._change(index)), state.radius)
@@ -276,16 +274,15 @@ class DenseApgdMin(_ApgdMin):
     norm: DenseNorm
 
     def init(self, start: Tensor, oracle: Oracle) -> DenseMinState:
-        return DenseMinState(
-            start, self.norm.size(start), per_row(start, 2), torch.zeros_like(start), start.clone()
-        )
+        radius, gradient = self.norm.size(start), torch.zeros_like(start)
+        return DenseMinState(start, radius, per_row(start, 2), gradient, previous=start.clone())
 
     def step(self, state: DenseMinState, oracle: Oracle, index: int) -> None:
         reply = self._query_and_resize(state, oracle, index)
         if index in dense_checkpoints(self.steps):
             state.step_size = state.step_size / 2
             found = oracle.best.distance.isfinite()
-            self._return_to_best(state, oracle, reply, found, index)
+            self._back_to_best(state, oracle, reply, found, index)
             overwrite_(state.previous, state.delta, found)
         dense_move_(state, reply.gradient, self.norm, oracle.box, index)
 
@@ -301,15 +298,8 @@ class SparseApgdMin(_ApgdMin):
     """
 
     def init(self, start: Tensor, oracle: Oracle) -> SparseMinState:
-        return SparseMinState(
-            delta=start,
-            radius=oracle.norm.size(start),
-            step_size=per_row(start, 1),
-            gradient_at_best=torch.zeros_like(start),
-            share=per_row(start, _FIRST_SHARE),
-            support=per_row(start, start.shape[1]),
-            hint=per_row(start, 0),
-        )
+        radius, gradient = oracle.norm.size(start), torch.zeros_like(start)
+        return SparseMinState(start, radius, per_row(start, 1), gradient, **Support.whole(start))
 
     def step(self, state: SparseMinState, oracle: Oracle, index: int) -> None:
         reply = self._query_and_resize(state, oracle, index)
@@ -317,5 +307,5 @@ class SparseApgdMin(_ApgdMin):
             found = oracle.best.distance.isfinite()
             changed = torch.where(found, oracle.best.point != oracle.clean, state.delta != 0)
             thinned = follow_support_(state, changed)
-            self._return_to_best(state, oracle, reply, thinned & found, index)
+            self._back_to_best(state, oracle, reply, thinned & found, index)
         sparse_move_(state, reply.gradient, oracle.norm, oracle.box)

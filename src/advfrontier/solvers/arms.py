@@ -279,9 +279,7 @@ class DescentArm:
         self, state: DescentState, reply: Reply, shortfall: Tensor, step_size: Tensor, oracle: Oracle
     ) -> Tensor:
         size = reply.size
-        change = torch.addcmul(
-            0.7 * shortfall, step_size * size, shortfall.sign(), value=self.move.least_change
-        )
+        change = (0.7 * shortfall).addcmul_(step_size * size, shortfall.sign(), value=self.move.least_change)
         radius = size + change.clamp_(-0.3 * size, size)
         if may_hold(at_clean := size == 0):
             radius = torch.where(at_clean, shortfall.minimum(self.move.first_radius(oracle.diameter)), radius)
@@ -342,9 +340,8 @@ class MidpointArm:
 
         moves = oracle.box.corner(state.gains)
         worth = state.gains * moves
-        chosen = oracle.norm.leading(
-            worth.addcmul(worth, state.draws(self.noise, 2 * index + 1), value=0.2), count
-        )
+        noisy = worth.addcmul(worth, state.draws(self.noise, 2 * index + 1), value=0.2)
+        chosen = oracle.norm.leading(noisy, count)
         shortfall = oracle.margin(moves.mul_(chosen)) / _mean_of(worth, chosen, count)
         state.consider(_promised(count, shortfall), moves, None if self.guided else rival)
         state.radius = (count + (0.7 * shortfall).clamp_(-0.3 * count, count)).minimum(oracle.diameter)

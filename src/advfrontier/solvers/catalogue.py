@@ -40,34 +40,25 @@ class Recipe:
 
 
 def _apgd_min(loss: Loss) -> Recipe:
-    return Recipe(
-        {
-            "l1": partial(SparseApgdMin, loss=loss),
-            "l2": partial(DenseApgdMin, loss=loss, norm=L2()),
-            "linf": partial(DenseApgdMin, loss=loss, norm=Linf()),
-        }
-    )
+    dense = {norm.name: partial(DenseApgdMin, loss=loss, norm=norm) for norm in (L2(), Linf())}
+    return Recipe({"l1": partial(SparseApgdMin, loss=loss), **dense})
 
 
+_ALMA = {
+    "l1": partial(Alma, norm=L1(), first_distance=0.5, settle_from=0.6),
+    "l2": partial(Alma, norm=L2(), first_distance=0.1),
+}
 _OWN = {
     "fmn": Recipe({"l0": Fmn, "l1": Fmn, "l2": Fmn, "linf": partial(Fmn, first_step_size=10.0)}),
     "ddn": Recipe({"l2": Ddn}, restarts=False),
-    "alma": Recipe(
-        {
-            "l1": partial(Alma, norm=L1(), first_distance=0.5, settle_from=0.6),
-            "l2": partial(Alma, norm=L2(), first_distance=0.1),
-        },
-        restarts=False,
-    ),
+    "alma": Recipe(_ALMA, restarts=False),
     "pdgd": Recipe({"l2": Pdgd}),
     "pdpgd": Recipe(dict.fromkeys(("l0", "l1", "l2", "linf"), Pdpgd)),
     "sigma-zero": Recipe({"l0": SigmaZero}),
     "apgd-min-ce": _apgd_min(losses.log_odds),
     "apgd-min-dlr": _apgd_min(losses.logit_ratio),
     "fab": Recipe(dict.fromkeys(("l1", "l2", "linf"), Fab)),
-    "deepfool": Recipe(
-        {"l2": partial(DeepFool, norm=L2()), "linf": partial(DeepFool, norm=Linf())}, restarts=False
-    ),
+    "deepfool": Recipe({norm.name: partial(DeepFool, norm=norm) for norm in (L2(), Linf())}, restarts=False),
     "superdeepfool": Recipe({"l2": partial(SuperDeepFool, norm=L2())}, restarts=False),
     "cw": Recipe({"l2": CarliniWagner}, restarts=False),
     "ead": Recipe({"l1": Ead}, restarts=False),
@@ -75,9 +66,8 @@ _OWN = {
 
 
 def _is_solver_object(given: object) -> bool:
-    return isinstance(given, Recipe) or (
-        isinstance(given, type) and hasattr(given, "init") and hasattr(given, "step")
-    )
+    is_class = isinstance(given, type) and hasattr(given, "init") and hasattr(given, "step")
+    return is_class or isinstance(given, Recipe)
 
 
 _EXPECTED = "a Recipe, or a class with init and step"

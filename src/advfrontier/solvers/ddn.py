@@ -40,7 +40,5 @@ class Ddn:
         reply = oracle.query(state.delta, losses.log_odds)
         state.radius = torch.minimum(state.radius * torch.where(reply.success, 0.95, 1.05), oracle.diameter)
         step_size = cosine(1, 0.01, index / self.steps)
-        state.delta.addcmul_(
-            reply.gradient, reply.gradient_norm.clamp_min(TINY).reciprocal_(), value=-step_size
-        )
+        state.delta.addcmul_(reply.gradient, 1 / reply.gradient_norm.clamp_min(TINY), value=-step_size)
         oracle.box.clip_(state.delta.mul_(state.radius / length(state.delta).clamp_min_(TINY)))

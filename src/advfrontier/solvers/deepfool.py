@@ -46,11 +46,8 @@ class DeepFool:
     norm: DenseNorm
 
     def init(self, start: Tensor, oracle: Oracle) -> DeepFoolState:
-        turn = per_row(start, 0).long()
-        nearest = per_row(start, torch.inf)
-        return DeepFoolState(
-            start, oracle.likeliest_targets(), turn, nearest, torch.zeros_like(start), turn.bool()
-        )
+        turn, nearest, zeros = per_row(start, 0).long(), per_row(start, torch.inf), torch.zeros_like(start)
+        return DeepFoolState(start, oracle.likeliest_targets(), turn, nearest, zeros, finished=turn.bool())
 
     def step(self, state: DeepFoolState, oracle: Oracle, index: int) -> None:
         reply = oracle.query(state.delta, losses.margin_towards(state.targets.gather(1, state.turn)))

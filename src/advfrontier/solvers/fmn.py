@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advfrontier.solvers import losses
-from advfrontier.solvers.oracle import Oracle, Reply
+from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import cosine, per_row
 from advfrontier.threats.rowwise import TINY, may_hold
 
@@ -52,19 +52,13 @@ class Fmn:
             shrunk = torch.minimum(shrunk.floor(), state.radius - 1).clamp_min(1)
             grown = torch.maximum(grown.floor(), state.radius + 1)
         elif may_hold(searching):
-            boundary = _distance_to_boundary(oracle, reply)
+            boundary = reply.size + reply.loss.abs() / oracle.norm.dual(reply.gradient).clamp_min(TINY)
             grown = torch.where(searching, torch.maximum(boundary, grown) if index else boundary, grown)
         radius = torch.where(reply.success, torch.minimum(shrunk, oracle.best.distance), grown)
         state.radius = torch.minimum(radius, oracle.diameter)
 
-        state.delta.addcmul_(
-            reply.gradient, reply.gradient_norm.clamp_min(TINY).reciprocal_(), value=-step_size
-        )
+        state.delta.addcmul_(reply.gradient, 1 / reply.gradient_norm.clamp_min(TINY), value=-step_size)
         if not oracle.norm.discrete and may_hold(searching):
             stretch = (state.radius / oracle.norm.size(state.delta).clamp_min_(TINY)).clamp_min_(1)
             state.delta.mul_(torch.where(searching, stretch, 1.0))
         state.delta = oracle.box.clip_(oracle.norm.project_(state.delta, state.radius, state.hint))
-
-
-def _distance_to_boundary(oracle: Oracle, reply: Reply) -> Tensor:
-    return reply.size + reply.loss.abs() / oracle.norm.dual(reply.gradient).clamp_min(TINY)

@@ -15,6 +15,7 @@ from advfrontier.threats.goal import Goal
 from advfrontier.threats.norms import Norm
 
 Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 TALLIES = ("live_gradients", "detours", "non_finite")
 """Usable gradients; dead ones for which a random direction stood in; passes with non-finite logits."""
@@ -58,7 +59,7 @@ class Shard:
         with torch.no_grad():
             return self.domain.inputs(self.inputs[index], points)
 
-    def index(self, samples: Indices | NDArray[np.bool_]) -> Tensor:
+    def index(self, samples: Indices | Mask) -> Tensor:
         return torch.from_numpy(samples).to(self.clean.device)
 
     def view_of(self, index: Tensor) -> Callable[[Tensor], Tensor]:
@@ -145,7 +146,7 @@ class Ledger:
         return max(1.0, focus) if self.norm.discrete else focus * (1 - 1e-5)
 
     @property
-    def still_open(self) -> NDArray[np.bool_]:
+    def still_open(self) -> Mask:
         return self.distance > self.good_enough
 
     def open_samples(self) -> Indices:

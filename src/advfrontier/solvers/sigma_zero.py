@@ -35,9 +35,7 @@ class SigmaZero:
     steps: int
 
     def init(self, start: Tensor, oracle: Oracle) -> SigmaZeroState:
-        return SigmaZeroState(
-            start, torch.zeros_like(start), torch.zeros_like(start), threshold=per_row(start, 0.3)
-        )
+        return SigmaZeroState(start, torch.zeros_like(start), torch.zeros_like(start), per_row(start, 0.3))
 
     def step(self, state: SigmaZeroState, oracle: Oracle, index: int) -> None:
         reply = oracle.query(state.delta, losses.margin)

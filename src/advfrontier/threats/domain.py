@@ -99,10 +99,7 @@ class ConstrainedDomain(Domain):
 
         self.unit, self.is_discrete = spec.unit, bool(levels[movable].any())
         self._low, self._high = tensor(_float32_above(low)), tensor(-_float32_above(-high))
-        self._scale, self._inverse = (
-            tensor(movable * scale * spec.unit),
-            tensor(movable / scale / spec.unit),
-        )
+        self._scale, self._inverse = tensor(movable * scale * spec.unit), tensor(movable / scale / spec.unit)
         self._width = float(np.max(movable * (high - low) / scale / spec.unit)) or 1.0
         self._origin, self._levels = tensor(low * spec.eight_bit), tensor(np.where(levels > 0, levels, 1))
         self._on_grid = tensor(levels) > 0
@@ -114,15 +111,13 @@ class ConstrainedDomain(Domain):
         return Box(lower.clamp_max_(0), upper.clamp_min_(0), self._width)
 
     def place(self, clean: Tensor, delta: Tensor) -> Tensor:
-        free = torch.addcmul(clean, delta, self._scale)
-        free.clamp_(self._low.minimum(clean), self._high.maximum(clean))
+        low, high = self._low.minimum(clean), self._high.maximum(clean)
+        free = torch.addcmul(clean, delta, self._scale).clamp_(low, high)
         if not self.is_discrete:
             return free
         level, own = ((values - self._origin).mul_(self._levels).round_() for values in (free, clean))
         snapped = torch.where(level == own, clean, level / self._levels + self._origin)
-        point = torch.where(
-            self._on_grid, snapped.clamp_(self._low.minimum(clean), self._high.maximum(clean)), free
-        )
+        point = torch.where(self._on_grid, snapped.clamp_(low, high), free)
         for group in self._groups:  # a tie goes to the newcomer, so that one feature's move can switch
             winner = (free[:, group] - 1e-3 * clean[:, group]).argmax(1, keepdim=True)
             point[:, group] = torch.zeros_like(point[:, group]).scatter_(1, winner, 1.0)

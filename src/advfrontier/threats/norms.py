@@ -26,6 +26,8 @@ from advfrontier.threats.rowwise import (
 
 _FILL_ROUNDS = 16
 
+Row = NDArray[np.float32]
+
 
 class Norm(ABC):
     """Vectors have shape `[rows, features]`; radii, weights and sizes have shape `[rows, 1]`.
@@ -82,9 +84,7 @@ class Norm(ABC):
         """The smallest `0 <= moves <= room` with `sum(weights * moves) = gap`; weights are at most 1."""
 
     @abstractmethod
-    def draw(
-        self, rng: np.random.Generator, radius: float, lower: NDArray[np.float32], upper: NDArray[np.float32]
-    ) -> NDArray[np.float64]:
+    def draw(self, rng: np.random.Generator, radius: float, lower: Row, upper: Row) -> NDArray[np.float64]:
         """One perturbation, uniform in the ball. `lower` and `upper` are that row's box."""
 
 
@@ -133,9 +133,7 @@ class L2(DenseNorm):
     def prox_(self, delta: Tensor, weight: Tensor, hint: Tensor | None = None) -> Tensor:
         return delta.mul_((1 - weight / length(delta).clamp_min_(TINY)).clamp_min_(0))
 
-    def draw(
-        self, rng: np.random.Generator, radius: float, lower: NDArray[np.float32], upper: NDArray[np.float32]
-    ) -> NDArray[np.float64]:
+    def draw(self, rng: np.random.Generator, radius: float, lower: Row, upper: Row) -> NDArray[np.float64]:
         direction = rng.standard_normal(lower.size)
         return direction * float(radius * rng.random() ** (1 / lower.size) / np.sqrt(np.sum(direction**2)))
 
@@ -159,9 +157,7 @@ class Linf(DenseNorm):
     def prox_(self, delta: Tensor, weight: Tensor, hint: Tensor | None = None) -> Tensor:
         return self.project_(delta, water_level(delta.abs(), weight, hint))
 
-    def draw(
-        self, rng: np.random.Generator, radius: float, lower: NDArray[np.float32], upper: NDArray[np.float32]
-    ) -> NDArray[np.float64]:
+    def draw(self, rng: np.random.Generator, radius: float, lower: Row, upper: Row) -> NDArray[np.float64]:
         return rng.uniform(-radius, radius, lower.size)
 
 
@@ -213,9 +209,7 @@ class L1(Norm):
     def _cheapest_moves(self, weights: Tensor, room: Tensor, gap: Tensor) -> Tensor:
         return _fill_in_order(weights, weights, room, gap)
 
-    def draw(
-        self, rng: np.random.Generator, radius: float, lower: NDArray[np.float32], upper: NDArray[np.float32]
-    ) -> NDArray[np.float64]:
+    def draw(self, rng: np.random.Generator, radius: float, lower: Row, upper: Row) -> NDArray[np.float64]:
         shares = rng.laplace(size=lower.size + 1)
         return shares[:-1] * float(radius / np.abs(shares).sum())
 
@@ -251,9 +245,7 @@ class L0(Norm):
     def _cheapest_moves(self, weights: Tensor, room: Tensor, gap: Tensor) -> Tensor:
         return _fill_in_order(weights * room, weights, room, gap)
 
-    def draw(
-        self, rng: np.random.Generator, radius: float, lower: NDArray[np.float32], upper: NDArray[np.float32]
-    ) -> NDArray[np.float64]:
+    def draw(self, rng: np.random.Generator, radius: float, lower: Row, upper: Row) -> NDArray[np.float64]:
         chosen = rng.choice(lower.size, min(math.ceil(radius), lower.size), replace=False)
         delta = np.zeros(lower.size)
         delta[chosen] = rng.uniform(lower[chosen], upper[chosen])

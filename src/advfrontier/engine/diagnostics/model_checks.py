@@ -10,7 +10,7 @@ from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.runs.manifest import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED, Layout
 
 
-def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool, layout: Layout) -> Iterator[str]:
+def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> Iterator[str]:
     classifier, adapter = problem.classifier, problem.classifier.adapter
     yield from problem.notes
     if reviewed:
@@ -34,12 +34,18 @@ def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool, layout: Layou
             f"The search was gradient-free, by the model's {seen}. That is weaker than one with gradients, "
             "the more so the more features there are."
         )
+
+
+def notes_on_precision(layout: Layout, was_asked_for: bool) -> Iterator[str]:
     if layout.mixed_precision is not None:
         yield (
             f"The search took its steps in {layout.mixed_precision.dtype}, except in l0. That can leave "
             "distances larger, but every point was judged at the model's own precision. For the tightest, "
             "evaluate into a new folder without --mixed-precision."
         )
+    elif was_asked_for:
+        cause = "it does not suit this model or attack, or the run began without it"
+        yield f"Mixed precision was not used: {cause}."
 
 
 def _notes_on_gradients(problem: Problem, ensemble: Ensemble) -> Iterator[str]:
@@ -80,8 +86,8 @@ def unreliable_because(problem: Problem, reviewed: bool = False) -> list[str]:
     if variant.misleads and (is_random or not reviewed):
         return [
             f"The gradient does not tell how the model's output changes (a correlation of "
-            f"{variant.fidelity:.2f}), so the search may have been misled. Give a smooth version of the model "
-            "that returns logits as --surrogate."
+            f"{variant.fidelity:.2f}), so the search may have been misled. Give a smooth version of the "
+            "model that returns logits as --surrogate."
         ]
     return []
 

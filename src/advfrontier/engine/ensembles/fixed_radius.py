@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from advfrontier.config.quantities import ORDERS
-from advfrontier.engine.loop import Batch, Search, advance, in_batches
+from advfrontier.engine.loop import Batch, Ensemble, Search, advance, in_batches
 from advfrontier.errors import InputError
 from advfrontier.solvers import losses
 from advfrontier.solvers.apgd import DenseApgd, SparseApgd
 from advfrontier.solvers.blackbox.square import PUBLISHED_STEPS, FixedSquare, random_search_in
 from advfrontier.solvers.fab import FullFab
 from advfrontier.solvers.ledger import Indices, Ledger
-from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.pgd import Pgd
 from advfrontier.solvers.solver import QUERIES_PER_STEP, SampleRng, Solver
 from advfrontier.threats.norms import L2, Linf
@@ -58,21 +56,16 @@ class Component:
                 self._run(search, solver, samples.repeat(len(runs)), np.tile(runs, len(samples)))
 
     def _run(self, search: Search, solver: Solver[Any], samples: Indices, runs: Indices) -> None:
-        shard = search.ledger.shard
+        ledger, shard = search.ledger, search.ledger.shard
         targets = shard.rivals()[shard.index(samples), shard.index(runs), None] if self.targeted else None
-        oracle = Oracle(search.classifier, search.ledger, samples, targets)
-        state = solver.init(self._starts(search, oracle, runs), oracle)
+        oracle = search.oracle(samples, targets)
+        start = np.zeros(oracle.clean.shape, np.float32)
+        if self.start is not None:
+            for row, (sample, run) in enumerate(zip(samples.tolist(), runs.tolist(), strict=True)):
+                start[row] = self.start(search.random_stream(f"{self.name} {run}", sample), ledger, run)
+        state = solver.init(torch.from_numpy(start).to(oracle.clean.device), oracle)
         batch = Batch(solver, self.name, state, oracle, samples, _RETIRE_EVERY, retires_samples=True)
         advance(batch, range(self.steps))
-
-    def _starts(self, search: Search, oracle: Oracle, runs: Indices) -> Tensor:
-        if self.start is None:
-            return torch.zeros_like(oracle.clean)
-        starts = [
-            self.start(search.random_stream(f"{self.name} {run}", sample), search.ledger, run)
-            for sample, run in zip(oracle.samples.tolist(), runs.tolist(), strict=True)
-        ]
-        return torch.from_numpy(np.array(starts, np.float32)).to(oracle.clean.device)
 
 
 def fgsm() -> Component:
@@ -145,8 +138,8 @@ def _halfway(stream: np.random.Generator, ledger: Ledger, run: int) -> NDArray[n
     return _on_sphere(stream, ledger, run) * (0.5 if run else 0.0)
 
 
-@dataclass(frozen=True)
-class FixedRadius:
+@dataclass
+class FixedRadius(Ensemble):
     """Components in turn, as in AutoAttack: Croce and Hein (2020), https://arxiv.org/abs/2003.01690."""
 
     name: str
@@ -155,21 +148,11 @@ class FixedRadius:
     norms: tuple[str, ...] = ("l1", *_DENSE)
     draws: int = 1
     """Over how many passes a random model's gradient is to be averaged."""
-    shares_points: bool = False
 
-    @property
-    def least_budget(self) -> int:
-        """Covers the whole attack, since a part of it would overstate robustness under its name."""
-        return max(sum(part.runs * part.queries for part in self.components(norm)) for norm in self.norms)
-
-    @property
-    def default_budget(self) -> int:
-        return self.least_budget
-
-    def definition(self, norm: str) -> str:
-        if norm not in self.norms:
-            raise InputError(f"{self.name} works in {', '.join(self.norms)}, not in {norm}. Use those.")
-        return f"{self.name} 1 {norm}"
+    def __post_init__(self) -> None:
+        """The budget covers the whole attack, since a part would overstate robustness under its name."""
+        needs = [sum(part.runs * part.queries for part in self.components(norm)) for norm in self.norms]
+        self.least_budget = self.default_budget = max(needs)
 
     def spend(self, search: Search) -> None:
         ledger = search.ledger

@@ -7,8 +7,7 @@ import numpy as np
 
 from advfrontier.engine.ensembles.sequence import RAY_STEPS, BlackBoxSequence
 from advfrontier.engine.ensembles.tabular import is_table, search_table
-from advfrontier.engine.loop import Search
-from advfrontier.errors import InputError
+from advfrontier.engine.loop import Ensemble, Search
 from advfrontier.solvers.ledger import TALLIES, Ledger
 from advfrontier.threats.norms import NORMS
 
@@ -64,9 +63,8 @@ def _evolve(sequence: BlackBoxSequence, spare: int, by_scores: bool = False) -> 
     if pilots > 1:
         sequence.evolve(_PILOT_STEPS, sequence.to_boundary(sequence.best), by_scores)
         for rank in range(1, pilots):
-            sequence.evolve(
-                _PILOT_STEPS, sequence.to_boundary(sequence.starting_points(rank, varied=True)), by_scores
-            )
+            start = sequence.to_boundary(sequence.starting_points(rank, varied=True))
+            sequence.evolve(_PILOT_STEPS, start, by_scores)
     start = sequence.to_boundary(sequence.best)
     sequence.evolve(sequence.left - spare, start, by_scores)
 
@@ -90,7 +88,7 @@ def _hop_skip_jump(sequence: BlackBoxSequence) -> None:
 
 
 @dataclass(frozen=True)
-class GradientFree:
+class GradientFree(Ensemble):
     name: str
     norms: tuple[str, ...]
     plan: Callable[[BlackBoxSequence], None]
@@ -99,15 +97,8 @@ class GradientFree:
     least_budget: int = 100
     default_budget: int = 5000
 
-    def definition(self, norm: str) -> str:
-        if norm not in self.norms:
-            norms = ", ".join(self.norms)
-            raise InputError(f"The solver {self.name} works in {norms}, not in {norm}. Use those.")
-        return f"{self.name} 1 {norm}"
-
     def spend(self, search: Search) -> None:
-        ledger = search.ledger
-        before = ledger.spent.copy()
+        ledger, before = search.ledger, search.ledger.spent.copy()
         self.plan(BlackBoxSequence(search, ledger.budget - search.earlier_budget))
         ledger.tallies["live_gradients"] += ledger.spent - before
 

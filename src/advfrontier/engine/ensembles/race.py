@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.engine.ensembles import race_plan
 from advfrontier.engine.ensembles.gradient_free import search_on_grid
 from advfrontier.engine.ensembles.race_plan import FULL_BRACKET, TRIED_TARGETS, Candidate, Round
-from advfrontier.engine.loop import Batch, KnownPoint, Search, in_batches, run_solver, take_rows
+from advfrontier.engine.loop import Batch, Ensemble, KnownPoint, Search, in_batches, run_solver, take_rows
 from advfrontier.models.classifier import MODEL, View
 from advfrontier.solvers.arms import MOVES, ArmState, DescentArm, MidpointArm, noise_at
-from advfrontier.solvers.ledger import Indices
+from advfrontier.solvers.ledger import Indices, Mask
 from advfrontier.solvers.oracle import Correction, Oracle
 from advfrontier.solvers.ray_search import RaySearch
 from advfrontier.solvers.solver import DRAW_GAP, SAMPLE_GAP, Solver
@@ -53,7 +52,7 @@ class ArmRanking(NamedTuple):
     def joined(self, other: "ArmRanking") -> "ArmRanking":
         return ArmRanking(*(torch.cat(pair, 1) for pair in zip(self, other, strict=True)))
 
-    def where(self, samples: NDArray[np.bool_], other: "ArmRanking") -> "ArmRanking":
+    def where(self, samples: Mask, other: "ArmRanking") -> "ArmRanking":
         """These arms for the marked samples, and the other's for the rest."""
         marked = torch.from_numpy(samples).to(self.anchor.device).view(-1, 1, 1)
         return ArmRanking(*(torch.where(marked, *pair) for pair in zip(self, other, strict=True)))
@@ -94,18 +93,17 @@ def _by_nearness(oracle: Oracle, noise: Tensor, queries: int) -> Tensor:
     return places.argsort(dim=1, stable=True)[:, :-1]
 
 
-class Race:
-    """The default ensemble: successive halving over arms, in brackets of about 1,000 queries."""
+class Race(Ensemble):
+    """The default ensemble: successive halving over arms, in brackets of about 1,000 queries.
+
+    It stores no solver state, so a release with other rounds can finish or extend any run.
+    """
 
     name = NAME
     norms = tuple(sorted(MOVES))
     least_budget = 100
     default_budget = FULL_BRACKET
     shares_points = True
-
-    def definition(self, norm: str) -> str:
-        # The race stores no solver state, so a release with other rounds can finish or extend any run.
-        return f"{NAME} 1 {norm}"
 
     def spend(self, search: Search) -> None:
         if search.ledger.shard.domain.is_discrete:
@@ -142,8 +140,8 @@ def search_below(search: Search) -> None:
 
     Newton's rule keeps an arm at the boundary that it has found. Behind steps, a nearer one gives it no hint.
     """
-    view, everyone = search.classifier.views[0], search.ledger.distance > 0
-    bracket = _Bracket(search, search.generator(), view, everyone, aim=_AIM_BELOW)
+    bracket = _Bracket(search, search.generator(), search.classifier.views[0], search.ledger.distance > 0)
+    bracket.aim = _AIM_BELOW
     bracket.run(search.ledger.budget, None, focused=True)
 
 
@@ -189,18 +187,12 @@ def _each(round_: Round, setting: str, ranking: ArmRanking) -> Tensor:
 class _Bracket:
     """Searches one view, for the samples that `entered` marks."""
 
-    def __init__(
-        self,
-        search: Search,
-        rng: np.random.Generator,
-        view: View,
-        entered: NDArray[np.bool_],
-        aim: float = 1.0,
-    ) -> None:
+    aim = 1.0
+    """Branches search at this multiple of the known distance."""
+
+    def __init__(self, search: Search, rng: np.random.Generator, view: View, entered: Mask) -> None:
         self._search, self._ledger, self._shard, self._rng = search, search.ledger, search.ledger.shard, rng
         self._classifier, self._entered = search.classifier.through(view), entered
-        self._aim = aim
-        """Branches search at this multiple of the known distance."""
         self._name = NAME if view is MODEL else f"{NAME}:{view.name}"
         self.reached = torch.full_like(self._shard.clean[:, 0], torch.inf)
         """The least distance that this bracket has found on the model itself."""
@@ -223,7 +215,7 @@ class _Bracket:
         targets = max((len(round_.candidates) for round_ in selection), default=1)
         ranking = self._nearest_classes(targets, nudges)
         for round_ in selection:
-            ranking = self._run_round(round_, ranking)
+            ranking = self._run_round(round_, ranking, None)
         if incumbent is not None:
             ranking = incumbent.joined(ranking).ranked(_KEPT_ARMS)
         warm_start = _ranking_of(self._search, self._search.warm_start)
@@ -238,7 +230,7 @@ class _Bracket:
     def descend(self, queries: int, ranking: ArmRanking) -> None:
         bisections = 0 if self._ledger.norm.discrete else _LAST_BISECTIONS
         for round_ in race_plan.plan_descent(self._ledger.norm.name, queries - bisections):
-            ranking = self._run_round(round_, ranking)
+            ranking = self._run_round(round_, ranking, None)
         self._finish(ranking.ranked(1), bisections)
 
     def _nearest_classes(self, count: int, nudges: int) -> ArmRanking:
@@ -261,9 +253,7 @@ class _Bracket:
         self.reached.scatter_reduce_(0, samples, distances, "amin")
         return batch
 
-    def _run_round(
-        self, round_: Round, ranking: ArmRanking, warm_start: ArmRanking | None = None
-    ) -> ArmRanking:
+    def _run_round(self, round_: Round, ranking: ArmRanking, warm_start: ArmRanking | None) -> ArmRanking:
         """The ranking after one round. `warm_start` takes the place of the round's last candidate."""
         arms, wanted = self._parents(round_, ranking)
         if warm_start is not None and len(round_.candidates) > 2:
@@ -300,16 +290,10 @@ class _Bracket:
         if round_.by_midpoints:
             guided = len(round_.candidates) > 1
             return MidpointArm(known, round_.steps, round_.smoothing, self._noise, guided)
-        return DescentArm(
-            known=known,
-            move=MOVES[self._ledger.norm.name],
-            steps=round_.steps,
-            step_sizes=round_.step_sizes,
-            smoothing=round_.smoothing,
-            exploring_share=round_.exploring_share if round_.has_branches else 0,
-            noise=self._noise if any(candidate.noise for candidate in round_.candidates) else None,
-            guided=round_.selects_targets,
-        )
+        noise = self._noise if any(candidate.noise for candidate in round_.candidates) else None
+        move, exploring = MOVES[self._ledger.norm.name], round_.exploring_share if round_.has_branches else 0
+        schedule = round_.steps, round_.step_sizes, round_.smoothing
+        return DescentArm(known, move, *schedule, exploring, noise, guided=round_.selects_targets)
 
     def _parents(self, round_: Round, ranking: ArmRanking) -> tuple[ArmRanking, Tensor]:
         """Each candidate's parent, and whether it is worth running for that sample."""
@@ -317,11 +301,8 @@ class _Bracket:
         arms, arm_count = ranking.contenders(round_.within, one_for_each_target=False)
         targets, target_count = ranking.contenders(round_.within, one_for_each_target=True)
         # A branch whose parent is no contender grows from one that is.
-        parents = torch.where(
-            _each(round_, "afresh", ranking)[..., 0] > 0,
-            targets.gather(1, places % target_count),
-            arms.gather(1, places % arm_count),
-        )
+        afresh = _each(round_, "afresh", ranking)[..., 0] > 0
+        parents = targets.gather(1, places % target_count).where(afresh, arms.gather(1, places % arm_count))
         wanted = (places < arm_count) | (_each(round_, "branches_off", ranking)[..., 0] > 0)
         return ranking.picked(parents), wanted
 
@@ -332,7 +313,7 @@ class _Bracket:
         arms.width_scale.mul_(each("width_factor"))
         arms.estimate.masked_fill_(each("branches_off") > 0, torch.inf)
         known = arms.estimate.new_tensor(self._ledger.distance).view(-1, 1, 1)
-        to_beat = torch.minimum(ranking.estimate[:, :1], self._aim * known).clamp_max(1e9)
+        to_beat = torch.minimum(ranking.estimate[:, :1], self.aim * known).clamp_max(1e9)
         if self._ledger.focus:  # but a sample first needs some point, however far
             inside = to_beat.clamp_max(self._ledger.good_enough * (1 - 1e-5))
             to_beat = torch.where(known.isfinite(), inside, to_beat)
@@ -350,6 +331,5 @@ class _Bracket:
 
     def _finish(self, winners: ArmRanking, bisections: int) -> None:
         for samples in self._batches() if bisections else []:
-            oracle = Oracle(self._search.classifier, self._ledger, samples)
-            start = winners.anchor[self._shard.index(samples), 0]
+            start, oracle = winners.anchor[self._shard.index(samples), 0], self._search.oracle(samples)
             self._run(RaySearch(first_step=5e-4), start, oracle, bisections, samples)

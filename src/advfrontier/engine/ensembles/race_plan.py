@@ -170,12 +170,8 @@ def plan_bracket(norm: str, classes: int, queries: int, focused: bool) -> list[R
 
 def plan_descent(norm: str, queries: int) -> list[Round]:
     """One arm, from a point that may be far from any optimum."""
-    rounds = [
-        round_
-        for round_ in ROUNDS[norm]
-        if not round_.selects_targets and not round_.candidates[0].branches_off
-    ]
-    return _fitted([replace(round_, candidates=round_.candidates[:1]) for round_ in rounds], queries)
+    alone = [replace(one, candidates=one.candidates[:1]) for one in ROUNDS[norm] if not one.selects_targets]
+    return _fitted([round_ for round_ in alone if not round_.has_branches], queries)
 
 
 def _fitted(rounds: list[Round], queries: int) -> list[Round]:
@@ -190,6 +186,5 @@ def _fitted(rounds: list[Round], queries: int) -> list[Round]:
 
 
 def _narrowed(round_: Round, share: float, most: int) -> Round:
-    return replace(
-        round_, candidates=round_.candidates[: min(max(1, round(share * len(round_.candidates))), most)]
-    )
+    count = min(max(1, round(share * len(round_.candidates))), most)
+    return replace(round_, candidates=round_.candidates[:count])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +16,7 @@ from advfrontier.solvers.blackbox.hop_skip_jump import HopSkipJump
 from advfrontier.solvers.blackbox.secant import Secant
 from advfrontier.solvers.blackbox.sparsification import RandomSampling, Sparsification, Trim
 from advfrontier.solvers.blackbox.square import random_search_in
-from advfrontier.solvers.ledger import Indices, Ledger
+from advfrontier.solvers.ledger import Indices
 from advfrontier.solvers.ray_search import RaySearch
 from advfrontier.solvers.solver import SampleRng, Solver
 from advfrontier.threats.norms import Norm
@@ -25,6 +24,9 @@ from advfrontier.threats.norms import Norm
 RAY_STEPS = 18
 STARTING_POINT, SPARSIFICATION = "donor", "whittle"
 """What the `solver` column of a result calls them."""
+
+Start = Tensor | None
+"""A perturbation for each sample of the shard. None is that of its best point."""
 
 
 class BlackBoxSequence:
@@ -81,7 +83,7 @@ class BlackBoxSequence:
         solver = HopSkipJump(steps := min(steps, self.left), self._rng, self.ledger.norm.name == "linf")
         self._run(solver, "hopskipjump", steps, samples=self.improvable())
 
-    def evolve(self, steps: int, start: Tensor | None = None, by_scores: bool = False) -> None:
+    def evolve(self, steps: int, start: Start = None, by_scores: bool = False) -> None:
         """For the samples that have a success."""
         noise = AdaptiveNoise(self._rng, self.search.classifier.shape)
         solver = EvolutionStrategy(steps := min(steps, self.left), noise, by_scores)
@@ -109,20 +111,18 @@ class BlackBoxSequence:
     def in_norm(self, norm: Norm, queries: int, plan: Callable[["BlackBoxSequence"], None]) -> Tensor:
         """Follow `plan` from the best points as if `norm` measured them. Returns the changes found."""
         ledger, queries = self.ledger, min(queries, self.left)
-        other = Ledger(self.shard, norm, queries, ledger.on_charge)
+        sequence = BlackBoxSequence(self.search.aside(queries, norm=norm, focus=None), queries)
+        other, sequence._rng = sequence.ledger, self._rng
         other.point = ledger.point.clone()
         sizes = np.where(np.isinf(ledger.distance), np.inf, norm.size(self.best).view(-1).cpu().numpy())
         other.distance = np.where(ledger.still_open, sizes.astype(np.float64), 0)
-        sequence = BlackBoxSequence(replace(self.search, ledger=other), queries)
-        sequence._rng = self._rng
         plan(sequence)
         self.left, self._rng = self.left - queries + sequence.left, sequence._rng
         ledger.spent = ledger.spent + other.spent
         ledger.tallies["non_finite"] += other.tallies["non_finite"]
         found = np.flatnonzero([bool(finder) for finder in other.finder])
-        index = self.shard.index(found)
-        distances = ledger.norm.size(sequence.best[index]).view(-1)
-        ledger.offer(found, distances, other.point[index], "evolution-strategy")
+        distances = ledger.norm.size(sequence.best[found]).view(-1)
+        ledger.offer(found, distances, other.point[found], "evolution-strategy")
         return sequence.best
 
     def sparsify(self, steps: int) -> None:
@@ -171,12 +171,7 @@ class BlackBoxSequence:
         return np.setdiff1d(self.ledger.open_samples(), self._unbroken())
 
     def _run(
-        self,
-        solver: Solver[Any],
-        name: str,
-        steps: int,
-        start: Tensor | None = None,
-        samples: Indices | None = None,
+        self, solver: Solver[Any], name: str, steps: int, start: Start = None, samples: Indices | None = None
     ) -> list[Batch]:
         steps, start = max(min(steps, self.left), 0), self.best if start is None else start
         self.left, self._rng = self.left - steps, self._rng.after(steps)

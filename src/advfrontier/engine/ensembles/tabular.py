@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.engine.ensembles.sequence import RAY_STEPS, SPARSIFICATION, BlackBoxSequence
-from advfrontier.engine.loop import Search, in_batches, stack_rows, take_rows
+from advfrontier.engine.loop import Batch, Search, advance, in_batches, stack_rows
 from advfrontier.solvers.blackbox.annealing import Annealing
 from advfrontier.solvers.blackbox.cutting_planes import CuttingPlanes
 from advfrontier.solvers.blackbox.sparsification import BallSampling, Sparsification, Trim
@@ -18,8 +18,16 @@ from advfrontier.solvers.blackbox.square import random_search_in
 from advfrontier.solvers.ledger import Indices
 from advfrontier.solvers.oracle import Best, Oracle
 from advfrontier.solvers.ray_search import RaySearch
-from advfrontier.solvers.solver import SampleRng, Solver, StateT
+from advfrontier.solvers.solver import SampleRng, Solver
+from advfrontier.threats.rowwise import StateT, rows_of
 
+_MOST_FEATURES = 512
+_LEAST_QUERIES = 150
+"""For more than one start."""
+_MOST_RAYS, _RAY_STEPS = 48, 7
+_EDGE_STEPS, _AXIS_TESTS = 19, 5
+_MOST_PLANES, _PLANE_RAY_STEPS = 12, 10
+_GENERATIONS = 3
 _ID_GAP = 7001
 _RETIRE_EVERY = 50
 
@@ -54,8 +62,7 @@ class MultiStart:
 
     def oracle(self, rows: Indices) -> Oracle:
         index = self.search.ledger.shard.index(rows)
-        targets = None if self.targets is None else self.targets[index]
-        best = Best(self.best.distance[index], self.best.point[index])
+        targets, best = None if self.targets is None else self.targets[index], rows_of(self.best, index)
         oracle = Oracle(self.search.classifier, self.search.ledger, self.samples[rows], targets, best)
         oracle.ids += _ID_GAP * (index.view(-1, 1) % self.width)  # so that each row has its own random draws
         return oracle
@@ -73,12 +80,10 @@ class MultiStart:
         for first in range(0, len(steps), _RETIRE_EVERY):
             for rows in in_batches(np.flatnonzero(ledger.still_open[self.samples]), self.search.batch_rows):
                 index, oracle = ledger.shard.index(rows), self.oracle(rows)
-                part = type(state)(**take_rows(vars(state), index))
-                for step in steps[first : first + _RETIRE_EVERY]:
-                    solver.step(part, oracle, step)
-                oracle.close(name)
+                batch = Batch(solver, name, rows_of(state, index), oracle, rows, retires=False)
+                advance(batch, steps[first : first + _RETIRE_EVERY])
                 self.best.distance[index], self.best.point[index] = oracle.best.distance, oracle.best.point
-                for field, values in vars(part).items():
+                for field, values in vars(batch.state).items():
                     getattr(state, field)[index] = values
 
     def run(self, solver: Solver[StateT], name: str, steps: int, delta: Tensor | None = None) -> StateT:
@@ -122,23 +127,10 @@ class MultiStart:
         return self._taken(self.search.ledger.shard.index(rows), self.width)
 
     def _taken(self, rows: Tensor, width: int) -> "MultiStart":
-        return MultiStart(
-            self.search,
-            self.samples[rows.cpu().numpy()],
-            width,
-            Best(self.best.distance[rows], self.best.point[rows]),
-            None if self.targets is None else self.targets[rows],
-            self.state and type(self.state)(**take_rows(vars(self.state), rows)),
-        )
-
-
-_MOST_FEATURES = 512
-_LEAST_QUERIES = 150
-"""For more than one start."""
-_MOST_RAYS, _RAY_STEPS = 48, 7
-_EDGE_STEPS, _AXIS_TESTS = 19, 5
-_MOST_PLANES, _PLANE_RAY_STEPS = 12, 10
-_GENERATIONS = 3
+        samples, best = self.samples[rows.cpu().numpy()], rows_of(self.best, rows)
+        targets = None if self.targets is None else self.targets[rows]
+        state = self.state and rows_of(self.state, rows)
+        return MultiStart(self.search, samples, width, best, targets, state)
 
 
 def is_table(sequence: BlackBoxSequence) -> bool:
@@ -150,7 +142,9 @@ def search_table(sequence: BlackBoxSequence) -> None:
     table = _Table(sequence, SampleRng.drawn(search.generator(1 << 21), sequence.shard.clean))
     if ledger.norm.discrete and 8 * len(sequence.movable) <= sequence.left:
         _try_single_features(sequence)
-    secants = _affordable_secants(sequence) if table.by_scores else ()
+    cost = len(sequence.movable) + 1 + RAY_STEPS
+    share = 0.33 if 4 * cost < sequence.left else 0.65
+    secants = sequence.secants()[: int(share * sequence.left / cost)] if table.by_scores else ()
     at_once = 1 if sequence.left >= 10 * _LEAST_QUERIES else len(secants)
     for secant in secants[:at_once]:
         sequence.secant(*secant)
@@ -182,19 +176,14 @@ def has_axis_aligned_boundary(sequence: BlackBoxSequence) -> bool:
 
 def _try_single_features(sequence: BlackBoxSequence) -> None:
     """Each at either end of its range. On a table, that is often all that l0 needs."""
-    starts = MultiStart.unbroken(sequence.search, sequence.ledger.open_samples(), 1)
-    for oracle in map(starts.oracle, starts.batches()):
+    search = sequence.search
+    for oracle in map(search.oracle, in_batches(search.ledger.open_samples(), search.batch_rows)):
         for feature, end in product(sequence.movable, (oracle.box.lower, oracle.box.upper)):
             delta = torch.zeros_like(end)
             delta[:, feature] = end[:, feature]
             oracle.margin(delta)
         oracle.close("single-features")
     sequence.left -= 2 * len(sequence.movable)
-
-
-def _affordable_secants(sequence: BlackBoxSequence) -> tuple[tuple[float, bool], ...]:
-    cost = len(sequence.movable) + 1 + RAY_STEPS
-    return sequence.secants()[: int((0.33 if 4 * cost < sequence.left else 0.65) * sequence.left / cost)]
 
 
 def _boundary_points(sequence: BlackBoxSequence, samples: Indices, rays: int) -> MultiStart:
@@ -277,11 +266,9 @@ class _Table:
         starts = starts.best_rows(most, nearer_of_class)
 
         most = starts.width
-        rounds = ((0.4, most), (0.25, (most + 2) // 3), (0.2, (most + 5) // 6), (0.15, 1))
-        plan = [
-            (width, max(int(share * queries) // width - 2 * _PLANE_RAY_STEPS, 0))
-            for share, width in (rounds if most > 1 else ((1, 1),))
-        ]
+        halving = [(0.4, most), (0.25, (most + 2) // 3), (0.2, (most + 5) // 6), (0.15, 1)]
+        rounds, rays = halving if most > 1 else [(1.0, 1)], 2 * _PLANE_RAY_STEPS
+        plan = [(width, max(int(share * queries) // width - rays, 0)) for share, width in rounds]
         solver, done = CuttingPlanes(sum(steps for _, steps in plan), self.rng, self.features), 0
         starts.state = starts.begun(solver, starts.delta)
         for width, steps in plan:

@@ -9,14 +9,14 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from advfrontier.engine.loop import Batch, Search, advance, in_batches
+from advfrontier.engine.loop import Batch, Ensemble, Search, advance, in_batches
 from advfrontier.engine.verification import margins_over_draws
 from advfrontier.runs.manifest import CROSS_CHECK
 from advfrontier.solvers import losses
@@ -64,18 +64,14 @@ A wide one suits a radius that breaks most samples, and a narrow one a radius th
 
 
 @dataclass(frozen=True)
-class ThreatEnsemble:
+class ThreatEnsemble(Ensemble):
     """The search of any threat beyond norms. A larger budget starts it again."""
 
     tier: str = "standard"
     name = "threats"
-    norms: ClassVar[tuple[str, ...]] = ()
+    norms = ()
     least_budget = 1
     default_budget = 1000
-    shares_points = False
-
-    def definition(self, norm: str) -> str:
-        return self.name
 
     def spend(self, search: Search) -> None:
         threat = search.ledger.norm
@@ -226,6 +222,10 @@ class _Stages(ABC):
         uniforms = self.uniforms(samples, f"wander {shrinks}", steps)  # another text gives other draws
         self.solve(RandomSearch(self.threat, uniforms, shrinks), samples, start, steps)
 
+    def local_search(self, samples: Indices) -> None:
+        """A whole stage, from what has come nearest."""
+        self.random_search(samples, self.closest[samples], self._stage.queries)
+
     def at_the_limit(self, samples: Indices) -> Tensor:
         """Each sample's best success, scaled up."""
         threat, best = self.threat, self.ledger.point[samples]
@@ -250,11 +250,8 @@ class _FewParameterStages(_Stages):
             stages.append(_Stage(_ASCENT, "gradients", self._ascend, runs * QUERIES_PER_STEP * sizes.steps))
         steps = max(self.queries // (16 if threat.dimension == 1 else 2), 4)
 
-        def local_search(samples: Indices) -> None:
-            self.random_search(samples, self.closest[samples], steps)
-
         name = CROSS_CHECK if threat.needs_gradients else "local search"
-        return [*stages, _Stage(name, "queries", local_search, steps)]
+        return [*stages, _Stage(name, "queries", self.local_search, steps)]
 
     def _grid(self, samples: Indices) -> None:
         """As samples drop out, each of the rest tries more nodes at once, so that the batch stays full."""
@@ -308,12 +305,9 @@ class _FieldStages(_Stages):
     threat: Field
 
     def breaking(self) -> list[_Stage]:
-        def check(samples: Indices) -> None:
-            self.random_search(samples, self.closest[samples], self.queries)
-
         queries = (1 + self.sizes.rivals) * QUERIES_PER_STEP * (1 + self.sizes.steps)
         ascent = [_Stage(_ASCENT, "gradients", self._ascend, queries)] if self.has_gradients else []
-        return [*ascent, _Stage(CROSS_CHECK, "queries", check, self.queries)]
+        return [*ascent, _Stage(CROSS_CHECK, "queries", self.local_search, self.queries)]
 
     def _ascend(self, samples: Indices) -> None:
         for targets in [None, *self.targets()]:

@@ -6,7 +6,7 @@ budget works, and why extending a run gives what the larger budget would have gi
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import count, pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -17,15 +17,8 @@ from torch import Tensor
 
 from advfrontier.config.documents import DocumentKind, Strict
 from advfrontier.config.quantities import MAX_BUDGET
-from advfrontier.engine.loop import (
-    Batch,
-    Search,
-    advance,
-    in_batches,
-    stack_rows,
-    take_rows,
-    with_random_start,
-)
+from advfrontier.engine import loop
+from advfrontier.engine.loop import Batch, Ensemble, Search, advance, in_batches, stack_rows, take_rows
 from advfrontier.errors import InputError
 from advfrontier.solvers import losses
 from advfrontier.solvers.catalogue import Recipe, recipe_for, recipe_named
@@ -120,9 +113,13 @@ class Segment:
     queries: range
     """Of each run. Those that do not make up a whole step are left unspent."""
     recipe: Recipe
-    queries_per_step: int
+    classes: int
     unfinished: frozenset[SolverRun] = frozenset()
     """The runs that a later segment continues."""
+
+    @property
+    def queries_per_step(self) -> int:
+        return self.recipe.queries_per_step(self.classes)
 
     @property
     def steps(self) -> range:
@@ -152,12 +149,9 @@ def _schedule(tiers: "Tiers", norm: str, classes: int) -> Iterator[Segment]:
                 groups.setdefault(kind, []).append(run)
         for (solver, *_, span), runs in groups.items():
             unfinished = frozenset(run for run in runs if allocated[run][-1] > span.stop)
-            yield Segment(
-                tuple(runs), span, recipes[solver], recipes[solver].queries_per_step(classes), unfinished
-            )
+            yield Segment(tuple(runs), span, recipes[solver], classes, unfinished)
     for run in _further_runs(list(allocated), recipes, classes):
-        recipe = recipes[run.solver]
-        yield Segment((run,), range(file.run_queries), recipe, recipe.queries_per_step(classes))
+        yield Segment((run,), range(file.run_queries), recipes[run.solver], classes)
 
 
 def _allocations(tiers: "Tiers", norm: str, classes: int) -> dict[SolverRun, list[int]]:
@@ -207,10 +201,9 @@ class RestartPoints:
         starts = np.zeros_like(lower)
         for row, (run, sample) in enumerate(zip(runs, samples.tolist(), strict=True)):
             if run.restart:
-                stream = self._search.random_stream(run.name, sample)
-                starts[row] = ledger.norm.draw(
-                    stream, self._radius or self._radii[sample], lower[row], upper[row]
-                )
+                rng = self._search.random_stream(run.name, sample)
+                radius = self._radius or self._radii[sample]
+                starts[row] = ledger.norm.draw(rng, radius, lower[row], upper[row])
         return box.clip_(torch.from_numpy(starts).to(clean.device))
 
     @cached_property
@@ -230,36 +223,20 @@ class RestartPoints:
         return radii
 
 
-@dataclass(frozen=True)
-class Tiers:
+@dataclass
+class Tiers(Ensemble):
     file: TierFile
     recipes: dict[str, Recipe] = field(default_factory=dict)
     """Of its solvers. They go to the workers with it, since a worker may not know their names."""
-    shares_points: bool = False
 
     def __post_init__(self) -> None:
         for name in {run.solver for runs in self.file.norms.values() for run in runs} - self.recipes.keys():
             self.recipes[name] = recipe_named(name)
-
-    @property
-    def name(self) -> str:
-        return self.file.name
-
-    @property
-    def norms(self) -> tuple[str, ...]:
-        return tuple(self.file.norms)
-
-    @property
-    def least_budget(self) -> int:
-        """Ten steps of the runs that come first."""
+        self.name, self.norms, first_tier = self.file.name, tuple(self.file.norms), self.file.tiers[0]
         firsts = (next(segments_between(self, norm, 2**31, 0, MAX_BUDGET)) for norm in self.norms)
-        return min(
-            10 * QUERIES_PER_STEP * max(len(segment.runs) for segment in firsts), max(self.file.tiers[0], 20)
-        )
-
-    @property
-    def default_budget(self) -> int:
-        return max(self.file.tiers[0], self.least_budget)
+        ten_steps = 10 * QUERIES_PER_STEP * max(len(segment.runs) for segment in firsts)
+        self.least_budget = min(ten_steps, max(first_tier, 20))
+        self.default_budget = max(first_tier, self.least_budget)
 
     def definition(self, norm: str) -> str:
         if norm not in self.norms:
@@ -300,14 +277,13 @@ def _run_segment(search: Search, solver: Solver[Any], segment: Segment, starts: 
     for rows in in_batches(np.arange(len(samples)), search.batch_rows):
         index = shard.index(rows)
         aims = None if targets is None else targets[index, None]
-        new_oracle = partial(Oracle, search.classifier, search.ledger, samples[rows], aims)
+        oracle = search.oracle(samples[rows], aims)
         if saved is None:
-            oracle = new_oracle()
             start = starts.of([segment.runs[k] for k in run_of_row[rows]], samples[rows])
-            state = solver.init(with_random_start(search, random_start, samples[rows], start), oracle)
+            state = solver.init(loop.with_random_start(search, random_start, samples[rows], start), oracle)
         else:
             fields = take_rows(saved, index)
-            oracle = new_oracle(Best(fields.pop("best_distance"), fields.pop("best_point")))
+            oracle.best = Best(fields.pop("best_distance"), fields.pop("best_point"))
             kind = type(solver.init(torch.zeros_like(oracle.clean), oracle))
             names = {stored: name for name, stored in getattr(kind, "stored_names", {}).items()}
             state = kind(**{names.get(stored, stored): values for stored, values in fields.items()})

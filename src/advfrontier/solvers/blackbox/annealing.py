@@ -79,8 +79,8 @@ class Annealing:
         urgency = (3 * total(waste) / total(magnitude.square()).clamp_min_(TINY)).clamp_max_(0.7)
         bisects, swaps = (care < urgency) & (not oracle.norm.discrete), kind < _SWAPS
 
-        shorter = self._shorter(state, oracle, bisects, waste, *draws[:2])
-        move, longer = self._longer(state, oracle, shorter.delta.where(swaps, state.delta), *draws[2:])
+        shorter = self._shorter(state, oracle, bisects, waste, draws[:2])
+        move, longer = self._longer(state, oracle, shorter.delta.where(swaps, state.delta), draws[2:])
         cost = self._cost(longer.delta, oracle)
         grows = (kind > 1 - _GROWTHS) & ~bisects & ((cost - state.cost) * _DISCOUNT <= allowance * state.rate)
         if not self.cubic:
@@ -123,15 +123,10 @@ class Annealing:
         return size * total(shares.square_().square_()).sqrt_().sqrt_()
 
     def _shorter(
-        self,
-        state: AnnealingState,
-        oracle: Oracle,
-        bisects: Tensor,
-        waste: Tensor,
-        choice: Tensor,
-        cut: Tensor,
+        self, state: AnnealingState, oracle: Oracle, bisects: Tensor, waste: Tensor, draws: list[Tensor]
     ) -> _Change:
         """Takes back half of a feature's slack where it `bisects`, and elsewhere some or all of its move."""
+        choice, cut = draws
         magnitude, restored = state.delta.abs(), 0.8 if oracle.norm.discrete else 0.4
         weights = magnitude.sign() if oracle.norm.discrete else magnitude
         feature = _choose(waste.where(bisects, weights), choice)
@@ -141,23 +136,16 @@ class Annealing:
         return _Change(state.delta.scatter(1, feature, new), feature, half.where(bisects, 0.3 * new.abs()))
 
     def _longer(
-        self,
-        state: AnnealingState,
-        oracle: Oracle,
-        delta: Tensor,
-        choice: Tensor,
-        repeat: Tensor,
-        extent: Tensor,
+        self, state: AnnealingState, oracle: Oracle, delta: Tensor, draws: list[Tensor]
     ) -> tuple[Tensor, _Change]:
         """Moves a feature farther. Also returns that move's place in `usefulness`."""
+        choice, repeat, extent = draws
         width, moved = delta.shape[1], _choose(state.delta.abs().sign_(), choice)
         value = state.delta.gather(1, moved)
         repeats = (repeat < _REPEATS) & (value != 0)
         move = torch.where(repeats, moved + width * (value < 0), _choose(state.usefulness, choice))
         feature, sign = move % width, 1 - 2 * (move // width)
-        room = torch.where(
-            sign > 0, oracle.box.upper.gather(1, feature), -oracle.box.lower.gather(1, feature)
-        )
+        room = oracle.box.upper.gather(1, feature).where(sign > 0, -oracle.box.lower.gather(1, feature))
         old = (delta.gather(1, feature) * sign).clamp_min_(0)
         if oracle.norm.discrete:
             growth = (room - old) * (2 * extent).clamp_max_(1)

@@ -122,10 +122,8 @@ class AdaptiveNoise:
 
     @cached_property
     def _grey(self) -> Tensor:
-        axis = channel_axis(self.shape)
-        return (
-            torch.ones_like(self._frequencies[0]) if axis is None else (self._frequencies[axis] == 0).float()
-        )
+        axis, frequencies = channel_axis(self.shape), self._frequencies
+        return torch.ones_like(frequencies[0]) if axis is None else (frequencies[axis] == 0).float()
 
     def _squared_distance(self, along: Callable[[Tensor, int], Tensor]) -> Tensor:
         """Over the spatial axes, from a function of each one's frequencies and size."""
@@ -169,9 +167,8 @@ def _to_l2(direction: Tensor, state: EvolutionState, oracle: Oracle, progress: f
 
 def _to_linf(direction: Tensor, state: EvolutionState, oracle: Oracle, progress: float) -> Tensor:
     """Ever more of the features reach the radius."""
-    return oracle.box.clip_(
-        direction.mul_(geometric(*_LINF_SCALE, progress)).clamp_(-1, 1).mul_(state.radius)
-    )
+    shares = direction.mul_(geometric(*_LINF_SCALE, progress)).clamp_(-1, 1)
+    return oracle.box.clip_(shares.mul_(state.radius))
 
 
 def _to_l1(direction: Tensor, state: EvolutionState, oracle: Oracle, progress: float) -> Tensor:

@@ -68,10 +68,8 @@ class HopSkipJump:
         return table + [("bisect", 0, 0, 1)] * (self.steps - len(table))
 
     def init(self, start: Tensor, oracle: Oracle) -> HopSkipJumpState:
-        sums = torch.zeros_like(start), torch.zeros_like(start)
-        return HopSkipJumpState(
-            start, per_row(start, 0), per_row(start, 1), *sums, per_row(start, 0), per_row(start, 0).bool()
-        )
+        sums, zero = (torch.zeros_like(start), torch.zeros_like(start)), per_row(start, 0)
+        return HopSkipJumpState(start, zero, per_row(start, 1), *sums, zero.clone(), landed=zero.bool())
 
     def step(self, state: HopSkipJumpState, oracle: Oracle, index: int) -> None:
         task, round_, turn, turns = self._schedule[index]

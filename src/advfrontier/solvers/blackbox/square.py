@@ -28,7 +28,7 @@ _DIVISORS = (1, 2, 4, 5, 6, 8, 10, 12, 15, 20)
 
 
 @dataclass
-class RandomSearchState:
+class SquareState:
     delta: Tensor
     radius: Tensor
     margin: Tensor
@@ -54,24 +54,21 @@ class ShrinkingSearch(ABC):
     def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor: ...
 
     @abstractmethod
-    def propose(self, state: RandomSearchState, oracle: Oracle, index: int) -> Tensor: ...
+    def propose(self, state: SquareState, oracle: Oracle, index: int) -> Tensor: ...
 
     @abstractmethod
-    def resized(
-        self, state: RandomSearchState, factor: Tensor, oracle: Oracle, index: int
-    ) -> tuple[Tensor, Tensor]:
+    def resized(self, state: SquareState, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, ...]:
         """The perturbation and the radius at about `factor` times the radius."""
 
-    def init(self, start: Tensor, oracle: Oracle) -> RandomSearchState:
+    def init(self, start: Tensor, oracle: Oracle) -> SquareState:
         size = oracle.norm.size(start)
         first = oracle.norm.size(oracle.box.reach().clamp_max_(1)) / 50
         first = first.ceil() if oracle.norm.discrete else first
         delta = torch.where(size > 0, start, self.first_point(first, oracle))
-        return RandomSearchState(
-            delta, torch.where(size > 0, size, first), per_row(start, torch.inf), oracle.clean_margin()
-        )
+        radius = torch.where(size > 0, size, first)
+        return SquareState(delta, radius, per_row(start, torch.inf), oracle.clean_margin())
 
-    def step(self, state: RandomSearchState, oracle: Oracle, index: int) -> None:
+    def step(self, state: SquareState, oracle: Oracle, index: int) -> None:
         proposal = self.propose(state, oracle, index)
         overwrite_(proposal, state.delta, state.margin.isinf())
         margin = oracle.margin(proposal)
@@ -123,9 +120,7 @@ class _Square(ShrinkingSearch):
     def is_vector(self) -> bool:
         return is_vector(self.shape)
 
-    def resized(
-        self, state: RandomSearchState, factor: Tensor, oracle: Oracle, index: int
-    ) -> tuple[Tensor, Tensor]:
+    def resized(self, state: SquareState, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, ...]:
         radius = torch.where(factor < 1, oracle.norm.size(state.delta), state.radius)
         return oracle.box.clip_(state.delta * factor), (radius * factor).minimum(oracle.diameter)
 
@@ -179,7 +174,7 @@ class LinfSquare(_Square):
     def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor:
         return oracle.box.clip_(self.tiled(torch.ones(self.grid.shape[1], 1), oracle).mul_(radius))
 
-    def propose(self, state: RandomSearchState, oracle: Oracle, index: int) -> Tensor:
+    def propose(self, state: SquareState, oracle: Oracle, index: int) -> Tensor:
         window = self.window(self.sides(index, 1), oracle, index, 0)
         cells, radius = window.flatten(1), state.radius[..., None]
         lower, upper, old = (_at(part, window) for part in (oracle.box.lower, oracle.box.upper, state.delta))
@@ -205,7 +200,7 @@ class MassSquare(_Square):
         delta = self.mosaic(oracle)
         return oracle.box.clip_(delta.mul_(radius / oracle.norm.size(delta).clamp_min_(TINY)))
 
-    def propose(self, state: RandomSearchState, oracle: Oracle, index: int) -> Tensor:
+    def propose(self, state: SquareState, oracle: Oracle, index: int) -> Tensor:
         sides, order = self.sides(index, 3), self.order
         into, out_of = (self.window(sides, oracle, index, draw) for draw in (0, 1))
         old, channels = _at(state.delta, into), into.shape[1]
@@ -255,7 +250,7 @@ def _pattern(height: int, width: int, order: int) -> Tensor:
 
 
 @dataclass
-class FixedSquareState(BallState, RandomSearchState):
+class FixedSquareState(BallState, SquareState):
     pass
 
 
@@ -270,10 +265,8 @@ class FixedSquare:
             start = self.square.mosaic(oracle)
         else:
             start = self.square.first_point(per_row(start, inner_radius(oracle)), oracle)
-        ball = ball_around(start, oracle)
-        return FixedSquareState(
-            **vars(ball), margin=per_row(start, torch.inf), clean_margin=oracle.clean_margin()
-        )
+        ball, unknown = ball_around(start, oracle), per_row(start, torch.inf)
+        return FixedSquareState(**vars(ball), margin=unknown, clean_margin=oracle.clean_margin())
 
     def step(self, state: FixedSquareState, oracle: Oracle, index: int) -> None:
         proposal = self.square.propose(state, oracle, index - 1) if index else state.delta
@@ -299,13 +292,11 @@ class SparseRs(ShrinkingSearch):
     def first_point(self, radius: Tensor, oracle: Oracle) -> Tensor:
         return self._with_count(torch.zeros_like(oracle.clean), radius * 0, radius, oracle, 0, 4)
 
-    def propose(self, state: RandomSearchState, oracle: Oracle, index: int) -> Tensor:
+    def propose(self, state: SquareState, oracle: Oracle, index: int) -> Tensor:
         swapped = (state.radius * (_FIRST_SHARE / _DIVISORS[self.stage(index)])).floor_().clamp_min_(1)
         return self._with_count(state.delta, state.radius - swapped, state.radius, oracle, index, 0)
 
-    def resized(
-        self, state: RandomSearchState, factor: Tensor, oracle: Oracle, index: int
-    ) -> tuple[Tensor, Tensor]:
+    def resized(self, state: SquareState, factor: Tensor, oracle: Oracle, index: int) -> tuple[Tensor, ...]:
         scaled = state.radius * factor
         radius = torch.where(factor < 1, scaled.floor(), scaled.ceil()).minimum(oracle.diameter).clamp_min_(1)
         return self._with_count(state.delta, radius, radius, oracle, index, 4), radius

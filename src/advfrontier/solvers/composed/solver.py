@@ -10,6 +10,7 @@ from torch import Tensor
 from advfrontier.config.strategies import Strategy
 from advfrontier.errors import InputError
 from advfrontier.solvers.composed import parts
+from advfrontier.solvers.composed.parts import PARTS
 from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import per_row
 from advfrontier.threats.domain import Box
@@ -28,9 +29,7 @@ class Surface:
     @classmethod
     def of(cls, strategy: Strategy) -> Self:
         loss, saliency_map, norm = strategy.surface
-        return cls(
-            parts.PARTS["loss"][loss], parts.PARTS["saliency_map"][saliency_map], parts.PARTS["norm"][norm]
-        )
+        return cls(PARTS["loss"][loss], PARTS["saliency_map"][saliency_map], PARTS["norm"][norm])
 
     def queries_per_step(self, classes: int) -> int:
         return 1 + self.map.passes(classes)
@@ -64,8 +63,8 @@ class Traveller:
 
     @classmethod
     def of(cls, strategy: Strategy, steps: int) -> Self:
-        variables = parts.PARTS["change_of_variables"][strategy.change_of_variables]
-        return cls(parts.PARTS["optimiser"][strategy.optimiser], variables, steps)
+        variables = PARTS["change_of_variables"][strategy.change_of_variables]
+        return cls(PARTS["optimiser"][strategy.optimiser], variables, steps)
 
     def init(self, start: Tensor, box: Box) -> SimpleNamespace:
         fields = self.variables.enter(start, box)

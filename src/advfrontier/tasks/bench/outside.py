@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from advfrontier.engine.loop import Search
+from advfrontier.engine.loop import Ensemble, Search
 from advfrontier.errors import describe, refusing
 from advfrontier.models.model import seed_models
 from advfrontier.solvers.ledger import Indices
@@ -167,7 +167,7 @@ class AttackCrashError(Exception):
 
 
 @dataclass(frozen=True)
-class OutsideAttack:
+class OutsideAttack(Ensemble):
     """`function(model, x, y)` also gets those of `norm`, `budget` and `eps` that it names.
 
     One that names `eps` is a fixed-radius attack, and the least radius is searched for as in AttackBench.
@@ -182,7 +182,6 @@ class OutsideAttack:
     """`eps` may be a tensor with a radius for each sample."""
     least_budget: int = 20
     default_budget: int = 2000
-    shares_points: bool = False
 
     def __post_init__(self) -> None:
         fix = f"It must take (model, x, y), and may also take {', '.join(_OPTIONS)}."
