@@ -83,6 +83,20 @@ def test_the_best_iterate_is_returned_and_one_that_fools_the_model_comes_first()
     assert af.attack(model(0.6), x, y, loss=peaked, **options).item() == pytest.approx(0.6, abs=1e-4)
 
 
+def test_pgd_makes_one_pass_for_each_step_and_one_for_the_last_iterate():
+    passes = []
+    af.attack(lambda x: passes.append(len(x)) or BINARY(x), X, Y, steps=10)
+    assert passes == [len(X)] * 11
+
+
+@pytest.mark.parametrize("options", [{"random_start": False}, {"solver": "fmn", "steps": 5}])
+def test_a_clean_input_that_was_tried_is_kept_if_it_alone_fools_the_model(options):
+    def model(x):
+        return torch.cat([x + (x != 0.5), torch.ones_like(x)], 1)
+
+    assert af.attack(model, torch.tensor([[0.5]]), [0], eps=0.1, **options).item() == 0.5
+
+
 def test_a_step_that_overshoots_is_returned_and_not_the_clean_input():
     def model(x):
         return torch.cat([1 + (x - 0.55).abs(), 0 * x], 1)
