@@ -1,13 +1,8 @@
 """Whole robustness curves for a classifier, in l0, l1, l2 and linf."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from advfrontier.api.auditing import RiskReport, TrainedModel, audit, catalogue, init, risk, train
-from advfrontier.api.command import Report
-from advfrontier.api.comparing import allocate, benchmark, compare, leaderboard, rank, report, strategies
-from advfrontier.api.evaluating import certify, check, demo, diagnose, evaluate, export, merge
-from advfrontier.api.rankings import Allocation, Comparison, Leaderboard, Ranking
-from advfrontier.api.result import Certification, Check, Diagnosis, Export, Result, RobustnessCurve, load
 from advfrontier.errors import InputError, ModelError
 from advfrontier.version import VERSION
 
@@ -53,15 +48,20 @@ __version__ = VERSION
 
 if TYPE_CHECKING:
     from advfrontier.api.attack import attack
+    from advfrontier.api.auditing import RiskReport, TrainedModel, audit, catalogue, init, risk, train
+    from advfrontier.api.command import Report
+    from advfrontier.api.comparing import allocate, benchmark, compare, leaderboard, rank, report, strategies
+    from advfrontier.api.evaluating import certify, check, demo, diagnose, evaluate, export, merge
+    from advfrontier.api.rankings import Allocation, Comparison, Leaderboard, Ranking
+    from advfrontier.api.result import Certification, Check, Diagnosis, Export, Result, RobustnessCurve, load
 else:
 
     def __getattr__(name: str) -> object:
-        """`attack` is written in torch's types, and so is imported when it is first used."""
-        if name != "attack":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from advfrontier.api.attack import attack
-
-        return attack
+        """A name is imported when it is first used. `attack` comes last, since it needs torch."""
+        for module in ("result", "evaluating", "comparing", "auditing", "attack") if name in __all__ else ():
+            if found := getattr(import_module(f"advfrontier.api.{module}"), name, None):
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*globals(), "attack"]
+        return sorted({*globals(), *__all__})
