@@ -126,8 +126,10 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
         (CLEAN.replace("red", '"red" ').replace("ham", ' "ham" ').encode(), {}),
         (CLEAN.partition("\n")[2].encode(), {"label": -1}),
         ("".join(f"{k or 'id'},{line}\n" for k, line in enumerate(CLEAN.split())).encode(), {"drop": "id"}),
+        (("Mail, May\n" + CLEAN.replace(",", "|").replace(".", ",")).encode(), {}),
+        (("# Free to use, copy, and share; no warranty.\n" * 150 + EUROPEAN).encode(), {}),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, content, options):
     (tmp_path / "table.csv").write_bytes(content)
@@ -157,6 +159,7 @@ def test_parquet_frames_and_a_yaml_schema_agree(tmp_path):
         (CLEAN.replace("label", "kind"), "--label"),
         (CLEAN.replace("7,red", "7,Red"), "both 'Red' and 'red'"),
         ("\n\n", "is empty"),
+        ("c,1\na|b,2\n", "fits several delimiters"),
     ],
 )
 def test_a_table_that_is_truly_unclear_is_refused_at_its_line(tmp_path, text, cause):

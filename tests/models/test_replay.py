@@ -16,7 +16,7 @@ from advfrontier.models import fast_copy
 from advfrontier.models.checks import examine
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.model import evaluation_mode, from_callable
-from advfrontier.models.replay import _Recording
+from advfrontier.models.replay import _RecordedPass
 from advfrontier.threats.domain import Domain
 from tests.models.test_devices import needs_cuda
 
@@ -161,10 +161,10 @@ def test_running_out_of_memory_frees_the_recordings(graphs, monkeypatch):
     spend, held = Race.spend, []
 
     def cramped(*arguments):
-        held.append(sum(type(kept) is _Recording for kept in gc.get_objects()))
+        held.append(sum(type(kept) is _RecordedPass for kept in gc.get_objects()))
         spend(*arguments)
         if len(held) == 1:
-            held.append(sum(type(kept) is _Recording for kept in gc.get_objects()))
+            held.append(sum(type(kept) is _RecordedPass for kept in gc.get_objects()))
             raise MemoryError
 
     monkeypatch.setattr(Race, "spend", cramped)

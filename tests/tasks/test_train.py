@@ -199,7 +199,7 @@ def test_complex_weights_are_refused(tmp_path):
     weights = {name: part * (1 + 1j) for name, part in safetensors.torch.load_file(STORED).items()}
     with safe_open(STORED, "pt") as file:
         safetensors.torch.save_file(weights, path := tmp_path / "m.safetensors", file.metadata())
-    with pytest.raises(af.InputError, match="complex weights"):
+    with pytest.raises(af.InputError, match="is complex, not real"):
         af.evaluate(path, STORED.with_suffix(".test.npz"))
     with pytest.raises(af.InputError, match="is complex"):
         load_weights(load_network(STORED), Options(weights=str(path)))

@@ -15,14 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from advfrontier.data.streams import (
-    MAX_SPOOL_BYTES,
-    as_array,
-    check_sample_shape,
-    check_spool_size,
-    check_whole_size,
-    spooled,
-)
+from advfrontier.data import streams
+from advfrontier.data.streams import as_array, check_sample_shape, check_whole_size, spooled
 from advfrontier.errors import InputError, refusing
 
 _MOST_NPY_HEADER_BYTES = 10_000
@@ -94,8 +88,8 @@ def open_npz(path: Path, labelled: bool) -> Iterator[tuple[StoredArray, NDArray[
                 raise InputError(f"{path} has no array named {' or '.join(missing)}; it has {held}. {_SAVE}")
             if any(members[name].compress_type not in _BOUNDED_PACKING for name in names):
                 raise InputError(f"{path} is compressed in a way that NumPy does not write. {_SAVE}")
-            streams = {name: stack.enter_context(archive.open(members[name])) for name in names}
-            x, *y = (StoredArray(path, name, streams[name], members[name].file_size) for name in names)
+            opened = {name: stack.enter_context(archive.open(members[name])) for name in names}
+            x, *y = (StoredArray(path, name, opened[name], members[name].file_size) for name in names)
         yield x, y[0].whole if y else None
 
 
@@ -133,7 +127,7 @@ def _idx_batches(path: Path, whole: bool) -> Iterator[NDArray[Any]]:
         dtype = np.dtype(_IDX_TYPES[code])
         check_sample_shape(shape := [1, *shape] if len(shape) == 2 else shape)
         row_bytes = math.prod(shape) * dtype.itemsize
-        if not row_bytes or count * row_bytes > MAX_SPOOL_BYTES:
+        if not row_bytes or count * row_bytes > streams.MAX_SPOOL_BYTES:
             raise InputError(f"{path} declares {count} samples of shape {shape}, past the limits. Check it.")
         if whole:
             check_whole_size(count * row_bytes, path)
@@ -155,7 +149,7 @@ def read_safetensors(path: Path, limit: int | None) -> tuple[NDArray[Any], NDArr
         if shapes.get("y", [count])[:1] != [count]:
             raise InputError(f"x and y in {path} differ in length. Give one label for each sample.")
         count, step = min(count, limit or count), max(1, _BATCH_BYTES // (4 * math.prod(shape)))
-        check_spool_size(count * math.prod(shape))
+        streams.check_spool_size(count * math.prod(shape))
         with safe_open(path, "pt") as file:
             x = file.get_slice("x")
             batches = (as_array(x[k : min(k + step, count)], "inputs x") for k in range(0, count, step))

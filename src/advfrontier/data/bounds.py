@@ -8,7 +8,7 @@ import numpy as np
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import parse_numbers
 from advfrontier.data.samples import Samples
-from advfrontier.data.schema import Rule, Schema
+from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.runs.manifest import Columns, DomainSpec, spread
 
@@ -51,9 +51,8 @@ def _declared(samples: Samples, bounds: Any) -> tuple[list[float], list[float], 
         return [low - UNBOUNDED_REACH * span], [high + UNBOUNDED_REACH * span], span
     sides = bounds.split(":" if ":" in bounds else ",") if isinstance(bounds, str) else bounds
     if not hasattr(sides, "__len__") or len(sides) != 2:
-        raise InputError(
-            f"The bounds are {bounds!r:.80}. Give LOW,HIGH, or LOW,LOW,LOW:HIGH,HIGH,HIGH, or none."
-        )
+        fix = "Give LOW,HIGH, or LOW,LOW,LOW:HIGH,HIGH,HIGH, or none."
+        raise InputError(f"The bounds are {bounds!r:.80}. {fix}")
     low_side, high_side = (parse_numbers(side, "bound") for side in sides)
     _check_listable(max(len(low_side), len(high_side)))
     return low_side, high_side, None
@@ -61,9 +60,8 @@ def _declared(samples: Samples, bounds: Any) -> tuple[list[float], list[float], 
 
 def _check_listable(features: int) -> None:
     if features > MAX_LISTED_FEATURES:
-        raise InputError(
-            f"Rules for {features:,} features are over the limit of {MAX_LISTED_FEATURES:,}. Give --bounds."
-        )
+        limit = f"the limit of {MAX_LISTED_FEATURES:,}"
+        raise InputError(f"Rules for {features:,} features are over {limit}. Give --bounds.")
 
 
 def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[DomainSpec, list[str]]:
@@ -72,9 +70,8 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
     columns = samples.columns or Columns(names=schema.names or tuple(map(str, range(count))))
     _check_schema(schema, columns, count, samples.columns is None)
     declared = _declared(samples, options.bounds)
-    low, high = (
-        (spread(side, samples.shape, "bound") for side in declared[:2]) if declared else samples.extremes()
-    )
+    sides = [spread(side, samples.shape, "bound") for side in declared[:2]] if declared else None
+    low, high = sides or samples.extremes()
     scale, guessed = np.full(count, 1.0 if declared else np.nan), []
     integer, immutable = list[int](), list[int]()
     groups = [columns.positions(name) for name in columns.categories]
@@ -85,7 +82,7 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
         if rule.immutable:
             immutable += places
         if places[0] in grouped:
-            low[places], high[places], scale[places] = 0, 1, schema.columns.get(name, Rule()).scale or 1
+            low[places], high[places], scale[places] = 0, 1, schema.columns.get(name, ColumnRule()).scale or 1
             continue
         if rule.range:
             low[places], high[places], scale[places] = *rule.range, np.nan
@@ -96,9 +93,8 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
             integer += places
         scale[places] = rule.scale or scale[places]
     if mixed := [group for group in groups if 0 < len(set(group) & set(immutable)) < len(group)]:
-        raise InputError(
-            f"Only a part of the group of {columns.features[mixed[0][0]]} is immutable. Mark all or none."
-        )
+        name = columns.features[mixed[0][0]]
+        raise InputError(f"Only a part of the group of {name} is immutable. Mark all or none.")
     scale = np.where(np.isnan(scale), np.where(high > low, high - low, 1), scale)
     widths = np.delete((high - low) / scale, immutable)
     if not (widths > 0).any():
@@ -118,22 +114,17 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> tuple[Domai
 
 def _check_schema(schema: Schema, columns: Columns, count: int, is_array: bool) -> None:
     if len(columns.features) != count:
-        raise InputError(
-            f"The schema names {len(columns.names)} columns, but a sample has {count} values. Name each."
-        )
+        named = len(columns.names)
+        raise InputError(f"The schema names {named} columns, but a sample has {count} values. Name each.")
     grouped = [name for group in schema.one_hot for name in group]
     known = set(columns.names)
     for name in [*schema.columns, *grouped]:
         if name not in known:
             raise unknown_choice("column in the schema", name, columns.names[:60])
     if len(set(grouped)) < len(grouped) or set(grouped) & set(columns.categories):
-        raise InputError(
-            "A column is in two one-hot groups, or in one and has categories too. Keep one rule for it."
-        )
+        raise InputError("A column is in two one-hot groups, or in one and has categories too. Keep one.")
     if is_array and (schema.drop or any(rule.categories for rule in schema.columns.values())):
-        raise InputError(
-            "An array has no columns to drop or to encode. Encode them yourself, and list one_hot groups."
-        )
+        raise InputError("An array has no columns to drop or to encode. Do that first, and list one_hot.")
 
 
 def _notes_on_ranges(guessed: list[str], columns: Columns, spec: DomainSpec, samples: Samples) -> list[str]:

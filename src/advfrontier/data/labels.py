@@ -1,4 +1,4 @@
-"""Labels in any of their usual forms, as class indices."""
+"""Labels, however they are written, as class indices."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from advfrontier.config.problem import Options
 from advfrontier.data.streams import MAX_FEATURES, check_sample_shape
 from advfrontier.data.tables import read_csv
-from advfrontier.errors import InputError, needed, refusing
+from advfrontier.errors import InputError, refusing
 
 MAX_PIXELS = 80_000_000
 
@@ -35,23 +36,20 @@ def pixels_of(image: Any, crop: Crop | None, size: int | None, grey: bool) -> ND
     if crop is not None:
         return crop(image.convert("L" if grey else "RGB"))
     check_sample_shape((1 if grey else 3, size or image.height, size or image.width))
-    operations = needed("PIL.ImageOps", "Reading images", "pillow")
-    image = operations.exif_transpose(image).convert("L" if grey else "RGB")
-    return np.atleast_3d(operations.fit(image, (size, size)) if size else image).transpose(2, 0, 1)
+    image = ImageOps.exif_transpose(image).convert("L" if grey else "RGB")
+    image = ImageOps.fit(image, (size, size)) if size else image
+    return np.atleast_3d(image).transpose(2, 0, 1)
 
 
 def images_in(
     files: Sequence[Path], crop: Crop | None, size: int | None, grey: bool | None
 ) -> Iterator[NDArray[Any]]:
     """Each as a batch of one. If `grey` is None, they are grey only if all of them are."""
-    pillow = needed("PIL.Image", "Reading images", "pillow")
-    formats = [name for name in _FORMATS if name in pillow.registered_extensions().values()]
+    formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
 
     def read(file: Path, what: Callable[[Any], Any]) -> Any:
-        with (
-            refusing(f"The image {file} cannot be read", "Mend or remove it."),
-            pillow.open(file, formats=formats) as image,
-        ):
+        cause = f"The image {file} cannot be read"
+        with refusing(cause, "Mend or remove it."), Image.open(file, formats=formats) as image:
             return what(image)
 
     if grey is None:
@@ -99,22 +97,16 @@ def files_and_labels(folder: Path, options: Options) -> tuple[list[Path], NDArra
         return _listed(folder, Path(options.labels).expanduser(), options.label)
     if listings := [folder / name for name in _LISTINGS if (folder / name).is_file()]:
         return _listed(folder, listings[0], options.label)
-    files = sorted(
-        file
-        for depth in range(_DEEPEST + 1)
-        for file in folder.glob("*/" * depth + "*")
-        if file.suffix.lower() in _SUFFIXES
-        and not any(p.startswith((".", "__")) for p in file.relative_to(folder).parts)
-    )
-    if deep := next((file for file in files if len(file.relative_to(folder).parts) > _DEEPEST), None):
-        raise InputError(
-            f"{deep} lies past the limit of {_DEEPEST} levels below {folder}. Move it up, or list the "
-            "samples in labels.csv."
-        )
+    found = (file for depth in range(_DEEPEST + 1) for file in folder.glob("*/" * depth + "*"))
+    parts = {file: file.relative_to(folder).parts for file in found if file.suffix.lower() in _SUFFIXES}
+    files = sorted(file for file in parts if not any(part.startswith((".", "__")) for part in parts[file]))
+    if deep := next((file for file in files if len(parts[file]) > _DEEPEST), None):
+        fix = "Move it up, or list the samples in labels.csv."
+        raise InputError(f"{deep} lies past the limit of {_DEEPEST} levels below {folder}. {fix}")
     if not files:
         raise InputError(f"{folder} has no images or WAV files. Name the folder of them or of their classes.")
     if all(file.parent != folder for file in files):
-        return files, np.array([file.relative_to(folder).parts[0] for file in files], object)
+        return files, np.array([parts[file][0] for file in files], object)
     numbers = [re.match(r"(\d{1,4})_", file.name) for file in files]
     return files, np.array([number[1] for number in numbers if number], object) if all(numbers) else None
 
@@ -125,14 +117,10 @@ def _listed(folder: Path, listing: Path, label: str | int | None) -> tuple[list[
     others = [name for name in columns if name != paths]
     wanted = [name for name in others if name.lower() == str("label" if label is None else label).lower()]
     if paths is None or not (wanted or (len(others) == 1 and label is None)):
-        raise InputError(
-            f"{listing} has the columns {', '.join(columns)}. It needs one of file names, and one called "
-            "label or named by --label."
-        )
+        fix = "It needs one of file names, and one called label or named by --label."
+        raise InputError(f"{listing} has the columns {', '.join(columns)}. {fix}")
     files = [folder / name.replace("\\", "/") for name in columns[paths]]
     for line, file in zip(lines, files, strict=True):
         if not os.path.isfile(file):  # noqa: PTH113 (pathlib raises on a name that is too long)
-            raise InputError(
-                f"Line {line} of {listing} names {file}, which does not exist. Mend or remove it."
-            )
+            raise InputError(f"Line {line} of {listing} names {file}, which does not exist. Mend it.")
     return files, np.array(columns[(wanted or others)[0]], object)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import whole_number
 from advfrontier.data import arrays, media, tables
+from advfrontier.data.media import Crop
 from advfrontier.data.samples import InputsOfRun, Samples, paired
 from advfrontier.data.schema import Schema, schema_of
 from advfrontier.data.streams import as_array, check_sample_shape, read_stream, spooled
@@ -21,18 +22,14 @@ from advfrontier.errors import InputError, needed, refusing
 from advfrontier.runs.run import Run
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".data", ".parquet", ".pq"}
-_FORMS = "Give .npz, .npy, safetensors, IDX, CSV, TSV or Parquet, or a folder of images or WAV files."
+_WHAT_TO_GIVE = "Give .npz, .npy, safetensors, IDX, CSV, TSV or Parquet, or a folder of images or WAV files."
 
 
 @contextmanager
 def open_samples(
-    data: object,
-    limit: int | None,
-    options: Options,
-    crop: media.Crop | None = None,
-    grey: bool | None = None,
+    data: object, limit: int | None, options: Options, crop: Crop | None = None, grey: bool | None = None
 ) -> Iterator[Samples]:
-    """The first `limit` samples of any form of data. `crop` and `grey` are what the model asks of images."""
+    """The first `limit` samples of any kind of data. `crop` and `grey` are what the model asks of images."""
     if options.size is not None:
         check_sample_shape([whole_number(options.size, "size", 1)])
     schema = schema_of(options)
@@ -59,7 +56,7 @@ class _Opener:
     limit: int | None
     options: Options
     schema: Schema
-    crop: media.Crop | None
+    crop: Crop | None
     grey: bool | None
     stack: ExitStack
 
@@ -77,10 +74,8 @@ class _Opener:
         if is_pair or isinstance(x, np.ndarray | torch.Tensor):
             return self._paired(x if isinstance(x, torch.Tensor) else as_array(x, "inputs x"), y)
         if isinstance(x, dict) or not (isinstance(x, Iterable) or hasattr(x, "__getitem__")):
-            raise InputError(
-                f"The data is of type {type(data).__name__}. Give a pair (x, y) of arrays or tensors, a data "
-                "set, a loader, or a file."
-            )
+            fix = "Give a pair (x, y) of arrays or tensors, a data set, a loader, or a file."
+            raise InputError(f"The data is of type {type(data).__name__}. {fix}")
         return self._stream(x)
 
     def _path(self, path: Path) -> Samples:
@@ -89,7 +84,7 @@ class _Opener:
             is_saved_dataset = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
             return self._saved_dataset(path) if is_saved_dataset else self._folder(path)
         if not path.is_file():
-            raise InputError(f"The data file {path} does not exist. Check the path. {_FORMS}")
+            raise InputError(f"The data file {path} does not exist. Check the path. {_WHAT_TO_GIVE}")
         if suffix in _TABLE_SUFFIXES:
             return self._table(tables.read_table(path, self.options, self.schema), None)
         if suffix == ".safetensors":
@@ -98,7 +93,7 @@ class _Opener:
             beside = arrays.idx_labels_beside(path) if self.options.labels is None else None
             return self._paired(arrays.read_array(path), self._labels_in(beside) if beside else None)
         if suffix in (".pt", ".pth", ".pkl", ".xlsx", ".xls", ".json", ".gz", ".h5"):
-            raise InputError(f"{path} is not a kind of data file that can be read. {_FORMS}")
+            raise InputError(f"{path} is not a kind of data file that can be read. {_WHAT_TO_GIVE}")
         return self._paired(*self.stack.enter_context(arrays.open_npz(path, self.options.labels is None)))
 
     def _paired(self, x: Any, y: NDArray[Any] | None, labels_read: bool = False) -> Samples:
@@ -157,9 +152,7 @@ class _Opener:
         samples = self._with_image_step(self._paired(images, labels, labels_read=True))
         if labels is None or "10" not in labels or not (folder / "10").is_dir():
             return samples
-        note = (
-            "Folder names were read as class indices. torchvision's ImageFolder sorts them as text instead."
-        )
+        note = "Folder names were read as class indices. torchvision's ImageFolder sorts them as text."
         return replace(samples, notes=(note,))
 
     def _with_image_step(self, samples: Samples) -> Samples:

@@ -114,7 +114,7 @@ class Samples:
     columns: Columns | None = None
     schema: Schema | None = None
     steps: tuple[str, ...] = ()
-    """What was done to the inputs on reading, in words."""
+    """What was done to the inputs as they were read, in words."""
     notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:

@@ -14,7 +14,7 @@ class _Lenient(Strict):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
 
-class Rule(_Lenient):
+class ColumnRule(_Lenient):
     range: tuple[FiniteFloat, FiniteFloat] | None = None
     scale: Annotated[FiniteFloat, Field(gt=0)] | None = None
     integer: bool = False
@@ -25,9 +25,8 @@ class Rule(_Lenient):
     def _is_consistent(self) -> Self:
         if self.range and self.range[0] > self.range[1]:
             raise ValueError("a range is [low, high]")
-        if self.categories and (
-            self.range or self.integer or len(set(self.categories)) < len(self.categories)
-        ):
+        has_repeats = self.categories and len(set(self.categories)) < len(self.categories)
+        if has_repeats or (self.categories and (self.range or self.integer)):
             raise ValueError("categories are all different, and have neither a range nor whole numbers")
         return self
 
@@ -38,11 +37,11 @@ class Schema(_Lenient):
     label: str | None = None
     classes: tuple[str, ...] | dict[str, NonNegativeInt] = ()
     drop: tuple[str, ...] = ()
-    default: Rule = Rule()
-    columns: dict[str, Rule] = {}  # noqa: RUF012
+    default: ColumnRule = ColumnRule()
+    columns: dict[str, ColumnRule] = {}  # noqa: RUF012
     one_hot: tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...] = ()
 
-    def rule_for(self, name: str) -> Rule:
+    def rule_for(self, name: str) -> ColumnRule:
         """The default rule, with whatever the column's own rule states."""
         if (own := self.columns.get(name)) is None:
             return self.default

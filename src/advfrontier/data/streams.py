@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, bfloat16
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from advfrontier.errors import InputError, describe, refusing
+from advfrontier.errors import InputError, refusing
 
 MAX_FEATURES = 1 << 24
 """Counts of features are kept in float32, which is exact up to here."""
@@ -25,16 +25,14 @@ _LABEL_KEYS = ("y", "label", "labels", "target")
 
 def check_sample_shape(shape: Sequence[int]) -> None:
     if math.prod(shape) > MAX_FEATURES:
-        raise InputError(
-            f"A sample has shape {tuple(shape)}, over the limit of {MAX_FEATURES:,} values. Shrink it."
-        )
+        limit = f"the limit of {MAX_FEATURES:,} values"
+        raise InputError(f"A sample has shape {tuple(shape)}, over {limit}. Shrink it.")
 
 
 def check_whole_size(size: int, what: object, fix: str = "Save fewer samples.") -> None:
     if size > MAX_WHOLE_BYTES:
-        raise InputError(
-            f"{what} would have to be read whole, and is over the limit of {MAX_WHOLE_BYTES >> 30} GB. {fix}"
-        )
+        limit = f"the limit of {MAX_WHOLE_BYTES >> 30} GB"
+        raise InputError(f"{what} would have to be read whole, and is over {limit}. {fix}")
 
 
 def check_spool_size(size: int) -> None:
@@ -46,10 +44,8 @@ def as_array(values: object, what: str) -> NDArray[Any]:
     if isinstance(values, Tensor):
         tensor = values.detach().cpu()
         return (tensor.float() if tensor.dtype == bfloat16 else tensor).numpy()
-    try:
+    with refusing(f"The {what} are not one array", "Stack them."):
         return np.asarray(values)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"The {what} are not one array ({describe(error)}). Stack them.") from error
 
 
 def spooled(batches: Iterable[NDArray[Any]], expected: int = 0) -> NDArray[Any]:
@@ -122,8 +118,6 @@ def _pair(item: Any, label: object) -> tuple[Any, Any]:
     others = [key for key in item if key != label_key]
     inputs = [key for key in others if key in _INPUT_KEYS] or others
     if len(inputs) != 1 or (label is not None and label_key is None):
-        raise InputError(
-            f"A sample has the keys {', '.join(map(str, item))}. Call its input x or image, and name its "
-            "label with --label."
-        )
+        fix = "Call its input x or image, and name its label with --label."
+        raise InputError(f"A sample has the keys {', '.join(map(str, item))}. {fix}")
     return item[inputs[0]], item.get(label_key)

@@ -1,19 +1,19 @@
 """CSV, Parquet and DataFrames as samples. A column of text becomes one feature for each of its categories.
 
-CSV is split by the standard library's reader, which keeps each row's line and its own width. What follows
-is for files as people save them: a title above the header, empty margins, and decimal commas.
+CleverCSV finds the delimiter. The standard library's reader splits the rows, since it keeps each one's line
+and width. What is left is for files as people save them: a title above the header, margins, decimal commas.
 """
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
+import clevercsv
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,7 +28,9 @@ MAX_CELLS = 200_000_000
 MAX_CATEGORIES = 1000
 
 _FIRST_ROWS = 200
-"""So many rows decide the delimiter, the margins and the header."""
+"""So many rows decide the margins and the header."""
+_SNIFFED_CHARACTERS = 4096
+"""The detector's time can grow as the cube of a cell's length."""
 _USUAL_LABELS = ("label", "labels", "y", "class", "target")
 _MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _NUMERAL = re.compile(r"[-+\N{MINUS SIGN}]?(?=[.,]?\d)[\d.,'\s]+(?:e[-+]?\d+)?%?|true|false", re.IGNORECASE)
@@ -62,7 +64,10 @@ def read_csv(path: Path, expected: Sequence[str]) -> TextTable:
     """`expected` are names that show the first row to be a header."""
     with refusing(f"{path} is not a readable table", "Save it as CSV in UTF-8, with fewer rows if need be."):
         text = read_text(path)
-        delimiter = max("\t;,|", key=lambda candidate: _regularity(text, candidate))
+        start = re.sub(r"(?m)^# [^\r\n]*", "", text[: 1 << 20]).lstrip("\r\n")[:_SNIFFED_CHARACTERS]
+        if (dialect := clevercsv.Detector().detect(start, delimiters=list("\t;,|"))) is None:
+            raise InputError(f"{path} fits several delimiters. Put its texts in quotation marks.")
+        delimiter = dialect.delimiter or "\t"  # a single column has none
         _check_size(text.count(delimiter) + max(text.count("\n"), text.count("\r")))
         found = csv_rows(text, delimiter, skipinitialspace=True)
         rows = [(line, [cell.strip() for cell in cells]) for line, cells in found]
@@ -76,16 +81,6 @@ def read_csv(path: Path, expected: Sequence[str]) -> TextTable:
     _check_names(names, path)
     columns = zip(names, zip(*(row for _, row in rows), strict=True), strict=True)
     return TextTable(dict(columns), [line for line, _ in rows], delimiter, has_header)
-
-
-def _regularity(text: str, delimiter: str) -> tuple[bool, float]:
-    """The first delimiter that gives most rows one width wins, so decimal commas lose to semicolons."""
-    try:
-        widths = Counter(len(row) for _, row in islice(csv_rows(text[: 1 << 22], delimiter), _FIRST_ROWS))
-    except csv.Error:  # by the wrong delimiter, a long row is one cell past the library's limit
-        return False, 0
-    width, uses = widths.most_common(1)[0] if widths else (0, 0)
-    return width > 1, min(uses / max(widths.total(), 1), 0.6)
 
 
 def _without_comments(rows: list[Row]) -> list[Row]:
@@ -109,10 +104,8 @@ def _without_margins(rows: list[Row], path: Path) -> list[Row]:
     start, stop = used[0], used[-1] + 1
     for line, row in rows:
         if len(row) < stop or any(row[stop:]) or any(row[:start]):
-            raise InputError(
-                f"Line {line} of {path} has {sum(map(bool, row))} values, but most have {usual}. Mend or "
-                "remove it."
-            )
+            count = sum(map(bool, row))
+            raise InputError(f"Line {line} of {path} has {count} values, but most have {usual}. Mend it.")
     return [(line, row[start:stop]) for line, row in rows]
 
 
@@ -178,18 +171,14 @@ def read_table(path: Path, options: Options, schema: Schema) -> Table:
     expected = [*filter(None, [label]), *_USUAL_LABELS[:2], *schema.names[:1]]
     found, lines, delimiter, has_header = read_csv(path, expected)
     if schema.names and len(schema.names) != len(found):
-        raise InputError(
-            f"The schema names {len(schema.names)} columns, but {path} has {len(found)}. Name each."
-        )
+        named = len(schema.names)
+        raise InputError(f"The schema names {named} columns, but {path} has {len(found)}. Name each.")
     if has_header and schema.names and schema.names != tuple(found):
         raise InputError(f"{path} has a header, which differs from the schema's names. Drop those names.")
     columns = dict(zip(schema.names or found, found.values(), strict=True))
     unused = _resolved(drop, list(columns))
-    numeric = {
-        name: cells
-        for name, cells in columns.items()
-        if name not in unused and not schema.rule_for(name).categories and _is_numeric(cells)
-    }
+    undeclared = (name for name in columns if name not in unused and not schema.rule_for(name).categories)
+    numeric = {name: columns[name] for name in undeclared if _is_numeric(columns[name])}
     if options.decimal not in (None, ".", ","):
         raise unknown_choice("decimal mark", options.decimal, ".,")
     distinct = dict.fromkeys(cell for cells in numeric.values() for cell in cells)
@@ -200,14 +189,10 @@ def read_table(path: Path, options: Options, schema: Schema) -> Table:
             values[cell] = value_of(cell, mark)
         except ValueError:
             name = next(name for name, cells in numeric.items() if cell in cells)
-            raise InputError(
-                f"Line {lines[columns[name].index(cell)]} of {path} has {cell!r} in the column {name}, "
-                "which holds numbers. Fill it in, or remove the row."
-            ) from None
-    return {
-        name: np.array([values[cell] for cell in cells]) if name in numeric else np.array(cells, object)
-        for name, cells in columns.items()
-    }
+            place = f"Line {lines[columns[name].index(cell)]} of {path} has {cell!r} in the column {name}"
+            raise InputError(f"{place}, which holds numbers. Fill it in, or remove the row.") from None
+    numbers = {name: np.array([values[cell] for cell in cells]) for name, cells in numeric.items()}
+    return {name: numbers[name] if name in numbers else np.array(columns[name], object) for name in columns}
 
 
 def table_of(frame: Any, schema: Schema) -> Table:
@@ -225,10 +210,8 @@ def table_of(frame: Any, schema: Schema) -> Table:
 
 def _parquet_columns(path: Path, drop: Sequence[object]) -> Table:
     parquet = needed("pyarrow.parquet", "A Parquet file", "pyarrow")
-    with (
-        refusing(f"{path} is not a complete Parquet file", "Copy or save it again."),
-        parquet.ParquetFile(path) as file,
-    ):
+    cause = f"{path} is not a complete Parquet file"
+    with refusing(cause, "Copy or save it again."), parquet.ParquetFile(path) as file:
         metadata = file.metadata  # that of a column is left alone: pyarrow aborts if it is damaged
         groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
         rows = sum(group.num_rows for group in groups)
@@ -275,9 +258,7 @@ def label_column(table: Table, options: Options, schema: Schema) -> str | None:
 def features_of(table: Table, leave_out: Sequence[object], schema: Schema) -> tuple[NDArray[Any], Columns]:
     unused = _resolved(leave_out, list(table))
     kept = {name: cells for name, cells in table.items() if name not in unused}
-    categories = {
-        name: _categories(name, cells, schema) for name, cells in kept.items() if cells.dtype == object
-    }
+    categories = {name: _categories(name, kept[name], schema) for name in kept if kept[name].dtype == object}
     columns = Columns(names=tuple(kept), categories=categories)
     _check_size(len(columns.features) * len(next(iter(table.values()), ())))
     if not kept:
@@ -300,8 +281,6 @@ def _categories(name: str, cells: NDArray[Any], schema: Schema) -> tuple[str, ..
     spellings: dict[str, str] = {}
     for text in sorted(present):
         if (other := spellings.setdefault(normalize("NFKC", text).casefold().rstrip("."), text)) != text:
-            raise InputError(
-                f"The column {name} has both {other!a} and {text!a}. Spell them alike, or list both among "
-                "its categories in a schema."
-            )
+            fix = "Spell them alike, or list both among its categories in a schema."
+            raise InputError(f"The column {name} has both {other!a} and {text!a}. {fix}")
     return tuple(sorted(present))

@@ -55,11 +55,8 @@ class Calibration:
     @property
     def signature(self) -> list[float]:
         """Logits off the data, which expose a change in code that leaves the weights alone."""
-        if self.noise and not (
-            self.variant and self.variant.fidelity is not None
-        ):  # seeding does not repeat them
-            return []
-        return self.logits[-4:, :_SIGNATURE_CLASSES].flatten().tolist()
+        is_repeatable = not self.noise or (self.variant and self.variant.fidelity is not None)
+        return self.logits[-4:, :_SIGNATURE_CLASSES].flatten().tolist() if is_repeatable else []
 
     def agrees_with(self, logits: Tensor) -> bool:
         allowed = max(4 * self.rounding, self.resolution * float(self.searched.abs().max()), 10 * self.noise)
@@ -67,17 +64,15 @@ class Calibration:
 
     def is_matched_by(self, classifier: Classifier, forward: Forward) -> bool:
         try:
-            logits, gradient = _same_draw(classifier, self.points, forward)
+            logits, gradient = classifier.both_ways(self.points, forward)
         except (ModelError, InputError):
             return False
-        # A unit that sits at its kink may switch, so gradients need agree only in the typical row.
-        drift = (gradient - self.gradient).norm(dim=1) / self.gradient.norm(dim=1).clamp_min(1e-30)
-        return self.agrees_with(logits) and bool(drift.nanmedian() <= 0.02)
+        return self.agrees_with(logits) and self.drift(gradient) <= 0.02
 
-
-def _same_draw(classifier: Classifier, points: Tensor, forward: Forward) -> tuple[Tensor, Tensor]:
-    classifier.repeat_draw()
-    return classifier.both_ways(points, forward)
+    def drift(self, gradient: Tensor) -> float:
+        """The relative error in the typical row. In others, a unit that sits at its kink may switch."""
+        errors = (gradient - self.gradient).norm(dim=1) / self.gradient.norm(dim=1).clamp_min(1e-30)
+        return float(errors.nanmedian())
 
 
 def examine(
@@ -97,9 +92,8 @@ def examine(
         classifier, points, outputs = _with_fitted_adapter(classifier, clean, domain, options, resolution)
         logits, rounding, noise = _steadiness(classifier, points, resolution)
         classifier = replace(classifier, is_random=noise > 0, has_gradients=False)
-        calibration = Calibration(
-            points, logits, logits, torch.zeros_like(points), rounding, resolution, noise
-        )
+        no_gradient = torch.zeros_like(points)
+        calibration = Calibration(points, logits, logits, no_gradient, rounding, resolution, noise)
         try:
             if written is None:
                 inside = Inside.of(classifier, points)
@@ -110,18 +104,14 @@ def examine(
         except ModelError as error:
             should_have = classifier.model.gradients and classifier.adapter.kind != "labels"
             return classifier, replace(calibration, lost=str(error) if should_have else None)
-        if (
-            written is None
-            and "logits" not in variant.repairs
-            and saturated_share(outputs) >= _MOST_SATURATED
-        ):
+        is_saturated = "logits" not in variant.repairs and saturated_share(outputs) >= _MOST_SATURATED
+        if written is None and is_saturated:
             variant = replace(variant, misleads=True)
         is_converted = written is None and classifier.model.forward is not classifier.model.original
         return _with_variant(classifier, calibration, variant, is_converted)
     except ModelError as error:
-        raise InputError(
-            f"The model fails on some batches. {error} It must take any batch size, from 1."
-        ) from error
+        fix = "It must take any batch size, from 1."
+        raise InputError(f"The model fails on some batches. {error} {fix}") from error
 
 
 def _with_fitted_adapter(
@@ -156,27 +146,21 @@ def _with_variant(
     classifier: Classifier, calibration: Calibration, variant: Variant, is_converted: bool
 ) -> tuple[Classifier, Calibration]:
     """Refuses a variant whose logits are not the model's."""
-    classifier = replace(
-        classifier,
-        has_gradients=True,
-        variant=variant.forward,
-        views=variant.views,
-        misleads=variant.misleads,
-    )
+    classifier = replace(classifier, has_gradients=True, variant=variant.forward)
+    classifier = replace(classifier, views=variant.views, misleads=variant.misleads)
     points, logits, noise = calibration.points, calibration.logits, calibration.noise
-    seen, gradient = _same_draw(classifier, points, variant.forward)
+    seen, gradient = classifier.both_ways(points, variant.forward)
     calibration = replace(calibration, variant=variant, gradient=gradient)
     if "logits" in variant.repairs:
         calibration = replace(calibration, searched=seen)
         with torch.no_grad():
             seen = classifier.logits(points, classifier.model.forward)
-    gap = _gap(
-        logits if noise and not is_converted else seen,
-        logits,
-        _allowed(logits, calibration.resolution) + 10 * noise,
-        "The differentiable variant of the model differs from the original by {} in a logit. For an ONNX "
-        "file, give the torch model as file.py:function instead.",
-    )
+    gap = 0.0 if noise and not is_converted else float((seen - logits).abs().max())
+    if not gap <= _allowed(logits, calibration.resolution) + 10 * noise:
+        raise InputError(
+            f"The differentiable variant of the model differs from the original by {gap:.3g} in a logit. "
+            "For an ONNX file, give the torch model as file.py:function instead."
+        )
     return classifier, replace(calibration, rounding=max(calibration.rounding, 0 if noise else gap))
 
 
@@ -196,14 +180,13 @@ def _steadiness(classifier: Classifier, points: Tensor, resolution: float) -> tu
         if not logits.isfinite().all():
             raise InputError("The model's output is NaN or infinite on some passes. Make it finite on all.")
     for rows in (2, 1):
-        rebatched = _gap(
-            torch.stack([classifier.true_logits(points[:rows]) for _ in range(draws)]).mean(0),
-            logits[:rows],
-            allowed,
-            "Predictions depend on the other samples in the batch, by {} in a logit. Use running statistics; "
-            "a function that calls a module needs module.eval() first.",
-        )
-        rounding = max(rounding, rebatched)
+        rebatched = torch.stack([classifier.true_logits(points[:rows]) for _ in range(draws)]).mean(0)
+        if not (gap := float((rebatched - logits[:rows]).abs().max())) <= allowed:
+            raise InputError(
+                f"Predictions depend on the other samples in the batch, by {gap:.3g} in a logit. Use running "
+                "statistics; a function that calls a module needs module.eval() first."
+            )
+        rounding = max(rounding, gap)
     return logits, 0.0 if noise else rounding, noise
 
 
@@ -211,27 +194,15 @@ def _allowed(logits: Tensor, resolution: float) -> float:
     return max(5e-3, 8 * resolution) * float(logits.abs().max())
 
 
-def _gap(logits: Tensor, expected: Tensor, allowed: float, cause: str) -> float:
-    largest = float((logits - expected).abs().max())
-    if not largest <= allowed:
-        raise InputError(cause.format(f"{largest:.3g}"))
-    return largest
-
-
 def _corners(clean: Tensor, domain: Domain) -> Tensor:
-    rows = clean[:1].expand(2 * CALIBRATION_SAMPLES, -1)
-    signs = np.random.default_rng(0).choice(
-        np.array([-1, 1], np.float32), (CALIBRATION_SAMPLES, clean.shape[1])
-    )
-    return domain.place(
-        rows, domain.box(rows).corner(torch.from_numpy(np.vstack([signs, -signs])).to(clean.device))
-    )
+    signs = np.random.default_rng(0).choice([-1, 1], (CALIBRATION_SAMPLES, clean.shape[1]))
+    directions = torch.from_numpy(np.vstack([signs, -signs])).to(clean)
+    rows = clean[:1].expand_as(directions)
+    return domain.place(rows, domain.box(rows).corner(directions))
 
 
 def _with_noise(clean: Tensor, domain: Domain) -> Tensor:
-    noise = torch.from_numpy(np.random.default_rng(0).random(tuple(clean.shape), dtype=np.float32)).to(
-        clean.device
-    )
+    noise = torch.from_numpy(np.random.default_rng(0).random(clean.shape, np.float32)).to(clean.device)
     box = domain.box(clean)
     return domain.place(clean, 0.1 * box.lower.clamp_min(-1).lerp(box.upper.clamp_max(1), noise))
 
@@ -248,17 +219,11 @@ def _first_pass(classifier: Classifier, points: Tensor) -> tuple[Classifier, Any
             original = forward if model.forward is model.original else _with_autograd(model.original)
             model = replace(model, forward=forward, original=original)
             return replace(classifier, model=model), classifier.output(points, original)
-        shape = classifier.shape
-        channels_last = len(shape) == 3 and shape[2] in (1, 3) and shape[0] > 3
-        fix = (
-            "Put channels first: x.transpose(0, 3, 1, 2)."
-            if channels_last
-            else "Make x and the model agree in shape and type."
-        )
-        raise InputError(
-            f"The model fails on a {classifier.model.dtype} batch of shape {(len(points), *shape)}. "
-            f"{error} {fix}"
-        ) from error
+        shape, fix = (len(points), *classifier.shape), "Make x and the model agree in shape and type."
+        if len(shape) == 4 and shape[3] in (1, 3) and shape[1] > 3:
+            fix = "Put channels first: x.transpose(0, 3, 1, 2)."
+        cause = f"The model fails on a {model.dtype} batch of shape {shape}."
+        raise InputError(f"{cause} {error} {fix}") from error
 
 
 def _with_autograd(forward: Forward) -> Forward:

@@ -151,12 +151,11 @@ class Classifier:
     def search_pass(self, points: Tensor, width: Tensor | None = None, mixed: bool = False) -> Tensor:
         """Smoothed by `width`, and replayed if it can be. `mixed` allows the search's lower precision."""
         dtype = getattr(torch, self.mixed_precision.dtype) if mixed and self.mixed_precision else None
-        if self.replay is not None and self.draws == 1:
-            logits = self.replay(points, width, dtype)
-            if logits is not None:
-                self.counter.count += len(points)
-                return logits
-        return self.eager_pass(points, width, dtype)
+        logits = self.replay(points, width, dtype) if self.replay and self.draws == 1 else None
+        if logits is None:
+            return self.eager_pass(points, width, dtype)
+        self.counter.count += len(points)
+        return logits
 
     def eager_pass(self, points: Tensor, width: Tensor | None, dtype: torch.dtype | None) -> Tensor:
         # A recording cannot use autocast's cache of weights, which is freed on leaving.
@@ -172,14 +171,14 @@ class Classifier:
 
     def _once(self, points: Tensor, forward: Forward) -> Tensor:
         output = self.output(points, forward)
-        if isinstance(output, Logits):
-            return output.values
-        return self.adapter.logits(self.adapter.scores(output, len(points)))
+        return output.values if isinstance(output, Logits) else self.adapter.logits_in(output, len(points))
+
+    def batch_of(self, points: Tensor) -> Tensor:
+        return self.preprocessing(points.view(-1, *self.shape))
 
     def output(self, points: Tensor, forward: Forward) -> Any:
         # The model's own code may write into its input, by ways that leave no trace.
-        is_own = not isinstance(forward, Program)
-        batch = self.preprocessing(points.view(-1, *self.shape)).to(self.model.dtype, copy=is_own)
+        batch = self.batch_of(points).to(self.model.dtype, copy=not isinstance(forward, Program))
         self.counter.count += len(batch)
         try:
             return forward(batch)
@@ -192,6 +191,11 @@ class Classifier:
         """Makes a random model's next pass comparable with the others that follow this call."""
         if self.is_random:
             seed_models(0)
+
+    def repeatable_logits(self, points: Tensor, forward: Forward) -> Tensor:
+        self.repeat_draw()
+        with torch.no_grad():
+            return self.logits(points, forward)
 
     def true_logits(self, points: Tensor, rows: int = 64) -> Tensor:
         """A pass through the user's own unmodified model."""
@@ -216,7 +220,8 @@ class Classifier:
         return torch.zeros_like(logits).scatter_(1, order[:, :1], 1.0).scatter_(1, order[:, 1:2], -1.0)
 
     def both_ways(self, points: Tensor, forward: Forward) -> tuple[Tensor, Tensor]:
-        """The logits, and the gradient of their `contrast`."""
+        """The logits, and the gradient of their `contrast`. A random model makes the same draw each time."""
+        self.repeat_draw()
         points = points.detach().requires_grad_()
         logits = self.logits(points, forward)
         if not logits.requires_grad:

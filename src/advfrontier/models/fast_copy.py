@@ -7,18 +7,19 @@ import math
 import os
 import time
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from advfrontier.errors import InputError, ModelError
+from advfrontier.errors import InputError, ModelError, refusing
 from advfrontier.models.checks import Calibration
 from advfrontier.models.classifier import Classifier, PassCounter, Read, View
 from advfrontier.models.graph.acceleration import accelerated, row_bytes
 from advfrontier.models.graph.program import Program
 from advfrontier.models.model import Forward
-from advfrontier.models.replay import CudaRecorder, Recorder, Replay
+from advfrontier.models.replay import CudaRecorder, Replay
 from advfrontier.runs.manifest import Layout, MixedPrecision
 
 _SOLVER_VECTORS = 12
@@ -38,17 +39,13 @@ _MOST_GRADIENT_DRIFT = 0.3
 
 
 def lay_out(
-    classifier: Classifier,
-    calibration: Calibration,
-    searches: int,
-    earlier: Layout | None,
-    mixed: bool = False,
+    classifier: Classifier, calibration: Calibration, pairs: int, earlier: Layout | None, mixed: bool = False
 ) -> tuple[Classifier, Layout]:
     """Choose a layout for so many (sample, norm) pairs, or repeat one. The classifier follows it."""
     classifier, kind, seen_bytes = tuned(classifier, calibration)
     if earlier is None:
         layout = _batches_for(classifier, kind, seen_bytes)
-        if _repays_compiling(classifier, calibration, searches, seen_bytes):
+        if _repays_compiling(classifier, calibration, pairs, seen_bytes):
             classifier = with_compiled(classifier, calibration, layout.batch_rows)
         precision = mixed_precision_for(classifier, calibration) if mixed else None
     else:
@@ -56,7 +53,9 @@ def lay_out(
         if earlier.fast_copy == "compiled":
             classifier = with_compiled(classifier, calibration, rows=None)
         if precision is not None:
-            _check_repeats(classifier, calibration, precision)
+            cause = f"The run began in {precision.dtype}, in which the model fails here"
+            with refusing(cause, "Resume it on the device that it began on, or use another folder."):
+                _in_precision(classifier, calibration, precision.dtype)
     kind = kind if classifier.compiled is None else "compiled"
     classifier = replace(classifier, mixed_precision=precision)
     classifier = replace(classifier, replay=_replay_for(classifier, calibration, seen_bytes))
@@ -81,21 +80,17 @@ def _power_of_two(near: float, least: int, most: int) -> int:
     return min(max(1 << max(round(math.log2(near)), 0), least), most)
 
 
-def _repays_compiling(
-    classifier: Classifier, calibration: Calibration, searches: int, row_bytes: int
-) -> bool:
-    needed = _FLOPS_THAT_REPAY_COMPILING.get(classifier.model.device.type, math.inf) / (
-        searches * _NOMINAL_BUDGET
-    )
-    if 2000 * row_bytes < needed:  # no usual layer does more for each byte, and counting is slow to start
+def _repays_compiling(classifier: Classifier, calibration: Calibration, pairs: int, seen_bytes: int) -> bool:
+    flops = _FLOPS_THAT_REPAY_COMPILING.get(classifier.model.device.type, math.inf)
+    needed = flops / (pairs * _NOMINAL_BUDGET)
+    if 2000 * seen_bytes < needed:  # no usual layer does more for each byte, and counting is slow to start
         return False
-    counter = FlopCounterMode(display=False)
     try:
-        with counter, torch.no_grad():
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
             classifier.logits(calibration.points[:1], classifier.model.forward)
     except ModelError:
         return False
-    return counter.get_total_flops() >= needed
+    return bool(counter.get_total_flops() >= needed)
 
 
 def _replay_for(classifier: Classifier, calibration: Calibration, seen_bytes: int) -> Replay | None:
@@ -110,7 +105,7 @@ def _replay_for(classifier: Classifier, calibration: Calibration, seen_bytes: in
     return Replay(uncounted.eager_pass, recorder, calibration.points, most_rows)
 
 
-def _recorder_on(device: torch.device) -> Recorder | None:
+def _recorder_on(device: torch.device) -> CudaRecorder | None:
     return CudaRecorder(device) if device.type == "cuda" else None
 
 
@@ -139,23 +134,18 @@ def _program_in(forward: Forward | None) -> Program | None:
 def _accelerated(forward: Forward) -> Forward:
     if isinstance(forward, Read):
         return replace(forward, program=_accelerated(forward.program))
-    return (
-        replace(forward, is_accelerated=forward.capture.is_static)
-        if isinstance(forward, Program)
-        else forward
-    )
+    if isinstance(forward, Program):
+        return replace(forward, is_accelerated=forward.capture.is_static)
+    return forward
 
 
 def _with_fast_copy(view: View, classifier: Classifier, calibration: Calibration) -> View:
     if view.forward is None:
         return view
-    copies, answers = (view.forward, _accelerated(view.forward)), []
-    for forward in copies:
-        classifier.repeat_draw()
-        with torch.no_grad():
-            answers.append(classifier.logits(calibration.points[:2], forward))
-    is_same = (answers[0] - answers[1]).abs().max() <= _MOST_DRIFT * answers[0].abs().max()
-    return replace(view, forward=copies[bool(is_same)])
+    fast, points = _accelerated(view.forward), calibration.points[:2]
+    before, after = (classifier.repeatable_logits(points, forward) for forward in (view.forward, fast))
+    is_same = (before - after).abs().max() <= _MOST_DRIFT * before.abs().max()
+    return replace(view, forward=fast if is_same else view.forward)
 
 
 def with_compiled(classifier: Classifier, calibration: Calibration, rows: int | None) -> Classifier:
@@ -185,40 +175,25 @@ def mixed_precision_for(classifier: Classifier, calibration: Calibration) -> Mix
     if not classifier.has_gradients or classifier.is_random:
         return None
     # float16 keeps three more bits, and every GPU has it.
-    chosen = MixedPrecision(dtype="float16" if calibration.points.is_cuda else "bfloat16", slack=0)
+    dtype: Any = "float16" if calibration.points.is_cuda else "bfloat16"
     try:
-        logits, gradient = _both_ways(classifier, calibration, chosen)
+        logits, gradient = _in_precision(classifier, calibration, dtype)
     except (ModelError, InputError):
         return None
     leading = calibration.searched.topk(2)
     errors = logits - calibration.searched
     slack = _SAFETY * float((errors - errors.gather(1, leading.indices[:, :1])).abs().max())
     margin = float(-leading.values.diff().median())
-    drift = (gradient - calibration.gradient).norm(dim=1) / calibration.gradient.norm(dim=1).clamp_min(1e-30)
-    is_sound = (
-        gradient.isfinite().ge(calibration.gradient.isfinite()).all() and slack <= _MOST_MARGIN_LOST * margin
-    )
-    if calibration.agrees_with(logits) or not (is_sound and drift.nanmedian() <= _MOST_GRADIENT_DRIFT):
-        return None
-    return chosen.model_copy(update={"slack": slack})
+    is_finite = gradient.isfinite().ge(calibration.gradient.isfinite()).all()
+    is_close = slack <= _MOST_MARGIN_LOST * margin and calibration.drift(gradient) <= _MOST_GRADIENT_DRIFT
+    is_useful = is_finite and is_close and not calibration.agrees_with(logits)
+    return MixedPrecision(dtype=dtype, slack=slack) if is_useful else None
 
 
-def _check_repeats(classifier: Classifier, calibration: Calibration, earlier: MixedPrecision) -> None:
-    try:
-        _both_ways(classifier, calibration, earlier)
-    except ModelError as error:
-        raise InputError(
-            f"The run began in {earlier.dtype}, in which the model fails here. {error} Resume it on the "
-            "device that it began on, or use another folder."
-        ) from error
-
-
-def _both_ways(
-    classifier: Classifier, calibration: Calibration, precision: MixedPrecision
-) -> tuple[Tensor, Tensor]:
+def _in_precision(classifier: Classifier, calibration: Calibration, dtype: str) -> tuple[Tensor, Tensor]:
     """The logits of a plain pass and its gradient. A smoothed one only has to run."""
-    points, dtype = calibration.points.detach().requires_grad_(), getattr(torch, precision.dtype)
+    points = calibration.points.detach().requires_grad_()
     for width in (torch.full_like(calibration.logits[:, :1], 0.3), None):
-        logits = classifier.eager_pass(points, width, dtype)
+        logits = classifier.eager_pass(points, width, getattr(torch, dtype))
         gradient = classifier.gradient(logits, points, classifier.contrast(logits))
     return logits.detach(), gradient

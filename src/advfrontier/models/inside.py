@@ -9,16 +9,7 @@ from torch import Tensor
 
 from advfrontier.errors import ran_out_of_memory
 from advfrontier.models.classifier import Classifier, Read, View
-from advfrontier.models.graph.cuts import (
-    BeforeSquashing,
-    Purifier,
-    bottlenecks,
-    has_post_processing,
-    layer_input,
-    member_logits,
-    members,
-    routes,
-)
+from advfrontier.models.graph import cuts
 from advfrontier.models.graph.graph import Graph, Node, varies
 from advfrontier.models.graph.program import Capture, Program, Rewrite, with_free_batch
 from advfrontier.models.graph.repairs import passes_steps, step_threshold
@@ -36,8 +27,8 @@ class Inside:
     inputs: Tensor
     """The calibration batch, as the model takes it."""
     adapter: OutputAdapter
-    front: Purifier | None
-    unsquash: BeforeSquashing | None
+    front: cuts.Purifier | None
+    unsquash: cuts.BeforeSquashing | None
 
     @classmethod
     def of(cls, classifier: Classifier, points: Tensor) -> "Inside | None":
@@ -45,7 +36,7 @@ class Inside:
         adapter, model = classifier.adapter, classifier.model
         if model.approximation is not None:
             return None
-        inputs = classifier.preprocessing(points.view(-1, *classifier.shape)).to(model.dtype)
+        inputs = classifier.batch_of(points).to(model.dtype)
 
         def scores_of(forward: Forward) -> Callable[[Tensor], Tensor]:
             return lambda batch: adapter.scores(forward(batch), len(batch))
@@ -61,16 +52,11 @@ class Inside:
             if not varies((graph := capture.example).output):
                 return None
             is_squashed = adapter.kind == "probabilities"
-            classifier.counter.count += len(inputs) * (is_squashed + bool(bottlenecks(graph)))
+            classifier.counter.count += len(inputs) * (is_squashed + bool(cuts.bottlenecks(graph)))
             with torch.no_grad():
-                front = Purifier.of(graph, inputs)
-                inside = cls(
-                    capture,
-                    inputs,
-                    adapter,
-                    front,
-                    BeforeSquashing.of(graph, inputs) if is_squashed else None,
-                )
+                front = cuts.Purifier.of(graph, inputs)
+                unsquash = cuts.BeforeSquashing.of(graph, inputs) if is_squashed else None
+            inside = cls(capture, inputs, adapter, front, unsquash)
             is_idle = front and front.fit.explained > 1 - 1e-9 and not (inside.chooses or inside.has_steps)
             return replace(inside, front=None) if is_idle else inside
         except Exception as error:  # the model is then searched as it is, with noise in place of smoothing
@@ -91,13 +77,13 @@ class Inside:
 
     def variants(self) -> Iterator[tuple[str, Forward]]:
         """They have the model's decisions, and differ in their backward pass."""
-        yield "captured", self._variant(lambda graph: graph, 0.0)
+        yield "captured", self._variant(0.0)
         if self.has_steps or any(node.name == "soft_curve" for node in Program(self.capture).graph.nodes):
-            yield "soft-steps", self._variant(lambda graph: graph, _STEP_WIDTH)
+            yield "soft-steps", self._variant(_STEP_WIDTH)
         if self.front is not None:
-            yield STRAIGHT_THROUGH, self._variant(self.front.straight_through, 0.0)
+            yield STRAIGHT_THROUGH, self._variant(0.0, self.front.straight_through)
 
-    def _variant(self, cut: Rewrite, least_width: float) -> Forward:
+    def _variant(self, least_width: float, cut: Rewrite = lambda graph: graph) -> Forward:
         if (unsquash := self.unsquash) is None:
             return Program(self.capture, cut, least_width=least_width)
         program = Program(self.capture, lambda graph: unsquash(cut(graph)), False, least_width)
@@ -106,12 +92,9 @@ class Inside:
     def views(self, classes: int) -> list[View]:
         """Those with margins of their own, the most promising first."""
         graph = self.capture.example
-        is_processed = has_post_processing(self.unsquash(graph) if self.unsquash else graph)
-        count = (
-            len(members(graph, self.adapter.classes_among(classes)))
-            if is_processed or not self.capture.is_static
-            else 0
-        )
+        is_processed = cuts.has_post_processing(self.unsquash(graph) if self.unsquash else graph)
+        may_combine = is_processed or not self.capture.is_static
+        count = len(cuts.members(graph, self.adapter.classes_among(classes))) if may_combine else 0
         found = [self._view("core", classes, skips_front=True)] if self.front else []
         if count == 1:
             found.append(self._view("logits", classes))
@@ -125,12 +108,10 @@ class Inside:
     def step_views(self, classes: int) -> list[View]:
         """For layers of steps, whose inputs an attack may move by far less than their size."""
         graph = Program(self.capture).graph
-        layers = (
-            node for node in graph.nodes if node.op is step_threshold and node.size > classes * graph.rows
-        )
+        layers = (node.op is step_threshold and node.size > classes * graph.rows for node in graph.nodes)
         if not self.capture.is_static or self.adapter.kind == "labels" or not any(layers):
             return []
-        variant = self._variant(lambda graph: graph, _STEP_WIDTH / 4)
+        variant = self._variant(_STEP_WIDTH / 4)
         read = variant if isinstance(variant, Read) else Read(variant, self.adapter.logits)
         relaxed = Read(read.program, lambda scores: read.logits(scores)[None])
         return [
@@ -141,13 +122,12 @@ class Inside:
     def route_views(self, classes: int) -> list[View]:
         """One for each way that a gate can send a sample. Both margins are brought to a usual size of 1."""
         graph, views = self.capture.example, []
-        found = routes(graph, self.adapter.classes_among(classes)) if self.capture.is_static else []
+        found = cuts.routes(graph, self.adapter.classes_among(classes)) if self.capture.is_static else []
         if not found or self.adapter.kind == "labels":
             return []
+        gates = [route.gate_margins() for route in found]
         with torch.no_grad():
-            scores, *gaps = graph.ending_at([graph.output, *(route.gate_margins() for route in found)])(
-                self.inputs
-            )
+            scores, *gaps = graph.ending_at([graph.output, *gates])(self.inputs)
         margin = _usual(self.adapter.logits(scores).topk(2).values.diff())
         for number, (route, gap) in enumerate(zip(found, gaps, strict=True), 1):
             join = partial(self._route_logits, margin, _usual(gap))
@@ -165,10 +145,10 @@ class Inside:
     def _view(self, name: str, classes: int, pick: slice = slice(None), skips_front: bool = False) -> View:
         def cut(graph: Graph) -> Graph:
             graph = self.front.skipped(graph) if skips_front and self.front else graph
-            found = members(graph, self.adapter.classes_among(classes))
+            found = cuts.members(graph, self.adapter.classes_among(classes))
             parts = found[pick] or found or [Node(self.adapter.logits, (graph.output,))]
             shape = (len(parts), graph.rows, classes)
-            return graph.ending_at(Node(member_logits, (classes, *parts), {}, shape, torch.float32))
+            return graph.ending_at(Node(cuts.member_logits, (classes, *parts), {}, shape, torch.float32))
 
         return View(name, Read(Program(self.capture, cut, False, _STEP_WIDTH)), has_own_margins=True)
 
@@ -181,17 +161,9 @@ def _instead(graph: Graph, captured: Graph) -> Graph:
     return graph
 
 
-def first_layer_input(classifier: Classifier) -> Forward:
-    return _layer_input(classifier, last=False)
-
-
-def last_layer_input(classifier: Classifier) -> Forward:
-    return _layer_input(classifier, last=True)
-
-
-def _layer_input(classifier: Classifier, last: bool) -> Forward:
-    """With no column if no such layer can be seen."""
+def layer_input(classifier: Classifier, last: bool) -> Forward:
+    """What the first layer, or the last linear one, is given. With no column if none can be seen."""
     if classifier.capture is None:
         return lambda batch: Logits(batch.flatten(1)[:, :0].float())
-    program = Program(classifier.capture, partial(layer_input, last=last), keeps_values=False)
+    program = Program(classifier.capture, partial(cuts.layer_input, last=last), keeps_values=False)
     return lambda batch: Logits(program(batch).flatten(1).float())

@@ -12,19 +12,11 @@ from torch import nn
 
 from advfrontier.config.problem import Options
 from advfrontier.errors import InputError, needed, refusing
+from advfrontier.models.loaders import torch_files
 from advfrontier.models.loaders.estimators import from_estimator, is_estimator
 from advfrontier.models.loaders.frameworks import from_keras, is_keras, load_keras, load_saved_model
 from advfrontier.models.loaders.hubs import HUBS, load_from_hub
 from advfrontier.models.loaders.quantised_torch import from_torch
-from advfrontier.models.loaders.torch_files import (
-    as_if_run,
-    check_model_file,
-    function_in,
-    load_torch_file,
-    load_weights,
-    names_a_function,
-    pickle_refusal,
-)
 from advfrontier.models.model import Model, device_named, moved, name_of
 
 _WHAT_TO_GIVE = (
@@ -41,7 +33,7 @@ def load_model(source: object, options: Options, device: torch.device | None = N
     hub, _, name = (text or "").partition(":")
     if hub in HUBS and name:
         model = moved(load_from_hub(hub, name, options), wanted)
-    elif text is not None and names_a_function(text):
+    elif text is not None and torch_files.names_a_function(text):
         model = _from_python(text, options, wanted)
     elif options.weights is not None:
         raise InputError("--weights is for file.py:function and for a hub's names. This model has its own.")
@@ -71,7 +63,7 @@ def default_name(source: object) -> str:
     text = os.fspath(source)
     if text.partition(":")[0] in HUBS:
         return text.partition(":")[2]
-    path = Path(text.rpartition(":")[0] if names_a_function(text) else text)
+    path = Path(text.rpartition(":")[0] if torch_files.names_a_function(text) else text)
     return path.name if path.is_dir() else path.stem
 
 
@@ -82,13 +74,14 @@ def _from_object(given: object, device: torch.device | None = None) -> Model:
 
 
 def _from_python(text: str, options: Options, device: torch.device | None) -> Model:
-    path, build = _existing(text.rpartition(":")[0]), function_in(text)
-    with as_if_run(path, f"{text} raised {{}}. It must return the model when called with no arguments."):
+    path, build = _existing(text.rpartition(":")[0]), torch_files.function_in(text)
+    failure = f"{text} raised {{}}. It must return the model when called with no arguments."
+    with torch_files.as_if_run(path, failure):
         built = build()
     if options.weights is not None:
         if is_keras(built) or not isinstance(built, nn.Module):
             raise InputError(f"--weights needs a torch module, but {text} returns a {type(built).__name__}.")
-        load_weights(built, options)
+        torch_files.load_weights(built, options)
     return moved(_from_object(built, device), device)
 
 
@@ -100,18 +93,15 @@ def _existing(file: str) -> Path:
 
 
 def _from_file(path: Path, options: Options) -> Model:
-    load: Callable[[Path, Options], Model]
-    if (path / "saved_model.pb").is_file():
-        load = load_saved_model
-    elif path.suffix.lower() == ".py":
-        raise InputError(f"Name the function in {path} that returns the model, as in {path}:build.")
-    elif path.is_file() and path.suffix.lower() in _LOADERS:
-        check_model_file(path, "a model")
-        load = _LOADERS[path.suffix.lower()]
-    else:
-        raise InputError(f"{path} is not a kind of model file that can be read. {_WHAT_TO_GIVE}")
+    suffix, is_saved_model = path.suffix.lower(), (path / "saved_model.pb").is_file()
+    if not is_saved_model:
+        if suffix == ".py":
+            raise InputError(f"Name the function in {path} that returns the model, as in {path}:build.")
+        if not path.is_file() or suffix not in _LOADERS:
+            raise InputError(f"{path} is not a kind of model file that can be read. {_WHAT_TO_GIVE}")
+        torch_files.check_model_file(path, "a model")
     with refusing(f"{path} cannot be loaded as a model", "Copy or save it again."):
-        return load(path, options)
+        return load_saved_model(path) if is_saved_model else _LOADERS[suffix](path, options)
 
 
 def _onnx(path: Path, options: Options) -> Model:
@@ -132,41 +122,26 @@ def _needing_extra(kind: str) -> AbstractContextManager[None]:
     return refusing(f"Reading {kind} needs an extra", fix)
 
 
-def _hashed(read: Callable[[Path, Options], object]) -> Callable[[Path, Options], Model]:
-    def load(path: Path, options: Options) -> Model:
-        with path.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
-        return replace(_from_object(read(path, options)), digest=digest)
-
-    return load
-
-
-def _pickled(path: Path, options: Options) -> object:
-    if not options.allow_pickle:
-        raise pickle_refusal(path)
-    return needed("joblib", "A pickled model").load(path)
-
-
-def _xgboost(path: Path, options: Options) -> object:
-    return needed("xgboost", f"A {path.suffix} model").Booster(model_file=str(path))
-
-
-def _lightgbm(path: Path, options: Options) -> object:
-    # From text, so that line ends changed on Windows do not shift its offsets.
-    return needed("lightgbm", "A .txt model").Booster(model_str=path.read_text("utf-8-sig"))
-
-
-def _catboost(path: Path, options: Options) -> object:
-    return needed("catboost", "A .cbm model").CatBoostClassifier().load_model(str(path))
+def _estimator(path: Path, options: Options) -> Model:
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".ubj"):
+        stored = needed("xgboost", f"A {path.suffix} model").Booster(model_file=str(path))
+    elif suffix == ".txt":  # from text, so that line ends changed on Windows do not shift its offsets
+        stored = needed("lightgbm", "A .txt model").Booster(model_str=path.read_text("utf-8-sig"))
+    elif suffix == ".cbm":
+        stored = needed("catboost", "A .cbm model").CatBoostClassifier().load_model(str(path))
+    elif options.allow_pickle:
+        stored = needed("joblib", "A pickled model").load(path)
+    else:
+        raise torch_files.pickle_refusal(path)
+    with path.open("rb") as stream:
+        return replace(_from_object(stored), digest=hashlib.file_digest(stream, "sha256").hexdigest())
 
 
 _LOADERS: dict[str, Callable[[Path, Options], Model]] = {
     ".onnx": _onnx,
     ".tflite": _tflite,
-    **dict.fromkeys((".pt2", ".pt", ".pth", ".ts", ".ckpt", ".safetensors"), load_torch_file),
     ".keras": load_keras,
-    **dict.fromkeys((".json", ".ubj"), _hashed(_xgboost)),
-    ".txt": _hashed(_lightgbm),
-    ".cbm": _hashed(_catboost),
-    **dict.fromkeys((".joblib", ".pkl", ".pickle"), _hashed(_pickled)),
+    **dict.fromkeys((".pt2", ".pt", ".pth", ".ts", ".ckpt", ".safetensors"), torch_files.load_torch_file),
+    **dict.fromkeys((".json", ".ubj", ".txt", ".cbm", ".joblib", ".pkl", ".pickle"), _estimator),
 }

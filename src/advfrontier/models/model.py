@@ -3,7 +3,7 @@
 import hashlib
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -51,24 +51,20 @@ def exact_float32() -> Iterator[None]:
     wanted += [(layers, "fp32_precision", "ieee") for layers in (cudnn.conv, cudnn.rnn)]
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
     try:
-        for owner, name, value in wanted:
-            setattr(owner, name, value)
+        for setting in wanted:
+            setattr(*setting)
         yield
     finally:
-        for owner, name, value in before:
-            setattr(owner, name, value)
-
-
-def joining_on_device(forward: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-    def joined(batch: Tensor) -> Any:
-        with JoinOnDevice():
-            return forward(batch)
-
-    return joined
+        for setting in before:
+            setattr(*setting)
 
 
 class JoinOnDevice(TorchFunctionMode):
     """A tensor on the host that meets one on an accelerator is sent there."""
+
+    def run(self, forward: Callable[[Tensor], Any], batch: Tensor) -> Any:
+        with self:
+            return forward(batch)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -96,7 +92,7 @@ class Model:
     gradients: bool = True
     """False if it is of a kind that has none."""
     approximation: Forward | None = None
-    """A differentiable function whose decisions are nearly the model's, such as an int8 graph's float variant.
+    """A differentiable function whose decisions are nearly the model's, as is an int8 graph's float variant.
 
     It takes the model's inputs and returns scores for the same classes, on any scale.
     """
@@ -109,7 +105,8 @@ class Model:
     crop: Callable[[Any], Any] | None = None
     """Its own way from a Pillow image to uint8 with the channels first."""
     preprocessing: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Why loading left it with a weaker search than its kind should have."""
     for_table: Callable[["Model", Columns | None, bool, Tensor], "Model"] | None = None
     """Adapts it to these columns, with true probabilities if those are needed, checked on these points."""
 
@@ -119,44 +116,41 @@ def _owner(forward: Forward) -> nn.Module | None:
     return owner if isinstance(owner, nn.Module) else None
 
 
-def _digest(module: nn.Module) -> str:
+def digest_of(module: nn.Module, weights: Iterable[Any]) -> str:
+    """Of its layers' names and kinds, and then of these buffers of bytes."""
     digest = hashlib.sha256()
     for name, part in module.named_modules():
         digest.update(f"{name}:{type(part).__name__};".encode())
-    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-        digest.update(f"{name}:{tensor.dtype}:{tuple(tensor.shape)};".encode())
-        digest.update(
-            tensor.detach().to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
-        )
+    for piece in weights:
+        digest.update(piece)
     return digest.hexdigest()
+
+
+def _weight_bytes(module: nn.Module) -> Iterator[Any]:
+    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+        yield f"{name}:{tensor.dtype}:{tuple(tensor.shape)};".encode()
+        yield tensor.detach().to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
 
 
 def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def from_callable(forward: object, name: str | None = None, device: torch.device | None = None) -> Model:
+def from_callable(forward: object, device: torch.device | None = None) -> Model:
     """Wrap a torch module or a plain function. `device` serves where the model has no tensors to ask."""
     if not callable(forward) or isinstance(forward, type):
         raise InputError(
             f"The model is of type {type(forward).__name__}, which does not map inputs to scores. "
             "Give an instance of torch.nn.Module, or a function from a batch to its logits."
         )
-    if isinstance(forward, nn.Module) and any(
-        weight.is_inference() for weight in forward.state_dict().values() if isinstance(weight, Tensor)
-    ):
+    state = forward.state_dict().values() if isinstance(forward, nn.Module) else ()
+    if any(weight.is_inference() for weight in state if isinstance(weight, Tensor)):
         forward = deepcopy(forward)  # weights made in inference mode cannot be kept for a backward pass
     module = _owner(forward) or nn.Module()
     weights = next((t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), None)
-    return Model(
-        name=name or name_of(forward),
-        digest=_digest(module),
-        forward=forward,
-        original=forward,
-        device=(device or torch.device("cpu")) if weights is None else weights.device,
-        dtype=torch.float32 if weights is None else weights.dtype,
-        is_plain_function=_owner(forward) is None,
-    )
+    device, dtype = (device or _CPU, torch.float32) if weights is None else (weights.device, weights.dtype)
+    digest, is_plain = digest_of(module, _weight_bytes(module)), _owner(forward) is None
+    return Model(name_of(forward), digest, forward, forward, device, dtype, is_plain_function=is_plain)
 
 
 def moved(model: Model, device: torch.device | None) -> Model:
@@ -249,14 +243,11 @@ def grouped(batch: Tensor, size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class InGroups:
+    """For a model of one batch size. Groups of 1 serve one whose answers depend on the rest of the batch."""
+
     forward: Forward
     size: int
 
     def __call__(self, batch: Tensor) -> Any:
         outputs = [self.forward(group) for group in grouped(batch, self.size)]
         return tree_map(lambda *parts: torch.cat(parts)[: len(batch)], *outputs)
-
-
-def row_by_row(forward: Forward) -> Forward:
-    """For a model whose answer depends on the rest of the batch, as with dynamic quantisation."""
-    return InGroups(forward, 1)

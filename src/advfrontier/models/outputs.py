@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -51,14 +51,16 @@ class OutputAdapter:
             )
         return scores
 
+    def logits_in(self, output: Any, rows: int) -> Tensor:
+        return self.logits(self.scores(output, rows))
+
     def logits(self, scores: Tensor) -> Tensor:
         if scores.shape[1] == 1 and self.kind != "logits" and (scores.is_cpu or not scores.requires_grad):
             self._check_still_fits(scores.detach())
         if self.kind == "labels":
-            columns = scores.long().clamp(-1, self.known_labels) % (self.known_labels + 2)
-            return scores.new_zeros(len(scores), self.known_labels + 2, dtype=torch.float32).scatter_(
-                1, columns, 1.0
-            )
+            width = self.known_labels + 2
+            columns = scores.long().clamp(-1, self.known_labels) % width
+            return scores.new_zeros(len(scores), width, dtype=torch.float32).scatter_(1, columns, 1.0)
         scores = scores if scores.dtype == torch.float64 else scores.float()
         tiny = 1e-300 if scores.dtype == torch.float64 else 1e-37
         if self.threshold is not None:
@@ -84,9 +86,8 @@ class OutputAdapter:
             return scores
         masked = scores == -torch.inf if self.masked is None else self.masked | (scores == -torch.inf)
         last = scores.detach().masked_fill(masked, torch.inf).amin(1, keepdim=True)
-        return torch.where(
-            masked, last - last.abs() / 2 - masked.sum(1, True).eq(len(masked.T) - 1).float(), scores
-        )
+        is_only_class = masked.sum(1, keepdim=True) == masked.shape[1] - 1
+        return torch.where(masked, last - last.abs() / 2 - is_only_class.float(), scores)
 
     def classes_among(self, columns: int) -> int:
         """The number of real classes, if the logits have so many columns."""
@@ -96,9 +97,7 @@ class OutputAdapter:
         """The adapter that always takes the part of an output in which this one has its scores."""
         return self if isinstance(output, Tensor) else replace(self, key=self._named_part(output, rows)[0])
 
-    def fitted(
-        self, scores: Tensor, options: Options, resolution: float, differentiable: bool
-    ) -> "OutputAdapter":
+    def fitted(self, scores: Tensor, options: Options, resolution: float, differentiable: bool) -> Self:
         """The adapter for these finite scores. Their kind is guessed, unless the user has stated it."""
         single, values = scores.shape[1] == 1, scores.double()
         shares = bool(values.min() >= 0 and values.max() <= 1 + resolution)
@@ -118,9 +117,8 @@ class OutputAdapter:
             )
         varying = values[:, values.amax(0) > values.amin(0)]
         varying = varying[varying.isfinite()]
-        adapter = replace(
-            self, kind=kind, has_ties=not single and 4 * len(varying.unique()) <= 3 * len(varying)
-        )
+        has_ties = not single and 4 * len(varying.unique()) <= 3 * len(varying)
+        adapter = replace(self, kind=kind, has_ties=has_ties)
         if single and kind != "labels":
             default = 0.5 if kind == "probabilities" else 0.0
             threshold = default if options.threshold is None else float(options.threshold)
@@ -128,9 +126,7 @@ class OutputAdapter:
                 raise InputError(f"The threshold {threshold} is out of range for {kind}. Change it.")
             return replace(adapter, threshold=threshold)
         if options.threshold is not None:
-            raise InputError(
-                "--threshold is for a model with a single score. Leave it out, or see --abstain."
-            )
+            raise InputError("--threshold is for a model with a single score. Drop it, or see --abstain.")
         if kind == "labels":
             return replace(adapter, known_labels=max(self.known_labels, int(values.max()) + 1, 2))
         return adapter
@@ -152,10 +148,9 @@ class OutputAdapter:
     def _named_part(self, output: Any, rows: int) -> tuple[str, Tensor]:
         named, key = dict(_tensors_in(output)), self.key
         if key is None:
-            floats = {name: part for name, part in named.items() if part.is_floating_point()}
-            fitting = [name for name, part in floats.items() if _as_rows(part, rows) is not None]
-            if "logits" in fitting or len(fitting) == 1:
-                key = "logits" if "logits" in fitting else fitting[0]
+            floats = [name for name, part in named.items() if part.is_floating_point()]
+            fitting = [name for name in floats if _as_rows(named[name], rows) is not None]
+            key = "logits" if "logits" in fitting else fitting[0] if len(fitting) == 1 else None
         if key is None or key not in named:
             held = ", ".join(f"{name} {tuple(part.shape)}" for name, part in named.items())
             fix = "Name the scores with --output." if named else "Make it return a tensor of scores."
@@ -177,12 +172,10 @@ def _tensors_in(output: Any, path: tuple[str, ...] = ()) -> list[tuple[str, Tens
         parts: Any = zip(getattr(output, "_fields", range(len(output))), output, strict=True)
     elif isinstance(output, Mapping):
         parts = output.items()
+    elif hasattr(output, "logits"):
+        parts = [("logits", output.logits)]
     else:
-        parts = (
-            [("logits", output.logits)]
-            if hasattr(output, "logits")
-            else getattr(output, "__dict__", {}).items()
-        )
+        parts = getattr(output, "__dict__", {}).items()
     return [found for key, part in parts if len(path) < 3 for found in _tensors_in(part, (*path, str(key)))]
 
 

@@ -13,13 +13,16 @@ from advfrontier.config.quantities import parse_numbers
 from advfrontier.errors import InputError
 from advfrontier.runs.manifest import spread
 
+Axes = tuple[int, ...]
+"""One number for each axis."""
+
 
 @dataclass(frozen=True)
 class Preprocessing:
     mean: Tensor | None = None
     std: Tensor | None = None
-    axes: tuple[int, ...] | None = None
-    shape: tuple[int, ...] | None = None
+    axes: Axes | None = None
+    shape: Axes | None = None
     steps: tuple[str, ...] = ()
     """In words."""
     gain: float | None = None
@@ -34,10 +37,10 @@ class Preprocessing:
 
 
 def preprocessing_for(
-    shape: tuple[int, ...], wanted: Sequence[int | None] | None, options: Options, device: torch.device
+    shape: Axes, wanted: Sequence[int | None] | None, options: Options, device: torch.device
 ) -> Preprocessing:
     """`wanted` is the shape of a sample as the model declares it, if it does."""
-    axes, reshaped = _arrangement(shape, wanted)
+    axes, reshaped = (None, None) if wanted is None else _arrangement(shape, wanted)
     steps = [f"moved the channels {'last' if axes[1] == 2 else 'first'}"] if axes else []
     steps += [f"reshaped to {reshaped}"] if reshaped else []
     if options.mean is None and options.std is None:
@@ -46,16 +49,14 @@ def preprocessing_for(
     std = parse_numbers(1 if options.std is None else options.std, "std")
     if min(std) <= 0:
         raise InputError(f"The std has the value {min(std):g}. Give numbers above 0.")
-    tensors = (
+    shift, scale = (
         torch.from_numpy(spread(values, shape, what).astype(np.float32).reshape(shape)).to(device)
         for values, what in ((mean, "mean"), (std, "std"))
     )
     step = f"subtracted {_listed(mean)} and divided by {_listed(std)}"
     gain = float(np.round(1 / std[0]))
     is_whole = len(set(std)) == 1 and math.isclose(gain * std[0], 1, rel_tol=1e-6)
-    return Preprocessing(
-        next(tensors), next(tensors), axes, reshaped, (step, *steps), gain if is_whole else None
-    )
+    return Preprocessing(shift, scale, axes, reshaped, (step, *steps), gain if is_whole else None)
 
 
 def keeps_units(options: Options) -> bool:
@@ -68,17 +69,13 @@ def _listed(values: list[float]) -> str:
     return first if len(values) <= 4 else f"{first}, ..."
 
 
-def _arrangement(
-    shape: tuple[int, ...], wanted: Sequence[int | None] | None
-) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+def _arrangement(shape: Axes, wanted: Sequence[int | None]) -> tuple[Axes | None, Axes | None]:
     """Only what cannot scramble an input: moving the channels, axes of size 1, and flattening one plane."""
 
     def fits(given: Sequence[int]) -> bool:
-        return wanted is None or (
-            len(given) == len(wanted) and all(w in (None, g) for g, w in zip(given, wanted, strict=True))
-        )
+        return len(given) == len(wanted) and all(w in (None, g) for g, w in zip(given, wanted, strict=True))
 
-    if wanted is None or fits(shape):
+    if fits(shape):
         return None, None
     for axes in ((0, 2, 3, 1), (0, 3, 1, 2)) if len(shape) == 3 else ():
         channels = shape[0] if axes[1] == 2 else shape[2]

@@ -7,11 +7,13 @@ first needed, for a batch that is padded to a power of two, and must then agree 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from advfrontier.models.graph.program import is_close
 
 Pass = Callable[[Tensor, Tensor | None, torch.dtype | None], Tensor]
 """From points, their widths of smoothing and a precision for autocast, to logits."""
@@ -21,18 +23,47 @@ _LOGIT_DRIFT = 1e-5
 _GRADIENT_DRIFT = 1e-2
 
 
-class Recorder(Protocol):
+class CudaRecorder:
+    """Its graphs share one pool of memory, so replaying one spoils what the others have left there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
     def rehearse(self, work: Callable[[], object]) -> None:
         """Run the work, and raise if it cannot be recorded."""
+        # A capture that fails can leave torch's allocator unusable, so the usual cause is found beforehand.
+        with self._aside():
+            work()  # may compile or choose kernels, and wait for that
+            before = torch.cuda.get_sync_debug_mode()
+            try:
+                with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+                    torch.cuda.set_sync_debug_mode("error")
+                work()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """Returns a way to repeat the work's kernels, and the tensor that they then fill."""
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as a loader's, may go on using the device.
+        with self._aside(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            output = work()
+        return graph.replay, output
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Also restores the current stream after a failed capture, which `torch.cuda.graph` does not."""
+        torch.cuda.synchronize(self._device)
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize(self._device)
 
 
 class Replay:
-    def __init__(self, eager: Pass, recorder: Recorder, specimens: Tensor, most_rows: int) -> None:
+    def __init__(self, eager: Pass, recorder: CudaRecorder, specimens: Tensor, most_rows: int) -> None:
         self._eager, self._recorder, self._specimens, self._most_rows = eager, recorder, specimens, most_rows
-        self._recordings: dict[tuple[int, bool, torch.dtype | None], _Recording] = {}
+        self._recordings: dict[tuple[int, bool, torch.dtype | None], _RecordedPass] = {}
         self.open_pass: object = None
         """The one forward pass whose activations are still in the memory that the recordings share."""
 
@@ -57,51 +88,36 @@ class Replay:
         """Frees the recordings. Every later pass is made eagerly."""
         self._recordings, self._most_rows = {}, 0
 
-    def _checked_recording(self, rows: int, smooths: bool, dtype: torch.dtype | None) -> "_Recording":
+    def _checked_recording(self, rows: int, smooths: bool, dtype: torch.dtype | None) -> "_RecordedPass":
         """Recorded on copies of one specimen, and checked on all of them, with other widths."""
         specimens = self._specimens
         turns = torch.arange(rows, device=specimens.device)
         points = specimens[(turns + 1) % len(specimens)].requires_grad_()
         width = (0.1 + 0.1 * (turns[:, None] % 5)) if smooths else None
-        recording = _Recording(
-            lambda at, widths: self._eager(at, widths, dtype),
-            self._recorder,
-            specimens[:1].repeat(rows, 1),
-            None if width is None else torch.ones_like(width),
-        )
+        buffers = specimens[:1].repeat(rows, 1), None if width is None else torch.ones_like(width)
+        recording = _RecordedPass(self._eager, self._recorder, *buffers, dtype)
         logits = self._eager(points, width, dtype)
         derivative = torch.arange(logits.numel(), device=logits.device).view_as(logits).cos()
         (gradient,) = torch.autograd.grad(logits, points, derivative)
-        if not (
-            _agree(recording.forward(points.detach(), width), logits.detach(), _LOGIT_DRIFT)
-            and _agree(recording.backward(derivative), gradient, _GRADIENT_DRIFT)
-        ):
+        is_same = is_close(recording.forward(points.detach(), width), logits.detach(), _LOGIT_DRIFT)
+        if not (is_same and is_close(recording.backward(derivative), gradient, _GRADIENT_DRIFT)):
             raise ValueError("the replay differs from the eager pass")
         return recording
 
 
-def _agree(found: Tensor, expected: Tensor, share: float) -> bool:
-    allowed = share * float(expected.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
-
-
-class _Recording:
+class _RecordedPass:
     """A forward and a backward pass for one number of rows. What it returns is the caller's to keep."""
 
     def __init__(
-        self,
-        run: Callable[[Tensor, Tensor | None], Tensor],
-        recorder: Recorder,
-        points: Tensor,
-        width: Tensor | None,
+        self, run: Pass, recorder: CudaRecorder, points: Tensor, width: Tensor | None, dtype: Any
     ) -> None:
         def both_ways() -> None:
-            logits = run(trial := points.detach().requires_grad_(), width)
-            torch.autograd.grad(logits, trial, torch.ones_like(logits))
+            logits = run(inputs := points.detach().requires_grad_(), width, dtype)
+            torch.autograd.grad(logits, inputs, torch.ones_like(logits))
 
         recorder.rehearse(both_ways)
         leaf = points.detach().requires_grad_()
-        self._replay_forward, logits = recorder.record(lambda: run(leaf, width))
+        self._replay_forward, logits = recorder.record(lambda: run(leaf, width, dtype))
         derivative = torch.zeros_like(logits)
         self._replay_backward, self._gradient = recorder.record(
             lambda: torch.autograd.grad(logits, leaf, derivative)[0]
@@ -123,7 +139,7 @@ class _Recording:
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, points: Tensor, width: Tensor | None, recording: _Recording, replay: Replay) -> Any:
+    def forward(ctx: Any, points: Tensor, width: Tensor | None, recording: Any, replay: Replay) -> Any:
         ctx.save_for_backward(points, width)
         ctx.recording, ctx.replay = recording, replay
         ctx.token = replay.open_pass = object()
@@ -136,38 +152,3 @@ class _Replayed(torch.autograd.Function):
             ctx.recording.forward(*ctx.saved_tensors)
         ctx.replay.open_pass = None  # the backward pass reuses the memory of the activations
         return ctx.recording.backward(derivative), None, None, None
-
-
-class CudaRecorder:
-    """Its graphs share one pool of memory, so replaying one spoils what the others have left there."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def rehearse(self, work: Callable[[], object]) -> None:
-        # A capture that fails can leave torch's allocator unusable, so the usual cause is found beforehand.
-        with self._aside():
-            work()  # may compile or choose kernels, and wait for that
-            before = torch.cuda.get_sync_debug_mode()
-            try:
-                with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
-                    torch.cuda.set_sync_debug_mode("error")
-                work()
-            finally:
-                torch.cuda.set_sync_debug_mode(before)
-
-    def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as a loader's, may go on using the device.
-        with self._aside(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-            output = work()
-        return graph.replay, output
-
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """Also restores the current stream after a failed capture, which `torch.cuda.graph` does not."""
-        torch.cuda.synchronize(self._device)
-        with torch.cuda.stream(self._stream):
-            yield
-        torch.cuda.synchronize(self._device)

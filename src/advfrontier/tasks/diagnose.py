@@ -25,7 +25,7 @@ from advfrontier.errors import InputError
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.metrics.statistics import rdi
 from advfrontier.models.classifier import MODEL, Classifier
-from advfrontier.models.inside import last_layer_input
+from advfrontier.models.inside import layer_input
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import GoalSpec
 from advfrontier.runs.run import Run
@@ -116,7 +116,7 @@ def binarisation(probes: Probes, radius: float) -> dict[str, Indicator]:
     job, shard, classifier = probes.job, probes.unit.shard, probes.job.classifier
     if classifier.is_random or shard.domain.is_discrete or "surrogate" in job.manifest.model.repairs:
         return {}
-    headless = replace(classifier, variant=last_layer_input(classifier), compiled=None, views=(MODEL,))
+    headless = replace(classifier, variant=layer_input(classifier, last=True), compiled=None, views=(MODEL,))
     rows = job.manifest.layout.batch_rows
     with torch.no_grad():
         features = torch.cat(list(map(headless.logits, shard.clean.split(rows))))

@@ -95,8 +95,8 @@ def unreliable_because(problem: Problem, reviewed: bool = False) -> list[str]:
 def why_no_gradient(problem: Problem) -> list[str]:
     """For a model of a kind that should have one."""
     tried, lost = len(problem.calibration.points), problem.calibration.lost
-    if problem.classifier.has_gradients or problem.classifier.model.doubts or not lost:
-        return list(problem.classifier.model.doubts)
+    if problem.classifier.has_gradients or problem.classifier.model.warnings or not lost:
+        return list(problem.classifier.model.warnings)
     return [
         f"The gradient is zero or missing for {tried} of {tried} points tried. {lost} For a stronger search, "
         "remove the step that blocks gradients, or give a differentiable stand-in as --surrogate."

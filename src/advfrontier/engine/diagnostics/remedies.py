@@ -21,7 +21,7 @@ from advfrontier.engine.executor import Chain, Task
 from advfrontier.engine.loop import KnownPoint, Search, in_batches
 from advfrontier.engine.unit import remedy_unit
 from advfrontier.models.classifier import NOISY, View
-from advfrontier.models.inside import first_layer_input
+from advfrontier.models.inside import layer_input
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.store import Record
 from advfrontier.solvers import losses
@@ -130,7 +130,7 @@ def _feature_codes(oracle: Oracle) -> Codes | None:
     The layer may get several values for each feature, as with a thermometer code. None if it mixes features.
     """
     classifier, features = oracle.classifier, oracle.clean.shape[1]
-    forward, channels = first_layer_input(classifier), classifier.shape[0]
+    forward, channels = layer_input(classifier, last=False), classifier.shape[0]
 
     def read(layout: tuple[int, ...], points: Tensor) -> Tensor:
         with torch.no_grad():

@@ -22,6 +22,15 @@ Transform = Callable[[Tensor], Tensor]
 
 REACH = 1.5 / 255
 """About how far an attack moves a value for the sake of getting it rounded the other way."""
+_LEAST_BLUR = 0.1
+"""Of a step."""
+_NEAR = 0.002
+"""A pixel this close to the median shares in its gradient, since a small move makes it the median."""
+_DUAL_STEP = 1 / 8
+_DIFFERENCE_STEP = 1e-3
+"""The root mean square of the finite difference."""
+_TO_YCC = ((0.299, 0.587, 0.114), (-0.168736, -0.331264, 0.5), (0.5, -0.418688, -0.081312))
+_BLOCK = 8
 
 
 def rounding_derivative(values: Tensor, blur: Tensor) -> Tensor:
@@ -33,10 +42,6 @@ def rounding_derivative(values: Tensor, blur: Tensor) -> Tensor:
     damping = torch.exp(-2 * torch.pi * blur)
     waves = values.detach().mul(2 * torch.pi).cos_()
     return waves.mul_(2 * damping).add_(1 + damping**2).reciprocal_().mul_(1 - damping**2)
-
-
-_LEAST_BLUR = 0.1
-"""Of a step."""
 
 
 def bit_depth(values: Tensor, bits: int) -> Tensor:
@@ -66,16 +71,12 @@ def noise(values: Tensor, sigma: float) -> Tensor:
     return torch.add(values, torch.randn_like(values), alpha=sigma).clamp(0, 1)
 
 
-_NEAR = 0.002
-"""A pixel this close to the median shares in its gradient, since a small move makes it the median."""
-
-
 def median(images: Tensor, window: int) -> Tensor:
     before, after = window // 2, (window - 1) // 2
     for axis in (2, 3):
         edges = images.narrow(axis, 0, before), images.narrow(axis, images.shape[axis] - after, after)
         images = torch.cat([edges[0].flip(axis), images, edges[1].flip(axis)], axis)
-    filtered: Tensor = _Median.apply(images, window)
+    filtered: Tensor = _MedianFilter.apply(images, window)
     return filtered
 
 
@@ -84,7 +85,7 @@ def _shifts(padded: Tensor, window: int) -> list[Tensor]:
     return [padded[..., i : i + height, j : j + width] for i in range(window) for j in range(window)]
 
 
-class _Median(torch.autograd.Function):
+class _MedianFilter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, padded: Tensor, window: int) -> Tensor:
         wires = _shifts(padded, window)
@@ -133,11 +134,6 @@ def _merge_exchange(count: int) -> Iterator[tuple[int, int]]:
             yield from ((i, i + distance) for i in range(count - distance) if i & bit == wanted)
 
 
-_STEP = 1 / 8
-_DIFFERENCE_STEP = 1e-3
-"""The root mean square of the finite difference."""
-
-
 def total_variation(images: Tensor, weight: float, steps: int) -> Tensor:
     """The z that minimises |z - x|^2 / 2 + weight * TV(z), channel by channel.
 
@@ -172,7 +168,7 @@ def _denoised(images: Tensor, weight: float, steps: int) -> Tensor:
     primal, lengths, pace = torch.empty_like(images), torch.empty_like(images), 1.0
     for _ in range(steps):
         _add_divergence(images, ahead, primal)
-        _add_differences_(ahead, primal, _STEP)
+        _add_differences_(ahead, primal, _DUAL_STEP)
         torch.mul(ahead[0], ahead[0], out=lengths).addcmul_(ahead[1], ahead[1])
         ahead.mul_(lengths.clamp_min_(weight**2).rsqrt_().mul_(weight))
         earlier, pace = pace, (1 + math.sqrt(1 + 4 * pace**2)) / 2
@@ -193,10 +189,6 @@ def _add_differences_(flow: Tensor, images: Tensor, step: float) -> None:
     for along, shift in zip(flow, (images.shape[3], 1), strict=True):
         along.view(-1)[:-shift].add_(line[shift:], alpha=step).sub_(line[:-shift], alpha=step)
     flow[0, :, :, -1], flow[1, :, :, :, -1] = 0, 0
-
-
-_TO_YCC = ((0.299, 0.587, 0.114), (-0.168736, -0.331264, 0.5), (0.5, -0.418688, -0.081312))
-_BLOCK = 8
 
 
 def jpeg(images: Tensor, quality: int) -> Tensor:
@@ -235,12 +227,8 @@ def _through_rounding(planes: Tensor, steps: Tensor) -> Tensor:
     blocks = planes.unflatten(3, (-1, _BLOCK)).unflatten(2, (-1, _BLOCK)).transpose(3, 4)
     coefficients = blocks.flatten(4) @ basis.T
     derivative = rounding_derivative(coefficients / steps, REACH / steps)
-    return (
-        torch.matmul(coefficients * derivative, basis)
-        .view(blocks.shape)
-        .transpose(3, 4)
-        .reshape(planes.shape)
-    )
+    blocks = torch.matmul(coefficients * derivative, basis).view(blocks.shape)
+    return blocks.transpose(3, 4).reshape(planes.shape)
 
 
 @cache

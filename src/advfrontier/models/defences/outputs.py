@@ -62,7 +62,6 @@ def after_detection(logits: Tensor, threshold: float) -> Tensor:
     sureness = logits.gather(2, chosen) - logits.scatter(2, chosen, -torch.inf).logsumexp(2, keepdim=True)
     evasion = -(-sureness).logsumexp(0) - _AGREEMENT * score.float()
     accepted = room > 0
-    decided = with_backward_of(
-        (margin * room.clamp(0, 1)).where(accepted, room), margin.where(accepted, evasion)
-    )
+    values = (margin * room.clamp(0, 1)).where(accepted, room)
+    decided = with_backward_of(values, margin.where(accepted, evasion))
     return torch.cat([(own - top[:, :1]).scatter(1, winner, decided), torch.zeros_like(margin)], 1)

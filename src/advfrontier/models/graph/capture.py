@@ -6,7 +6,6 @@ Operators that hide work, write to `out=` or have no derivative are recorded as 
 """
 
 import inspect
-import operator
 import random
 import sys
 from collections import defaultdict
@@ -15,6 +14,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from numbers import Number
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -25,20 +25,7 @@ from torch.jit._fuser import optimized_execution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from advfrontier.models.graph.graph import (
-    Graph,
-    Node,
-    ancestors,
-    aten,
-    batch,
-    is_random,
-    leaves,
-    mapped,
-    name_of,
-    varies,
-)
-
-Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+from advfrontier.models.graph.graph import Graph, Node, ancestors, aten, batch, leaves, name_of, varies
 
 _COPIES = {"detach", "alias", "clone", "lift_fresh_copy"}
 _FILLS = {
@@ -106,17 +93,13 @@ def _empty_script() -> Any:
     return torch.jit.CompilationUnit("def nothing():\n    return 0\n").nothing
 
 
-def _last_script() -> Any:
-    return torch._C._last_executed_optimized_graph()
-
-
 def _outside_generators() -> object:
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
 
 
 @dataclass
-class _Memory:
+class _Storage:
     owner: torch.UntypedStorage | Tensor
     """Kept, so that its address is not reused."""
     whole: Any = None
@@ -142,11 +125,11 @@ class _Recorder(TorchDispatchMode):
         self.branches: str | None = None
         self.failure: str | None = None
         self._keeps_draws, self._modules = keeps_draws, modules
-        self._memories: dict[int, _Memory] = {}
+        self._memories: dict[int, _Storage] = {}
         self._constants: defaultdict[int, list[Tensor]] = defaultdict(list)
         self._varying_pointers: set[int] = set()
         _empty_script()()  # so that the last script to have run is not from an earlier pass
-        self._script = _last_script()
+        self._script = torch._C._last_executed_optimized_graph()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -167,16 +150,19 @@ class _Recorder(TorchDispatchMode):
     def note(self, branch: str) -> None:
         self.branches = self.branches or branch
 
+    def note_export(self, export: str) -> None:
+        self.note(f"computes outside torch, after `{export}` (as for a NumPy stage)")
+
     def fail(self, cause: str) -> None:
         self.failure = self.failure or cause
 
     def note_script(self) -> None:
         """TorchScript's `tolist` reads memory without an operator or a call from Python."""
-        script = _last_script()
+        script: Any = torch._C._last_executed_optimized_graph()
         if script is not None and script is not self._script:
             self._script = script
             if script.findNode("prim::tolist") is not None:
-                self.note(_outside_torch("tolist"))
+                self.note_export("tolist")
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, changes_view = name_of(op), torch.Tag.inplace_view in op.tags
@@ -187,24 +173,24 @@ class _Recorder(TorchDispatchMode):
             self._claim(tensor)
         is_raw = op.namespace != "aten" or name.startswith(_NEEDS_LAYOUT) or op is aten.view.dtype
         read = self._read_with_layout if is_raw else self.read
-        call = Node(op, mapped(args, read), {key: mapped(part, read) for key, part in kwargs.items()})
+        call = Node(op, args, kwargs).mapped(read)
         result = op(*args, **kwargs)
         self.calls.append(call)
-        self._note_branch(call, result)
+        if call.sources:
+            self._note_branch(call, result)
         if self._modules:
             call.module = _innermost_module()
-        is_in_place = (
-            len(written) == 1 and isinstance(result, Tensor) and bool(args) and written[0] is args[0]
-        )
+        writes_first = len(written) == 1 and bool(args) and written[0] is args[0]
+        is_in_place = writes_first and isinstance(result, Tensor)
         # What torch's own operators update on the side is running statistics.
-        if written and not is_in_place and (result is None or op.namespace != "aten" or _has_out(op)):
+        if written and not is_in_place and (result is None or op.namespace != "aten" or _outs(op)):
             if call.varies or _is_drawn(call):
                 self.fail(f"writes in place with {name}")
             for tensor in written:
                 self.write(tensor, _snapshot(tensor))
         elif isinstance(result, Tensor):
             call.shape, call.dtype = tuple(result.shape), result.dtype
-            if name == "lift_fresh" or (self._keeps_draws and is_random(op) and not _draws_from(call)):
+            if name == "lift_fresh" or (self._keeps_draws and call.is_random and not _draws_from(call)):
                 self.write(result, _snapshot(result))
             elif is_in_place:
                 self.write(result, _plain(_out_of_place(call, result), result))
@@ -214,13 +200,11 @@ class _Recorder(TorchDispatchMode):
         elif isinstance(result, tuple | list):
             for place, part in enumerate(result):
                 if isinstance(part, Tensor):
-                    item = (operator.getitem, (call, place))
-                    self._bind(part, Node(*item, {}, tuple(part.shape), part.dtype, call.module), args)
+                    item = Node(getitem, (call, place), {}, tuple(part.shape), part.dtype, call.module)
+                    self._bind(part, item, args)
         return result
 
     def _note_branch(self, call: Node, result: Any) -> None:
-        if not call.sources:
-            return
         name = call.name
         # A model may catch the error that a failed factorisation raises.
         if (isinstance(result, Number) and not name.startswith("sym_")) or name == "linalg_check_errors":
@@ -261,7 +245,7 @@ class _Recorder(TorchDispatchMode):
 
     def _read_constant(self, tensor: Tensor) -> Tensor:
         if tensor.untyped_storage().data_ptr() in self._varying_pointers:
-            self.note(_outside_torch("to_dlpack"))
+            self.note_export("to_dlpack")
         self._constants[_address(tensor)].append(constant := _constant(tensor))
         return constant
 
@@ -295,7 +279,7 @@ class _Recorder(TorchDispatchMode):
             memory.whole, memory.order = Node(write_strided, arguments, {}, (cells,), tensor.dtype), (0,)
         memory.views = {_key(tensor): value}
         if memory.is_shared and _is_unknown(value):
-            self.note(_outside_torch("numpy"))
+            self.note_export("numpy")
 
     def _bind(self, tensor: Tensor, value: Any, args: Any) -> None:
         address = _address(tensor)
@@ -317,10 +301,10 @@ class _Recorder(TorchDispatchMode):
             for constant in self._constants.pop(_address(tensor), ()):
                 constant.data = _snapshot(constant)
 
-    def _memory(self, tensor: Tensor) -> _Memory:
+    def _memory(self, tensor: Tensor) -> _Storage:
         if (address := _address(tensor)) not in self._memories:
             is_dense = tensor.layout == torch.strided
-            self._memories[address] = _Memory(tensor.untyped_storage() if is_dense else tensor)
+            self._memories[address] = _Storage(tensor.untyped_storage() if is_dense else tensor)
         return self._memories[address]
 
 
@@ -341,7 +325,7 @@ class _Exports(TorchFunctionMode):
         if name in _EXPORTS and isinstance(value := self._read(args[0]), Node):
             self._recorder.exports.append(value)
             if _is_unknown(value):
-                self._recorder.note(_outside_torch(name))
+                self._recorder.note_export(name)
         if any(_is_unknown(self._read(part)) for part in leaves(_read_as_numbers(name, args, kwargs))):
             self._recorder.note(_CONTROL_FLOW)
         return function(*args, **kwargs)
@@ -362,17 +346,11 @@ def _read_as_numbers(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return (*args[1:], *kwargs.values()) if name == "tensor_split" else ()
 
 
-def _outside_torch(export: str) -> str:
-    return f"computes outside torch, after `{export}` (as for a NumPy stage)"
-
-
 def read_strided(whole: Tensor, order: list[int], *geometry: Any) -> Tensor:
     return whole.permute(order).clone(memory_format=torch.contiguous_format).as_strided(*geometry)
 
 
-def write_strided(
-    whole: Tensor, order: list[int], size: Any, stride: Any, offset: int, part: Tensor
-) -> Tensor:
+def write_strided(whole: Tensor, order: Any, size: Any, stride: Any, offset: int, part: Tensor) -> Tensor:
     flat = whole.permute(order).clone(memory_format=torch.contiguous_format).view(-1)
     flat.as_strided(size, stride, offset).copy_(part)
     return flat
@@ -396,7 +374,7 @@ def _out_of_place(call: Node, result: Tensor) -> Any:
         return call.calling(aten._to_copy.default, truth, dtype=call.dtype)
     types = {part.dtype for part in call.args if isinstance(part, Node | Tensor)}
     is_same = types <= {call.dtype, torch.bool, torch.int64} and (call.is_float or len(types) == 1)
-    if functional is None or is_random(op) or not is_same or _names(functional) != _names(op):
+    if functional is None or call.is_random or not is_same or _names(functional) != _names(op):
         return call.calling(on_a_copy, op, *call.args, **call.kwargs)
     return call.calling(functional, *call.args, **call.kwargs)
 
@@ -457,8 +435,8 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [part for part in leaves(parts) if isinstance(part, Tensor)]
 
 
-def _has_out(op: Any) -> bool:
-    return any(argument.is_out for argument in op._schema.arguments)
+def _outs(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
 def _names(op: Any) -> list[str]:
@@ -466,12 +444,10 @@ def _names(op: Any) -> list[str]:
 
 
 def _address(tensor: Tensor) -> int:
-    if tensor.layout != torch.strided:
-        return id(tensor)
-    return int(tensor.untyped_storage()._cdata)
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
-def _geometry(tensor: Tensor) -> Geometry:
+def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
@@ -503,17 +479,12 @@ def _fixed_decomposition(op: Any) -> Callable[..., Any] | None:
     if op.namespace != "aten":
         return None
     # In inference mode, nothing has taken a composite operator apart yet.
-    if op.has_kernel_for_dispatch_key(_COMPOSITE) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), _COMPOSITE
-    ):
+    is_composite = op.has_kernel_for_dispatch_key(_COMPOSITE)
+    if is_composite and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
         return partial(op._op_dk, _COMPOSITE)
-    if outs := [argument.name for argument in op._schema.arguments if argument.is_out]:
+    if outs := _outs(op):
         overloads = (getattr(op.overloadpacket, overload) for overload in op.overloadpacket.overloads())
-        fitting = (
-            functional
-            for functional in overloads
-            if not functional._schema.is_mutable and _inputs(functional) == _inputs(op)
-        )
+        fitting = (one for one in overloads if not one._schema.is_mutable and _inputs(one) == _inputs(op))
         return next((partial(_copied_out, functional, outs) for functional in fitting), None)
     # Scripted attention calls these where no gradient is asked for.
     if name_of(op) == "native_multi_head_attention":
@@ -549,22 +520,10 @@ def _fixed_rrelu(
     return F.leaky_relu(units, (low + high) / 2, in_place)
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    width: int,
-    heads: int,
-    in_weight: Tensor,
-    in_bias: Tensor,
-    out_weight: Tensor,
-    out_bias: Tensor,
-    mask: Tensor | None = None,
-    need_weights: bool = True,
-    average_weights: bool = True,
-    mask_type: int | None = None,
-) -> tuple[Tensor, Tensor | None]:
+def _attention(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *settings: Any) -> Any:
     """A mask of type 1 hides keys, for each row. The others broadcast against the scores."""
+    in_weight, in_bias, out_weight, out_bias, *given = settings
+    mask, need_weights, average_weights, mask_type = given + [None, True, True, None][len(given) :]
     query, key, value = (
         F.linear(part, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
         for part, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
@@ -581,8 +540,8 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *settings: Any) -> Tensor:
     projections, (is_gelu, is_norm_first, eps), norms = settings[:4], settings[4:7], settings[7:11]
     dense, (mask, mask_type) = settings[11:15], (*settings[15:], None, None)[:2]
 
-    def attend(h: Tensor) -> Tensor:
-        return _attention(h, h, h, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+    def attend(h: Tensor) -> Any:
+        return _attention(h, h, h, width, heads, *projections, mask, False, False, mask_type)[0]
 
     def feed_forward(h: Tensor) -> Tensor:
         h = F.linear(h, *dense[:2])

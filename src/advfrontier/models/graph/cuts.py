@@ -68,14 +68,13 @@ def members(graph: Graph, classes: int) -> list[Node]:
         while len(after := readers[chain[-1]]) == 1 and _is_linear_step(after[0]):
             chain.append(after[0])
         fitting = [part for part in chain if _member_axis(part, graph.rows, classes) is not False]
-        for part in fitting[-1:]:
-            if (axis := _member_axis(part, graph.rows, classes)) is None:
-                found.append(part)
-            else:
-                row = (graph.rows, part.shape[-1])
-                found += (
-                    Node(torch.select, (part, axis, k), {}, row, part.dtype) for k in range(part.shape[axis])
-                )
+        if not fitting:
+            continue
+        if (axis := _member_axis(last := fitting[-1], graph.rows, classes)) is None:
+            found.append(last)
+        else:
+            result = (graph.rows, last.shape[-1]), last.dtype
+            found += (Node(torch.select, (last, axis, k), {}, *result) for k in range(last.shape[axis]))
     return found[:_MOST_MEMBERS]
 
 
@@ -176,10 +175,9 @@ class Purifier:
         return graph.replacing(end, end.calling(self.fit.straight_through, purified, graph.input))
 
 
-def _without_gradient(graph: Graph, inputs: Tensor) -> Tensor:
-    with torch.no_grad():
-        output: Tensor = graph(inputs.detach())
-    return output
+@torch.no_grad()
+def _without_gradient(graph: Graph, inputs: Tensor) -> Any:
+    return graph(inputs.detach())
 
 
 def layer_input(graph: Graph, last: bool) -> Graph:
@@ -187,13 +185,8 @@ def layer_input(graph: Graph, last: bool) -> Graph:
     layers = (node for node in graph.nodes if is_layer(node) and not (last and node.name == "convolution"))
     given = [part for node in layers if varies(part := node.args[LAYERS[node.name]])]
     given = [part for part in given if part.shape[:1] == (graph.rows,)]
-    if not given:
-        return graph.ending_at(Node(_no_columns, (graph.input,)))
-    return graph.ending_at(given[-1 if last else 0])
-
-
-def _no_columns(inputs: Tensor) -> Tensor:
-    return inputs.flatten(1)[:, :0]
+    no_columns = Node(lambda inputs: inputs.flatten(1)[:, :0], (graph.input,))
+    return graph.ending_at(given[-1 if last else 0] if given else no_columns)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -45,9 +45,7 @@ class Node:
     """How many calls use its value. Only a rewrite counts them."""
 
     def __post_init__(self) -> None:
-        self.sources = [
-            part for part in leaves((*self.args, *self.kwargs.values())) if isinstance(part, Node)
-        ]
+        self.sources = nodes_in([*self.args, *self.kwargs.values()])
         self.varies = self.op is batch or any(source.varies for source in self.sources)
 
     @property
@@ -103,10 +101,18 @@ def leaves(values: Any) -> Iterator[Any]:
             yield value
 
 
+def nodes_in(values: Any) -> list[Node]:
+    return [part for part in leaves(values) if isinstance(part, Node)]
+
+
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, list):
         return [mapped(part, change) for part in value]
     return tuple(mapped(part, change) for part in value) if isinstance(value, tuple) else change(value)
+
+
+def _looked_up(new: Mapping[Node, Any], value: Any) -> Any:
+    return new[value] if isinstance(value, Node) else value
 
 
 def varies(value: object) -> bool:
@@ -155,10 +161,7 @@ class Graph:
         nodes = ancestors(*self.exports, self.output)
         readers = Counter([*nodes[-1:], *(source for node in nodes for source in node.sources)])
         new: dict[Node, Any] = {}
-
-        def latest(value: Any) -> Any:
-            return new[value] if isinstance(value, Node) else value
-
+        latest = partial(_looked_up, new)
         for node in nodes:
             result = new[node] = node if node.op is batch else rule(node.mapped(latest))
             if isinstance(result, Node):
@@ -171,9 +174,7 @@ class Graph:
         new: dict[Node, Any] = {self.input: self.input}
         for node in self.nodes:
             if node is not self.input:
-                new[node] = substitute(node, new) or node.mapped(
-                    lambda part: new[part] if isinstance(part, Node) else part
-                )
+                new[node] = substitute(node, new) or node.mapped(partial(_looked_up, new))
         return self.ending_at(new[self.output])
 
     def replacing(self, old: Node, value: Node) -> "Graph":
@@ -217,17 +218,10 @@ class Graph:
     def _schedule(self) -> list[tuple[Node, list[int], set[Node]]]:
         """Each call, its arguments that are not constant, and the values that it is the last to read."""
         last: dict[Node, Node | None] = {source: node for node in self.nodes for source in node.sources}
-        last |= dict.fromkeys(part for part in leaves([self.output]) if isinstance(part, Node))
-        return [
-            (
-                node,
-                [
-                    k
-                    for k, arg in enumerate(node.args)
-                    if any(type(p) in (Node, BatchSize) for p in leaves([arg]))
-                ],
-                {source for source in node.sources if last[source] is node},
-            )
-            for node in self.nodes
-            if node is not self.input
-        ]
+        last |= dict.fromkeys(nodes_in([self.output]))
+        schedule = []
+        for node in self.nodes:
+            places = [k for k, arg in enumerate(node.args) if {Node, BatchSize} & {*map(type, leaves([arg]))}]
+            if node is not self.input:
+                schedule.append((node, places, {source for source in node.sources if last[source] is node}))
+        return schedule

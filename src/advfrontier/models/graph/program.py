@@ -16,6 +16,7 @@ from advfrontier.models.graph.repairs import OutsideStages, repaired
 from advfrontier.models.graph.smoothing import smoothed, with_activations, with_backward_of
 
 Rewrite = Callable[[Graph], Graph]
+Function = Callable[[Tensor], Tensor]
 
 _SIZES = (3, 5)
 _TOLERANCE = 1e-4
@@ -29,7 +30,7 @@ class _GraphsDifferError(Exception):
 
 @dataclass(frozen=True)
 class Capture:
-    function: Callable[[Tensor], Tensor]
+    function: Function
     example: Graph
     """Of the calibration batch, if the model is not static."""
     is_static: bool
@@ -39,7 +40,7 @@ class Capture:
     """How many rows the capture sent through the model."""
 
     @classmethod
-    def of(cls, function: Callable[[Tensor], Tensor], inputs: Tensor, is_random: bool = False) -> "Capture":
+    def of(cls, function: Function, inputs: Tensor, is_random: bool = False) -> "Capture":
         """`inputs` is a varied batch."""
         outside, sizes = OutsideStages(), list[int]()
         graph = _for_any_batch(function, inputs, sizes.append)
@@ -92,9 +93,7 @@ class Program:
         return with_backward_of(exact, output) if self.keeps_values and output.requires_grad else output
 
 
-def _for_any_batch(
-    function: Callable[[Tensor], Tensor], inputs: Tensor, count: Callable[[int], None]
-) -> Graph | None:
+def _for_any_batch(function: Function, inputs: Tensor, count: Callable[[int], None]) -> Graph | None:
     """Two passes on other inputs and batch sizes must differ in sizes alone, and then predict two more."""
     recordings = []
     for start, rows in zip((0, _SIZES[0]), _SIZES, strict=True):
@@ -116,18 +115,24 @@ def _for_any_batch(
         count(2 * len(part))
         with torch.no_grad():
             expected = function(part.clone())
-            try:
-                found = graph(part)
-            except (RuntimeError, IndexError):
-                return None
-        if found.shape != expected.shape or not (is_random or _is_close(found, expected, equal_nan=True)):
+        if not _reproduces(graph, part, expected, is_random):
             return None
     return graph
 
 
-def _is_close(found: Tensor, expected: Tensor, equal_nan: bool = False) -> bool:
-    allowed = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=equal_nan)
+def _reproduces(graph: Graph, inputs: Tensor, expected: Tensor, is_random: bool = False) -> bool:
+    try:
+        with torch.no_grad():
+            found = graph(inputs)
+    except (IndexError, RuntimeError):
+        return False
+    return found.shape == expected.shape and (is_random or is_close(found, expected, _TOLERANCE))
+
+
+def is_close(found: Tensor, expected: Tensor, share: float) -> bool:
+    """Within this share of the largest finite value that is expected."""
+    allowed = share * float(expected.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
 
 
 def _generalised(first: Graph, second: Graph) -> Graph:
@@ -163,9 +168,7 @@ def _generalised(first: Graph, second: Graph) -> Graph:
     return Graph(second.input, new[second.output])
 
 
-def with_free_batch(
-    function: Callable[[Tensor], Tensor], size: int, inputs: Tensor, expected: Tensor
-) -> Graph | None:
+def with_free_batch(function: Function, size: int, inputs: Tensor, expected: Tensor) -> Graph | None:
     """A model that was exported for one batch size, as a graph that takes any.
 
     It guesses that shapes begin with the batch, and is None unless a guess gives `expected` for `inputs`.
@@ -173,12 +176,7 @@ def with_free_batch(
     recording = record(function, inputs[torch.arange(size) % len(inputs)])
     for also_constants in () if recording.branches else (False, True):
         graph = recording.graph.rewritten(partial(_freed, size, also_constants)).folded()
-        try:
-            with torch.no_grad():
-                found = graph(inputs)
-        except (IndexError, RuntimeError):
-            continue
-        if found.shape == expected.shape and _is_close(found, expected):
+        if not expected.isnan().any() and _reproduces(graph, inputs, expected):
             return graph
     return None
 

@@ -17,15 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advfrontier.models.graph import smoothing
 from advfrontier.models.graph.graph import COMPARISONS, LAYERS, Graph, Node, aten, mapped, varies
-from advfrontier.models.graph.smoothing import (
-    QUANTISERS,
-    is_affine,
-    noise_scale,
-    width_for,
-    with_backward_of,
-    with_derivative,
-)
+from advfrontier.models.graph.smoothing import noise_scale, width_for, with_backward_of, with_derivative
 
 Shape = tuple[int, ...]
 
@@ -168,14 +162,15 @@ def _repaired_call(node: Node, relaxed: dict[Node, Node], least: float) -> Node 
     if not varies(first) or not first.is_float:
         return None
     if name in ("sign", "sgn", "heaviside"):
-        if (first.sources[0] if is_affine(first) else first).op is step_threshold:  # it only settles a 0
+        inner = first.sources[0] if smoothing.is_affine(first) else first
+        if inner.op is step_threshold:  # it only settles a 0
             return node.calling(step_rounding, node, first)
         return node.calling(step_threshold, node, first, 1 if name == "heaviside" else 2, least)
     if name in ("remainder", "fmod", "frac"):
         return node.calling(step_remainder, node)
     if name == "floor_divide" or (name == "div" and node.kwargs.get("rounding_mode")):
         return node.calling(step_rounding, node, node.calling(torch.div, *node.args))
-    if name in QUANTISERS:
+    if name in smoothing.QUANTISERS:
         return node.calling(step_rounding, node, first)
     return None
 
@@ -299,11 +294,10 @@ class OutsideStages:
             return Node(found.straight_through, (value, sources[key]), {}, tuple(value.shape), value.dtype)
 
         def rule(node: Node) -> Node:
-            if node.name in LAYERS and not node.varies:
-                place = LAYERS[node.name]
-                args = (*node.args[:place], joined(node.args[place]), *node.args[place + 1 :])
-                node = node.calling(node.op, *args, **node.kwargs)
-            return node
+            if node.name not in LAYERS or node.varies:
+                return node
+            args = (joined(part) if k == LAYERS[node.name] else part for k, part in enumerate(node.args))
+            return node.calling(node.op, *args, **node.kwargs)
 
         exports = set(graph.exports)
 
@@ -314,11 +308,7 @@ class OutsideStages:
         return graph.ending_at(joined(graph.rewritten(rule, note).output))
 
     def _learn(self, values: Tensor, sources: dict[Shape | None, Node], graph: Graph, inputs: Tensor) -> None:
-        found = [
-            (key, fit)
-            for key, source in sources.items()
-            if source.size == values.numel()
-            and (fit := AffineFit.between(graph.ending_at(source)(inputs), values))
-        ]
+        sized = {key: graph.ending_at(node) for key, node in sources.items() if node.size == values.numel()}
+        found = [(key, fit) for key, way in sized.items() if (fit := AffineFit.between(way(inputs), values))]
         if found:
             self.fits[tuple(values.shape[1:])] = max(found, key=lambda pair: pair[1].explained)

@@ -13,7 +13,6 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,8 +60,8 @@ def width_for(units: Tensor, least: float = 0.0) -> Tensor | None:
     """None if the derivative is to be exact."""
     if not units.requires_grad:
         return None
-    if (width := _WIDTH.get()) is None:
-        return units.new_full((len(units) if units.ndim else 1,), least) if least else None
+    if (width := _WIDTH.get()) is None and least:
+        return units.new_full((len(units) if units.ndim else 1,), least)
     return width
 
 
@@ -103,7 +102,7 @@ def _gate(units: Tensor, width: Tensor) -> Tensor:
     return torch.div(units, noise_scale(gate, width), out=gate).clamp_min_(-20).sigmoid_()
 
 
-class _Relu(torch.autograd.Function):
+class _SmoothRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, units: Tensor, width: Tensor, in_place: bool) -> Tensor:
         ctx.gate = _gate(units, width)
@@ -120,7 +119,7 @@ class _Relu(torch.autograd.Function):
 def smooth_relu(units: Tensor, in_place: bool) -> Tensor:
     if (width := width_for(units)) is None:
         return units.relu_() if in_place else units.relu()
-    rectified: Tensor = _Relu.apply(units, width, in_place)
+    rectified: Tensor = _SmoothRelu.apply(units, width, in_place)
     return rectified
 
 
@@ -231,9 +230,8 @@ class _MaxPool(torch.autograd.Function):
         ]
         scale = noise_scale(units.abs(), width)
         window = (..., slice(pooled.shape[-2]), slice(pooled.shape[-1]))
-        ctx.weights = [
-            (padded[cell][window] - pooled).div_(scale).clamp_min_(-20).exp_() for cell in ctx.cells
-        ]
+        gaps = (padded[cell][window] - pooled for cell in ctx.cells)
+        ctx.weights = [gap.div_(scale).clamp_min_(-20).exp_() for gap in gaps]
         ctx.padded, ctx.pads, ctx.window = padded, pads, window
         return pooled
 
@@ -274,7 +272,7 @@ def _smoothed_call(node: Node) -> Node | None:
         defaults = (-1, 1) if name == "hardtanh" else (None, None)
         return node.calling(smooth_clamp, units, *limits, *defaults[len(limits) :])
     if name in _CURVES:
-        return node.calling(smooth_curve, partial(_call, node.op, rest, node.kwargs), 0.0, units)
+        return node.calling(smooth_curve, lambda inputs: node.op(inputs, *rest, **node.kwargs), 0.0, units)
     if name in _SQUASHERS:
         return node.calling(smooth_squash, node.op, units)
     if name == "softmax":
@@ -294,10 +292,6 @@ def _smooth_first_output(node: Node, call: Node) -> Node | None:
     return None
 
 
-def _call(op: Any, args: Any, kwargs: dict[str, Any], units: Tensor) -> Any:
-    return op(units, *args, **kwargs)
-
-
 def with_activations(graph: Graph, least_width: float) -> Graph:
     """Makes one call of each spelt-out activation. It is smoothed by `least_width` even in an exact pass."""
     roots: dict[Node, Node] = {}
@@ -306,14 +300,11 @@ def with_activations(graph: Graph, least_width: float) -> Graph:
             sources = {roots.get(source, source) for source in node.sources if not _is_fill(source)}
             if len(sources) == 1 and (root := sources.pop()).shape == node.shape and root.is_float:
                 roots[node] = root
-    read_outside = {graph.output} | {
-        source for node in graph.nodes for source in node.sources if roots.get(node) is not roots.get(source)
-    }
-    found = {
-        node: activation
-        for node, root in roots.items()
-        if node in read_outside and node.is_float and (activation := _activation(node, root))
-    }
+    read_outside = {graph.output}
+    for node in graph.nodes:
+        read_outside.update(source for source in node.sources if roots.get(node) is not roots.get(source))
+    ends = (node for node in roots if node in read_outside and node.is_float)
+    found = {node: activation for node in ends if (activation := _activation(node, roots[node]))}
 
     def as_one_call(node: Node, new: Mapping[Node, Any]) -> Node | None:
         if node not in found:

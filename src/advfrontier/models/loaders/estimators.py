@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from advfrontier.errors import InputError, describe, needed
+from advfrontier.errors import InputError, describe
 from advfrontier.models.loaders.frameworks import through_numpy
 from advfrontier.models.loaders.sklearn_classifiers import TorchVariant, against_others, classifier_variant
 from advfrontier.models.loaders.sklearn_transformers import Categories, Map, chained, kind_of, tensor
@@ -39,10 +39,9 @@ def is_estimator(given: object) -> bool:
 
 
 def from_estimator(estimator: Any) -> Model:
+    name = type(estimator).__name__
     if type(estimator).__module__.startswith("sklearn") and not hasattr(estimator, "classes_"):
-        raise InputError(
-            f"This {type(estimator).__name__} is not a fitted classifier. Fit it, or give another."
-        )
+        raise InputError(f"This {name} is not a fitted classifier. Fit it, or give another.")
 
     def for_table(model: Model, columns: Columns | None, probabilities: bool, points: Tensor) -> Model:
         answers = _Answers(estimator, _feature_names(estimator), columns, probabilities)
@@ -51,21 +50,12 @@ def from_estimator(estimator: Any) -> Model:
             forward = through_numpy(lambda x: native(answers.inputs(x)))
             return replace(model, forward=forward, original=forward)
         if probabilities and not hasattr(estimator, "predict_proba"):
-            raise InputError(
-                "The model has no predict_proba, so it cannot abstain by probability. Calibrate it."
-            )
+            raise InputError("The model has no predict_proba, which --abstain needs here. Calibrate it.")
         return _in_torch(model, answers, points) or _as_black_box(model, answers, points)
 
-    return Model(
-        name=type(estimator).__name__,
-        digest=hashlib.sha256(type(estimator).__name__.encode()).hexdigest(),
-        forward=estimator.predict,
-        original=estimator.predict,
-        dtype=torch.float64,
-        gradients=False,
-        class_names=tuple(label_texts(getattr(estimator, "classes_", ()))),
-        for_table=for_table,
-    )
+    digest, predict = hashlib.sha256(name.encode()).hexdigest(), estimator.predict
+    model = Model(name, digest, predict, predict, dtype=torch.float64, gradients=False, for_table=for_table)
+    return replace(model, class_names=tuple(label_texts(getattr(estimator, "classes_", ()))))
 
 
 def _native_scores(estimator: Any) -> Callable[[Any], Any] | None:
@@ -227,9 +217,8 @@ def _with_exact_variant(model: Model, answers: _Answers, scores: Map, points: Te
     def untied(x: Tensor) -> Tensor:
         """On whole numbers a tie may be the nearest success. `predict` gives it to the first class."""
         values = scores(x)
-        return (
-            _raised_to_win(values, values.detach().argmax(1)) if _is_tied(values.detach()).any() else values
-        )
+        is_tied = _is_tied(values.detach()).any()
+        return _raised_to_win(values, values.detach().argmax(1)) if is_tied else values
 
     def original(x: Tensor) -> Tensor:
         values, least = answers.scores(x), math.log(_LEAST_ACCURATE_PROBABILITY)
@@ -285,7 +274,8 @@ def _categories(columns: Columns, name: str) -> list[Any]:
 def _as_fitted(x: NDArray[Any], names: list[str] | None, columns: Columns | None) -> Any:
     if names is None:
         return x
-    pandas = needed("pandas", "A model that was fitted on named columns")
+    import pandas  # slow to import
+
     if columns is None:
         return pandas.DataFrame(x, columns=names)
     if not set(names) & set(columns.categories):

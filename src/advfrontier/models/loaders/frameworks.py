@@ -61,9 +61,8 @@ def _works_in_torch(function: Forward, batch: Tensor) -> bool:
 def _by_name(output: Any) -> dict[str, Any]:
     if isinstance(output, Mapping):
         return {str(key): part for key, part in output.items()}
-    is_several = isinstance(output, tuple) or (
-        isinstance(output, list) and all(hasattr(part, "shape") and len(part.shape) > 1 for part in output)
-    )
+    is_list = isinstance(output, list) and all(len(getattr(part, "shape", ())) > 1 for part in output)
+    is_several = is_list or isinstance(output, tuple)
     return {str(key): part for key, part in enumerate(output)} if is_several else {"": output}
 
 
@@ -174,7 +173,7 @@ def load_keras(path: Path, options: Options) -> Model:
     return from_keras(keras.saving.load_model(path, compile=False, safe_mode=not options.allow_pickle))
 
 
-def load_saved_model(path: Path, options: Options) -> Model:
+def load_saved_model(path: Path) -> Model:
     loaded = needed("tensorflow", "A SavedModel").saved_model.load(str(path))
     signature = loaded.signatures.get("serving_default")
     inputs = signature.structured_input_signature[1] if signature else {}

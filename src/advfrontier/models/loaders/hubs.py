@@ -1,6 +1,6 @@
 """Models by name, with their own preprocessing. Distances are measured after the crop, in 0..1."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,16 +37,11 @@ def _timm(name: str, options: Options) -> Model:
     timm = needed("timm", f"timm:{name}")
     with refusing(f"timm cannot load {name}", _FIX):
         network = timm.create_model(name, pretrained=options.weights is None)
-    if options.weights is not None:
-        load_weights(network, options)
+    load_weights(network, options)
     config = timm.data.resolve_model_data_config(network)
     geometry = timm.data.create_transform(**config, normalize=False)
-    return replace(
-        from_callable(Normalised(network, config["mean"], config["std"])),
-        crop=lambda image: geometry(image).numpy(),
-        input_shape=(config["input_size"][0], None, None),
-        preprocessing=(_normalised(config["mean"], config["std"]),),
-    )
+    model = _normalising(network, config["mean"], config["std"], config["input_size"][0])
+    return replace(model, crop=lambda image: geometry(image).numpy())
 
 
 def _transformers(name: str, options: Options) -> Model:
@@ -56,9 +51,8 @@ def _transformers(name: str, options: Options) -> Model:
         network, loading = transformers.AutoModelForImageClassification.from_pretrained(
             name, trust_remote_code=False, output_loading_info=True
         )
-    if options.weights is not None:
-        load_weights(network, options)
-    elif missing := sorted(loading["missing_keys"]):
+    load_weights(network, options)
+    if options.weights is None and (missing := sorted(loading["missing_keys"])):
         raise InputError(f"{name} has no weights for {', '.join(missing[:3])}. Name a trained classifier.")
 
     def crop(image: Any) -> Any:
@@ -67,17 +61,11 @@ def _transformers(name: str, options: Options) -> Model:
 
     rescaled = 255 * processor.rescale_factor if getattr(processor, "do_rescale", False) else 255
     normalises = getattr(processor, "do_normalize", False)
-    mean, std = (
-        (np.ravel(values) / rescaled).tolist()
-        for values in ((processor.image_mean, processor.image_std) if normalises else (0, 1))
-    )
-    return replace(
-        from_callable(Normalised(network, mean, std)),
-        crop=crop,
-        input_shape=(getattr(network.config, "num_channels", 3), None, None),
-        class_names=tuple(name for _, name in sorted(network.config.id2label.items())),
-        preprocessing=(_normalised(mean, std),),
-    )
+    given = (processor.image_mean, processor.image_std) if normalises else (0, 1)
+    mean, std = ((np.ravel(values) / rescaled).tolist() for values in given)
+    model = _normalising(network, mean, std, getattr(network.config, "num_channels", 3))
+    names = tuple(name for _, name in sorted(network.config.id2label.items()))
+    return replace(model, crop=crop, class_names=names)
 
 
 def _robustbench(name: str, options: Options) -> Model:
@@ -85,21 +73,18 @@ def _robustbench(name: str, options: Options) -> Model:
     zoo = needed("robustbench.utils", f"robustbench:{name}", "--no-deps robustbench")
     with refusing(f"RobustBench cannot load {name}", "Write it as NAME, or as NAME/DATASET/THREAT."):
         network = zoo.load_model(model, dataset=dataset, threat_model=threat)
-    if options.weights is not None:
-        load_weights(network, options)
+    load_weights(network, options)
     return from_callable(network.eval())
 
 
-def _normalised(mean: Sequence[float], std: Sequence[float]) -> str:
+def _normalising(network: nn.Module, mean: Sequence[float], std: Sequence[float], channels: int) -> Model:
     listed = (", ".join(f"{value:g}" for value in values) for values in (mean, std))
-    return "the model's own normalisation, by mean {} and std {}".format(*listed)
+    step = "the model's own normalisation, by mean {} and std {}".format(*listed)
+    model = from_callable(Normalised(network, mean, std))
+    return replace(model, input_shape=(channels, None, None), preprocessing=(step,))
 
 
-HUBS: dict[str, Callable[[str, Options], Model]] = {
-    "timm": _timm,
-    "hf": _transformers,
-    "robustbench": _robustbench,
-}
+HUBS = {"timm": _timm, "hf": _transformers, "robustbench": _robustbench}
 
 
 def load_from_hub(hub: str, name: str, options: Options) -> Model:

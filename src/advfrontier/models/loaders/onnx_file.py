@@ -6,8 +6,10 @@ QDQ, QOperator, dynamic and weight-only graphs.
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,9 +23,9 @@ from numpy.typing import NDArray
 from onnx import NodeProto, external_data_helper, helper, numpy_helper, version_converter
 from torch import Tensor
 
-from advfrontier.errors import InputError, describe
-from advfrontier.models.loaders.quantisation import Quantiser, without_gradients
-from advfrontier.models.model import Forward, InGroups, Model, grouped, joining_on_device, row_by_row
+from advfrontier.errors import InputError, describe, refusing
+from advfrontier.models.loaders.quantisation import Quantiser, probe_batch, without_gradients
+from advfrontier.models.model import Forward, InGroups, JoinOnDevice, Model, grouped
 
 _DTYPES = {
     onnx.TensorProto.FLOAT: torch.float32,
@@ -37,79 +39,61 @@ _SIGNS = ("uantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
 _REGULAR = ("Add", "Mul", "MatMul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
 """Their QLinear versions take each input with its scale and zero point, and then those of the output."""
 _WITHIN_RANGE = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity")
-_FREE_SIZE = 32
-"""Stands for an axis of any length, in a batch that tests a conversion."""
 
 
 def load_onnx(path: Path, device: torch.device | None = None) -> Model:
     """`device` is for the converted graph. onnxruntime stays on the CPU."""
     device = device or torch.device("cpu")
-    try:
+    fix = "Copy or export it again, and keep any .data file beside it."
+    with refusing(f"{path} is not a complete ONNX model", fix):
         proto = onnx.load(path, load_external_data=False)
         digest = _digest(path, proto)
         external_data_helper.load_external_data_for_model(proto, str(path.parent))
         session = _open_session(path)
-    except Exception as error:
-        raise InputError(
-            f"{path} is not a complete ONNX model ({describe(error)}). Copy or export it again, and keep "
-            "any .data file beside it."
-        ) from error
-    inputs, outputs = session.get_inputs(), session.get_outputs()
+    inputs, names = session.get_inputs(), [output.name for output in session.get_outputs()]
     if len(inputs) != 1:
         raise InputError(f"{path} has {len(inputs)} inputs. Export it with one, the batch.")
     entry = next(value for value in proto.graph.input if value.name == inputs[0].name)
-    dtype = _DTYPES.get(entry.type.tensor_type.elem_type)
-    if dtype is None:
+    if (dtype := _DTYPES.get(entry.type.tensor_type.elem_type)) is None:
         raise InputError(f"{path} takes {inputs[0].type}. Export it with a floating-point input.")
     shape = [size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape]
 
-    names = [output.name for output in outputs]
     if _random_nodes(proto):
         session = _SeededSession(proto)
 
     def original(batch: Tensor) -> Any:
         given = {entry.name: batch.detach().cpu().contiguous().numpy()}
         parts = [_tensor(part, batch.device) for part in session.run(None, given)]
-        if len(parts) == 1:
-            return parts[0]
-        return {name: part for name, part in zip(names, parts, strict=True) if part is not None}
+        named = {name: part for name, part in zip(names, parts, strict=True) if part is not None}
+        return parts[0] if len(parts) == 1 else named
 
     rows = shape[0] if shape else None
     runtime: Forward = original if rows is None else InGroups(original, rows)
-    nodes = list(_nodes_in(proto.graph))
+    nodes = _nodes_in(proto.graph)
     if any(node.op_type.startswith("DynamicQuantize") for node in nodes):  # its range is the whole batch's
-        runtime = row_by_row(runtime)
+        runtime = InGroups(runtime, 1)
     sample = tuple(shape[1:]) or None
     model = Model(path.stem, digest, runtime, runtime, dtype=dtype, gradients=False, input_shape=sample)
     if any(node.domain == "ai.onnx.ml" for node in proto.graph.node):
         return model
-    test_shape = [size or _FREE_SIZE for size in shape]
     if any(map(_is_quantised_node, nodes)):
         try:
-            return _with_float_variant(model, proto, entry.name, names, rows, test_shape)
+            rewriter = _Rewriter(proto)
+            proto, quantiser = _modernised(rewriter.rewritten()), rewriter.quantisers.get(entry.name)
+            variant = _named(_converted(proto, model.device), names)
+            if sample and None not in sample:  # some operators fail only when they run
+                variant(torch.zeros([size or 1 for size in shape], dtype=dtype))
+            variant = _for_any_batch(model, proto, variant, rows, InGroups(variant, rows or 1))
         except Exception as error:
             return without_gradients(model, path, describe(error))
+        check = quantiser.check_inputs if quantiser else None
+        return replace(model, approximation=variant, check_inputs=check)
     try:
-        proto = _modernised(proto)
-        forward = _named(_converted(proto, device), names)
+        forward = _named(_converted(proto := _modernised(proto), device), names)
     except Exception as error:
         return without_gradients(model, path, describe(error), "Give the torch model as file.py:function.")
-    if rows is not None:
-        forward = _for_any_batch(proto, forward, runtime, test_shape, dtype, device)
-    return replace(model, forward=forward, device=device, gradients=True)
-
-
-def _with_float_variant(
-    model: Model, proto: onnx.ModelProto, entry: str, names: list[str], rows: int | None, shape: list[int]
-) -> Model:
-    rewriter = _Rewriter(proto)
-    proto, quantiser = _modernised(rewriter.rewritten()), rewriter.quantisers.get(entry)
-    variant = _named(_converted(proto, model.device), names)
-    if model.input_shape and None not in model.input_shape:  # some operators fail only when they run
-        variant(torch.zeros(rows or 1, *shape[1:], dtype=model.dtype))
-    if rows is not None:
-        variant = _for_any_batch(proto, variant, InGroups(variant, rows), shape, model.dtype, model.device)
-    return replace(model, approximation=variant, check_inputs=quantiser.check_inputs if quantiser else None)
+    model = replace(model, device=device, gradients=True)
+    return replace(model, forward=_for_any_batch(model, proto, forward, rows, runtime))
 
 
 def _converted(proto: onnx.ModelProto, device: torch.device) -> Forward:
@@ -123,7 +107,7 @@ def _converted(proto: onnx.ModelProto, device: torch.device) -> Forward:
         for weight in module.parameters(recurse=False):
             weight.data = weight.data.to(device)
     uses_host = any(node.op_type.startswith(_USING_THE_HOST) for node in proto.graph.node)
-    return joining_on_device(graph) if uses_host else graph
+    return partial(JoinOnDevice().run, graph) if uses_host else graph
 
 
 def _tensor(part: Any, device: torch.device) -> Tensor | None:
@@ -138,23 +122,17 @@ def _named(converted: Forward, names: list[str]) -> Forward:
 
 def _modernised(proto: onnx.ModelProto) -> onnx.ModelProto:
     """Before opset 13, several operators took as attributes what they now take as inputs."""
-    if all(entry.version >= 13 for entry in proto.opset_import if entry.domain in ("", "ai.onnx")):
-        return proto
-    try:
-        return version_converter.convert_version(proto, 17)
-    except Exception:  # the conversion is checked against onnxruntime either way
-        return proto
+    if any(entry.version < 13 for entry in proto.opset_import if entry.domain in ("", "ai.onnx")):
+        with suppress(Exception):  # the conversion is checked against onnxruntime either way
+            return version_converter.convert_version(proto, 17)
+    return proto
 
 
 def weights_beside(path: Path, proto: onnx.ModelProto | None = None) -> list[str]:
     """The files of weights that today's exporter writes beside the graph, relative to its folder."""
     proto = proto or onnx.load(path, load_external_data=False)
-    locations = {
-        external_data_helper.ExternalDataInfo(tensor).location
-        for tensor in proto.graph.initializer
-        if external_data_helper.uses_external_data(tensor)
-    }
-    return sorted(locations)
+    external = filter(external_data_helper.uses_external_data, proto.graph.initializer)
+    return sorted({external_data_helper.ExternalDataInfo(tensor).location for tensor in external})
 
 
 def _digest(path: Path, proto: onnx.ModelProto) -> str:
@@ -168,30 +146,24 @@ def _digest(path: Path, proto: onnx.ModelProto) -> str:
 
 
 def _for_any_batch(
-    proto: onnx.ModelProto,
-    converted: Forward,
-    reference: Forward,
-    shape: list[int],
-    dtype: torch.dtype,
-    device: torch.device,
+    model: Model, proto: onnx.ModelProto, converted: Forward, size: int | None, reference: Forward
 ) -> Forward:
-    """The fastest variant of a fixed-batch graph that agrees with `reference` on another batch size."""
-    size = shape[0]
-    batch = torch.rand(size + 2, *shape[1:], generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    """The fastest variant of a graph for batches of this size that agrees with `reference` on another."""
+    if size is None:
+        return converted
+    batch = probe_batch(size, model.input_shape or ()).to(model.device, model.dtype)
 
     def candidates() -> Iterator[Forward]:
         # A branch that one sample chooses would be taken by the whole batch, and one test may not show it.
         if not any(node.op_type in ("If", "Loop") for node in proto.graph.node):
-            yield _converted(_with_free_batch_axis(proto, size), device)
+            yield _converted(_with_free_batch_axis(proto, size), model.device)
         yield lambda x: torch.vmap(converted)(grouped(x, size)).flatten(0, 1)[: len(x)]
 
     for candidate in candidates():
-        try:
+        with suppress(Exception):  # a shape is baked in somewhere; the next variant keeps it
             expected = reference(batch)
             if (candidate(batch) - expected).abs().max() <= 1e-3 * expected.abs().max():
                 return candidate
-        except Exception:  # a shape is baked in somewhere; the next variant keeps it
-            continue
     return InGroups(converted, size)
 
 
@@ -221,22 +193,18 @@ def _open_session(model: Path | bytes) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[NodeProto]:
-    """Those of branches and loops too."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes_in(attribute.g)
+def _nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> list[NodeProto]:
+    return [part for node in graph.node for part in (node, *_inside(node))]
 
 
-def _is_random(node: NodeProto) -> bool:
-    return node.op_type.startswith(_RANDOM)
+def _inside(node: NodeProto) -> list[NodeProto]:
+    """The nodes of its branches or its loop."""
+    return [part for setting in node.attribute if setting.HasField("g") for part in _nodes_in(setting.g)]
 
 
 def _random_nodes(proto: onnx.ModelProto) -> list[NodeProto]:
     graphs: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
-    return [node for graph in graphs for node in _nodes_in(graph) if _is_random(node)]
+    return [node for graph in graphs for node in _nodes_in(graph) if node.op_type.startswith(_RANDOM)]
 
 
 class _SeededSession:
@@ -350,9 +318,8 @@ class _Rewriter:
                 self._add_affine(given[0], self._unpacked(node, settings), given[5], output)
             case "DynamicQuantizeLSTM":
                 weights = [self._recurrent(given[1], *given[8:10]), self._recurrent(given[2], *given[10:12])]
-                self._append(
-                    helper.make_node("LSTM", [given[0], *weights, *given[3:8]], node.output, **settings)
-                )
+                operands = [given[0], *weights, *given[3:8]]
+                self._append(helper.make_node("LSTM", operands, node.output, **settings))
             case _:
                 raise NotImplementedError(f"the operator {node.op_type}")
 
@@ -382,18 +349,16 @@ class _Rewriter:
             raise NotImplementedError(f"{name} is not a constant")
         return self._constants[name] if name else np.asarray(default)
 
-    def _quantise(
-        self, values: str, scale: str, zero_point: str, output: str, onnx_type: int | None = None
-    ) -> None:
-        default = np.zeros((), helper.tensor_dtype_to_np_dtype(onnx_type or onnx.TensorProto.UINT8))
+    def _quantise(self, values: str, scale: str, zero_point: str, output: str, kind: Any = None) -> None:
+        """`kind` is the ONNX type of the integers, if no zero point shows it."""
+        default = np.zeros((), helper.tensor_dtype_to_np_dtype(kind or onnx.TensorProto.UINT8))
         step, zero = self._value(scale), self._value(zero_point, default)
         integers = np.iinfo(zero.dtype)
         quantiser = self.quantisers[values] = Quantiser(step.item(), zero.item(), integers.min, integers.max)
         # A softmax's range ends one level short of 1, and a clamp there would flatten every sure answer.
         if values not in self._softmaxes and self._saturated.get(values) != quantiser:
-            values = self._add(
-                "Clip", [values, *(self._constant(end, step.dtype) for end in quantiser.limits)]
-            )
+            limits = [self._constant(end, step.dtype) for end in quantiser.limits]
+            values = self._add("Clip", [values, *limits])
             self._saturated[values] = quantiser
         self._add("Add", [self._add("Div", [values, scale]), self._constant(zero, step.dtype)], output)
         self._sources[output] = values, quantiser
@@ -431,18 +396,12 @@ class _Rewriter:
         return self._constant(_evaluated(self._proto, [product], weights, ["matrix"])["matrix"], dtype)
 
 
-def _inside(node: NodeProto) -> list[NodeProto]:
-    return [
-        part for attribute in node.attribute if attribute.HasField("g") for part in _nodes_in(attribute.g)
-    ]
-
-
 def _folded(proto: onnx.ModelProto) -> tuple[dict[str, NDArray[Any]], list[NodeProto]]:
     """The constants, among them the dequantised weights of a QDQ graph, and the other nodes."""
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
     known, fixed, varying = {"", *constants}, [], []
     for node in proto.graph.node:
-        if known.issuperset(node.input) and not _is_random(node) and not _inside(node):
+        if known.issuperset(node.input) and not node.op_type.startswith(_RANDOM) and not _inside(node):
             known.update(node.output)
             fixed.append(node)
         else:
@@ -463,10 +422,6 @@ def _evaluated(
 
 
 def _model_like(proto: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:
-    # Before version 4, each initializer had to be an input too.
-    return helper.make_model(
-        graph,
-        opset_imports=proto.opset_import,
-        ir_version=max(proto.ir_version, 4),
-        functions=proto.functions,
-    )
+    version = max(proto.ir_version, 4)  # before that, each initializer had to be an input too
+    opsets = proto.opset_import
+    return helper.make_model(graph, opset_imports=opsets, ir_version=version, functions=proto.functions)

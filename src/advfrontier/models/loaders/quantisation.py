@@ -4,8 +4,10 @@ The float variant of a quantised model has its dequantised weights and does not 
 their saturation, since converters fold each ReLU into the range of the tensor that follows it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from advfrontier.errors import InputError
@@ -13,6 +15,8 @@ from advfrontier.models.model import Model
 
 _FEWEST_LEVELS = 8
 _MOST_SATURATED = 0.5
+_FREE_SIZE = 32
+"""Stands for an axis of any length, in a batch that tests a conversion."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,12 @@ class Quantiser:
         )
 
 
+def probe_batch(rows: int, sample: Sequence[int | None]) -> Tensor:
+    """Of another size than a file's own `rows`, to test whether its conversion takes any."""
+    shape = [size or _FREE_SIZE for size in sample]
+    return torch.rand(rows + 2, *shape, generator=torch.Generator().manual_seed(0))
+
+
 def without_gradients(
     model: Model, subject: object, cause: str, fix: str = "Give a float torch model as --surrogate."
 ) -> Model:
@@ -68,4 +78,4 @@ def without_gradients(
         f"{subject} cannot be converted for gradients ({cause}), so a gradient-free search was run, which "
         f"may leave it looking more robust than it is. {fix}"
     )
-    return replace(model, doubts=(warning,))
+    return replace(model, warnings=(warning,))

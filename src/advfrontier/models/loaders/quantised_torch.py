@@ -5,7 +5,6 @@ and each quantised one is swapped for a float one.
 """
 
 import copyreg
-import hashlib
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from advfrontier.models.loaders.quantisation import Quantiser, without_gradients
-from advfrontier.models.model import InGroups, Model, from_callable, name_of, row_by_row
+from advfrontier.models.model import InGroups, Model, digest_of, from_callable, name_of
 
 aten = torch.ops.aten
 _INTEGERS = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
@@ -35,6 +34,8 @@ _OPERATOR = re.compile(r"\b(quantized(?:_decomposed)?|aten|torch)(?:::|\.)(\w+)(
 _DYNAMIC = re.compile(r"dynamic(?!_fp16)|choose_qparams|quantized_(lstm|gru)")
 _UNITS = ("channel", "token", "channel_group")
 """What can have a range of its own within a tensor."""
+_CELLS = ("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
+_READING_VALUES = (aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default)
 _MOST_RECORDINGS = 256
 
 
@@ -57,9 +58,8 @@ def _quantised_parts(module: nn.Module) -> list[str]:
     """Its quantised operators, as `namespace::name`, and the Python modules of its quantised layers."""
     found = []
     for part in module.modules():
-        home = next(
-            (kind.__module__ for kind in type(part).__mro__ if kind.__module__.startswith("torch.ao.nn")), ""
-        )
+        homes = (kind.__module__ for kind in type(part).__mro__)
+        home = next((name for name in homes if name.startswith("torch.ao.nn")), "")
         # FloatFunctional only marks where a float model may be quantised later.
         if ".quantized" in home and "FloatFunctional" not in type(part).__name__:
             found.append(home)
@@ -95,7 +95,7 @@ class _Rebatched(nn.Module):
     def forward(self, batch: Tensor) -> Any:
         forward = self.module if self.rows is None else InGroups(self.module, self.rows)
         with torch.no_grad():
-            return (row_by_row(forward) if self.is_dynamic else forward)(batch.detach())
+            return (InGroups(forward, 1) if self.is_dynamic else forward)(batch.detach())
 
 
 class _FloatVariant:
@@ -116,7 +116,7 @@ class _FloatVariant:
         if (recording := self._recordings.get(batch.shape)) is None:
             # The quantised pass is no part of this function, so a capture of its operators must not see it.
             with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
-                recorder = _Recorder(given := batch.detach().clone(), self._weights)
+                recorder = _FloatRecorder(given := batch.detach().clone(), self._weights)
                 with recorder, torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                     output = self._module(given)
                 recording = recorder.finished(output)
@@ -126,7 +126,7 @@ class _FloatVariant:
         return tree_unflatten(graph(batch), structure)
 
 
-class _Recorder(TorchDispatchMode):
+class _FloatRecorder(TorchDispatchMode):
     def __init__(self, batch: Tensor, weights: dict[str, Tensor]) -> None:
         """`weights` are those of earlier recordings, which this one shares where they are the same."""
         super().__init__()
@@ -145,11 +145,7 @@ class _Recorder(TorchDispatchMode):
         output, name = func(*args, **kwargs), func._schema.name
         results = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         is_quantised = "quantize" in name
-        self.reads_values |= varies and func in (
-            aten._local_scalar_dense.default,
-            aten.equal.default,
-            aten.nonzero.default,
-        )
+        self.reads_values |= varies and func in _READING_VALUES
         if not results or (is_quantised and not varies):  # weights that are quantised on the fly stay so
             return output
         if is_quantised and not _is_known(name):
@@ -262,32 +258,23 @@ def _saturated(values: Tensor, scale: Any, zero_point: Any, lowest: int, highest
 
 
 def _convolution(transposed: bool, maps: Tensor, layer: list[Any], *_: Any) -> Tensor:
-    weight, bias, stride, padding, dilation, output_padding, groups = layer
     if maps.ndim == 3:  # torch packs a 1-d kernel as a 2-d one of height 1
         return _convolution(transposed, maps.unsqueeze(2), layer).squeeze(2)
-    return torch.convolution(
-        maps, weight, bias, stride, padding, dilation, transposed, output_padding, groups
-    )
+    weight, bias, stride, padding, dilation, out_padding, groups = layer
+    return torch.convolution(maps, weight, bias, stride, padding, dilation, transposed, out_padding, groups)
 
 
-def _recurrent(
-    run: Callable[..., Any], inputs: Tensor, state: Any, layers: list[Any], _: bool, *settings: Any, **__: Any
-) -> Any:
+def _recurrent(run: Any, inputs: Tensor, state: Any, layers: Any, _: bool, *settings: Any, **__: Any) -> Any:
     """The quantised layers have biases even where the float ones had none."""
     return run(inputs, state, [weight for layer in layers for weight in layer], True, *settings[:5])
 
 
-def _cell(
-    run: Callable[..., Any], inputs: Tensor, state: Any, first: list[Any], second: list[Any], *biases: Tensor
-) -> Any:
+def _cell(run: Any, inputs: Tensor, state: Any, first: list[Any], second: list[Any], *biases: Tensor) -> Any:
     return run(inputs, state, first[0], second[0], first[1], second[1])
 
 
-_PORTABLE: dict[Any, Callable[..., Any]] = {
-    # Quantised convolutions give channels last, and so the float maps may need a copy where those did not.
-    aten.view.default: aten.reshape.default,
-    aten._unsafe_view.default: aten.reshape.default,
-}
+_PORTABLE = dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.reshape.default)
+"""Quantised convolutions give channels last, and so the float maps may need a copy where those did not."""
 _FLOAT: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("quantize_per_tensor", "quantize_per_channel", "dequantize", "dropout"), _same),
     **{f"decomposed_quantize_per_{unit}": _same for unit in _UNITS},
@@ -303,15 +290,11 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "mul": lambda x, y, *_: x * y,
     "matmul": lambda x, y, *_: x @ y,
     "cat": lambda parts, dim, *_: torch.cat(parts, dim),
-    "batch_norm": lambda x, weight, bias, mean, var, eps, *_: F.batch_norm(
-        x, mean, var, weight, bias, eps=eps
-    ),
+    "batch_norm": lambda x, gain, bias, mean, var, eps, *_: F.batch_norm(x, mean, var, gain, bias, eps=eps),
     "layer_norm": lambda x, shape, weight, bias, eps, *_: F.layer_norm(x, shape, weight, bias, eps),
     "group_norm": lambda x, groups, weight, bias, eps, *_: F.group_norm(x, groups, weight, bias, eps),
     "instance_norm": lambda x, weight, bias, eps, *_: F.instance_norm(x, weight=weight, bias=bias, eps=eps),
-    "max_pool1d": torch.max_pool1d,
-    "max_pool2d": torch.max_pool2d,
-    "max_pool3d": torch.max_pool3d,
+    **{name: getattr(torch, name) for name in ("max_pool1d", "max_pool2d", "max_pool3d", "clamp")},
     "relu6": F.relu6,
     "leaky_relu": lambda x, slope, *_: F.leaky_relu(x, slope),
     "prelu": lambda x, slope, *_: F.prelu(x, slope),
@@ -320,14 +303,10 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "hardswish": lambda x, *_: F.hardswish(x),
     "sigmoid": lambda x, *_: x.sigmoid(),
     "softmax": lambda x, dim, *_: x.softmax(dim),
-    "clamp": torch.clamp,
     "threshold": F.threshold,
     "lstm": partial(_recurrent, torch.lstm),
     "gru": partial(_recurrent, torch.gru),
-    "lstm_cell": partial(_cell, torch.lstm_cell),
-    "gru_cell": partial(_cell, torch.gru_cell),
-    "rnn_tanh_cell": partial(_cell, torch.rnn_tanh_cell),
-    "rnn_relu_cell": partial(_cell, torch.rnn_relu_cell),
+    **{name: partial(_cell, getattr(torch, name)) for name in _CELLS},
 }
 """Each takes the quantised operator's arguments, with packed weights unpacked."""
 
@@ -354,13 +333,8 @@ def _rebuilt(kind: type[nn.Module], attributes: dict[str, Any]) -> nn.Module:
 
 def _digest(module: nn.Module) -> str:
     """Packed weights are neither parameters nor buffers, and TorchScript may hold them as constants."""
-    digest = hashlib.sha256()
-    for name, part in module.named_modules():
-        digest.update(f"{name}:{type(part).__name__};".encode())
     scripted = [value for part in module.modules() for value in _script_values(part)]
-    for piece in _pieces([list(module.state_dict().items()), scripted]):
-        digest.update(piece)
-    return digest.hexdigest()
+    return digest_of(module, _pieces([list(module.state_dict().items()), scripted]))
 
 
 def _script_values(module: Any) -> Iterator[Any]:

@@ -11,31 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advfrontier.models.loaders.sklearn_transformers import (
-    Categories,
-    Map,
-    UnsupportedError,
-    as_numbers,
-    chained,
-    kind_of,
-    pipeline_map,
-    tensor,
-    transformer_map,
-)
+from advfrontier.models.loaders import sklearn_transformers
+from advfrontier.models.loaders.sklearn_transformers import Categories, Map, chained, kind_of, tensor
 
-# fmt: off
 _LINEAR = (
-    "LogisticRegression", "LogisticRegressionCV", "SGDClassifier", "RidgeClassifier", "RidgeClassifierCV",
-    "Perceptron", "PassiveAggressiveClassifier", "LinearSVC", "LinearDiscriminantAnalysis",
+    *("LogisticRegression", "LogisticRegressionCV", "SGDClassifier", "RidgeClassifier", "RidgeClassifierCV"),
+    *("Perceptron", "PassiveAggressiveClassifier", "LinearSVC", "LinearDiscriminantAnalysis"),
 )
-# fmt: on
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
-_ACTIVATIONS: dict[str, Map] = {
-    "identity": chained(),
-    "relu": torch.relu,
-    "tanh": torch.tanh,
-    "logistic": torch.sigmoid,
-}
+_ACTIVATIONS = {"identity": chained(), "relu": torch.relu, "tanh": torch.tanh, "logistic": torch.sigmoid}
 _BLOCK_POINTS = 4096
 """Distances are computed to so many training points at a time, which bounds the memory that they take."""
 _ORDERS = {
@@ -61,14 +45,14 @@ class TorchVariant:
 
 
 def classifier_variant(estimator: Any, columns: Categories) -> TorchVariant:
-    """Raises `UnsupportedError` if a step is of a kind that has no torch variant."""
+    """Raises `NotImplementedError` if a step is of a kind that has no torch variant."""
     kind = kind_of(estimator)
     if kind == "Pipeline":
         *steps, last = (step for _, step in estimator.steps)
-        transform, columns = pipeline_map(steps, columns)
+        transform, columns = sklearn_transformers.pipeline_map(steps, columns)
         return classifier_variant(last, columns).after(transform)
     if kind in ("RFE", "RFECV"):
-        transform, columns = transformer_map(estimator, columns)
+        transform, columns = sklearn_transformers.transformer_map(estimator, columns)
         return classifier_variant(estimator.estimator_, columns).after(transform)
     if kind in _SEARCHES:
         return classifier_variant(estimator.best_estimator_, columns)
@@ -77,8 +61,8 @@ def classifier_variant(estimator: Any, columns: Categories) -> TorchVariant:
     if kind in _WRAPPERS:
         return _WRAPPERS[kind](estimator, columns)
     if kind in _MODELS:
-        return _MODELS[kind](estimator).after(as_numbers(columns))
-    raise UnsupportedError(type(estimator).__name__)
+        return _MODELS[kind](estimator).after(sklearn_transformers.as_numbers(columns))
+    raise NotImplementedError(type(estimator).__name__)
 
 
 def _by_class(scores: Tensor) -> Tensor:
@@ -87,6 +71,10 @@ def _by_class(scores: Tensor) -> Tensor:
 
 def _log_softmax(scores: Tensor) -> Tensor:
     return scores.log_softmax(1)
+
+
+def _of_logits(*steps: Map) -> TorchVariant:
+    return TorchVariant(log_proba=chained(*steps, _log_softmax))
 
 
 def _normalised_sigmoids(scores: Tensor) -> Tensor:
@@ -104,19 +92,16 @@ def _linear(estimator: Any) -> TorchVariant:
     settings = vars(estimator)
     if settings.get("loss") == "modified_huber":  # whose probabilities are clipped
         return TorchVariant(decision)
-    is_one_against_rest = (
-        "loss" in settings or settings.get("multi_class") == "ovr" or settings.get("solver") == "liblinear"
-    )
-    return TorchVariant(
-        decision, chained(decision, _normalised_sigmoids if is_one_against_rest else _log_softmax)
-    )
+    is_one_against_rest = settings.get("multi_class") == "ovr" or settings.get("solver") == "liblinear"
+    normalised = _normalised_sigmoids if is_one_against_rest or "loss" in settings else _log_softmax
+    return TorchVariant(decision, chained(decision, normalised))
 
 
 def _multilayer_perceptron(estimator: Any) -> TorchVariant:
     layers: list[Map] = []
     for weights, bias in zip(estimator.coefs_, estimator.intercepts_, strict=True):
         layers += [_dense(weights.T, bias), _ACTIVATIONS[estimator.activation]]
-    return TorchVariant(log_proba=chained(*layers[:-1], _by_class, _log_softmax))
+    return _of_logits(*layers[:-1], _by_class)
 
 
 def _kernel(estimator: Any, vectors: Tensor) -> Map:
@@ -127,7 +112,7 @@ def _kernel(estimator: Any, vectors: Tensor) -> Map:
         return lambda x: (F.linear(gamma * x, vectors) + shift) ** estimator.degree
     if estimator.kernel == "sigmoid":
         return lambda x: (F.linear(gamma * x, vectors) + shift).tanh()
-    raise UnsupportedError("a kernel that is not built in")
+    raise NotImplementedError("a kernel that is not built in")
 
 
 def _support_vector_machine(estimator: Any) -> TorchVariant:
@@ -139,9 +124,7 @@ def _support_vector_machine(estimator: Any) -> TorchVariant:
         pairs = chained(kernel, _pairwise_decisions(estimator, classes))
     if classes == 2:
         return TorchVariant(chained(pairs, _by_class))
-    return TorchVariant(
-        approximation=lambda x: _one_against_one_scores(pairs(x), classes, estimator.break_ties)
-    )
+    return _by_pairs(pairs, classes, estimator.break_ties)
 
 
 def _pairwise_decisions(estimator: Any, classes: int) -> Map:
@@ -164,13 +147,11 @@ def _nearest_centroid(estimator: Any) -> TorchVariant:
     if priors is not None and not np.allclose(priors, 1 / len(priors)):  # then a discriminant decides
         spread = tensor(estimator.within_class_std_dev_)
         scale, bias = 1 / spread.where(spread != 0, 1), 2 * tensor(priors).log()
-    order = 1 if estimator.metric == "manhattan" else 2
 
-    def scores(x: Tensor) -> Tensor:
+    def scores(x: Tensor) -> Any:
         offsets = (x[:, None] - centroids) * scale
-        squares = offsets.abs().sum(2).square() if order == 1 else offsets.square().sum(2)
-        values: Tensor = bias - squares
-        return values
+        is_manhattan = estimator.metric == "manhattan"
+        return bias - (offsets.abs().sum(2).square() if is_manhattan else offsets.square().sum(2))
 
     return TorchVariant(approximation=scores)
 
@@ -191,19 +172,17 @@ def _quadratic_discriminant(estimator: Any) -> TorchVariant:
 def _gaussian_bayes(estimator: Any) -> TorchVariant:
     means, variances = tensor(estimator.theta_), tensor(estimator.var_)
     bias = tensor(estimator.class_prior_).log() - variances.log().sum(1) / 2
-    return TorchVariant(
-        log_proba=lambda x: _log_softmax(bias - ((x[:, None] - means) ** 2 / variances).sum(2) / 2)
-    )
+    return _of_logits(lambda x: bias - ((x[:, None] - means) ** 2 / variances).sum(2) / 2)
 
 
 def _counting_bayes(estimator: Any) -> TorchVariant:
     bias = 0 if kind_of(estimator) == "ComplementNB" else estimator.class_log_prior_
-    return TorchVariant(log_proba=chained(_dense(estimator.feature_log_prob_, bias), _log_softmax))
+    return _of_logits(_dense(estimator.feature_log_prob_, bias))
 
 
 def _required(function: Map | None) -> Map:
     if function is None:
-        raise UnsupportedError("a wrapper round scores that have no exact variant")
+        raise NotImplementedError("a wrapper round scores that have no exact variant")
     return function
 
 
@@ -224,33 +203,27 @@ def _one_against_rest(estimator: Any, columns: Categories) -> TorchVariant:
     if len(variants) == 1:
         return variants[0]
     if any(variant.approximation for variant in variants):
-        raise UnsupportedError("one against the rest, of votes")
+        raise NotImplementedError("one against the rest, of votes")
     decisions = [variant.decision_function for variant in variants if variant.decision_function]
     shares = [variant.log_proba for variant in variants if variant.log_proba]
-    return TorchVariant(
-        _of_second_class(decisions) if decisions else None,
-        chained(_of_second_class(shares), _log_softmax) if shares else None,
-    )
+    log_proba = chained(_of_second_class(shares), _log_softmax) if shares else None
+    return TorchVariant(_of_second_class(decisions) if decisions else None, log_proba)
 
 
 def _one_against_one(estimator: Any, columns: Categories) -> TorchVariant:
     variants = [classifier_variant(part, columns) for part in estimator.estimators_]
     pairs = _of_second_class([_required(variant.decision_function) for variant in variants])
-    return TorchVariant(
-        approximation=lambda x: _one_against_one_scores(-pairs(x), len(estimator.classes_), True)
-    )
+    return _by_pairs(chained(pairs, torch.neg), len(estimator.classes_), break_ties=True)
 
 
 def _mean_probability(members: list[Map], weights: Any = None) -> TorchVariant:
     shares = tensor([1] * len(members) if weights is None else weights).log().view(-1, 1, 1)
-    return TorchVariant(
-        log_proba=lambda x: _log_softmax((torch.stack([f(x) for f in members]) + shares).logsumexp(0))
-    )
+    return _of_logits(lambda x: (torch.stack([member(x) for member in members]) + shares).logsumexp(0))
 
 
 def _soft_vote(estimator: Any, columns: Categories) -> TorchVariant:
     if estimator.voting != "soft":
-        raise UnsupportedError("a hard vote")
+        raise NotImplementedError("a hard vote")
     members = [_required(classifier_variant(part, columns).log_proba) for part in estimator.estimators_]
     return _mean_probability(members, estimator._weights_not_none)
 
@@ -260,14 +233,13 @@ def _calibrated(estimator: Any, columns: Categories) -> TorchVariant:
         response = _response(fold.estimator, columns)
         if estimator.method == "sigmoid":
             scales, shifts = tensor([(part.a_, part.b_) for part in fold.calibrators]).T
-            return lambda x: _normalised_sigmoids(
-                _by_class(-(response(x)[:, -len(scales) :] * scales + shifts))
-            )
+            last = -len(scales)
+            return lambda x: _normalised_sigmoids(_by_class(-(response(x)[:, last:] * scales + shifts)))
         if estimator.method == "temperature" and hasattr(fold.estimator, "decision_function"):
             # Two classes get the logits -f and f.
             scale = float(fold.calibrators[0].beta_) * (2 if len(estimator.classes_) == 2 else 1)
             return lambda x: _log_softmax(scale * response(x))
-        raise UnsupportedError(f"{estimator.method} calibration")
+        raise NotImplementedError(f"{estimator.method} calibration")
 
     return _mean_probability([member(fold) for fold in estimator.calibrated_classifiers_])
 
@@ -330,17 +302,21 @@ def against_others(pairs: Tensor, classes: int) -> Tensor:
     return torch.cat([pairs, -pairs], 1)[:, index]
 
 
-def _one_against_one_scores(pairs: Tensor, classes: int, break_ties: bool) -> Tensor:
-    """With `break_ties`, a tie goes to the class with the largest sum of decisions."""
-    decisions = against_others(pairs, classes)
-    support = decisions.sort(2, descending=True).values
-    return _plurality_scores(support, decisions.sum(2) if break_ties else None)
+def _by_pairs(pairs: Map, classes: int, break_ties: bool) -> TorchVariant:
+    """With `break_ties`, a tie in votes goes to the class with the largest sum of decisions."""
+
+    def scores(x: Tensor) -> Tensor:
+        decisions = against_others(pairs(x), classes)
+        support = decisions.sort(2, descending=True).values
+        return _plurality_scores(support, decisions.sum(2) if break_ties else None)
+
+    return TorchVariant(approximation=scores)
 
 
 def _neighbour_scores(estimator: Any) -> Map:
     """For a fitted `KNeighborsClassifier`."""
     if estimator.weights not in (None, "uniform", "distance") or estimator.outputs_2d_:
-        raise UnsupportedError("neighbours with weights of their own, or several outputs")
+        raise NotImplementedError("neighbours with weights of their own, or several outputs")
     embed, order, power = _metric(estimator.effective_metric_, estimator.effective_metric_params_)
     labels, k = np.asarray(estimator._y), estimator.n_neighbors
     members = [embed(tensor(estimator._fit_X[labels == label])) for label in range(len(estimator.classes_))]
@@ -394,7 +370,7 @@ def _metric(name: Any, settings: dict[str, Any]) -> tuple[Map, float, int]:
     """The metric is a multiple of `|f(a) - f(b)|_p ** power`. Gives f, p and the power."""
     order = float(settings.get("p", 2)) if name in ("minkowski", "p") else _ORDERS.get(name, 0)
     if order < 1:
-        raise UnsupportedError(f"the metric {name}")
+        raise NotImplementedError(f"the metric {name}")
     if name == "cosine":
         return F.normalize, order, 2
     if name == "mahalanobis":
@@ -402,11 +378,10 @@ def _metric(name: Any, settings: dict[str, Any]) -> tuple[Map, float, int]:
         values, vectors = torch.linalg.eigh((inverse + inverse.T) / 2)
         root = vectors * values.clamp_min(0).sqrt()
         return (lambda x: x @ root), order, 1
-    if name == "seuclidean" or settings.get("w") is not None:
-        scale = (
-            tensor(settings["V"]).rsqrt() if name == "seuclidean" else tensor(settings["w"]) ** (1 / order)
-        )
-        return (lambda x: x * scale), order, 1
+    if name == "seuclidean":
+        return partial(torch.mul, other=tensor(settings["V"]).rsqrt()), order, 1
+    if settings.get("w") is not None:
+        return partial(torch.mul, other=tensor(settings["w"]) ** (1 / order)), order, 1
     return chained(), order, 2 if name == "sqeuclidean" else 1
 
 

@@ -10,33 +10,25 @@ from numpy.typing import NDArray
 from scipy.sparse import issparse
 from torch import Tensor
 
-from advfrontier.errors import needed
-
 Map = Callable[[Tensor], Tensor]
 Categories = list[Sequence[Any] | None]
 """For each column, its categories or None. In a tensor, a column with categories is one-hot."""
 
-# fmt: off
 _SCALERS = {"StandardScaler", "RobustScaler"}
 _PROJECTIONS = {
-    "PCA", "IncrementalPCA", "TruncatedSVD", "FactorAnalysis", "FastICA", "SparsePCA", "PLSSVD",
-    "GaussianRandomProjection", "SparseRandomProjection", "LinearDiscriminantAnalysis",
-    "NeighborhoodComponentsAnalysis",
+    *("PCA", "IncrementalPCA", "TruncatedSVD", "FactorAnalysis", "FastICA", "SparsePCA", "PLSSVD"),
+    *("GaussianRandomProjection", "SparseRandomProjection"),
+    *("LinearDiscriminantAnalysis", "NeighborhoodComponentsAnalysis"),
 }
 _SELECTORS = {
-    "VarianceThreshold", "SelectKBest", "SelectPercentile", "SelectFpr", "SelectFdr", "SelectFwe",
-    "GenericUnivariateSelect", "SelectFromModel", "RFE", "RFECV", "SequentialFeatureSelector",
+    *("VarianceThreshold", "SelectKBest", "SelectPercentile", "SelectFpr", "SelectFdr", "SelectFwe"),
+    *("GenericUnivariateSelect", "SelectFromModel", "RFE", "RFECV", "SequentialFeatureSelector"),
 }
-# fmt: on
 _ENCODERS = {"OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
 _ELEMENTWISE: dict[Any, Map] = {np.log1p: torch.log1p, np.log: torch.log, np.tanh: torch.tanh}
 _LONG_STEP = 2.0**30
 """An affine map is read off over this step, so that a large offset costs its weights no digits."""
 _PROBE_ROWS = 512
-
-
-class UnsupportedError(Exception):
-    """A step has no torch variant."""
 
 
 def kind_of(step: object) -> str:
@@ -67,7 +59,7 @@ def chained(*maps: Map) -> Map:
 
 
 def transformer_map(step: Any, columns: Categories) -> tuple[Map, Categories]:
-    """The function, and the columns that it gives. Raises `UnsupportedError`."""
+    """The function, and the columns that it gives. Raises `NotImplementedError`."""
     if step is None or step == "passthrough":
         return chained(), columns
     kind = kind_of(step)
@@ -109,7 +101,7 @@ def as_numbers(columns: Categories) -> Map:
     if not any(columns):
         return chained()
     if any(isinstance(category, str) for column in columns for category in column or ()):
-        raise UnsupportedError("text reaches a step that needs numbers")
+        raise NotImplementedError("text reaches a step that needs numbers")
     values = torch.block_diag(*(tensor(column or [1])[:, None] for column in columns))
     return lambda x: x @ values
 
@@ -141,29 +133,27 @@ def _side_by_side(
 def _imputer(step: Any, columns: Categories) -> tuple[Map, Categories]:
     """No point has a missing value, so it only drops the columns that were empty, and flags nothing."""
     if not (isinstance(step.missing_values, float) and np.isnan(step.missing_values)):
-        raise UnsupportedError("an imputer that replaces a number")
+        raise NotImplementedError("an imputer that replaces a number")
     select, kept = _selected([k for k, value in enumerate(step.statistics_) if value == value], columns)
     flags = len(step.indicator_.features_) if step.add_indicator else 0
     return (lambda x: torch.nn.functional.pad(select(x), (0, flags))), kept + [None] * flags
 
 
 def _transformed(step: Any, rows: NDArray[Any]) -> Tensor:
-    if (names := getattr(step, "feature_names_in_", None)) is not None:
-        pandas = needed("pandas", "A model that was fitted on named columns")
-        return tensor(step.transform(pandas.DataFrame(rows, columns=names).infer_objects()))
-    return tensor(step.transform(rows))
+    if (names := getattr(step, "feature_names_in_", None)) is None:
+        return tensor(step.transform(rows))
+    import pandas  # slow to import
+
+    return tensor(step.transform(pandas.DataFrame(rows, columns=names).infer_objects()))
 
 
 def _encoder(step: Any, columns: Categories) -> Map:
     """It encodes each column apart, so what each category adds is read off by changing one at a time."""
     if not all(columns):
-        raise UnsupportedError("an encoder of a column that has no categories")
-    first = [column[0] for column in columns if column]
-    rows = [
-        [*first[:k], category, *first[k + 1 :]]
-        for k, column in enumerate(columns)
-        for category in column or ()
-    ]
+        raise NotImplementedError("an encoder of a column that has no categories")
+    given = [column for column in columns if column]
+    first = [column[0] for column in given]
+    rows = [[*first[:k], category, *first[k + 1 :]] for k, column in enumerate(given) for category in column]
     codes = _transformed(step, np.array(rows, object))
     added = codes - codes[0]
     return lambda x: torch.addmm(codes[0], x, added)
@@ -184,7 +174,7 @@ def _numeric(step: Any, kind: str, width: int) -> Map:
         return lambda x: torch.addmm(phases, x, weights).cos() * (2 / len(phases)) ** 0.5
     if kind == "FunctionTransformer" and step.func in _ELEMENTWISE and not step.kw_args:
         return _ELEMENTWISE[step.func]
-    raise UnsupportedError(type(step).__name__)
+    raise NotImplementedError(type(step).__name__)
 
 
 def _affine(step: Any, width: int, is_diagonal: bool) -> Map:

@@ -15,7 +15,7 @@ from ai_edge_litert.interpreter import Interpreter
 from torch import Tensor, nn
 
 from advfrontier.errors import InputError, describe, refusing
-from advfrontier.models.loaders.quantisation import Quantiser, without_gradients
+from advfrontier.models.loaders.quantisation import Quantiser, probe_batch, without_gradients
 from advfrontier.models.model import Forward, InGroups, Model
 
 
@@ -30,25 +30,24 @@ _RANGES = {"NONE": (-np.inf, np.inf), "RELU": (0, np.inf), "RELU6": (0, 6), "REL
 _WITHIN_RANGE = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESHAPE", "TRANSPOSE", "PAD", "STRIDED_SLICE", "SLICE")
 _BOUNDED = ("SOFTMAX", "LOGISTIC", "TANH")
 """Their range ends one level short of 1, and a clamp there would flatten every sure answer."""
-_FREE_SIZE = 32
-"""Stands for an axis of any length in the batch that tests the float variant."""
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_BINARY = ("ADD", "SUB", "MUL", "DIV", "POW", "MAXIMUM", "MINIMUM")
+_UNARY = ("TANH", "ABS", "NEG", "EXP", "LOG", "SQRT", "RSQRT", "SQUARE")
+"""torch knows both kinds by the same names."""
 
 
 def load_tflite(path: Path) -> Model:
     content = path.read_bytes()
-    with refusing(
-        f"{path} is not a complete TFLite model that LiteRT can run",
-        "Copy it again, or convert it with built-in operators alone.",
-    ):
+    fix = "Copy it again, or convert it with built-in operators alone."
+    with refusing(f"{path} is not a complete TFLite model that LiteRT can run", fix):
         runtime = _Runtime(path, content)
     original, digest = InGroups(runtime, runtime.rows), hashlib.sha256(content).hexdigest()
     model = Model(path.stem, digest, original, original, gradients=False, input_shape=runtime.sample_shape)
     quantiser = runtime.quantiser
     try:
-        variant = _FloatVariant(content, runtime.names).eval()
+        variant = _FloatGraph(content, runtime.names).eval()
         quantiser = quantiser or variant.input_quantiser
-        forward = _for_any_batch(variant, runtime.rows, [size or _FREE_SIZE for size in runtime.sample_shape])
+        forward = _for_any_batch(variant, runtime.rows, probe_batch(runtime.rows, runtime.sample_shape))
     except Exception as error:
         model = without_gradients(model, path, describe(error))
     else:
@@ -76,9 +75,8 @@ class _Runtime:
                 "quantised values."
             )
         self.rows: int = self._shape[0]
-        self.sample_shape = tuple(
-            int(size) if size > 0 else None for size in self._input["shape_signature"][1:]
-        )
+        declared = self._input["shape_signature"][1:].tolist()
+        self.sample_shape = tuple(size if size > 0 else None for size in declared)
         self.quantiser = None
         if dtype.kind != "f":
             scale, zero_point = self._input["quantization"]
@@ -113,9 +111,8 @@ class _Runtime:
         return [names[output["index"]] for output in self._outputs]
 
 
-def _for_any_batch(variant: "_FloatVariant", rows: int, sample_shape: list[int]) -> Forward:
+def _for_any_batch(variant: "_FloatGraph", rows: int, batch: Tensor) -> Forward:
     """The variant itself, unless the file's batch size is built into its operators."""
-    batch = torch.rand(rows + 2, *sample_shape, generator=torch.Generator().manual_seed(0))
     grouped = InGroups(variant, rows)
     expected = grouped(batch)
     try:
@@ -126,7 +123,7 @@ def _for_any_batch(variant: "_FloatVariant", rows: int, sample_shape: list[int])
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Call:
     operator: str
     options: Any
     inputs: list[int]
@@ -138,7 +135,7 @@ class _Step:
     """Of each output, from the fused activation and the quantisation."""
 
 
-class _FloatVariant(nn.Module):
+class _FloatGraph(nn.Module):
     """The graph in torch, without rounding. Raises `NotImplementedError` for an unknown operator."""
 
     def __init__(self, content: bytes, output_names: Sequence[str]) -> None:
@@ -151,7 +148,7 @@ class _FloatVariant(nn.Module):
         self.is_quantised = any(quantisers)
         self.input_quantiser: Quantiser | None = None
         """If it takes floats, and quantises them at once."""
-        self._steps: list[_Step] = []
+        self._steps: list[_Call] = []
         needed = set(graph.outputs)
         for operator in reversed(graph.operators or []):
             if needed.intersection(operator.outputs):
@@ -160,14 +157,12 @@ class _FloatVariant(nn.Module):
                 needed.update(step.inputs)
                 if step.operator == "QUANTIZE" and step.inputs == [self._input]:
                     self.input_quantiser = quantisers[step.outputs[0]]
-        self._weights: list[int] = []
         for index in sorted(needed - {-1}):
             if (weight := _weight(graph.tensors[index], model.buffers, content)) is not None:
-                self.register_buffer(f"tensor_{index}", weight)
-                self._weights.append(index)
+                self.register_buffer(str(index), weight)
 
     def forward(self, batch: Tensor) -> Any:
-        values = {index: getattr(self, f"tensor_{index}") for index in self._weights}
+        values: dict[int, Any] = {int(index): weight for index, weight in self._buffers.items()}
         values |= {-1: None, self._input: batch.clamp(*self._input_limits) if self._input_limits else batch}
         for step in self._steps:
             result = _OPERATORS[step.operator](step, *(values[index] for index in step.inputs))
@@ -184,7 +179,7 @@ def _clamped(values: Tensor, low: float, high: float) -> Tensor:
     return values.clamp(low, high)
 
 
-def _step(operator: Any, code: Any, tensors: list[Any], quantisers: list[Quantiser | None]) -> _Step:
+def _step(operator: Any, code: Any, tensors: list[Any], quantisers: list[Quantiser | None]) -> _Call:
     number = max(code.builtinCode, code.deprecatedBuiltinCode)
     name = code.customCode.decode() if code.customCode else _OPERATOR_NAMES.get(number, str(number))
     fused = _ACTIVATION_NAMES[getattr(operator.builtinOptions, "fusedActivationFunction", 0)]
@@ -196,15 +191,13 @@ def _step(operator: Any, code: Any, tensors: list[Any], quantisers: list[Quantis
     limits = []
     for index in outputs:
         (low, high), quantiser = _RANGES[name if name in _RANGES else fused], quantisers[index]
-        is_within = name in _BOUNDED or (
-            name in _WITHIN_RANGE + _RESHAPES and quantiser == quantisers[inputs[0]]
-        )
-        if quantiser is not None and not is_within:
+        keeps_range = name in _WITHIN_RANGE + _RESHAPES and quantiser == quantisers[inputs[0]]
+        if quantiser is not None and name not in _BOUNDED and not keeps_range:
             low, high = max(low, quantiser.limits[0]), min(high, quantiser.limits[1])
         limits.append((low, high))
     if name in _RESHAPES:  # the output's shape is known, so whatever computes it is not needed
         inputs = inputs[:1]
-    return _Step(name, operator.builtinOptions, inputs, outputs, _shape(tensors[outputs[0]]), limits)
+    return _Call(name, operator.builtinOptions, inputs, outputs, _shape(tensors[outputs[0]]), limits)
 
 
 def _shape(tensor: Any) -> list[int]:
@@ -218,14 +211,10 @@ def _dtype(tensor: Any) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def _has_scale(tensor: Any) -> bool:
-    scale = getattr(tensor.quantization, "scale", None)
-    return scale is not None and len(scale) > 0
-
-
 def _quantiser(tensor: Any) -> Quantiser | None:
     """Of an activation. A weight may have one for each channel, of which this is the first."""
-    if not _has_scale(tensor) or _dtype(tensor).kind == "f":
+    scale = getattr(tensor.quantization, "scale", None)
+    if scale is None or not len(scale) or _dtype(tensor).kind == "f":
         return None
     parameters, integers = tensor.quantization, np.iinfo(_dtype(tensor))
     return Quantiser(float(parameters.scale[0]), int(parameters.zeroPoint[0]), integers.min, integers.max)
@@ -267,7 +256,7 @@ def _padded(maps: Tensor, options: Any, window: Sequence[int], value: float = 0.
     return F.pad(maps, sides, value=value) if any(sides) else maps
 
 
-def _convolution(step: _Step, maps: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _convolution(step: _Call, maps: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     options = step.options
     weight = weight.permute(3, 0, 1, 2) if step.operator == "DEPTHWISE_CONV_2D" else _first(weight)
     strides = (options.strideH, options.strideW)
@@ -281,7 +270,7 @@ def _convolution(step: _Step, maps: Tensor, weight: Tensor, bias: Tensor | None 
     return _last(F.conv2d(maps, weight, bias, strides, padding, dilations, maps.shape[1] // weight.shape[1]))
 
 
-def _pool(step: _Step, maps: Tensor) -> Tensor:
+def _pool(step: _Call, maps: Tensor) -> Tensor:
     options, maps = step.options, _first(maps)
     window, strides = (options.filterHeight, options.filterWidth), (options.strideH, options.strideW)
     if step.operator == "MAX_POOL_2D":
@@ -293,29 +282,29 @@ def _pool(step: _Step, maps: Tensor) -> Tensor:
     return _last(means / shares)  # the padding does not count
 
 
-def _fully_connected(step: _Step, features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _fully_connected(step: _Call, features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     keeps_axes = step.options is not None and step.options.keepNumDims
     return F.linear(features if keeps_axes else features.reshape(-1, weight.shape[1]), weight, bias)
 
 
-def _matmul(step: _Step, left: Tensor, right: Tensor) -> Tensor:
+def _matmul(step: _Call, left: Tensor, right: Tensor) -> Tensor:
     return (left.mT if step.options.adjX else left) @ (right.mT if step.options.adjY else right)
 
 
-def _reduction(reduce: Callable[..., Tensor], step: _Step, values: Tensor, axes: Tensor) -> Tensor:
+def _reduction(reduce: Callable[..., Tensor], step: _Call, values: Tensor, axes: Tensor) -> Tensor:
     return reduce(values, axes.flatten().tolist(), step.options is not None and step.options.keepDims)
 
 
-def _pad(step: _Step, values: Tensor, sides: Tensor, value: Tensor | None = None) -> Tensor:
+def _pad(step: _Call, values: Tensor, sides: Tensor, value: Tensor | None = None) -> Tensor:
     return F.pad(values, sides.flip(0).flatten().tolist(), value=0.0 if value is None else value.item())
 
 
-def _slice(step: _Step, values: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
+def _slice(step: _Call, values: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
     spans = zip(starts.tolist(), sizes.tolist(), strict=True)
     return values[tuple(slice(start, None if size < 0 else start + size) for start, size in spans)]
 
 
-def _strided_slice(step: _Step, values: Tensor, starts: Tensor, ends: Tensor, strides: Tensor) -> Tensor:
+def _strided_slice(step: _Call, values: Tensor, starts: Tensor, ends: Tensor, strides: Tensor) -> Tensor:
     options = step.options
     if options.ellipsisMask or options.newAxisMask or options.offset:
         raise NotImplementedError("STRIDED_SLICE with an ellipsis, a new axis or offsets")
@@ -327,7 +316,7 @@ def _strided_slice(step: _Step, values: Tensor, starts: Tensor, ends: Tensor, st
     return values[tuple(index)]
 
 
-def _resize(step: _Step, maps: Tensor, size: Tensor) -> Tensor:
+def _resize(step: _Call, maps: Tensor, size: Tensor) -> Tensor:
     """Along one axis after the other, since torch lacks TensorFlow's default grid."""
     options = step.options
     for axis, new in enumerate(size.tolist(), 1):
@@ -341,6 +330,10 @@ def _resize(step: _Step, maps: Tensor, size: Tensor) -> Tensor:
             below, above = (maps.index_select(axis, ends.long()) for ends in (places.floor(), places.ceil()))
             maps = below + (above - below) * places.frac().view(-1, *[1] * (3 - axis))
     return maps
+
+
+def _gelu(step: _Call, units: Tensor) -> Tensor:
+    return F.gelu(units, approximate="tanh" if step.options and step.options.approximate else "none")
 
 
 def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -375,26 +368,10 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "LEAKY_RELU": lambda step, x: F.leaky_relu(x, step.options.alpha),
     "PRELU": lambda step, x, slope: x.relu() - slope * (-x).relu(),
     "RELU_0_TO_1": lambda step, x: x.clamp(0, 1),
-    "GELU": lambda step, x: F.gelu(
-        x, approximate="tanh" if step.options and step.options.approximate else "none"
-    ),
+    "GELU": _gelu,
     "SQUARED_DIFFERENCE": lambda step, x, y: (x - y).square(),
-    "ADD": _plain(torch.add),
-    "SUB": _plain(torch.sub),
-    "MUL": _plain(torch.mul),
-    "DIV": _plain(torch.div),
-    "POW": _plain(torch.pow),
-    "MAXIMUM": _plain(torch.maximum),
-    "MINIMUM": _plain(torch.minimum),
     "LOGISTIC": _plain(torch.sigmoid),
-    "TANH": _plain(torch.tanh),
     "ELU": _plain(F.elu),
     "HARD_SWISH": _plain(F.hardswish),
-    "ABS": _plain(torch.abs),
-    "NEG": _plain(torch.neg),
-    "EXP": _plain(torch.exp),
-    "LOG": _plain(torch.log),
-    "SQRT": _plain(torch.sqrt),
-    "RSQRT": _plain(torch.rsqrt),
-    "SQUARE": _plain(torch.square),
+    **{name: _plain(getattr(torch, name.lower())) for name in _BINARY + _UNARY},
 }

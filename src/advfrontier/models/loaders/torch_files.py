@@ -10,8 +10,9 @@ import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -37,10 +38,6 @@ _DEEPEST = 3
 _ARCHITECTURE_KEY = "advfrontier-network"
 _MOST_ACTIVATIONS = 1 << 24
 _MOST_CONFIG_BYTES = 64 << 20
-_PLACEHOLDERS = {
-    (b"<!doctype", b"<html", b"<?xml"): "an HTML page",
-    (b"version https://git-lfs",): "a Git LFS pointer",
-}
 _FORCE_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
@@ -48,9 +45,9 @@ def check_model_file(path: Path, expected: str) -> None:
     """Refuses what a failed download leaves, and a file that is too large once it is unpacked."""
     with refusing(f"{path} cannot be read", "Check the path and its permissions."), path.open("rb") as stream:
         start = stream.read(64).lstrip(b"\xef\xbb\xbf \r\n\t").lower()
-    for signatures, kind in _PLACEHOLDERS.items():
-        if start.startswith(signatures):
-            raise InputError(f"{path} is {kind}, not {expected}. Download the file itself.")
+    if start.startswith((b"<!doctype", b"<html", b"<?xml", b"version https://git-lfs")):
+        kind = "an HTML page" if start.startswith(b"<") else "a Git LFS pointer"
+        raise InputError(f"{path} is {kind}, not {expected}. Download the file itself.")
     size = path.stat().st_size
     if size <= MAX_MODEL_BYTES:
         # What zipfile cannot list is left to the format's own reader.
@@ -61,23 +58,18 @@ def check_model_file(path: Path, expected: str) -> None:
 
 
 def pickle_refusal(path: Path) -> InputError:
-    return InputError(
-        f"{path} holds pickled objects, and loading those can run any code. Add --allow-pickle if you trust "
-        "it."
-    )
+    fix = "Add --allow-pickle if you trust it."
+    return InputError(f"{path} holds pickled objects, and loading those can run any code. {fix}")
 
 
 @contextmanager
 def without_pickle(options: Options) -> Iterator[None]:
     """Keep other libraries' calls of `torch.load` to weights, unless the user has opted in."""
-    ours = not options.allow_pickle and _FORCE_WEIGHTS_ONLY not in os.environ
-    if ours:
-        os.environ[_FORCE_WEIGHTS_ONLY] = "1"
-    try:
+    with ExitStack() as undo:
+        if not options.allow_pickle and _FORCE_WEIGHTS_ONLY not in os.environ:
+            os.environ[_FORCE_WEIGHTS_ONLY] = "1"
+            undo.callback(os.environ.pop, _FORCE_WEIGHTS_ONLY)
         yield
-    finally:
-        if ours:
-            del os.environ[_FORCE_WEIGHTS_ONLY]
 
 
 def is_safetensors(path: Path) -> bool:
@@ -99,28 +91,24 @@ def read_checkpoint(path: Path, allow_pickle: bool) -> Any:
 
 
 def load_weights(module: nn.Module, options: Options) -> None:
-    path = Path(options.weights or "").expanduser()
+    """Those of --weights, if any."""
+    if options.weights is None:
+        return
+    path = Path(options.weights).expanduser()
     found = dict(_state_dicts(read_checkpoint(path, options.allow_pickle)))
     if not found:
         raise InputError(f"{path} holds no tensors by name. Save the model's state_dict().")
-    wanted = module.state_dict()
-    renamed = {
-        place: min(_spellings(state), key=lambda s: len(_mismatches(s, wanted)))
-        for place, state in found.items()
-    }
-    fitting = [place for place, state in renamed.items() if not _mismatches(state, wanted)]
+    faults_of = partial(_mismatches, module.state_dict())
+    renamed = {place: min(_spellings(found[place]), key=lambda one: len(faults_of(one))) for place in found}
+    fitting = [place for place, state in renamed.items() if not faults_of(state)]
     if not fitting:
-        faults = min((_mismatches(state, wanted) for state in renamed.values()), key=len)
+        faults = min(map(faults_of, renamed.values()), key=len)
         more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise InputError(
-            f"The weights in {path} do not fit the model: {'; '.join(faults[:5])}{more}. Nothing was loaded. "
-            "Build the architecture that was trained."
-        )
+        fix = "Nothing was loaded. Build the architecture that was trained."
+        raise InputError(f"The weights in {path} do not fit the model: {'; '.join(faults[:5])}{more}. {fix}")
     if len(fitting) > 1:
-        raise InputError(
-            f"{path} has several sets of weights that fit: {', '.join(fitting)}. Save the one that you mean "
-            "alone."
-        )
+        fix = "Save the one that you mean alone."
+        raise InputError(f"{path} has several sets of weights that fit: {', '.join(fitting)}. {fix}")
     module.load_state_dict(renamed[fitting[0]])
 
 
@@ -141,23 +129,18 @@ def _spellings(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
             yield from _spellings({key.removeprefix(prefix): part for key, part in state.items()})
 
 
-def _mismatches(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+def _mismatches(wanted: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
     # Old checkpoints lack batch norm's counter, which evaluation does not read.
-    missing = [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")]
-    return [
-        *(f"{key} is missing" for key in missing),
-        *(f"{key} is not in the model" for key in state if key not in wanted),
-        *(
-            f"{key} has shape {tuple(part.shape)}, not {tuple(wanted[key].shape)}"
-            for key, part in state.items()
-            if key in wanted and part.shape != wanted[key].shape
-        ),
-        *(
-            f"{key} is complex, not real"
-            for key, part in state.items()
-            if key in wanted and part.is_complex() and not wanted[key].is_complex()
-        ),
-    ]
+    missing = (key for key in wanted if key not in state and not key.endswith("num_batches_tracked"))
+    faults = [f"{key} is missing" for key in missing]
+    for key, part in state.items():
+        if key not in wanted:
+            faults.append(f"{key} is not in the model")
+        elif part.shape != wanted[key].shape:
+            faults.append(f"{key} has shape {tuple(part.shape)}, not {tuple(wanted[key].shape)}")
+        elif part.is_complex() and not wanted[key].is_complex():
+            faults.append(f"{key} is complex, not real")
+    return faults
 
 
 _Width = Annotated[StrictInt, Field(ge=1, le=65_536)]
@@ -214,9 +197,8 @@ class Network(nn.Module):
             width = units
         self.layers = nn.Sequential(*layers, nn.Linear(width, architecture.classes))
 
-    def forward(self, batch: Tensor) -> Tensor:
-        logits: Tensor = self.layers(batch)
-        return logits
+    def forward(self, batch: Tensor) -> Any:
+        return self.layers(batch)
 
 
 def save_network(network: Network, path: Path, training: str) -> None:
@@ -238,15 +220,9 @@ def load_network(path: Path) -> Network | None:
     with torch.device("meta"):
         network = Network(_ARCHITECTURE.validated(parse_json(text), path))
     stored = safetensors.torch.load_file(path)
-    if any(tensor.is_complex() for tensor in stored.values()):
-        raise InputError(
-            f"{path} has complex weights, and its network needs real ones. Train the model again."
-        )
-    weights = {name: tensor.float() for name, tensor in stored.items()}
-    wanted = {name: tensor.shape for name, tensor in network.state_dict().items()}
-    if wanted != {name: tensor.shape for name, tensor in weights.items()}:
-        raise InputError(f"The weights in {path} do not fit its architecture. Train the model again.")
-    network.load_state_dict(weights, assign=True)
+    if faults := _mismatches(network.state_dict(), stored):
+        raise InputError(f"The weights in {path} do not fit its architecture: {faults[0]}. Train it again.")
+    network.load_state_dict({name: tensor.float() for name, tensor in stored.items()}, assign=True)
     return network.eval()
 
 
@@ -265,10 +241,8 @@ def load_torch_file(path: Path, options: Options) -> Model:
             return from_torch(torch.jit.load(path, map_location=device or "cpu"), device)
     stored = read_checkpoint(path, options.allow_pickle)
     if not isinstance(stored, nn.Module):
-        raise InputError(
-            f"{path} holds weights, but no architecture. Give file.py:function that builds the model, and "
-            "this file as --weights."
-        )
+        fix = "Give file.py:function that builds the model, and this file as --weights."
+        raise InputError(f"{path} holds weights, but no architecture. {fix}")
     return moved(from_torch(stored), device)
 
 

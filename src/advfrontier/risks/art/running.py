@@ -21,7 +21,7 @@ from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.engine.verification import verify
 from advfrontier.errors import InputError, ModelError, describe, needed, refusing, unknown_choice
 from advfrontier.metrics.statistics import unpaired_fall
-from advfrontier.models.inside import last_layer_input
+from advfrontier.models.inside import layer_input
 from advfrontier.models.loaders.estimators import is_estimator
 from advfrontier.models.model import seed_models
 from advfrontier.risks import Conditions, RiskResult
@@ -242,7 +242,7 @@ class ArtModule(nn.Module):
         run.tick()
         own, rows = run.classifier.model.forward, run.scaling.rows(unit)
         if name is None:
-            features = run.classifier.logits(rows, last_layer_input(run.classifier))
+            features = run.classifier.logits(rows, layer_input(run.classifier, last=True))
         else:
             layers = dict(own.named_modules()) if isinstance(own, nn.Module) else {}
             if not name or name not in layers:

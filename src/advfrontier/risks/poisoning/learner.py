@@ -20,7 +20,7 @@ from advfrontier.data.schema import Schema
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.models.checks import CALIBRATION_SAMPLES
-from advfrontier.models.inside import last_layer_input
+from advfrontier.models.inside import layer_input
 from advfrontier.models.model import seed_models
 from advfrontier.risks import Conditions
 from advfrontier.risks.models import BATCH, Records, outputs_of, training_function
@@ -155,7 +155,7 @@ class Retrained:
 
     def differentiable_features(self, points: Tensor) -> Tensor:
         """What the last linear layer is given."""
-        return self._classifier.logits(self._sent(points), last_layer_input(self._classifier)).cpu()
+        return self._classifier.logits(self._sent(points), layer_input(self._classifier, last=True)).cpu()
 
     def rules_out(self, moves_rows: bool) -> dict[str, str]:
         """The attacks and detectors that cannot work on this model, and why."""
