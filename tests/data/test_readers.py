@@ -159,7 +159,7 @@ def test_parquet_frames_and_a_yaml_schema_agree(tmp_path):
         (CLEAN.replace("label", "kind"), "--label"),
         (CLEAN.replace("7,red", "7,Red"), "both 'Red' and 'red'"),
         ("\n\n", "is empty"),
-        ("c,1\na|b,2\n", "fits several delimiters"),
+        ("a|b;2\na|b;1\n", "fits several delimiters"),
     ],
 )
 def test_a_table_that_is_truly_unclear_is_refused_at_its_line(tmp_path, text, cause):

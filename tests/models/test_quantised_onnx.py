@@ -100,7 +100,7 @@ def test_the_float_variant_of_an_int8_graph_is_near_its_source(tmp_path, build, 
     x, _ = labelled(module, (3, 8, 8), 12)
     path = quantise(exported(module, x, tmp_path, rows), x, rows, **settings)
     model = load_model(path, Options())
-    assert not model.gradients and not model.doubts and model.forward is model.original
+    assert not model.gradients and not model.warnings and model.forward is model.original
     assert_float_variant_is_near(model.approximation, module, x[:7])
     alone = torch.cat([runtime(path)(row.repeat(rows or 1, 1, 1, 1))[:1] for row in x.split(1)])
     assert model.original(x).equal(alone)

@@ -136,7 +136,7 @@ def test_the_float_variant_of_a_quantised_module_is_near_its_source(tmp_path, bu
     module = seeded(build).eval()
     quantised = quantise(module)
     model = load_model(saved(quantised, saved_as, tmp_path), Options())
-    assert not model.gradients and not model.doubts and model.forward is model.original
+    assert not model.gradients and not model.warnings and model.forward is model.original
     for rows in (X[:7], X[5:], X[:3]):
         assert_float_variant_is_near(model.approximation, module, rows)
     torch.testing.assert_close(model.original(X), torch.cat([quantised(row) for row in X.split(1)]))
@@ -183,10 +183,10 @@ def test_a_branch_on_an_activation_is_followed_at_every_call():
         torch.testing.assert_close(variant(x), sign * affine(3)(x), atol=0.1, rtol=0)
 
 
-def test_an_unknown_operator_leaves_the_runtime_and_a_doubt(monkeypatch):
+def test_an_unknown_operator_leaves_the_runtime_and_a_warning(monkeypatch):
     monkeypatch.delitem(quantised_torch._FLOAT, "hardswish")
     model = load_model(torch.jit.trace(eager(seeded(Residual).eval()), X), Options())
-    assert model.approximation is None and "quantized::hardswish" in model.doubts[0]
+    assert model.approximation is None and "quantized::hardswish" in model.warnings[0]
 
 
 def test_a_float_model_that_is_only_ready_for_quantisation_keeps_its_gradients():

@@ -189,12 +189,12 @@ def test_data_that_would_fall_on_two_levels_is_refused_with_the_flag_that_mends_
     assert np.median(abs(result.distances("l2") - exact_affine_distances(affine(3), x, y, "l2"))) < 0.01
 
 
-def test_an_unknown_operator_leaves_the_runtime_and_a_doubt(tmp_path):
+def test_an_unknown_operator_leaves_the_runtime_and_a_warning(tmp_path):
     graph = Graph()
     graph.add("SIN", [graph.tensor((1, 3))], graph.tensor((1, 3)))
     model, x = load_model(graph.save(tmp_path), Options()), torch.rand(4, 3)
     assert not model.gradients and model.approximation is None
-    assert "the operator SIN" in model.doubts[0] and "gradient-free search" in model.doubts[0]
+    assert "the operator SIN" in model.warnings[0] and "gradient-free search" in model.warnings[0]
     torch.testing.assert_close(model.original(x), x.sin())
 
 
