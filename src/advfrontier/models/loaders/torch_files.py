@@ -133,12 +133,11 @@ def _mismatches(wanted: Mapping[str, Any], state: Mapping[str, Any]) -> list[str
     # Old checkpoints lack batch norm's counter, which evaluation does not read.
     missing = (key for key in wanted if key not in state and not key.endswith("num_batches_tracked"))
     faults = [f"{key} is missing" for key in missing]
+    faults += (f"{key} is not in the model" for key in state if key not in wanted)
     for key, part in state.items():
-        if key not in wanted:
-            faults.append(f"{key} is not in the model")
-        elif part.shape != wanted[key].shape:
+        if key in wanted and part.shape != wanted[key].shape:
             faults.append(f"{key} has shape {tuple(part.shape)}, not {tuple(wanted[key].shape)}")
-        elif part.is_complex() and not wanted[key].is_complex():
+        elif key in wanted and part.is_complex() and not wanted[key].is_complex():
             faults.append(f"{key} is complex, not real")
     return faults
 
