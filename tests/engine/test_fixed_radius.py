@@ -161,7 +161,8 @@ def test_the_budget_covers_the_whole_attack_and_a_smaller_one_is_refused():
 def test_plus_spends_its_whole_budget_and_no_more_on_a_thousand_classes(short_square):
     model = affine(1000)
     result = attack(model, labelled(model, (24,), 1), "l2", "autoattack-plus", 1e-6)
-    assert result.queries("l2").tolist() == [FIXED_RADIUS["autoattack-plus"].least_budget]
+    shortened = FixedRadius("shortened", FIXED_RADIUS["autoattack-plus"].components)
+    assert result.queries("l2").tolist() == [shortened.least_budget]
 
 
 def test_a_larger_budget_changes_nothing(problem, tmp_path):
