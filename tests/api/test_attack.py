@@ -259,3 +259,13 @@ def test_bad_input_names_its_fix(options, message):
 def test_the_package_offers_it_without_importing_torch():
     program = "import sys, advfrontier as af; assert 'attack' in dir(af) and 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("squash", [torch.sigmoid, lambda logit: logit], ids=["probability", "logit"])
+def test_a_single_output_is_read_as_what_it_is(squash):
+    def model(x):
+        return squash(4 * (x[:, :1] - x[:, 1:]))
+
+    x = torch.tensor([[0.6, 0.4]]) if squash is not torch.sigmoid else torch.tensor([[0.4, 0.6]])
+    found = af.attack(model, x, (x[:, 0] > x[:, 1]).long(), eps=None, solver="fmn", steps=200)
+    assert (found - x).abs().max().item() == pytest.approx(0.1, rel=0.02)

@@ -193,3 +193,46 @@ def test_figures_need_no_heavy_library(folder):
         "print(*sorted({'torch', 'pandas', 'altair', 'scipy.stats', 'PIL'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_a_focused_run_gives_no_other_radius_in_a_report(tmp_path):
+    af.report([evaluate("linf", focus=0.35)], eps=0.15, out=tmp_path / "page.html", figures=tmp_path)
+    rows = pd.read_csv(next(tmp_path.rglob("accuracy-linf.csv")))
+    assert rows["radius"].tolist() == [0, 0.35]
+
+
+def test_a_certificate_stands_beside_no_radius_that_was_not_attacked(command, files, tmp_path):
+    settings = (*files, "--norm", "linf", "--out", tmp_path / "run")
+    command("evaluate", *settings, "--solver", "pgd", "--eps", 0.005)
+    out = command("certify", *settings, "--method", "ibp", "--eps", 0.1, "--eps", 0.005)[1]
+    assert [line.split()[1] for line in out.splitlines() if "not searched" in line] == ["0.1"]
+
+
+def test_saving_again_never_drops_later_work_in_silence(tmp_path):
+    data = X, np.array([0, 1, 1, 0, 0])
+    result = af.evaluate(MODEL, data, "l2", budget=100)
+    result.save(tmp_path / "first")
+    diagnosed = af.diagnose(MODEL, result).result
+    with pytest.raises(InputError, match="never overwritten"):
+        diagnosed.save(tmp_path / "first")
+    diagnosed.save(tmp_path / "second")
+    af.certify(MODEL, data, method="smoothing", draws=100, out=result)
+    with pytest.raises(InputError, match="never overwritten"):
+        diagnosed.save(tmp_path / "second")
+
+
+def test_a_temporary_result_lasts_for_as_long_as_it_is_used():
+    loaded = af.load(evaluate("linf"))
+    gc.collect()
+    assert loaded.adversarials("linf").shape == X.shape
+    data = np.tile(X, (120, 1)), np.array(NAMES * 120)
+    parts = (af.evaluate(MODEL, data, "linf", budget=100, shard=f"{k}/2") for k in (1, 2))
+    assert af.merge(parts).clean_accuracy == 0.8
+
+
+@pytest.mark.parametrize(
+    "option", [{"labels": torch.zeros(5)}, {"shard": 1}, {"remedies": "no"}, {"ensemble": 3}, {"schema": 3}]
+)
+def test_an_option_of_the_wrong_type_is_named(option):
+    with pytest.raises(InputError, match=next(iter(option))):
+        evaluate(**option)

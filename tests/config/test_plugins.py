@@ -8,9 +8,12 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from conftest import TESTS
 
 import advfrontier as af
+from advfrontier.models.defences import Defence
+from advfrontier.threats import Threat
 
 GREYS = np.array([0.32, 0.36, 0.44, 0.47], np.float32)
 X, Y = np.broadcast_to(GREYS[:, None, None, None], (4, 1, 4, 4)).copy(), np.zeros(4, np.int64)
@@ -132,3 +135,69 @@ def test_a_run_is_not_resumed_with_other_code_or_settings(extras):
 def test_bad_plug_ins_and_names_are_refused(keywords, message):
     with pytest.raises(af.InputError, match=message):
         af.evaluate(*SUBJECT, **keywords)
+
+
+def defined_without_a_file(source, **names):
+    exec(source, names := {"Threat": Threat, "Defence": Defence, "__name__": "__main__"} | names)
+    return names["Own"]
+
+
+def test_a_threat_that_moves_or_a_changed_constant_starts_no_old_run(extras):
+    dot = """
+class Own(Threat):
+    def bounds(self, shape): return [0.3]
+    def apply(self, images, parameters): return images + parameters.view(-1, 1, 1, 1) * MASK
+"""
+    solver = "class Own(Base):\n    def step(self, state, oracle, index): oracle.margin(state.delta + SIZE)"
+    defence = "class Own(Defence):\n    def apply(self, inputs): return inputs.clamp(max=1 - SIZE / 9)"
+    for option, kinds in {
+        "threats": [defined_without_a_file(dot, MASK=torch.eye(16)[k].view(4, 4))() for k in (0, 5)],
+        "solver": [defined_without_a_file(solver, Base=extras.SignSteps, SIZE=size) for size in (0.3, 0.4)],
+        "defence": [defined_without_a_file(defence, SIZE=size)() for size in (0.3, 0.4)],
+    }.items():
+        for _ in range(2):
+            af.evaluate(*SUBJECT, "linf", budget=200, out=option, **{option: kinds[0]})
+        with pytest.raises(af.InputError, match="differs"):
+            af.evaluate(*SUBJECT, "linf", budget=200, out=option, **{option: kinds[1]})
+
+
+def test_a_defence_without_a_source_file_reaches_the_workers(fake_backend):
+    defence = defined_without_a_file("class Own(Defence):\n    def apply(self, inputs): return inputs + 0.05")
+    found = af.evaluate(*SUBJECT, "linf", defence=defence(), workers=2).distances("linf")
+    np.testing.assert_allclose(found, LINF - 0.05, rtol=0.01)
+
+
+def test_a_defence_must_return_a_tensor():
+    defence = defined_without_a_file(
+        "class Own(Defence):\n    def apply(self, inputs): return inputs.numpy()"
+    )
+    with pytest.raises(af.InputError, match="defence own returns a ndarray"):
+        af.evaluate(*SUBJECT, defence=defence())
+
+
+def test_a_threat_with_dead_gradients_is_inconclusive_though_it_breaks_every_sample():
+    class Columns(Threat):
+        def bounds(self, shape):
+            return [0.9] * 4
+
+        def apply(self, images, parameters):
+            return images + (parameters[:, None, None] * 255).round() / 255
+
+    result = af.evaluate(*SUBJECT, threats=Columns())
+    assert set(result.statuses("columns")) == {"broken"}
+    assert "dead-gradients" in [finding.check for finding in result.findings]
+
+
+@pytest.mark.parametrize("defence", ["detector", "cutoff=0.6"])
+def test_a_run_behind_a_defence_that_rejects_can_be_given_again(defence):
+    run = af.evaluate(*SUBJECT, "linf", defence=defence, budget=100)
+    again = af.compare(SUBJECT[0], run, defence=defence, tiers=100, out="again", name="again").result
+    np.testing.assert_array_equal(again.distances("linf"), run.distances("linf"))
+
+
+def test_a_run_of_ones_own_solver_can_be_given_again(extras):
+    run = af.evaluate(*SUBJECT, "linf", solver=extras.SignSteps, budget=100)
+    with pytest.raises(af.InputError, match="its class as solver"):
+        af.diagnose(SUBJECT[0], run)
+    again = af.compare(SUBJECT[0], run, solver=extras.SignSteps, tiers=100, out="again", name="again").result
+    np.testing.assert_array_equal(again.distances("linf"), run.distances("linf"))

@@ -54,9 +54,9 @@ def test_a_sample_that_never_gets_a_gradient_is_an_error(settings):
     x = torch.cat([X, torch.zeros(1, 24)])
 
     def model(batch):
-        lead = torch.tensor([50.0, 0, 0])
+        elsewhere = torch.tensor([50.0, 0, 0])
         near_data = (batch[:, None] - X[None]).norm(dim=2).amin(1, keepdim=True) < 0.7
-        return torch.where(near_data, MODEL(batch), lead)
+        return torch.where(near_data, MODEL(batch), elsewhere)
 
     with pytest.warns(RuntimeWarning, match="sample 10"):
         result = af.evaluate(opaque(model), (x, torch.cat([Y, torch.tensor([0])])), "l2", **settings)
@@ -76,7 +76,7 @@ def test_a_model_that_truly_cannot_be_fooled_is_unbroken(settings):
 
 
 def differing_when_verified(shift):
-    """Like a fast copy that agrees on the trial and drifts near the boundary."""
+    """Like a fast copy that agrees on the calibration batch and drifts near the boundary."""
 
     def model(x):
         logits = MODEL(x)

@@ -18,6 +18,7 @@ from advfrontier.data.bounds import UNBOUNDED_REACH, box_spec
 from advfrontier.engine.ensembles.tiers import RestartPoints, SolverRun
 from advfrontier.engine.loop import Batch, Search, advance, with_random_start
 from advfrontier.errors import InputError, ModelError, unknown_choice
+from advfrontier.models.checks import box_corners
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.graph.smoothing import with_backward_of
 from advfrontier.models.model import Forward, Model, differentiating, in_evaluation_mode
@@ -264,8 +265,9 @@ class _BatchAttack:
             given = self._as_given(inputs.detach(), self._x[rows])
             inputs = with_backward_of(given, inputs.to(given.dtype)).clone()
         scores = OutputAdapter().scores(self._model(inputs), len(inputs))
-        threshold, rules_out = 0.0 if scores.shape[1] == 1 else None, may_hold(scores.isneginf())
-        logits = OutputAdapter(threshold=threshold, rules_out=rules_out).logits(scores)
+        if not hasattr(self, "_adapter"):
+            self._adapter: OutputAdapter = self._adapter_for(scores.detach())
+        logits = replace(self._adapter, rules_out=may_hold(scores.isneginf())).logits(scores)
         if not hasattr(self, "_goal"):
             self._goal: Goal = Goal(GoalSpec(), _classes(self._y, "y", logits))
             if self._target is not None:
@@ -276,6 +278,18 @@ class _BatchAttack:
         margin, loss = margin_of(goal.view(logits.detach()), goal.defended), self._falling_loss(logits, goal)
         self._keep_better(point, margin, loss.detach(), rows)
         return Logits(logits if self._plan.loss is None else torch.cat([loss, loss.detach() - margin], 1))
+
+    def _adapter_for(self, scores: Tensor) -> OutputAdapter:
+        """A single output is a probability if it stays within 0..1 even in the corners of the bounds."""
+        if scores.shape[1] > 1:
+            return OutputAdapter()
+        if scores.equal(scores.clamp(0, 1)):
+            corners = box_corners(self._ledger.shard.clean, self._ledger.shard.domain)
+            with torch.no_grad():
+                output = self._model(corners.view(-1, *self._x.shape[1:]).to(self._x.dtype))
+            if (far := OutputAdapter().scores(output, len(corners))).equal(far.clamp(0, 1)):
+                return OutputAdapter(kind="probabilities", threshold=0.5)
+        return OutputAdapter(threshold=0.0)
 
     def _keep_better(self, point: Tensor, margin: Tensor, loss: Tensor, rows: Any) -> None:
         ledger, self._last = self._ledger, (rows, point)

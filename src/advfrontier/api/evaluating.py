@@ -112,7 +112,7 @@ def diagnose(given: config.DiagnoseConfig) -> Diagnosis:
     ('trusted', 'passed')
     """
     radii, resumes = parse_radii(given.eps, listed(given.norms)), is_run_folder(given.data)
-    own = (given.out, given.norms, given.budget, given.solver, radii, given.samples, given.seed)
+    own = (given.out, given.norms, given.budget, radii, given.samples, given.seed)
     if resumes and any(own):
         raise InputError(
             f"{path_of(given.data)} is a run folder, and has its own settings. Give only the model's options."

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from advfrontier.api.command import Report
 from advfrontier.config.quantities import Radii, Radius, parse_radii, parse_radius
+from advfrontier.config.settings import path_of
 from advfrontier.errors import InputError, refusing
 from advfrontier.files import write_atomically
 from advfrontier.metrics.curves import ON_THE_BALL, Curve, Floats
@@ -264,18 +265,23 @@ class Result:
         Raises:
             InputError: Something else is there, or the run's own folder has changed since it was opened.
         """
-        source, target = self._run.folder, Path(path).expanduser().resolve()
+        source, target = self._run.folder, path_of(path).resolve()
+        found = [*source.path.glob("*.json"), *source.path.glob("*/[!.]*")]
+        files = [file.relative_to(source.path) for file in found if file.is_file() and source.owns(file)]
         with refusing(f"Cannot save to {target}", "Name a new folder in a place that you can write to."):
-            if (target / "manifest.json").exists() and _holds(open_run(target), self._run):
+            if (
+                files
+                and all((target / file).exists() for file in files)
+                and _holds(open_run(target), self._run)
+            ):
                 return
             if target.is_file() or any(target.glob("*")) or source.owns(target) or target == Path.cwd():
                 raise InputError(f"{target} is in use, and is never overwritten. Name a new folder.")
             target.parent.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
                 draft = Path(scratch) / target.name
-                for file in [*source.path.glob("*.json"), *source.path.glob("*/[!.]*")]:
-                    if file.is_file() and source.owns(file):
-                        write_atomically(draft / file.relative_to(source.path), file.read_bytes())
+                for file in files:
+                    write_atomically(draft / file, (source.path / file).read_bytes())
                 if not (draft / "manifest.json").exists() or not _holds(open_run(draft), self._run):
                     raise InputError(f"{source.path} has changed since it was opened. Load it again.")
                 if target.exists():
@@ -375,7 +381,7 @@ def load(path: str | os.PathLike[str], *, eps: Radii = None) -> Result:
         path: What `evaluate` was given as `out`, or where a result was saved.
         eps: The radii at which the summary and the plot report robust accuracy.
     """
-    run = open_run(Path(path).expanduser().absolute())
+    run = Run(path._run.folder) if isinstance(path, Result) else open_run(path_of(path).absolute())
     return Result(run, parse_radii(eps, run.norms))
 
 
@@ -392,5 +398,6 @@ def _holds(copy: Run, run: Run) -> bool:
         np.array_equal(copy.column(norm, "status"), run.column(norm, "status"))
         and np.array_equal(copy.column(norm, "distance"), run.column(norm, "distance"), equal_nan=True)
         and not np.any(run.certified(norm) > np.nan_to_num(copy.certified(norm), nan=-1))
+        and copy.indicators(norm).keys() >= run.indicators(norm).keys()
         for norm in run.norms
     )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from advfrontier.config.defences import parse_defence
 from advfrontier.config.problem import DataOptions, ModelOptions, Options
-from advfrontier.config.quantities import Radii
+from advfrontier.config.quantities import Radii, listed
 from advfrontier.config.risk import RiskSettings
 from advfrontier.config.settings import File, Flag, SettingGroup, whole
 from advfrontier.config.strategies import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS
@@ -16,7 +16,8 @@ from advfrontier.config.training import RECIPES, Choices
 Texts = str | Sequence[str] | None
 Norms = Annotated[Texts, Flag("--norm", help="l0, l1, l2 or linf. By default all that apply.")]
 Budgets = Annotated[int | str | Sequence[int | str] | None, Flag("--tier")]
-Folders = Annotated[File | Sequence[File], Flag(metavar="DIR...")]
+Folders = Annotated[File | Sequence[File], Flag(metavar="DIR..."), listed]
+"""Listing them keeps results alive whose folders are temporary."""
 Out = Annotated[File | None, Flag(required=True)]
 """Python makes do with a temporary folder, but a command's results would be lost in one."""
 
@@ -44,7 +45,7 @@ class Sampled(SettingGroup):
 
 
 class Named(SettingGroup):
-    name: str | None = None
+    name: Annotated[str | None, str] = None
     """What reports call the model. By default its file's stem."""
 
 
@@ -70,13 +71,16 @@ class Subject(SettingGroup):
     """Arrays (.npz with x and y), a table, or a folder of images or recordings."""
 
 
-class Budgeted(Subject, Sampled):
+class Defended(SettingGroup):
+    defence: Annotated[Any, Flag(kind=str), parse_defence] = None
+    """A defence to put round the model, as in jpeg=50 or median. Python also takes a `Defence` object."""
+
+
+class Budgeted(Subject, Sampled, Defended):
     norms: Norms = field(default=None, kw_only=False)
     budget: int | str | None = None
     """Queries for each sample and norm, such as 4k. A forward or a backward pass is one. By default 1000,
     or 5000 without gradients."""
-    defence: Annotated[Any, Flag(kind=str), parse_defence] = None
-    """A defence to put round the model, as in jpeg=50 or median. Python also takes a `Defence` object."""
 
 
 class Searching(Budgeted, Seeded, AtRadii):
@@ -175,7 +179,7 @@ class RankConfig(Pooled):
     """Write these models to a new pool file."""
 
 
-class CompareConfig(Named, Watched, ModelOptions):
+class CompareConfig(Named, Defended, Watched, ModelOptions):
     candidate: Any = field(kw_only=False)
     """A model, as for `evaluate`, or a finished run folder."""
     reference: File = field(kw_only=False)
@@ -187,6 +191,8 @@ class CompareConfig(Named, Watched, ModelOptions):
     """A budget at which to stop and compare. By default they follow the ensemble."""
     ensemble: Annotated[File | None, Flag(kind=str)] = None
     """By default the reference's."""
+    solver: Annotated[Any, Flag(kind=str)] = None
+    """One solver, in place of an ensemble."""
 
 
 class ReportConfig(Pooled, Scored):

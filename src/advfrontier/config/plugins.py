@@ -1,11 +1,13 @@
 """Solvers, threats, defences and risks by name: ours, and those of the user's own packages."""
 
+import hashlib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib.metadata import entry_points
 from numbers import Number, Real
+from types import FunctionType
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import GetJsonSchemaHandler, ValidationError, model_validator
@@ -20,6 +22,7 @@ SpecT = TypeVar("SpecT", bound="Spec")
 _NAME = r"(?!inputs$)[a-z0-9_-]{1,32}"
 """It may name files in a run folder, beside those of the inputs."""
 _DEEPEST = 5
+_LIBRARIES = ("abc", "advfrontier", "builtins", "pydantic", "typing")
 
 
 class Registry(dict[str, T], Generic[T]):
@@ -128,6 +131,17 @@ def _with_name(given: object) -> tuple[str, object]:
     if colon:
         return name, dict(pair.partition("=")[::2] for pair in settings.split(","))
     return name.partition("=")[::2]
+
+
+def code_digest(factories: Iterable[Any]) -> str:
+    """Of a plug-in's classes, with their methods and what those refer to. It needs no source file."""
+    parts: list[object] = []
+    for factory in factories:
+        bases = getattr(getattr(factory, "func", factory), "__mro__", ())
+        own = (base for base in bases if base.__module__.partition(".")[0] not in _LIBRARIES)
+        members = (pair for base in own for pair in vars(base).items() if not pair[0].startswith("__"))
+        parts += [factory, *(value for _, value in members if isinstance(value, FunctionType | Number | str))]
+    return hashlib.sha256(fingerprint(parts).encode()).hexdigest()
 
 
 def fingerprint(value: object, depth: int = 0) -> str:

@@ -14,6 +14,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
+from types import NoneType
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
 
 from pydantic import Field, create_model
@@ -88,7 +89,7 @@ class SettingGroup:
             if (setting := declared.get(name)) is None:
                 raise unknown_choice("option", name, declared)
             if value is not None or setting.default is REQUIRED:
-                values[name] = setting.parse(value) if setting.parse else value
+                values[name] = setting.parse(value) if setting.parse else _of_its_kind(setting, value)
         return cls(**values)
 
     def stated(self) -> dict[str, Any]:
@@ -140,6 +141,17 @@ def _setting(declared: Any, docstring: str) -> Setting:
         parse = partial(_chosen, declared.name, choices)
     default, text = REQUIRED if declared.default is MISSING else declared.default, docstring or flag.help
     return Setting(declared.name, kind, default, text, not declared.kw_only, flag, key, parse)
+
+
+def _of_its_kind(setting: Setting, value: object) -> object:
+    """Checks a switch, a word or a path. Other values are checked where they are read."""
+    kinds = {get_origin(kind) or kind for kind in get_args(setting.kind) or [setting.kind]} - {NoneType}
+    if kinds == {bool} and isinstance(value, str):
+        raise InputError(f"{setting.name} is {value!r:.60}. Give True or False.")
+    if kinds <= {str, os.PathLike, Mapping} and not isinstance(value, tuple(kinds)):
+        wanted = "a path" if os.PathLike in kinds else "text"
+        raise InputError(f"{setting.name} is of type {type(value).__name__}. Give {wanted}.")
+    return value
 
 
 def choices_of(kind: Any) -> list[str]:

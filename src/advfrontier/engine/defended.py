@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from advfrontier.config import defences as specs
-from advfrontier.config.plugins import fingerprint
+from advfrontier.config.plugins import code_digest
 from advfrontier.config.problem import Options
 from advfrontier.data.samples import InputsOfRun
 from advfrontier.engine.problem import Problem, with_goal
-from advfrontier.errors import InputError
+from advfrontier.errors import InputError, refusing
 from advfrontier.models.checks import CALIBRATION_SAMPLES, examine
 from advfrontier.models.classifier import MODEL, Classifier, Read, View
 from advfrontier.models.defences import inputs, outputs
@@ -133,7 +133,7 @@ class _Wrapper:
         return self.around(lambda batch: read(batch.flatten(1).contiguous(), forward))
 
 
-def _behind_own(name: str, spec: specs.Defence, problem: Problem) -> Problem:
+def _behind_own(name: str, spec: specs.Defence, identity: str, problem: Problem) -> Problem:
     """Nothing is known of the user's defence, so it is examined as a part of the model."""
     bare, origin = problem.classifier, problem.origin
 
@@ -141,12 +141,14 @@ def _behind_own(name: str, spec: specs.Defence, problem: Problem) -> Problem:
         def around(forward: Forward) -> Forward:
             return lambda batch: forward(bare.preprocessing(spec.apply(batch)).to(model.dtype))
 
-        identity = f"{spec!r} {fingerprint(type(spec))}"
         behind = _behind(model, around, bare, name, f"{name} with {spec.describe()}", identity)
         return replace(behind, approximation=model.approximation and around(model.approximation))
 
     adapter = OutputAdapter(bare.adapter.key, known_labels=bare.adapter.known_labels)
-    surrogate, wrap = origin.surrogate and defended(origin.surrogate), partial(_behind_own, name, spec)
+    surrogate, wrap = (
+        origin.surrogate and defended(origin.surrogate),
+        partial(_behind_own, name, spec, identity),
+    )
     classifier = Classifier(defended(bare.model), bare.shape, adapter=adapter)
     return _with_classifier(problem, wrap, classifier, origin.options, surrogate=surrogate)
 
@@ -186,6 +188,11 @@ def check_defence(problem: Problem, name: str, spec: specs.DefenceSpec) -> None:
 
 def _faults(problem: Problem, spec: specs.DefenceSpec) -> Iterator[str]:
     if isinstance(spec, specs.Defence):
+        batch = problem.calibration.points.view(-1, *problem.data.shape).clone()
+        with refusing("The defence's `apply` fails on a batch", "Mend it."):
+            changed = spec.apply(batch)
+        if not isinstance(changed, Tensor):
+            yield f"returns a {type(changed).__name__}. Make its `apply` return a tensor."
         return
     scale, adapter, goal = UnitScale(problem.data), problem.classifier.adapter, problem.data.goal
     image, shape = scale.image_shape, problem.data.shape
@@ -211,9 +218,11 @@ def _faults(problem: Problem, spec: specs.DefenceSpec) -> Iterator[str]:
 
 def behind_defence(problem: Problem, name: str, spec: specs.DefenceSpec) -> Problem:
     """The same model and data, behind the defence."""
+    if isinstance(spec, specs.Cutoff) and problem.data.goal.abstain_below == spec.confidence:
+        return problem  # as with the samples of a run that had this defence
     check_defence(problem, name, spec)
     if isinstance(spec, specs.Defence):
-        return _behind_own(name, spec, problem)
+        return _behind_own(name, spec, f"{spec!r} {code_digest([type(spec)])}", problem)
     if isinstance(spec, specs.Cutoff):
         return with_goal(problem, replace(problem.origin.options, abstain=spec.confidence))
     defence = partial(_Wrapper, name, spec.describe())

@@ -275,7 +275,7 @@ def _environment(model: Model) -> dict[str, str]:
 
 
 def with_search_of(run: Run, request: Request) -> Request:
-    """The run's samples and seed, and its search unless the request names an ensemble."""
+    """The run's samples and seed, and its search unless the request names one."""
     name = run.manifest.settings.ensemble
     if run.threats:
         raise InputError(
@@ -283,12 +283,14 @@ def with_search_of(run: Run, request: Request) -> Request:
             "norms into a folder of their own."
         )
     request = replace(request, data=run, seed=run.manifest.settings.seed)
-    if request.ensemble is not None:
+    if request.ensemble is not None or request.solver is not None:
         return request
     if is_solver(name) or name in GRADIENT_FREE or name in FIXED_RADIUS:
         return replace(request, solver=name)
     if name not in ("race", "paper"):
-        raise InputError(f"{run.folder.path} used the ensemble {name}. Give its file as --ensemble.")
+        raise InputError(
+            f"{run.folder.path} used {name}. Give its file as --ensemble, or its class as solver."
+        )
     return replace(request, ensemble=name)
 
 

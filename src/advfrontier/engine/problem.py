@@ -247,6 +247,8 @@ def _bring_together(
     if run:
         parts = [part for part in run.stored(None, "target") if part is not None]
         goal, targets = run.manifest.data.goal, np.concatenate(parts) if parts else None
+        if goal.abstain_class == calibration.classes:  # the class that a detector adds to the model's
+            goal = goal.model_copy(update={"abstain_class": None})
     else:
         goal, targets = goal_of(options, labels, names, adapter, calibration.classes)
     if adapter.kind == "labels" and (goal.top_k > 1 or goal.abstain_below):

@@ -134,7 +134,7 @@ def _with_fitted_adapter(
     evidence = scores = scores[finite]
     if scores.shape[1] == 1:  # a logit can stay within 0..1 all over the data, but hardly in the corners
         with torch.no_grad():
-            far = classifier.scores(_corners(clean, domain), model.original)
+            far = classifier.scores(box_corners(clean, domain), model.original)
         evidence = torch.cat([scores, far[far.isfinite().all(1)]])
     adapter = classifier.adapter.fitted(evidence, options, resolution, model.gradients)
     has_ties = adapter.has_ties or (model.approximation is not None and adapter.kind != "labels")
@@ -194,7 +194,7 @@ def _allowed(logits: Tensor, resolution: float) -> float:
     return max(5e-3, 8 * resolution) * float(logits.abs().max())
 
 
-def _corners(clean: Tensor, domain: Domain) -> Tensor:
+def box_corners(clean: Tensor, domain: Domain) -> Tensor:
     signs = np.random.default_rng(0).choice([-1, 1], (CALIBRATION_SAMPLES, clean.shape[1]))
     directions = torch.from_numpy(np.vstack([signs, -signs])).to(clean)
     rows = clean[:1].expand_as(directions)

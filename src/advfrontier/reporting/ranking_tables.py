@@ -42,13 +42,12 @@ def ranking_table(ranking: NormRanking, radii: Sequence[Radius] = ()) -> Table:
 def single_model_table(ranking: NormRanking, radii: Sequence[Radius]) -> Table:
     (one,), (curve,), samples = ranking.models, ranking.curves, len(ranking.frontier)
     named = {radius.value for radius in radii if radius.applies_to(ranking.norm)}
-    focus = one.run and one.run.focus(ranking.norm)
-    if one.run and one.run.at_one_radius(ranking.norm):
-        named = set()
-    stops = sorted({0.0, *named, *(ranking.deciles.tolist() if focus is None else [focus])})
+    focus = one.run.focus(ranking.norm) if one.run else None
+    stops = sorted({0.0, *named, *ranking.deciles.tolist()} if focus is None else {0.0, focus})
     rows = [[stop, curve.at(stop), *clopper_pearson(curve.robust_count(stop), samples)] for stop in stops]
     headings = columns("radius:.4g", "robust accuracy:.1%", "low:.1%", "high:.1%")
     note = f"On {samples:,} samples, by {one.effort.label}, with 95% Clopper-Pearson intervals."
+    note += "" if focus is None else " No other radius was searched."
     note += f" {verdict_line(one.run.verdict([ranking.norm]))}" if one.run else ""
     return Table(f"accuracy-{ranking.norm}", f"{one.name} in {ranking.norm}", headings, rows, note)
 

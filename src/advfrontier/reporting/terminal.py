@@ -1,5 +1,6 @@
 """Results in a terminal: a run's summary, its certificates, tables and findings."""
 
+from typing import Any
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -98,7 +99,10 @@ def print_bands(run: Run, norms: Sequence[str], count: int, radii: Sequence[Radi
         "difference, as a share of the distance. All are of the correct samples, by the best method so far."
     )
     heading = _heading(manifest.model.name, count, manifest.data.samples)
-    tables = [Table("band", "", headings, rows, note), *_by_radius(sides, radii, "attacked accuracy:s")]
+    tables = [
+        Table("band", "", headings, rows, note),
+        *_by_radius({norm: sides[norm][0] for norm in norms}, radii, run),
+    ]
     print_tables([heading, f"Method: {method}.", *setting(manifest), "", *tables])
     print_warnings([*_band_findings(run, norms, count, method), *too_wide(radii, norms, manifest.data)])
 
@@ -128,7 +132,7 @@ def print_smoothed(smoothed: Smoothed, norms: Sequence[str], count: int, radii: 
     note = "The median is of the certified samples. The cap is the radius when every draw agrees."
     heading = _heading(f"{settings.model.name}, smoothed", count, settings.data.samples)
     print_tables([heading, settings.describe(), "", Table("smoothed", "", headings, rows, note)])
-    print_tables(_by_radius({norm: [certified[norm]] for norm in norms}, radii))
+    print_tables(_by_radius({norm: certified[norm] for norm in norms}, radii))
     beyond = [
         f"eps {radius.text} is beyond the cap of {settings.cap(norm):.4g} in {norm}, so no sample can be "
         "certified there. Raise --sigma or --draws."
@@ -144,15 +148,20 @@ def _heading(name: str, count: int, samples: int) -> str:
     return f"{name}: {which} samples"
 
 
-def _by_radius(sides: dict[str, list[Floats]], radii: Sequence[Radius], *others: str) -> list[Table]:
-    """`sides` has, for each norm, the certified radii and then the distances for the other columns."""
-    rows: Rows = [
-        [norm, radius.text, *(share(Curve.of(side).robust_count(radius.value), len(side)) for side in own)]
-        for norm, own in sides.items()
-        for radius in radii
-        if radius.applies_to(norm)
-    ]
-    headings = columns("norm", "eps:s", "certified accuracy:s", *others)
+def _by_radius(certified: dict[str, Floats], radii: Sequence[Radius], run: Run | None = None) -> list[Table]:
+    """With a `run`, the accuracy under its attack stands beside the certified one."""
+    rows: Rows = []
+    for norm, proved in certified.items():
+        for radius in (radius for radius in radii if radius.applies_to(norm)):
+            row: list[Any] = [norm, radius.text, share(Curve.of(proved).robust_count(radius.value), len(proved))]
+            if run is None:
+                rows.append(row)
+            elif run.focus(norm) in (None, radius.value):
+                attacked = Curve.of(run.robust_distances(norm)[: len(proved)])
+                rows.append([*row, share(attacked.robust_count(radius.value), len(proved))])
+            else:
+                rows.append([*row, "not searched"])
+    headings = columns("norm", "eps:s", "certified accuracy:s", *(["attacked accuracy:s"] if run else []))
     return [Table("radii", "", headings, rows, "Brackets hold 95% intervals.")] if rows else []
 
 

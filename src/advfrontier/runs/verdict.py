@@ -16,7 +16,7 @@ from advfrontier.config.documents import Sealed, Strict
 from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import CROSS_CHECK, Settings
+from advfrontier.runs.manifest import CROSS_CHECK, Settings, ThreatMetadata
 from advfrontier.runs.store import StoredDocument
 from advfrontier.runs.table import Status
 
@@ -205,14 +205,18 @@ def tallied(run: "Run", norm: str) -> dict[str, Indicator]:
         "stretched": rate(columns["stretched"], 0.05),
     }
     if threat := manifest.settings.threats.get(norm):
-        # Gradients matter only where queries cannot cover the parameters, and a sample is left unbroken.
-        matter = (status == Status.UNBROKEN) & (threat.usual_gain is not None)
-        found["dead-gradients"] = rate(is_dead & matter, 0)
+        found["dead-gradients"] = rate(is_dead & _rests_on_gradients(threat, status), 0)
     elif not manifest.settings.fixed_radius:
         # Fixed features can leave a sample truly unbreakable, and without a review it is only a warning.
         decides = manifest.reviewed and not manifest.data.domain.immutable
         found["unbroken"] = rate(status == Status.UNBROKEN, 0.01 if decides else None)
     return found
+
+
+def _rests_on_gradients(threat: ThreatMetadata, status: np.ndarray) -> np.ndarray:
+    """Which samples' results do, since queries cannot cover the parameters. A strength is a result too."""
+    reported = [Status.UNBROKEN] if threat.is_universal else [Status.UNBROKEN, Status.BROKEN]
+    return np.isin(status, reported) & (threat.usual_gain is not None)
 
 
 def _finding_of(name: str, indicator: Indicator, norm: str | None, settings: Settings) -> Finding:
@@ -271,7 +275,7 @@ def _findings_on_threat(run: "Run", name: str) -> Iterator[Finding]:
     if threat.tier == "fast" and run.manifest.reviewed:
         message = "the budget covers only a coarse search, which cannot show that a model is robust."
         yield Finding(check="tier", message=message, next_step="Leave out --budget.", norm=name)
-    if threat.usual_gain is None or Status.UNBROKEN not in status:
+    if not _rests_on_gradients(threat, status).any():
         return
     for check, texts in threat.doubts.items():
         yield from (Finding.from_text(check, text, name) for text in texts)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from advfrontier.config.plugins import Registry, fingerprint
+from advfrontier.config.plugins import Registry, code_digest, fingerprint
 from advfrontier.config.strategies import PUBLISHED, STRATEGIES, number_of_solver
 from advfrontier.errors import InputError
 from advfrontier.solvers import losses
@@ -87,7 +87,7 @@ def own_recipe(given: Any) -> Recipe:
     if not _is_solver_object(given):
         raise InputError(f"The solver is a {type(given).__name__}. Give a name, {_EXPECTED}.")
     recipe = given if isinstance(given, Recipe) else Recipe(dict.fromkeys(NORMS, given))
-    return replace(recipe, identity=fingerprint(recipe))
+    return replace(recipe, identity=f"{code_digest(recipe.by_norm.values())} {fingerprint(recipe)}")
 
 
 def recipe_named(solver: str) -> Recipe:

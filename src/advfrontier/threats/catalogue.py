@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advfrontier.config import threats as specs
+from advfrontier.config.plugins import code_digest
 from advfrontier.errors import InputError, refusing
 from advfrontier.runs.manifest import DataMetadata, channel_axis
 from advfrontier.threats import colour, geometry
@@ -94,12 +95,12 @@ def _users_own(canvas: Canvas, threat: specs.Threat) -> ImageTransformation:
     else:
         shape = canvas.shape if len(bounds) == math.prod(canvas.shape) else (1, len(bounds))
         built = Field(canvas, threat.apply, bounds.tolist(), limit, shape)
-    built.signature = _signature_of(built)
+    built.signature = (*_signature_of(built), *bytes.fromhex(code_digest([type(threat)]))[:8])
     return built
 
 
 def _signature_of(threat: ImageTransformation) -> tuple[float, ...]:
-    """Checks a user's threat on a fixed image, and gives figures that change if its code does."""
+    """Checks a user's threat on a fixed image, and gives figures that change if its effect does."""
     canvas, rng = threat.canvas, np.random.default_rng(0)
     images = torch.from_numpy(rng.random((1, *canvas.shape), np.float32)).to(canvas.device).repeat(3, 1, 1, 1)
     shares = torch.from_numpy(rng.uniform(0.5, 1, threat.dimension)).to(images)
@@ -119,7 +120,8 @@ def _signature_of(threat: ImageTransformation) -> tuple[float, ...]:
             raise ValueError("parameters within its bounds must give another image, which is finite")
         if threat.needs_gradients and not changed.requires_grad:
             raise ValueError("with more than three parameters it must be differentiable in them")
-    return tuple((changed.detach() - images)[1:].square().flatten(1).mean(1).sqrt().tolist())
+    weights = torch.from_numpy(rng.exponential(size=canvas.shape)).to(images)  # so that the place counts
+    return tuple((weights * (changed.detach() - images))[1:].flatten(1).norm(dim=1).tolist())
 
 
 _BUILDERS: dict[type[specs.ThreatSpec], Callable[[Canvas, Any], ImageTransformation]] = {

@@ -37,6 +37,16 @@ _DRAWS = 16
 _LOWEST_LOGIT = -1e30
 
 
+def read_rows(samples: Samples, limit: int | None, rng: np.random.Generator) -> tuple[NDArray[Any], Indices]:
+    """Rows and their places. Files are often sorted by class, so the first rows would not do."""
+    count = min(limit or len(samples), len(samples))
+    if count * math.prod(samples.shape) > MAX_VALUES:
+        raise InputError(f"{count:,} samples hold over {MAX_VALUES:,} values. Give a smaller --samples.")
+    kept = rng.permutation(len(samples)) < count
+    parts = [samples.raw(rows)[kept[rows.start : rows.stop]] for rows in samples.parts()]
+    return np.concatenate(parts), np.flatnonzero(kept)
+
+
 def in_columns(x: NDArray[Any], own: Columns, wanted: Columns, name: str) -> NDArray[Any]:
     """A second table may order its columns otherwise, or lack a category."""
     strange = set(own.names) ^ set(wanted.names) or set(own.features) - set(wanted.features)
@@ -67,17 +77,8 @@ class TargetModel:
 
     def records(self) -> Records:
         """Those that the model was opened with."""
-        x, places = self._drawn_from(self.problem.samples)
+        x, places = read_rows(self.problem.samples, self.limit, self.rng)
         return Records(x, self.problem.labels[places])
-
-    def _drawn_from(self, samples: Samples) -> tuple[NDArray[Any], Indices]:
-        """Rows and their places. Files are often sorted by class, so the first rows would not do."""
-        count = min(self.limit or len(samples), len(samples))
-        if count * math.prod(samples.shape) > MAX_VALUES:
-            raise InputError(f"{count:,} samples hold over {MAX_VALUES:,} values. Give a smaller --samples.")
-        kept = self.rng.permutation(len(samples)) < count
-        parts = [samples.raw(rows)[kept[rows.start : rows.stop]] for rows in samples.parts()]
-        return np.concatenate(parts), np.flatnonzero(kept)
 
     def read(self, data: str, labelled: bool = True) -> Records:
         """Another set. Without labels, each is 0."""
@@ -89,7 +90,7 @@ class TargetModel:
             check = ValueCheck(domain_spec(samples, options)[0], samples.shape, features)
             for rows in samples.parts():
                 check(samples.raw(rows), rows.start)
-            x, places = self._drawn_from(samples)
+            x, places = read_rows(samples, self.limit, self.rng)
         if samples.columns and first.columns:
             x = in_columns(x, samples.columns, first.columns, data)
         if x.shape[1:] != first.shape:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from advfrontier import progress
 from advfrontier.config.plugins import fingerprint
-from advfrontier.config.quantities import parse_budget
+from advfrontier.config.quantities import listed, parse_budget
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
 from advfrontier.engine.evaluation import check_request, problem_of, run_evaluation
@@ -85,7 +85,7 @@ def _by_name(attacks: Sequence[object] | Mapping[str, object]) -> dict[str, Ense
     if isinstance(attacks, Mapping):
         return {str(name): choose_attack(attack) for name, attack in attacks.items()}
     chosen: dict[str, Ensemble] = {}
-    for given in dict.fromkeys([attacks] if isinstance(attacks, str) or callable(attacks) else attacks):
+    for given in dict.fromkeys(listed(attacks)):
         attack = choose_attack(given)
         if chosen.setdefault(attack.name, attack) is not attack:
             raise InputError(f"Two attacks are called {attack.name}. Rename one.")

@@ -16,8 +16,8 @@ UNITS = seeded(lambda: 3 * torch.randn(8, 40))
 
 def softly(function, units=UNITS, width=0.3, **settings):
     """The values, and the gradient of their sum."""
-    trial = seeded(lambda: 3 * torch.randn(8, *units.shape[1:]))
-    program, leaf = Program(Capture.of(function, trial), **settings), units.clone().requires_grad_()
+    calibration = seeded(lambda: 3 * torch.randn(8, *units.shape[1:]))
+    program, leaf = Program(Capture.of(function, calibration), **settings), units.clone().requires_grad_()
     with smoothing(None if width is None else torch.as_tensor(width).expand(len(units))):
         values = program(leaf)
     return values.detach(), torch.autograd.grad(values.sum(), leaf)[0]
