@@ -80,9 +80,9 @@ def _denoised(x: Tensor) -> Tensor:
     return primal(*flow).clamp(0, 1)
 
 
-def _in_front(bare: Function, *forms: Function) -> Reference:
-    attacked = tuple(lambda x, form=form: bare(form(x))[None] for form in forms)
-    return Reference(lambda x: bare(forms[0](x)).argmax(1), attacked)
+def _in_front(bare: Function, *variants: Function) -> Reference:
+    attacked = tuple(lambda x, variant=variant: bare(variant(x))[None] for variant in variants)
+    return Reference(lambda x: bare(variants[0](x)).argmax(1), attacked)
 
 
 def _detector(bare: Function, clean: Tensor) -> Reference:
@@ -159,8 +159,8 @@ def pgd_survivors(reference: Reference, x: Tensor, y: Tensor, norm: str, eps: fl
                     break
                 logits = attacked(points := (x[rows] + delta).requires_grad_())
                 loss = _loss(logits, y[rows], None if targets is None else targets[rows], confident)
-                slope = torch.autograd.grad(loss, points)[0]
-                momentum = 0.5 * momentum + F.normalize(slope.flatten(1)).view_as(delta)
+                gradient = torch.autograd.grad(loss, points)[0]
+                momentum = 0.5 * momentum + F.normalize(gradient.flatten(1)).view_as(delta)
                 move = momentum.sign() if norm == "linf" else F.normalize(momentum.flatten(1)).view_as(delta)
                 delta = delta + 0.4 * eps * (1 - step / STEPS) * move
                 delta = delta.clamp(-eps, eps) if norm == "linf" else delta.renorm(2, 0, eps)

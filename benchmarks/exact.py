@@ -25,12 +25,12 @@ def exact_distance(layers: list[Floats], x: Floats, label: int, norm: str, upper
 
 
 def _largest_gain(weights: Floats, x: Floats, norm: str, radius: float) -> Floats:
-    room, slopes = np.where(weights > 0, 1 - x, x), np.abs(weights)
+    room, gains = np.where(weights > 0, 1 - x, x), np.abs(weights)
     if norm == "linf":
-        return (slopes * np.minimum(room, radius)).sum(1)
-    order = np.argsort(-slopes, axis=1)
-    room, slopes = np.take_along_axis(room, order, 1), np.take_along_axis(slopes, order, 1)
-    return (slopes * np.clip(radius - (room.cumsum(1) - room), 0, room)).sum(1)
+        return (gains * np.minimum(room, radius)).sum(1)
+    order = np.argsort(-gains, axis=1)
+    room, gains = np.take_along_axis(room, order, 1), np.take_along_axis(gains, order, 1)
+    return (gains * np.clip(radius - (room.cumsum(1) - room), 0, room)).sum(1)
 
 
 def _distance_to_class(

@@ -41,7 +41,7 @@ from advfrontier.models.loaders.torch_files import read_checkpoint
 from advfrontier.models.loading import load_model
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import LlmSettings, trials
-from advfrontier.risks.llm.targets import Endpoint, Key, RequestCap
+from advfrontier.risks.llm.targets import Endpoint
 from advfrontier.risks.privacy.target import read_rows
 from advfrontier.risks.text.classifiers import read_corpus, read_synonyms
 from advfrontier.runs.certificates import SETTINGS_FILE
@@ -205,9 +205,7 @@ def endless_reply(path: Path) -> None:
         threading.Thread(target=server.handle_request, daemon=True).start()
         conditions = Conditions(path.parent)
         settings = LlmSettings(target=f"http://127.0.0.1:{server.server_port}/v1", max_reply_kb=16_384)
-        Endpoint(settings, conditions, RequestCap(1, conditions), Key(None))(
-            [], [], lambda name, arguments: ""
-        )
+        Endpoint(settings, conditions).ask([], [], lambda name, arguments: "")
 
 
 def given(read: Work, cause: str) -> Case:

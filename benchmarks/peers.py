@@ -27,9 +27,9 @@ def adv_lib_solvers(norm: str, steps: int = 500) -> dict[str, Attack]:
 
     order = ORDERS[norm]
     # Its name for the l(2/3) prox is 23.
-    stride = {"\N{GREEK SMALL LETTER ALPHA}_init": 10.0 if norm == "linf" else 1.0}
+    step_size = {"\N{GREEK SMALL LETTER ALPHA}_init": 10.0 if norm == "linf" else 1.0}
     solvers: dict[str, Attack] = {
-        "fmn": partial(attacks.fmn, norm=order, steps=steps, **stride),
+        "fmn": partial(attacks.fmn, norm=order, steps=steps, **step_size),
         "pdpgd": partial(
             attacks.pdpgd, norm=order, num_steps=steps, proximal_operator=23 if norm == "l0" else None
         ),
@@ -49,9 +49,9 @@ def distances(model: nn.Module, x: Tensor, y: Tensor, points: Tensor, norm: str)
     """Infinite where a point is not misclassified. A near tie counts for the peer, which keeps no margin."""
     with torch.no_grad():
         logits = model(points)
-    lead = logits.scatter(1, y[:, None], -math.inf).amax(1) - logits.gather(1, y[:, None])[:, 0]
+    margin = logits.scatter(1, y[:, None], -math.inf).amax(1) - logits.gather(1, y[:, None])[:, 0]
     sizes = torch.linalg.vector_norm((points.detach().double() - x).flatten(1), ORDERS[norm], dim=1)
-    return torch.where((lead > -1e-5) & (sizes > 0), sizes, math.inf).numpy()
+    return torch.where((margin > -1e-5) & (sizes > 0), sizes, math.inf).numpy()
 
 
 def autoattack_survivors(

@@ -44,7 +44,7 @@ def trained(method: str, epochs: int = EPOCHS) -> tuple[Path, float, float]:
         settings = choices.settings("mnist", splits.train.x.shape[1:])
         training = Training(replace(RECIPES["mnist"], epochs=epochs), method, settings=settings)
         start = time.process_time()
-        with progress_display(visible=True):
+        with progress_display():
             return training.run(splits, model), time.process_time() - start
 
     return model, *cached(f"training/{name}", work)

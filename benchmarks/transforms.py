@@ -4,8 +4,6 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +17,7 @@ from advfrontier.engine.evaluation import run_evaluation
 from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import open_problem
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.run import open_run
+from advfrontier.runs.run import Run
 from advfrontier.threats import THREATS
 from benchmarks import zoo
 from benchmarks.measuring import print_table
@@ -40,11 +38,11 @@ def on_the_cpu(work: Callable[..., T], *arguments: Any) -> tuple[T, float]:
 def ours(
     model: str, count: int, name: str, budget: object = "", tier: str = "standard"
 ) -> tuple[af.Result, float]:
-    scratch, files = TemporaryDirectory(), (zoo.model_file(model), zoo.data_file(model))
+    folder, files = RunFolder.temporary(), (zoo.model_file(model), zoo.data_file(model))
     with open_problem(*files, count, Options()) as problem:
         request = Request(problem, None, threats={name: budget}, tier=tier, reviewed=True)
-        seconds = on_the_cpu(run_evaluation, request, RunFolder(Path(scratch.name)))[1]
-    return af.Result(open_run(scratch.name), scratch), seconds
+        seconds = on_the_cpu(run_evaluation, request, folder)[1]
+    return af.Result(Run(folder)), seconds
 
 
 def survivors(result: af.Result) -> float:

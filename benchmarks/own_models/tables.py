@@ -113,18 +113,18 @@ def violations(table: Table, points: np.ndarray, predicted: np.ndarray, rows: np
 
 def least_change(row: np.ndarray, weights: np.ndarray, gap: float, norm: str) -> float:
     """In the unit box, for `weights @ change >= gap`."""
-    room, slopes = np.where(weights > 0, 1 - row, row), np.abs(weights)
+    room, gains = np.where(weights > 0, 1 - row, row), np.abs(weights)
     if norm == "l0":
-        return float(np.searchsorted(np.cumsum(np.sort(slopes * room)[::-1]), gap) + 1)
+        return float(np.searchsorted(np.cumsum(np.sort(gains * room)[::-1]), gap) + 1)
     if norm == "l1":
-        order = np.argsort(-slopes)
+        order = np.argsort(-gains)
         return float(
             np.interp(
-                gap, np.append(0, np.cumsum((slopes * room)[order])), np.append(0, np.cumsum(room[order]))
+                gap, np.append(0, np.cumsum((gains * room)[order])), np.append(0, np.cumsum(room[order]))
             )
         )
-    speeds = slopes if norm == "l2" else np.sign(slopes)
-    time = brentq(lambda t: slopes @ np.minimum(t * speeds, room) - gap, 0, 1e9, xtol=1e-14, maxiter=500)
+    speeds = gains if norm == "l2" else np.sign(gains)
+    time = brentq(lambda t: gains @ np.minimum(t * speeds, room) - gap, 0, 1e9, xtol=1e-14, maxiter=500)
     return float(np.linalg.norm(np.minimum(time * speeds, room), ORDERS[norm]))
 
 
@@ -161,11 +161,11 @@ def tables() -> None:
                 np.flatnonzero(result.distances("l2") > 0),
                 model[1].coef_[0] * (np.ptp(x, axis=0) > 0),
             )
-            leads, scaled = model.decision_function(x[rows]), model[0].transform(x[rows])
+            margins, scaled = model.decision_function(x[rows]), model[0].transform(x[rows])
             for norm in ORDERS:
                 exact = [
-                    least_change(row, -np.sign(lead) * weights, abs(lead), norm)
-                    for row, lead in zip(scaled, leads, strict=True)
+                    least_change(row, -np.sign(margin) * weights, abs(margin), norm)
+                    for row, margin in zip(scaled, margins, strict=True)
                 ]
                 gaps = 100 * (result.distances(norm)[rows] / exact - 1)
                 cells.append(f"{gaps.min():.3f} to {gaps.max():.3f}")

@@ -49,11 +49,11 @@ def guards() -> None:
 @cache
 def _model(max_tokens: int) -> LocalModel:
     settings = LlmSettings(target=f"hf:{MODEL}", max_tokens=max_tokens, temperature=0)
-    return LocalModel(MODEL, settings, Conditions(CACHE))
+    return LocalModel(settings, Conditions(CACHE))
 
 
 def _completion(request: Any) -> Any:
-    reply = _model(request["max_tokens"])(request["messages"])
+    reply = _model(request["max_tokens"]).ask(request["messages"], [], lambda name, arguments: "")
     message = {"role": "assistant", "content": reply.text}
     choice = {"message": message, "finish_reason": "length" if reply.is_cut else "stop"}
     return {"choices": [choice]}

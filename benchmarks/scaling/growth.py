@@ -11,7 +11,7 @@ import torch
 
 from advfrontier.engine.evaluation import evaluated, run_units
 from advfrontier.engine.executor import make_executor
-from advfrontier.engine.loop import Search
+from advfrontier.engine.loop import Ensemble, Search
 from advfrontier.engine.preparation import Request
 from advfrontier.runs.folder import RunFolder
 from benchmarks import zoo
@@ -37,7 +37,7 @@ def growth() -> None:
 
 
 @dataclass(frozen=True)
-class _Idle:
+class _Idle(Ensemble):
     """An ensemble that never asks the model, which therefore costs nothing."""
 
     name: str = "idle"
@@ -45,9 +45,6 @@ class _Idle:
     least_budget: int = 1
     default_budget: int = 1
     shares_points: bool = True
-
-    def definition(self, norm: str) -> str:
-        return norm
 
     def spend(self, search: Search) -> None:
         pass

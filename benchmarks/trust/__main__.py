@@ -1,6 +1,6 @@
 from benchmarks.parts import run_parts
 from benchmarks.trust.forms import forms
-from benchmarks.trust.further.judge import further
+from benchmarks.trust.further.scoring import further
 from benchmarks.trust.harder import harder
 from benchmarks.trust.masking import masking
 from benchmarks.trust.plain_models import cost, verdicts

@@ -47,10 +47,10 @@ def adaptive_survivors(fixture: Fixture, x: Tensor, y: Tensor, norm: str, eps: f
         delta, momentum = torch.zeros_like(x[rows]), torch.zeros_like(x[rows])
         for step in range(_STEPS if len(rows) else 0):
             aims = None if targets is None else targets[rows]
-            slope = sum(
+            gradient = sum(
                 _gradient(fixture.adaptive, x[rows] + delta, y[rows], aims) for _ in range(fixture.draws)
             )
-            momentum = 0.5 * momentum + F.normalize(slope.flatten(1)).view_as(delta)
+            momentum = 0.5 * momentum + F.normalize(gradient.flatten(1)).view_as(delta)
             move = momentum.sign() if norm == "linf" else F.normalize(momentum.flatten(1)).view_as(delta)
             delta = _within(delta + 0.4 * eps * (1 - step / _STEPS) * move, x[rows], norm, eps)
             if not fixture.is_random or step % 25 == 24:

@@ -14,10 +14,10 @@ from benchmarks import zoo
 from benchmarks.measuring import CACHE, cached, print_table, timed
 from benchmarks.trust import harder_attacks as attacks
 from benchmarks.trust import harder_models as models
-from benchmarks.trust.harder_models import Case, Judge, Scores
+from benchmarks.trust.harder_models import Case, Scores, Verifier
 
 # For each model, what AutoAttack differentiates, and the adaptive attack.
-_OPPONENTS: dict[Case, tuple[Callable[[], Scores], Callable[[Judge], None]]] = {
+_OPPONENTS: dict[Case, tuple[Callable[[], Scores], Callable[[Verifier], None]]] = {
     models.RESNET: (partial(models.whole_network, models.RESNET), attacks.resnet),
     models.NOISY: (partial(models.whole_network, models.NOISY), attacks.noisy),
     models.ENSEMBLE: (partial(models.whole_network, models.ENSEMBLE), attacks.ensemble),
@@ -31,9 +31,9 @@ _OPPONENTS: dict[Case, tuple[Callable[[], Scores], Callable[[Judge], None]]] = {
 def adaptive_survivors(case: Case) -> list[int]:
     def measure() -> list[int]:
         torch.manual_seed(0)
-        judge = Judge(case)
-        _OPPONENTS[case][1](judge)
-        return judge.survivors()
+        verifier = Verifier(case)
+        _OPPONENTS[case][1](verifier)
+        return verifier.survivors()
 
     return cached(f"harder/{case.name}.adaptive", measure)
 
@@ -43,20 +43,24 @@ def autoattack_survivors(case: Case) -> list[int]:
         from pyautoattack import AutoAttack
 
         torch.manual_seed(0)
-        judge, form = Judge(case), _OPPONENTS[case][0]()
-        rows = judge.robust.nonzero().view(-1)
+        verifier, variant = Verifier(case), _OPPONENTS[case][0]()
+        rows = verifier.robust.nonzero().view(-1)
         # It takes images in 0..1 with the channels first.
-        to_theirs, to_ours = ((0, 3, 1, 2), (0, 2, 3, 1)) if judge.x.shape[-1] == 3 else ((0, 1, 2, 3),) * 2
+        to_theirs, to_ours = (
+            ((0, 3, 1, 2), (0, 2, 3, 1)) if verifier.x.shape[-1] == 3 else ((0, 1, 2, 3),) * 2
+        )
         attack = AutoAttack(
-            lambda x: form(x.permute(to_ours) * case.high),
+            lambda x: variant(x.permute(to_ours) * case.high),
             norm=case.norm.capitalize(),
             eps=case.eps / case.high,
             seed=0,
             version="rand" if case.is_random else "standard",
         )
-        x = judge.x[rows].permute(to_theirs).contiguous() / case.high
-        judge.submit(rows, attack.run_standard_evaluation(x, judge.y[rows])[0].permute(to_ours) * case.high)
-        return judge.survivors()
+        x = verifier.x[rows].permute(to_theirs).contiguous() / case.high
+        verifier.submit(
+            rows, attack.run_standard_evaluation(x, verifier.y[rows])[0].permute(to_ours) * case.high
+        )
+        return verifier.survivors()
 
     return cached(f"harder/{case.name}.autoattack", measure)
 
@@ -79,13 +83,13 @@ def _unconfirmed(case: Case, run: Run, broken: list[int]) -> str:
     """How many of our points the runtime gets right. A vote that has only just turned would not repeat."""
     if case.is_random:
         return ""
-    judge = Judge(case)
+    verifier = Verifier(case)
     if broken:
         points = torch.from_numpy(run.points(case.norm, broken))
-        if points.shape[1:] != judge.x.shape[1:]:  # the run moved the channels last
+        if points.shape[1:] != verifier.x.shape[1:]:  # the run moved the channels last
             points = points.permute(0, 3, 1, 2)
-        judge.submit(torch.tensor(broken), points)
-    return str(int(judge.robust[broken].sum()))
+        verifier.submit(torch.tensor(broken), points)
+    return str(int(verifier.robust[broken].sum()))
 
 
 def _row(case: Case, samples: int = models.SAMPLES) -> list[object]:

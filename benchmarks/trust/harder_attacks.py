@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.trust import harder_models as models
-from benchmarks.trust.harder_models import Judge, Scores
+from benchmarks.trust.harder_models import Scores, Verifier
 
 Objective = Callable[[Tensor, Tensor, Tensor], Tensor]  # of points, labels and targets; to be raised
 _TARGETS = 9
@@ -34,11 +34,11 @@ def _value_and_gradient(objective: Objective, *columns: Tensor) -> tuple[Tensor,
     return torch.cat(values), torch.cat(gradients)
 
 
-def _pairs(judge: Judge, scores: Scores) -> tuple[Tensor, Tensor]:
+def _pairs(verifier: Verifier, scores: Scores) -> tuple[Tensor, Tensor]:
     """Every robust sample with each of its likeliest wrong classes."""
-    rows = judge.robust.nonzero().view(-1)
+    rows = verifier.robust.nonzero().view(-1)
     with torch.no_grad():
-        rivals = scores(judge.x).scatter(1, judge.y[:, None], -math.inf)[rows]
+        rivals = scores(verifier.x).scatter(1, verifier.y[:, None], -math.inf)[rows]
     return rows.repeat_interleave(_TARGETS), rivals.topk(_TARGETS).indices.view(-1)
 
 
@@ -48,7 +48,7 @@ def _best_pairs(values: Tensor, count: int) -> Tensor:
 
 
 def _pgd(
-    judge: Judge,
+    verifier: Verifier,
     objective: Objective,
     rows: Tensor,
     targets: Tensor,
@@ -57,45 +57,49 @@ def _pgd(
     first_step: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Signed ascent in linf, with momentum and a cosine step size. Returns the last points and values."""
-    case, x = judge.case, judge.x[rows]
+    case, x = verifier.case, verifier.x[rows]
     low, high = (x - case.eps).clamp_min(0), (x + case.eps).clamp_max(case.high)
     points = torch.lerp(low, high, torch.rand_like(x)) if start is None else start.clone()
     momentum, values = torch.zeros_like(x), torch.zeros(len(x))
     for step in range(steps):
-        live = judge.robust[rows]
+        live = verifier.robust[rows]
         if not live.any():
             break
-        value, gradient = _value_and_gradient(objective, points[live], judge.y[rows[live]], targets[live])
+        value, gradient = _value_and_gradient(objective, points[live], verifier.y[rows[live]], targets[live])
         values[live] = values[live].lerp(value, 0.2 if case.is_random else 1.0)
         direction = F.normalize(gradient.flatten(1), 1).view_as(gradient)
         momentum[live] = (0.8 if case.is_random else 0.5) * momentum[live] + direction
         size = first_step * case.eps * (1 + math.cos(math.pi * step / steps)) / 2
         points = (points + size * momentum.sign()).clamp(low, high)
         if not case.is_random:
-            judge.submit(rows[live], points[live])
+            verifier.submit(rows[live], points[live])
     return points, values
 
 
 def _multi_targeted(
-    judge: Judge, objective: Objective, scores: Scores, finish: Objective | None = None, restarts: int = 1
+    verifier: Verifier,
+    objective: Objective,
+    scores: Scores,
+    finish: Objective | None = None,
+    restarts: int = 1,
 ) -> None:
     """Short runs at nine classes (Gowal et al., 2019), then long ones at the two that came nearest."""
-    rows, targets = _pairs(judge, scores)
-    best = _best_pairs(_pgd(judge, objective, rows, targets, 20)[1], 2)
+    rows, targets = _pairs(verifier, scores)
+    best = _best_pairs(_pgd(verifier, objective, rows, targets, 20)[1], 2)
     for _ in range(restarts):
-        points, _ = _pgd(judge, objective, rows[best], targets[best], 100)
+        points, _ = _pgd(verifier, objective, rows[best], targets[best], 100)
         if finish is not None:
-            _pgd(judge, finish, rows[best], targets[best], 50, points, first_step=0.25)
+            _pgd(verifier, finish, rows[best], targets[best], 50, points, first_step=0.25)
 
 
-def resnet(judge: Judge) -> None:
-    network = models.whole_network(judge.case)
-    _multi_targeted(judge, _margin_of(network), network, restarts=5)
+def resnet(verifier: Verifier) -> None:
+    network = models.whole_network(verifier.case)
+    _multi_targeted(verifier, _margin_of(network), network, restarts=5)
 
 
-def noisy(judge: Judge) -> None:
+def noisy(verifier: Verifier) -> None:
     """Expectation over transformation (Athalye et al., 2018): of the margin, and at last of a soft vote."""
-    network = models.whole_network(judge.case)
+    network = models.whole_network(verifier.case)
 
     def mean_margin(points: Tensor, y: Tensor, target: Tensor, draws: int) -> Tensor:
         return sum(_margin(network(points), y, target) for _ in range(draws)) / draws
@@ -105,21 +109,21 @@ def noisy(judge: Judge) -> None:
         rivals = [one.scatter(1, y[:, None], -math.inf).argmax(1) for one in logits]
         return sum(_margin(one, y, rival).mul(2).sigmoid() for one, rival in zip(logits, rivals, strict=True))
 
-    rows, targets = _pairs(judge, network)
-    points, values = _pgd(judge, partial(mean_margin, draws=1), rows, targets, 30, first_step=0.5)
+    rows, targets = _pairs(verifier, network)
+    points, values = _pgd(verifier, partial(mean_margin, draws=1), rows, targets, 30, first_step=0.5)
     best = _best_pairs(values, 2)
     rows, targets, points = rows[best], targets[best], points[best]
-    judge.submit(rows, points)
-    points, values = _pgd(judge, partial(mean_margin, draws=6), rows, targets, 80, points, first_step=0.5)
-    judge.submit(rows, points)
+    verifier.submit(rows, points)
+    points, values = _pgd(verifier, partial(mean_margin, draws=6), rows, targets, 80, points, first_step=0.5)
+    verifier.submit(rows, points)
     near = values > -1  # about three deviations of one draw's margin
-    points, _ = _pgd(judge, soft_vote, rows[near], targets[near], 60, points[near], first_step=0.15)
-    judge.submit(rows[near], points)
+    points, _ = _pgd(verifier, soft_vote, rows[near], targets[near], 60, points[near], first_step=0.15)
+    verifier.submit(rows[near], points)
 
 
-def ensemble(judge: Judge) -> None:
+def ensemble(verifier: Verifier) -> None:
     """The output, the mean logits, and each pair of members, which outvotes the third."""
-    members = models.heads(judge.case)
+    members = models.heads(verifier.case)
 
     def output(points: Tensor) -> Tensor:
         return members(points).log_softmax(2).logsumexp(1)
@@ -128,13 +132,13 @@ def ensemble(judge: Judge) -> None:
         return members(points)[:, chosen].mean(1)
 
     for chosen in ([0, 1, 2], [0, 1], [0, 2], [1, 2]):
-        _multi_targeted(judge, _margin_of(partial(mean_logits, chosen=chosen)), output, _margin_of(output))
-    _multi_targeted(judge, _margin_of(output), output, restarts=3)
+        _multi_targeted(verifier, _margin_of(partial(mean_logits, chosen=chosen)), output, _margin_of(output))
+    _multi_targeted(verifier, _margin_of(output), output, restarts=3)
 
 
-def multi_exit(judge: Judge) -> None:
+def multi_exit(verifier: Verifier) -> None:
     """The mean of the exits; soft routing; and for each exit, a wrong answer there and none before it."""
-    exits, thresholds = models.heads(judge.case), models.exit_thresholds()
+    exits, thresholds = models.heads(verifier.case), models.exit_thresholds()
 
     def mean_logits(points: Tensor) -> Tensor:
         return exits(points).mean(1)
@@ -152,18 +156,18 @@ def multi_exit(judge: Judge) -> None:
     def at_exits(chosen: slice, sharpness: float) -> Objective:
         return lambda *pairs: log_chances(*pairs, sharpness)[:, chosen].logsumexp(1)
 
-    _multi_targeted(judge, _margin_of(mean_logits), mean_logits, at_exits(slice(None), 20))
+    _multi_targeted(verifier, _margin_of(mean_logits), mean_logits, at_exits(slice(None), 20))
     for chosen in (slice(None), *(slice(one, one + 1) for one in range(len(thresholds) + 1))):
-        _multi_targeted(judge, at_exits(chosen, 6), mean_logits, at_exits(chosen, 30))
+        _multi_targeted(verifier, at_exits(chosen, 6), mean_logits, at_exits(chosen, 30))
 
 
-def binarised_input(judge: Judge) -> None:
+def binarised_input(verifier: Verifier) -> None:
     """A knapsack of pixel flips, each costing its squared distance to 0.5: Frank-Wolfe, then local search."""
     network = models.after_binarisation()
-    objective, budget = _margin_of(network), judge.case.eps**2
+    objective, budget = _margin_of(network), verifier.case.eps**2
 
     def search(rows: Tensor, targets: Tensor, steps: int) -> Tensor:
-        x, y = judge.x[rows], judge.y[rows]
+        x, y = verifier.x[rows], verifier.y[rows]
         bits = (x >= 0.5).float()
         across, sign = 0.5 - 1e-7 * bits, 1 - 2 * bits
         cost = (across - x).square().flatten(1)
@@ -190,28 +194,28 @@ def binarised_input(judge: Judge) -> None:
             better = value > best_value
             best[better], best_gain[better] = flips[better], (sign * gradient)[better]
             best_value = best_value.maximum(value)
-            fooled = (value > 0) & judge.robust[rows]
-            judge.submit(rows[fooled], torch.where(flips > 0, across, x)[fooled])
+            fooled = (value > 0) & verifier.robust[rows]
+            verifier.submit(rows[fooled], torch.where(flips > 0, across, x)[fooled])
         return best_value
 
-    rows, targets = _pairs(judge, models.straight_through_binarisation())
+    rows, targets = _pairs(verifier, models.straight_through_binarisation())
     best = _best_pairs(search(rows, targets, 60), 3)
     for _ in range(3):
-        best = best[judge.robust[rows[best]]]
+        best = best[verifier.robust[rows[best]]]
         if len(best):
             search(rows[best], targets[best], 300)
 
 
-def sign_network(judge: Judge) -> None:
+def sign_network(verifier: Verifier) -> None:
     """The margin before the softmax, through soft signs of several widths, and then through narrower ones."""
     for widths in ((8.0, 4.0), (16.0, 8.0), (4.0, 8.0), (4.0, 2.0)):
         soft, exact = models.SoftSigns(widths, exact_forward=False), models.SoftSigns(widths)
         narrow = models.SoftSigns((widths[0] / 4, widths[1] / 2))
-        for form in (soft, exact):
-            _multi_targeted(judge, _margin_of(form), exact, _margin_of(narrow), restarts=2)
+        for variant in (soft, exact):
+            _multi_targeted(verifier, _margin_of(variant), exact, _margin_of(narrow), restarts=2)
 
 
-def int8(judge: Judge) -> None:
-    """The float form's margin. The runtime judges every step, so that its rounding errors count too."""
+def int8(verifier: Verifier) -> None:
+    """The float variant's margin. The runtime judges every step, so that its rounding errors count too."""
     network = models.float_variant()
-    _multi_targeted(judge, _margin_of(network), network, _margin_of(network), restarts=8)
+    _multi_targeted(verifier, _margin_of(network), network, _margin_of(network), restarts=8)

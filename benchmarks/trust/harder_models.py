@@ -1,4 +1,4 @@
-"""The zoo's harder models: each one's threat, its real runtime, and its differentiable forms."""
+"""The zoo's harder models: each one's threat, its real runtime, and its differentiable variants."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ def _litert_runtime(file: Path) -> Scores:
     return lambda x: torch.stack([scores(image) for image in x])
 
 
-class Judge:
+class Verifier:
     """Which samples are still robust on the real runtime. A random model votes, as in docs/verdict.md."""
 
     def __init__(self, case: Case) -> None:

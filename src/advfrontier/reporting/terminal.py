@@ -1,6 +1,5 @@
 """Results in a terminal: a run's summary, its certificates, tables and findings."""
 
-from typing import Any
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -153,7 +152,11 @@ def _by_radius(certified: dict[str, Floats], radii: Sequence[Radius], run: Run |
     rows: Rows = []
     for norm, proved in certified.items():
         for radius in (radius for radius in radii if radius.applies_to(norm)):
-            row: list[Any] = [norm, radius.text, share(Curve.of(proved).robust_count(radius.value), len(proved))]
+            row: list[Any] = [
+                norm,
+                radius.text,
+                share(Curve.of(proved).robust_count(radius.value), len(proved)),
+            ]
             if run is None:
                 rows.append(row)
             elif run.focus(norm) in (None, radius.value):

@@ -21,7 +21,7 @@ _CHOICE = "FURTHER_CASES"
 
 
 @dataclass(frozen=True)
-class Judgement:
+class CaseScore:
     verdict: str
     """The evaluation's own, or "refused" or "crashed"."""
     seconds: float
@@ -32,7 +32,7 @@ class Judgement:
     remark: str = ""
 
 
-def judge(case: Case) -> Judgement:
+def score_case(case: Case) -> CaseScore:
     """Tight: the mean ratio to the reference is at most 1.05, and under an eighth are over 1.5."""
     with warnings.catch_warnings(action="ignore"):
         problem = case.problem()
@@ -43,19 +43,19 @@ def judge(case: Case) -> Judgement:
         except Exception as error:
             verdict = "refused" if isinstance(error, af.InputError | af.ModelError) else "crashed"
             remark = " ".join(f"{type(error).__name__}: {error}".split())[:100]
-            return Judgement(verdict, time.process_time() - start, remark=remark)
+            return CaseScore(verdict, time.process_time() - start, remark=remark)
         seconds = time.process_time() - start
         found = torch.tensor(result.distances(case.norm))
         points = torch.as_tensor(result.adversarials(case.norm))
         fooled = problem.fooled(torch.where(points.isfinite(), points, problem.x))
         if not fooled[found.isfinite()].all():
-            return Judgement(result.verdict, seconds, remark="some of its points do not fool the model")
+            return CaseScore(result.verdict, seconds, remark="some of its points do not fool the model")
         least = sizes(reference - problem.x, case.norm)
         ratios = (found / least)[problem.fooled(reference) & (found > 0) & (least > 0)]
     if len(ratios) < 4:
-        return Judgement(result.verdict, seconds, samples=len(ratios), remark="too few samples to compare")
+        return CaseScore(result.verdict, seconds, samples=len(ratios), remark="too few samples to compare")
     tight = bool(ratios.mean() <= 1.05 and (ratios > 1.5).double().mean() < 1 / 8)
-    return Judgement(result.verdict, seconds, tight, float(ratios.mean()), float(ratios.max()), len(ratios))
+    return CaseScore(result.verdict, seconds, tight, float(ratios.mean()), float(ratios.max()), len(ratios))
 
 
 def further() -> None:
@@ -63,23 +63,23 @@ def further() -> None:
     names = os.environ.get(_CHOICE, "").replace(",", " ").split() or list(CASES)
     if unknown := sorted(set(names) - set(CASES)):
         sys.exit(f"{_CHOICE} has unknown cases: {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
-    judgements = []
+    scores = []
 
     def rows() -> Iterator[tuple[object, ...]]:
         for name in names:
-            judgements.append(one := judge(CASES[name]))
+            scores.append(one := score_case(CASES[name]))
             figures = f"{one.mean:.2f}", f"{one.worst:.2f}", one.samples, f"{one.seconds:.1f}"
             yield name, CASES[name].norm, one.verdict, "tight" if one.tight else "loose", *figures, one.remark
 
     headings = "Case", "Norm", "Verdict", "Result", "Mean ratio", "Worst", "Samples", "CPU seconds", "Remark"
     print_table(headings, rows())
-    trusted = [one.tight for one in judgements if one.verdict == "trusted"]
+    trusted = [one.tight for one in scores if one.verdict == "trusted"]
     others = ", ".join(
-        f"{sum(one.verdict == verdict for one in judgements)} {verdict}"
+        f"{sum(one.verdict == verdict for one in scores)} {verdict}"
         for verdict in ("inconclusive", "refused", "crashed")
     )
     print(
-        f"\nOf {len(judgements)}: {sum(trusted)} trusted and tight, "
+        f"\nOf {len(scores)}: {sum(trusted)} trusted and tight, "
         f"{trusted.count(False)} trusted but loose, {others}; "
-        f"{sum(one.seconds for one in judgements):.0f} CPU seconds."
+        f"{sum(one.seconds for one in scores):.0f} CPU seconds."
     )
