@@ -75,7 +75,7 @@ def test_from_the_command_and_from_python(command, flags, keywords, column, exac
     np.testing.assert_array_equal(af.evaluate(*SUBJECT, **keywords).distances(column), found)
 
 
-def test_from_an_audit(command, tmp_path):
+def test_from_an_audit(command, tmp_path, extras, monkeypatch):
     plan = {
         "model": {"path": SUBJECT[0]},
         "data": {"path": SUBJECT[1]},
@@ -95,6 +95,13 @@ def test_from_an_audit(command, tmp_path):
     (defence,) = report["defences"]
     assert defence["description"] == "steps 5"
     assert defence["threats"][0]["adaptive"]["value"] == np.mean(BEHIND_LEVELS > 0.1) == 0.5
+
+    monkeypatch.setattr(extras.Gamma, "apply", lambda self, images, change: images + change.view(-1, 1, 1, 1))
+    monkeypatch.setattr(extras.Levels, "apply", lambda self, inputs: inputs + 0.11)
+    command("audit", "audit.yaml", "--out", "audit")
+    report = json.loads((tmp_path / "audit/report.json").read_text())
+    assert (report["threats"][1]["robust"]["value"], report["threats"][1]["problems"]) == (0, [])
+    assert report["defences"][0]["threats"][0]["adaptive"]["value"] == 0.25
 
 
 def test_as_objects_which_reach_the_workers(extras, fake_backend):

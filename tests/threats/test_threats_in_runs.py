@@ -146,7 +146,7 @@ def test_the_budget_chooses_the_tier_and_a_larger_one_extends_the_run(tmp_path):
     assert fine.overhead["smaller budgets"] == coarse.queries("brightness").sum()
     np.testing.assert_allclose(fine.distances("brightness"), STRENGTHS, atol=3e-4)
     wide = af.evaluate(by_mean, greys(NEEDS[3:]), threats={"spatial": {"degrees": 40, "pixels": 1}})
-    assert wide.verdict == "trusted" and wide.queries("spatial")[0] == 41 * 25 - 1 + 100
+    assert wide.verdict == "trusted" and wide.queries("spatial")[0] == 41 * 25 - 1 + 100 + 8
 
 
 @pytest.mark.usefixtures("small_shards")
@@ -264,9 +264,41 @@ def test_the_folder_that_an_audit_once_kept_for_a_threat_opens(tmp_path):
     assert old.statuses("brightness").tolist() == ["broken"] * 3 + ["unbroken"]
     assert (old.clean_accuracy, old.robust_accuracy("brightness", 0.2)) == (1, 0.25)
     assert old.to_dataframe()["label"].isna().all() and old.queries("brightness").min() > 0
-    with pytest.raises(InputError, match="lacks `x`"):
+    assert len(af.export(folder).text.splitlines()) == 1 + len(STRENGTHS)
+    with pytest.raises(InputError, match="stored no `x`"):
         old.adversarials("brightness")
     record = Record.read(file := folder / "000000000.safetensors")
     Record(record.arrays, record.metadata | {"version": 2}).write(file)
     with pytest.raises(InputError, match="another format"):
         af.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("threat", "strength"),
+    [({"spatial": {}}, 2 / 3), ({"spatial": {"degrees": 0}}, 2 / 3), ({"translation": 4.5}, 2)],
+)
+def test_a_shift_by_whole_pixels_is_never_missed(threat, strength):
+    """The model is fooled only if the one bright pixel arrives whole, two right and one down."""
+    x = np.zeros((1, 1, 12, 12), np.float32)
+    x[0, 0, 5, 5] = 1
+
+    def model(batch):
+        arrived = (batch[:, 0, 6, 7] > 0.9999).float()
+        return torch.stack([1 - arrived, arrived], 1)
+
+    (found,) = af.evaluate(model, (x, [0]), threats=threat).distances(*threat)
+    assert found == pytest.approx(strength, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("threat", "scale", "options", "cause"),
+    [
+        ("universal", 255, {"bounds": "0,255"}, "as in universal=8"),
+        ("universal=0.0039", 1, {"eight_bit": True}, "allows no change"),
+        ("brightness=0.001", 1, {"eight_bit": True}, "allows no change"),
+    ],
+)
+def test_a_threat_that_allows_next_to_no_change_is_refused(threat, scale, options, cause):
+    x = np.full((2, 1, 4, 4), scale * 51 / 255, np.float32)
+    with pytest.raises(InputError, match=cause):
+        af.evaluate(by_mean, (x, [0, 0]), threats=threat, **options)

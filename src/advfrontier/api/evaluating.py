@@ -222,7 +222,7 @@ def export(given: config.ExportConfig) -> Export:
         votes = Smoothed.read(source)
         table, findings = writers.smoothed_table(votes), [warning(votes.settings.describe())]
     else:
-        run = Run(source)
+        run = open_run(source.path)
         findings = run.findings()
         if has_votes:
             apart = "The smoothed classifier's certificates are not in this table. Add --smoothed for them."

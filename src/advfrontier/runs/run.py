@@ -117,8 +117,9 @@ class Run:
 
     def _required(self, shard: int, norm: str | None, name: str) -> NDArray[Any]:
         if (array := self._array(shard, norm, name)) is None:
-            path = self._file(shard, norm)
-            raise InputError(f"{path} is missing, or lacks `{name}`. Run the same evaluation again.")
+            if (path := self._file(shard, norm)).exists():
+                raise InputError(f"This run has stored no `{name}`. Run its evaluation or its audit again.")
+            raise InputError(f"{path} is missing. Run the same evaluation again.")
         return array
 
     def _rows(self, samples: Sequence[int], name: str, norm: str | None) -> NDArray[Any]:

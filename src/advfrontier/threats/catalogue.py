@@ -12,6 +12,7 @@ from torch import Tensor
 from advfrontier.config import threats as specs
 from advfrontier.config.plugins import code_digest
 from advfrontier.errors import InputError, refusing
+from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.runs.manifest import DataMetadata, channel_axis
 from advfrontier.threats import colour, geometry
 from advfrontier.threats.domain import Domain
@@ -47,6 +48,15 @@ class Universal(Transformation):
                 f"{name} adds one change to all samples, which categories cannot take. Leave it out."
             )
         shape, self._domain, self._is_linf = data.shape, domain, spec.norm == "linf"
+        if data.domain.eight_bit and ON_THE_BALL * spec.radius < domain.unit / 255:
+            raise InputError(
+                f"{name} is below one level of 8 bits, so it allows no change. Give 1/255 or more."
+            )
+        if spec.linf is spec.l2 is None and domain.unit != 1:
+            raise InputError(
+                f"The usual radius of {name} is for inputs in 0..1. Give one in the data's own units, as in "
+                f"{name}={8 * domain.unit / 255:.3g}."
+            )
         super().__init__(name, [0] * math.prod(shape), spec.radius, device)
         self._field: tuple[int, ...] = shape if len(shape) == 3 else (1, self.dimension)
         self._is_last = channel_axis(self._field) == 2
@@ -148,4 +158,7 @@ def transformation_of(
         return Universal(name, spec, data, domain, device)
     canvas = Canvas(name, data, domain, device)
     canvas.check_channels(spec.channels)
+    is_below_a_level = isinstance(spec, specs.BrightnessSpec) and spec.change < 0.5 / 255
+    if data.domain.eight_bit and is_below_a_level:
+        raise InputError(f"{name} rounds to no level of 8 bits, so it allows no change. Give 1/255 or more.")
     return next(_BUILDERS[kind] for kind in type(spec).__mro__ if kind in _BUILDERS)(canvas, spec)

@@ -53,11 +53,27 @@ def _angles(degrees: float) -> int:
     return max(_LEAST_ANGLES_A_SIDE, math.ceil(degrees / _DEGREES_APART))
 
 
+def _shifts(pixels: float, apart: float) -> Tensor:
+    """Those within `pixels` that are so far `apart`. Whole pixels blur nothing, and half pixels blur most."""
+    reach = min(math.floor(pixels / apart), _MOST_SHIFTS_A_SIDE)
+    found = torch.cartesian_prod(*[apart * torch.arange(-reach, reach + 1.0)] * 2)
+    return found[found.any(1)]
+
+
+def _half_pixels(pixels: float) -> int:
+    return min(2 * math.ceil(pixels), _MOST_SHIFTS_A_SIDE)
+
+
 def spatial(canvas: Canvas, spec: SpatialSpec) -> FewParameters:
     """A rotation and a shift, on the grid of Engstrom et al. (2019), https://arxiv.org/abs/1712.02779."""
     canvas.check_fits(f"A shift of {spec.pixels:g} pixels", spec.pixels + 1)
-    bounds, fine = [spec.degrees, spec.pixels, spec.pixels], (_angles(spec.degrees), 2, 2)
-    return FewParameters(canvas, partial(moved, padding=spec.padding), bounds, 1, [(1, 1, 1), fine, fine])
+    fine = (_angles(spec.degrees), 2, 2) if spec.degrees else (1, *[_half_pixels(spec.pixels)] * 2)
+    bounds = [spec.degrees, spec.pixels, spec.pixels]
+    threat = FewParameters(canvas, partial(moved, padding=spec.padding), bounds, 1, [(1, 1, 1), fine, fine])
+    halves = _shifts(spec.pixels, 0.5)
+    angles = spec.degrees * halves.abs().amax(1, keepdim=True) / spec.pixels  # of the same strength
+    turned = [torch.cat([side * angles, halves], 1) for side in (0, 1, -1)]
+    return threat.with_nodes(F.pad(_shifts(spec.pixels, 1), (1, 0)), torch.cat(turned))
 
 
 def rotation(canvas: Canvas, spec: RotationSpec) -> FewParameters:
@@ -70,9 +86,10 @@ def translation(canvas: Canvas, spec: TranslationSpec) -> FewParameters:
         return moved(images, F.pad(pixels, (1, 0)), spec.padding)
 
     canvas.check_fits(f"A shift of {spec.pixels:g} pixels", spec.pixels + 1)
-    halves = min(2 * math.ceil(spec.pixels), _MOST_SHIFTS_A_SIDE)
+    halves = _half_pixels(spec.pixels)
     steps = [[1] * 2, [halves] * 2, [2 * halves] * 2]
-    return FewParameters(canvas, shifted, [spec.pixels] * 2, spec.pixels, steps)
+    threat = FewParameters(canvas, shifted, [spec.pixels] * 2, spec.pixels, steps)
+    return threat.with_nodes(_shifts(spec.pixels, 1), _shifts(spec.pixels, 0.5))
 
 
 class Flow(Field):

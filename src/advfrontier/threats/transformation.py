@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import product
+from typing import Self
 
 import numpy as np
 import torch
@@ -172,6 +173,12 @@ class FewParameters(ImageTransformation):
     ) -> None:
         super().__init__(canvas, change, bounds, limit)
         self._steps = steps
+        self.whole_pixels = self.half_pixels = self.bounds.new_zeros(0, self.dimension)
+        """Parameters that shift by whole pixels and by half pixels, which a grid may miss."""
+
+    def with_nodes(self, whole_pixels: Tensor, half_pixels: Tensor) -> Self:
+        self.whole_pixels, self.half_pixels = whole_pixels.to(self.bounds), half_pixels.to(self.bounds)
+        return self
 
     def grid(self, fineness: int) -> Tensor:
         """From weak to strong, without the identity. Of equal strengths, corners are first."""

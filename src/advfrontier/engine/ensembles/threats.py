@@ -9,6 +9,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ _WITHOUT_GRADIENTS = 5
 """How many times longer a random search is where it has to stand in for gradients."""
 _ASCENT, _SHRINK = "gradient ascent", "least strength"
 _NEAR_MISS_DRAWS = 48
+_SMALLER_SHARES = [0.7**power for power in range(1, 10)]
 _UNIVERSAL_MOMENTUM = 0.7
 _WIDE, _NARROW = 0.5, 0.2
 """The first width over which a universal fit smooths a margin's sign, as a share of the median clean margin.
@@ -242,7 +244,8 @@ class _FewParameterStages(_Stages):
 
     def breaking(self) -> list[_Stage]:
         threat, sizes = self.threat, self.sizes
-        stages = [_Stage("grid", "queries", self._grid, len(threat.grid(sizes.fineness)))]
+        nodes = threat.grid(sizes.fineness)
+        stages = [_Stage("grid", "queries", partial(self._try_nodes, nodes), len(nodes))]
         if isinstance(threat, Composite) or (threat.dimension > 1 and sizes.fineness != 1):
             stages.append(_Stage("random draws", "queries", self._draws, sizes.draws))
         if self.has_gradients:
@@ -251,14 +254,19 @@ class _FewParameterStages(_Stages):
         steps = max(self.queries // (16 if threat.dimension == 1 else 2), 4)
 
         name = CROSS_CHECK if threat.needs_gradients else "local search"
-        return [*stages, _Stage(name, "queries", self.local_search, steps)]
+        stages.append(_Stage(name, "queries", self.local_search, steps))
+        if sizes.fineness and len(shifts := threat.whole_pixels):
+            stages.append(_Stage("whole pixels", "queries", partial(self._try_nodes, shifts), len(shifts)))
+        return stages
 
-    def _grid(self, samples: Indices) -> None:
+    def _try_nodes(self, nodes: Tensor, samples: Indices) -> None:
         """As samples drop out, each of the rest tries more nodes at once, so that the batch stays full."""
-        nodes = self.threat.grid(self.sizes.fineness)
-        while len(nodes) and len(samples := self.still_open(samples)):
+        sizes = self.threat.size(nodes).view(-1).cpu().numpy()
+        while len(nodes) and len(samples := samples[self.ledger.distance[samples] > sizes.min()]):
+            if not len(samples := self.still_open(samples, 1)):
+                return
             count = 1 if self.search.classifier.is_random else max(1, self.search.batch_rows // len(samples))
-            tried, nodes = nodes[:count], nodes[count:]
+            tried, nodes, sizes = nodes[:count], nodes[count:], sizes[count:]
             self.solve(Scan(), np.tile(samples, len(tried)), tried.repeat_interleave(len(samples), 0), 1)
 
     def _draws(self, samples: Indices) -> None:
@@ -283,6 +291,16 @@ class _FewParameterStages(_Stages):
             self.pgd(samples, self.at_the_limit(samples), losses.margin, sizes.steps)
         self.random_search(samples, self.at_the_limit(samples), self.queries // 4)
         self.bisect(samples, sizes.bisections)
+        if sizes.fineness and not isinstance(threat, Composite):
+            self._at_smaller_strengths(samples)
+
+    def _at_smaller_strengths(self, samples: Indices) -> None:
+        """The search so far stays near one success, and success need not grow with the strength."""
+        threat, before = self.threat, self.ledger.distance[samples]
+        corners = (share * threat.grid(0) for share in _SMALLER_SHARES)
+        nodes = threat.clipped(torch.cat([threat.whole_pixels, threat.half_pixels, *corners])).unique(dim=0)
+        self._try_nodes(nodes[threat.size(nodes).view(-1).argsort(stable=True)], samples)
+        self.bisect(samples[self.ledger.distance[samples] < before], self.sizes.bisections)
 
     def _draw_weaker(self, samples: Indices, turn: int) -> None:
         threat, share = self.threat, SHRINK * self.threat.share(self.ledger.point)

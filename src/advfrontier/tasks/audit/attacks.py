@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from advfrontier import progress
-from advfrontier.config.threats import ThreatSpec
+from advfrontier.config.plugins import code_digest
+from advfrontier.config.threats import Threat, ThreatSpec
 from advfrontier.engine.diagnostics.remedies import FollowUp, run_follow_up, without_gradients
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
@@ -26,6 +27,7 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import Record
 from advfrontier.runs.table import NO_CLASS
+from advfrontier.solvers.catalogue import is_solver, recipe_named
 from advfrontier.tasks.audit.gates import Survival, union_of
 from advfrontier.tasks.audit.opening import OpenAudit
 from advfrontier.tasks.certify.certification import certify_run
@@ -78,7 +80,9 @@ def _attack_norms(audit: OpenAudit) -> dict[str, Survival]:
     radii = {norm: spec.eps for norm, spec in specs.items()}
     named = {norm: spec.attacks for norm, spec in specs.items()}
     request = replace(audit.request, focus=radii)
-    folder = audit.folder_for("norms", radii, named, request.budget, audit.plan.attack.tier)
+    solvers = (recipe_named(name) for names in named.values() for name in names if is_solver(name))
+    code = [recipe.identity for recipe in solvers if recipe.identity]
+    folder = audit.folder_for("norms", radii, named, request.budget, audit.plan.attack.tier, *code)
     with noting_failure(stopped):
         with evaluated(request, folder, audit.deadline) as dispatcher:
             _finished(folder)
@@ -101,7 +105,8 @@ def _attack(audit: OpenAudit, name: str, spec: ThreatSpec) -> Survival:
     """Each threat beyond norms has a run of its own, which outlasts a change to the others."""
     tier, stopped = audit.plan.attack.tier, list[Finding]()
     request = replace(audit.request, norms=None, threats={name: spec}, budget=None, tier=tier)
-    folder = audit.folder_for(name, spec.describe(), tier)
+    code = code_digest([type(spec)]) if isinstance(spec, Threat) else ""
+    folder = audit.folder_for(name, spec.describe(), tier, code)
     with noting_failure(stopped):
         run_evaluation(request, folder, audit.deadline)
         _finished(folder)

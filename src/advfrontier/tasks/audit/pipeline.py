@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from advfrontier.config.audit import AuditPlan, Configuration
 from advfrontier.config.documents import write_document
-from advfrontier.config.threats import written
+from advfrontier.config.threats import UniversalSpec, written
 from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.engine.problem import Problem
 from advfrontier.metrics.curves import ON_THE_BALL, Curve
@@ -145,8 +145,10 @@ def _warnings(plan: AuditPlan, clean: Run) -> Iterator[Finding]:
     limits = (plan.gates.min_robust_accuracy, plan.gates.max_attack_success_rate, plan.drift)
     if all(limit is None for limit in limits) and not plan.gates.min_threat_accuracy:
         yield warning("No gate limits robust accuracy.")
-    for norm, spec in plan.threats.norms().items():
-        if norm != "l0" and spec.eps < unit / 1000:
+    radii = {norm: spec.eps for norm, spec in plan.threats.norms().items() if norm != "l0"}
+    radii |= {name: one.radius for name, one in plan.threats if isinstance(one, UniversalSpec)}
+    for norm, radius in radii.items():
+        if radius < unit / 1000:
             text = f"The {norm} radius is under a thousandth of a feature's range of {unit:g}."
             yield warning(f"{text} Radii are in the data's own units.")
     if chance := near_chance(int(clean.correct.sum()), data.samples, clean.manifest.model.classes):
