@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
-import clevercsv
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,6 +61,8 @@ def csv_rows(text: str, delimiter: str, **dialect: Any) -> Iterator[Row]:
 
 def read_csv(path: Path, expected: Sequence[str]) -> TextTable:
     """`expected` are names that show the first row to be a header."""
+    import clevercsv  # slow to import
+
     with refusing(f"{path} is not a readable table", "Save it as CSV in UTF-8, with fewer rows if need be."):
         text = read_text(path)
         start = re.sub(r"(?m)^# [^\r\n]*", "", text[: 1 << 20]).lstrip("\r\n")[:_SNIFFED_CHARACTERS]

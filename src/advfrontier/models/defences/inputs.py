@@ -10,10 +10,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from scipy.fft import dct
 from torch import Tensor
 
 from advfrontier.models.graph.smoothing import with_backward_of
@@ -233,7 +233,7 @@ def _through_rounding(planes: Tensor, steps: Tensor) -> Tensor:
 
 @cache
 def _basis() -> Tensor:
-    one_way = dct(np.eye(_BLOCK), axis=0, norm="ortho")
+    one_way = scipy.fft.dct(np.eye(_BLOCK), axis=0, norm="ortho")
     return torch.from_numpy(np.kron(one_way, one_way))
 
 

@@ -5,9 +5,9 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import issparse
 from torch import Tensor
 
 Map = Callable[[Tensor], Tensor]
@@ -46,7 +46,9 @@ def kind_of(step: object) -> str:
 
 
 def tensor(values: Any) -> Tensor:
-    return torch.from_numpy(np.array(values.toarray() if issparse(values) else values, np.float64, order="C"))
+    return torch.from_numpy(
+        np.array(values.toarray() if scipy.sparse.issparse(values) else values, np.float64, order="C")
+    )
 
 
 def chained(*maps: Map) -> Map:
