@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 project = html_title = "advfrontier"
 release = __version__
 root_doc = "README"
-include_patterns = ["README.md", "docs", "docs/**"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs", "docs/**"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 4
 smartquotes = False  # it would turn a flag's two hyphens into a dash
@@ -38,7 +38,7 @@ def _navigation() -> str:
     table = (ROOT / "README.md").read_text().partition("## Manual")[2]
     listed = re.findall(r"\]\((docs/[\w-]+)\.md\)", table)
     pages = dict.fromkeys([*listed, *sorted(f"docs/{page.stem}" for page in ROOT.glob("docs/*.md"))])
-    groups = {"Manual": pages, "Reference": ["docs/site/api", "docs/site/commands"]}
+    groups = {"Manual": pages, "Reference": ["docs/site/api", "docs/site/commands", "CHANGELOG"]}
     return "".join(
         "\n".join(["", "```{toctree}", ":hidden:", f":caption: {caption}", *names, "```", ""])
         for caption, names in groups.items()

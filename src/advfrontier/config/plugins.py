@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import re
+import tokenize
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib.metadata import entry_points
@@ -182,6 +183,6 @@ def _parts(value: object) -> list[object]:
 def _source(value: object) -> str:
     try:
         return inspect.getsource(value)  # type: ignore[arg-type]
-    except (OSError, TypeError):
+    except (OSError, TypeError, SyntaxError, tokenize.TokenError):  # its file may be gone, or changed
         code = getattr(value, "__code__", None)
         return f"{code.co_code.hex()} {[c for c in code.co_consts if not inspect.iscode(c)]}" if code else ""
