@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -302,3 +303,12 @@ def test_a_threat_that_allows_next_to_no_change_is_refused(threat, scale, option
     x = np.full((2, 1, 4, 4), scale * 51 / 255, np.float32)
     with pytest.raises(InputError, match=cause):
         af.evaluate(by_mean, (x, [0, 0]), threats=threat, **options)
+
+
+def test_a_universal_fit_that_memory_cannot_hold_is_refused(monkeypatch):
+    x = greys()[0]
+    monkeypatch.setattr(
+        "psutil.virtual_memory", lambda: SimpleNamespace(total=3 * 72 * int(np.prod(x.shape[1:])))
+    )
+    with pytest.raises(InputError, match="Give --samples 3"):
+        af.evaluate(by_mean, greys(), threats="universal")

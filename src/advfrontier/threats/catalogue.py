@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,6 +27,8 @@ from advfrontier.threats.transformation import (
     with_block,
 )
 
+_UNIVERSAL_BYTES = 72
+"""At the peak of a fit, for each value of each sample."""
 _ON_THE_GRID = 1 + 1e-5
 _STEPS_A_SIDE = {1: (4, 16, 64), 2: (1, 8, 24), 3: (1, 4, 8)}
 """Of the grid of a user's threat, by its number of parameters, at each fineness."""
@@ -51,6 +54,11 @@ class Universal(Transformation):
         if data.domain.eight_bit and ON_THE_BALL * spec.radius < domain.unit / 255:
             raise InputError(
                 f"{name} is below one level of 8 bits, so it allows no change. Give 1/255 or more."
+            )
+        most = psutil.virtual_memory().total // (_UNIVERSAL_BYTES * math.prod(shape))
+        if data.samples > most:
+            raise InputError(
+                f"{name} holds all samples in memory, where {most:,} fit. Give --samples {most}."
             )
         if spec.linf is spec.l2 is None and domain.unit != 1:
             raise InputError(
