@@ -350,8 +350,8 @@ _DOCUMENTS = {
 }
 _SETTINGS = {
     "--budget": given(lambda path: parse_budget("10001k"), "10,000,000"),
-    "strategies --steps": given(command("strategies a b --steps 10001"), "10000"),
-    "strategies --samples": given(command("strategies a b --samples 5001"), "5000"),
+    "strategies --steps": given(command("strategies a b --steps 10001"), "10,000"),
+    "strategies --samples": given(command("strategies a b --samples 5001"), "5,000"),
     "strategies --trials": given(command("strategies a b --trials 101"), "100"),
     "certify --draws": given(
         command("certify a b --method smoothing --sigma 1 --draws 1000000001"), "1,000,000,000"
