@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from advfrontier.config import defences as specs
-from advfrontier.config.plugins import code_digest
 from advfrontier.config.problem import Options
 from advfrontier.data.samples import InputsOfRun
 from advfrontier.engine.problem import Problem, with_goal
@@ -222,7 +221,7 @@ def behind_defence(problem: Problem, name: str, spec: specs.DefenceSpec) -> Prob
         return problem  # as with the samples of a run that had this defence
     check_defence(problem, name, spec)
     if isinstance(spec, specs.Defence):
-        return _behind_own(name, spec, f"{spec!r} {code_digest([type(spec)])}", problem)
+        return _behind_own(name, spec, specs.own_identity(spec), problem)
     if isinstance(spec, specs.Cutoff):
         return with_goal(problem, replace(problem.origin.options, abstain=spec.confidence))
     defence = partial(_Wrapper, name, spec.describe())

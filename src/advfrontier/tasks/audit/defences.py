@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from advfrontier import progress
-from advfrontier.config.defences import Defence
-from advfrontier.config.plugins import code_digest
+from advfrontier.config.defences import Defence, own_identity
 from advfrontier.engine.defended import behind_defence
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError
@@ -92,9 +91,7 @@ def attack_defence(audit: OpenAudit, name: str, bare: Mapping[str, Survival]) ->
     with noting_failure(stopped):
         audit.deadline.check()
         request = replace(audit.request, model=behind_defence(audit.request.model, name, spec))
-        identity = (
-            f"{spec!r} {code_digest([type(spec)])}" if isinstance(spec, Defence) else spec.model_dump_json()
-        )
+        identity = own_identity(spec) if isinstance(spec, Defence) else spec.model_dump_json()
         adaptive, clean = attack_all(replace(audit, request=request, defence=(name, identity)))
         naive = {}
         for norm, threat in audit.plan.threats.norms().items():
