@@ -39,7 +39,7 @@ from advfrontier.data.samples import Samples
 from advfrontier.engine.executor import pickled
 from advfrontier.models.loaders.estimators import from_estimator
 from advfrontier.models.model import TableUse
-from advfrontier.runs.manifest import Columns
+from advfrontier.runs.columns import Columns
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning", "ignore::sklearn.exceptions.ConvergenceWarning"

@@ -23,7 +23,8 @@ from advfrontier.models.classifier import Classifier
 from advfrontier.models.graph.smoothing import with_backward_of
 from advfrontier.models.model import Forward, Model, differentiating, in_evaluation_mode
 from advfrontier.models.outputs import Logits, OutputAdapter
-from advfrontier.runs.manifest import DomainSpec, GoalSpec, spread
+from advfrontier.runs.domain_spec import DomainSpec
+from advfrontier.runs.manifest import GoalSpec, spread
 from advfrontier.solvers import catalogue, losses
 from advfrontier.solvers.apgd import DenseApgd, SparseApgd
 from advfrontier.solvers.ledger import Ledger, Shard

@@ -8,10 +8,13 @@ import numpy as np
 
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import parse_numbers
+from advfrontier.data.limits import with_limits
 from advfrontier.data.samples import Samples
 from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.errors import InputError, first_few, unknown_choice
-from advfrontier.runs.manifest import Columns, DomainSpec, spread
+from advfrontier.runs.columns import Columns
+from advfrontier.runs.domain_spec import DomainSpec
+from advfrontier.runs.manifest import spread
 
 MAX_LISTED_FEATURES = 1 << 18
 """For bounds or rules that are given feature by feature, since the manifest lists them."""
@@ -124,6 +127,7 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> FoundDomain
         one_hot=tuple(map(tuple, groups)),
         l0="pixels" if options.l0 == "pixels" else "columns" if groups else "values",
     )
+    spec = with_limits(spec, schema, columns)
     rules = {name: schema.rule_for(name) for name in columns.categories}
     seen = [name for name, rule in rules.items() if not (rule.categories or rule.immutable)]
     return FoundDomain(spec, (*guessed, *seen), tuple(_facts_on(guessed, seen, columns, spec)))

@@ -18,7 +18,8 @@ from advfrontier.data.bounds import FoundDomain, domain_spec
 from advfrontier.data.samples import Samples
 from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.errors import InputError
-from advfrontier.runs.manifest import DomainSpec, label_texts, spread
+from advfrontier.runs.domain_spec import DomainSpec
+from advfrontier.runs.manifest import label_texts, spread
 
 Table = dict[str, NDArray[Any]]
 _FIRST = range(8)

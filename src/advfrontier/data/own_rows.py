@@ -13,7 +13,8 @@ from advfrontier.data.samples import OwnRows
 from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.data.table_files import Table
 from advfrontier.data.tables import features_of
-from advfrontier.runs.manifest import Columns, label_texts
+from advfrontier.runs.columns import Columns
+from advfrontier.runs.manifest import label_texts
 
 _ROWS = 256
 _MOST_CODES, _MOST_TRIALS = 16, 64

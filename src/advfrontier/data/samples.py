@@ -28,7 +28,9 @@ from advfrontier.data.streams import (
     spooled,
 )
 from advfrontier.errors import InputError
-from advfrontier.runs.manifest import Columns, DomainSpec, spread
+from advfrontier.runs.columns import Columns
+from advfrontier.runs.domain_spec import DomainSpec
+from advfrontier.runs.manifest import spread
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import as_float32
 

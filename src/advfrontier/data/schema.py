@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt, model_validator
 
@@ -14,12 +14,26 @@ class _Lenient(Strict):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
 
+_Positive = Annotated[FiniteFloat, Field(gt=0)]
+
+
+class Cost(_Lenient):
+    up: _Positive = 1
+    down: _Positive = 1
+    missing: _Positive = 1
+    """Of filling or blanking the value."""
+
+
 class ColumnRule(_Lenient):
     range: tuple[FiniteFloat, FiniteFloat] | None = None
-    scale: Annotated[FiniteFloat, Field(gt=0)] | None = None
+    scale: _Positive | None = None
     integer: bool = False
     immutable: bool = False
     categories: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    direction: Literal["up", "down"] | None = None
+    cost: Cost = Cost()
+    derived: str | None = None
+    missing: Literal["keep", "fill", "blank", "any"] = "keep"
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -40,6 +54,7 @@ class Schema(_Lenient):
     default: ColumnRule = ColumnRule()
     columns: dict[str, ColumnRule] = {}  # noqa: RUF012
     one_hot: tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...] = ()
+    constraints: tuple[str, ...] = ()
 
     def rule_for(self, name: str) -> ColumnRule:
         """The default rule, with whatever the column's own rule states."""

@@ -19,7 +19,8 @@ from advfrontier.data.row_names import id_columns, index_columns
 from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.data.table_files import UNNAMED, USUAL_LABELS, Table, check_size, read_table, resolved
 from advfrontier.errors import InputError, refusing
-from advfrontier.runs.manifest import Columns, label_texts
+from advfrontier.runs.columns import Columns
+from advfrontier.runs.manifest import label_texts
 
 MAX_CATEGORIES = 1000
 

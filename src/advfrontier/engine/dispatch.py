@@ -14,8 +14,9 @@ import torch
 
 from advfrontier import progress
 from advfrontier.config.problem import Options
+from advfrontier.engine.examination import examined
 from advfrontier.engine.executor import Chain, Executor, Files, Opener, pickled
-from advfrontier.engine.problem import Origin, Problem, examined
+from advfrontier.engine.problem import Origin, Problem
 from advfrontier.engine.unit import Job
 from advfrontier.errors import InputError, OutOfMemoryError, describe, ran_out_of_memory
 from advfrontier.models.fast_copy import lay_out

@@ -34,11 +34,11 @@ from advfrontier.errors import InputError
 from advfrontier.models.classifier import PassCounter
 from advfrontier.models.fast_copy import lay_out
 from advfrontier.models.model import Model
+from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import (
     MOST_PARTS,
     DataMetadata,
-    DomainSpec,
     Manifest,
     ModelMetadata,
     Settings,

@@ -23,10 +23,12 @@ from advfrontier.data.bounds import FoundDomain
 from advfrontier.data.categories import domain_for
 from advfrontier.data.drawing import Rows, fair_rows
 from advfrontier.data.labels import Classes, check_label_range
+from advfrontier.data.limits import broken_by_clean_rows
 from advfrontier.data.opening import device_of, open_samples
 from advfrontier.data.pixels import check_no_colour, cropped, in_other_channels
 from advfrontier.data.samples import InputsOfRun, Samples, ValueCheck, naming_rows
 from advfrontier.data.streams import as_array
+from advfrontier.engine.examination import DataSpec, examined
 from advfrontier.engine.verification import majority_answers
 from advfrontier.errors import InputError, ModelError, refusing
 from advfrontier.metrics.statistics import contradicts
@@ -35,11 +37,9 @@ from advfrontier.models.checks import CALIBRATION_SAMPLES, Calibration, examine
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.detector import Detector
 from advfrontier.models.identity import Identity, identify, samples_to_identify
-from advfrontier.models.loaders.frameworks import with_array_bridge
 from advfrontier.models.loading import leaves_a_gpu_idle, load_model
 from advfrontier.models.model import (
     Model,
-    TableUse,
     columns_of,
     evaluation_mode,
     random_state_kept,
@@ -47,10 +47,9 @@ from advfrontier.models.model import (
 )
 from advfrontier.models.modes import notes_on_mode
 from advfrontier.models.outputs import OutputAdapter
-from advfrontier.models.preprocessing import keeps_units, preprocessing_for
-from advfrontier.runs.manifest import CLEAN_DRAWS, DataMetadata, DomainSpec, GoalSpec, ModelMetadata
+from advfrontier.runs.manifest import CLEAN_DRAWS, DataMetadata, GoalSpec, ModelMetadata
 from advfrontier.runs.table import NO_CLASS, as_float32
-from advfrontier.threats.domain import Domain, domain_of
+from advfrontier.threats.domain import Domain
 from advfrontier.threats.goal import Goal
 
 CLEAN_ROWS = 16
@@ -126,17 +125,6 @@ def _targets(
     if len(targets) < len(labels):
         raise InputError(f"There are {len(targets)} targets for {len(labels)} samples. Give one for each.")
     return f"each sample's target (sha256 {hashlib.sha256(targets.tobytes()).hexdigest()[:12]})", targets
-
-
-@dataclass(frozen=True)
-class DataSpec:
-    """As much of the data as examining a model takes."""
-
-    first: Samples
-    domain: DomainSpec
-    names: Classes
-    highest_label: int
-    by_probability: bool
 
 
 @dataclass(frozen=True)
@@ -365,7 +353,8 @@ def _bring_together(
     digest = samples.check_and_hash(check, labels)
     data = DataMetadata(sha256=digest, samples=len(samples), shape=samples.shape, domain=metadata, goal=goal)
     origin, passes = Origin(source, model, surrogate, options, spec, data), classifier.passes
-    problem = Problem(*examination, samples, names, labels, targets, data, (), origin, passes)
+    notes = tuple(broken_by_clean_rows(metadata, samples))
+    problem = Problem(*examination, samples, names, labels, targets, data, notes, origin, passes)
     return replace(problem, facts=(*samples.facts, *facts), guessed=guessed)
 
 
@@ -377,53 +366,6 @@ def _takes_other_channels(model: Model, surrogate: Model | None, spec: DataSpec,
                 examined(model, surrogate, replace(spec, first=in_other_channels(spec.first)), options)
             )
     return False
-
-
-def examined(
-    model: Model, surrogate: Model | None, spec: DataSpec, options: Options
-) -> tuple[Classifier, Calibration, Domain]:
-    samples = spec.first
-    if model.for_table is not None:
-        asked = spec.by_probability, options.threshold is not None, options.scores == "labels"
-        model = model.for_table(
-            model,
-            TableUse(
-                samples, _table_points(spec, options), spec.names.places, *asked, dict(spec.domain.dtypes)
-            ),
-        )
-    classifier = _classifier_for(model, spec, options)
-    domain = domain_of(spec.domain, samples.shape, device := classifier.model.device)
-    return *examine(classifier, samples.points(_FIRST, device), domain, options, surrogate), domain
-
-
-def _table_points(spec: DataSpec, options: Options) -> Tensor:
-    """The first samples, and points ever further from them, as an estimator is given them."""
-    samples, cpu = spec.first, torch.device("cpu")
-    domain, clean = domain_of(spec.domain, samples.shape, cpu), samples.points(_FIRST, cpu)
-    box, rng, points = domain.box(clean), np.random.default_rng(0), []
-    for reach in (0, 0.01, 0.1, 0.2, 0.4, 0.7, 1, 1):
-        shares = torch.from_numpy(rng.random(tuple(clean.shape), np.float32))
-        change = box.lower.clamp_min(-1).lerp(box.upper.clamp_max(1), shares)
-        points.append(domain.place(clean, reach * change))
-    batch = preprocessing_for(samples.shape, None, options, cpu)(torch.cat(points).view(-1, *samples.shape))
-    return batch.double() if samples.raw(range(1)).dtype == np.float64 else batch
-
-
-def _classifier_for(model: Model, spec: DataSpec, options: Options) -> Classifier:
-    samples = spec.first
-    preprocess = preprocessing_for(samples.shape, model.input_shape, options, model.device)
-    batch = preprocess(samples.points(range(2), model.device).view(-1, *samples.shape))
-    doubles = samples.raw(range(1)).dtype == np.float64
-    model = with_array_bridge(model, batch, spec.names.places, doubles, samples.sparse is not None)
-    # The bridge may have returned the model to the CPU.
-    preprocess = preprocessing_for(samples.shape, model.input_shape, options, model.device)
-    if model.check_inputs is not None and not keeps_units(options):
-        model.check_inputs(preprocess(samples.points(_FIRST, model.device).view(-1, *samples.shape)))
-    key = None if options.output is None else str(options.output)
-    adapter = OutputAdapter(key, known_labels=max(len(model.class_names), spec.highest_label + 1))
-    return Classifier(
-        replace(model, takes_sparse=samples.sparse is not None), samples.shape, preprocess, adapter
-    )
 
 
 def _answers(classifier: Classifier, samples: Samples, draws: int) -> Labels:

@@ -17,6 +17,7 @@ from advfrontier.models.model import Forward, Model, input_gradient, seed_models
 from advfrontier.models.outputs import Logits, OutputAdapter
 from advfrontier.models.preprocessing import Preprocessing
 from advfrontier.models.replay import Replay
+from advfrontier.models.trees.ensemble import Trees
 from advfrontier.runs.manifest import MixedPrecision
 
 _ROUTE_TEMPERATURE = 0.15
@@ -112,6 +113,10 @@ class Classifier:
     mixed_precision: MixedPrecision | None = None
     """Of the search's steps, if they have a lower precision than the model."""
     replay: Replay | None = None
+    trees: Trees | None = None
+    """If the model is a tree ensemble that could be read."""
+    why_no_trees: str | None = None
+    """If it is one that could not: the cause, as a sentence."""
     counter: PassCounter = field(default_factory=PassCounter)
 
     @property

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from itertools import accumulate
 from numbers import Real
 from typing import Annotated, Any, Final, Literal
 
@@ -14,6 +12,8 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, Positive
 from advfrontier.config.documents import Strict
 from advfrontier.errors import InputError
 from advfrontier.runs import upgrade
+from advfrontier.runs.columns import Columns
+from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.findings import Finding, fact, warning
 from advfrontier.runs.store import StoredDocument
 
@@ -37,39 +37,6 @@ Answer = tuple[float, float] | None
 NormName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,32}$")]
 
 
-_DTYPE = r"^(bool|u?int(8|16|32|64)|float(16|32))$"
-
-
-class DomainSpec(Strict):
-    """`low`, `high` and `scale` have one value, one for each channel, or one for each feature."""
-
-    low: Annotated[tuple[FiniteFloat, ...], Field(min_length=1)] = (0.0,)
-    high: Annotated[tuple[FiniteFloat, ...], Field(min_length=1)] = (1.0,)
-    scale: tuple[PositiveFloat, ...] = (1.0,)
-    """A distance is the norm of the change divided by this."""
-    unit: PositiveFloat = 1.0
-    """The distance that solvers see as 1: the usual width of a feature's range."""
-    integer: tuple[NonNegativeInt, ...] = ()
-    immutable: tuple[NonNegativeInt, ...] = ()
-    one_hot: tuple[tuple[NonNegativeInt, ...], ...] = ()
-    eight_bit: bool = False
-    l0: Literal["values", "pixels", "columns"] = "values"
-    """What l0 counts. All the features of a one-hot group are one column."""
-    dtypes: tuple[tuple[NonNegativeInt, Annotated[str, Field(pattern=_DTYPE)]], ...] = ()
-    """The features that an estimator gets in the data's own type, since float64 changes its answers."""
-
-    def describe(self) -> str:
-        alike = len(set(self.low)) == len(set(self.high)) == 1
-        parts = [f"{min(self.low):g}..{max(self.high):g}" + ("" if alike else " at the widest")]
-        if set(self.scale) != {1}:
-            parts.append("distances in each feature's scale")
-        counts = {"integer": self.integer, "immutable": self.immutable, "one-hot groups": self.one_hot}
-        parts += [f"{len(members)} {kind}" for kind, members in counts.items() if members]
-        if self.eight_bit:
-            parts.append("8-bit")
-        return ", ".join([*parts, f"l0 counts {self.l0}"])
-
-
 class GoalSpec(Strict):
     """What counts as a success."""
 
@@ -90,32 +57,6 @@ class GoalSpec(Strict):
         if self.abstain_below is not None:
             rule += f", with a probability above {self.abstain_below:g}"
         return rule
-
-
-class Columns(Strict):
-    """A table's columns. Each is one feature, or one for each of its categories."""
-
-    names: tuple[str, ...]
-    categories: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
-
-    @cached_property
-    def features(self) -> list[str]:
-        return [feature for name in self.names for feature in self._features_of(name)]
-
-    @cached_property
-    def feature_places(self) -> dict[str, int]:
-        return {feature: place for place, feature in enumerate(self.features)}
-
-    @cached_property
-    def _starts(self) -> dict[str, int]:
-        widths = (len(self._features_of(name)) for name in self.names)
-        return dict(zip(self.names, accumulate(widths, initial=0), strict=False))
-
-    def positions(self, name: str) -> list[int]:
-        return [self._starts[name] + k for k in range(len(self._features_of(name)))]
-
-    def _features_of(self, name: str) -> list[str]:
-        return [f"{name}_{category}" for category in self.categories.get(name, ())] or [name]
 
 
 def label_texts(labels: Iterable[Any]) -> list[str]:

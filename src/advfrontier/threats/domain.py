@@ -14,7 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from advfrontier.runs.manifest import DomainSpec, spread
+from advfrontier.runs.domain_spec import DomainSpec
+from advfrontier.runs.manifest import spread
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from advfrontier.models.loaders.estimator_inputs import (
     own_answer,
     width_of,
 )
-from advfrontier.runs.manifest import DomainSpec, spread
+from advfrontier.runs.domain_spec import DomainSpec
+from advfrontier.runs.manifest import spread
 
 _PROBES = 256
 

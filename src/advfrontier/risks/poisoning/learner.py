@@ -25,7 +25,8 @@ from advfrontier.models.model import seed_models
 from advfrontier.risks import Conditions
 from advfrontier.risks.models import BATCH, Records, outputs_of, training_function
 from advfrontier.risks.poisoning import PoisoningSettings
-from advfrontier.runs.manifest import Columns, DomainSpec
+from advfrontier.runs.columns import Columns
+from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.threats.domain import Domain, domain_of
 
 _FOR_ANY_MODEL = ("output", "scores", "threshold", "mean", "std")

@@ -16,7 +16,7 @@ from advfrontier.risks.models import Records
 from advfrontier.risks.privacy import AttributeSettings
 from advfrontier.risks.privacy.target import Floats, Indices, TargetModel, log_odds, open_target
 from advfrontier.risks.report import share_of
-from advfrontier.runs.manifest import Columns
+from advfrontier.runs.columns import Columns
 
 _LEAST_RECORDS = 20
 _MOST_VALUES = 20

@@ -24,7 +24,7 @@ from advfrontier.risks import Conditions
 from advfrontier.risks.models import Records, plain_goal
 from advfrontier.risks.privacy import OfClassifier
 from advfrontier.risks.report import RiskOutput
-from advfrontier.runs.manifest import Columns
+from advfrontier.runs.columns import Columns
 
 MAX_VALUES = 1 << 30
 

@@ -16,7 +16,7 @@ from advfrontier.data.media import files_and_labels, read_recording
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError
 from advfrontier.files import replacing
-from advfrontier.runs.manifest import DomainSpec
+from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.threats.domain import Box, Domain
 from advfrontier.threats.goal import Goal, is_success
 

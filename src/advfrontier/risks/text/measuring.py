@@ -25,8 +25,9 @@ from advfrontier.risks.text import TextSettings
 from advfrontier.risks.text.classifiers import Synonyms, load_classifier, read_corpus, read_synonyms
 from advfrontier.risks.text.edits import Edits, Rules, Text
 from advfrontier.risks.text.search import EditSearch, TextOracle, fooled, margins, random_edits
+from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import DataMetadata, DomainSpec, Layout, Manifest, ModelMetadata, Settings
+from advfrontier.runs.manifest import DataMetadata, Layout, Manifest, ModelMetadata, Settings
 from advfrontier.runs.store import Arrays, Record, Store
 from advfrontier.runs.table import MILESTONES, NO_CLASS, Status
 from advfrontier.runs.verdict import CHALLENGERS, NormReview, write_review

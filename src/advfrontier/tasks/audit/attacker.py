@@ -13,8 +13,9 @@ from advfrontier.data.bounds import columns_of
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import InputError, first_few
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
+from advfrontier.runs.columns import Columns
 from advfrontier.runs.findings import Finding, warning
-from advfrontier.runs.manifest import Columns, spread
+from advfrontier.runs.manifest import spread
 from advfrontier.threats.catalogue import Universal, transformation_of
 
 _SWITCH = {"linf": 1, "l2": math.sqrt(2), "l1": 2}

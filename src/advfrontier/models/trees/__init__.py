@@ -1,0 +1,1 @@
+"""Tree ensembles, read from their libraries into one form."""
