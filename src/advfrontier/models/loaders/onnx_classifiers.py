@@ -1,7 +1,5 @@
 """ONNX files of scikit-learn's classifiers and of boosters. Their label output decides every point."""
 
-import re
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,18 +8,18 @@ import onnx
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 from torch import Tensor
 
-from advfrontier.data.categories import Categorical, Fitted, Table, first_rows
+from advfrontier.data.categories import Fitted
 from advfrontier.errors import InputError, refusing
 from advfrontier.models.loaders.estimator_inputs import Inputs
+from advfrontier.models.loaders.onnx_columns import KEEPING_VALUES, ColumnInputs, as_input, decoded, listed
 from advfrontier.models.model import InGroups, Model, TableUse
 from advfrontier.models.outputs import raised_to_win
 from advfrontier.runs.manifest import label_texts
 
 _LABEL_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.STRING, TensorProto.BOOL)
-_KEEPING_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
 def is_classifier(proto: onnx.ModelProto) -> bool:
@@ -39,7 +37,7 @@ def from_classifier(name: str, digest: str, proto: onnx.ModelProto, session: Any
     graph = _Graph(proto, session)
     # A booster's classes are numbered, whatever they mean.
     is_numbered = graph.classes == label_texts(range(len(graph.classes)))
-    whole = graph.inputs[0].type.tensor_type if len(graph.inputs) == 1 else None
+    whole = None if graph.by_column else graph.inputs[0].type.tensor_type
     return Model(
         name,
         digest,
@@ -50,8 +48,8 @@ def from_classifier(name: str, digest: str, proto: onnx.ModelProto, session: Any
         input_shape=tuple(axis.dim_value or None for axis in whole.shape.dim[1:]) or None if whole else None,
         class_names=() if is_numbered else tuple(graph.classes),
         for_table=graph.for_table,
-        categories=graph.categories,
-        fitted=Fitted(names=() if whole else [value.name for value in graph.inputs]),
+        categories=graph.by_column.categories if graph.by_column else lambda *_: {},
+        fitted=graph.by_column.fitted if graph.by_column else Fitted(),
     )
 
 
@@ -60,6 +58,7 @@ class _Graph:
         self._graph, self._session, self._label = proto.graph, session, _label_output(proto)
         constants = {tensor.name for tensor in proto.graph.initializer}
         self.inputs = [value for value in proto.graph.input if value.name not in constants]
+        self.by_column = ColumnInputs.of(proto.graph, self.inputs)
         self.classes = label_texts(self._listed_classes())
         self.has_map = any(node.op_type == "ZipMap" for node in proto.graph.node)
         has_trees = any(node.op_type.startswith("TreeEnsemble") for node in proto.graph.node)
@@ -70,45 +69,17 @@ class _Graph:
         """In the order of the scores: by the node that makes the label, or else by a ZipMap's keys."""
         makers = {name: node for node in self._graph.node for name in node.output}
         node = makers.get(str(self._label))
-        while node is not None and node.op_type in _KEEPING_VALUES:
+        while node is not None and node.op_type in KEEPING_VALUES:
             node = makers.get(node.input[0])
         if node is not None and node.op_type in ("ArrayFeatureExtractor", "Gather"):
             for tensor in self._graph.initializer:
                 if tensor.name == node.input[0]:
-                    return list(map(_decoded, numpy_helper.to_array(tensor).ravel().tolist()))
+                    return list(map(decoded, numpy_helper.to_array(tensor).ravel().tolist()))
         maps = [one for one in self._graph.node if one.op_type == "ZipMap"]
-        return next((found for one in [node, *maps] if one and (found := _listed(one, "classlabels_"))), [])
-
-    def _encoded(self, name: str) -> Iterator[Categorical]:
-        """By the encoders that take a tensor as it is."""
-        for node in self._graph.node:
-            if name in node.input[:1] and node.op_type in _KEEPING_VALUES:
-                yield from self._encoded(node.output[0])
-            elif name in node.input[:1] and node.op_type in ("OneHotEncoder", "LabelEncoder"):
-                is_strict = any(one.name == "zeros" and not one.i for one in node.attribute)
-                yield Categorical(tuple(_listed(node, "cats_") or _listed(node, "keys_")), is_strict)
-
-    def _columns(self, present: list[str], is_named: bool) -> list[str]:
-        """With an input for each column, the converter names it after that, in letters and digits."""
-        known = {re.sub(r"\W", "_", name): name for name in present} | {name: name for name in present}
-        return [known.get(value.name, value.name) for value in self.inputs] if is_named else present
-
-    def categories(self, table: Table, is_named: bool, typed: Collection[str] = ()) -> dict[str, Categorical]:
-        if len(self.inputs) == 1:
-            return {}
-        found = {}
-        for name, value in zip(self._columns(list(table), is_named), self.inputs, strict=False):
-            is_discrete = value.type.tensor_type.elem_type in _LABEL_TYPES
-            own = next(self._encoded(value.name), Categorical(as_text=True) if is_discrete else None)
-            if own is not None and name in table:
-                found[name] = own
-        return found
+        return next((found for one in [node, *maps] if one and (found := listed(one, "classlabels_"))), [])
 
     def for_table(self, model: Model, use: TableUse) -> Model:
-        table, is_named, inputs = first_rows(use.samples), use.samples.columns is not None, None
-        if len(self.inputs) > 1:
-            names = self._columns(list(table), True) if is_named else [value.name for value in self.inputs]
-            inputs = Inputs.named(names, use.samples, self.categories(table, is_named))
+        inputs = self.by_column.for_samples(use.samples) if self.by_column else None
 
         def reading(run: _Run) -> Model:
             rows = [axis.dim_value for axis in self.inputs[0].type.tensor_type.shape.dim[:1]]
@@ -133,7 +104,8 @@ class _Graph:
 
     def answer(self, columns: list[NDArray[Any]]) -> tuple[Tensor, Tensor]:
         """The labels as indices, and the scores in the order of the classes."""
-        given = {value.name: _as_input(value, x) for value, x in zip(self.inputs, columns, strict=True)}
+        whole = self.inputs[0]
+        given = self.by_column.feed(columns) if self.by_column else {whole.name: as_input(whole, columns[0])}
         names = (value.name for value in self._graph.output)
         outputs = dict(zip(names, self._session.run(None, given), strict=True))
         distinct, codes = np.unique(outputs.pop(str(self._label)).ravel(), return_inverse=True)
@@ -177,20 +149,3 @@ class _Run:
             case "probabilities":
                 return raised_to_win(scores.clamp_min(1e-37).log(), labels, self.graph.rounding).softmax(1)
         return raised_to_win(-scores if self.gives == "inverted" else scores, labels, self.graph.rounding)
-
-
-def _as_input(value: onnx.ValueInfoProto, x: NDArray[Any]) -> NDArray[Any]:
-    kind = value.type.tensor_type
-    if kind.elem_type == TensorProto.STRING:
-        x = np.array(label_texts("" if cell != cell else cell for cell in x.ravel()), object).reshape(x.shape)
-    x = np.ascontiguousarray(x, helper.tensor_dtype_to_np_dtype(kind.elem_type))
-    return x[:, None] if x.ndim < len(kind.shape.dim) else x
-
-
-def _decoded(value: Any) -> Any:
-    return value.decode() if isinstance(value, bytes) else value
-
-
-def _listed(node: onnx.NodeProto, prefix: str) -> list[Any]:
-    lists = (helper.get_attribute_value(one) for one in node.attribute if one.name.startswith(prefix))
-    return [_decoded(value) for values in lists if isinstance(values, list) for value in values]
