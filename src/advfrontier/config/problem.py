@@ -83,6 +83,8 @@ class ImageOptions(SettingGroup):
 
 
 class GoalOptions(SettingGroup):
+    attack_class: Annotated[Any, YamlKey(Word)] = None
+    """Attack only the samples of this class, by name or index. Clean accuracy is still of all classes."""
     target: Annotated[Any, YamlKey(Word)] = None
     """The class to reach, `next`, or an .npy file with a class for each sample."""
     top_k: Annotated[int, YamlKey(PositiveInt)] = 1

@@ -170,7 +170,7 @@ def _with_classifier(
     problem: Problem, wrap: Callable[[Problem], Problem], classifier: Classifier, options: Options, **how: Any
 ) -> Problem:
     """`how` is passed to `examine`. A worker repeats `wrap` on its own copy of the bare problem."""
-    first = problem.samples.points(range(CALIBRATION_SAMPLES), classifier.model.device)
+    first = problem.origin.spec.first.points(range(CALIBRATION_SAMPLES), classifier.model.device)
     classifier, calibration = examine(classifier, first, problem.domain, options, **how)
     calibration = replace(calibration, lost=calibration.lost or problem.calibration.lost)
     origin = replace(problem.origin, wraps=(*problem.origin.wraps, wrap))

@@ -1,9 +1,10 @@
 """A model with its data and goal, checked against each other and ready for a search."""
 
 import hashlib
+import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -28,6 +29,7 @@ from advfrontier.data.opening import device_of, open_samples
 from advfrontier.data.pixels import check_no_colour, cropped, in_other_channels
 from advfrontier.data.samples import InputsOfRun, Samples, ValueCheck, naming_rows
 from advfrontier.data.streams import as_array
+from advfrontier.engine.attack_class import AllClasses, enough_of_the_class, index_of, places_of
 from advfrontier.engine.examination import DataSpec, examined
 from advfrontier.engine.verification import majority_answers
 from advfrontier.errors import InputError, ModelError, refusing
@@ -47,12 +49,23 @@ from advfrontier.models.model import (
 )
 from advfrontier.models.modes import notes_on_mode
 from advfrontier.models.outputs import OutputAdapter
-from advfrontier.runs.manifest import CLEAN_DRAWS, DataMetadata, GoalSpec, ModelMetadata
+from advfrontier.runs.manifest import (
+    CLEAN_DRAWS,
+    AttackClass,
+    CleanCounts,
+    DataMetadata,
+    GoalSpec,
+    ModelMetadata,
+    class_name,
+)
+from advfrontier.runs.run import Run
+from advfrontier.runs.store import Arrays
 from advfrontier.runs.table import NO_CLASS, as_float32
 from advfrontier.threats.domain import Domain
 from advfrontier.threats.goal import Goal
 
 CLEAN_ROWS = 16
+_MOST_CLEAN_ROWS, _CLEAN_VALUES = 512, 1 << 16
 _LEAST_DRAWS = 8
 _FIRST = range(CALIBRATION_SAMPLES)
 
@@ -118,8 +131,8 @@ def _targets(
     targets = names.indices_of_goal(as_array(given, "targets"))
     if rows is not None and len(targets) <= rows.max():
         raise InputError(
-            f"There are {len(targets)} targets, but the samples are drawn from all the data, since its first "
-            f"{len(labels)} do not have its class shares. Give a target for each row of the data."
+            f"There are {len(targets)} targets, but the samples are drawn from all the data, and are not its "
+            f"first {len(labels)}. Give a target for each row of the data."
         )
     targets = targets[: len(labels)] if rows is None else targets[rows]
     if len(targets) < len(labels):
@@ -158,6 +171,8 @@ class Problem:
     """What a reader should know of how it was understood. Unlike the `notes`, they ask for no action."""
     guessed: tuple[str, ...] = ()
     """The columns that may change, and whose range or categories were taken from the data."""
+    all_classes: AllClasses | None = None
+    """If the samples are those of one class."""
 
     def model_metadata(self, name: object = None, draws: int = 1) -> ModelMetadata:
         """`draws` is how many the search asks for, should the model be random."""
@@ -183,7 +198,37 @@ class Problem:
 
     def fair_part(self, count: int) -> "Problem":
         """With at most so many of its samples, in the class shares of them all."""
-        return self.taking(fair_rows(self.labels, count))
+        whole = self.of_all_classes()
+        return whole.taking(fair_rows(whole.labels, count))
+
+    def of_all_classes(self) -> "Problem":
+        """With the samples that the clean figures are of. Those are its own, unless one class is attacked."""
+        if (kept := self.all_classes) is None:
+            return self
+        data = self.data.model_copy(update={"samples": len(kept.labels), "attack_class": None})
+        own = replace(self, samples=kept.samples, labels=kept.labels, data=data)
+        return replace(own, targets=None, all_classes=None)
+
+    @cached_property
+    def clean_predictions(self) -> Labels:
+        """On the samples of `of_all_classes`."""
+        whole, fitting = self.of_all_classes(), _CLEAN_VALUES // math.prod(self.data.shape)
+        step = min(max(fitting, CLEAN_ROWS), _MOST_CLEAN_ROWS, most_samples(self.classifier))
+        return np.concatenate([whole.classify(rows, step)[1] for rows in whole.data.shards(step)])
+
+    def counts_on_all_classes(self) -> CleanCounts | None:
+        """None unless one class is attacked, since a run's own samples then give the clean figures."""
+        if self.all_classes is None:
+            return None
+        source = self.samples.source
+        if isinstance(source, InputsOfRun) and source.run.manifest.is_of(self.identified()):
+            return source.run.manifest.all_classes
+        with progress.phase("Classifying the samples of all classes"):
+            return CleanCounts.of(self.all_classes.labels, self.clean_predictions, self.data.goal)
+
+    def starting_points(self, rows: range) -> Arrays:
+        """Rows of the other classes for these samples' inputs file, if one class is attacked."""
+        return self.all_classes.starts_for(rows, len(self.samples)) if self.all_classes else {}
 
     @cached_property
     def identity(self) -> Identity:
@@ -241,25 +286,78 @@ def open_problem(
         with progress.phase("Loading the model"), long_lived():
             model = load_model(source, options, device_of(data))
         with ExitStack() as stack:
+            one_class = options.attack_class is not None and not isinstance(data, Run)
             with progress.phase("Reading the data"), long_lived():
-                samples = stack.enter_context(open_samples_for(model, data, limit, options))
+                opened = _open_for_one_class if one_class else open_samples_for
+                samples = stack.enter_context(opened(model, data, limit, options))
             samples = replace(samples, own_ranges=own_ranges)
             notes, facts, surrogate = notes_on_mode(model.original), list(model.facts), None
             stack.enter_context(evaluation_mode(model))
             if options.surrogate is not None:
                 surrogate = load_model(options.surrogate, options.for_surrogate(), model.device)
                 stack.enter_context(evaluation_mode(surrogate))
-            if len(samples) < (limit or 0):
-                facts.append(f"The data has only {len(samples)} samples, so all were used.")
             if leaves_a_gpu_idle(source, model, options):
                 notes.append("The model ran on the CPU. To use the GPU, give --device cuda.")
             with progress.phase("Checking the model and the data"):
-                problem = _on_a_fair_sample(source, model, surrogate, samples, options)
+                untargeted = replace(options, target=None) if one_class else options
+                problem = _on_a_fair_sample(source, model, surrogate, samples, untargeted)
+                if one_class:
+                    problem = _of_one_class(problem, options, limit)
                 if Detector.named_by(options.abstain):
                     problem = _with_detector(problem)
                 if options.expect_accuracy is not None:
-                    _check_accuracy(problem, options.expect_accuracy)
+                    _check_accuracy(problem.of_all_classes(), options.expect_accuracy)
+            if (count := len(problem.samples)) < (limit or 0):
+                which = " of the attacked class" if one_class else ""
+                facts.append(f"The data has only {count} samples{which}, so all were used.")
             yield replace(problem, notes=(*notes, *problem.notes), facts=(*facts, *problem.facts))
+
+
+def _open_for_one_class(
+    model: Model, data: object, wanted: int | None, options: Options
+) -> AbstractContextManager[Samples]:
+    def count_in(samples: Samples) -> int:
+        if samples.labels is None:
+            with evaluation_mode(model):
+                problem = _on_a_fair_sample(None, model, None, samples, replace(options, target=None))
+            return int(np.sum(problem.labels == _attacked_index(problem, options)))
+        declared = samples.schema.class_indices if samples.schema else {}
+        names = Classes.of(samples.labels, declared, model.class_names)
+        with naming_rows(samples.rows):
+            labels = names.indices(samples.labels[: len(samples)])
+        counts = samples.class_counts(names)
+        try:
+            index = index_of(options.attack_class, names, max(counts or [labels.max()]) + 1)
+        except InputError:
+            if counts is not None:
+                raise
+            return 0  # the rows that were not read may have it
+        return int(np.sum(labels == index))
+
+    def opened(source: object, limit: int | None) -> AbstractContextManager[Samples]:
+        return open_samples_for(model, source, limit, options)
+
+    return enough_of_the_class(opened, data, wanted, count_in)
+
+
+def _attacked_index(problem: Problem, options: Options) -> int:
+    classes = problem.classifier.adapter.classes_among(problem.calibration.classes)
+    return index_of(options.attack_class, problem.names, classes)
+
+
+def _of_one_class(whole: Problem, options: Options, wanted: int | None) -> Problem:
+    index, domain = _attacked_index(whole, options), whole.data.domain
+    part = whole.taking(places_of(index, class_name(index, whole.names.places), whole.labels, wanted))
+    samples, kept = part.samples, AllClasses.of(whole.samples, whole.labels, index, len(part.labels))
+    with naming_rows(samples.rows):
+        adapter, columns = whole.classifier.adapter, whole.calibration.classes
+        goal, targets = goal_of(options, part.labels, samples.rows, whole.names, adapter, columns)
+    sizes = tuple(np.bincount(whole.labels).tolist())
+    chosen = AttackClass(index=index, sha256=whole.data.sha256, sizes=sizes, starts=len(kept.starts))
+    digest = samples.check_and_hash(ValueCheck(domain, samples.shape, ()), part.labels)
+    data = part.data.model_copy(update={"sha256": digest, "goal": goal, "attack_class": chosen})
+    origin, notes = replace(whole.origin, options=options, data=data), broken_by_clean_rows(domain, samples)
+    return replace(part, targets=targets, data=data, notes=tuple(notes), origin=origin, all_classes=kept)
 
 
 def _with_detector(problem: Problem) -> Problem:
@@ -267,7 +365,7 @@ def _with_detector(problem: Problem) -> Problem:
     origin, bare = problem.origin, problem.classifier
     detector = Detector.named_by(origin.options.abstain)
     assert detector is not None
-    first = problem.samples.points(_FIRST, bare.model.device)
+    first = origin.spec.first.points(_FIRST, bare.model.device)
     options = Options(scores="labels" if bare.adapter.kind == "labels" else "logits")
     flagged = detector.added_to(bare, problem.calibration.points)
     classifier, calibration = examine(flagged, first, problem.domain, options, origin.surrogate)
@@ -321,6 +419,8 @@ def _bring_together(
     labels = None if samples.labels is None else numbering.indices(samples.labels[: len(samples)])
     by_probability = bool(run.manifest.data.goal.abstain_below) if run else abstains_by_probability(options)
     highest = max([*names.places.values(), *declared.values(), 0 if labels is None else int(labels.max())])
+    if chosen := run.manifest.data.attack_class if run else None:
+        highest = max(highest, len(chosen.sizes) - 1)
     excerpt = replace(samples, source=first, count=len(first), labels=None, rows=None, unlabelled=None)
     spec = DataSpec(excerpt, metadata, names, highest, by_probability)
     try:
@@ -352,10 +452,12 @@ def _bring_together(
         )
     digest = samples.check_and_hash(check, labels)
     data = DataMetadata(sha256=digest, samples=len(samples), shape=samples.shape, domain=metadata, goal=goal)
+    data = data.model_copy(update={"attack_class": chosen})
     origin, passes = Origin(source, model, surrogate, options, spec, data), classifier.passes
     notes = tuple(broken_by_clean_rows(metadata, samples))
     problem = Problem(*examination, samples, names, labels, targets, data, notes, origin, passes)
-    return replace(problem, facts=(*samples.facts, *facts), guessed=guessed)
+    kept = AllClasses.stored_in(run, samples, chosen) if run and chosen else None
+    return replace(problem, facts=(*samples.facts, *facts), guessed=guessed, all_classes=kept)
 
 
 def _takes_other_channels(model: Model, surrogate: Model | None, spec: DataSpec, options: Options) -> bool:

@@ -73,11 +73,14 @@ class RankedModel:
     mean_queries: float
     run: Run | None
     """None for a member of a frozen pool."""
+    clean_accuracy: float | None = None
+    """Of all classes, where the distances are of one."""
 
     @classmethod
     def of(cls, run: Run, norm: str, name: str) -> "RankedModel":
-        effort = SearchEffort.of(run.manifest)
-        return cls(name, run.robust_distances(norm), effort, run.mean_queries(norm), run)
+        effort, counts = SearchEffort.of(run.manifest), run.manifest.all_classes
+        accuracy = counts.correct / counts.samples if counts else None
+        return cls(name, run.robust_distances(norm), effort, run.mean_queries(norm), run, accuracy)
 
 
 def _names_of(runs: Sequence[Run]) -> list[str]:
@@ -113,7 +116,9 @@ def check_same_samples(run: Run, data: DataMetadata, other: object, labels: obje
     own = run.manifest.data
     if own == data:
         return
-    if own.samples != data.samples:
+    if other_class := own.class_difference(data):
+        difference = other_class
+    elif own.samples != data.samples:
         difference = f"the number of samples ({own.samples:,} and {data.samples:,})"
     elif own.shape != data.shape:
         difference = f"the shape of a sample ({own.shape} and {data.shape})"
@@ -121,6 +126,8 @@ def check_same_samples(run: Run, data: DataMetadata, other: object, labels: obje
         difference = threat
     elif labels is not None and len(differing := np.flatnonzero(run.clean.label != labels)):
         difference = f"their samples: the labels differ, first at sample {differing[0]}"
+    elif own.differs_in_other_rows(data):
+        difference = "the rows of their data that were not attacked"
     else:
         difference = f"their samples: the data has sha256 {own.sha256[:12]} and {data.sha256[:12]}"
     raise InputError(
@@ -135,15 +142,17 @@ class PoolMember(Strict):
     mean_queries: _Size
     distances: list[_Size | None]
     """None where the model was not broken."""
+    clean_accuracy: Annotated[float, Field(ge=0, le=1)] | None = None
 
     @classmethod
     def of(cls, one: RankedModel) -> "PoolMember":
         distances = [None if size == np.inf else size for size in one.distances.tolist()]
-        return cls(model=one.name, effort=one.effort, mean_queries=one.mean_queries, distances=distances)
+        figures = {"mean_queries": one.mean_queries, "clean_accuracy": one.clean_accuracy}
+        return cls.model_validate({"model": one.name, "effort": one.effort, "distances": distances} | figures)
 
     def ranked(self, name: str) -> RankedModel:
         distances = np.nan_to_num(np.array(self.distances, dtype=float), nan=np.inf)
-        return RankedModel(name, distances, self.effort, self.mean_queries, None)
+        return RankedModel(name, distances, self.effort, self.mean_queries, None, self.clean_accuracy)
 
 
 class Pool(Sealed):
@@ -180,6 +189,10 @@ class NormRanking:
         self.searched = min((run.limit(norm) for run in self.runs.values()), default=np.inf)
         """The largest radius of which the runs say anything."""
         self.curves = [Curve(np.sort(one.distances), self.searched) for one in self.models]
+
+    @property
+    def attacked_class(self) -> str | None:
+        return next((run.manifest.attacked_class for run in self.runs.values()), None)
 
     @property
     def cut(self) -> int:
@@ -228,7 +241,7 @@ class NormRanking:
                 "crosses": [self.names[other] for other in np.flatnonzero(self.crossing[k])],
                 "best_rank_at_a_radius": int(by_radius[k].min()),
                 "worst_rank_at_a_radius": int(by_radius[k].max()),
-                "clean_accuracy": self.curves[k].at(0),
+                **_clean_figures(one, self.curves[k]),
                 "cut": self.curves[k].robust_count(self.limit),
                 "ensemble": one.effort.ensemble,
                 "budget": one.effort.budget,
@@ -240,6 +253,12 @@ class NormRanking:
             }
             for k, one in enumerate(self.models)
         ]
+
+
+def _clean_figures(model: RankedModel, curve: Curve) -> dict[str, float]:
+    if model.clean_accuracy is None:
+        return {"clean_accuracy": curve.at(0)}
+    return {"clean_accuracy": model.clean_accuracy, "clean_recall": curve.at(0)}
 
 
 @dataclass(frozen=True)
@@ -264,6 +283,7 @@ class Rankings:
             "rankings": {norm: ranking.rows for norm, ranking in self.by_norm.items()},
             "limits": {norm: {"radius": s.limit, "cut": s.cut} for norm, s in self.by_norm.items()},
             "samples": self.runs[0].manifest.data.samples,
+            **({"attack_class": name} if (name := self.runs[0].manifest.attacked_class) else {}),
             "verdict": self.verdict,
             "warnings": messages(self.findings),
         }

@@ -26,17 +26,20 @@ def ranking_table(ranking: NormRanking, radii: Sequence[Radius] = ()) -> Table:
     radii = [radius for radius in radii if radius.applies_to(ranking.norm)]
     accuracies = ranking.accuracies([radius.value for radius in radii])
     headings = columns("rank:d", "model", "DOI:.3f", "low:.3f", "high:.3f", "clean:.1%")
+    keys = ["rank", "model", "doi", "doi_low", "doi_high", "clean_accuracy"]
+    if ranking.attacked_class:
+        headings, keys = headings + columns("clean recall:.1%"), [*keys, "clean_recall"]
     headings += [Column(f"at {radius.text}", ".1%") for radius in radii]
     headings += columns("tied with", "crosses", "by radius", "search", "verdict")
     rows = []
     for k, row in enumerate(ranking.rows):
-        scores = [row[key] for key in ("rank", "model", "doi", "doi_low", "doi_high", "clean_accuracy")]
+        scores = [row[key] for key in keys]
         tied, crossing = (_spans(ranking.places[others[k]]) for others in (ranking.tied, ranking.crossing))
         by_radius = _spans(range(row["best_rank_at_a_radius"], row["worst_rank_at_a_radius"] + 1))
         effort = "by need" if row["by_need"] else f"{row['budget']:,}"
         search = f"{row['ensemble']} {effort}" + (", frozen" if row["frozen"] else "")
         rows.append([*scores, *accuracies[k].tolist(), tied, crossing, by_radius, search, row["verdict"]])
-    title = f"Models in {ranking.norm}, on {len(ranking.frontier):,} samples"
+    title = f"Models in {ranking.norm}, on {_samples_of(ranking)}"
     return Table(f"ranking-{ranking.norm}", title, headings, rows, _RANKING_NOTE)
 
 
@@ -46,11 +49,17 @@ def single_model_table(ranking: NormRanking, radii: Sequence[Radius]) -> Table:
     focus = one.run.focus(ranking.norm) if one.run else None
     stops = sorted({0.0, *named, *ranking.deciles.tolist()} if focus is None else {0.0, focus})
     rows = [[stop, curve.at(stop), *clopper_pearson(curve.robust_count(stop), samples)] for stop in stops]
-    headings = columns("radius:.4g", "robust accuracy:.1%", "low:.1%", "high:.1%")
-    note = f"On {samples:,} samples, by {one.effort.label}, with 95% Clopper-Pearson intervals."
+    measure = "recall under attack" if ranking.attacked_class else "robust accuracy"
+    headings = columns("radius:.4g", f"{measure}:.1%", "low:.1%", "high:.1%")
+    note = f"On {_samples_of(ranking)}, by {one.effort.label}, with 95% Clopper-Pearson intervals."
     note += "" if focus is None else " No other radius was searched."
     note += f" {verdict_line(one.run.verdict([ranking.norm]))}" if one.run else ""
     return Table(f"accuracy-{ranking.norm}", f"{one.name} in {ranking.norm}", headings, rows, note)
+
+
+def _samples_of(ranking: NormRanking) -> str:
+    name = ranking.attacked_class
+    return f"{len(ranking.frontier):,} samples" + (f" of class {name}" if name else "")
 
 
 def _spans(numbers: Iterable[int]) -> str:

@@ -26,7 +26,10 @@ def setting(manifest: Manifest) -> list[str]:
     for name, threat in manifest.settings.threats.items():
         unit = f" Its distances are strengths, in this unit: {threat.unit}." if threat.unit else ""
         steps.append(f"Threat {name}: {threat.description}, searched at the {threat.tier} tier.{unit}")
-    return [f"Domain: {manifest.data.domain.describe()}. A success: {manifest.data.goal.describe()}.", *steps]
+    scope = f"Domain: {manifest.data.domain.describe()}. A success: {manifest.data.goal.describe()}."
+    if name := manifest.attacked_class:
+        scope += f" Only class {name} is attacked, so robust accuracy is its recall under attack."
+    return [scope, *steps]
 
 
 def summary(run: Run, radii: Sequence[Radius]) -> list[str | Table]:
@@ -37,12 +40,23 @@ def summary(run: Run, radii: Sequence[Radius]) -> list[str | Table]:
     return [
         f"{samples:,} samples; {manifest.settings.ensemble} with {effort} for each sample and norm",
         *setting(manifest),
-        f"Clean accuracy: {with_interval(share(int(run.correct.sum()), samples))}",
+        *_clean_lines(run),
         "",
         *(table for table in (by_norm(run), by_radius(run, radii)) if table.rows),
         f"Overhead, outside the budget: {sum(run.overhead.values()):,} passes ({overhead}).",
         "Brackets hold 95% intervals. Medians and queries are of the correctly classified samples.",
         UPPER_BOUNDS,
+    ]
+
+
+def _clean_lines(run: Run) -> list[str]:
+    manifest, own = run.manifest, with_interval(share(int(run.correct.sum()), run.manifest.data.samples))
+    if (counts := manifest.all_classes) is None:
+        return [f"Clean accuracy: {own}"]
+    accuracy = with_interval(share(counts.correct, counts.samples))
+    return [
+        f"Clean accuracy: {accuracy}, on {counts.samples:,} samples of all classes",
+        f"Clean recall of class {manifest.attacked_class}: {own}",
     ]
 
 
@@ -74,7 +88,8 @@ def by_radius(run: Run, radii: Sequence[Radius]) -> Table:
             accuracy = share(curve.robust_count(value), len(curve.distances))
             is_searched = value <= curve.limit and (focus is None or value in (0, focus))
             rows.append([norm, text, accuracy if is_searched else "not searched"])
-    return Table("radii", "", columns("norm", "eps:s", "robust accuracy:s"), rows)
+    measure = "recall under attack" if run.manifest.attacked_class else "robust accuracy"
+    return Table("radii", "", columns("norm", "eps:s", f"{measure}:s"), rows)
 
 
 def verdict_line(verdict: str) -> str:

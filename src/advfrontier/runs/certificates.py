@@ -111,11 +111,12 @@ class SmoothingSettings(Sealed):
         return float(self.radii(np.array([self.noise.draws]), norm)[0])
 
     def describe(self) -> str:
-        noise = self.noise
+        noise, chosen = self.noise, self.data.attack_class
+        scope = f" The samples are all of the class with index {chosen.index}." if chosen else ""
         return (
             f"These certificates are for {self.model.name} smoothed with sigma {noise.sigma:g}, not for "
             f"the model itself. Each is from {noise.draws:,} draws, and is wrong with probability at most "
-            f"{noise.alpha:g}."
+            f"{noise.alpha:g}.{scope}"
         )
 
 

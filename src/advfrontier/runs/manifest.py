@@ -1,13 +1,13 @@
 """What a run is of, its threat model, and how it was made."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from advfrontier.config.documents import Strict
 from advfrontier.errors import InputError
@@ -57,6 +57,55 @@ class GoalSpec(Strict):
         if self.abstain_below is not None:
             rule += f", with a probability above {self.abstain_below:g}"
         return rule
+
+
+class AttackClass(Strict):
+    """The one class that is attacked, and the fair sample of all classes that its samples were taken from."""
+
+    index: NonNegativeInt
+    sha256: str
+    """Of that sample."""
+    sizes: tuple[NonNegativeInt, ...]
+    """Its rows of each class."""
+    starts: NonNegativeInt
+    """How many rows of the other classes are stored as starting points."""
+
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        if not any(self.sizes[self.index : self.index + 1]):
+            raise ValueError("the attacked class has no rows")
+        return self
+
+
+def class_name(index: int, classes: Mapping[str, int]) -> str:
+    """A class with no name of its own goes by its index."""
+    return next((name for name, place in classes.items() if place == index and name != "*"), str(index))
+
+
+class CleanCounts(Strict):
+    """How a model does with no attack."""
+
+    samples: PositiveInt
+    correct: NonNegativeInt
+    abstained: NonNegativeInt
+    is_constant: bool
+    """Whether it gives one answer to samples of several classes."""
+
+    @classmethod
+    def of(cls, labels: NDArray[np.int64], predicted: NDArray[np.int64], goal: GoalSpec) -> Self:
+        """A negative label is that of a sample which was never read."""
+        return cls(
+            samples=len(labels),
+            correct=int(np.sum((predicted == labels) & (labels >= 0))),
+            abstained=int(np.sum((predicted == ABSTAINED) | (predicted == goal.abstain_class))),
+            is_constant=len(np.unique(predicted)) == 1 < len(np.unique(labels)),
+        )
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        if max(self.correct, self.abstained) > self.samples:
+            raise ValueError("a count is above the number of samples")
+        return self
 
 
 def label_texts(labels: Iterable[Any]) -> list[str]:
@@ -145,6 +194,8 @@ class DataMetadata(Strict):
     shape: tuple[PositiveInt, ...]
     domain: DomainSpec = DomainSpec()
     goal: GoalSpec = GoalSpec()
+    attack_class: AttackClass | None = None
+    """If there is one, `sha256` and `samples` are of its samples alone."""
 
     @property
     def is_picture(self) -> bool:
@@ -156,7 +207,18 @@ class DataMetadata(Strict):
     def shards(self, size: int) -> list[range]:
         return [range(start, min(start + size, self.samples)) for start in range(0, self.samples, size)]
 
+    def class_difference(self, other: "DataMetadata") -> str | None:
+        was, now = (
+            f"index {one.attack_class.index}" if one.attack_class else "none" for one in (self, other)
+        )
+        return None if was == now else f"the attack class ({was}; and {now})"
+
+    def differs_in_other_rows(self, other: "DataMetadata") -> bool:
+        return self.sha256 == other.sha256 and self.attack_class != other.attack_class
+
     def threat_difference(self, other: "DataMetadata") -> str | None:
+        if difference := self.class_difference(other):
+            return difference
         for name in ("domain", "goal"):
             mine, theirs = getattr(self, name), getattr(other, name)
             if mine != theirs:
@@ -262,6 +324,8 @@ class Manifest(Strict):
     columns: Columns | None = None
     classes: dict[str, int] = Field(default_factory=dict)
     """Each class's index, if the labels were names."""
+    all_classes: CleanCounts | None = None
+    """If one class is attacked: the clean figures, which its samples alone cannot give."""
     reviewed: bool
     """Whether the results await the checks in review.json before they stand."""
     check_passes: int
@@ -277,6 +341,12 @@ class Manifest(Strict):
     def given_budget(self) -> int | None:
         """The one to ask for, to resume the run."""
         return None if self.by_need else self.budget
+
+    @property
+    def attacked_class(self) -> str | None:
+        """By name, if only one is attacked."""
+        chosen = self.data.attack_class
+        return None if chosen is None else class_name(chosen.index, self.classes)
 
     @property
     def effort(self) -> str:
@@ -348,10 +418,14 @@ def subject_differences(
     found = []
     if not was.has_digest_of(model):
         found.append(_changed("the model", was.sha256[:12], model.sha256[:12], "sha256 "))
-    if data.samples != on.samples:
+    if difference := on.class_difference(data):
+        found.append(difference)
+    elif data.samples != on.samples:
         found.append(_changed("the number of samples in the data", on.samples, data.samples))
     elif difference := on.threat_difference(data):
         found.append(difference)
+    elif on.differs_in_other_rows(data):
+        found.append("the data's other rows, which give the clean accuracy and the starting points")
     elif data != on:
         found.append(_changed("the data", on.sha256[:12], data.sha256[:12], "sha256 "))
     elif not was.answers_like(model):

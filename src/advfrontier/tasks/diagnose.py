@@ -196,7 +196,8 @@ def run_diagnosis(request: Request, folder: RunFolder, transfer_from: object = N
             progress.say(f"{norm.name}: running every check on up to {_PROBES} samples.")
             before, drawn = job.classifier.passes, draw(run, norm.name, _PROBES, attempt=_PROBES)
             found = _on_probes(Probes(job, drawn), source) if len(drawn.ids) else {}
-            if index := separation(run, _MOST_RDI_SHARDS * run.manifest.layout.shard_samples):
+            index = separation(run, _MOST_RDI_SHARDS * run.manifest.layout.shard_samples)
+            if index and not run.manifest.data.attack_class:  # it compares classes
                 found["rdi"] = index
             passes = review.passes + job.classifier.passes - before
             diagnosed = review.model_copy(update={"diagnosis": found, "passes": passes})
