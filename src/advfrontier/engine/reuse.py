@@ -125,8 +125,7 @@ def _failed_points(
             clean[pending],
         )
         if stretch:
-            outwards = stretch * problem.domain.offset(points.to(device), origins.float().to(device))
-            points = problem.domain.place(points.to(device), outwards).cpu()
+            points = problem.domain.stretched(points.to(device), origins.float().to(device), stretch).cpu()
         draws = _draws(problem, origins.where(points == origins.float(), points), batch_rows)
         goal = everyone.of_rows(torch.from_numpy(pending))
         margins = torch.cat([margin_of(goal.view(logits), goal.defended) for logits in draws], 1)

@@ -16,7 +16,12 @@ Operator = Literal[
 ]  # fmt: skip
 Program = tuple[tuple[Operator, FiniteFloat], ...]
 """An expression in postfix order. Each operator has a number: the place of a "feature", the value of a
-"number", the rounding that a comparison allows as a share of its larger side, and otherwise 0."""
+"number", the rounding that a comparison allows as a share of its larger side, and otherwise 0.
+No rounding is allowed beside an infinite side."""
+
+
+def features_in(program: Program) -> list[int]:
+    return sorted({int(number) for operator, number in program if operator == "feature"})
 
 
 class Relation(Strict):
@@ -73,12 +78,28 @@ class DomainSpec(Strict):
     """Each reads only features that are not derived, or that come before it here."""
     missing: tuple[Missing, ...] = ()
 
+    @property
+    def has_limits(self) -> bool:
+        """Whether it says more than bounds, fixed features, whole numbers and categories."""
+        return any((self.rising, self.falling, self.costs, self.relations, self.derived, self.missing))
+
     def describe(self) -> str:
         alike = len(set(self.low)) == len(set(self.high)) == 1
         parts = [f"{min(self.low):g}..{max(self.high):g}" + ("" if alike else " at the widest")]
         if set(self.scale) != {1}:
             parts.append("distances in each feature's scale")
-        counts = {"integer": self.integer, "immutable": self.immutable, "one-hot groups": self.one_hot}
+        counts = {
+            "integer": self.integer,
+            "immutable": self.immutable,
+            "one-hot groups": self.one_hot,
+            "one-way": self.rising + self.falling,
+            "with costs": self.costs,
+            "derived": self.derived,
+            "relation" if len(self.relations) == 1 else "relations": self.relations,
+            "with missing values": self.missing,
+            "may be filled": [entry for entry in self.missing if entry.may_fill],
+            "may be blanked": [entry for entry in self.missing if entry.may_blank],
+        }
         parts += [f"{len(members)} {kind}" for kind, members in counts.items() if members]
         if self.eight_bit:
             parts.append("8-bit")

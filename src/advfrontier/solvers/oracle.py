@@ -81,7 +81,7 @@ class Jacobian:
             gradient = input_gradient(outputs, self._point, weights, keeps_graph=True)
         except Exception as error:
             raise ModelError(f"The model's backward pass raised {describe(error)}.") from error
-        return oracle.domain.pull_back_(gradient.contiguous())
+        return oracle.domain.pull_back_at_(gradient.contiguous(), self._point, oracle.clean)
 
 
 class Scores(NamedTuple):
@@ -195,7 +195,8 @@ class Oracle:
         real_margin = self._finite_margin(self._model_scores(point)) if self.view.has_own_margins else None
         tolerance = self._step_tolerance if real_margin is None else self.correction.offset
         value, derivative = loss(scores := self._scores(logits.detach(), tolerance))
-        gradient = self.domain.pull_back_(self.classifier.gradient(logits, leaf, derivative))
+        gradient = self.classifier.gradient(logits, leaf, derivative)
+        gradient = self.domain.pull_back_at_(gradient, point, self.clean)
         gradient_norm, margin = length(gradient), scores.margin
         sound = not may_hold(not_finite(total(scores.logits).add_(gradient_norm.log())))
         if sound:

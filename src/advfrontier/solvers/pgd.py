@@ -106,6 +106,6 @@ def pgd(
         with torch.enable_grad():
             point = domain.place(clean, delta).requires_grad_()
             (gradient,) = torch.autograd.grad(loss(point.view(x.shape)).sum(), point)
-        gradient = domain.pull_back_(gradient.contiguous()).nan_to_num_()
+        gradient = domain.pull_back_at_(gradient.contiguous(), point, clean).nan_to_num_()
         delta = update_(delta, gradient, step_size, norm, radii, box, direction)
     return domain.place(clean, delta).view(x.shape)

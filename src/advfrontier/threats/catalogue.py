@@ -55,6 +55,8 @@ class Universal(Transformation):
             raise InputError(
                 f"{name} is below one level of 8 bits, so it allows no change. Give 1/255 or more."
             )
+        if data.domain.has_limits:
+            raise InputError(f"{name} cannot keep to this domain ({data.domain.describe()}). Leave it out.")
         import psutil
 
         most = psutil.virtual_memory().total // (_UNIVERSAL_BYTES * math.prod(shape))

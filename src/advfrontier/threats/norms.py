@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.errors import unknown_choice
+from advfrontier.runs.domain_spec import Missing
 from advfrontier.runs.manifest import DataMetadata, channel_axis
 from advfrontier.threats.domain import Box
 from advfrontier.threats.rowwise import (
@@ -305,11 +306,15 @@ class PixelL0(L0):
 class ColumnL0(L0):
     """The number of a table's columns that change, so that a switch of category is one change, not two."""
 
-    def __init__(self, features: int, one_hot: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self, features: int, one_hot: Sequence[Sequence[int]], missing: Sequence[Missing] = ()
+    ) -> None:
         self._column = torch.arange(features)
         self._is_category = torch.zeros(features, dtype=torch.bool)
         for group in one_hot:
             self._column[list(group)], self._is_category[list(group)] = group[0], True
+        for entry in missing:
+            self._column[entry.flag] = entry.feature
 
     def size(self, delta: Tensor) -> Tensor:
         return total(self._by_column(delta.abs()).sign_())
@@ -336,6 +341,6 @@ def norm_named(name: str) -> Norm:
 
 
 def norms_on(data: DataMetadata) -> dict[str, Norm]:
-    if data.domain.l0 == "columns":
-        return NORMS | {"l0": ColumnL0(math.prod(data.shape), data.domain.one_hot)}
+    if data.domain.l0 == "columns" or data.domain.missing:
+        return NORMS | {"l0": ColumnL0(math.prod(data.shape), data.domain.one_hot, data.domain.missing)}
     return NORMS | {"l0": PixelL0(data.shape)} if data.domain.l0 == "pixels" else NORMS

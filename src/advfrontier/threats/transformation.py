@@ -78,6 +78,10 @@ class Transformation(Linf, Domain):
     def place(self, clean: Tensor, delta: Tensor) -> Tensor:
         return self.clipped(clean + delta)
 
+    def is_valid(self, point: Tensor, clean: Tensor) -> Tensor:
+        """`inputs` makes a valid input of any parameters."""
+        return point.isfinite().all(1)
+
     def origin(self, point: Tensor, clean: Tensor) -> Tensor:
         return self.scaled(point, 0)
 
@@ -95,7 +99,7 @@ class Canvas:
         self.threat, self.device, self._domain = threat, device, domain
         self._is_last = channel_axis(shape) == 2
         planes = (shape[2], *shape[:2]) if self._is_last else (1,) * (3 - len(shape)) + shape
-        if spec.immutable or spec.one_hot:
+        if spec.immutable or spec.one_hot or spec.has_limits:
             raise InputError(f"{threat} changes whole images, but the data is a table. Leave {threat} out.")
         if len(planes) != 3 or min(planes[1:]) < 2:
             raise InputError(f"{threat} is for images, but a sample has shape {shape}. Leave {threat} out.")

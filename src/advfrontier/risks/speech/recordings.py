@@ -135,6 +135,9 @@ class RecordingDomain(Domain):
         point = torch.addcmul(clean, delta, self.sounding(clean)).clamp_(-1, HIGHEST)
         return point.mul_(LEVELS).round_().div_(LEVELS) if self.is_discrete else point
 
+    def is_valid(self, point: Tensor, clean: Tensor) -> Tensor:
+        return (point.abs() <= self.sounding(clean)).all(1)
+
     def grain(self, like: Tensor) -> Tensor:
         return torch.full_like(like[0], self.is_discrete / LEVELS)
 
