@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, WithJsonSchema
 
 from advfrontier.config.quantities import Fraction, Number, Section, listed
+from advfrontier.config.server import ServerOptions, is_address
 from advfrontier.config.settings import File, Flag, SettingGroup, YamlKey, settings_of, with_keys_of
 
 HUBS = ("timm:", "hf:", "robustbench:")
@@ -93,7 +94,7 @@ class GoalOptions(SettingGroup):
     """The class that means abstention, the probability below which it abstains, or a flag: output:KEY."""
 
 
-class Options(ModelOptions, PrecisionOptions, DataOptions, ImageOptions, GoalOptions):
+class Options(ModelOptions, ServerOptions, PrecisionOptions, DataOptions, ImageOptions, GoalOptions):
     """All that opening a problem takes, besides the model and the data."""
 
     def for_surrogate(self) -> "Options":
@@ -116,9 +117,11 @@ class Options(ModelOptions, PrecisionOptions, DataOptions, ImageOptions, GoalOpt
         return replace(self, **changes)
 
 
-@with_keys_of(ModelOptions, PrecisionOptions)
+@with_keys_of(ModelOptions, ServerOptions, PrecisionOptions)
 class ModelPlan(Section):
-    path: Location = Field(description="A model file, file.py:function, or timm:, hf: or robustbench:NAME.")
+    path: Location = Field(
+        description="A model file or folder, file.py:function, a server's URL, or timm:, hf: or robustbench:NAME."
+    )
     name: Word | None = Field(default=None, description="For the reports. By default its file's stem.")
     input_shape: tuple[PositiveInt, ...] | None = Field(
         default=None, description="Stop unless a sample has it."
@@ -141,7 +144,7 @@ class GoalPlan(Section):
 
 def located(name: str, folder: Path) -> str:
     """A path is relative to the configuration's folder."""
-    if name.startswith(HUBS):
+    if name.startswith(HUBS) or is_address(name):
         return name
     return str(folder / (Path(name).expanduser() if name.startswith("~/") else name))
 

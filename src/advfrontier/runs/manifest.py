@@ -322,6 +322,8 @@ class Manifest(Strict):
     """How the model and the data were understood and searched, where that is not obvious."""
     preprocessing: tuple[str, ...] = ()
     columns: Columns | None = None
+    names: tuple[str, ...] = ()
+    """What a schema calls the columns. It matters for an array, which has no `columns`."""
     classes: dict[str, int] = Field(default_factory=dict)
     """Each class's index, if the labels were names."""
     all_classes: CleanCounts | None = None
