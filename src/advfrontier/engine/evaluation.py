@@ -40,12 +40,16 @@ def classify_clean(job: Job, problem: Problem, folder: RunFolder) -> dict[int, i
             arrays = {"x": problem.samples.raw(rows), "label": problem.labels[rows], "logits": logits.numpy()}
             targets = {} if problem.targets is None else {"target": problem.targets[rows]}
             arrays |= {} if problem.samples.rows is None else {"row": problem.samples.rows[rows]}
+            arrays |= problem.starting_points(rows)
             record = Record(arrays | targets | {"predicted": predicted}, {"stamp": stamp})
             record.write(folder.inputs_file(shard))
         correct[shard] = int(np.sum(record.arrays["predicted"] == record.arrays["label"]))
-    if count := manifest.own_samples:
-        progress.say(f"Clean accuracy: {sum(correct.values()) / count:.1%} of {count} samples.")
-    if warning := near_chance(sum(correct.values()), count, manifest.model.classes):
+    right, count = sum(correct.values()), manifest.own_samples
+    if manifest.all_classes:
+        right, count = manifest.all_classes.correct, manifest.all_classes.samples
+    if count:
+        progress.say(f"Clean accuracy: {right / count:.1%} of {count} samples.")
+    if warning := near_chance(right, count, manifest.model.classes):
         progress.say(f"Warning: {warning}")
     return correct
 
@@ -163,6 +167,8 @@ def evaluated(request: Request, folder: RunFolder, deadline: Deadline | None = N
             problem = stack.enter_context(problem_of(request, plan.sample_limit))
             with progress.phase("Checking the earlier results" if earlier else "Preparing the search"):
                 job = prepare(request, problem, folder)
+            counts = problem.counts_on_all_classes()
+            job = replace(job, manifest=job.manifest.model_copy(update={"all_classes": counts}))
         # An earlier manifest stays until the files that cannot be reused have gone.
         first = earlier.model_copy(update={"complete": False}) if earlier else job.manifest
         stack.enter_context(folder.writing(MANIFEST, earlier, first))

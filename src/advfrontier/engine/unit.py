@@ -113,8 +113,17 @@ def shard_of(job: Job, inputs: Arrays, rows: Indices, ids: Indices) -> Shard:
         goal,
         exact,
         classes=logits.shape[1],
+        neighbours=_starting_points(inputs, clean.device),
     )
     return _allowing_for_luck(shard, job) if classifier.is_random and len(rows) else shard
+
+
+def _starting_points(inputs: Arrays, device: torch.device) -> tuple[Tensor, Tensor] | None:
+    """The rows of the other classes that are stored where only one is attacked."""
+    if "start" not in inputs:
+        return None
+    labels = torch.from_numpy(inputs["start_label"]).reshape(-1, 1).to(device)
+    return torch.from_numpy(as_float32(inputs["start"])).reshape(len(labels), -1).to(device), labels
 
 
 def _allowing_for_luck(shard: Shard, job: Job) -> Shard:

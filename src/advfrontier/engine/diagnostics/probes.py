@@ -141,7 +141,7 @@ class Probes:
     @cached_property
     def unit(self) -> Unit:
         unit = Unit(self.job, Record(self.drawn.inputs, {}), self.drawn.ids.tolist(), self.drawn.norm)
-        unit.shard = replace(unit.shard, neighbours=self.neighbours)
+        unit.shard = replace(unit.shard, neighbours=unit.shard.neighbours or self.neighbours)
         return unit
 
     def parts(self) -> Iterator[tuple[Indices, "Probes"]]:
