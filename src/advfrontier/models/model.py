@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from advfrontier.data.categories import Fitted, TrainedCategories
 from advfrontier.data.samples import Samples
 from advfrontier.errors import InputError
+
+if TYPE_CHECKING:
+    from advfrontier.models.trees.cells import TreeModel
 
 
 def device_named(name: object) -> torch.device | None:
@@ -144,6 +147,8 @@ class Model:
     """Why loading left it with a weaker search than its kind should have."""
     for_table: Callable[["Model", TableUse], "Model"] | None = None
     """Adapts an estimator to the data's columns, and checks it against its own `predict`."""
+    read_trees: Callable[[Any], "TreeModel | None"] | None = None
+    """From a batch, as an array, to the model's trees. None if it has none."""
     categories: TrainedCategories | None = None
     fitted: Fitted = field(default_factory=Fitted)
     weights: int = 0

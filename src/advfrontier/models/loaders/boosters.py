@@ -61,7 +61,7 @@ def load_booster(path: Path, kind: str) -> tuple[Any, tuple[str, ...]]:
     return kept, (f"{fact}, as XGBClassifier uses them.",)
 
 
-def _is_a(given: object, package: str, name: str) -> bool:
+def is_a(given: object, package: str, name: str) -> bool:
     kinds = type(given).__mro__
     return any(kind.__name__ == name and kind.__module__.partition(".")[0] == package for kind in kinds)
 
@@ -90,14 +90,14 @@ class _Classifier:
 
 def as_classifier(given: Any) -> Any:
     """With the methods of a scikit-learn classifier, if it is a booster whose objective classifies."""
-    if _is_a(given, "xgboost", "Booster"):
+    if is_a(given, "xgboost", "Booster"):
         return _of_xgboost(given)
-    if _is_a(given, "lightgbm", "Booster"):
+    if is_a(given, "lightgbm", "Booster"):
         objective = str(given.dump_model(num_iteration=1).get("objective")).partition(" ")[0]
         if objective in ("binary", "multiclass", "multiclassova", "cross_entropy"):
             return _Classifier(lambda x: given.predict(x, raw_score=True), given.predict)
         return _Scorer(given.predict)
-    if _is_a(given, "catboost", "CatBoost") and not hasattr(given, "predict_proba") and given.is_fitted():
+    if is_a(given, "catboost", "CatBoost") and not hasattr(given, "predict_proba") and given.is_fitted():
         loss = given.get_all_params().get("loss_function", "").partition(":")[0]
         if len(given.classes_) or loss == "CrossEntropy":
             return needed("catboost", "This model").to_classifier(given)
@@ -110,6 +110,11 @@ def _learner(booster: Any) -> Any:
 
 def _is_linear(booster: Any) -> bool:
     return bool(_learner(booster)["gradient_booster"]["name"] == "gblinear")
+
+
+def is_linear_booster(given: Any) -> bool:
+    booster = given.get_booster() if is_a(given, "xgboost", "XGBModel") else given
+    return is_a(booster, "xgboost", "Booster") and _is_linear(booster)
 
 
 def _of_xgboost(booster: Any) -> Any:
@@ -141,13 +146,13 @@ def booster_categories(
     """By position, the columns that a booster takes for categories. Empty for any other step."""
     if not any(sources):
         return {}
-    if _is_a(step, "xgboost", "XGBModel") or _is_a(step, "xgboost", "Booster"):
+    if is_a(step, "xgboost", "XGBModel") or is_a(step, "xgboost", "Booster"):
         found = _in_xgboost(
             step.get_booster() if hasattr(step, "get_booster") else step, sources, table, typed
         )
-    elif _is_a(step, "lightgbm", "LGBMModel") or _is_a(step, "lightgbm", "Booster"):
+    elif is_a(step, "lightgbm", "LGBMModel") or is_a(step, "lightgbm", "Booster"):
         found = _in_lightgbm(getattr(step, "booster_", step), sources, table, typed)
-    elif _is_a(step, "catboost", "CatBoost"):
+    elif is_a(step, "catboost", "CatBoost"):
         places = [*step.get_cat_feature_indices(), *step.get_text_feature_indices()]
         return dict.fromkeys(places, Categorical(as_text=True))
     else:

@@ -24,6 +24,7 @@ from advfrontier.models.loaders.sklearn_classifiers import TorchVariant, against
 from advfrontier.models.loaders.sklearn_transformers import Map, chained, kind_of, tensor
 from advfrontier.models.model import Forward, Model, TableUse
 from advfrontier.models.outputs import is_tied, raised_to_win
+from advfrontier.models.trees.estimator_trees import read_estimator
 from advfrontier.runs.manifest import label_texts
 
 _LOG = logging.getLogger("advfrontier.models.estimators")  # the manual gives this name
@@ -67,6 +68,8 @@ def _for_table(given: Any, model: Model, use: TableUse) -> Model:
         predicted = np.asarray(estimator.predict(inputs(points.numpy().copy())))
         _check_stored_zeros(estimator, use.samples.sparse)
     check_against_own_rows(given, inputs, use.samples)
+    if not use.wants_labels:
+        model = replace(model, read_trees=partial(read_estimator, given, inputs))
     has_proba = hasattr(estimator, "predict_proba")
     if predicted.size > len(points) and predicted.dtype.kind in "biu":
         raise InputError(f"This {model.name} predicts several labels at once. Give a classifier of one.")

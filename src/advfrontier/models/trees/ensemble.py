@@ -64,16 +64,23 @@ class Trees:
 
     def leaves(self, x: NDArray[Any]) -> NDArray[np.int32]:
         """`[rows, trees]`, for rows in which NaN is a missing value."""
-        nodes = np.tile(self.roots, (len(x), 1))
+        nodes = np.tile(self.roots, len(x))
         if not self.variables:
-            return nodes
-        cells = np.stack([variable.cell_of(x) for variable in self.variables], 1)
-        keys = np.arange(len(self.variable)).repeat(np.diff(self.first_turn)) << 32 | self.turns
-        while (place := np.nonzero(self.variable[nodes] != LEAF))[0].size:
-            at = nodes[place].astype(np.int64)
-            passed = np.searchsorted(keys, at << 32 | cells[place[0], self.variable[at]], "right")
-            nodes[place] = np.where((passed - self.first_turn[at]) % 2, self.right[at], self.left[at])
-        return nodes
+            return nodes.reshape(len(x), len(self.roots))
+        cells = np.stack([variable.cell_of(x) for variable in self.variables], 1).ravel()
+        counts, turns = np.diff(self.first_turn), np.append(self.turns, 0)
+        keys = np.arange(len(self.variable)).repeat(counts) << 32 | self.turns
+        moving = np.flatnonzero(self.variable[nodes] != LEAF)
+        while moving.size:
+            at = nodes[moving].astype(np.int64)
+            cell = cells[moving // len(self.roots) * len(self.variables) + self.variable[at]]
+            passed = (cell >= turns[self.first_turn[at]]).astype(np.int64)
+            if (rest := np.flatnonzero(counts[at] != 1)).size:
+                ends = np.searchsorted(keys, at[rest] << 32 | cell[rest], "right")
+                passed[rest] = ends - self.first_turn[at[rest]]
+            nodes[moving] = at = np.where(passed & 1, self.right[at], self.left[at])
+            moving = moving[self.variable[at] != LEAF]
+        return nodes.reshape(len(x), len(self.roots))
 
     def scores(self, x: NDArray[Any]) -> NDArray[np.float64]:
         return np.asarray(self.base + self.values[self.leaves(x)].sum(1))
