@@ -282,7 +282,7 @@ def test_amounts_are_numbers(column, texts, values):
         ([f"{k}.5 kg" for k in range(6)], "numbers with units"),
         (["$5", "€5"], r"amounts in \$ and €"),
         (["1.5", "2.5", "about 3"], "'about 3' in the column a"),
-        (["29.85", " ", "56.95"], "'' in the column a"),
+        (["29.85", "inf", "56.95"], "'inf' in the column a"),
     ],
     ids=range(12),
 )

@@ -180,7 +180,7 @@ class Result:
 
     def adversarials(self, norm: str) -> NDArray[np.floating[Any]]:
         """The points behind the distances, shaped like x. The clean input stands where there is none."""
-        return np.concatenate(list(self._run.adversarial_shards(norm)))
+        return self._run.as_given(np.concatenate(list(self._run.adversarial_shards(norm))))
 
     def parameters(self, threat: str) -> NDArray[np.float32]:
         """Under a threat beyond norms, each sample's parameters, such as its angle. Zeros if unbroken."""

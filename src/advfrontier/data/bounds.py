@@ -9,6 +9,7 @@ import numpy as np
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import parse_numbers
 from advfrontier.data.limits import with_limits
+from advfrontier.data.missing import with_flag_features
 from advfrontier.data.samples import Samples
 from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.errors import InputError, first_few, unknown_choice
@@ -35,10 +36,60 @@ class FoundDomain(NamedTuple):
 def domain_spec(samples: Samples, options: Options) -> FoundDomain:
     if options.l0 not in ("values", "pixels"):
         raise unknown_choice("way to count l0", options.l0, ("values", "pixels"))
-    if samples.schema is not None or samples.columns is not None:
-        if options.eight_bit:
-            raise InputError("--8-bit is for images. For a table, mark columns as integer in a schema.")
-        return _of_table(samples, samples.schema or Schema(), options)
+    given, schema = samples.as_given(), _with_implied_rules(samples)
+    is_table = samples.schema is not None or samples.columns is not None
+    if not is_table and samples.flags is None:
+        return _of_array(samples, options)
+    if options.eight_bit:
+        raise InputError("--8-bit is for images. For a table, mark columns as integer in a schema.")
+    spec, guessed, facts = _of_table(samples, schema, options) if is_table else _of_array(given, options)
+    columns = columns_of(samples)
+    if flags := samples.flags:
+        rules = dict(zip(flags.places, map(schema.rule_for, columns.missing), strict=True))
+        spec = with_flag_features(spec, flags, rules)
+    spec = _with_missing_categories(spec, columns, schema)
+    if not np.delete(np.subtract(spec.high, spec.low), spec.immutable).any():
+        raise InputError("No feature may change. Give some column a range, and do not mark it as immutable.")
+    return FoundDomain(
+        with_limits(spec, schema, columns), guessed, (*facts, *_facts_on_missing(columns, schema))
+    )
+
+
+def _with_implied_rules(samples: Samples) -> Schema:
+    """A Boolean takes its two values, unless its own rule says otherwise."""
+    schema, columns = samples.schema or Schema(), samples.columns or Columns(names=())
+    rules: dict[str, dict[str, Any]] = {}
+    for name in columns.booleans:
+        stated = schema.columns.get(name, ColumnRule()).model_fields_set
+        implied = {"range": (0, 1), "integer": True, "scale": None}
+        rules[name] = {key: value for key, value in implied.items() if key not in stated}
+    return schema.with_rules(rules)
+
+
+def _with_missing_categories(spec: DomainSpec, columns: Columns, schema: Schema) -> DomainSpec:
+    """Filling one lowers the feature of the category "", and blanking one raises it."""
+    rising, falling = [], []
+    for name, categories in columns.categories.items():
+        if "" in categories and not (rule := schema.rule_for(name)).immutable:
+            place = columns.positions(name)[categories.index("")]
+            rising += [] if rule.may_fill else [place]
+            falling += [] if rule.may_blank else [place]
+        elif name in schema.columns and schema.columns[name].may_blank:
+            fix = 'List "" among its categories, at the place where the model has it, or do not blank it.'
+            raise InputError(f"The column {name} may be blanked, but has no missing category. {fix}")
+    return spec.model_copy(update={"rising": tuple(rising), "falling": tuple(falling)})
+
+
+def _facts_on_missing(columns: Columns, schema: Schema) -> Iterator[str]:
+    names = [*columns.missing, *(name for name, own in columns.categories.items() if "" in own)]
+    rules = {name: schema.rule_for(name) for name in names}
+    if kept := [
+        name for name, rule in rules.items() if not (rule.may_fill or rule.immutable or rule.derived)
+    ]:
+        yield f"Missing values in {first_few(kept)} stay missing, since no rule says `missing: fill`."
+
+
+def _of_array(samples: Samples, options: Options) -> FoundDomain:
     low, high, unit = _declared(samples, options.bounds) or ([samples.bounds[0]], [samples.bounds[1]], None)
     spec = box_spec(low, high, samples.shape)
     counting = {"unit": unit or spec.unit, "l0": options.l0, "eight_bit": bool(options.eight_bit)}
@@ -77,19 +128,19 @@ def _check_listable(features: int) -> None:
 
 
 def columns_of(samples: Samples) -> Columns:
-    """An array's are named by its schema, or else by their positions."""
-    names = samples.schema.names if samples.schema else ()
-    return samples.columns or Columns(names=names or tuple(map(str, range(math.prod(samples.shape)))))
+    return samples.named_columns()
 
 
-def _of_table(samples: Samples, schema: Schema, options: Options) -> FoundDomain:
+def _of_table(flagged: Samples, schema: Schema, options: Options) -> FoundDomain:
+    """Of the features other than the flags."""
+    samples = flagged.as_given()
     count = math.prod(samples.shape)
     _check_listable(count)
     columns = columns_of(samples)
     _check_schema(schema, columns, count, samples.columns is None)
     declared = _declared(samples, options.bounds) or _usual_bounds(samples, schema, columns)
     sides = [spread(side, samples.shape, "bound") for side in declared[:2]] if declared else None
-    low, high = sides or samples.extremes()
+    low, high = sides or (edge[:count] for edge in flagged.extremes())
     scale, guessed = np.full(count, 1.0 if declared else np.nan), []
     integer, immutable = list[int](), list[int]()
     groups = [columns.positions(name) for name in columns.categories]
@@ -115,19 +166,16 @@ def _of_table(samples: Samples, schema: Schema, options: Options) -> FoundDomain
         raise InputError(f"Only a part of the group of {name} is immutable. Mark all or none.")
     scale = np.where(np.isnan(scale), np.where(high > low, high - low, 1), scale)
     widths = np.delete((high - low) / scale, immutable)
-    if not (widths > 0).any():
-        raise InputError("No feature may change. Give some column a range, and do not mark it as immutable.")
     spec = DomainSpec(
         low=tuple(low),
         high=tuple(high),
         scale=tuple(scale),
-        unit=(declared and declared[2]) or float(np.median(widths[widths > 0])),
+        unit=(declared and declared[2]) or float(np.median(widths[widths > 0] if widths.any() else 1)),
         integer=tuple(integer),
         immutable=tuple(immutable),
         one_hot=tuple(map(tuple, groups)),
         l0="pixels" if options.l0 == "pixels" else "columns" if groups else "values",
     )
-    spec = with_limits(spec, schema, columns)
     rules = {name: schema.rule_for(name) for name in columns.categories}
     seen = [name for name, rule in rules.items() if not (rule.categories or rule.immutable)]
     return FoundDomain(spec, (*guessed, *seen), tuple(_facts_on(guessed, seen, columns, spec)))
@@ -144,7 +192,8 @@ def _usual_bounds(
     is_flat, usual = len(samples.shape) == 1, ([samples.bounds[0]], [samples.bounds[1]], None)
     if all(rule.range or rule.immutable for rule in rules):
         return None
-    if is_flat and (columns.categories or any(rule.range for rule in rules)):
+    ranged = {name for name, rule in zip(columns.names, rules, strict=True) if rule.range}
+    if is_flat and (columns.categories or ranged - {*columns.booleans}):
         return None
     low, high = samples.extremes()
     is_within = low.min() >= samples.bounds[0] and high.max() <= samples.bounds[1]
@@ -159,7 +208,7 @@ def _usual_bounds(
         return None
     if is_within and high.max() > _GREY:
         return usual
-    is_whole = not np.any(samples.flat(next(samples.parts())) % 1)
+    is_whole = not np.any(samples.flat(next(samples.parts())) % 1 > 0)
     if is_whole and high.max() <= 255 and np.mean(high > 255 * _GREY) > 0.25:
         raise InputError(
             f"The table's {len(low):,} columns look like pixels in 0..255, and the units of a distance would "

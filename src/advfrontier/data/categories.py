@@ -49,6 +49,17 @@ def spelling(value: Any) -> str | float:
     return "" if is_missing(value) else normalize("NFC", str(value).strip())
 
 
+def texts_of(numbers: Iterable[float]) -> list[str]:
+    """As categories, of which a missing one is ""."""
+    return ["" if number != number else label_texts([number])[0] for number in numbers]
+
+
+def booleans_of(numbers: NDArray[Any], may_be_missing: bool) -> NDArray[Any]:
+    """As pandas reads them from a file: beside NaN, they are objects."""
+    values = numbers > 0.5
+    return np.where(np.isnan(numbers), np.nan, values.astype(object)) if may_be_missing else values
+
+
 @dataclass(frozen=True)
 class Categorical:
     """How a model takes a column of categories."""
@@ -175,7 +186,7 @@ def with_dtypes(categories: TrainedCategories, dtypes: Mapping[str, Any]) -> Tra
 
 def first_rows(samples: Samples) -> Table:
     """A column of categories holds each of them instead. An array's columns are named by position."""
-    x, columns = samples.flat(_FIRST), samples.columns
+    x, columns = samples.as_given().flat(_FIRST), samples.columns
     if columns is None:
         return {str(k): values for k, values in enumerate(x.T)}
     return {
@@ -199,9 +210,7 @@ def with_trained_categories(table: Table, schema: Schema, categories: TrainedCat
         is_ruled = rule.categories or (not is_text and (rule.immutable or (name in rules and rule.range)))
         if is_ruled or not 0 < len(model.values) <= most or not (is_text or model.is_text or model.has_gaps):
             continue
-        present = (
-            cells.tolist() if is_text else ["" if n != n else label_texts([n])[0] for n in np.unique(cells)]
-        )
+        present = cells.tolist() if is_text else texts_of(np.unique(cells))
         taken = {model.value_for(text) for text in present}
         others = label_texts(value for value in model.values if value not in taken and not is_missing(value))
         declared = {"categories": tuple(sorted({*present, *others})), "range": None, "integer": False}
@@ -225,7 +234,7 @@ def domain_for(fitted: Fitted, samples: Samples, options: Options) -> FoundDomai
     found = domain_spec(replace(samples, schema=schema) if listed else samples, options)
     spec = _with_whole_codes(found.spec, samples, trained)
     if fitted.dtypes and options.mean is None and options.std is None:
-        spec = _with_dtypes_kept(spec, samples.shape, fitted.dtypes(samples, spec))
+        spec = _with_dtypes_kept(spec, samples.shape, fitted.dtypes(samples.as_given(), spec))
     return found._replace(spec=spec)
 
 

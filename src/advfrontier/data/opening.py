@@ -54,9 +54,9 @@ def open_samples(
         elif (schema is None or schema.is_mask) and _is_unit(options.bounds):
             yield with_meaning_of_bytes(
                 replace(samples, schema=schema), options.bounds is not None or options.eight_bit
-            )
+            ).with_flags()
         else:
-            yield replace(samples, schema=schema, bytes_are_shares=False)
+            yield replace(samples, schema=schema, bytes_are_shares=False).with_flags()
 
 
 def _is_unit(bounds: Any) -> bool:

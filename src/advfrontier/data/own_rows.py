@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from advfrontier.data.categories import Fitted, agree
+from advfrontier.data.categories import Fitted, agree, booleans_of, texts_of
 from advfrontier.data.samples import OwnRows
 from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.data.table_files import Table
@@ -28,8 +28,8 @@ def features_and_own_rows(
     x, columns = features_of(table, names, schema, fitted)
     own, rules = _own_rows(table, x, columns, fitted), {}
     for name in names if own and table.cells_at else ():
-        if own and name not in columns.categories and own.frame[name].dtype.kind == "O":
-            texts = tuple(sorted(label_texts(np.unique(x[:, columns.feature_places[name]]))))
+        if own and name not in (*columns.categories, *columns.booleans) and own.frame[name].dtype.kind == "O":
+            texts = tuple(sorted(texts_of(np.unique(x[:, columns.feature_places[name]]))))
             declared = {"categories": texts, "range": None, "integer": False}
             rules[name] = schema.columns.get(name, ColumnRule()).model_copy(update=declared)
     if rules:
@@ -44,8 +44,9 @@ def _own_rows(table: Table, x: NDArray[Any], columns: Columns, fitted: Fitted) -
     if fitted.answer is None or table.frame_at is None:
         return None
     firsts = [x[:, k].argmax() for name in columns.categories for k in columns.positions(name)]
+    firsts += np.isnan(x).argmax(0).tolist()
     rows = np.unique([*np.linspace(0, len(x) - 1, _ROWS).astype(int), *firsts])
-    if not len(rows := rows[np.isfinite(x[rows]).all(1)]):
+    if not len(rows := rows[~np.isinf(x[rows]).any(1)]):
         return None
     names = list(columns.names)
     if table.cells_at is None:
@@ -72,7 +73,9 @@ class _File:
         frame, columns = self.frame, self.columns
         for name in set(columns.names) - set(columns.categories):
             kind, place = frame[name].dtype.kind, columns.feature_places[name]
-            if kind not in "biuf" or (kind != "f" and (whole[:, place] % 1).any()):
+            if name in columns.booleans:
+                frame[name] = booleans_of(self.x[:, place], bool(np.isnan(whole[:, place]).any()))
+            elif kind not in "biuf" or (kind != "f" and (whole[:, place] % 1).any()):
                 frame[name] = self.x[:, place]  # amounts that pandas leaves as text, or fractions elsewhere
         listed = self._listed()
         for name, values in listed.items():

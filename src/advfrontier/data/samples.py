@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from advfrontier.data.arrays import StoredArray
 from advfrontier.data.drawing import DRAWN, Rows, are_first, drawing_fact, fair_rows, probed_rows
 from advfrontier.data.labels import Classes
+from advfrontier.data.missing import Flags, medians, with_nan_among, within
 from advfrontier.data.schema import Schema
 from advfrontier.data.streams import (
     MAX_SAMPLES,
@@ -56,7 +57,9 @@ class ValueCheck:
         domain, finite = self._domain, np.isfinite(values).all(1)
         if not finite.all():
             where = ", ".join(f"sample {first + row}" for row in np.flatnonzero(~finite)[:5])
-            raise InputError(f"The inputs x hold NaN or infinite values, at {where}. Remove them.")
+            place = int(np.isfinite(values).all(0).argmin())
+            column = f", as in the column {self._features[place]}" if self._features else ""
+            raise InputError(f"The inputs x hold NaN or infinite values, at {where}{column}. Remove them.")
 
         def refuse(wrong: NDArray[Any], fault: str, places: Sequence[int] = range(values.shape[1])) -> None:
             if wrong.any():
@@ -142,6 +145,25 @@ class SparseRows:
 
 
 @dataclass(frozen=True)
+class WithoutFlags:
+    """Rows that hold their flags, read like an array with NaN."""
+
+    flagged: "Source"
+    flags: Flags
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.flagged.shape[0], self.flags.width
+
+    @property
+    def dtype(self) -> Any:
+        return self.flagged.dtype
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        return self.flags.taken_from(np.asarray(self.flagged[rows]))
+
+
+@dataclass(frozen=True)
 class Drawn:
     """Some rows of an array, copied out of it and read like one."""
 
@@ -160,7 +182,9 @@ class Drawn:
         return self.part[rows]
 
 
-Source = StoredArray | FileRows | InputsOfRun | Drawn | SparseRows | NDArray[Any] | torch.Tensor
+Source = (
+    StoredArray | FileRows | InputsOfRun | Drawn | SparseRows | WithoutFlags | NDArray[Any] | torch.Tensor
+)
 Reader = Callable[[Rows | range], tuple[Source, NDArray[Any] | None]]
 """From rows of the data to a source that begins with their inputs, and their labels if they have any."""
 
@@ -204,13 +228,55 @@ class Samples:
     """The number of rows in the data, if that is known."""
     unlabelled: tuple[Reader, int] | None = None
     """How to read the data, and how many rows, if it had no labels by which to choose the samples."""
+    flags: Flags | None = None
+    """Of the missing values. They are added as the source is read."""
 
     def __len__(self) -> int:
         return self.count
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.source.shape[1:])
+        flags = self.flags
+        return tuple(self.source.shape[1:]) if flags is None else (flags.width + len(flags.places),)
+
+    def named_columns(self) -> Columns:
+        """An array's are named by its schema, or else by their positions."""
+        if self.columns is not None:
+            return self.columns
+        width = self.flags.width if self.flags else math.prod(self.shape)
+        names = (self.schema.names if self.schema else ()) or tuple(map(str, range(width)))
+        return Columns(names=names, missing=tuple(names[k] for k in self.flags.places) if self.flags else ())
+
+    def as_given(self) -> "Samples":
+        """As the model gets them: with NaN for a missing value, and no flags."""
+        if (flags := self.flags) is None:
+            return self
+        source = WithoutFlags(self.source, flags) if self.source.shape[1] > flags.width else self.source
+        return replace(
+            self, source=source, flags=None, columns=self.columns and self.columns.replaced(missing=())
+        )
+
+    def with_flags(self) -> "Samples":
+        """One for each column of numbers that is missing in a sample, or that may be blanked."""
+        given, schema = self.as_given(), self.schema or Schema()
+        if len(given.shape) > 1 or given.raw(range(1)).dtype == np.uint8:
+            return given
+        places = with_nan_among(map(given.raw, given.parts()))
+        if not places and not any(rule.may_blank for rule in (schema.default, *schema.columns.values())):
+            return given
+        if len((columns := given.named_columns()).features) != given.shape[0]:
+            return given  # the domain refuses its schema
+        others = {*columns.categories, *columns.verbatim, *(name for one in schema.one_hot for name in one)}
+        names = {columns.positions(name)[0]: name for name in columns.names if name not in others}
+        rules = {k: schema.rule_for(name) for k, name in names.items()}
+        if not (flagged := tuple(k for k, rule in rules.items() if k in places or rule.may_blank)):
+            return given
+        values, whole = medians(map(given.raw, given.parts()), flagged), given.whole()
+        values |= {k: low for k in flagged if k not in values and (low := within(rules[k])) is not None}
+        values |= medians(map(whole.raw, whole.parts()), set(flagged) - values.keys())
+        flags = Flags(given.shape[0], flagged, tuple(values.get(k, 0) for k in flagged))
+        missing = tuple(names[k] for k in flagged)
+        return replace(given, flags=flags, columns=given.columns and columns.replaced(missing=missing))
 
     def class_counts(self, names: Classes) -> dict[int, int] | None:
         """By class index, in all the data. None if not all its labels were read."""
@@ -250,7 +316,7 @@ class Samples:
         if are_first(rows := probed_rows(labels_at, total, len(self), probes)):
             return replace(self, unlabelled=None)
         facts = (drawing_fact(len(rows), total), *self.facts)
-        return replace(self, source=read(rows)[0], rows=rows, facts=facts, unlabelled=None)
+        return replace(self, source=read(rows)[0], rows=rows, facts=facts, unlabelled=None).with_flags()
 
     def raw(self, rows: range) -> NDArray[Any]:
         """Inputs as uint8 in 0..1, float32 or float64, whichever keeps them as they were given."""
@@ -258,7 +324,8 @@ class Samples:
         if part.dtype == np.uint8 and self.bytes_are_shares:
             return np.ascontiguousarray(part)
         is_double = part.dtype.kind == "f" and part.dtype.itemsize >= 8
-        return part.astype(np.float64 if is_double else np.float32, order="C")
+        part = part.astype(np.float64 if is_double else np.float32, order="C")
+        return part if self.flags is None else self.flags.added_to(part)
 
     def parts(self) -> Iterator[range]:
         step = max(1, _SCAN_VALUES // math.prod(self.shape))
@@ -306,7 +373,8 @@ def of_run(run: Run, limit: int | None) -> Samples:
         samples = replace(samples, rows=rows, facts=(*earlier, *samples.facts))
     if _SPARSE in run.manifest.preprocessing:
         samples = samples.as_sparse(scipy.sparse.csr_matrix((0, *samples.shape)))
-    return replace(samples, columns=run.manifest.columns)
+    flags = Flags.of_domain(run.manifest.data.domain, samples.shape[0])
+    return replace(samples, columns=run.manifest.columns, flags=flags)
 
 
 def sampled(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, FiniteFloat, NonNegativeInt, model_validator
 
@@ -42,7 +42,22 @@ class ColumnRule(_Lenient):
         has_repeats = self.categories and len(set(self.categories)) < len(self.categories)
         if has_repeats or (self.categories and (self.range or self.integer)):
             raise ValueError("categories are all different, and have neither a range nor whole numbers")
+        if self.categories and (self.direction or self.derived or self.cost.up != 1 or self.cost.down != 1):
+            raise ValueError("categories have no direction, no cost up or down, and are not derived")
+        limits = self.direction or self.missing != "keep"
+        if self.immutable and (limits or self.derived):
+            raise ValueError("an immutable column is not derived, filled or blanked, and has no direction")
+        if self.derived is not None and (limits or self.cost != Cost()):
+            raise ValueError("a derived column follows others, so it has no direction, cost or `missing`")
         return self
+
+    @property
+    def may_fill(self) -> bool:
+        return self.missing in ("fill", "any") and not (self.immutable or self.derived)
+
+    @property
+    def may_blank(self) -> bool:
+        return self.missing in ("blank", "any") and not (self.immutable or self.derived)
 
 
 class Schema(_Lenient):
@@ -56,6 +71,24 @@ class Schema(_Lenient):
     one_hot: tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...] = ()
     constraints: tuple[str, ...] = ()
 
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.default.derived is not None:
+            raise ValueError("`derived` is for one column, and not for the default")
+        for name, own in self.columns.items():
+            if self.rule_for(name).immutable and (own.direction or own.derived or own.missing != "keep"):
+                raise ValueError(f"{name} is immutable by default, so add `immutable: false` to its rule")
+        for name in (name for group in self.one_hot for name in group if name in self.columns):
+            own = self.columns[name]
+            if own.direction or own.derived or own.missing != "keep":
+                raise ValueError(f"{name} is one-hot, so it has no direction, `derived` or `missing`")
+        return self
+
+    def with_rules(self, rules: Mapping[str, Mapping[str, Any]]) -> "Schema":
+        """Each is stated beside what the column's own rule states."""
+        own = {name: self.columns.get(name, ColumnRule()).model_copy(update=rules[name]) for name in rules}
+        return self.model_copy(update={"columns": self.columns | own})
+
     def rule_for(self, name: str) -> ColumnRule:
         """The default rule, with whatever the column's own rule states."""
         if (own := self.columns.get(name)) is None:
@@ -66,7 +99,8 @@ class Schema(_Lenient):
     def is_mask(self) -> bool:
         """Whether it says only which values are fixed, and so nothing of their units."""
         rules = (self.default, *self.columns.values())
-        return not self.one_hot and all(rule.model_fields_set <= {"immutable"} for rule in rules)
+        is_plain = not (self.one_hot or self.constraints)
+        return is_plain and all(rule.model_fields_set <= {"immutable"} for rule in rules)
 
     @property
     def class_indices(self) -> dict[str, int]:

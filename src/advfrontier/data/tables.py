@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import compress, filterfalse
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -161,18 +161,51 @@ def features_of(
         found |= values_of(table, codes, schema)
     texts = {name: column for name, column in found.items() if isinstance(column, Texts)}
     categories = {name: _categories(table, name, texts[name], schema.rule_for(name)) for name in texts}
-    columns, rows = Columns(names=tuple(names), categories=categories), len(table.columns[names[0]])
+    for name, own in categories.items():
+        is_taken_whole = fitted.categories and (fitted.names or fitted.width == len(names))
+        if is_taken_whole and schema.rule_for(name).may_blank and "" not in own:
+            categories[name] = (*own, "")
+    columns = Columns(
+        names=tuple(names),
+        categories=categories,
+        numbered=tuple(name for name in texts if _is_numbered(table, name, categories[name])),
+        booleans=tuple(name for name in names if name not in texts and _is_boolean(table.columns[name])),
+    )
+    rows = len(table.columns[names[0]])
     check_size(len(columns.features) * rows)
     x = np.zeros((rows, len(columns.features)), order="F")
     for name, column in found.items():
         start = columns.positions(name)[0]
         if isinstance(column, Texts):
             places = {category: start + k for k, category in enumerate(categories[name])}
-            own = cells.matched(column.texts, places)
+            own = _among(column.texts, places)
             x[np.arange(rows), np.array([places[own[text]] for text in column.texts], int)[column.codes]] = 1
         else:
             x[:, start] = column
     return x, columns
+
+
+def _among(texts: list[str], categories: Collection[str]) -> dict[str, str]:
+    """A word such as NA is the missing category, unless it is a category itself."""
+    missing = dict.fromkeys(filter(cells.is_missing, texts), "") if "" in categories else {}
+    return missing | cells.matched(texts, categories)
+
+
+def _is_numbered(table: Table, name: str, categories: Sequence[str]) -> bool:
+    filled = [text for text in categories if text]
+    is_typed_text = table.lines is None and any(
+        isinstance(one, str) for one in table.columns[name][:_SAMPLED]
+    )
+    return not is_typed_text and label_texts(map(number_in, filled)) == filled and "None" not in filled
+
+
+def _is_boolean(values: NDArray[Any]) -> bool:
+    """Of a column that was read as numbers."""
+    if values.dtype != object:
+        return values.dtype.kind == "b"
+    filled = filterfalse(cells.is_missing, map(str, values))
+    words = (text.strip().lower() in ("true", "false") for text in filled)
+    return next(words, False) and all(words)
 
 
 def values_of(
@@ -191,8 +224,13 @@ def values_of(
     mark = table.mark or _decimal_mark(table, numerals.values())
     found |= {name: _numbers(table, name, column, mark) for name, column in numerals.items()}
     for name, column in found.items():
-        if table.lines is not None and not isinstance(column, Texts) and not np.isfinite(column).all():
-            raise _not_a_number(table, name, int(np.isfinite(column).argmin()), "no finite value")
+        if isinstance(column, Texts):
+            continue
+        if table.lines is not None and np.isinf(column).any():
+            raise _not_a_number(table, name, int(np.isinf(column).argmax()), "no finite value")
+        if np.isnan(column).all() and not (name in schema.columns or (fitted and fitted.has(name))):
+            fix = "Fill it in, or give it to --drop. If the model takes it, give it a rule in a schema."
+            raise InputError(f"The column {name} of {table.source} is empty. {fix}")
     return found
 
 
@@ -302,26 +340,28 @@ def _decimal_mark(table: Table, columns: Collection[Texts]) -> str:
 
 
 def _numbers(table: Table, name: str, column: Texts, mark: str) -> NDArray[np.float64]:
-    if (texts := list(map(str.strip, column.texts))) == [""]:
-        raise InputError(f"The column {name} of {table.source} is empty. Fill it in, or give it to --drop.")
+    is_filled = np.array([not cells.is_missing(text) for text in column.texts])
+    filled = list(compress(column.texts, is_filled))
+    texts, numbers = list(map(str.strip, filled)), np.full(len(is_filled), np.nan)
     if (wrong := next(filterfalse(cells.NUMERAL[mark].fullmatch, texts), None)) is not None:
-        raise _not_a_number(table, name, column.first_row(column.texts[texts.index(wrong)]), f"{wrong!r:.60}")
+        raise _not_a_number(table, name, column.first_row(filled[texts.index(wrong)]), f"{wrong!r:.60}")
     if len(currencies := cells.currencies_in(texts)) > 1:
         found = " and ".join(sorted(map(str.upper, currencies)))
         raise InputError(f"The column {name} of {table.source} has amounts in {found}. Convert them to one.")
-    return cells.numbers_in(texts, mark)[column.codes]
+    numbers[is_filled] = cells.numbers_in(texts, mark)
+    return numbers[column.codes]
 
 
 def _not_a_number(table: Table, name: str, row: int, found: str) -> InputError:
     return InputError(
-        f"{table.place(row)} has {found} in the column {name}, which holds numbers. Fill it in, or remove "
-        "the row. If the column holds categories, list them in a schema."
+        f"{table.place(row)} has {found} in the column {name}, which holds numbers. Mend it, or leave it "
+        "blank. If the column holds categories, list them in a schema."
     )
 
 
 def _categories(table: Table, name: str, column: Texts, rule: ColumnRule) -> tuple[str, ...]:
     if declared := rule.categories:
-        known = cells.matched(column.texts, dict.fromkeys(declared))
+        known = _among(column.texts, dict.fromkeys(declared))
         if (other := next(filterfalse(known.__contains__, column.texts), None)) is not None:
             place = f"{table.place(column.first_row(other))} has {other!r:.60} in the column {name}"
             raise InputError(f"{place}, which is not among its categories. Add it to them in the schema.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from advfrontier.config.problem import Options
 from advfrontier.config.quantities import parse_numbers
 from advfrontier.errors import InputError
+from advfrontier.runs.domain_spec import Missing
 from advfrontier.runs.manifest import spread
 
 Axes = tuple[int, ...]
@@ -27,8 +28,13 @@ class Preprocessing:
     """In words."""
     gain: float | None = None
     """1 / std, if that is one whole number. Multiplying by 255 restores pixels exactly; dividing does not."""
+    flag_of: Tensor | None = None
+    """For each feature that the model takes, the place of its flag, or else -1."""
 
     def __call__(self, batch: Tensor) -> Tensor:
+        if self.flag_of is not None:
+            is_missing = (batch[:, self.flag_of] > 0.5) & (self.flag_of >= 0)
+            batch = batch[:, : len(self.flag_of)].masked_fill(is_missing, math.nan)
         if self.mean is not None and self.std is not None:
             batch = (batch - self.mean) / self.std if self.gain is None else (batch - self.mean) * self.gain
         if self.axes is not None:
@@ -37,9 +43,19 @@ class Preprocessing:
 
 
 def preprocessing_for(
-    shape: Axes, wanted: Sequence[int | None] | None, options: Options, device: torch.device
+    shape: Axes,
+    wanted: Sequence[int | None] | None,
+    options: Options,
+    device: torch.device,
+    missing: Sequence[Missing] = (),
 ) -> Preprocessing:
     """`wanted` is the shape of a sample as the model declares it, if it does."""
+    if missing:
+        flag_of = torch.full((shape[0] - len(missing),), -1)
+        flag_of[[one.feature for one in missing]] = torch.tensor([one.flag for one in missing])
+        return replace(
+            preprocessing_for((len(flag_of),), wanted, options, device), flag_of=flag_of.to(device)
+        )
     axes, reshaped = (None, None) if wanted is None else _arrangement(shape, wanted)
     steps = [f"moved the channels {'last' if axes[1] == 2 else 'first'}"] if axes else []
     steps += [f"reshaped to {reshaped}"] if reshaped else []

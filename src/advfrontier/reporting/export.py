@@ -157,7 +157,6 @@ def _images(run: Run) -> Iterator[tuple[str, NDArray[Any]]]:
 
 def write_npz(run: Run, stream: BinaryIO, with_clean: bool = False) -> None:
     """One array for each norm, written a shard at a time."""
-    shape = (run.manifest.data.samples, *run.manifest.data.shape)
     arrays = {norm: run.adversarial_shards(norm) for norm in run.norms}
     if with_clean:
         inputs = map(run.inputs, run.manifest.shards())
@@ -168,8 +167,9 @@ def write_npz(run: Run, stream: BinaryIO, with_clean: bool = False) -> None:
                 np.lib.format.write_array(member, run.rows)
         for name, shards in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                first = next(shards)
+                first = next(given := map(run.as_given, shards))
+                shape = (run.manifest.data.samples, *first.shape[1:])
                 header = {"descr": first.dtype.str, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(member, header)
-                for points in chain([first], shards):
+                for points in chain([first], given):
                     member.write(points.astype(first.dtype, copy=False).tobytes())

@@ -15,6 +15,7 @@ from advfrontier.config.threats import parse_threats
 from advfrontier.errors import InputError, refusing
 from advfrontier.runs import upgrade
 from advfrontier.runs.certificates import certified_radii
+from advfrontier.runs.columns import Columns, with_nan
 from advfrontier.runs.findings import Finding, fact, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import ABSTAINED, CLEAN_DRAWS, Manifest
@@ -128,6 +129,19 @@ class Run:
     def points(self, norm: str, samples: Sequence[int]) -> NDArray[np.float32]:
         points = self._rows(samples, "point", norm).reshape(len(samples), *self.manifest.data.shape)
         return with_clean(points, as_float32(self.inputs(samples)))
+
+    @cached_property
+    def columns(self) -> Columns | None:
+        """An array's are named by their positions. None unless a sample is one row of values."""
+        data = self.manifest.data
+        if self.manifest.columns is not None or len(data.shape) > 1:
+            return self.manifest.columns
+        names = tuple(map(str, range(data.shape[0] - len(data.domain.missing))))
+        return Columns(names=names, missing=tuple(names[one.feature] for one in data.domain.missing))
+
+    def as_given(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Stored inputs or points as users have them: with NaN for a missing value, and no flags."""
+        return with_nan(rows, [one.feature for one in self.manifest.data.domain.missing])
 
     def parameters(self, threat: str) -> NDArray[np.float32]:
         shards = range(len(self.manifest.shards()))

@@ -77,7 +77,8 @@ def noise_scale(magnitudes: Tensor, width: Tensor) -> Tensor:
     width = widths_of(len(magnitudes) if magnitudes.ndim else 1, width)
     axes = tuple(range(1, magnitudes.ndim))
     mean = magnitudes.mean(axes, keepdim=True) if axes else magnitudes.clone()
-    return mean.mul_(width.view_as(mean)).clamp_min_(torch.finfo(mean.dtype).tiny)
+    # A row with a missing value gets the exact derivative.
+    return mean.nan_to_num_(0).mul_(width.view_as(mean)).clamp_min_(torch.finfo(mean.dtype).tiny)
 
 
 def with_derivative(values: Tensor, units: Tensor, derivative: Tensor) -> Tensor:
@@ -161,7 +162,7 @@ def smooth_curve(function: Callable[[Tensor], Tensor], least: float, units: Tens
     if (width := width_for(units, least)) is None:
         return function(units)
     plain = units.detach()
-    scale = noise_scale(plain.abs(), width).clamp_min_(1e-6)
+    scale = noise_scale(plain.abs().nan_to_num_(0), width).clamp_min_(1e-6)
     steps = ((half_width * scale, weight) for half_width, weight in _QUOTIENTS)
     near, far = ((function(plain + h) - function(plain - h)).mul_(weight / 2 / h) for h, weight in steps)
     return with_derivative(function(plain), units, near.add_(far).nan_to_num_(0, 0, 0))

@@ -86,6 +86,7 @@ def _given_dtypes(samples: Samples) -> list[dict[int, str]]:
     """Those other than float64: of each column of a table, or of all an array's at once."""
     if samples.own is not None and samples.columns is not None:
         places, dtypes = samples.columns.feature_places, samples.own.frame.infer_objects().dtypes
+        dtypes[list(samples.columns.booleans)] = np.dtype(bool)
         plain = {name: getattr(dtype, "numpy_dtype", dtype) for name, dtype in dtypes.items()}
         return [
             {places[name]: dtype.name}
@@ -105,7 +106,8 @@ def _is_narrow(dtype: Any, kinds: str) -> bool:
 
 def _with_other_whole_values(x: NDArray[Any], dtypes: Mapping[int, str], domain: DomainSpec) -> NDArray[Any]:
     """A value that these rows lack may be the only one that the estimator tells from its float."""
-    low, high = (spread(edge, x.shape[1:], "bound") for edge in (domain.low, domain.high))
+    shape = [x.shape[1] + len(domain.missing)]
+    low, high = (spread(edge, shape, "bound") for edge in (domain.low, domain.high))
     rng, x = np.random.default_rng(0), x[np.arange(_PROBES) % len(x)].astype(float)
     for k, dtype in dtypes.items():
         if np.dtype(dtype).kind != "f" and k not in domain.immutable:

@@ -15,6 +15,7 @@ from advfrontier.data.categories import (
     Table,
     agree,
     attempted,
+    booleans_of,
     first_rows,
     is_missing,
     number_in,
@@ -27,6 +28,8 @@ from advfrontier.models.loaders.boosters import as_classifier, booster_categorie
 from advfrontier.models.loaders.sklearn_transformers import ENCODERS, SELECTORS
 
 _CHECKED_ROWS = 64
+_LIBRARIES = ("sklearn", "xgboost", "lightgbm", "catboost", "imblearn", "builtins", "advfrontier")
+_LISTS_OF_STEPS = ("steps", "transformers_", "transformer_list")
 
 Sources = Sequence[str | None]
 """For each column that a step takes, the data's column that it still is. None if it was computed."""
@@ -128,6 +131,17 @@ def _parts(step: Any, sources: Sources) -> Iterator[tuple[Any, Sources]]:
         yield from ((part, sources) for part in own if _is_fitted_on(part, len(sources)))
 
 
+def has_own_steps(estimator: Any) -> bool:
+    """Whether code of the user's sees the columns, and so may depend on their types and on every digit."""
+    is_function = getattr(estimator, "func", None) is not None
+    package = type(estimator).__module__.partition(".")[0]
+    if is_function or package not in _LIBRARIES:
+        return True
+    parts = [one[1] for key in _LISTS_OF_STEPS for one in getattr(estimator, key, ())]
+    parts += [getattr(estimator, key, None) for key in ("best_estimator_", "estimator")]
+    return any(has_own_steps(part) for part in parts if part is not None)
+
+
 def _is_fitted_on(part: Any, width: int) -> bool:
     return hasattr(part, "__dict__") and width_of(part, 0) == width > 0
 
@@ -164,6 +178,8 @@ class Column:
     trained: Categorical | None = None
     dtype: Any = None
     """That which the estimator is to get, if it is not the usual one for its values."""
+    nullable: Any = None
+    """The data's type for numbers, if that is one of pandas' with a missing value of its own."""
 
     @property
     def is_number(self) -> bool:
@@ -179,12 +195,22 @@ class Column:
             return self._typed(self.values, x[:, self.places].argmax(1))
         numbers = x[:, self.places[0]]
         if self.trained is None:
-            is_whole = self.dtype is not None and np.dtype(self.dtype).kind != "f"
-            return (numbers.round() if is_whole else numbers).astype(self.dtype or x.dtype, copy=False)
+            return self._numbers(numbers)
         known = {number_in(value): value for value in self.trained.values}
         distinct, codes = np.unique(numbers, return_inverse=True)
         as_given = (int(number) if number.is_integer() else number for number in distinct.tolist())
         return self._typed([known.get(number, number) for number in as_given], codes)
+
+    def _numbers(self, numbers: NDArray[Any]) -> Any:
+        if self.dtype is None or np.dtype(self.dtype).kind == "f":
+            return numbers.astype(self.dtype or numbers.dtype, copy=False)
+        if self.nullable is not None:
+            import pandas  # slow to import
+
+            return pandas.array(numbers.round().astype(float)).astype(self.nullable)
+        if np.isnan(numbers).any():
+            return booleans_of(numbers, True) if self.dtype == "bool" else numbers.round()
+        return numbers.round().astype(self.dtype)
 
     def _typed(self, values: list[Any], codes: NDArray[Any]) -> Any:
         import pandas  # slow to import
@@ -222,7 +248,12 @@ class Inputs:
                 replace(c, dtype=_dtype(c.values or ())) if c.is_free_text else c for c in forms[-1].columns
             ]
             forms.append(replace(forms[-1], columns=columns))
-        forms = [form.typed(dtypes) for form in forms]
+        data = samples.columns
+        if data is not None and data.booleans and names and has_own_steps(estimator):
+            booleans = {data.feature_places[name]: "bool" for name in data.booleans} | dict(dtypes)
+            forms = [form.typed(types) for types in (booleans, dtypes) for form in forms]
+        else:
+            forms = [form.typed(dtypes) for form in forms]
         if len(forms) == 1:
             return forms[0]
         x = samples.own.x if samples.own else samples.flat(range(_CHECKED_ROWS))
@@ -261,7 +292,7 @@ class Inputs:
         columns = [
             _of_texts(name, samples, trained.get(name))
             if name in data.categories
-            else _of_numbers(data.feature_places[name], trained.get(name))
+            else _of_numbers(data.feature_places[name], trained.get(name), samples.dtypes.get(name))
             for name in filter(None, wanted)
         ]
         return cls(columns or [Column([k]) for k in range(len(data.features))], names)
@@ -296,8 +327,8 @@ class Inputs:
         return values if values.dtype == object or is_typed else values.astype(x.dtype)
 
 
-def _of_numbers(place: int, trained: Categorical | None) -> Column:
-    column = Column([place], trained=trained)
+def _of_numbers(place: int, trained: Categorical | None, given: Any = None) -> Column:
+    column = Column([place], trained=trained, nullable=given if hasattr(given, "numpy_dtype") else None)
     return replace(column, dtype=_dtype(trained.values)) if trained and trained.as_dtype else column
 
 
