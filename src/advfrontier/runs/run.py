@@ -18,7 +18,7 @@ from advfrontier.runs.certificates import certified_radii
 from advfrontier.runs.columns import Columns, with_nan
 from advfrontier.runs.findings import Finding, fact, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
-from advfrontier.runs.manifest import ABSTAINED, CLEAN_DRAWS, Manifest
+from advfrontier.runs.manifest import CLEAN_DRAWS, CleanCounts, Manifest
 from advfrontier.runs.packing import with_clean
 from advfrontier.runs.store import REAL, WHOLE, Arrays, Record, lost
 from advfrontier.runs.table import MILESTONES, NO_CLASS, CleanTable, NormTable, Status, as_float32
@@ -211,10 +211,17 @@ class Run:
         return np.asarray((self.clean.predicted == self.clean.label) & (self.clean.label != NO_CLASS))
 
     @property
+    def clean_counts(self) -> CleanCounts:
+        """Of all the classes, even if only one was attacked."""
+        clean, manifest = self.clean, self.manifest
+        return manifest.all_classes or CleanCounts.of(clean.label, clean.predicted, manifest.data.goal)
+
+    @property
     def overhead(self) -> dict[str, int]:
         """Passes through the model outside the budget, by purpose."""
         draws = CLEAN_DRAWS if self.manifest.model.draws > 1 else 1
         clean = draws * int(np.sum(self.clean.label != NO_CLASS))
+        clean += draws * self.manifest.all_classes.samples if self.manifest.all_classes else 0
         passes = Counter(checks=self.manifest.check_passes, clean=clean)
         passes["checks"] += sum(review.passes for review in self.reviews.values())
         for table in self._tables.values():
@@ -247,16 +254,18 @@ class Run:
         return "trusted" if is_trusted else "inconclusive"
 
     def _findings_on_whole(self) -> Iterator[Finding]:
+        counts = self.clean_counts
         if NO_CLASS not in self.clean.label:
-            correct = self.correct
-            yield from on_clean_accuracy(int(correct.sum()), len(correct), self.manifest.model.classes)
-            if len(np.unique(self.clean.predicted)) == 1 < len(np.unique(self.clean.label)):
+            yield from on_clean_accuracy(counts.correct, counts.samples, self.manifest.model.classes)
+            if counts.correct and not self.correct.any():
+                yield no_recall(self.manifest)
+            if counts.is_constant:
                 yield warning(f"The model gives every sample the same answer. {_CHECK_INPUTS}")
         goal = self.manifest.data.goal
         if goal.own_labels:
             yield warning(OWN_LABELS)
         if goal.abstain_class is not None or goal.abstain_below is not None:
-            rate = np.mean((self.clean.predicted == ABSTAINED) | (self.clean.predicted == goal.abstain_class))
+            rate = counts.abstained / counts.samples
             yield fact(f"The model abstains on {rate:.1%} of the clean samples, which count as wrong.")
         if not self.manifest.reviewed:
             yield warning(
@@ -313,6 +322,11 @@ def on_clean_accuracy(correct: int, samples: int, classes: int) -> Iterator[Find
         yield Finding(check="clean", message=message, next_step=_CHECK_INPUTS)
     elif chance := near_chance(correct, samples, classes):
         yield warning(chance)
+
+
+def no_recall(manifest: Manifest) -> Finding:
+    message = f"The clean recall of class {manifest.attacked_class} is 0.0%, so nothing could be attacked."
+    return Finding(check="clean", message=message, next_step=_CHECK_INPUTS)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
