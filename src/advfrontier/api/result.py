@@ -204,18 +204,37 @@ class Result:
 
     @property
     def rows(self) -> NDArray[np.int64]:
-        """Each sample's row in the data, from 0, since `samples` may draw others than the first."""
+        """Each sample's row in the data, from 0, since `samples` and `attack_class` choose among them."""
         return self._run.rows.copy()
 
     @property
     def clean_accuracy(self) -> float:
-        """The share of the samples that the model gets right with no attack."""
-        return float(self._run.correct.mean())
+        """The share of the samples that the model gets right with no attack.
+
+        With `attack_class` it is still that of all classes, and `clean_recall` is that of the attacked one.
+        """
+        counts = self._run.clean_counts
+        return counts.correct / counts.samples
 
     @property
     def clean_interval(self) -> tuple[float, float]:
         """The 95% Clopper-Pearson interval of `clean_accuracy`."""
-        return _interval(self._run.correct)
+        counts = self._run.clean_counts
+        return clopper_pearson(counts.correct, counts.samples)
+
+    @property
+    def attack_class(self) -> int | None:
+        """The index of the one class that was attacked, or None if all were.
+
+        The result holds only its samples, so `robust_accuracy` is its recall under attack.
+        """
+        chosen = self._run.manifest.data.attack_class
+        return None if chosen is None else chosen.index
+
+    @property
+    def clean_recall(self) -> float | None:
+        """With `attack_class`, the share of its samples that the model gets right with no attack."""
+        return None if self.attack_class is None else float(self._run.correct.mean())
 
     @overload
     def robust_accuracy(self, norm: str, eps: float | str) -> float: ...
@@ -370,7 +389,7 @@ class Check(Report):
     """What `check` returns: a table of how the model and the data were understood, and its main figures."""
 
     clean_accuracy: float
-    """Of up to 512 samples."""
+    """Of up to 512 samples, of all classes."""
     has_gradients: bool
     estimated_seconds: float
     """Roughly how long `evaluate` would take."""

@@ -120,7 +120,7 @@ class Options(ModelOptions, ServerOptions, PrecisionOptions, DataOptions, ImageO
 @with_keys_of(ModelOptions, ServerOptions, PrecisionOptions)
 class ModelPlan(Section):
     path: Location = Field(
-        description="A model file or folder, file.py:function, a server's URL, or timm:, hf: or robustbench:NAME."
+        description="A file or folder, file.py:function, a server's URL, or timm:, hf: or robustbench:NAME."
     )
     name: Word | None = Field(default=None, description="For the reports. By default its file's stem.")
     input_shape: tuple[PositiveInt, ...] | None = Field(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from advfrontier import progress
+from advfrontier.data.drawing import fair_rows
 from advfrontier.engine.evaluation import prepared
 from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem
@@ -14,7 +15,7 @@ from advfrontier.metrics.statistics import share
 from advfrontier.models.checks import heaviness
 from advfrontier.reporting.table import Table, columns, duration, with_interval
 from advfrontier.runs.findings import Finding, facts_in, messages
-from advfrontier.runs.run import on_clean_accuracy
+from advfrontier.runs.run import no_recall, on_clean_accuracy
 
 _MOST_SAMPLES, _LEAST_SAMPLES = 512, 4
 _HEAVY_SAMPLES, _HEAVY_TIMED_ROWS = 64, 8
@@ -29,11 +30,17 @@ def inspect(request: Request) -> tuple[Table, dict[str, Any], list[Finding]]:
     """What was understood, as a table and as JSON, and what is amiss."""
     with prepared(request) as (job, problem), progress.phase("Measuring the accuracy and the speed"):
         most = _affordable(job, min(_MOST_SAMPLES, 8 * job.manifest.layout.batch_rows), _HEAVY_SAMPLES)
-        count = min(len(problem.samples), max(most, _LEAST_SAMPLES))
-        correct = problem.fair_part(count).correct_among(count)
-        seconds = _seconds(job, problem, correct / count)
+        correct, count = _clean(problem.of_all_classes(), most)
+        recalled, attacked = _clean(problem, most) if problem.all_classes else (correct, count)
+        seconds = _seconds(job, problem, recalled / attacked)
     manifest, data, findings = job.manifest, job.manifest.data, job.manifest.findings()
     findings += on_clean_accuracy(correct, count, manifest.model.classes)
+    if correct and not recalled:
+        findings.append(no_recall(manifest))
+    name, recall = (
+        manifest.attacked_class,
+        f"{with_interval(share(recalled, attacked))} on {attacked:,} samples",
+    )
     found: dict[str, Any] = {
         "model": manifest.model.name,
         "samples": data.samples,
@@ -47,6 +54,7 @@ def inspect(request: Request) -> tuple[Table, dict[str, Any], list[Finding]]:
         "repairs": list(manifest.model.repairs),
         "success": data.goal.describe(),
         "clean_accuracy": correct / count,
+        **({"attack_class": name, "clean_recall": recalled / attacked} if name else {}),
         "search": manifest.settings.ensemble,
         "budget": manifest.budget,
         "by_need": manifest.by_need,
@@ -63,12 +71,19 @@ def inspect(request: Request) -> tuple[Table, dict[str, Any], list[Finding]]:
         "gradients": "yes" if found["gradients"] else "no",
         "randomness": "yes" if found["random"] else "none: repeated passes and other batch sizes agree",
         "clean accuracy": f"{with_interval(share(correct, count))} on {count:,} samples",
+        **({"attacked": f"class {name} alone", "its clean recall": recall} if name else {}),
         "a success": found["success"],
         "search": f"{found['search']}, {manifest.effort} in {', '.join(found['norms'])}",
         "time": f"about {duration(seconds)}",
     }
     table = Table("check", found["model"], columns("what", "understood as"), list(rows.items()))
     return table, found, findings
+
+
+def _clean(problem: Problem, most: int) -> tuple[int, int]:
+    """How many samples are correct, and of how many."""
+    rows = fair_rows(problem.labels, max(most, _LEAST_SAMPLES))
+    return problem.taking(rows).correct_among(len(rows)), len(rows)
 
 
 def _affordable(job: Job, wanted: int, when_heavy: int) -> int:
