@@ -14,6 +14,7 @@ __all__ = [
     "Comparison",
     "Diagnosis",
     "Export",
+    "Hardening",
     "InputError",
     "Leaderboard",
     "ModelError",
@@ -35,6 +36,7 @@ __all__ = [
     "diagnose",
     "evaluate",
     "export",
+    "harden",
     "init",
     "leaderboard",
     "load",
@@ -55,13 +57,15 @@ if TYPE_CHECKING:
     from advfrontier.api.command import Report
     from advfrontier.api.comparing import allocate, benchmark, compare, leaderboard, rank, report, strategies
     from advfrontier.api.evaluating import certify, check, demo, diagnose, evaluate, export, merge
+    from advfrontier.api.hardening import Hardening, harden
     from advfrontier.api.rankings import Allocation, Comparison, Leaderboard, Ranking
     from advfrontier.api.result import Certification, Check, Diagnosis, Export, Result, RobustnessCurve, load
 else:
 
     def __getattr__(name: str) -> object:
         """A name is imported when it is first used. `attack` comes last, since it needs torch."""
-        for module in ("result", "evaluating", "comparing", "auditing", "attack") if name in __all__ else ():
+        modules = "result", "evaluating", "hardening", "comparing", "auditing", "attack"
+        for module in modules if name in __all__ else ():
             if found := getattr(import_module(f"advfrontier.api.{module}"), name, None):
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

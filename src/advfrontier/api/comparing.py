@@ -28,6 +28,7 @@ from advfrontier.metrics.ranking import compare_curves, rank_runs
 from advfrontier.metrics.strategies import MEASURES, TimedThreat
 from advfrontier.reporting.attackbench import write_attackbench
 from advfrontier.reporting.catalogue import listing
+from advfrontier.reporting.columns import findings_on_gains
 from advfrontier.reporting.ranking_tables import comparison_table, fit_table
 from advfrontier.reporting.table import Table, too_wide
 from advfrontier.runs.findings import inconclusive, messages, warning
@@ -145,6 +146,8 @@ def report(given: config.ReportConfig) -> Report:
         rankings = rank_runs(runs, norms, pool, whole=len(runs) > 1 or bool(pool))
         content += page.model_sections(rankings, radii)
         findings = rankings.findings + too_wide(radii, rankings.by_norm, runs[0].manifest.data)
+        for run in runs:
+            findings += findings_on_gains(run, [norm for norm in rankings.by_norm if norm in run.norms])
         verdict = rankings.verdict
     if benches:
         wanted = [result for result in read_attack_results(benches) if is_wanted(result.norm)]

@@ -14,6 +14,7 @@ from advfrontier.config.settings import optional_path, path_of, paths_of
 from advfrontier.config.threats import parse_threats
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.reporting import export as writers
+from advfrontier.reporting.columns import exported_changes
 from advfrontier.reporting.run_tables import checks_table, verdict_json
 from advfrontier.runs.certificates import Smoothed, SmoothingNoise
 from advfrontier.runs.findings import warning
@@ -222,7 +223,12 @@ def export(given: config.ExportConfig) -> Export:
     kind = given.format or (suffix if suffix in ("json", "npz", "png") else "csv")
     _check_destination(kind, source, out)
     has_votes = source.smoothing_file.exists()
-    if given.smoothed or (has_votes and source.existing_manifest() is None):
+    if given.changes:
+        if given.smoothed or kind in ("png", "npz"):
+            raise InputError("--changes gives a table of the attack's points. Use it alone, as csv or json.")
+        run = open_run(source.path)
+        table, findings = exported_changes(run, is_csv=kind == "csv"), run.findings()
+    elif given.smoothed or (has_votes and source.existing_manifest() is None):
         if kind in ("png", "npz"):
             raise InputError("A smoothed classifier has no adversarial inputs. Give --format csv or json.")
         votes = Smoothed.read(source)
@@ -245,7 +251,7 @@ def export(given: config.ExportConfig) -> Export:
     text = render(table)
     if out:
         outputs, name = Outputs.beside(out, "export")
-        if not outputs.may_replace(name):
+        if not (outputs.may_replace(name) or given.changes):
             outputs.expect(name, render(table[FIRST_EXPORT_COLUMNS.split(",")]).encode())
         outputs.write(name, text.encode())
     return Export("" if out else text, findings)

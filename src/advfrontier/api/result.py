@@ -12,12 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from advfrontier.api.command import Report
+from advfrontier.api.hardening import Hardening
 from advfrontier.config.quantities import Radii, Radius, parse_radii, parse_radius
 from advfrontier.config.settings import path_of
 from advfrontier.errors import InputError, refusing
 from advfrontier.files import write_atomically
+from advfrontier.metrics.changes import Changes
 from advfrontier.metrics.curves import ON_THE_BALL, Curve, Floats
 from advfrontier.metrics.statistics import clopper_pearson
+from advfrontier.reporting.columns import changes_frame, usage_frame
 from advfrontier.reporting.export import class_names, run_table, status_names
 from advfrontier.reporting.run_tables import by_radius, gain_lines, notebook_html, summary
 from advfrontier.runs.findings import Finding, facts_in, inconclusive, messages
@@ -202,6 +205,40 @@ class Result:
         """
         return run_table(self._run)
 
+    def column_usage(self, norm: str, eps: float | str | None = None) -> "DataFrame":
+        """For a table: a row for each column that the points change, of all or of those within `eps`.
+
+        `samples` and `frequency` say how often, and `share` is the column's mean share of a point's
+        distance, by which the rows are sorted. `rises`, `median_rise`, `largest_rise` and the same for
+        falls are in the column's own units. `filled` and `blanked` count missing values, `switch` is the
+        commonest change of category, and `follows` names what a derived column is computed from.
+
+        >>> import pandas as pd, advfrontier as af
+        >>> table = pd.DataFrame({"links": [0.0, 10.0], "age": [10.0, 0.0], "label": [0, 1]})
+        >>> model = lambda x: x[:, :1] * x.new_tensor([0, 1]) + x.new_tensor([4, 0])
+        >>> result = af.evaluate(model, table, "l1", budget=100)
+        >>> result.column_usage("l1")[["column", "median_rise", "median_fall"]].round(1).values.tolist()
+        [['links', 4.0, 6.0]]
+        """
+        return usage_frame(Changes.of([self._run], norm, None if eps is None else parse_radius(eps)).usage())
+
+    def changes(self, norm: str, eps: float | str | None = None) -> "DataFrame":
+        """For a table: a row for each value that a point changes, of all the points or those within `eps`.
+
+        Its columns are `sample`, the sample's `row` in the data, `column`, `before`, `after`, `change`, the
+        `share` of the sample's distance, and what the column `follows` if it is derived. Categories go by
+        their names, and a missing value is None.
+        """
+        return changes_frame(self._run, norm, None if eps is None else parse_radius(eps))
+
+    def hardening(self, eps: Radii = None) -> Hardening:
+        """What `harden` has stored with the run, at these radii or at those that it was given.
+
+        Raises:
+            InputError: It has stored nothing, or the run has changed since.
+        """
+        return Hardening.stored_in(self._run, parse_radii(eps, self.norms))
+
     @property
     def rows(self) -> NDArray[np.int64]:
         """Each sample's row in the data, from 0, since `samples` and `attack_class` choose among them."""
@@ -316,8 +353,7 @@ class Result:
             InputError: Something else is there, or the run's own folder has changed since it was opened.
         """
         source, target = self._run.folder, path_of(path).resolve()
-        found = [*source.path.glob("*.json"), *source.path.glob("*/[!.]*")]
-        files = [file.relative_to(source.path) for file in found if file.is_file() and source.owns(file)]
+        files = [file.relative_to(source.path) for file in source.files()]
         with refusing(f"Cannot save to {target}", "Name a new folder in a place that you can write to."):
             if (
                 files

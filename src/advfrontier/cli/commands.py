@@ -16,6 +16,7 @@ COMMANDS: dict[str, tuple[str, Callable[..., None]]] = {
     "merge": ("merge", output.merge),
     "diagnose": ("diagnose", output.tables),
     "certify": ("certify", output.certify),
+    "harden": ("harden", output.tables),
     "export": ("export", output.export),
     "rank": ("rank", output.tables),
     "compare": ("compare", output.tables),

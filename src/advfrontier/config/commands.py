@@ -13,6 +13,8 @@ from advfrontier.config.strategies import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS
 from advfrontier.config.threats import parse_threats
 from advfrontier.config.training import RECIPES, Choices
 
+MOST_HARDENED = 100
+
 Texts = str | Sequence[str] | None
 Norms = Annotated[Texts, Flag("--norm", help="l0, l1, l2 or linf. By default all that apply.")]
 Budgets = Annotated[int | str | Sequence[int | str] | None, Flag("--tier")]
@@ -147,6 +149,27 @@ class CertifyConfig(Subject, AtRadii, Sampled, Seeded, Watched, Options):
     """For smoothing, the chance that a certificate is wrong. By default 0.001."""
 
 
+class HardenConfig(AtRadii, Defended, Parallel, ModelOptions):
+    model: Any = field(kw_only=False)
+    """The model that the run was made of."""
+    run: Annotated[File, Flag(metavar="DIR")] = field(kw_only=False)
+    """A finished run on a table. Its samples and its search are used, and the results are kept in it."""
+    columns: Annotated[str | int | Sequence[str | int] | None, Flag("--column")] = None
+    """A column to make immutable, by name, or an array's by position. By default the most used."""
+    top: Annotated[int, whole("number of columns", 1, MOST_HARDENED)] = 3
+    """Without any that are named, try so many."""
+    together: bool = False
+    """Make the columns immutable all at once, and not each alone."""
+    time_limit: float | str | None = None
+    """Stop after 30s, 10m or 2h. What is unfinished shows no gain."""
+    ensemble: Annotated[File | None, Flag(kind=str)] = None
+    """The run's ensemble file, if it had one."""
+    solver: Annotated[Any, Flag(kind=str)] = None
+    """The run's solver, if that was your own."""
+    abstain: str | None = None
+    """The detector's flag, output:KEY, if the run had one."""
+
+
 class MergeConfig(AtRadii):
     parts: Folders = field(kw_only=False)
     """Every folder that `evaluate --shard` wrote."""
@@ -163,6 +186,8 @@ class ExportConfig(SettingGroup):
     """The file to write, or the folder for png. Without it the table is given as text."""
     clean: bool = False
     """In npz, add the clean inputs as `clean`."""
+    changes: bool = False
+    """For a table, a row for each value that an adversarial point changes."""
     smoothed: bool = False
     """The smoothed classifier's table, in a folder with a run too."""
 

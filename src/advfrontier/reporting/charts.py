@@ -25,6 +25,7 @@ from advfrontier.metrics.ranking import NormRanking, Rankings
 from advfrontier.metrics.statistics import places
 from advfrontier.reporting.table import Table, printable
 from advfrontier.runs.findings import inconclusive
+from advfrontier.runs.hardening import ColumnUse
 from advfrontier.runs.outputs import Outputs
 from advfrontier.runs.run import Run
 
@@ -36,6 +37,7 @@ MOST_CORNERS = 500
 LONG_TAIL = 12
 """An axis that is this many times the typical radius gets a square-root scale."""
 _MOST_CLASSES = 20
+_MOST_BARS = 12
 _LEGEND = alt.Legend(title=None, symbolType="stroke", symbolSize=500, symbolStrokeWidth=2)
 _TRUE_CURVE = "The true curve lies on or below each line."
 _RENDERER_BYTES = 66 << 30
@@ -129,6 +131,22 @@ def cell_labels(base: Any, field: str, number: str, dark_above: float) -> Any:
 
 def only_first(count: int, noun: str) -> list[str]:
     return [f"Only the first {MOST_LINES} of {count} {noun} are drawn."] if count > MOST_LINES else []
+
+
+def column_shares(name: str, uses: Sequence[ColumnUse]) -> Figure:
+    """Of the columns with the largest shares. Each keeps a bar of its own, however its name is cut."""
+    bars = [
+        {"column": f"{place}. {one.column}", "share": one.share, "changed in": one.frequency}
+        for place, one in enumerate(uses[:_MOST_BARS], 1)
+        if one.follows is None
+    ]
+    chart = plot(bars, width=420, height=alt.Step(20)).mark_bar(color=COLOURS[0])
+    chart = chart.encode(
+        x=alt.X("share:Q", title="mean share of a point's distance").axis(format="%", tickCount=5),
+        y=alt.Y("column:N", title=None, sort=None).axis(labelExpr="replace(datum.value, /^[0-9]+. /, '')"),
+        tooltip=["column:N", alt.Tooltip("share:Q", format=".1%"), alt.Tooltip("changed in:Q", format=".0%")],
+    )
+    return Figure.of(name, chart, "The most used columns")
 
 
 def write_curves(runs: Sequence[Run], folder: Path) -> Path:

@@ -14,19 +14,26 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from advfrontier.config.quantities import Radius
 from advfrontier.metrics.allocation import FitScores
+from advfrontier.metrics.changes import Changes, is_table
+from advfrontier.metrics.gains import radii_in
 from advfrontier.metrics.leaderboard import Board, growth_of_attacks, growth_of_runs, growth_of_tiers
 from advfrontier.metrics.ranking import NormRanking, Rankings
-from advfrontier.reporting import charts, ranking_tables, run_tables
+from advfrontier.reporting import charts, columns, ranking_tables, run_tables
 from advfrontier.reporting.charts import Figure
 from advfrontier.reporting.pictures import fragile_samples
 from advfrontier.reporting.table import TEXT_FORMATS, Table, printable
 from advfrontier.runs import upgrade
 from advfrontier.runs.findings import Finding
+from advfrontier.runs.hardening import HardenedDistances
+from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.outputs import Outputs
 from advfrontier.version import VERSION
 
 _SLIDER_STOPS = 200
 _MOST_GALLERIES = 12
+_MOST_ROWS = 50
+_WIDEST_TABLE = 500
+_HOW_TO_HARDEN = "To see what making a column immutable would gain, run: advfrontier harden MODEL DIR --eps R"
 
 Item = Figure | Table
 
@@ -66,6 +73,44 @@ def model_sections(rankings: Rankings, radii: Sequence[Radius]) -> Iterator[Page
             table = run_tables.checks_table(run, norm)
             section.folded[f"The checks on {model}"] = replace(table, name=f"{table.name}-{place}")
         yield section
+        if _has_columns(rankings.runs[0].manifest):
+            yield _columns_section(ranking, radii)
+
+
+def _has_columns(manifest: Manifest) -> bool:
+    """An array that is wider than any table holds a picture or the like."""
+    return is_table(manifest) and bool(manifest.columns or manifest.data.shape[0] <= _WIDEST_TABLE)
+
+
+def _columns_section(ranking: NormRanking, radii: Sequence[Radius]) -> PageSection:
+    """The first model's tables are open, and the others' are folded."""
+    norm = ranking.norm
+    section = PageSection(f"What to fix in {norm}")
+    for place, (model, run) in enumerate(list(ranking.runs.items())[:_MOST_GALLERIES], 1):
+        eps, hardened, suffix = radii_in(run, norm, radii), HardenedDistances.read(run), f"{norm}-{place}"
+        if hardened and not eps:
+            eps = radii_in(run, norm, hardened.radii)
+        changes = Changes.of([run], norm, max(eps, default=None))
+        where = f"{model} in {norm}" + (f", within {max(eps):.4g}" if eps else "")
+        uses = changes.usage()
+        usage = columns.usage_table(f"columns-{suffix}", f"The columns that the attacks use on {where}", uses)
+        parts: list[Table] = [usage]
+        if hardened and hardened.searches:
+            title = f"What making a column immutable would gain for {model}"
+            parts.append(
+                columns.gains_table(f"gains-{suffix}", title, columns.gains_of(run, norm, hardened, radii))
+            )
+        if place == 1:
+            chart = [charts.column_shares(f"shares-{suffix}", uses)] if uses else []
+            section.shown += [*chart, *parts]
+            section.introduction = "" if uses else f"No adversarial point was found for {where}. "
+            section.introduction += "" if len(parts) > 1 else _HOW_TO_HARDEN
+        else:
+            section.folded |= {table.title: table for table in parts}
+        nearest = changes.nearest(run.rows, run.column(norm, "distance"), _MOST_ROWS, columns.MOST_CHANGES)
+        title = f"Each row's change for {where}"
+        section.folded[title] = columns.changes_table(f"changes-{suffix}", title, nearest)
+    return section
 
 
 def attack_sections(board: Board) -> Iterator[PageSection]:

@@ -7,6 +7,8 @@ from advfrontier.errors import InputError
 from advfrontier.runs.manifest import MANIFEST, Manifest
 from advfrontier.runs.store import Store
 
+_DIGITS = 12
+
 
 class RunFolder(Store):
     def inputs_file(self, shard: int) -> Path:
@@ -42,10 +44,39 @@ class RunFolder(Store):
     def votes_file(self, shard: int) -> Path:
         return self.path / "smoothing" / f"{shard:06d}.votes.safetensors"
 
+    @property
+    def hardening_file(self) -> Path:
+        """The distances with some columns immutable."""
+        return self.path / "hardening" / "results.safetensors"
+
+    def search_folder(self, results: str, columns: str) -> "RunFolder":
+        """The run of one of those searches, by the digests of this run's results and of its columns."""
+        return RunFolder(self.hardening_file.with_name(f"{results[:_DIGITS]}-{columns[:_DIGITS]}"))
+
+    def searches(self) -> list["RunFolder"]:
+        digest = "[0-9a-f]" * _DIGITS
+        return [RunFolder(path) for path in sorted(self.hardening_file.parent.glob(f"{digest}-{digest}"))]
+
+    def remove_searches(self, but_of: str = "") -> None:
+        """Except those that were made for the results with this digest."""
+        for search in self.searches():
+            if search.path.name[:_DIGITS] != but_of[:_DIGITS]:
+                search.clear()
+                (search.path / ".lock").unlink(missing_ok=True)
+                for path in (search.path / "certificates", search.path):
+                    with suppress(OSError):
+                        path.rmdir()
+
+    def files(self) -> list[Path]:
+        """All that the run consists of."""
+        found = [*self.path.glob("*.json"), *self.path.glob("*/[!.]*")]
+        own = [file for file in found if file.is_file() and self.owns(file)]
+        return own + [file for search in self.searches() for file in search.files()]
+
     def owns(self, file: Path) -> bool:
         """Whether writing to this file would harm the run."""
         root, file = self.path.resolve(), file.resolve()
-        parts = ("manifest.json", "review.json", "shards", "certificates", "smoothing")
+        parts = ("manifest.json", "review.json", "shards", "certificates", "smoothing", "hardening")
         return any(file.is_relative_to(root / part) for part in parts)
 
     def clear(self) -> None:
@@ -55,7 +86,8 @@ class RunFolder(Store):
             "shards/probes.*.safetensors",
             "certificates/[0-9]*.safetensors",
         )
-        for pattern in (*records, "review.json", MANIFEST.name):
+        self.remove_searches()
+        for pattern in (*records, "hardening/results.safetensors", "review.json", MANIFEST.name):
             for file in list(self.path.glob(pattern)):
                 file.unlink()
         with suppress(OSError):
