@@ -50,7 +50,7 @@ class Report:
 
     def to_dict(self) -> Any:
         """What the command prints with `--json`."""
-        return json.loads(json.dumps(self._document))
+        return json.loads(json.dumps(self._document, default=dict))
 
     def __repr__(self) -> str:
         return "\n".join([*map(Table.as_markdown, self.tables), *map(printable, messages(self.findings))])
