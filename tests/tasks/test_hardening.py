@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -165,6 +166,8 @@ def test_a_focused_run_is_searched_only_where_it_is_broken(searched):
     run = af.evaluate(model, table(), "l1", budget=100, schema=SCHEMA, focus=0.6)
     found = af.harden(model, run, columns="amount").to_dataframe().iloc[0]
     assert searched == [((1,), [0, 1, 4])]
+    (search,) = run._run.folder.searches()
+    assert set(next(open_run(search.path).stored(None, "start_label")).flat) == {0, 1}
     assert (found["eps"], found["before"], found["after"]) == (0.6, 3 / 7, 5 / 7)
     assert np.isnan(found["median_after"])
     with pytest.raises(af.InputError, match=r"made for eps 0\.6"):
@@ -240,6 +243,51 @@ def test_bad_input_is_refused_before_any_write(result):
     for call in (lambda: af.harden(convnet(), pictures), lambda: pictures.changes("linf")):
         with pytest.raises(af.InputError, match="a table or a 2-d array"):
             call()
+
+
+LIMITED = {
+    "default": {"range": [0, 10], "scale": 1},
+    "columns": {
+        "a": {"cost": {"up": 2}},
+        "b": {"missing": "any", "cost": {"missing": 3}},
+        "total": {"derived": "a + c", "range": [0, 20]},
+    },
+}
+
+
+def test_missing_values_booleans_costs_and_derived_columns(monkeypatch):
+    monkeypatch.setattr("advfrontier.engine.diagnostics.review._MOST_ROUNDS", 0)
+    frame = pd.DataFrame({"a": [1.0, 1], "b": [np.nan, 1], "c": [1.0, 1], "total": [2.0, 2], "new": False})
+
+    def flags(x):
+        """Row 0 needs b filled and `new` set. Row 1 needs `total` above 5, in which `a` counts thrice."""
+        first = x[:, 4].bool() & (x[:, 1] > 5)
+        second = (x[:, 1] == 1) & (x[:, 3] + 2 * x[:, 0] > 7)
+        return (first | second).long()
+
+    with warnings.catch_warnings(action="ignore"):
+        run = af.evaluate(flags, (frame, [0, 0]), "l1", budget=800, schema=LIMITED, scores="labels")
+        found = af.harden(flags, run, columns=["a", "b"])
+    changes = run.changes("l1").set_index(["sample", "column"])
+    assert changes.loc[(0, "b"), "before"] is None and changes.loc[(0, "b"), "after"] > 5
+    assert changes.loc[(0, "new"), ["before", "after"]].tolist() == [False, True]
+    assert changes.loc[[(0, "b"), (0, "new")], "share"].tolist() == pytest.approx([0.75, 0.25], abs=0.01)
+    assert changes.loc[(1, "total"), ["share", "follows"]].tolist() == [0, "a, c"]
+    usage = run.column_usage("l1").set_index("column")
+    assert (usage.loc["b", "filled"], usage.loc["new", "switch"]) == (1, "False to True")
+    assert found.distances("a", "l1") == pytest.approx([4, 3], rel=0.05)
+    assert found.distances("b", "l1")[0] == np.inf and "count as robust" in str(found.findings[-1])
+    with pytest.raises(af.InputError, match="total is derived.*a, c"):
+        af.harden(flags, run, columns="total")
+
+
+def test_one_class_and_an_arrays_names():
+    data, schema = (table()[NAMES].to_numpy(), table()["label"]), SCHEMA | {"names": NAMES}
+    run = af.evaluate(model, data, "l1", budget=100, schema=schema, attack_class=0)
+    assert run.changes("l1").query("column == 'amount'")["row"].tolist() == [4, 5]
+    found = af.harden(model, run, eps=0.7, top=1)
+    assert found.distances("amount", "l1") == pytest.approx(exact("l1", ["amount"])[4:], rel=0.02)
+    assert "recall under attack" in found.tables[0].note
 
 
 def test_an_arrays_columns_go_by_position_and_workers_keep_them_immutable(fake_backend):

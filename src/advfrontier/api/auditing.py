@@ -26,6 +26,7 @@ from advfrontier.risks.risk import Conditions
 from advfrontier.runs.findings import Finding, fact, warning
 from advfrontier.runs.outputs import Outputs
 from advfrontier.runs.risks import Estimate
+from advfrontier.watchdog import in_time_to_begin
 
 if TYPE_CHECKING:
     from advfrontier.runs.audit import AuditRecord
@@ -72,7 +73,8 @@ def init(given: config.InitConfig) -> Path:
 
     from advfrontier.tasks.audit.starter import starter_for
 
-    texts = starter_for(os.fspath(given.model), os.fspath(given.data), given.part(Options), out)
+    with in_time_to_begin():
+        texts = starter_for(os.fspath(given.model), os.fspath(given.data), given.part(Options), out)
     for file in texts:
         _check_is_new(file)
     for file, text in texts.items():

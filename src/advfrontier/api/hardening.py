@@ -72,7 +72,7 @@ class Hardening(Report):
         document = {"verdict": verdict, "gains": records, "warnings": messages(findings)}
         title = f"What making a column immutable would gain for {run.manifest.model.name}"
         by_name = {search.name: one for search, one in zip(searches, distances, strict=True)}
-        tables = [gains_table("gains", title, gains)]
+        tables = [gains_table("gains", title, gains, run.manifest.attacked_class is not None)]
         return cls(tables, document, findings, verdict, _gains=gains, _distances=by_name)
 
 

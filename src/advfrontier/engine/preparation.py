@@ -189,6 +189,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder) -> Job:
         reviewed=reviewed,
         preprocessing=(*problem.samples.steps, *classifier.preprocessing.steps, *model.preprocessing),
         columns=problem.samples.columns,
+        names=(problem.samples.schema and problem.samples.schema.names) or (earlier.names if earlier else ()),
         classes=dict(problem.names.places),
         stamp_key=earlier.stamp_key if earlier else _stamp_key(metadata, data, settings),
         check_passes=classifier.passes + (earlier.check_passes if earlier else 0),

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.runs.columns import Columns
+from advfrontier.runs.domain_spec import features_in
 from advfrontier.runs.hardening import CellChange, ColumnUse, Value
 from advfrontier.runs.manifest import Manifest, spread
 from advfrontier.runs.run import Run
@@ -52,7 +53,9 @@ class TableColumn:
     def value_of(self, code: float) -> Value:
         if np.isnan(code):
             return None
-        return self.categories[int(code)] if self.categories else bool(code) if self.is_boolean else code
+        if self.categories:
+            return self.categories[int(code)]
+        return bool(code) if self.is_boolean and code in (0, 1) else code
 
 
 def _are_same(before: Floats, after: Floats) -> NDArray[np.bool_]:
@@ -72,16 +75,18 @@ def columns_in(manifest: Manifest) -> list[TableColumn]:
         )
     spec = manifest.data.domain
     width = manifest.data.shape[0] - len(spec.missing)
-    named = manifest.columns or Columns(names=tuple(map(str, range(width))))
+    names = manifest.names if len(manifest.names) == width else tuple(map(str, range(width)))
+    named = manifest.columns or Columns(names=names)
     flags = {one.feature: one.flag for one in spec.missing}
     found = {}
     for name in named.names:
         places = tuple(named.positions(name))
-        categories = tuple(text or None for text in named.categories.get(name, ()))
-        found[places[0]] = TableColumn(name, places, categories, flags.get(places[0]))
+        read = float if name in named.numbered else str
+        categories = tuple(read(text) if text else None for text in named.categories.get(name, ()))
+        flag, is_boolean = flags.get(places[0]), name in named.booleans
+        found[places[0]] = TableColumn(name, places, categories, flag, is_boolean=is_boolean)
     for derived in spec.derived:
-        read = dict.fromkeys(int(place) for operator, place in derived.program if operator == "feature")
-        follows = ", ".join(named.features[place] for place in read)
+        follows = ", ".join(named.features[place] for place in features_in(derived.program))
         found[derived.feature] = replace(found[derived.feature], follows=follows)
     for group in spec.one_hot:
         if not found[group[0]].categories:
@@ -167,12 +172,12 @@ class Changes:
 
     def _use(self, column: TableColumn, entries: Places, points: int) -> ColumnUse:
         before, after, switch = self.before[entries], self.after[entries], None
-        moves = np.empty(0) if column.categories else after - before
+        moves = np.empty(0) if column.categories or column.is_boolean else after - before
         missing = [place for place, name in enumerate(column.categories) if name is None]
         if column.categories or column.is_boolean:
             pairs = zip(map(column.value_of, before), map(column.value_of, after), strict=True)
             commonest = Counter(pairs).most_common(1)[0][0]
-            switch = " to ".join("missing" if name is None else str(name) for name in commonest)
+            switch = " to ".join(map(_in_words, commonest))
         figures: dict[str, Any] = {}
         for way, sizes in (("rise", moves[moves > 0]), ("fall", -moves[moves < 0])):
             figures[f"{way}s"] = len(sizes)
@@ -196,13 +201,14 @@ class Changes:
         chosen = (array.tolist() if entries is None else array[entries].tolist() for array in arrays)
         for sample, place, before, after, share in zip(*chosen, strict=True):
             column = self.columns[place]
+            is_amount = not (column.categories or column.is_boolean or np.isnan(after - before))
             yield {
                 "sample": sample,
                 "row": int(rows[sample]),
                 "column": column.name,
                 "before": column.value_of(before),
                 "after": column.value_of(after),
-                "change": None if column.categories or np.isnan(after - before) else after - before,
+                "change": after - before if is_amount else None,
                 "share": share,
                 "follows": column.follows,
             }
@@ -215,6 +221,10 @@ class Changes:
             span = np.flatnonzero(self.sample == sample)
             entries.append(span[np.argsort(-self.share[span].round(4), kind="stable")[:each]])
         return [CellChange(**record) for record in self.records(rows, np.concatenate(entries))]
+
+
+def _in_words(value: Value) -> str:
+    return "missing" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
 def _entries(

@@ -175,6 +175,7 @@ def overview(
     `shown`.
     """
     colour = alt.Color("model:N", legend=_LEGEND, sort=None).scale(range=COLOURS)
+    measure = _measure(runs[0].manifest.attacked_class)
 
     def panel(norm: str) -> Any:
         named = {shown(_legend_name(run, norm)): run for run in runs}
@@ -182,7 +183,7 @@ def overview(
         marks = [radius.value for radius in radii if radius.applies_to(norm)]
         end = 1.04 * max(*marks, *(upper_limit(curve.distances) for curve in curves.values()), 0) or 1.0
         end = min(end, runs[0].limit(norm))
-        frame = _steps(curves, norm, end).encode(color=colour)
+        frame = _steps(curves, norm, end, measure).encode(color=colour)
         layers = [*_bands(named, norm, end, frame), frame.mark_line(interpolate="step-after", strokeWidth=2)]
         if marks:
             rules = plot([{"radius": mark} for mark in marks]).mark_rule(color="#555", strokeDash=[4, 3])
@@ -193,7 +194,7 @@ def overview(
     effort = f"{manifest.data.samples:,} samples; {manifest.settings.ensemble}, {manifest.effort}."
     subtitle = [f"{shown(effort)} {_TRUE_CURVE}", *_caveats(runs, norms)]
     chart = alt.concat(*map(panel, norms), columns=2) if len(norms) > 1 else panel(norms[0])
-    return _titled(chart, "Robust accuracy at every radius", subtitle)
+    return _titled(chart, f"{measure.capitalize()} at every radius", subtitle)
 
 
 def _legend_name(run: Run, norm: str) -> str:
@@ -205,7 +206,8 @@ def _legend_name(run: Run, norm: str) -> str:
 def frontier_curves(ranking: NormRanking, models: Sequence[str], end: float, marker: float | None) -> Figure:
     """`marker` adds a rule that follows the signal `radius`."""
     curves = dict(zip(ranking.names[:MOST_LINES], ranking.curves, strict=False))
-    steps = partial(_steps, norm=ranking.norm, end=end, rooted=has_long_tail(ranking, end))
+    measure = _measure(ranking.attacked_class)
+    steps = partial(_steps, norm=ranking.norm, end=end, measure=measure, rooted=has_long_tail(ranking, end))
     frame = steps(curves).encode(**line_styles("model", list(curves), models))
     lines = frame.mark_line(interpolate="step-after", strokeWidth=1.8, clip=True)
     drawn = {name: run for name, run in ranking.runs.items() if name in curves}
@@ -223,7 +225,7 @@ def frontier_curves(ranking: NormRanking, models: Sequence[str], end: float, mar
     subtitle += only_first(len(ranking.names), "models")
     subtitle += _caveats(list(ranking.runs.values()), [ranking.norm])
     chart = alt.layer(*layers).properties(width=460, height=300)
-    return Figure.of(f"curves-{ranking.norm}", chart, f"Robust accuracy in {ranking.norm}", subtitle)
+    return Figure.of(f"curves-{ranking.norm}", chart, f"{measure.capitalize()} in {ranking.norm}", subtitle)
 
 
 def ranking_curves(rankings: Rankings) -> list[Figure]:
@@ -276,7 +278,11 @@ def _bands(runs: Mapping[str, Run], norm: str, end: float, frame: Any) -> list[A
     return layers
 
 
-def _steps(curves: Mapping[str, Curve], norm: str, end: float, rooted: bool = False) -> Any:
+def _measure(attacked_class: str | None) -> str:
+    return "robust accuracy" if attacked_class is None else "recall under attack"
+
+
+def _steps(curves: Mapping[str, Curve], norm: str, end: float, measure: str, rooted: bool = False) -> Any:
     points = []
     for name, curve in curves.items():
         radii, shares = curve.corners(MOST_CORNERS)
@@ -288,7 +294,7 @@ def _steps(curves: Mapping[str, Curve], norm: str, end: float, rooted: bool = Fa
         ticks = {float(f"{end * (k / 6) ** 2:.1g}") for k in range(7)}
         axis = {"values": sorted(set(map(round, ticks)) if whole else ticks), "format": ".2~r"}
     x = radius_axis("radius", f"{norm} radius", end, rooted).axis(**axis)
-    return plot(points).encode(x=x, y=share_axis("share", "robust accuracy"))
+    return plot(points).encode(x=x, y=share_axis("share", measure))
 
 
 def radius_axis(field: str, title: str, end: float, rooted: bool) -> Any:

@@ -81,7 +81,7 @@ def _shown(value: Value) -> str | float:
     return float(str(np.float32(value))) if is_single else value
 
 
-def gains_table(name: str, title: str, gains: Sequence[Gain]) -> Table:
+def gains_table(name: str, title: str, gains: Sequence[Gain], is_recall: bool) -> Table:
     rows: Rows = [
         [
             *(
@@ -97,14 +97,15 @@ def gains_table(name: str, title: str, gains: Sequence[Gain]) -> Table:
         ]
         for one in gains
     ]
-    headings = columns("immutable", "norm", "eps:.4g", "used by:,", "robust before:.1%", "robust after:s")
+    headings = columns("immutable", "norm", "eps:.4g", "used by:,", "before:.1%", "after:s")
     headings += [
         *columns("gain:+.1f", "median before:.4g", "median after:.4g"),
         Column("verdict", is_state=True),
     ]
     note = (
-        "The samples whose point uses the column were searched again without it. A gain is in points of "
-        "robust accuracy. Gains do not add up, and the model is not retrained."
+        "The samples whose point uses the column were searched again without it. Before, after and the gain "
+        f"in points are of the {'recall under attack' if is_recall else 'robust accuracy'} at eps. Gains do "
+        "not add up, and the model is not retrained."
     )
     return _without_empty_columns(Table(name, title, headings, rows, note))
 

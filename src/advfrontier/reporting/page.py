@@ -97,9 +97,8 @@ def _columns_section(ranking: NormRanking, radii: Sequence[Radius]) -> PageSecti
         parts: list[Table] = [usage]
         if hardened and hardened.searches:
             title = f"What making a column immutable would gain for {model}"
-            parts.append(
-                columns.gains_table(f"gains-{suffix}", title, columns.gains_of(run, norm, hardened, radii))
-            )
+            gains = columns.gains_of(run, norm, hardened, radii)
+            parts.append(columns.gains_table(f"gains-{suffix}", title, gains, bool(ranking.attacked_class)))
         if place == 1:
             chart = [charts.column_shares(f"shares-{suffix}", uses)] if uses else []
             section.shown += [*chart, *parts]
@@ -164,6 +163,7 @@ def _slider(ranking: NormRanking, models: list[str], radii: Sequence[Radius]) ->
         "radii": stops.tolist(),
         "labels": [named.get(stop, f"{stop:g}") for stop in stops.tolist()],
         "start": start,
+        "measure": "recall under attack" if ranking.attacked_class else "robust accuracy",
         "models": list(map(printable, ranking.names)),
         "shares": ranking.accuracies(stops).tolist(),
     }

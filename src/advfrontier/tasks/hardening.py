@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from advfrontier import progress
 from advfrontier.config.quantities import Radius
+from advfrontier.engine.attack_class import AllClasses
 from advfrontier.engine.evaluation import problem_of, run_evaluation
 from advfrontier.engine.preparation import Request, prepare, request_for
 from advfrontier.engine.problem import Problem
@@ -29,7 +30,7 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.hardening import ColumnSearch, HardenedDistances, results_digest
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import DamagedRecordError
-from advfrontier.runs.table import as_float32
+from advfrontier.runs.table import NO_CLASS, as_float32
 from advfrontier.threats.domain import domain_of
 from advfrontier.threats.goal import Goal, margin_of
 from advfrontier.threats.norms import norms_on
@@ -157,7 +158,7 @@ class Hardener:
         for group in groups:
             if (one := searches[group]).is_needed:
                 progress.say(f"With {' + '.join(group)} immutable: {len(one.samples):,} samples.")
-                problem = with_immutable(one.features, self._problem.taking(one.samples))
+                problem = with_immutable(one.features, _part_of(self._problem, one.samples))
                 with suppress(TimeUpError):
                     search(replace(self.request, model=problem, replaces=True), one.folder)
         runs = {group: _opened(one.folder) for group, one in searches.items() if one.is_needed}
@@ -245,6 +246,14 @@ class _Search:
     @property
     def is_needed(self) -> bool:
         return self.leaves_any and len(self.samples) > 0
+
+
+def _part_of(problem: Problem, samples: Places) -> Problem:
+    """A search without gradients starts from rows of other classes, which these samples alone may lack."""
+    if problem.all_classes is None and len(samples) < len(problem.samples):
+        kept = AllClasses.of(problem.samples, problem.labels, NO_CLASS, len(samples))
+        problem = replace(problem, all_classes=kept)
+    return problem.taking(samples)
 
 
 def _opened(folder: RunFolder) -> Run | None:
