@@ -1,0 +1,1 @@
+"""The exact search on tree ensembles. docs/trees.md explains it."""

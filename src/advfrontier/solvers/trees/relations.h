@@ -1,0 +1,236 @@
+/* Relations and derived variables, by interval arithmetic (Moore, 1966). On a box of one point it is exact. */
+
+enum Operator {
+    FEATURE, NUMBER, NEG, ABS, SQRT, LOG, EXP, FLOOR, ADD, SUB, MUL, DIV, MIN, MAX, LT, LE, EQ, NE, AND, OR,
+    CATEGORY
+};
+
+typedef struct {
+    double low, high; /* none if low > high, as for NaN. A condition may hold if `high` is 1. */
+} Range;
+
+typedef struct {
+    Range *range;
+    uint8_t *may_be_missing;
+    uint8_t *is_possible; /* for each cell of a variable of categories: 1, or 2 if it is the only one */
+} Box;
+
+static const Range NONE = {INFINITY, -INFINITY}, ANY = {-INFINITY, INFINITY};
+
+static inline Range hull(Range a, Range b) { return (Range){smaller(a.low, b.low), larger(a.high, b.high)}; }
+static inline int is_empty(Range a) { return !(a.low <= a.high); }
+static inline int holds_value(Range a, double value) { return a.low <= value && value <= a.high; }
+
+static Range span(double a, double b, double c, double d) {
+    if (isnan(a) || isnan(b) || isnan(c) || isnan(d)) return isnan(fmin(fmin(a, b), fmin(c, d))) ? NONE : ANY;
+    return (Range){smaller(smaller(a, b), smaller(c, d)), larger(larger(a, b), larger(c, d))};
+}
+
+static int is_at_most(double a, double b, double share) {
+    return a <= b || (isfinite(a - b) && a - b <= share * larger(fabs(a), fabs(b)));
+}
+
+static Range unary(int operator, Range a) {
+    if (is_empty(a) || ((operator == SQRT || operator == LOG) && a.high < 0)) return NONE;
+    switch (operator) {
+    case NEG: return (Range){-a.high, -a.low};
+    case ABS: return (Range){larger(0, larger(a.low, -a.high)), larger(-a.low, a.high)};
+    case SQRT: return (Range){sqrt(larger(a.low, 0)), sqrt(a.high)};
+    case LOG: return (Range){log(larger(a.low, 0)), log(a.high)};
+    case EXP: return (Range){exp(a.low), exp(a.high)};
+    default: return (Range){floor(a.low), floor(a.high)};
+    }
+}
+
+static Range binary(int operator, Range a, Range b, double share, int is_strict) {
+    int are_points = a.low == a.high && b.low == b.high;
+    if (is_empty(a) || is_empty(b)) return operator < LT ? NONE : (Range){0, 0};
+    switch (operator) {
+    case ADD: return span(a.low + b.low, a.high + b.high, a.low + b.high, a.high + b.low);
+    case SUB: return span(a.low - b.high, a.high - b.low, a.low - b.low, a.high - b.high);
+    case MUL: return span(a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high);
+    case DIV:
+        if (b.low < b.high && holds_value(b, 0) && (b.low < 0 || a.low <= 0)) return ANY;
+        return span(a.low / b.low, a.low / b.high, a.high / b.low, a.high / b.high);
+    case MIN: return (Range){smaller(a.low, b.low), smaller(a.high, b.high)};
+    case MAX: return (Range){larger(a.low, b.low), larger(a.high, b.high)};
+    case LT: return (Range){0, a.low < b.high};
+    case LE: return (Range){0, is_at_most(a.low, b.high, is_strict ? 0 : share)};
+    case EQ: return (Range){0, is_at_most(a.low, b.high, share) && is_at_most(b.low, a.high, share)};
+    case NE: return (Range){0, !are_points || !binary(EQ, a, b, share, 0).high};
+    case AND: return (Range){0, a.high && b.high};
+    default: return (Range){0, a.high || b.high};
+    }
+}
+
+/* With `is_strict`, "at most" allows for no rounding. */
+static Range evaluated(Search *s, int constraint, Box box, int is_strict) {
+    const Model *m = s->model;
+    int first = m->first_operator[constraint], last = m->first_operator[constraint + 1], top = -1;
+    Range stack[last - first];
+    spend(s, 8 * (last - first));
+    FROM(k, first, last) {
+        int operator = m->operators[k];
+        double argument = m->arguments[k];
+        if (operator == FEATURE) stack[++top] = box.range[(int)argument];
+        else if (operator == NUMBER) stack[++top] = (Range){argument, argument};
+        else if (operator == CATEGORY) {
+            int state = box.is_possible[(int)argument];
+            stack[++top] = (Range){state == 2, state > 0};
+        } else if (operator < ADD) stack[top] = unary(operator, stack[top]);
+        else top--, stack[top] = binary(operator, stack[top], stack[top + 1], argument, is_strict);
+    }
+    return stack[0];
+}
+
+#define EACH_INPUT(v, constraint)                                                                            \
+    for (int k_##v = m->first_input[constraint], v;                                                          \
+         k_##v < m->first_input[(constraint) + 1] && (v = m->inputs[k_##v], 1); k_##v++)
+
+static int reads_a_missing_value(const Model *m, int constraint, Box box) {
+    FROM(k, m->first_operator[constraint], m->first_operator[constraint + 1])
+        if (m->operators[k] == FEATURE && box.may_be_missing[(int)m->arguments[k]]) return 1;
+    return 0;
+}
+
+/* A derived variable keeps its clean value while all that it reads does, or is missing. */
+static Range derived_range(Search *s, int constraint, Box box) {
+    const Model *m = s->model;
+    const Sample *x = s->sample;
+    Range clean = {x->clean[m->defines[constraint]], x->clean[m->defines[constraint]]};
+    int may_stay = 1, may_move = 0;
+    if (reads_a_missing_value(m, constraint, box)) return clean;
+    FROM(k, m->first_operator[constraint], m->first_operator[constraint + 1]) {
+        int at = (int)m->arguments[k];
+        if (m->operators[k] == FEATURE) {
+            may_stay &= holds_value(box.range[at], x->clean[at]);
+            may_move |= box.range[at].low < box.range[at].high;
+        } else if (m->operators[k] == CATEGORY) {
+            int is_own = x->cost[at] == 0;
+            may_stay &= box.is_possible[at] != (is_own ? 0 : 2);
+            may_move |= box.is_possible[at] == 1;
+        }
+    }
+    if (may_stay && !may_move) return clean;
+    Range found = evaluated(s, constraint, box, 0);
+    found = (Range){larger((float)found.low, -0x1.fffffep127), smaller((float)found.high, 0x1.fffffep127)};
+    return hull(is_empty(found) ? NONE : found, may_stay ? clean : NONE);
+}
+
+/* Narrows the ranges of the derived variables up to this constraint, and says whether it may hold. */
+static int may_hold(Search *s, int constraint, Box box, int is_strict) {
+    const Model *m = s->model;
+    for (int k = 0; k <= constraint && m->defines[k] >= 0; k++) {
+        Range found = derived_range(s, k, box), *own = box.range + m->defines[k];
+        if (box.may_be_missing[m->defines[k]]) continue;
+        *own = (Range){larger(own->low, found.low), smaller(own->high, found.high)};
+        if (is_empty(*own)) return 0;
+    }
+    if (m->defines[constraint] >= 0 || s->sample->is_waived[constraint]) return 1;
+    return reads_a_missing_value(m, constraint, box) || evaluated(s, constraint, box, is_strict).high;
+}
+
+static int may_hold_with(Search *s, int constraint, Box box, int v, Range range, int is_strict) {
+    char *memory = s->memory;
+    box.range = COPY(Range, box.range, s->model->variables);
+    box.range[v] = range;
+    int answer = may_hold(s, constraint, box, is_strict);
+    s->memory = memory;
+    return answer;
+}
+
+/* A variable takes whole numbers or float32 values, and its clean value. This is the next, up or down. */
+static double next_value(const Search *s, int v, double value, int direction) {
+    float rounded = (float)value;
+    double next = (rounded - value) * direction > 0 ? rounded : nextafterf(rounded, direction * INFINITY);
+    if (s->model->is_whole[v]) next = direction > 0 ? ceil(next) : floor(next);
+    double clean = s->sample->clean[v];
+    return (clean - value) * direction > 0 && (next - clean) * direction > 0 ? clean : next;
+}
+
+/* A value from `a` on, and before `b`. */
+static double halfway(const Search *s, int v, double a, double b) {
+    double middle = (float)(a / 2 + b / 2);
+    if (s->model->is_whole[v]) middle = floor(middle);
+    return (middle - a) * (b - middle) > 0 ? middle : a;
+}
+
+/* The first value from `from` to `to` that cannot be ruled out, by bisection. NaN if all can. */
+static double first_possible(Search *s, int constraint, Box box, int v, double from, double to, int is_strict) {
+    int direction = to > from ? 1 : -1;
+    if (may_hold_with(s, constraint, box, v, (Range){from, from}, is_strict)) return from;
+    if (!may_hold_with(s, constraint, box, v, span(from, to, from, to), is_strict)) return NAN;
+    EACH(halving, 60) {
+        from = next_value(s, v, from, direction);
+        if (from == to) break;
+        double middle = halfway(s, v, from, to);
+        if (!may_hold_with(s, constraint, box, v, span(from, middle, from, middle), is_strict)) from = middle;
+        else if (to = middle, may_hold_with(s, constraint, box, v, (Range){from, from}, is_strict)) break;
+    }
+    return from;
+}
+
+static Box box_at(Search *s, Point p) {
+    const Model *m = s->model;
+    Box box = {NEW(Range, m->variables), NEW(uint8_t, m->variables), NEW(uint8_t, m->first_cell[m->variables])};
+    EACH(v, m->variables) {
+        box.may_be_missing[v] = isnan(p.value[v]);
+        box.range[v] = box.may_be_missing[v] ? NONE : m->is_derived[v] ? ANY : (Range){p.value[v], p.value[v]};
+        if (isnan(s->sample->low[m->first_cell[v]]))
+            FROM(cell, m->first_cell[v], m->first_cell[v + 1]) box.is_possible[cell] = 2 * (cell == p.cell[v]);
+    }
+    return box;
+}
+
+/* The cell that holds a value, or -1 if the attacker cannot reach it. */
+static int cell_at(const Search *s, int v, double value) {
+    FROM(cell, s->model->first_cell[v], s->model->first_cell[v + 1])
+        if (s->sample->low[cell] <= value && value <= s->sample->high[cell] && s->sample->cost[cell] < INFINITY)
+            return cell;
+    return -1;
+}
+
+/* Computes the point's derived values, and returns the first constraint that it breaks, or -1. */
+static int first_broken(Search *s, Point p, int is_strict) {
+    const Model *m = s->model;
+    char *memory = s->memory;
+    int broken = -1;
+    Box box = m->constraints ? box_at(s, p) : (Box){0};
+    for (int k = 0; k < m->constraints && broken < 0; k++) {
+        int v = m->defines[k];
+        if (!may_hold(s, k, box, is_strict)) broken = k;
+        else if (v >= 0 && !box.may_be_missing[v]) {
+            int cell = cell_at(s, v, p.value[v] = box.range[v].low);
+            if (cell < 0) broken = k;
+            else p.cell[v] = cell;
+        }
+    }
+    s->memory = memory;
+    return broken;
+}
+
+/* Mends each broken relation by the cheapest move of one variable within `ranges`. Returns whether it could. */
+static int repair(Search *s, Point p, const Range *ranges, int is_strict) {
+    const Model *m = s->model;
+    EACH(attempt, 2 * m->constraints + 1) {
+        int broken = first_broken(s, p, is_strict), best = -1, best_cell = 0;
+        if (broken < 0) return 1;
+        char *memory = s->memory;
+        Box box = box_at(s, p);
+        double least = INFINITY, best_value = 0;
+        EACH_INPUT(v, broken) EACH(is_up, isnan(p.value[v]) ? 0 : 2) {
+            double end = is_up ? ranges[v].high : ranges[v].low;
+            double value = end == p.value[v] ? NAN : first_possible(s, broken, box, v, p.value[v], end, is_strict);
+            int cell = cell_at(s, v, value);
+            if (cell < 0 || value == p.value[v]) continue;
+            /* Taking a move back would undo the reason for it, so that is not counted as a gain. */
+            double change = fabs(price(s, v, cell, value) - price(s, v, p.cell[v], p.value[v]));
+            if (cell != p.cell[v] && p.cell[v] != s->sample->own[v]) change += s->sample->cost[p.cell[v]];
+            if (change < least) least = change, best = v, best_cell = cell, best_value = value;
+        }
+        s->memory = memory;
+        if (best < 0) return 0;
+        p.cell[best] = best_cell, p.value[best] = best_value;
+    }
+    return 0;
+}
