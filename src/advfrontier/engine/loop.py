@@ -10,10 +10,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from advfrontier.errors import InputError
 from advfrontier.models.classifier import Classifier
+from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.solvers.composed.parts import RandomStart
 from advfrontier.solvers.ledger import Indices, Ledger
 from advfrontier.solvers.oracle import Best, Oracle
@@ -118,6 +120,10 @@ class Search:
     overhead: Counter[str] = field(default_factory=Counter)
     stages: dict[str, list[Any]] = field(default_factory=dict)
     """Of a threat's search: each one's access, the samples that it tried and broke, and its seconds."""
+    spec: DomainSpec = field(default_factory=DomainSpec)
+    """Of the shard's domain."""
+    proved: NDArray[np.float64] | None = None
+    """For each sample, a reported distance within which there is no success, if the ensemble proves that."""
 
     def resumed(self, samples: Indices, targets: Tensor | None = None) -> Oracle:
         """An oracle whose rows begin with the best points that these samples have."""
@@ -159,6 +165,8 @@ class Ensemble(ABC):
     default_budget: int
     shares_points: bool = False
     """Whether the norms of one run may use each other's points."""
+    proves: bool = False
+    """Whether it also gives lower bounds, on which the verdict then rests."""
 
     def definition(self, norm: str) -> str:
         """Runs with the same text may be continued. Raises `InputError` for a norm not covered."""

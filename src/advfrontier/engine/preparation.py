@@ -20,6 +20,7 @@ from advfrontier.data.drawing import DRAWN
 from advfrontier.engine.diagnostics import model_checks
 from advfrontier.engine.diagnostics.model_checks import unreliable_because, why_no_gradient
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
+from advfrontier.engine.ensembles.exact_trees import ExactTrees, why_not_exact
 from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS, FixedRadius
 from advfrontier.engine.ensembles.gradient_free import AUTOMATIC, GRADIENT_FREE, GradientFree
 from advfrontier.engine.ensembles.race import Race
@@ -256,17 +257,28 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
     # A run that began without gradients goes on so, even if the backward pass can now be repaired.
     began_without = earlier and earlier.settings.ensemble == AUTOMATIC.name and earlier.model.fidelity is None
     with_gradients = classifier.has_gradients and not began_without
-    plan = make_plan(request if named or with_gradients else replace(request, attack=AUTOMATIC))
+    default: Ensemble | None = None if with_gradients else AUTOMATIC
+    why_not = why_not_exact(classifier, problem.data)
+    if not why_not and (earlier is None or earlier.settings.ensemble == ExactTrees.name):
+        default = ExactTrees()
+    plan = make_plan(request if named else replace(request, attack=default))
     ensemble = plan.ensemble
+    if ensemble.proves and why_not:
+        raise InputError(f"{why_not} Leave out {ensemble.name}.")
     if isinstance(ensemble, Race | Tiers | FixedRadius) and not classifier.has_gradients:
         cause = " ".join(why_no_gradient(problem)) or "The model gives no gradient."
         raise InputError(f"{ensemble.name} needs gradients. {cause} Give --ensemble gradient-free.")
     if isinstance(ensemble, GradientFree) and ensemble.needs_scores and classifier.adapter.kind == "labels":
         raise InputError(f"{ensemble.name} needs scores, and the model gives labels. Name no solver.")
     if isinstance(ensemble, Tiers | FixedRadius) and problem.domain.is_discrete:
-        raise InputError(f"{ensemble.name} cannot keep to whole numbers, categories or 8 bits. Use the race.")
+        raise InputError(
+            f"{ensemble.name} cannot keep to whole numbers, categories, 8 bits or relations. Use the race."
+        )
     is_plain = (domain := problem.data.domain) == DomainSpec()
-    if not isinstance(ensemble, Race | Tiers | GradientFree | FixedRadius | ThreatEnsemble) and not is_plain:
+    if (
+        not isinstance(ensemble, Race | Tiers | GradientFree | ExactTrees | FixedRadius | ThreatEnsemble)
+        and not is_plain
+    ):
         raise InputError(
             f"The outside attack {ensemble.name} changes any value freely in 0..1, and cannot keep to this "
             f"domain ({domain.describe()}). Give an array in 0..1 with no other rule, or use our own attacks."
@@ -375,7 +387,7 @@ def with_search_of(run: Run, request: Request) -> Request:
         return request
     if is_solver(name) or name in GRADIENT_FREE or name in FIXED_RADIUS:
         return replace(request, solver=name)
-    if name not in ("race", "paper"):
+    if name not in ("race", "paper", ExactTrees.name):
         raise InputError(
             f"{run.folder.path} used {name}. Give its file as --ensemble, or its class as solver."
         )

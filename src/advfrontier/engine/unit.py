@@ -77,7 +77,8 @@ class Job:
         return PLANS[norm].usual_queries if self.manifest.by_need else self.manifest.budget
 
     def search(self, ledger: Ledger) -> Search:
-        return Search(self.classifier, ledger, self.manifest.settings.seed, self.manifest.layout.batch_rows)
+        seed, rows = self.manifest.settings.seed, self.manifest.layout.batch_rows
+        return Search(self.classifier, ledger, seed, rows, spec=self.manifest.data.domain)
 
 
 def norms_of(job: Job) -> list[Norm]:
@@ -290,6 +291,8 @@ class Unit:
         ledger.milestones /= self.unit
         ledger.tallies = {name: arrays[name][attacked] for name in TALLIES}
         search.earlier_budget, search.incumbent = earlier.metadata["budget"], self._known_point(stored)
+        if self._job.ensemble.proves:
+            search.proved = arrays.setdefault("proved", np.zeros(len(self._clean)))[attacked]
         search.trajectories = {} if manifest.settings.trajectories else None
         restore_extras(search, arrays, self.unit)
         return search, earlier
@@ -301,12 +304,14 @@ class Unit:
         arrays["milestones"][attacked] = ledger.milestones * self.unit
         for name, counts in (ledger.tallies | {"queries": ledger.spent, "backward": ledger.backward}).items():
             arrays[name][attacked] = counts
+        if "proved" in arrays:
+            arrays["proved"][attacked] = search.proved
 
-        known = self._known(arrays)
+        known, most = self._known(arrays), 0 if self._job.ensemble.proves else 1
         news = np.flatnonzero(ledger.distance < known / self.unit)
         with search.outside_budget("verification"):
             points = ledger.point[self.shard.index(news)]
-            points, predicted = verify(search.classifier, self.shard, news, points, search.batch_rows)
+            points, predicted = verify(search.classifier, self.shard, news, points, search.batch_rows, most)
         rows = attacked[news]
         change = self.shard.domain.change(points.cpu().numpy(), self._origin[rows])
         exact = self._norm.size(change).view(-1).numpy()

@@ -100,15 +100,13 @@ def verify(
             continue
         rows, tried = index[pending], points[pending]
         if stretch:
-            outwards = domain.offset(tried, domain.origin(tried, shard.clean[rows]))
-            tried = domain.place(tried, stretch * outwards)
-        exported = shard.inputs_at(rows, tried)
-        if shard.exact is not None:
-            exported = shard.exact[rows].where(exported == shard.inputs[rows], exported)
+            tried = domain.stretched(tried, shard.clean[rows], stretch)
+        exported = shard.as_given(rows, tried)
         logits = classifier.true_logits(exported, batch_rows)
         tolerance = (shard.tolerance[rows] / 2).clamp_max(ceiling)
         passed = is_success(shard.view_of(rows)(logits), shard.labels[rows], tolerance).view(-1)
         passed &= logits.isfinite().all(1) & exported.isfinite().all(1)  # a view may leave a logit out
+        passed &= domain.is_valid(tried, shard.clean[rows])
         accepted[pending[passed]], predicted[pending[passed]] = tried[passed], logits.argmax(1)[passed]
         pending = pending[~passed]
     return accepted, predicted.cpu().numpy()

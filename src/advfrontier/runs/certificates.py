@@ -19,6 +19,8 @@ from advfrontier.runs.store import REAL, Record, StoredDocument
 from advfrontier.runs.table import NO_CLASS
 
 METHODS = ("ibp", "crown", "milp")
+EXACT_TREES = "exact-trees"
+"""The ensemble whose units hold lower bounds of their own."""
 VERSION = 1
 SELECTION_DRAWS = 100
 COLUMNS = ("label", "chosen", "votes")
@@ -63,7 +65,13 @@ def method_column(
 
 def certified_radii(folder: RunFolder, manifest: Manifest, norm: str) -> NDArray[np.float64]:
     """Each sample's best over the methods: 0 if it is misclassified, and NaN if it has none."""
-    return np.asarray(np.fmax.reduce([method_column(folder, manifest, norm, method) for method in METHODS]))
+    radii = np.fmax.reduce([method_column(folder, manifest, norm, method) for method in METHODS])
+    if manifest.settings.ensemble == EXACT_TREES and norm not in manifest.settings.threats:
+        for shard, rows in enumerate(manifest.shards()):
+            path = folder.unit_file(shard, norm)
+            if unit := Record.read(path, "proved".__eq__, manifest.stamp(rows.start, norm)):
+                radii[rows] = np.fmax(radii[rows], unit.array(path, "proved", REAL, len(rows)))
+    return np.asarray(radii)
 
 
 class SmoothingNoise(Strict):

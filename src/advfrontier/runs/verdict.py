@@ -16,7 +16,8 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 from advfrontier.config.documents import Sealed, Strict
 from advfrontier.errors import InputError
 from advfrontier.runs import upgrade
-from advfrontier.runs.findings import Finding, warning
+from advfrontier.runs.certificates import EXACT_TREES
+from advfrontier.runs.findings import Finding, fact, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import CROSS_CHECK, Settings, ThreatMetadata
 from advfrontier.runs.store import StoredDocument
@@ -32,6 +33,8 @@ ALL_CHALLENGERS = "challengers"
 _MORE_SEARCH = "Raise --budget, or use the default search"
 _OR_SURROGATE = f"{_MORE_SEARCH}; or give a --surrogate."
 _DEAD_SHARE = 0.5
+_WIDEST_BRACKET, _MOST_UNDECIDED = 0.03, 0.01
+_EXACT = 0.998
 _SQUARE_HELPS = 0.002
 _LEAST_TELLING_GAIN = 3
 """The fewest samples that a threat's random search must add before that counts against the gradients."""
@@ -144,6 +147,16 @@ CHECKS = {
         "Unless the model has one answer everywhere, the attack fell short: raise the budget, use the race, "
         "or check that the model returns logits.",
     ),
+    "bracket": Wording(
+        "width of the bracket",
+        "the proved lower bounds lie {value:.1%} below the distances on average, so those may be too large.",
+        "Raise --budget, or give the one radius that matters as --focus.",
+    ),
+    "undecided": Wording(
+        "samples neither broken nor proved",
+        "{count} of {samples} samples count as robust, but that has not been proved.",
+        "Raise --budget.",
+    ),
     "gradient-free": Wording(
         "gain from a gradient-free search",
         "a search without gradients {gain}, so the attack is weak or the gradients are masked.",
@@ -214,6 +227,17 @@ def tallied(run: "Run", norm: str) -> dict[str, Indicator]:
     }
     if threat := manifest.settings.threats.get(norm):
         found["dead-gradients"] = rate(is_dead & _rests_on_gradients(threat, status), 0)
+    elif manifest.settings.ensemble == EXACT_TREES:
+        is_searched = np.isin(status, (Status.BROKEN, Status.UNBROKEN))
+        distances, proved = columns["distance"][is_searched], run.certified(norm)[is_searched]
+        if (focus := run.focus(norm)) is not None:
+            return found | {
+                "undecided": rate((distances > focus * (1 + 1e-9)) & ~(proved >= focus), _MOST_UNDECIDED)
+            }
+        with np.errstate(invalid="ignore"):
+            widths = np.where(proved >= distances, 0, np.nan_to_num(1 - proved / distances, nan=1))
+        mean, largest = widths.sum() / max(searched, 1), widths.max(initial=0)
+        found["bracket"] = Indicator(value=mean, limit=_WIDEST_BRACKET, samples=searched, largest=largest)
     elif not manifest.settings.fixed_radius:
         # One fixed column can leave a sample truly unbreakable. A mask over less than half an image cannot.
         shape, fixed = manifest.data.shape, len(manifest.data.domain.immutable)
@@ -256,6 +280,16 @@ def findings_in(run: "Run", norm: str) -> Iterator[Finding]:
         next_step = "Trust no certificate in this folder, and report the fault."
         yield Finding(check="certificate", message=message, next_step=next_step, norm=norm)
     yield from (warning(text, norm) for text in _warnings(run, norm))
+    yield from _facts_on_proofs(run, norm)
+
+
+def _facts_on_proofs(run: "Run", norm: str) -> Iterator[Finding]:
+    if (bracket := run.indicators(norm).get("bracket")) is None or not bracket.samples:
+        return
+    proved, distances = run.certified(norm)[run.correct], run.column(norm, "distance")[run.correct]
+    exact, safe = np.sum(proved >= _EXACT * distances), np.isinf(proved).sum()
+    text = f"In {norm}, {exact:,} of {len(proved):,} distances are proved to be the least, within 0.2%."
+    yield fact(f"{text} No allowed change breaks {safe:,} of them." if safe else text)
 
 
 def _missing_work(run: "Run", norm: str) -> Iterator[Finding]:

@@ -64,6 +64,11 @@ class Shard:
         with torch.no_grad():
             return self.domain.inputs(self.inputs[index], points)
 
+    def as_given(self, index: Tensor, points: Tensor) -> Tensor:
+        """The inputs at these points, in which a value that was left alone has all its digits."""
+        inputs = self.inputs_at(index, points)
+        return inputs if self.exact is None else self.exact[index].where(inputs == self.inputs[index], inputs)
+
     def index(self, samples: Indices | Mask) -> Tensor:
         return torch.from_numpy(samples).to(self.clean.device)
 

@@ -44,6 +44,10 @@ def challenges(probes: Probes, effort: int = 1) -> dict[str, Indicator]:
     """What each challenger that suits the model gains, and all together. `effort` scales their queries."""
     job, classifier, limit = probes.job, probes.job.classifier, most_gain(probes.job, probes.norm)
     attempt = -1 - probes.drawn.attempt
+    if job.ensemble.proves:  # this search knows nothing of the trees, and so shares no fault in reading them
+        return {
+            "gradient-free": probes.challenge(remedy("black-box", _LEAST_BLACK_BOX_QUERIES, attempt), limit)
+        }
     attacks = {name: remedy(name, effort * queries, attempt) for name, queries in _challengers(job).items()}
     if effort == 1 and job.can_tell_its_need and job.manifest.budget < FULL_BRACKET and probes.focus is None:
         # A further search as brief as the run may share its shortfall, so the default itself is the measure.

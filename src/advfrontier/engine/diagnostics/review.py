@@ -41,7 +41,7 @@ _OUTLIER = 0.3
 def review_all(dispatcher: Dispatcher, folder: RunFolder, may_remedy: bool) -> None:
     """The norms go in step, so that workers can measure them side by side."""
     job = dispatcher.job
-    may_remedy &= job.ensemble.shares_points
+    may_remedy &= job.ensemble.shares_points and not job.ensemble.proves
     reviewers = [Reviewer(dispatcher, folder, norm, may_remedy) for norm in norms_of(job)]
     while reviewers := [reviewer for reviewer in reviewers if reviewer.has_work()]:
         for reviewer in reviewers:
@@ -93,7 +93,7 @@ class Reviewer:
         if (record := Record.resume(path, stamp)) is None:
             drawn = draw(Run(self.folder), name, probe_count(self.job, bool(state.rounds)), len(state.rounds))
             indicators, record, passes = {}, Record({"id": np.zeros(0, np.int64)}, {}), 0
-            if len(drawn.ids):
+            if len(drawn.ids) and not self.job.ensemble.proves:
                 indicators, record, passes = yield Task(f"{name}, the checks", 0, partial(_measure, drawn))
             measured = state.model_copy(update={"indicators": indicators, "passes": state.passes + passes})
             record.metadata |= {"stamp": stamp, "review": measured.model_dump(mode="json")}

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from advfrontier.engine.ensembles.exact_trees import ExactTrees
 from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
 from advfrontier.engine.ensembles.race import Race
@@ -34,6 +35,8 @@ def choose_ensemble(
         return solver_alone(f"own {name}"[:100], norms, recipe)
     if (name := solver or ensemble) in GRADIENT_FREE:
         return GRADIENT_FREE[str(name)]
+    if name == ExactTrees.name:
+        return ExactTrees()
     if name in FIXED_RADIUS:
         return FIXED_RADIUS[str(name)]
     if solver is not None:
@@ -46,7 +49,15 @@ def choose_ensemble(
         return Tiers(published_tiers())
     path = Path(ensemble or "").expanduser()
     if not path.is_file():
-        names = ["race", "paper", "gradient-free", "autoattack", "autoattack-rand", "autoattack-plus"]
+        names = [
+            "race",
+            "paper",
+            "gradient-free",
+            ExactTrees.name,
+            "autoattack",
+            "autoattack-rand",
+            "autoattack-plus",
+        ]
         raise unknown_choice("ensemble", str(ensemble), [*names, "the path of an ensemble file"])
     return Tiers(TIER_FILE.read(path))
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advfrontier.models.trees.ensemble import Trees, Variable
-from advfrontier.runs.domain_spec import DomainSpec
+from advfrontier.runs.domain_spec import DomainSpec, features_in
 from advfrontier.runs.manifest import spread
 
 Floats = NDArray[np.float64]
@@ -47,23 +47,20 @@ class Cells:
         self._last = self.first[1:] - 1
 
         low, high, scale = (spread(side, (features,), "domain") for side in (spec.low, spec.high, spec.scale))
-        self._range, self._inverse = (_float32_from(low, 1)[place], _float32_from(high, -1)[place]), 1 / scale
+        self._range = _float32_from(low, 1)[place], _float32_from(high, -1)[place]
         self.is_derived = np.isin(place, [one.feature for one in spec.derived])
         self.is_whole = np.isin(place, spec.integer) & ~self.is_derived
-        is_fixed = np.isin(place, spec.immutable)
-        self._may_rise, self._may_fall = (
-            ~is_fixed & ~np.isin(place, way) for way in (spec.falling, spec.rising)
-        )
-        self._may_switch = ~is_fixed
-        factors = np.ones((features, 2))
-        for feature, *both in spec.costs:
-            factors[feature] = both
-        self._up, self._down = (factors[place] * self._inverse[place, None]).T * ~self.is_derived
+        self._may_rise = ~np.isin(np.arange(features), [*spec.immutable, *spec.falling])
+        self._may_fall = ~np.isin(np.arange(features), [*spec.immutable, *spec.rising])
+        self._up, self._down = 1 / scale, 1 / scale
+        for feature, up, down in spec.costs:
+            self._up[feature], self._down[feature] = up / scale[feature], down / scale[feature]
+        self._up[place[self.is_derived]] = self._down[place[self.is_derived]] = 0
 
         by_feature = {one.feature: one for one in spec.missing}
         flags = [by_feature.get(feature) for feature in place.tolist()]
         self._flag = np.array([one.flag if one else -1 for one in flags], np.intp)
-        may_flip = ~np.isin(self._flag, spec.immutable)
+        may_flip = ~np.isin(self._flag, spec.immutable) & ~np.isin(place, spec.immutable)
         self._may_fill = np.array([bool(one and one.may_fill) for one in flags], bool) & may_flip
         self._may_blank = np.array([bool(one and one.may_blank) for one in flags], bool) & may_flip
         self._low, self._high = self._float32_ends()
@@ -90,8 +87,8 @@ class Cells:
         """`order` is the norm's."""
         of, clean = self._variable, row[self._place].astype(np.float64)
         is_missing = self._is_number & (own == self._last)
-        least = np.where(self._may_fall | is_missing, np.minimum(self._range[0], clean), clean)
-        most = np.where(self._may_rise | is_missing, np.maximum(self._range[1], clean), clean)
+        least = np.where(self._may_fall[self._place] | is_missing, np.minimum(self._range[0], clean), clean)
+        most = np.where(self._may_rise[self._place] | is_missing, np.maximum(self._range[1], clean), clean)
         least[self.is_derived], most[self.is_derived] = -_LARGEST, _LARGEST
         low, high = np.maximum(self._low, least[of]), np.minimum(self._high, most[of])
 
@@ -106,16 +103,16 @@ class Cells:
         low[own[stays]] = np.minimum(np.maximum(self._low[own], least), clean)[stays]
         high[own[stays]] = np.maximum(np.minimum(self._high[own], most), clean)[stays]
 
-        up, down = self._up * ~is_missing, self._down * ~is_missing
+        up, down = self._up[self._place] * ~is_missing, self._down[self._place] * ~is_missing
         size = np.maximum(np.maximum((low - here) * up[of], (here - high) * down[of]), 0)
-        flip = self._inverse[self._flag]
-        size = np.where(is_present, size, np.where(self._may_fill, flip, np.inf)[of])
+        size = np.where(is_present, size, np.where(self._may_fill, self._down[self._flag], np.inf)[of])
         size[low > high] = np.inf
-        size[self._last] = np.where(self._may_blank, flip, np.inf)
+        size[self._last] = np.where(self._may_blank, self._up[self._flag], np.inf)
         cost = _cost(size, order)
-        ends = _cost(self._inverse[self._feature], order), _cost(self._inverse[self._feature[own]], order)[of]
+        new, old = self._feature[self._is_category], self._feature[own][of][self._is_category]
+        ends = _cost(self._up[new], order), _cost(self._down[old], order)
         switch = np.maximum(*ends) if order in (0, np.inf) else np.add(*ends)
-        cost[self._is_category] = np.where(self._may_switch[of], switch, np.inf)[self._is_category]
+        cost[self._is_category] = np.where(self._may_rise[new] & self._may_fall[old], switch, np.inf)
         cost[own] = 0
         return Reach(cost, low, high, own, clean, up, down)
 
@@ -145,7 +142,7 @@ def _features_of_cells(variable: Variable) -> tuple[int, ...]:
 
 def _further_variables(trees: Trees, spec: DomainSpec) -> Iterator[Variable]:
     programs = [*(one.program for one in spec.derived), *(one.program for one in spec.relations)]
-    read = {int(number) for program in programs for name, number in program if name == "feature"}
+    read = {feature for program in programs for feature in features_in(program)}
     known = {feature for variable in trees.variables for feature in variable.features}
     wanted = (read | {one.feature for one in spec.derived} | {0}) - known  # so that there is at least one
     groups = [group for group in spec.one_hot if wanted.intersection(group)]

@@ -38,15 +38,15 @@ static void keep(Search *s, Point p) {
     memcpy(x->cell, p.cell, s->model->variables * sizeof *p.cell);
     memcpy(x->value, p.value, s->model->variables * sizeof *p.value);
     x->upper = cost_of(s, p);
-    s->budget = x->upper <= x->focus || x->upper == 0 ? -1 : smaller(s->budget, x->upper * (1 - s->model->gap));
+    s->budget = smaller(s->budget, to_improve(s));
 }
 
 /* Keeps the point if, once it is repaired, it meets the goal and is cheaper than the best. */
 static void offer(Search *s, Point given, const Range *ranges) {
     char *memory = s->memory;
-    double most = s->sample->upper * (1 - s->model->gap / 2);
+    double most = to_improve(s) * (1 + 1e-10);
     Point p = copy_of(s, given);
-    if (cost_of(s, p) < most && repair(s, p, ranges, 0) && cost_of(s, p) < most && meets_goal(s, p)) keep(s, p);
+    if (cost_of(s, p) <= most && repair(s, p, ranges) && cost_of(s, p) <= most && meets_goal(s, p)) keep(s, p);
     s->memory = memory;
 }
 
@@ -144,7 +144,7 @@ static void search_locally(Search *s, int is_from_best, const Range *ranges) {
 }
 
 /* Takes back what the best point can do without, which in l0 and linf its cost does not ask for. */
-static void trim(Search *s, const Range *ranges) {
+static void trim(Search *s) {
     const Model *m = s->model;
     Sample *x = s->sample;
     for (int has_moved = 1; has_moved;) {
@@ -159,13 +159,10 @@ static void trim(Search *s, const Range *ranges) {
                 for (int c = x->own[v]; c != last && tries < 8; c = is_number ? c + (last > c ? 1 : -1) : last) {
                     if (x->cost[c] == INFINITY || margin + gain[c] <= s->threshold[s->way]) continue;
                     p.value[v] = nearest(x, v, p.cell[v] = c, -INFINITY, INFINITY), tries++;
-                    if (first_broken(s, p, 0) < 0 && meets_goal(s, p)) keep(s, p), has_moved = 1, tries = 8;
+                    if (first_broken(s, p) < 0 && meets_goal(s, p)) keep(s, p), has_moved = 1, tries = 8;
                 }
             }
             s->memory = memory;
         }
     }
-    Point p = copy_of(s, (Point){x->cell, x->value});
-    if (first_broken(s, p, 1) >= 0 && repair(s, p, ranges, 1) && cost_of(s, p) <= x->upper * (1 + 2 * m->gap))
-        if (meets_goal(s, p)) keep(s, p);
 }

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from advfrontier.compiling import compiled
 from advfrontier.config.quantities import ORDERS
 from advfrontier.models.trees.ensemble import LEAF, Trees
-from advfrontier.runs.domain_spec import DomainSpec, Operator, Program
+from advfrontier.runs.domain_spec import DomainSpec, Operator, Program, features_in
 from advfrontier.solvers.trees.cells import Cells, Floats, Reach
 
 _OPERATORS = (*get_args(Operator), "category")
@@ -124,11 +124,11 @@ class TreeSearch:
         is_waived: NDArray[np.bool_],
         is_success: IsSuccess,
         work: int,
-        known: tuple[float, float] = (0.0, np.inf),
+        lower: float = 0.0,
         focus: float = 0.0,
         always_asks: bool = False,
     ) -> Bracket:
-        """Narrows a `known` bracket until it is closed or the focus is outside it, or the work is done.
+        """Narrows a bracket until it is closed, the focus is outside it, or the work is done.
 
         The goal is met if, in any one of the `[ways, pairs, 2]`, each pair's first class beats its second.
         Where that is within rounding, or if it `always_asks`, `is_success` decides.
@@ -153,8 +153,8 @@ class TreeSearch:
             always_asks=int(always_asks),
             most_work=int(work),
             focus=float(focus**self._power),
-            lower=float(known[0] ** self._power),
-            upper=float(known[1] ** self._power),
+            lower=float(lower**self._power),
+            upper=np.inf,
             cell=cells,
             value=values,
         )
@@ -184,7 +184,7 @@ def _constraints(cells: Cells, spec: DomainSpec) -> dict[str, NDArray[Any]]:
     defines = [*(cells.operand(one.feature)[0] for one in spec.derived), *[-1] * len(spec.relations)]
     inputs: list[list[int]] = []
     for program in programs:
-        read = {cells.operand(int(number))[0] for name, number in program if name == "feature"}
+        read = {cells.operand(feature)[0] for feature in features_in(program)}
         inputs.append(sorted({k for v in read for k in (inputs[defines.index(v)] if v in defines else [v])}))
     steps = [step for program in programs for step in _on_cells(program, cells)]
     return {

@@ -37,7 +37,7 @@ typedef struct {
     const uint8_t *is_waived;
     int (*is_success)(const int32_t *cell, const double *value); /* asks the model itself */
     int64_t always_asks, most_work;
-    double focus, lower, upper; /* as costs, which in l2 are squares */
+    double focus, lower, upper; /* as costs, which in l2 are squares. No focus is 0. */
     int32_t *cell;              /* the best point */
     double *value;
 } Sample;
@@ -57,6 +57,8 @@ typedef struct {
     double *threshold; /* for each way, a margin at or below which it is known to fail */
     int way;
     uint64_t random;
+    int *places;
+    double *scratch[2]; /* each has room for a tree's leaves, and for all the cells */
 } Search;
 
 static inline double larger(double a, double b) { return a > b ? a : b; }
@@ -77,6 +79,12 @@ static inline void *take(Search *s, size_t count, size_t size) {
 /* Work is counted and not timed, so that a run gives the same results on any machine. */
 static inline void spend(Search *s, int64_t work) {
     if ((s->work += work) > s->work_limit) longjmp(*s->out_of_work, 1);
+}
+
+/* The most that a point may cost, to improve on the best. */
+static inline double to_improve(const Search *s) {
+    const Sample *x = s->sample;
+    return x->upper <= x->focus ? -1 : larger(x->focus, x->upper * (1 - s->model->gap));
 }
 
 static inline int goes_right(const Model *m, int node, int cell) {

@@ -42,29 +42,28 @@ static Range unary(int operator, Range a) {
     }
 }
 
-static Range binary(int operator, Range a, Range b, double share, int is_strict) {
+static Range binary(int operator, Range a, Range b, double share) {
     int are_points = a.low == a.high && b.low == b.high;
-    if (is_empty(a) || is_empty(b)) return operator < LT ? NONE : (Range){0, 0};
+    if (is_empty(a) || is_empty(b)) return operator < LT ? NONE : (Range){0, operator == NE};
     switch (operator) {
     case ADD: return span(a.low + b.low, a.high + b.high, a.low + b.high, a.high + b.low);
     case SUB: return span(a.low - b.high, a.high - b.low, a.low - b.low, a.high - b.high);
     case MUL: return span(a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high);
     case DIV:
-        if (b.low < b.high && holds_value(b, 0) && (b.low < 0 || a.low <= 0)) return ANY;
+        if (b.low < b.high && holds_value(b, 0) && (signbit(b.low) || a.low <= 0)) return ANY;
         return span(a.low / b.low, a.low / b.high, a.high / b.low, a.high / b.high);
     case MIN: return (Range){smaller(a.low, b.low), smaller(a.high, b.high)};
     case MAX: return (Range){larger(a.low, b.low), larger(a.high, b.high)};
     case LT: return (Range){0, a.low < b.high};
-    case LE: return (Range){0, is_at_most(a.low, b.high, is_strict ? 0 : share)};
+    case LE: return (Range){0, is_at_most(a.low, b.high, share)};
     case EQ: return (Range){0, is_at_most(a.low, b.high, share) && is_at_most(b.low, a.high, share)};
-    case NE: return (Range){0, !are_points || !binary(EQ, a, b, share, 0).high};
+    case NE: return (Range){0, !are_points || !binary(EQ, a, b, share).high};
     case AND: return (Range){0, a.high && b.high};
     default: return (Range){0, a.high || b.high};
     }
 }
 
-/* With `is_strict`, "at most" allows for no rounding. */
-static Range evaluated(Search *s, int constraint, Box box, int is_strict) {
+static Range evaluated(Search *s, int constraint, Box box) {
     const Model *m = s->model;
     int first = m->first_operator[constraint], last = m->first_operator[constraint + 1], top = -1;
     Range stack[last - first];
@@ -78,7 +77,7 @@ static Range evaluated(Search *s, int constraint, Box box, int is_strict) {
             int state = box.is_possible[(int)argument];
             stack[++top] = (Range){state == 2, state > 0};
         } else if (operator < ADD) stack[top] = unary(operator, stack[top]);
-        else top--, stack[top] = binary(operator, stack[top], stack[top + 1], argument, is_strict);
+        else top--, stack[top] = binary(operator, stack[top], stack[top + 1], argument);
     }
     return stack[0];
 }
@@ -112,13 +111,13 @@ static Range derived_range(Search *s, int constraint, Box box) {
         }
     }
     if (may_stay && !may_move) return clean;
-    Range found = evaluated(s, constraint, box, 0);
+    Range found = evaluated(s, constraint, box);
     found = (Range){larger((float)found.low, -0x1.fffffep127), smaller((float)found.high, 0x1.fffffep127)};
     return hull(is_empty(found) ? NONE : found, may_stay ? clean : NONE);
 }
 
 /* Narrows the ranges of the derived variables up to this constraint, and says whether it may hold. */
-static int may_hold(Search *s, int constraint, Box box, int is_strict) {
+static int may_hold(Search *s, int constraint, Box box) {
     const Model *m = s->model;
     for (int k = 0; k <= constraint && m->defines[k] >= 0; k++) {
         Range found = derived_range(s, k, box), *own = box.range + m->defines[k];
@@ -127,14 +126,14 @@ static int may_hold(Search *s, int constraint, Box box, int is_strict) {
         if (is_empty(*own)) return 0;
     }
     if (m->defines[constraint] >= 0 || s->sample->is_waived[constraint]) return 1;
-    return reads_a_missing_value(m, constraint, box) || evaluated(s, constraint, box, is_strict).high;
+    return reads_a_missing_value(m, constraint, box) || evaluated(s, constraint, box).high;
 }
 
-static int may_hold_with(Search *s, int constraint, Box box, int v, Range range, int is_strict) {
+static int may_hold_with(Search *s, int constraint, Box box, int v, Range range) {
     char *memory = s->memory;
     box.range = COPY(Range, box.range, s->model->variables);
     box.range[v] = range;
-    int answer = may_hold(s, constraint, box, is_strict);
+    int answer = may_hold(s, constraint, box);
     s->memory = memory;
     return answer;
 }
@@ -156,16 +155,16 @@ static double halfway(const Search *s, int v, double a, double b) {
 }
 
 /* The first value from `from` to `to` that cannot be ruled out, by bisection. NaN if all can. */
-static double first_possible(Search *s, int constraint, Box box, int v, double from, double to, int is_strict) {
+static double first_possible(Search *s, int constraint, Box box, int v, double from, double to) {
     int direction = to > from ? 1 : -1;
-    if (may_hold_with(s, constraint, box, v, (Range){from, from}, is_strict)) return from;
-    if (!may_hold_with(s, constraint, box, v, span(from, to, from, to), is_strict)) return NAN;
+    if (may_hold_with(s, constraint, box, v, (Range){from, from})) return from;
+    if (!may_hold_with(s, constraint, box, v, span(from, to, from, to))) return NAN;
     EACH(halving, 60) {
         from = next_value(s, v, from, direction);
         if (from == to) break;
         double middle = halfway(s, v, from, to);
-        if (!may_hold_with(s, constraint, box, v, span(from, middle, from, middle), is_strict)) from = middle;
-        else if (to = middle, may_hold_with(s, constraint, box, v, (Range){from, from}, is_strict)) break;
+        if (!may_hold_with(s, constraint, box, v, span(from, middle, from, middle))) from = middle;
+        else if (to = middle, may_hold_with(s, constraint, box, v, (Range){from, from})) break;
     }
     return from;
 }
@@ -191,14 +190,14 @@ static int cell_at(const Search *s, int v, double value) {
 }
 
 /* Computes the point's derived values, and returns the first constraint that it breaks, or -1. */
-static int first_broken(Search *s, Point p, int is_strict) {
+static int first_broken(Search *s, Point p) {
     const Model *m = s->model;
     char *memory = s->memory;
     int broken = -1;
     Box box = m->constraints ? box_at(s, p) : (Box){0};
     for (int k = 0; k < m->constraints && broken < 0; k++) {
         int v = m->defines[k];
-        if (!may_hold(s, k, box, is_strict)) broken = k;
+        if (!may_hold(s, k, box)) broken = k;
         else if (v >= 0 && !box.may_be_missing[v]) {
             int cell = cell_at(s, v, p.value[v] = box.range[v].low);
             if (cell < 0) broken = k;
@@ -210,17 +209,17 @@ static int first_broken(Search *s, Point p, int is_strict) {
 }
 
 /* Mends each broken relation by the cheapest move of one variable within `ranges`. Returns whether it could. */
-static int repair(Search *s, Point p, const Range *ranges, int is_strict) {
+static int repair(Search *s, Point p, const Range *ranges) {
     const Model *m = s->model;
     EACH(attempt, 2 * m->constraints + 1) {
-        int broken = first_broken(s, p, is_strict), best = -1, best_cell = 0;
+        int broken = first_broken(s, p), best = -1, best_cell = 0;
         if (broken < 0) return 1;
         char *memory = s->memory;
         Box box = box_at(s, p);
         double least = INFINITY, best_value = 0;
         EACH_INPUT(v, broken) EACH(is_up, isnan(p.value[v]) ? 0 : 2) {
             double end = is_up ? ranges[v].high : ranges[v].low;
-            double value = end == p.value[v] ? NAN : first_possible(s, broken, box, v, p.value[v], end, is_strict);
+            double value = end == p.value[v] ? NAN : first_possible(s, broken, box, v, p.value[v], end);
             int cell = cell_at(s, v, value);
             if (cell < 0 || value == p.value[v]) continue;
             /* Taking a move back would undo the reason for it, so that is not counted as a gain. */

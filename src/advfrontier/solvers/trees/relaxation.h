@@ -7,6 +7,8 @@
 #define DEAD (-1e30)
 #define IS_DEAD(score) ((score) < DEAD / 2)
 static const double PENALTY[] = {DEAD, 0};
+/* Of a variable's beliefs, for its trees. What it keeps lets the multiplier move. */
+static const double SHARE = 0.97;
 
 typedef struct {
     int variable, segments, leaves, next; /* `next` is the variable's next slot, or -1 */
@@ -26,14 +28,14 @@ typedef struct {
     double *cost;
     double *own_value; /* from the trees that read no other variable */
     double *belief;    /* by how much each is worse than its variable's best; DEAD once ruled out */
-    double *earnings, *best_earnings, *cut_weight;
+    double *earnings, *best_earnings;
     Range *range; /* of each variable's values, if there are constraints */
     int *cheapest;
     double *extra, least_cost; /* a lower bound on the further cost of the cells from here away from the cheapest */
     int trees, slots, *first_slot, pair;
     Tree *tree;
     Slot *slot;
-    double constant, multiplier, bound, lowest;
+    double constant, multiplier, bound;
     int64_t size;
 } Node;
 
@@ -73,7 +75,7 @@ static Node with_cells_of(Search *s, const Node *from, int *place) {
     Node n = *from;
     n.first = NEW(int, variables + 1), n.cell = NEW(int, count), n.cheapest = NEW(int, variables);
     n.cost = NEW(double, count), n.own_value = NEW(double, count), n.extra = NEW(double, count);
-    n.belief = ZEROS(double, count), n.earnings = NEW(double, count + 1), n.cut_weight = NEW(double, count + 1);
+    n.belief = ZEROS(double, count), n.earnings = ZEROS(double, count + 1);
     n.best_earnings = NEW(double, variables), n.first_slot = NEW(int, variables);
     n.trees = n.slots = n.size = 0;
     EACH(c, old) if (place[c + 1] > place[c])
@@ -93,8 +95,8 @@ static Node with_cells_of(Search *s, const Node *from, int *place) {
 
 /* Adds what is left of a tree, whose slots' cells are now at `place`. Returns whether any leaf is left. */
 static int add_tree(Search *s, Node *n, const Tree *from, const Slot *slots, const int *place, double least_score) {
-    int leaves = 0, old = from->leaves, kept[old];
-    double extra[old], here[old], most = room(s, n);
+    int leaves = 0, old = from->leaves, *kept = s->places;
+    double *extra = s->scratch[0], *here = s->scratch[1], most = room(s, n);
     EACH(l, old) extra[l] = from->score[l] < least_score ? INFINITY : 0;
     EACH(k, from->slots) {
         const Slot *slot = slots + k;
@@ -296,7 +298,7 @@ static int update(Search *s, Node *n, int v) {
     n->best_earnings[v] = top;
     double least = s->threshold[s->way] - n->bound, share = SHARE / larger(count, 1);
     if (least >= 0) return 0;
-    double before[last - first], after[last - first];
+    double *before = s->scratch[0], *after = s->scratch[1];
     FROM(c, first, last) {
         belief[c] = IS_DEAD(belief[c]) || belief[c] - top <= least ? DEAD : belief[c] - top;
         before[c - first] = c > first ? larger(before[c - first - 1], belief[c]) : belief[c];
@@ -326,43 +328,45 @@ static int update(Search *s, Node *n, int v) {
     return 1;
 }
 
-/* The bound at this multiplier. `spare` gets what the variables' choices leave of the budget. */
-static double bound_at(Search *s, Node *n, double multiplier, double *spare) {
-    double bound = n->constant + multiplier * (*spare = n->least_cost + room(s, n));
+typedef struct {
+    double multiplier, bound, slope; /* the slope is what the variables' choices leave of the budget */
+} Tangent;
+
+static Tangent tangent_at(Search *s, Node *n, double multiplier) {
+    double budget = n->least_cost + room(s, n);
+    Tangent t = {multiplier, n->constant + multiplier * budget, budget};
     EACH(v, s->model->variables) {
         double best = DEAD, cost = 0;
         FROM(c, n->first[v], n->first[v + 1]) {
             double earned = n->earnings[c] - multiplier * n->cost[c];
             if (earned > best && !IS_DEAD(n->belief[c])) best = earned, cost = n->cost[c];
         }
-        bound += n->best_earnings[v] = best, *spare -= cost;
+        t.bound += n->best_earnings[v] = best, t.slope -= cost;
     }
     s->work += 3 * n->first[s->model->variables] + 6 * s->model->variables;
-    return bound;
+    return t;
 }
 
 /* Updates each variable, and then the multiplier. Returns whether the bound still allows a success. */
-static int sweep(Search *s, Node *n, int turn) {
+static int sweep(Search *s, Node *n, int is_backwards) {
     int variables = s->model->variables;
-    EACH(k, variables) if (!update(s, n, turn % 2 ? variables - 1 - k : k)) return 0;
+    EACH(k, variables) if (!update(s, n, is_backwards ? variables - 1 - k : k)) return 0;
     spend(s, n->size + 16 * n->first[variables] + 20 * variables);
-    double spare, bound = bound_at(s, n, n->multiplier, &spare);
-    if (s->model->norm != LINF && room(s, n) > 0 && bound > s->threshold[s->way]) {
-        if (n->multiplier == 0) n->multiplier = (bound - s->threshold[s->way]) / room(s, n) * 0.5;
-        else if (MODE == 0) n->multiplier *= exp(RATE * larger(-1, smaller(1, -spare / room(s, n))) / (1 + turn * DECAY));
-        else {
-            double a = n->multiplier, fa = bound, ga = spare, b = a, fb = fa, gb = ga;
-            for (int k = 0; k < 6 && ga * gb > 0; k++) a = b, fa = fb, ga = gb, b *= ga < 0 ? 1.3 : 1 / 1.3, fb = bound_at(s, n, b, &gb);
-            for (int k = 0; k < 3 && ga * gb < 0; k++) {
-                double c = (fb - fa + ga * a - gb * b) / (ga - gb), gc, fc = bound_at(s, n, c, &gc);
-                if (gc * gb > 0) b = c, fb = fc, gb = gc;
-                else a = b, fa = fb, ga = gb, b = c, fb = fc, gb = gc;
-            }
-            bound = smaller(bound, fb);
-            n->multiplier *= pow(b / n->multiplier, RATE);
+    Tangent a = tangent_at(s, n, n->multiplier), b = a;
+    double excess = a.bound - s->threshold[s->way];
+    if (excess <= 0) return 0;
+    if (room(s, n) > 1e-9 * s->budget) {
+        if (!n->multiplier) a = b = tangent_at(s, n, excess / room(s, n) / 2);
+        /* The bound is convex and piecewise linear: bracket its minimum, then go where two tangents meet. */
+        for (int k = 0; k < 6 && a.slope * b.slope > 0; k++)
+            a = b, b = tangent_at(s, n, larger(a.multiplier * (a.slope < 0 ? 1.3 : 1 / 1.3), 1e-30));
+        for (int k = 0; k < 3 && a.slope * b.slope < 0; k++) {
+            double rise = b.bound - a.bound + a.slope * a.multiplier - b.slope * b.multiplier;
+            Tangent c = tangent_at(s, n, larger(rise / (a.slope - b.slope), 1e-30));
+            if (c.slope * b.slope <= 0) a = b;
+            b = c;
         }
     }
-    n->bound = bound_at(s, n, n->multiplier, &spare);
-    n->lowest = smaller(bound, n->bound);
-    return n->lowest > s->threshold[s->way];
+    n->multiplier = b.multiplier, n->bound = b.bound;
+    return n->bound > s->threshold[s->way];
 }

@@ -1,10 +1,7 @@
 /* The least change that meets a goal on a tree ensemble, by branch and bound. */
 
 #include "problem.h"
-#include <stdio.h>
-static double SHARE, RATE, DECAY, MODE, GAIN, TAU, FIRST, LS, VERBOSE, ROOTS, POW;
-static double knob(const char *name, double usual) { char *t = getenv(name); return t ? atof(t) : usual; }
-static long NODES, SWEEPS;
+
 #include "relations.h"
 
 #include "local_search.h"
@@ -12,7 +9,7 @@ static long NODES, SWEEPS;
 
 #define MEMORY ((size_t)1 << 29)
 
-static void explore(Search *s, Node n, int depth);
+static void explore(Search *s, Node n);
 
 static Box box_of(Search *s, Node *n) {
     const Model *m = s->model;
@@ -74,7 +71,7 @@ static int broken_at_cheapest(Search *s, const Node *n, int first) {
     Box box = box_at(s, p);
     int k = first;
     EACH(v, m->variables) if (m->is_derived[v]) box.range[v] = n->range[v];
-    while (k < m->constraints && may_hold(s, k, box, 0)) k++;
+    while (k < m->constraints && may_hold(s, k, box)) k++;
     s->memory = memory;
     return k < m->constraints ? k : -1;
 }
@@ -87,12 +84,12 @@ static int propagate(Search *s, Node *n) {
     EACH(round, 4) {
         Box box = box_of(s, n);
         double before = n->least_cost;
-        EACH(k, m->constraints) if (!may_hold(s, k, box, 0)) return 0;
+        EACH(k, m->constraints) if (!may_hold(s, k, box)) return 0;
         for (int k = -1; (k = broken_at_cheapest(s, n, k + 1)) >= 0;) EACH_INPUT(v, k) {
             Range *range = n->range + v;
             if (box.may_be_missing[v] || !(range->low < range->high)) continue;
-            if (isnan(range->low = first_possible(s, k, box, v, range->low, range->high, 0))) return 0;
-            if (isnan(range->high = first_possible(s, k, box, v, range->high, range->low, 0))) return 0;
+            if (isnan(range->low = first_possible(s, k, box, v, range->low, range->high))) return 0;
+            if (isnan(range->high = first_possible(s, k, box, v, range->high, range->low))) return 0;
         }
         if (!keep_to_ranges(s, n)) return 0;
         if (n->least_cost <= before + 0.01 * s->budget) break;
@@ -109,44 +106,42 @@ static Node child_of(Search *s, const Node *n) {
 }
 
 /* Searches the variable's cells before `cut` and those from it on, beginning with the side of `first`. */
-static void split_cells(Search *s, const Node *n, int v, int cut, int first, int depth) {
+static void split_cells(Search *s, const Node *n, int v, int cut, int first) {
     EACH(turn, 2) {
         char *memory = s->memory;
         Node child = child_of(s, n);
         int is_upper = (first >= cut) != turn;
         FROM(c, is_upper ? n->first[v] : cut, is_upper ? cut : n->first[v + 1]) child.belief[c] = DEAD;
-        explore(s, child, depth + 1);
+        explore(s, child);
         s->memory = memory;
     }
 }
 
-/* Splits a variable where many trees turn on it, and the relaxation leaves both sides open. */
-static int split_by_beliefs(Search *s, Node *n, int depth) {
+/* Splits the variable on which the trees' scores depend most, where that halves their steps. */
+static int split_by_weight(Search *s, const Node *n) {
     int chosen = -1, cut = 0, favourite = 0;
-    double most = 0, scale = TAU * (n->bound - s->threshold[s->way]), *weight = n->cut_weight;
+    double most = 0, *weight = s->scratch[0];
     EACH(v, s->model->variables) {
-        int first = n->first[v], last = n->first[v + 1], best = first, previous = -1;
-        FROM(c, first, last) {
+        int first = n->first[v], last = -1, best = n->cheapest[v];
+        while (IS_DEAD(n->belief[first])) first++;
+        FROM(c, n->first[v], n->first[v + 1]) {
             weight[c] = 0;
             if (IS_DEAD(n->belief[c])) continue;
-            if (previous >= 0) weight[c] = fabs(n->own_value[c] - n->own_value[previous]) * ROOTS;
-            if (previous = c, n->belief[c] > n->belief[best]) best = c;
+            if (last >= 0) weight[c] = fabs(n->own_value[c] - n->own_value[last]);
+            if (n->belief[last = c] > n->belief[best]) best = c;
         }
         for (int k = n->first_slot[v]; k >= 0; k = n->slot[k].next) FROM(j, 1, n->slot[k].segments) {
             double step = fabs(n->slot[k].best[j] - n->slot[k].best[j - 1]);
-            weight[n->slot[k].start[j]] += (step < -DEAD / 2 ? step : 0) + 1e-9;
+            weight[n->slot[k].start[j]] += (IS_DEAD(-step) ? 0 : step) + s->model->least_rounding;
         }
-        double total = 0, rival = DEAD, passed = 0;
-        FROM(c, first + 1, best + 1) rival = larger(rival, n->belief[c - 1]), weight[c] *= IS_DEAD(rival) ? 0 : pow(1 - rival / scale, -POW);
-        rival = DEAD;
-        for (int c = last - 1; c > best; c--) rival = larger(rival, n->belief[c]), weight[c] *= IS_DEAD(rival) ? 0 : pow(1 - rival / scale, -POW);
-        FROM(c, first + 1, last) total += weight[c];
+        double total = 0, passed = 0;
+        FROM(c, first + 1, last + 1) total += weight[c];
         if (total <= most) continue;
         most = total, chosen = v, favourite = best;
         for (cut = first + 1; (passed += weight[cut]) < total / 2;) cut++;
     }
-    spend(s, 20 * n->slots + 30 * n->first[s->model->variables]);
-    if (chosen >= 0) split_cells(s, n, chosen, cut, favourite, depth);
+    spend(s, 10 * n->slots + 10 * n->first[s->model->variables]);
+    if (chosen >= 0) split_cells(s, n, chosen, cut, favourite);
     return chosen >= 0;
 }
 
@@ -160,18 +155,18 @@ static int cut_at(const Search *s, const Node *n, int v, int node) {
 }
 
 /* For a point that the model has not taken for a success. Others that reach its leaves are none either. */
-static void split_by_leaves(Search *s, const Node *n, Point p, int depth) {
+static void split_by_leaves(Search *s, const Node *n, Point p) {
     const Model *m = s->model;
     EACH(tree, m->trees) for (int node = m->roots[tree], v; (v = m->variable[node]) != LEAF;) {
         int cut = cut_at(s, n, v, node);
-        if (cut >= 0) return split_cells(s, n, v, cut, n->cheapest[v], depth);
+        if (cut >= 0) return split_cells(s, n, v, cut, n->cheapest[v]);
         spend(s, 10 + n->first[v + 1] - n->first[v]);
         node = child(m, node, goes_right(m, node, p.cell[v]));
     }
 }
 
 /* Halves the range, of those that a broken constraint rests on, that spans the most cost. */
-static void split_range(Search *s, const Node *n, Point p, int constraint, int depth) {
+static void split_range(Search *s, const Node *n, Point p, int constraint) {
     const Model *m = s->model;
     const Sample *x = s->sample;
     int chosen = -1;
@@ -180,8 +175,8 @@ static void split_range(Search *s, const Node *n, Point p, int constraint, int d
         Range range = n->range[v];
         int last = n->first[v + 1] - 1, cut = cut_at(s, n, v, -1);
         if (cut >= 0 && isnan(x->low[n->cell[last]]) && !IS_DEAD(n->belief[last]))
-            return split_cells(s, n, v, last, n->cheapest[v], depth);
-        if (cut >= 0 && isnan(p.value[v])) return split_cells(s, n, v, cut, n->cheapest[v], depth);
+            return split_cells(s, n, v, last, n->cheapest[v]);
+        if (cut >= 0 && isnan(p.value[v])) return split_cells(s, n, v, cut, n->cheapest[v]);
         double width = (range.high - range.low) * (x->up[v] > 0 ? x->up[v] + x->down[v] : 1 / (fabs(x->clean[v]) + 1));
         if (m->norm == L0 && width > 0 && holds_value(range, x->clean[v])) width = INFINITY;
         if (!isnan(p.value[v]) && width > widest) widest = width, chosen = v;
@@ -195,21 +190,20 @@ static void split_range(Search *s, const Node *n, Point p, int constraint, int d
         Node child = child_of(s, n);
         if ((p.value[chosen] > middle) != turn) child.range[chosen].low = next_value(s, chosen, middle, 1);
         else child.range[chosen].high = middle;
-        explore(s, child, depth + 1);
+        explore(s, child);
         s->memory = memory;
     }
 }
 
 /* Lowers the bound while that pays. Returns whether it still allows a success. */
-static int tighten(Search *s, Node *n, int depth) {
+static int tighten(Search *s, Node *n) {
     double before = INFINITY;
-    for (int turn = 0;; turn++) {
-        SWEEPS++;
-        if (!sweep(s, n, turn)) return 0;
-        double gap = n->lowest - s->threshold[s->way];
-        if (before - gap < GAIN * gap && turn >= (depth ? 1 : FIRST)) return 1;
-        before = smaller(before, gap);
+    for (int turn = 0; sweep(s, n, turn % 2); turn++) {
+        double excess = n->bound - s->threshold[s->way];
+        if (excess > 0.8 * before) return 1;
+        before = excess;
     }
+    return 0;
 }
 
 static void offer_beliefs(Search *s, const Node *n) {
@@ -222,25 +216,24 @@ static void offer_beliefs(Search *s, const Node *n) {
     offer(s, p, n->range);
 }
 
-static void explore(Search *s, Node n, int depth) {
-    NODES++;
+static void explore(Search *s, Node n) {
     if (!propagate(s, &n) || !(n.pair < 0 ? read_trees(s, &n, ~n.pair) : narrow(s, &n))) return;
-    if (!account(s, &n) || !tighten(s, &n, depth)) return;
+    if (!account(s, &n) || !tighten(s, &n)) return;
     offer_beliefs(s, &n);
     if (!account(s, &n)) return;
     Point p = cheapest_point(s, &n);
     int pair, broken = s->model->constraints ? broken_at_cheapest(s, &n, 0) : -1;
     double rounding;
-    if (broken < 0) first_broken(s, p, 0);
+    if (broken < 0) first_broken(s, p);
     if (margin_at(s, s->way, p.cell, &pair, &rounding) <= s->threshold[s->way]) {
-        if (split_by_beliefs(s, &n, depth)) return;
-        if (pair != n.pair) return n.pair = ~pair, n.multiplier = 0, explore(s, n, depth);
+        if (split_by_weight(s, &n)) return;
+        if (pair != n.pair) return n.pair = ~pair, n.multiplier = 0, explore(s, n);
     } else {
         offer(s, p, n.range);
         if (n.least_cost > s->budget) return;
     }
-    if (broken >= 0) split_range(s, &n, p, broken, depth);
-    else split_by_leaves(s, &n, p, depth);
+    if (broken >= 0) split_range(s, &n, p, broken);
+    else split_by_leaves(s, &n, p);
 }
 
 static Node root_of(Search *s) {
@@ -281,77 +274,94 @@ static void improve(Search *s, const Node *root, int starts) {
 /* Finds the cheapest point within a budget, or proves that there is none. */
 static void prove(Search *s, const Node *root, double budget) {
     Sample *x = s->sample;
-    s->budget = smaller(budget, x->upper * (1 - s->model->gap));
+    s->budget = smaller(budget, to_improve(s));
     if (s->model->norm == L0) s->budget = floor(s->budget);
     EACH(way, x->ways) {
         char *memory = s->memory;
         s->way = way;
-        explore(s, child_of(s, root), 0);
+        explore(s, child_of(s, root));
         s->memory = memory;
     }
     x->lower = larger(x->lower, s->model->norm == L0 && s->budget >= 0 ? floor(s->budget) + 1 : s->budget);
 }
 
-static void trim_best(Search *s, const Node *root) {
+static void trim_best(Search *s) {
     int pair;
     double rounding;
     for (s->way = 0; s->way < s->sample->ways; s->way++)
-        if (margin_at(s, s->way, s->sample->cell, &pair, &rounding) > s->threshold[s->way]) return trim(s, root->range);
+        if (margin_at(s, s->way, s->sample->cell, &pair, &rounding) > s->threshold[s->way]) return trim(s);
 }
 
-static int is_settled(const Search *s) {
+static int is_settled(const Search *s, double whole) {
     const Sample *x = s->sample;
-    return x->lower >= x->upper * (1 - s->model->gap) || x->upper <= x->focus || (x->focus && x->lower > x->focus);
+    return x->lower >= smaller(to_improve(s), whole) || (x->focus && x->lower > x->focus);
 }
 
-static void solve(Search *s, const Node *root) {
+/* A little more than the dearest point costs. */
+static double whole_cost(const Search *s) {
     const Model *m = s->model;
-    Sample *x = s->sample;
-    double whole = 0, order = m->norm == L2 ? 2 : 1, step = 0.25, last_work = 0;
+    const Sample *x = s->sample;
+    double whole = 0;
     EACH(v, m->variables) {
         double most = 0;
         FROM(c, m->first_cell[v], m->first_cell[v + 1]) if (x->cost[c] < INFINITY)
             most = larger(most, larger(price(s, v, c, x->low[c]), price(s, v, c, x->high[c])));
         whole = combined(m, whole, most);
     }
-    whole = whole * (1 + 1e-9) + 1e-30;
-    WITHIN(x->most_work / 20, improve(s, root, 4));
-    if (x->focus && !is_settled(s)) WITHIN(x->most_work / 50, prove(s, root, x->focus * (1 + 1e-4)));
-    else if (!is_settled(s)) WITHIN(x->most_work / 200, prove(s, root, whole));
-    if (!is_settled(s) && x->lower < whole) WITHIN(x->most_work * LS, improve(s, root, 1000));
-    if (VERBOSE) printf("LS %g work %ld\n", x->upper, s->work);
-    while (!is_settled(s) && x->lower < whole && s->work < x->most_work) {
-        double top = smaller(x->upper, x->focus ? x->focus * (1 + 1e-4) : whole), lower = x->lower;
-        double budget = lower ? lower * pow(1 + step, order) : top * pow(0.5, order);
-        if (m->norm == L0) budget = lower;
-        else if (budget * pow(1 + step / 2, order) > top) budget = top;
-        int64_t before = s->work;
-        NODES = SWEEPS = 0;
-        WITHIN(x->most_work - s->work, prove(s, root, budget));
-        if (VERBOSE) printf("  budget %g upper %g lower %g work %.1fM nodes %ld sweeps %ld\n", budget, x->upper, x->lower, (s->work - before) / 1e6, NODES, SWEEPS);
-        if (x->lower == lower) break;
-        double growth = last_work ? (s->work - before) / last_work : 3;
-        last_work = s->work - before;
-        step = smaller(1, step * larger(0.5, smaller(2, log(3) / log(larger(growth, 1.01)))));
-    }
-    if (x->lower >= whole && x->upper == INFINITY) x->lower = INFINITY;
-    if (x->upper < INFINITY) WITHIN(x->most_work / 10, trim_best(s, root));
+    return whole * (1 + 1e-9) + 1e-30;
 }
 
-/* Goes on from the sample's `lower` and `upper`. Returns the work done, or -1 without memory. */
+/* Proves ever larger budgets, each meant to take three times the work of the last. So little work is repeated,
+   and the lower bound rises until the work is done. A budget that takes far more is given up for a smaller. */
+static void deepen(Search *s, const Node *root, double whole) {
+    Sample *x = s->sample;
+    double order = s->model->norm == L2 ? 2 : 1, step = 0.25, first = 0.5, last_work = 0;
+    for (double least_work = x->most_work / 100; !is_settled(s, whole) && s->work < x->most_work;) {
+        double top = smaller(to_improve(s), x->focus ? x->focus * (1 + 1e-4) : whole), lower = x->lower;
+        double budget = lower ? lower * pow(1 + step, order) : top * pow(first, order);
+        double allowed = larger(30 * last_work, least_work);
+        if (s->model->norm == L0) budget = lower, allowed = INFINITY;
+        else if (lower && budget * pow(1 + step / 2, order) > top) budget = top;
+        int64_t before = s->work;
+        WITHIN(smaller(allowed, x->most_work - s->work), prove(s, root, budget));
+        if (x->lower == lower) {
+            s->work += 1000, least_work *= 1.5, first /= 4;
+            step = lower ? (pow(budget / lower, 1 / order) - 1) / 2 : step;
+            if (s->model->norm == L0) return;
+            continue;
+        }
+        double work = s->work - before, growth = last_work ? work / last_work : 3;
+        step = smaller(4, step * larger(0.5, smaller(2, log(3) / log(larger(growth, 1.01)))));
+        last_work = work;
+    }
+}
+
+static void solve(Search *s, const Node *root) {
+    Sample *x = s->sample;
+    double whole = whole_cost(s);
+    WITHIN(x->most_work / 20, improve(s, root, 4));
+    if (!is_settled(s, whole))
+        WITHIN(smaller(x->most_work / 20, 2e7), prove(s, root, x->focus ? x->focus * (1 + 1e-4) : whole));
+    if (!is_settled(s, whole)) WITHIN(x->most_work / 100, improve(s, root, 1 << 20));
+    deepen(s, root, whole);
+    if (!is_settled(s, whole)) WITHIN(x->most_work / 10, improve(s, root, 1 << 20));
+    if (x->lower >= whole && x->upper == INFINITY) x->lower = INFINITY;
+    if (x->upper < INFINITY) WITHIN(x->most_work / 10, trim_best(s));
+}
+
+/* Goes on from the sample's `lower`. Returns the work done, or -1 without memory. */
 int64_t search(const Model *model, Sample *sample) {
-    SHARE = knob("SHARE", 1), RATE = knob("RATE", 0.1), DECAY = knob("DECAY", 0.1), MODE = knob("MODE", 0), GAIN = knob("GAIN", 0.15);
-    TAU = knob("TAU", 0.1), FIRST = knob("FIRST", 10), LS = knob("LS", 0.01), VERBOSE = knob("VERBOSE", 0), ROOTS = knob("ROOTS", 1), POW = knob("POW", 2);
     char *memory = malloc(MEMORY);
     if (!memory) return -1;
     jmp_buf out_of_memory;
     Search state = {model, sample, memory, memory + MEMORY, .out_of_work = &out_of_memory}, *s = &state;
     if (setjmp(out_of_memory)) return free(memory), -1;
+    size_t most = larger(model->most_leaves, model->first_cell[model->variables]) + 1;
+    s->places = NEW(int, most), s->scratch[0] = NEW(double, most), s->scratch[1] = NEW(double, most);
     s->threshold = NEW(double, sample->ways);
     EACH(way, sample->ways) s->threshold[way] = -model->least_rounding / 4;
     Node root = root_of(s);
     solve(s, &root);
     free(memory);
-    fflush(stdout);
     return s->work;
 }
