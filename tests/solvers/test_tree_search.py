@@ -116,10 +116,8 @@ def check_against_enumeration(seed, with_relations):
     spec = random_spec(rng, with_relations)
     domain, relations = domain_of(spec, (9,), CPU), Relations(spec)
     for clean in EVERY_POINT[rng.choice(len(EVERY_POINT), 3)]:
-        clean[4] = np.nan_to_num(
-            relations.derive_(clean[None].astype(float), -np.ones((1, 9)))[0, 4], False, 0, 9
-        )
-        clean[4] = clean[4] if spec.derived else 1
+        derived = relations.derive_(clean[None].astype(float), -np.ones((1, 9)))[0, 4]
+        clean[4] = derived if spec.derived and np.isfinite(derived) else 1
         origins, points = np.tile(clean, (len(EVERY_POINT), 1)), EVERY_POINT.copy()
         points[:, 4] = clean[4]
         points = relations.derive_(points.astype(float), origins.astype(float)).astype(np.float32)

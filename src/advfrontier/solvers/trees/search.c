@@ -224,7 +224,12 @@ static void explore(Search *s, Node n) {
     Point p = cheapest_point(s, &n);
     int pair, broken = s->model->constraints ? broken_at_cheapest(s, &n, 0) : -1;
     double rounding;
-    if (broken < 0) first_broken(s, p);
+    if (broken < 0 && (broken = first_broken(s, p)) < 0) EACH(v, s->model->variables) if (s->model->is_derived[v]) {
+        int c = n.first[v];
+        while (n.cell[c] < p.cell[v]) c++;
+        if (n.cell[c] != p.cell[v] || IS_DEAD(n.belief[c])) return split_cells(s, &n, v, c, c);
+        n.cheapest[v] = c;
+    }
     if (margin_at(s, s->way, p.cell, &pair, &rounding) <= s->threshold[s->way]) {
         if (split_by_weight(s, &n)) return;
         if (pair != n.pair) return n.pair = ~pair, n.multiplier = 0, explore(s, n);
