@@ -211,12 +211,11 @@ def test_decoding_undoes_reading(seed, tmp_path):
 @pytest.mark.parametrize(
     ("schema", "fault"),
     [
-        ({"columns": {0: {"immutable": True, "missing": "fill"}}}, "an immutable column"),
-        ({"columns": {0: {"immutable": True, "direction": "up"}}}, "an immutable column"),
-        ({"columns": {0: {"derived": "2", "direction": "up"}}}, "a derived column"),
-        ({"columns": {0: {"categories": ["a"], "direction": "up"}}}, "categories have no direction"),
+        ({"columns": {0: {"immutable": True, "missing": "fill"}}}, "0 is immutable"),
+        ({"columns": {0: {"immutable": True, "direction": "up"}}}, "0 is immutable"),
+        ({"columns": {0: {"derived": "2", "missing": "fill"}}}, "a derived column"),
         ({"default": {"derived": "2"}}, "not for the default"),
-        ({"default": {"immutable": True}, "columns": {0: {"direction": "up"}}}, "immutable: false"),
+        ({"default": {"immutable": True}, "columns": {0: {"direction": "up"}}}, "0 is immutable"),
         ({"one_hot": [[0, 1]], "columns": {0: {"missing": "any"}}}, "0 is one-hot"),
     ],
 )

@@ -36,7 +36,7 @@ class FoundDomain(NamedTuple):
 def domain_spec(samples: Samples, options: Options) -> FoundDomain:
     if options.l0 not in ("values", "pixels"):
         raise unknown_choice("way to count l0", options.l0, ("values", "pixels"))
-    given, schema = samples.as_given(), _with_implied_rules(samples)
+    given, schema = samples.as_given(), samples.implied_schema()
     is_table = samples.schema is not None or samples.columns is not None
     if not is_table and samples.flags is None:
         return _of_array(samples, options)
@@ -53,17 +53,6 @@ def domain_spec(samples: Samples, options: Options) -> FoundDomain:
     return FoundDomain(
         with_limits(spec, schema, columns), guessed, (*facts, *_facts_on_missing(columns, schema))
     )
-
-
-def _with_implied_rules(samples: Samples) -> Schema:
-    """A Boolean takes its two values, unless its own rule says otherwise."""
-    schema, columns = samples.schema or Schema(), samples.columns or Columns(names=())
-    rules: dict[str, dict[str, Any]] = {}
-    for name in columns.booleans:
-        stated = schema.columns.get(name, ColumnRule()).model_fields_set
-        implied = {"range": (0, 1), "integer": True, "scale": None}
-        rules[name] = {key: value for key, value in implied.items() if key not in stated}
-    return schema.with_rules(rules)
 
 
 def _with_missing_categories(spec: DomainSpec, columns: Columns, schema: Schema) -> DomainSpec:
@@ -193,7 +182,7 @@ def _usual_bounds(
     if all(rule.range or rule.immutable for rule in rules):
         return None
     ranged = {name for name, rule in zip(columns.names, rules, strict=True) if rule.range}
-    if is_flat and (columns.categories or ranged - {*columns.booleans}):
+    if is_flat and (columns.categories or ranged - {*columns.booleans, *columns.verbatim}):
         return None
     low, high = samples.extremes()
     is_within = low.min() >= samples.bounds[0] and high.max() <= samples.bounds[1]

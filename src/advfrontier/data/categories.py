@@ -142,6 +142,8 @@ class Fitted:
     """Its scores, or else its labels, for columns as the user gave them."""
     dtypes: Callable[[Samples, DomainSpec], Mapping[int, str]] | None = None
     """The features that it needs in the data's own type."""
+    has_own_steps: bool = False
+    """Whether code of the user's sees the columns."""
 
     def has(self, name: str) -> bool:
         return re.sub(r"\W", "_", name) in self._plain_names

@@ -20,9 +20,9 @@ from advfrontier.data.categories import Fitted, with_dtypes
 from advfrontier.data.datasets import Items, Spool, pair_in
 from advfrontier.data.drawing import Rows
 from advfrontier.data.media import Crop
-from advfrontier.data.own_rows import features_and_own_rows
+from advfrontier.data.pass_through import PassThrough
 from advfrontier.data.pixels import in_other_channels, with_meaning_of_bytes
-from advfrontier.data.row_names import feature_columns
+from advfrontier.data.row_names import feature_columns, numbering_fact
 from advfrontier.data.samples import Drawn, Samples, SparseRows, of_run, paired, sampled
 from advfrontier.data.schema import Schema, schema_of
 from advfrontier.data.streams import FileRows, as_array, check_sample_shape, spooled
@@ -202,17 +202,29 @@ class _Opener:
         dtypes = dict(table.frame_at(np.arange(0)).dtypes) if table.frame_at and table.lines is None else {}
         categories = self.fitted.categories and with_dtypes(self.fitted.categories, dtypes)
         fitted = replace(self.fitted, categories=categories)
-        kept, facts = feature_columns(table, names, self.schema, fitted, width_of)
-        self.facts.extend(facts)
-        x, columns, own = features_and_own_rows(table, kept, self.schema, fitted)
+        kept, numbering = feature_columns(table, names, self.schema, fitted, width_of)
+        passing = PassThrough.of(table, kept, self.schema, fitted, numbering)
+        taken = [name for name in kept if name not in passing.unused]
+        passing, x, columns, own = passing.read(table, taken, self.schema, fitted)
+        heeded = passing.heeded(own, fitted)
+        self.facts.extend(
+            numbering_fact(name) for name in numbering if name in heeded or name not in passing.frozen
+        )
+        self.facts.extend(passing.facts(heeded))
         if label is not None and not self._has_labels_file:
             y = tables.labels_in(table, label, required=not self.options.own_labels)
         done = {
             "left out as an index, an id or empty:": sorted({*names} - {*kept}, key=names.index),
+            "left out, since the model does not take them:": list(passing.unused),
+            "passed through unchanged:": [
+                name for name in taken if name in {*passing.frozen, *passing.verbatim}
+            ],
             "one-hot categories for": list(columns.categories),
         }
         steps = (*table.steps, *(f"{step} {', '.join(which)}" for step, which in done.items() if which))
-        return replace(self._paired(x, y), columns=columns, steps=steps, dtypes=dtypes, own=own)
+        samples = replace(self._paired(x, y), columns=columns, steps=steps, dtypes=dtypes, own=own)
+        samples = replace(samples, verbatim=passing.verbatim, frozen=passing.frozen, heeded=heeded)
+        return samples.with_own_verbatim()
 
     def _folder(self, folder: Path) -> Samples:
         files, labels, facts = media.files_and_labels(folder, self.options)

@@ -1,6 +1,6 @@
 """Some rows of a table as the user's own calls give them to an estimator, to check ours against."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, combinations, islice
 from typing import Any
@@ -22,24 +22,30 @@ _UNSEEN = "\N{SUBSTITUTE}"
 
 
 def features_and_own_rows(
-    table: Table, names: Sequence[str], schema: Schema, fitted: Fitted
+    table: Table, names: Sequence[str], schema: Schema, fitted: Fitted, verbatim: Mapping[str, Any]
 ) -> tuple[NDArray[Any], Columns, OwnRows | None]:
     """Digits in a file that the estimator takes only as text are categories."""
     x, columns = features_of(table, names, schema, fitted)
-    own, rules = _own_rows(table, x, columns, fitted), {}
+    own, rules = _own_rows(table, x, columns, fitted, verbatim), {}
     for name in names if own and table.cells_at else ():
-        if own and name not in (*columns.categories, *columns.booleans) and own.frame[name].dtype.kind == "O":
+        if (
+            own
+            and name not in (*columns.categories, *columns.booleans, *verbatim)
+            and own.frame[name].dtype.kind == "O"
+        ):
             texts = tuple(sorted(texts_of(np.unique(x[:, columns.feature_places[name]]))))
             declared = {"categories": texts, "range": None, "integer": False}
             rules[name] = schema.columns.get(name, ColumnRule()).model_copy(update=declared)
     if rules:
         schema = schema.model_copy(update={"columns": schema.columns | rules})
         x, columns = features_of(table, names, schema, fitted)
-        own = _own_rows(table, x, columns, fitted)
+        own = _own_rows(table, x, columns, fitted, verbatim)
     return x, columns, own
 
 
-def _own_rows(table: Table, x: NDArray[Any], columns: Columns, fitted: Fitted) -> OwnRows | None:
+def _own_rows(
+    table: Table, x: NDArray[Any], columns: Columns, fitted: Fitted, verbatim: Mapping[str, Any]
+) -> OwnRows | None:
     """From all over the table, and with each of its categories. None if the model is no estimator."""
     if fitted.answer is None or table.frame_at is None:
         return None
@@ -55,7 +61,8 @@ def _own_rows(table: Table, x: NDArray[Any], columns: Columns, fitted: Fitted) -
         frame, cells = table.frame_at(rows)[names], table.cells_at(rows)[names]
     except (KeyError, ValueError):  # pandas alone does not read every file
         return None
-    return OwnRows(_File(frame, cells, x[rows], columns, fitted).as_trained(x), x[rows])
+    frame = frame.assign(**{name: column.array[rows] for name, column in verbatim.items()})
+    return OwnRows(_File(frame, cells, x[rows], columns, fitted, verbatim).as_trained(x), x[rows])
 
 
 @dataclass(frozen=True)
@@ -68,10 +75,12 @@ class _File:
     x: NDArray[Any]
     columns: Columns
     fitted: Fitted
+    verbatim: Collection[str]
+    """The columns that are in their final form."""
 
     def as_trained(self, whole: NDArray[Any]) -> Any:
         frame, columns = self.frame, self.columns
-        for name in set(columns.names) - set(columns.categories):
+        for name in set(columns.names) - {*columns.categories, *self.verbatim}:
             kind, place = frame[name].dtype.kind, columns.feature_places[name]
             if name in columns.booleans:
                 frame[name] = booleans_of(self.x[:, place], bool(np.isnan(whole[:, place]).any()))
@@ -80,7 +89,8 @@ class _File:
         listed = self._listed()
         for name, values in listed.items():
             frame[name] = values
-        frame = self._with_digits_as_text(frame, [name for name in columns.names if name not in listed])
+        unknown = [name for name in columns.names if name not in listed and name not in self.verbatim]
+        frame = self._with_digits_as_text(frame, unknown)
         for name in columns.categories:
             if name not in listed:
                 frame[name] = self._known_spelling(frame, name)

@@ -67,7 +67,7 @@ def id_columns(table: Table, names: Sequence[str]) -> list[str]:
 def feature_columns(
     table: Table, names: Sequence[str], schema: Schema, fitted: Fitted, width_of: Callable[[str], int]
 ) -> tuple[list[str], tuple[str, ...]]:
-    """Without an index or an id, unless the model takes it. Each one that stays has a fact.
+    """Without an index or an id, unless the model takes it. Also those that stay.
 
     Where the model shows nothing, an index is left out and an id stays.
     """
@@ -82,10 +82,12 @@ def feature_columns(
             if fitted.width in (len(names) - len(choice), sum(widths[n] for n in names if n not in choice)):
                 left_out = choice
                 break
-    facts = tuple(
+    staying = tuple(name for name in index + ids if name not in left_out)
+    return [name for name in names if name not in left_out], staying
+
+
+def numbering_fact(name: str) -> str:
+    return (
         f"The column {name} seems only to number the rows, but is a feature. If the model learnt from the "
         "order of its training rows, these results do not carry over to new data."
-        for name in index + ids
-        if name not in left_out
     )
-    return [name for name in names if name not in left_out], facts

@@ -1,6 +1,7 @@
 """Labelled samples, checked once against their domain and then read a shard at a time."""
 
 import hashlib
+import json
 import math
 import re
 from collections import Counter
@@ -18,7 +19,7 @@ from advfrontier.data.arrays import StoredArray
 from advfrontier.data.drawing import DRAWN, Rows, are_first, drawing_fact, fair_rows, probed_rows
 from advfrontier.data.labels import Classes
 from advfrontier.data.missing import Flags, medians, with_nan_among, within
-from advfrontier.data.schema import Schema
+from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.data.streams import (
     MAX_SAMPLES,
     FileRows,
@@ -29,11 +30,13 @@ from advfrontier.data.streams import (
     spooled,
 )
 from advfrontier.errors import InputError
-from advfrontier.runs.columns import Columns
+from advfrontier.runs.columns import Columns, Verbatim
 from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.manifest import spread
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import as_float32
+
+MAX_VERBATIM_BYTES = 32 << 20
 
 _SPARSE = "sparse inputs, whose zeros are left out"
 _SCAN_VALUES = 1 << 19
@@ -230,6 +233,12 @@ class Samples:
     """How to read the data, and how many rows, if it had no labels by which to choose the samples."""
     flags: Flags | None = None
     """Of the missing values. They are added as the source is read."""
+    verbatim: Mapping[str, Any] = field(default_factory=dict)
+    """The columns whose feature is the number of a row, each as a pandas Series by that number."""
+    frozen: tuple[str, ...] = ()
+    """The ids, dates and texts that are immutable, though the schema does not say so."""
+    heeded: tuple[str, ...] = ()
+    """Those of them on which the model's answers depend, or may."""
 
     def __len__(self) -> int:
         return self.count
@@ -247,6 +256,41 @@ class Samples:
         names = (self.schema.names if self.schema else ()) or tuple(map(str, range(width)))
         return Columns(names=names, missing=tuple(names[k] for k in self.flags.places) if self.flags else ())
 
+    def implied_schema(self) -> Schema:
+        """The user's, with the rules that follow from the kinds of the columns."""
+        schema, columns = self.schema or Schema(), self.columns or Columns(names=())
+        rules: dict[str, dict[str, Any]] = {
+            name: {"immutable": True, "range": None, "integer": False} for name in self.frozen
+        }
+        for name, stored in columns.verbatim.items():
+            rules[name] = {"immutable": True, "range": (0, max(stored.values, default=0)), "scale": 1}
+        for name in columns.booleans:
+            stated = schema.columns.get(name, ColumnRule()).model_fields_set
+            implied = {"range": (0, 1), "integer": True, "scale": None}
+            rules[name] = {key: value for key, value in implied.items() if key not in stated}
+        return schema.with_rules(rules)
+
+    def with_own_verbatim(self) -> "Samples":
+        """Its columns, which a run stores, get the verbatim values of these samples and of no other row."""
+        if self.columns is None or not self.verbatim:
+            return self
+        rows = np.unique(self._row_numbers())
+        stored = {
+            name: Verbatim.of(column[column.index.isin(rows)]) for name, column in self.verbatim.items()
+        }
+        size = sum(len(json.dumps(one.values, indent=8)) for one in stored.values())
+        if size > MAX_VERBATIM_BYTES:
+            raise InputError(
+                f"The samples' ids, dates and texts take {size >> 20} MB, over the limit of "
+                f"{MAX_VERBATIM_BYTES >> 20} MB that a run stores. Give fewer --samples."
+            )
+        return replace(self, columns=self.columns.replaced(verbatim=stored))
+
+    def _row_numbers(self) -> list[int]:
+        assert self.columns is not None
+        place = self.columns.positions(next(iter(self.verbatim)))[0]
+        return [int(row) for rows in self.parts() for row in self.raw(rows)[:, place]]
+
     def as_given(self) -> "Samples":
         """As the model gets them: with NaN for a missing value, and no flags."""
         if (flags := self.flags) is None:
@@ -258,7 +302,7 @@ class Samples:
 
     def with_flags(self) -> "Samples":
         """One for each column of numbers that is missing in a sample, or that may be blanked."""
-        given, schema = self.as_given(), self.schema or Schema()
+        given, schema = self.as_given(), self.implied_schema()
         if len(given.shape) > 1 or given.raw(range(1)).dtype == np.uint8:
             return given
         places = with_nan_among(map(given.raw, given.parts()))
@@ -298,10 +342,11 @@ class Samples:
     def taking(self, places: Rows) -> "Samples":
         """These of the samples, in this order."""
         if are_first(places):
-            return replace(self, count=len(places))
+            return replace(self, count=len(places)).with_own_verbatim()
         labels = None if self.labels is None else _with_first(self.labels, places)
         rows = places if self.rows is None else self.rows[places]
-        return replace(self, source=_part(self.source, places), count=len(places), labels=labels, rows=rows)
+        part = replace(self, source=_part(self.source, places), count=len(places), labels=labels, rows=rows)
+        return part.with_own_verbatim()
 
     def chosen_by(self, predict: Callable[["Samples"], NDArray[Any]]) -> "Samples":
         """Where the data has no labels, a model's answers show whether its first rows are a fair sample."""
@@ -316,7 +361,8 @@ class Samples:
         if are_first(rows := probed_rows(labels_at, total, len(self), probes)):
             return replace(self, unlabelled=None)
         facts = (drawing_fact(len(rows), total), *self.facts)
-        return replace(self, source=read(rows)[0], rows=rows, facts=facts, unlabelled=None).with_flags()
+        chosen = replace(self, source=read(rows)[0], rows=rows, facts=facts, unlabelled=None)
+        return chosen.with_own_verbatim().with_flags()
 
     def raw(self, rows: range) -> NDArray[Any]:
         """Inputs as uint8 in 0..1, float32 or float64, whichever keeps them as they were given."""
@@ -357,6 +403,8 @@ class Samples:
         for rows in self.parts():
             check(raw := self.raw(rows), rows.start)
             digest.update(as_float32(raw).data)
+        for column in self.columns.verbatim.values() if self.columns else ():
+            digest.update(json.dumps(list(map(column.values.get, self._row_numbers()))).encode())
         return digest.hexdigest()
 
 
@@ -374,7 +422,9 @@ def of_run(run: Run, limit: int | None) -> Samples:
     if _SPARSE in run.manifest.preprocessing:
         samples = samples.as_sparse(scipy.sparse.csr_matrix((0, *samples.shape)))
     flags = Flags.of_domain(run.manifest.data.domain, samples.shape[0])
-    return replace(samples, columns=run.manifest.columns, flags=flags)
+    columns = run.manifest.columns
+    verbatim = {name: one.restored() for name, one in columns.verbatim.items()} if columns else {}
+    return replace(samples, columns=columns, flags=flags, verbatim=verbatim)
 
 
 def sampled(

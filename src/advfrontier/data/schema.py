@@ -42,13 +42,8 @@ class ColumnRule(_Lenient):
         has_repeats = self.categories and len(set(self.categories)) < len(self.categories)
         if has_repeats or (self.categories and (self.range or self.integer)):
             raise ValueError("categories are all different, and have neither a range nor whole numbers")
-        if self.categories and (self.direction or self.derived or self.cost.up != 1 or self.cost.down != 1):
-            raise ValueError("categories have no direction, no cost up or down, and are not derived")
-        limits = self.direction or self.missing != "keep"
-        if self.immutable and (limits or self.derived):
-            raise ValueError("an immutable column is not derived, filled or blanked, and has no direction")
-        if self.derived is not None and (limits or self.cost != Cost()):
-            raise ValueError("a derived column follows others, so it has no direction, cost or `missing`")
+        if self.derived is not None and self.missing != "keep":
+            raise ValueError("a derived column follows its formula, so it is neither filled nor blanked")
         return self
 
     @property
@@ -76,12 +71,13 @@ class Schema(_Lenient):
         if self.default.derived is not None:
             raise ValueError("`derived` is for one column, and not for the default")
         for name, own in self.columns.items():
-            if self.rule_for(name).immutable and (own.direction or own.derived or own.missing != "keep"):
-                raise ValueError(f"{name} is immutable by default, so add `immutable: false` to its rule")
+            if self.rule_for(name).immutable and not own.derived and (own.direction or own.missing != "keep"):
+                raise ValueError(
+                    f"{name} is immutable, so it has no direction and is neither filled nor blanked"
+                )
         for name in (name for group in self.one_hot for name in group if name in self.columns):
-            own = self.columns[name]
-            if own.direction or own.derived or own.missing != "keep":
-                raise ValueError(f"{name} is one-hot, so it has no direction, `derived` or `missing`")
+            if self.columns[name].missing != "keep":
+                raise ValueError(f"{name} is one-hot, so it is neither filled nor blanked")
         return self
 
     def with_rules(self, rules: Mapping[str, Mapping[str, Any]]) -> "Schema":

@@ -23,8 +23,8 @@ from advfrontier.runs.columns import Columns
 from advfrontier.runs.manifest import label_texts
 
 MAX_CATEGORIES = 1000
-
-_FEW = 25
+DATES, DISTINCT = "holds dates or times", "has another text in nearly every row"
+FEW = 25
 """A column of numbers or of amounts with more distinct values than this is not one of categories."""
 _SAMPLED = 200
 _CODE = re.compile(r"-?\d+|true|false", re.IGNORECASE)
@@ -63,7 +63,7 @@ class Texts:
     @property
     def are_few(self) -> bool:
         """Whether there are few texts, which repeat."""
-        return len(self.texts) <= min(_FEW, len(self.codes) / 2)
+        return len(self.texts) <= min(FEW, len(self.codes) / 2)
 
     def sample(self) -> list[str]:
         return self.texts[:: len(self.texts) // _SAMPLED + 1]
@@ -135,9 +135,14 @@ def width_of(table: Table, schema: Schema, name: str) -> int:
     """The number of features that a column gives, if the model adds no category."""
     if declared := schema.rule_for(name).categories:
         return len(declared)
+    column = texts_in(table, name, schema)
+    return 1 if column is None else len(column.texts)
+
+
+def texts_in(table: Table, name: str, schema: Schema) -> Texts | None:
+    """None if the column holds numbers."""
     column = _column(table, name)
-    is_text = isinstance(column, Texts) and not _holds_numbers(table, name, column, schema)
-    return len(column.texts) if isinstance(column, Texts) and is_text else 1
+    return column if isinstance(column, Texts) and not _holds_numbers(table, name, column, schema) else None
 
 
 def features_of(
@@ -319,7 +324,7 @@ def _holds_numbers(table: Table, name: str, column: Texts, schema: Schema) -> bo
         return False
     filled = list(filterfalse(cells.is_missing, column.sample()))
     words, repeats = list(filterfalse(cells.is_numeral, filled)), 2 * len(column.texts) <= len(column.codes)
-    is_few = len(column.texts) <= _FEW
+    is_few = len(column.texts) <= FEW
     counts = dict(zip(column.texts, np.bincount(column.codes), strict=True))
     has_level = any(
         _OPEN_RANGE.fullmatch(word) or (repeats and counts[word] > 1 and word[0].isalpha()) for word in words
@@ -368,10 +373,9 @@ def _categories(table: Table, name: str, column: Texts, rule: ColumnRule) -> tup
         return declared
     if len(column.texts) > MAX_CATEGORIES:
         count = f"{len(column.texts):,} different texts"
-        raise InputError(
-            f"The column {name} has {count}, such as {column.texts[0]!r:.60}. Leave it out with --drop."
-        )
-    if not rule.immutable and (fault := _why_no_categories(column)):
+        fix = "Leave it out with --drop. If an estimator takes it as text, mark it immutable in a schema."
+        raise InputError(f"The column {name} has {count}, such as {column.texts[0]!r:.60}. {fix}")
+    if not rule.immutable and (fault := why_no_categories(column)):
         raise InputError(
             f"The column {name} of {table.source} {fault}, such as {max(column.texts)!r:.60}. Leave it out "
             "with --drop, or turn it into numbers. If the model takes it as text, list its categories in a "
@@ -383,13 +387,13 @@ def _categories(table: Table, name: str, column: Texts, rule: ColumnRule) -> tup
     return tuple(sorted(column.texts))
 
 
-def _why_no_categories(column: Texts) -> str | None:
+def why_no_categories(column: Texts) -> str | None:
     filled = [text.strip() for text in column.texts if not cells.is_missing(text)]
     rows = int(np.isin(column.codes, [k for k, text in enumerate(column.texts) if text]).sum())
     if 2 * sum(map(bool, map((_DAY if column.are_few else _DATE_OR_TIME).search, filled))) > len(filled):
-        return "holds dates or times"
+        return DATES
     units = [unit for found in map(_AMOUNT.fullmatch, filled) if found and any(unit := found.groups())]
     are_amounts = 2 * len(units) > len(filled) and len(set(units)) <= 3
-    if are_amounts and (len(filled) > _FEW or len(filled) > max(4, 0.8 * rows)):
+    if are_amounts and (len(filled) > FEW or len(filled) > max(4, 0.8 * rows)):
         return "holds numbers with units"
-    return "has another text in nearly every row" if len(filled) > max(9, 0.9 * rows) else None
+    return DISTINCT if len(filled) > max(9, 0.9 * rows) else None

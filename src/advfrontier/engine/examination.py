@@ -10,7 +10,7 @@ from torch import Tensor
 from advfrontier.config.problem import Options
 from advfrontier.data.labels import Classes
 from advfrontier.data.samples import Samples
-from advfrontier.errors import InputError, ModelError
+from advfrontier.errors import InputError, ModelError, first_few
 from advfrontier.models.checks import CALIBRATION_SAMPLES, Calibration, examine
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.loaders.frameworks import with_array_bridge
@@ -130,6 +130,11 @@ def _table_points(spec: DataSpec, options: Options, clean: Tensor) -> Tensor:
 def _classifier_for(model: Model, spec: DataSpec, options: Options, first: Tensor) -> Classifier:
     """`first` are the points on which it is tried."""
     samples, missing = spec.first, spec.domain.missing
+    if samples.verbatim and (options.mean is not None or options.std is not None):
+        names = first_few(list(samples.verbatim))
+        raise InputError(
+            f"The model takes {names} as given, which --mean and --std cannot scale. Leave them out."
+        )
     if model.for_table is not None:
         asked = spec.by_probability, options.threshold is not None, options.scores == "labels"
         points, dtypes = _table_points(spec, options, first), dict(spec.domain.dtypes)

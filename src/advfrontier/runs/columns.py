@@ -41,9 +41,11 @@ class Verbatim(Strict):
 
     @classmethod
     def of(cls, column: "Series") -> Self:
+        import pandas  # slow to import
+
         kind = column.dtype.categories.dtype if column.dtype == "category" else column.dtype
-        if kind.kind == "O" and not column.hasnans:
-            kind = column.astype(object).infer_objects().dtype
+        if kind == np.dtype(object) and pandas.api.types.infer_dtype(column) in ("integer", "datetime"):
+            kind = column.dropna().astype(object).infer_objects().dtype
         texts = (str(value).encode(errors="replace").decode() for value in column.astype(object))
         cells = zip(column.index, texts, column.isna(), strict=True)
         return cls(dtype=str(kind), values={row: None if is_nan else text for row, text, is_nan in cells})
@@ -57,7 +59,7 @@ class Verbatim(Strict):
             read = readers.get(dtype.kind, str)
             values = [np.nan if text is None else read(text) for text in self.values.values()]
             column = pandas.Series(values, list(self.values), object).sort_index()
-            return column.astype(float if column.hasnans and dtype == np.int64 else dtype)
+            return column.astype("Int64" if column.hasnans and dtype == np.int64 else dtype)
 
 
 class Columns(Strict):

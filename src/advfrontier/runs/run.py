@@ -15,7 +15,7 @@ from advfrontier.config.threats import parse_threats
 from advfrontier.errors import InputError, refusing
 from advfrontier.runs import upgrade
 from advfrontier.runs.certificates import certified_radii
-from advfrontier.runs.columns import Columns, with_nan
+from advfrontier.runs.columns import Columns, at_rows, with_nan
 from advfrontier.runs.findings import Finding, fact, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import CLEAN_DRAWS, CleanCounts, Manifest
@@ -140,8 +140,19 @@ class Run:
         return Columns(names=names, missing=tuple(names[one.feature] for one in data.domain.missing))
 
     def as_given(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """Stored inputs or points as users have them: with NaN for a missing value, and no flags."""
-        return with_nan(rows, [one.feature for one in self.manifest.data.domain.missing])
+        """Stored inputs or points as users have them: with NaN for a missing value, and no flags.
+
+        Of the verbatim columns, only numbers can be put back. The others keep the numbers of their rows.
+        """
+        columns, given = (
+            self.manifest.columns,
+            with_nan(rows, [one.feature for one in self.manifest.data.domain.missing]),
+        )
+        for name, stored in columns.verbatim.items() if columns else ():
+            if (values := stored.restored()).dtype.kind in "iuf":
+                place, given = columns.positions(name)[0], given.astype(float)  # type: ignore[union-attr]
+                given[:, place] = at_rows(values, given[:, place]).astype(float)
+        return given
 
     def parameters(self, threat: str) -> NDArray[np.float32]:
         shards = range(len(self.manifest.shards()))

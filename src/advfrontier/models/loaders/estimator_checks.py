@@ -16,6 +16,7 @@ from advfrontier.models.loaders.estimator_inputs import (
     Inputs,
     answer_to_table,
     feature_names,
+    has_own_steps,
     own_answer,
     width_of,
 )
@@ -35,6 +36,7 @@ def fitted_of(estimator: Any) -> Fitted:
         width=width,
         answer=partial(answer_to_table, estimator, names),
         dtypes=partial(needed_dtypes, estimator),
+        has_own_steps=has_own_steps(estimator),
     )
 
 
@@ -91,7 +93,7 @@ def _given_dtypes(samples: Samples) -> list[dict[int, str]]:
         return [
             {places[name]: dtype.name}
             for name, dtype in plain.items()
-            if name not in samples.columns.categories and _is_narrow(dtype, "biuf")
+            if name not in {*samples.columns.categories, *samples.verbatim} and _is_narrow(dtype, "biuf")
         ]
     dtype: Any = samples.source.dtype
     is_dense_vector = len(samples.shape) == 1 and samples.sparse is None

@@ -26,6 +26,7 @@ from advfrontier.data.samples import Samples
 from advfrontier.errors import InputError, refusing
 from advfrontier.models.loaders.boosters import as_classifier, booster_categories
 from advfrontier.models.loaders.sklearn_transformers import ENCODERS, SELECTORS
+from advfrontier.runs.columns import at_rows
 
 _CHECKED_ROWS = 64
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm", "catboost", "imblearn", "builtins", "advfrontier")
@@ -180,10 +181,12 @@ class Column:
     """That which the estimator is to get, if it is not the usual one for its values."""
     nullable: Any = None
     """The data's type for numbers, if that is one of pandas' with a missing value of its own."""
+    verbatim: Any = None
+    """A pandas Series of its values, if its feature holds the number of a row."""
 
     @property
     def is_number(self) -> bool:
-        return self.values is None and self.trained is None
+        return self.values is None and self.trained is None and self.verbatim is None
 
     @property
     def is_free_text(self) -> bool:
@@ -194,6 +197,8 @@ class Column:
         if self.values is not None:
             return self._typed(self.values, x[:, self.places].argmax(1))
         numbers = x[:, self.places[0]]
+        if self.verbatim is not None:
+            return at_rows(self.verbatim, numbers)
         if self.trained is None:
             return self._numbers(numbers)
         known = {number_in(value): value for value in self.trained.values}
@@ -282,7 +287,8 @@ class Inputs:
                 raise InputError(f"The model has {len(names)} columns, and a sample {len(present)}. {fix}")
             columns = [_of_numbers(k, trained.get(name)) for k, name in enumerate(present)]
             return cls(columns, names, samples.sparse is not None)
-        wanted = _matched(names, [*data.features, *data.names]) if names else present if trained else []
+        by_column = present if trained or samples.verbatim else []
+        wanted = _matched(names, [*data.features, *data.names]) if names else by_column
         if absent := [name for name, found in zip(names or (), wanted, strict=False) if found is None]:
             raise InputError(
                 f"The model was fitted with the columns {', '.join(absent[:5])}, which the data lacks. "
@@ -292,6 +298,8 @@ class Inputs:
         columns = [
             _of_texts(name, samples, trained.get(name))
             if name in data.categories
+            else Column(data.positions(name), verbatim=samples.verbatim[name])
+            if name in samples.verbatim
             else _of_numbers(data.feature_places[name], trained.get(name), samples.dtypes.get(name))
             for name in filter(None, wanted)
         ]
@@ -323,7 +331,7 @@ class Inputs:
         if self.names or needs_frame:
             return frame
         values = frame.to_numpy()
-        is_typed = any(one.is_number and one.dtype for one in self.columns)
+        is_typed = any((one.is_number and one.dtype) or one.verbatim is not None for one in self.columns)
         return values if values.dtype == object or is_typed else values.astype(x.dtype)
 
 
