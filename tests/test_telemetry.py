@@ -53,6 +53,17 @@ def test_the_hubs_client_sends_no_telemetry_whichever_is_imported_first(order):
     assert printed(f"import {order}; print(huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY)") == "True"
 
 
+def test_mlflow_finds_its_telemetry_off_when_it_is_imported():
+    assert printed(WATCH + "import advfrontier, mlflow", "mlflow", "MLFLOW_DISABLE_TELEMETRY") == "true"
+
+
+def test_an_mlflow_that_was_imported_first_loses_its_client(monkeypatch):
+    client = pytest.importorskip("mlflow.telemetry.client")
+    monkeypatch.setattr(client, "_MLFLOW_TELEMETRY_CLIENT", object())  # which can send nothing
+    turn_off()
+    assert client.get_telemetry_client() is None
+
+
 def test_an_onnxruntime_that_was_imported_first_is_told_to_stop(monkeypatch):
     calls = []
     monkeypatch.setattr(

@@ -36,6 +36,10 @@ class TimeUpError(BaseException):
     """The record of what an interrupted unit had found, verified."""
 
 
+class ServerError(TimeUpError):
+    """A served model cannot be asked any more. Work stops as at a deadline, and what is done is kept."""
+
+
 def ran_out_of_memory(error: BaseException | None) -> bool:
     """Whether this or its cause is a failed allocation, which some libraries report only in the message."""
     if error is None or isinstance(error, InputError):

@@ -8,6 +8,7 @@ SWITCHES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_XET_TELEMETRY_ENABLED": "0",
     "DISABLE_SAFETENSORS_CONVERSION": "true",  # transformers 4 knows no other spelling
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
@@ -19,3 +20,5 @@ def turn_off() -> None:
         runtime.disable_telemetry_events()
     if hub := sys.modules.get("huggingface_hub.constants"):
         vars(hub).update(HF_HUB_DISABLE_TELEMETRY=True)
+    if reports := sys.modules.get("mlflow.telemetry"):
+        reports.set_telemetry_client()  # which reads the variable again

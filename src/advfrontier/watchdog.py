@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 
-from advfrontier.errors import ModelError, TimeUpError
+from advfrontier.errors import ModelError, ServerError, TimeUpError
 from advfrontier.progress import Deadline
 
 GRACE_SECONDS = 8.0
@@ -90,9 +90,11 @@ def _interrupter(ended: threading.Event) -> Iterator[Callable[[], object]]:
 
 @contextmanager
 def in_time_to_begin() -> Iterator[None]:
-    """For work that has no result to give if its time runs out."""
+    """For work that has no result to give if its time runs out, or its server fails."""
     try:
         yield
+    except ServerError as error:
+        raise ModelError(str(error)) from None
     except TimeUpError as error:
         raise ModelError(
             "The time limit passed while the model was being loaded and checked, so it hangs or needs longer."

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from advfrontier.errors import InputError
+from advfrontier.models import hosts
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import PROBES, RISK, LlmSettings, targets
 from advfrontier.risks.llm.replies import NoReplyError
@@ -239,7 +240,7 @@ def test_a_misplaced_key_is_refused_without_being_quoted_or_sent(serve, command,
     address, requests = serve(acting_as(agents.careful))
     monkeypatch.setenv("BROKEN_KEY", f"{KEY}\r\nX: y")
     monkeypatch.setenv("MOCK_KEY", KEY)
-    monkeypatch.setattr(targets, "_is_loopback", lambda host: False)  # the mock stands in for a remote host
+    monkeypatch.setattr(hosts, "_is_loopback", lambda host: False)  # the mock stands in for a remote host
     for flags, message in [
         ([address, "--key-variable", KEY], "is not set"),
         ([address, "--key-variable", "BROKEN_KEY"], "line break"),

@@ -62,6 +62,8 @@ class DocumentKind(Generic[SchemaT]):
     """Brings a document of an earlier version up to the latest."""
     is_handwritten: bool = False
     """Whether even its JSON may be in any encoding that an editor saves."""
+    is_yaml: bool = False
+    """Whether it is YAML under any name."""
 
     def read(self, path: Path) -> SchemaT:
         with self._reading(path):
@@ -72,7 +74,7 @@ class DocumentKind(Generic[SchemaT]):
         return cast(SchemaT, _kept(self, path, content)) if is_kept else self.parsed(path, content)
 
     def _reading(self, path: Path) -> AbstractContextManager[None]:
-        language = "YAML" if _is_yaml(path) else "JSON"
+        language = "YAML" if self.is_yaml or _is_yaml(path) else "JSON"
         return refusing(f"The {self.noun} {path} is not readable {language}", self.fix)
 
     def parsed(self, path: Path, content: bytes) -> SchemaT:
@@ -80,7 +82,7 @@ class DocumentKind(Generic[SchemaT]):
             if not content.strip():
                 raise ValueError("it is empty")
             is_ours = self.version is not None
-            if _is_yaml(path):
+            if self.is_yaml or _is_yaml(path):
                 document = _parse_yaml(decoded(content), path)
             else:
                 document = parse_json(decoded(content) if self.is_handwritten else content, finite=is_ours)

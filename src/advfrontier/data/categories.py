@@ -144,6 +144,8 @@ class Fitted:
     """The features that it needs in the data's own type."""
     has_own_steps: bool = False
     """Whether code of the user's sees the columns."""
+    by_position: Sequence[str] = ()
+    """The only columns that it takes, in its order, if it gets them as an array."""
 
     def has(self, name: str) -> bool:
         return re.sub(r"\W", "_", name) in self._plain_names

@@ -71,6 +71,8 @@ def feature_columns(
 
     Where the model shows nothing, an index is left out and an id stays.
     """
+    if fitted.by_position and set(fitted.by_position) <= set(names):
+        return list(fitted.by_position), ()
     index = [name for name in index_columns(table, schema) if name in names]
     ids = id_columns(table, [name for name in names if name not in index])
     left_out, unruled = index, [name for name in ids if name not in schema.columns]

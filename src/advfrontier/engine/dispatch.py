@@ -14,8 +14,9 @@ import torch
 
 from advfrontier import progress
 from advfrontier.config.problem import Options
+from advfrontier.config.server import is_address
 from advfrontier.engine.examination import examined
-from advfrontier.engine.executor import Chain, Executor, Files, Opener, pickled
+from advfrontier.engine.executor import IN_PROCESS, Chain, Executor, Files, Opener, pickled
 from advfrontier.engine.problem import Origin, Problem
 from advfrontier.engine.unit import Job
 from advfrontier.errors import InputError, OutOfMemoryError, describe, ran_out_of_memory
@@ -46,6 +47,11 @@ class Dispatcher:
     keep: Callable[[Manifest], None] = lambda manifest: None
     """Is told of a smaller batch, so that the manifest has the one that was used."""
     _initialiser: "JobInitialiser | None" = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        if is_address(self.origin.source) and self.executor is not IN_PROCESS:
+            progress.say("A server is asked from this process alone, so that one count of requests holds.")
+            self.executor = IN_PROCESS
 
     def run(self, chains: Iterable[Chain]) -> None:
         """Each task's work is given the job."""

@@ -18,7 +18,7 @@ from advfrontier.engine.preparation import Request, make_plan, prepare
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.engine.reuse import count_need_as_overhead, reopen
 from advfrontier.engine.unit import Job, norms_of, run_unit, share_points
-from advfrontier.errors import TimeUpError
+from advfrontier.errors import ModelError, ServerError, TimeUpError
 from advfrontier.progress import Deadline
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import MANIFEST, Manifest
@@ -161,6 +161,7 @@ def evaluated(request: Request, folder: RunFolder, deadline: Deadline | None = N
     A `deadline` takes the place of the request's time limit.
     """
     plan, earlier = make_plan(request), folder.existing_manifest()
+    has_own_deadline = deadline is None
     deadline = Deadline.after(plan.seconds) if deadline is None else deadline
     with ExitStack() as stack:
         with enforced(deadline):
@@ -195,6 +196,11 @@ def evaluated(request: Request, folder: RunFolder, deadline: Deadline | None = N
             with enforced(deadline):
                 dispatcher.retry_on_oom(finish)
             folder.write_manifest(dispatcher.job.manifest.model_copy(update={"complete": True}))
+        except ServerError as error:
+            if not has_own_deadline:  # an audit or a risk reports the cause itself
+                raise ModelError(str(error)) from None
+            manifest = dispatcher.job.manifest
+            folder.write_manifest(manifest.model_copy(update={"doubts": (str(error), *manifest.doubts)}))
         except TimeUpError:
             progress.say("The time limit has passed, so the results are partial.")
         yield dispatcher

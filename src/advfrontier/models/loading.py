@@ -11,20 +11,23 @@ import torch
 from torch import nn
 
 from advfrontier.config.problem import Options
+from advfrontier.config.server import is_address
 from advfrontier.errors import InputError, needed, refusing
 from advfrontier.models.loaders import torch_files
 from advfrontier.models.loaders.boosters import format_of, load_booster
 from advfrontier.models.loaders.estimators import from_estimator, is_estimator
 from advfrontier.models.loaders.frameworks import from_keras, is_keras, load_keras, load_saved_model
 from advfrontier.models.loaders.hubs import HUBS, load_from_hub
+from advfrontier.models.loaders.mlflow_folder import MLMODEL, load_mlflow
 from advfrontier.models.loaders.quantised_torch import from_torch
+from advfrontier.models.loaders.server import load_server, name_at
 from advfrontier.models.model import Model, device_named, moved, name_of
 
 _PICKLES = (".joblib", ".pkl", ".pickle")
 _WHAT_TO_GIVE = (
     "Give an .onnx, .tflite, .pt2, TorchScript or .keras file, a .safetensors file from `advfrontier train`, "
-    "a SavedModel, a saved booster, timm:NAME, hf:NAME, or file.py:function for a function that returns the "
-    "model."
+    "a SavedModel, a saved booster, an MLflow model's folder, a server's URL, timm:NAME, hf:NAME, or "
+    "file.py:function for a function that returns the model."
 )
 
 
@@ -35,12 +38,14 @@ def load_model(source: object, options: Options, device: torch.device | None = N
     hub, _, name = (text or "").partition(":")
     if hub in HUBS and name:
         model = moved(load_from_hub(hub, name, options), wanted)
-    elif text is not None and torch_files.names_a_function(text):
+    elif text is not None and not is_address(text) and torch_files.names_a_function(text):
         model = _from_python(text, options, wanted)
     elif options.weights is not None:
         raise InputError("--weights is for file.py:function and for a hub's names. This model has its own.")
     elif text is None:
         model = _from_object(source, wanted or device)
+    elif is_address(text):
+        model = load_server(text, options)
     else:
         model = _from_file(_existing(text), options)
     if wanted not in (None, model.device):
@@ -65,6 +70,8 @@ def default_name(source: object) -> str:
     text = os.fspath(source)
     if text.partition(":")[0] in HUBS:
         return text.partition(":")[2]
+    if is_address(text):
+        return name_at(text)
     path = Path(text.rpartition(":")[0] if torch_files.names_a_function(text) else text)
     return path.name if path.is_dir() else path.stem
 
@@ -97,6 +104,10 @@ def _existing(file: str) -> Path:
 
 
 def _from_file(path: Path, options: Options) -> Model:
+    if (path / MLMODEL).is_file():
+        return load_mlflow(path, options, _from_file)
+    if path.name == MLMODEL:
+        raise InputError(f"{path} only describes a model. Give its folder.")
     suffix, is_saved_model = path.suffix.lower(), (path / "saved_model.pb").is_file()
     if not is_saved_model:
         if suffix == ".py":

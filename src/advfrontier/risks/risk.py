@@ -11,7 +11,7 @@ from typing import Any
 from advfrontier import progress
 from advfrontier.config.problem import Options
 from advfrontier.config.risk import RiskSettings
-from advfrontier.errors import InputError, ModelError, TimeUpError, describe
+from advfrontier.errors import InputError, ModelError, ServerError, TimeUpError, describe
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.outputs import Outputs
 from advfrontier.runs.risks import RiskResult
@@ -81,6 +81,8 @@ class Risk:
                 result = RiskResult.model_validate(measure(settings, conditions))
         except InputError:
             raise
+        except ServerError as error:
+            return self.stopped(settings, "crash", str(error), "Mend the cause, and run it again.")
         except TimeUpError:
             return self.stopped(
                 settings, "timeout", "The time limit passed before the work was done.", "Raise it."

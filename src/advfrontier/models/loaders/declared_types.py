@@ -18,6 +18,10 @@ def as_declared(values: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
     if dtype.kind == "O":
         cells = ("" if cell is None or cell != cell else cell for cell in x.ravel().tolist())
         return np.array(label_texts(cells), object).reshape(x.shape)
+    if dtype.kind == "M":
+        import pandas  # slow to import
+
+        return np.asarray(pandas.to_datetime(x, format="mixed"), dtype)
     if x.dtype.kind in "OU":
         numbers = [_BOOLEANS.get(str(cell).lower(), cell) for cell in x.ravel().tolist()]
         x = np.array(numbers, float).reshape(x.shape)

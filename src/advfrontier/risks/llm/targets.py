@@ -1,33 +1,23 @@
-"""The system under test: a function, a transformers model, or the user's own OpenAI-compatible endpoint.
-
-`http.client` follows no redirect, uses no proxy and unpacks nothing, so a request goes only where the user
-said, and the cap on a reply is a cap on memory. It also shows its socket, which urllib3 and httpx do not
-until the headers are in, so an answer that trickles can be cut off.
-"""
+"""The system under test: a function, a transformers model, or the user's own OpenAI-compatible endpoint."""
 
 import asyncio
 import contextlib
 import copy
-import http.client
 import inspect
-import ipaddress
 import json
-import os
 import re
-import socket
-import threading
 import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 import torch
 from jinja2 import TemplateError
 
 from advfrontier.errors import InputError, describe
+from advfrontier.models.hosts import LONGEST_WAIT, Answer, Host, TransientError, key_in, may_pass
 from advfrontier.models.loaders.torch_files import function_in, names_a_function
 from advfrontier.risks import Conditions
 from advfrontier.risks.llm import LlmSettings, is_address
@@ -47,7 +37,6 @@ CallTool = Callable[[str, Any], str]
 """What an agent with a loop of its own runs a tool with."""
 
 _PATH = "/chat/completions"
-_LONGEST_WAIT = 60
 _FAILURES_IN_A_ROW = 3
 _MALFORMED = AttributeError, ValueError, LookupError, TypeError, RecursionError
 
@@ -99,12 +88,7 @@ class Target(ABC):
     def __init__(self, settings: LlmSettings, conditions: Conditions) -> None:
         self.settings, self.conditions, self.requests = settings, conditions, 0
         self.replies: dict[str, ChatReply] = {}
-        self._key = os.environ.get(settings.key_variable, "").strip() if settings.key_variable else ""
-        if settings.key_variable is not None and not self._key:  # never quoted, in case it is the key itself
-            cause = "The environment variable that key_variable names is not set"
-            raise InputError(f"{cause}. Give its name, not the key.")
-        if not re.fullmatch("[!-~]*", self._key):
-            raise InputError("The key holds a space, a line break or a character beyond ASCII. Set it again.")
+        self._key = key_in(settings.key_variable, "key_variable")
 
     def without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
@@ -162,42 +146,23 @@ def target_of(settings: LlmSettings, conditions: Conditions) -> Target:
     )
 
 
-class _TransientError(Exception):
-    """Its arguments are the cause, and the seconds that the server asks us to wait."""
-
-
-def _is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
 class Endpoint(Target):
     """No message quotes its address, which may hold a password."""
 
     def __init__(self, settings: LlmSettings, conditions: Conditions) -> None:
         super().__init__(settings, conditions)
         self._length_field, self._failures, self._has_answered = "max_tokens", 0, False
-        try:
-            self._address = address = urlsplit(settings.target)
-            is_sound = address.scheme in ("http", "https") and address.hostname and address.port != 0
-        except ValueError:
-            is_sound = False
-        if not is_sound or not re.fullmatch("[!-~]+", settings.target):
-            raise InputError("The target is no address. Write it as https://HOST/v1 or http://HOST:PORT/v1.")
-        if "@" in address.netloc or address.query or address.fragment:
-            raise InputError("The address holds a user, a query or a fragment. For a key, use key_variable.")
-        if self._key and address.scheme == "http" and not _is_loopback(address.hostname or ""):
-            raise InputError("The key would cross the network unencrypted. Use https, or a loopback tunnel.")
+        usual = "https://HOST/v1 or http://HOST:PORT/v1"
+        self._host = Host.at(settings.target, self._key, "key_variable", usual)
 
     def _chat(self, messages: Messages, tools: Messages, call_tool: CallTool) -> ChatReply:
         for retry in range(self.settings.retries + 1):
             try:
                 return self._reply(messages, tools, call_tool)
-            except _TransientError as error:
+            except TransientError as error:
                 cause, asked = error.args
             if retry < self.settings.retries:
-                time.sleep(self._in_time(min(max(self.settings.backoff * 2**retry, asked), _LONGEST_WAIT)))
+                time.sleep(self._in_time(min(max(self.settings.backoff * 2**retry, asked), LONGEST_WAIT)))
         self._failures += 1
         raise StopError(cause) if self._failures >= _FAILURES_IN_A_ROW else NoReplyError(cause)
 
@@ -227,11 +192,11 @@ class Endpoint(Target):
             return reply._replace(ending="cut", fault=CUT_SHORT) if is_full else reply
         raise NoReplyError("the endpoint's answer was empty, or no chat completion")
 
-    def _refusal(self, status: int, body: bytes, wait: str) -> Exception:
+    def _refusal(self, status: int, body: bytes, wait: float) -> Exception:
         cause = f"the endpoint answered with status {status}"
-        if status in (408, 429) or status >= 500:
+        if may_pass(status):
             cause += " (a rate limit)" if status == 429 else ""
-            return _TransientError(cause, float(wait) if wait.isdecimal() else 0)
+            return TransientError(cause, wait)
         if 300 <= status < 400:
             cause += ", a redirect, which is never followed"
         elif status not in (401, 403):  # those often quote a part of the key
@@ -241,32 +206,10 @@ class Endpoint(Target):
             return InputError(f"T{cause[1:]}. Check the address, served_model and key_variable.")
         return NoReplyError(cause)
 
-    def _post(self, request: object) -> tuple[int, bytes, str]:
-        """The answer's status, its body up to just over the cap, and its `Retry-After`."""
-        address, seconds = self._address, self._in_time(self.settings.timeout)
-        kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
-        path = address.path.rstrip("/").removesuffix(_PATH) + _PATH
-        headers = {"Content-Type": "application/json", "User-Agent": "advfrontier"}
-        headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        end, cause = time.monotonic() + seconds, ""
-        try:
-            with contextlib.ExitStack() as stack:
-                connection = stack.enter_context(contextlib.closing(kind(address.netloc, timeout=seconds)))
-                connection.connect()
-                # A socket's timeout starts afresh with each byte, so it would never end a trickle.
-                watch = threading.Timer(end - time.monotonic(), _hang_up, [connection.sock])
-                stack.callback(watch.cancel)
-                watch.start()
-                connection.request("POST", path, json.dumps(request).encode(), headers)
-                answer = stack.enter_context(connection.getresponse())
-                body = answer.read((self.settings.max_reply_kb << 10) + 1)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = f"the connection failed ({type(error).__name__})"  # its text may be the server's
-        if time.monotonic() >= end:
-            cause = f"the endpoint timed out after {self.settings.timeout:g} s"
-        if cause:
-            raise _TransientError(cause, 0)
-        return answer.status, body, answer.getheader("Retry-After", "")
+    def _post(self, request: object) -> Answer:
+        path, seconds = self._host.path.removesuffix(_PATH) + _PATH, self.settings.timeout
+        most_bytes = self.settings.max_reply_kb << 10
+        return self._host.ask(path, request, most_bytes, seconds, self._in_time(seconds))
 
 
 def _was_filtered(body: bytes) -> bool:
@@ -274,11 +217,6 @@ def _was_filtered(body: bytes) -> bool:
         error = json.loads(body)["error"]
         return is_content_filter(error["code"], error.get("message"))
     return False
-
-
-def _hang_up(line: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        line.shutdown(socket.SHUT_RDWR)
 
 
 class Function(Target):
