@@ -11,6 +11,8 @@ import pandas as pd
 import pytest
 
 import advfrontier as af
+from advfrontier.config.problem import Options
+from advfrontier.engine.problem import open_problem
 from advfrontier.models.loaders import server as loader
 
 X = np.array([[0.9, 0.2], [0.7, 0.4], [0.1, 0.9], [0.45, 0.55]], np.float32)
@@ -133,6 +135,20 @@ def test_a_missing_number_is_null_and_missing_text_is_empty(server):
     server.model = lambda amount, kind, new: {"label": (np.equal(amount, None) | (kind == "") | new) + 0}
     columns = {"sum": [1, np.nan, 3, 2], "kind": ["a", "b", None, "a"], "new": [False, False, False, True]}
     assert af.check(server.url, pd.DataFrame(columns | {"y": [0, 1, 1, 1]}), label="y").clean_accuracy == 1
+
+
+def test_ids_and_dates_reach_the_server_unchanged_and_are_not_said_to_be_ignored(server, tmp_path):
+    server.inputs = [tensor("id", "INT64", -1), tensor("day", "BYTES", -1), tensor("sum", "FP32", -1)]
+    days = pd.date_range("2024-01-01", periods=40).astype(str)
+    data = pd.DataFrame({"id": 2**60 + np.arange(40), "day": days, "sum": np.linspace(0, 1, 40)})
+    known = set(zip(data["id"], days, strict=True))
+    server.model = lambda *x: {
+        "label": np.array([int(row in known) for row in zip(*x[:2], strict=True)]) * (x[2] > 0.5)
+    }
+    data.assign(y=(data["sum"] > 0.5) + 0).to_csv(tmp_path / "data.csv", index=False)
+    with open_problem(server.url, tmp_path / "data.csv", None, Options(label="y")) as problem:
+        assert problem.correct_among(40) == 40
+        assert any("were not attacked" in fact for fact in problem.facts)
 
 
 def test_it_waits_ever_longer_and_as_long_as_the_server_asks(server, waits):

@@ -110,6 +110,8 @@ class PassThrough:
 
     def heeded(self, own: OwnRows | None, fitted: Fitted) -> tuple[str, ...]:
         """The frozen columns, but for those whose values can change rows with no effect on the answers."""
+        if fitted.checks_only_types:
+            return self.frozen
         if not self.frozen or own is None or (expected := fitted.answer_to(own.frame)) is None:
             return self.frozen
         order = np.random.default_rng(0).permutation(len(own.frame))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from pydantic import BaseModel, Field, Json
 
 from advfrontier.config.documents import DocumentKind
 from advfrontier.config.problem import Options
-from advfrontier.errors import InputError, needed, refusing
+from advfrontier.errors import InputError, first_few, needed, refusing
 from advfrontier.models.loaders.estimators import from_estimator
 from advfrontier.models.loaders.signatures import Signature, from_signature, with_signature
 from advfrontier.models.loaders.torch_files import as_if_run, check_model_file, pickle_refusal
@@ -188,7 +189,12 @@ class _Folder:
         def call(given: Any) -> Any:
             return _arrays(loaded.predict(_as_served(given, inputs)), self.options.output)
 
-        return from_signature("", signature, call, frames=not inputs)
+        def predict(given: Any) -> Any:
+            return _one_of(call(given), self.options.output)
+
+        if signature.columns or signature.dtype is not None:
+            return from_signature("", signature, call)
+        return from_estimator(SimpleNamespace(predict=predict))  # whose columns and types are found by trial
 
 
 def _unpickled(file: Path, layout: object) -> Any:
@@ -223,6 +229,14 @@ def _as_served(given: Any, inputs: list[_Input]) -> Any:
             for name, x in given.items()
         }
     )
+
+
+def _one_of(outputs: Any, chosen: object) -> Any:
+    if not isinstance(outputs, dict):
+        return outputs
+    if len(outputs) > 1 and chosen not in outputs:
+        raise InputError(f"The model gives {first_few(list(map(str, outputs)))}. Name one with --output.")
+    return outputs.get(chosen, next(iter(outputs.values())))
 
 
 def _arrays(output: Any, chosen: object = None) -> Any:

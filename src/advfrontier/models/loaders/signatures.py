@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from advfrontier.data.categories import Fitted, first_rows
+from advfrontier.data.categories import Fitted
 from advfrontier.data.samples import Samples
 from advfrontier.errors import InputError, first_few, refusing
 from advfrontier.models.loaders.declared_types import as_declared
@@ -73,13 +73,8 @@ class Signature:
         return {name: as_declared(frame[name], self.columns[name], name) for name in frame}
 
 
-def from_signature(
-    digest: str, signature: Signature, call: Callable[[Any], Any], frames: bool = False
-) -> Model:
-    """`call` gets an array, or else an array for each column by name. It gives one array, or several by name.
-
-    With `frames`, a table goes by its own columns if the signature says nothing.
-    """
+def from_signature(digest: str, signature: Signature, call: Callable[[Any], Any]) -> Model:
+    """`call` gets an array, or else one for each column by name. It gives one array, or several by name."""
 
     def for_table(model: Model, use: TableUse) -> Model:
         samples, dtype = use.samples, signature.precision or use.points.dtype
@@ -89,8 +84,6 @@ def from_signature(
             given, dtype = (lambda x: signature.typed(inputs(x))), signature.precision or torch.float64
         elif (declared := signature.dtype) is not None:
             given = lambda x: as_declared(x, declared, "the model")  # noqa: E731
-        elif frames and samples.columns is not None:
-            given = Inputs.named(list(first_rows(samples)), samples, {}).typed(use.dtypes)
         forward = through_numpy(lambda x: call(given(x)), use.class_places)
         if signature.shape in (None, tuple(use.points.shape[1:])):  # or the checks name the shapes
             with refusing("The model fails on the data", "Give it the columns and types of its signature."):
@@ -101,6 +94,8 @@ def from_signature(
         names=list(signature.columns),
         answer=signature.check_texts if signature.columns else None,
         dtypes=signature.narrow_features,
+        has_own_steps=True,
+        checks_only_types=True,
     )
     model = Model("", digest, call, call, gradients=False, input_shape=signature.shape, fitted=fitted)
     return replace(model, for_table=for_table, categories=lambda *_: {})
