@@ -36,14 +36,18 @@ class Baseline(Sealed):
     """For `clean` and each threat, a digit for each sample."""
     labels: tuple[NonNegativeInt, ...] | None
     """None if an earlier release wrote it."""
+    clean_labels: tuple[NonNegativeInt, ...] | None = None
+    """If only one class was attacked: those of the samples of all classes, which `clean` is then of."""
     rdi: FiniteFloat | None
     history: tuple[Moment, ...] = Field(min_length=1, max_length=MOST_HISTORY)
     """Oldest first. The last is the audit that this is of."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        lengths = {len(digits) for digits in (*self.survivors.values(), self.labels) if digits is not None}
-        if self.survivors.keys() != {"clean", *self.threats} or lengths != {self.data.samples}:
+        clean = len(self.clean_labels) if self.clean_labels else self.data.samples
+        wanted = dict.fromkeys(self.threats, self.data.samples) | {"clean": clean}
+        has_labels = self.labels is None or len(self.labels) == self.data.samples
+        if not has_labels or {name: len(digits) for name, digits in self.survivors.items()} != wanted:
             raise ValueError("its survivors do not match its threats and samples")
         return self
 
@@ -74,7 +78,12 @@ class Baseline(Sealed):
         labels = np.array(later.labels)
         earlier = labels if is_paired else None if self.labels is None else np.array(self.labels)
         test = _FallTest(earlier, labels, is_paired, plan, len(names))
-        changes = [test.change(name, self.flags(name), measures[name]) for name in names]
+        tests = dict.fromkeys(names, test)
+        if self.clean_labels and later.clean_labels:
+            is_paired &= self.data.attack_class == later.data.attack_class
+            both = np.array(self.clean_labels), np.array(later.clean_labels)
+            tests["clean"] = _FallTest(*both, is_paired, plan, len(names))
+        changes = [tests[name].change(name, self.flags(name), measures[name]) for name in names]
         return Drift(
             kind="same samples" if is_paired else "new data",
             baseline=plan.baseline,
@@ -101,7 +110,7 @@ def read_baseline(path: Path) -> Baseline:
 
 def _as_if_alike(data: DataMetadata, earlier: DataMetadata, plan: AuditPlan) -> DataMetadata:
     """Other samples have their own targets, and their own span where there are no bounds."""
-    if data.sha256 == earlier.sha256:
+    if (data.sha256, data.attack_class) == (earlier.sha256, earlier.attack_class):
         return data
     domain, goal = data.domain, data.goal
     if plan.data and str(dict(plan.data)["bounds"]).lower() == "none":
