@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 from advfrontier.metrics import statistics
 from advfrontier.metrics.statistics import rdi
 from advfrontier.runs.findings import Finding
-from advfrontier.tasks.audit.classes import CountedSamples
+from advfrontier.tasks.audit.classes import Clean, CountedSamples
 from advfrontier.tasks.audit.defences import verdict_on_defence
 from advfrontier.tasks.audit.gates import Survival, summary_of
 
@@ -61,7 +61,8 @@ def test_the_union_is_never_above_the_worst_threat_nor_that_above_the_average(ro
     threats = {name: survival(column) for name, column in zip("abc", zip(*rows, strict=True), strict=True)}
     labels = np.zeros(len(rows), int)
     samples = CountedSamples(np.ones(len(rows)), labels, ("0",), np.bincount(labels))
-    summary = summary_of(samples, np.ones(len(rows), bool), threats, None)
+    correct = np.ones(len(rows), bool)
+    summary = summary_of(samples, correct, Clean(samples, correct), threats, None)
     assert summary.union.value == sum(map(all, rows)) / len(rows)
     assert summary.average.value == pytest.approx(np.mean(rows))
     assert summary.union.value <= summary.worst.value <= summary.average.value + 1e-12

@@ -536,3 +536,63 @@ def test_neither_the_order_of_the_rows_nor_other_rows_change_the_verdict(audit, 
     tables = audited, audited.sort_values("label"), pd.concat([audited[::-1], others])
     records = [audit(model, table, f"out{k}", **settings)[1] for k, table in enumerate(tables)]
     assert len({(record.verdict, round(record.summary.union.value, 9)) for record in records}) == 1
+
+
+ONE_CLASS = {"goal": {"attack_class": 1}}
+EXPOSED = rows((60, 0.45, 0), (10, 0.7, 0), (45, 0.9, 1), (4, 0.55, 1), (1, 0.1, 1))
+"""At 0.5, class 0 has no robust sample, and class 1 has 45 of 50."""
+
+
+def test_an_audit_of_one_class_gates_its_recall_and_the_accuracy_of_all(audit, tmp_path):
+    gates = {"min_robust_accuracy": 0.7, "min_clean_accuracy": 0.7, "min_class_recall": {"0": 0.7}}
+    gates |= {"min_class_accuracy": {"*": 0.7}, "max_attack_success_rate": 0.3}
+    formats = {"formats": ["markdown", "html", "sarif", "junit"]}
+    code, record = audit(above(0.5), EXPOSED, gates=gates, output=formats, **ONE_CLASS)
+    summary = record.summary
+    assert (code, record.verdict, record.warnings) == (0, "pass", ())
+    assert (summary.union.value, summary.attacked.recall.value) == (45 / 50, 49 / 50)
+    assert (summary.clean.value, summary.clean.samples) == (109 / 120, 120)
+    assert record.threats[0].curve[0] == (0, 49 / 50)
+    assert gate(record, "class-recall", "0").value == pytest.approx(60 / 70)
+    assert gate(record, "success-rate").value == pytest.approx(4 / 49)
+    assert [one.subject for one in record.gates if one.rule == "class-accuracy"] == ["1"]
+    assert [(one.samples, one.robust is None) for one in record.classes] == [(70, True), (50, False)]
+    assert record.prescreen.rdi > 0
+    for name in ("report.md", "report.html", "report.xml"):
+        assert "Recall of class 1 against all threats is 90.0%" in (tmp_path / "out" / name).read_text()
+    assert "the recall of class 1 under every threat" in audit.printed
+
+
+@pytest.mark.usefixtures("no_remedies")
+def test_a_model_that_calls_everything_the_attacked_class_fails(audit):
+    code, record = audit(above(-1), EXPOSED, options={"samples": 20}, **ONE_CLASS)
+    assert (code, gate(record, "classes").state, record.summary.union.samples) == (1, "fail", 20)
+    assert any("No gate limits false alarms" in text for text in record.warnings)
+
+
+def test_drift_of_one_class_sees_more_false_alarms(audit):
+    assert audit(above(0.5), EXPOSED, "first", **ONE_CLASS)[0] == 0
+    drift, more = {"baseline": "first"}, rows((30, 0.1, 0), (30, 0.45, 0), (10, 0.7, 0))
+    code, record = audit(above(0.5), EXPOSED, drift=drift, **ONE_CLASS)
+    assert (code, record.drift.kind) == (0, "same samples")
+    changed = tuple(np.concatenate([new, old[70:]]) for new, old in zip(more, EXPOSED, strict=True))
+    code, record = audit(above(0.4), changed, drift=drift, **ONE_CLASS)
+    states = {change.measure: change.state for change in record.drift.changes}
+    assert (code, record.drift.kind, states) == (1, "new data", {"clean": "fail", "linf": "pass"})
+    assert "attack class" in audit(above(0.5), EXPOSED, drift=drift)[1]
+
+
+def test_a_defence_of_one_class_has_the_clean_accuracy_of_all(audit):
+    data = rows((30, 0.1, 0), (10, 0.48, 0), (20, 0.9, 1))
+    record = audit(above(0.45), data, defences={"bit_depth": 1}, **ONE_CLASS)[1]
+    assert (record.summary.clean.value, record.defences[0].clean.value) == (50 / 60, 1)
+    assert (record.defences[0].clean.samples, record.defences[0].union.samples) == (60, 20)
+
+
+def test_init_names_the_class_and_a_gate_on_another_is_refused(audit, command, tmp_path):
+    code, error = audit(above(0.5), EXPOSED, gates={"min_class_accuracy": {"0": 0.5}}, **ONE_CLASS)
+    assert code == 2 and "Only class 1 is attacked" in error
+    files = f"{tmp_path}/model.py:build", tmp_path / "data.npz"
+    assert command("init", *files, "--attack-class", "0", "--out", tmp_path / "ci.yaml")[0] == 0
+    plan = yaml.safe_load((tmp_path / "ci.yaml").read_text())
+    assert (plan["goal"], plan["data"]["samples"]) == ({"attack_class": "0"}, 70)

@@ -64,7 +64,9 @@ class PrescreenPlan(Section):
 
 
 class GatesPlan(Section):
-    min_robust_accuracy: Fraction | None = Field(None, description="Of the union of all the threats.")
+    min_robust_accuracy: Fraction | None = Field(
+        None, description="Of the union of all the threats. With goal.attack_class, that class's recall."
+    )
     min_threat_accuracy: dict[str, Fraction] = Field({}, description="Robust accuracy, by threat.")
     min_clean_accuracy: Fraction | None = Field(None, description="Without any attack.")
     min_class_accuracy: dict[str, Fraction] = Field(
@@ -196,6 +198,8 @@ def _check_sections(plan: AuditPlan, tree: Tree) -> None:
     for name in ("defences", "gates", "drift", "reference"):
         if tree.document.get(name):
             raise tree.error((name,), f"{name} needs threats. Name one, or remove it.")
+    if dict(plan.goal)["attack_class"] is not None:
+        raise tree.error(("goal", "attack_class"), "attack_class needs threats. Name one, or remove it.")
 
 
 def _check_gates(plan: AuditPlan, tree: Tree) -> None:

@@ -27,8 +27,8 @@ def setting(manifest: Manifest) -> list[str]:
         unit = f" Its distances are strengths, in this unit: {threat.unit}." if threat.unit else ""
         steps.append(f"Threat {name}: {threat.description}, searched at the {threat.tier} tier.{unit}")
     scope = f"Domain: {manifest.data.domain.describe()}. A success: {manifest.data.goal.describe()}."
-    if name := manifest.attacked_class:
-        scope += f" Only class {name} is attacked, so robust accuracy is its recall under attack."
+    if attacked := manifest.attacked_class:
+        scope += f" Only class {attacked} is attacked, so robust accuracy is its recall under attack."
     return [scope, *steps]
 
 

@@ -79,7 +79,7 @@ class ClassResult(Strict):
     """Those that were audited."""
     recall: Estimate | None
     robust: Estimate | None
-    """Against all the threats."""
+    """Against all the threats. None if the class was not attacked."""
     by_threat: dict[str, FiniteFloat]
 
 
@@ -102,6 +102,12 @@ class Competitiveness(Strict):
     stability: FiniteFloat | None
 
 
+class AttackedClass(Strict):
+    name: str
+    recall: Estimate
+    """With no attack."""
+
+
 class Summary(Strict):
     clean: Estimate
     union: Estimate
@@ -115,6 +121,8 @@ class Summary(Strict):
     mean_recall: Estimate | None = None
     mean_union: Estimate | None = None
     """This and the last are means over the classes. A report of version 1 has neither."""
+    attacked: AttackedClass | None = None
+    """If only one class was. `clean` and `mean_recall` are still of all, and the rest of that one."""
 
 
 class Prescreen(Strict):

@@ -190,6 +190,7 @@ def _identity(gate: Gate, record: AuditRecord) -> str:
     """Of what is gated, and of nothing that differs between two runs."""
     budget = next((threat.budget for threat in record.threats if threat.name == gate.subject), None)
     parts = [gate.rule, record.provenance.model, gate.subject, budget]
+    parts += [name] if (name := tables.attacked_class(record)) else []
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 

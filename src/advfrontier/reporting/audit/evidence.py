@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from advfrontier.config.audit import Framework
 from advfrontier.config.risk import Topic
 from advfrontier.reporting.audit.provisions import EDITIONS, Edition, Provision
+from advfrontier.reporting.audit.tables import attacked_class, union_title
 from advfrontier.reporting.risks import number_format
 from advfrontier.reporting.table import with_interval
 from advfrontier.runs import audit
@@ -90,10 +91,10 @@ def _on_threats(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
         text = f"Clean accuracy {with_interval(summary.clean)} on {summary.clean.samples:,} samples."
         yield Topic.CLEAN, _gated(text, _gates(record, *_CLEAN_RULES))
         if threats:
-            text = f"Union accuracy {with_interval(summary.union)} under {chosen}."
+            text = f"{union_title(summary)} {with_interval(summary.union)} under {chosen}."
             yield Topic.EVASION, _gated(text, _gates(record, *ROBUSTNESS_RULES), caveats)
     if threats:
-        text = f"{_accuracies(threats)} Brackets hold 95% intervals."
+        text = f"{_accuracies(record, threats)} Brackets hold 95% intervals."
         yield Topic.INTERVALS, _TopicResult(text, (), caveats)
         text = f"Threats chosen: {chosen}. The items not covered list the rest."
         yield Topic.PLAN, _TopicResult(text, (), caveats)
@@ -191,7 +192,7 @@ def _natural(record: AuditRecord, threats: Sequence[audit.ThreatResult]) -> _Top
         or (gate.rule == "union-accuracy" and lowest < (gate.threshold or 0))
         or (gate.rule == "success-rate" and highest_rate > (gate.threshold or 0))
     ]
-    return _gated(_accuracies(threats), [*own, *shared], _caveats(record, threats))
+    return _gated(_accuracies(record, threats), [*own, *shared], _caveats(record, threats))
 
 
 def _caveats(record: AuditRecord, threats: Sequence[audit.ThreatResult] = ()) -> list[str]:
@@ -223,9 +224,10 @@ def _gated(text: str, gates: Sequence[Gate], caveats: Sequence[str] = ()) -> _To
     return _TopicResult(f"{text} {sentence}".strip(), [_OF_STATE[gate.state] for gate in gates], caveats)
 
 
-def _accuracies(threats: Sequence[audit.ThreatResult]) -> str:
+def _accuracies(record: AuditRecord, threats: Sequence[audit.ThreatResult]) -> str:
     figures = (f"{t.label}: {'none' if stopped(t.problems) else with_interval(t.robust)}" for t in threats)
-    return f"Robust accuracy under {'; '.join(figures)}."
+    measure = f"Recall of class {name}" if (name := attacked_class(record)) else "Robust accuracy"
+    return f"{measure} under {'; '.join(figures)}."
 
 
 def _gates(record: AuditRecord, *rules: str) -> list[Gate]:

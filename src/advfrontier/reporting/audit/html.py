@@ -50,7 +50,8 @@ def _sections(record: AuditRecord) -> Iterator[PageSection]:
 def _threats(record: AuditRecord) -> PageSection:
     if record.summary is None:
         return PageSection("Threats", introduction=tables.NOTHING_MEASURED)
-    curves = [curve(f"curve-{k}", one) for k, one in enumerate(record.threats, 1) if one.curve]
+    measure = tables.robust_heading(record)
+    curves = [curve(f"curve-{k}", one, measure) for k, one in enumerate(record.threats, 1) if one.curve]
     shown: list[Item] = [
         tables.threats(record),
         tables.attacker(record),
@@ -71,7 +72,8 @@ def intervals(record: AuditRecord, summary: Summary) -> Figure:
     }
     each = [(one.name, one.robust, bool(one.problems)) for one in record.threats]
     has_problems = any(one.problems for one in record.threats)
-    found = [("clean", summary.clean, False), *each]
+    recall = [("clean recall", summary.attacked.recall, False)] if summary.attacked else []
+    found = [("clean", summary.clean, False), *recall, *each]
     found += [("average", summary.average, has_problems), ("union", summary.union, has_problems)]
     points = []
     for name, estimate, is_suspect in found:
@@ -92,14 +94,14 @@ def intervals(record: AuditRecord, summary: Summary) -> Figure:
     return Figure.of("intervals", chart, "Accuracy, with 95% intervals", subtitle)
 
 
-def curve(name: str, threat: ThreatResult) -> Figure:
+def curve(name: str, threat: ThreatResult, measure: str = "robust accuracy") -> Figure:
     limit, corners = threat.limit, _corners(threat)
     end = 1.04 * max(corners[-1][0], limit or 0) or 1.0
     unit = f"{threat.name} radius" if threat.is_norm else threat.unit or "strength"
     rooted = bool(limit and end > charts.LONG_TAIL * limit)
     x = charts.radius_axis("strength", _short(unit), end, rooted)
     x = x.axis(tickCount=5, format="~g", labelOverlap=True, labelSeparation=6)
-    y = share_axis("share", "robust accuracy")
+    y = share_axis("share", measure)
     line = plot([{"strength": strength, "share": value} for strength, value in corners]).encode(x=x, y=y)
     layers = [line.mark_line(interpolate="step-after", color="#999" if threat.problems else COLOURS[0])]
     subtitle = [f"{with_interval(threat.robust)} at the budget."]

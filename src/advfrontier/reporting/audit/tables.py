@@ -44,7 +44,20 @@ def effort(record: AuditRecord) -> str:
     made = record.provenance
     if not made.samples:
         return f"{', '.join(one.name for one in record.risks)}; {duration(made.seconds)}."
-    return f"{made.samples:,} samples of {made.data}; {made.tier} tier; {duration(made.seconds)}."
+    source = f"class {name} in {made.data}" if (name := attacked_class(record)) else made.data
+    return f"{made.samples:,} samples of {source}; {made.tier} tier; {duration(made.seconds)}."
+
+
+def attacked_class(record: AuditRecord) -> str | None:
+    return record.summary.attacked.name if record.summary and record.summary.attacked else None
+
+
+def union_title(summary: Summary) -> str:
+    return f"Recall of class {summary.attacked.name} under attack" if summary.attacked else "Union accuracy"
+
+
+def robust_heading(record: AuditRecord) -> str:
+    return "recall under attack" if attacked_class(record) else "robust accuracy"
 
 
 def explained(where: str, problem: Finding) -> str:
@@ -80,9 +93,15 @@ def problems(record: AuditRecord) -> Table:
 
 
 def headline(summary: Summary) -> list[tuple[str, Estimate, str]]:
+    clean, union = "with no attack", f"survives every threat{_by_class(summary.mean_union)}"
+    recall = []
+    if attacked := summary.attacked:
+        clean, union = f"of all classes, {clean}", f"the recall of class {attacked.name} under every threat"
+        recall = [("recall", attacked.recall, f"of class {attacked.name}, with no attack")]
     return [
-        ("clean", summary.clean, f"with no attack{_by_class(summary.mean_recall)}"),
-        ("union", summary.union, f"survives every threat{_by_class(summary.mean_union)}"),
+        ("clean", summary.clean, f"{clean}{_by_class(summary.mean_recall)}"),
+        *recall,
+        ("union", summary.union, union),
         ("worst", summary.worst, f"the worst threat, {summary.worst_threat}"),
         ("average", summary.average, "the mean over the threats"),
     ]
@@ -101,7 +120,7 @@ def classes(record: AuditRecord, most: int | None = None) -> Table:
         [one.name, one.in_data, one.samples, one.recall, one.robust, *map(one.by_threat.get, threats)]
         for one in found[:most]
     ]
-    headings = columns("class", "in the data:,", "audited:,", "recall", "robust accuracy")
+    headings = columns("class", "in the data:,", "audited:,", "recall", robust_heading(record))
     note = f"{len(found) - len(rows):,} more classes are in report.json." if len(rows) < len(found) else ""
     return Table("classes", "Classes", headings + [Column(name, ".1%") for name in threats], rows, note)
 
@@ -126,7 +145,10 @@ def accuracy(summary: Summary) -> Table:
 
 def threats(record: AuditRecord) -> Table:
     """A column that would be empty is left out."""
-    headings = [*columns("threat", "budget", "robust accuracy", "certified", "attack success:.1%"), _SEARCH]
+    headings = [
+        *columns("threat", "budget", robust_heading(record), "certified", "attack success:.1%"),
+        _SEARCH,
+    ]
     found = record.threats
     rows = [(t.name, t.budget, t.robust, t.certified, t.success_rate, _trust(t.problems)) for t in found]
     kept = [k for k in range(len(headings)) if any(row[k] is not None for row in rows)]
@@ -138,7 +160,7 @@ def threats(record: AuditRecord) -> Table:
 
 def sweeps(record: AuditRecord) -> Table:
     rows: Rows = [[one.name, budget, found] for one in record.threats for budget, found in one.sweep]
-    headings = columns("threat", "budget", "robust accuracy")
+    headings = columns("threat", "budget", robust_heading(record))
     return Table("sweeps", "Further budgets", headings, rows, "Shown, never gated.")
 
 
@@ -262,6 +284,7 @@ def provenance(record: AuditRecord) -> Table:
         "configuration": made.config,
         "configuration SHA-256": made.config_sha256,
         "samples": f"{made.samples:,}",
+        **({"attacked class": name} if (name := attacked_class(record)) else {}),
         "seed": str(made.seed),
         "tier": made.tier,
         "queries for each sample and norm": "by need" if made.by_need else f"{made.budget:,}",

@@ -32,7 +32,8 @@ def _opening(record: AuditRecord) -> Iterator[str]:
     yield f"Model {_text(record.provenance.model)}; {_text(tables.effort(record))}\n"
     if summary := record.summary:
         others = [f"{name} {one.value:.1%}" for name, one, _ in tables.headline(summary) if name != "union"]
-        yield f"**Union accuracy {_text(with_interval(summary.union))}**; {', '.join(others)}.\n"
+        union = f"{_text(tables.union_title(summary))} {_text(with_interval(summary.union))}"
+        yield f"**{union}**; {', '.join(others)}.\n"
     else:
         yield f"{tables.NOTHING_MEASURED}\n"
 

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.statistics import class_mean
 from advfrontier.reporting.export import class_names
 from advfrontier.runs.audit import ClassResult
+from advfrontier.runs.manifest import class_name
 from advfrontier.runs.risks import Estimate
 
 Flags = NDArray[np.bool_]
@@ -32,6 +33,8 @@ class CountedSamples:
     """Of all the model's classes."""
     in_data: Labels
     """By class, the rows of all the data, audited or not. Of the samples, if the other labels are unknown."""
+    attacked: str | None = None
+    """The name of their class, if the samples were chosen for it."""
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
@@ -46,7 +49,9 @@ class CountedSamples:
         names = tuple(map(str, class_names(range(classes), problem.names.places)))
         known = samples.class_counts(problem.names) or Counter(problem.labels.tolist())
         in_data = np.array([known.get(label, 0) for label in range(classes)], np.int64)
-        return cls(np.array([1 / copies[one] for one in inputs]), problem.labels, names, in_data)
+        chosen = problem.data.attack_class
+        attacked = None if chosen is None else class_name(chosen.index, problem.names.places)
+        return cls(np.array([1 / copies[one] for one in inputs]), problem.labels, names, in_data, attacked)
 
     def place_of(self, name: str) -> int:
         """Of a class that is given by its name, or else by its index."""
@@ -74,14 +79,21 @@ class CountedSamples:
         weights = self.weights * among
         return class_mean(np.bincount(groups, weights * outcomes), np.bincount(groups, weights))
 
-    def results(self, correct: Flags, union: Flags, threats: Mapping[str, Flags]) -> tuple[ClassResult, ...]:
+    def could_be_attacked(self, label: int) -> bool:
+        return self.attacked is None or label == self.labels[0]
+
+    def results(
+        self, correct: Flags, clean: "Clean", union: Flags, threats: Mapping[str, Flags]
+    ) -> tuple[ClassResult, ...]:
         def result(label: int, count: int) -> ClassResult:
             own = self.labels == label
+            counted, right = (self, correct) if count else clean
+            among = counted.labels == label
             return ClassResult(
                 name=self.names[label],
                 in_data=int(self.in_data[label]),
-                samples=count,
-                recall=self.share(correct, own) if count else None,
+                samples=int(among.sum()),
+                recall=counted.share(right, among) if among.any() else None,
                 robust=self.share(union, own) if count else None,
                 by_threat={name: self.share(held, own).value for name, held in threats.items() if count},
             )
@@ -93,3 +105,22 @@ class CountedSamples:
     def has_few_classes(self) -> bool:
         """Whether those that the data lacks are worth naming."""
         return len(self.names) <= _FEW_CLASSES
+
+
+class Clean(NamedTuple):
+    """What the clean figures are of: the attacked samples, or those of all classes if one is attacked."""
+
+    samples: CountedSamples
+    correct: Flags
+
+    @property
+    def accuracy(self) -> Estimate:
+        return self.samples.share(self.correct)
+
+    @property
+    def mean_recall(self) -> Estimate:
+        return self.samples.mean_over_classes(self.correct)
+
+    def chance(self, top_k: int) -> float:
+        """The mean recall of a constant answer."""
+        return top_k / int(np.count_nonzero(self.samples.counts()))

@@ -22,7 +22,7 @@ from advfrontier.runs.run import Run
 from advfrontier.runs.table import as_float32
 from advfrontier.tasks.audit.attacks import attack_all, noting_failure
 from advfrontier.tasks.audit.classes import Flags
-from advfrontier.tasks.audit.gates import Survival, union_of
+from advfrontier.tasks.audit.gates import Survival, is_like_a_constant, union_of
 from advfrontier.tasks.audit.opening import OpenAudit
 from advfrontier.threats.domain import Domain
 from advfrontier.threats.goal import Goal, is_success
@@ -91,7 +91,7 @@ def attack_defence(audit: OpenAudit, name: str, bare: Mapping[str, Survival]) ->
     with noting_failure(stopped, audit.deadline):
         audit.deadline.check()
         request = replace(audit.request, model=behind_defence(audit.request.model, name, spec))
-        adaptive, clean = attack_all(replace(audit, request=request, defence=name))
+        adaptive, clean = attack_all(behind := replace(audit, request=request, defence=name))
         naive, correct, share = {}, clean.correct, audit.samples.share
         for norm, threat in audit.plan.threats.norms().items():
             if run := bare[norm].run:
@@ -105,7 +105,12 @@ def attack_defence(audit: OpenAudit, name: str, bare: Mapping[str, Survival]) ->
         )
         union = union_of(adaptive.values())
         verdict = verdict_on_defence(union, union_of(bare.values()), correct)
-        return result(verdict=verdict, clean=share(correct), union=share(union.survives), threats=threats)
+        unattacked, top_k = behind.clean_in(clean), clean.manifest.data.goal.top_k
+        if audit.samples.attacked and verdict == "helps" and is_like_a_constant(unattacked, top_k):
+            verdict = "no gain"  # to give every sample the attacked class is no defence
+        return result(
+            verdict=verdict, clean=unattacked.accuracy, union=share(union.survives), threats=threats
+        )
     return result(verdict="inconclusive", clean=None, union=None, problems=tuple(stopped))
 
 

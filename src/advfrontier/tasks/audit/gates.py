@@ -27,7 +27,7 @@ from advfrontier.runs.audit import (
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import Estimate
 from advfrontier.runs.run import Run
-from advfrontier.tasks.audit.classes import CountedSamples, Flags
+from advfrontier.tasks.audit.classes import Clean, CountedSamples, Flags
 
 _WORST_FIRST: tuple[State, ...] = ("fail", "inconclusive", "warn", "pass")
 _ROUNDING = 1e-12
@@ -82,9 +82,13 @@ def success_rate(samples: CountedSamples, found: Survival, correct: Flags) -> fl
 
 
 def summary_of(
-    samples: CountedSamples, correct: Flags, threats: Mapping[str, Survival], reference: ReferencePlan | None
+    samples: CountedSamples,
+    correct: Flags,
+    unattacked: Clean,
+    threats: Mapping[str, Survival],
+    reference: ReferencePlan | None,
 ) -> Summary:
-    union, clean = union_of(threats.values()), samples.share(correct)
+    union, clean, name = union_of(threats.values()), unattacked.accuracy, samples.attacked
     own = {name: samples.share(threat.survives).value for name, threat in threats.items()}
     worst = min(own, key=own.__getitem__)
     certified = None if union.certified is None else samples.share(union.certified).value
@@ -98,8 +102,9 @@ def summary_of(
         success_rate=success_rate(samples, union, correct),
         score=records.AuditScore(value=score, clean=clean.value, union=robust, certified=certified),
         competitiveness=_competitiveness({"clean": clean.value} | own, reference) if reference else None,
-        mean_recall=samples.mean_over_classes(correct),
-        mean_union=samples.mean_over_classes(union.survives),
+        mean_recall=unattacked.mean_recall,
+        mean_union=None if name else samples.mean_over_classes(union.survives),
+        attacked=records.AttackedClass(name=name, recall=samples.share(correct)) if name else None,
     )
 
 
@@ -115,6 +120,8 @@ def verdict_of(gates: Iterable[Gate]) -> State:
 def gates_on(
     configuration: Configuration,
     samples: CountedSamples,
+    correct: Flags,
+    unattacked: Clean,
     measures: Mapping[str, Survival],
     drift: Drift | None,
 ) -> Iterator[Gate]:
@@ -127,38 +134,39 @@ def gates_on(
         return Gate(rule=rule, subject=subject, place=Place.of(configuration.tree, key), **fields)
 
     plan, clean, union = configuration.plan.gates, measures["clean"], measures["union"]
+    robust = f"Recall of class {samples.attacked}" if samples.attacked else "Robust accuracy"
     if least := plan.min_robust_accuracy:
-        fields = _at_least("Robust accuracy against all threats", union, least, samples)
+        fields = _at_least(f"{robust} against all threats", union, least, samples)
         yield gate("union-accuracy", ("gates", "min_robust_accuracy"), fields)
     for name, least in plan.min_threat_accuracy.items():
         if least:
-            fields = _at_least(f"Robust accuracy against {name}", measures[name], least, samples)
+            fields = _at_least(f"{robust} against {name}", measures[name], least, samples)
             yield gate("threat-accuracy", ("gates", "min_threat_accuracy", name), fields, name)
     if least := plan.min_clean_accuracy:
-        fields = _at_least("Clean accuracy", clean, least, samples)
+        fields = _at_least("Clean accuracy", clean, least, unattacked.samples)
         yield gate("clean-accuracy", ("gates", "min_clean_accuracy"), fields)
-    for rule, key, what, measure in (
-        ("class-accuracy", "min_class_accuracy", "Robust accuracy on", union),
-        ("class-recall", "min_class_recall", "Recall of", clean),
+    for rule, key, what, measure, counted in (
+        ("class-accuracy", "min_class_accuracy", "Robust accuracy on", union, samples),
+        ("class-recall", "min_class_recall", "Recall of", clean, unattacked.samples),
     ):
-        for place, least in _limits_by_class(getattr(plan, key), samples).items():
-            name = samples.names[place]
-            fields = _at_least(f"{what} class {name}", measure, least, samples, samples.labels == place)
+        for place, least in _limits_by_class(getattr(plan, key), counted).items():
+            name = counted.names[place]
+            fields = _at_least(f"{what} class {name}", measure, least, counted, counted.labels == place)
             yield gate(rule, ("gates", key, name), fields, name)
     if plan.max_attack_success_rate not in (None, 1):
-        fields = _success_at_most(union, plan.max_attack_success_rate, samples, clean.survives)
+        fields = _success_at_most(union, plan.max_attack_success_rate, samples, correct)
         yield gate("success-rate", ("gates", "max_attack_success_rate"), fields)
     for name in _ungated(configuration.plan, samples, drift):
         message = f"No gate that could fail limits {name}. Give gates.min_robust_accuracy above 0."
         yield gate("threat-accuracy", ("threats", name), {"state": "inconclusive", "message": message}, name)
-    yield gate(
-        "classes", ("data",), _on_classes(samples, clean.survives, dict(configuration.plan.goal)["top_k"])
-    )
+    yield gate("classes", ("data",), _on_classes(unattacked, dict(configuration.plan.goal)["top_k"]))
     if drift is None:
         return
     for change in drift.changes:
         before, after = change.before.value, change.after.value
         which = f"{change.measure} accuracy" + (", as a mean over the classes," if change.by_class else "")
+        if samples.attacked and change.measure != "clean":
+            which += f" on class {samples.attacked}"
         message = (
             f"The {which} was {before:.1%} and is {after:.1%}, on {drift.kind} "
             f"(p = {change.p_value:.2g}). {_DRIFT_MEANINGS[change.state]}"
@@ -192,7 +200,7 @@ def _limits_by_class(limits: Mapping[str, float], samples: CountedSamples) -> di
     """By index. A key is a class's name, its index, or "*" for the data's other classes."""
     found = dict.fromkeys(np.flatnonzero(samples.in_data).tolist(), limits.get("*", 0.0))
     found |= {samples.place_of(name): least for name, least in limits.items() if name != "*"}
-    return {place: least for place, least in found.items() if least}
+    return {place: least for place, least in found.items() if least and samples.could_be_attacked(place)}
 
 
 def _ungated(plan: AuditPlan, samples: CountedSamples, drift: Drift | None) -> list[str]:
@@ -212,9 +220,14 @@ def _could_fall(change: Change, plan: DriftPlan) -> bool:
     return change.before.value > plan.max_drop and statistics.paired_fall(survivors, 0) <= plan.significance
 
 
-def _on_classes(samples: CountedSamples, correct: Flags, top_k: int) -> dict[str, Any]:
+def is_like_a_constant(clean: Clean, top_k: int) -> bool:
+    return clean.mean_recall.value <= clean.chance(top_k) + _ROUNDING
+
+
+def _on_classes(clean: Clean, top_k: int) -> dict[str, Any]:
     """A constant answer withstands every attack, so the model must be shown to do better than one."""
-    counts, recall = samples.counts(), samples.mean_over_classes(correct)
+    samples, correct = clean
+    counts, recall = samples.counts(), clean.mean_recall
     present = int(np.count_nonzero(counts))
     if present <= top_k:
         message = (
@@ -222,11 +235,11 @@ def _on_classes(samples: CountedSamples, correct: Flags, top_k: int) -> dict[str
             "constant answer would get them all right. Audit samples of every class."
         )
         return {"state": "inconclusive", "message": message}
-    state, chance = "pass", top_k / present
+    state, chance = "pass", clean.chance(top_k)
     measured = f"Mean recall over {present:,} classes is {recall.value:.1%}"
     message = f"{measured}, where a constant answer has {chance:.1%}."
     unseen = [samples.names[k] for k in np.flatnonzero((samples.in_data > 0) & (counts == 0))]
-    if recall.value <= chance + _ROUNDING:
+    if is_like_a_constant(clean, top_k):
         state, message = "fail", f"{measured}, no better than the {chance:.1%} of a constant answer."
     elif recall.low <= chance:
         state = "inconclusive"

@@ -21,9 +21,10 @@ from advfrontier.runs.audit import Stage
 from advfrontier.runs.findings import Finding
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import Manifest
+from advfrontier.runs.run import Run
 from advfrontier.tasks.audit.attacker import NormThreat, check_changes_a_sample
 from advfrontier.tasks.audit.baseline import Baseline, read_baseline
-from advfrontier.tasks.audit.classes import CountedSamples
+from advfrontier.tasks.audit.classes import Clean, CountedSamples
 from advfrontier.tasks.audit.folder import CONCLUSIONS, PREVIOUS, withdraw
 from advfrontier.tasks.certify.extraction import extract
 from advfrontier.tasks.certify.milp import check_fits_milp
@@ -74,6 +75,8 @@ class OpenAudit:
     """Its model is an open problem: the bare one, or the one behind `defence`."""
     manifest: Manifest
     samples: CountedSamples
+    all_classes: CountedSamples
+    """Those that the clean figures are of. They are `samples`, unless only one class is attacked."""
     baseline: Baseline | None
     memory: Memory
     out: Path
@@ -85,6 +88,13 @@ class OpenAudit:
     @property
     def plan(self) -> AuditPlan:
         return self.configuration.plan
+
+    def clean_in(self, run: Run) -> Clean:
+        """`run` is one of the request's model that classified all its samples."""
+        problem = self.request.model
+        if problem.all_classes is None:
+            return Clean(self.samples, run.correct)
+        return Clean(self.all_classes, problem.clean_predictions == self.all_classes.labels)
 
     def folder_for(self, name: str, *settings: object) -> RunFolder:
         """Named for what it is of, so that a changed audit leaves the earlier one's runs in place."""
@@ -136,10 +146,13 @@ def open_audit(
         opened = replace(request, model=problem, budget=manifest.given_budget)
         _check_threats(configuration, opened)
         samples = CountedSamples.of(problem)
+        all_classes = CountedSamples.of(problem.of_all_classes()) if problem.all_classes else samples
         for key in ("min_class_accuracy", "min_class_recall"):
             for name in getattr(plan.gates, key).keys() - {"*"}:
                 with tree.blaming(("gates", key, name)):
-                    samples.place_of(name)
+                    if not samples.could_be_attacked(samples.place_of(name)) and key == "min_class_accuracy":
+                        fix = "Gate its clean recall with min_class_recall."
+                        raise InputError(f"Only class {samples.attacked} is attacked, and not {name}. {fix}")
         if baseline and (reason := baseline.why_incomparable(plan, manifest.data, manifest.budget)):
             fix = "Restore the settings, or make a new baseline."
             if problem.samples.columns and "domain's" in reason:
@@ -151,7 +164,9 @@ def open_audit(
         with tree.blaming(("attack", "memory")):
             path = Path(configuration.located(plan.attack.memory)) if plan.attack.memory else None
             memory = Memory(path, manifest.model.name, plan.threats.budgets())
-        yield OpenAudit(configuration, opened, manifest, samples, baseline, memory, out, deadline)
+        yield OpenAudit(
+            configuration, opened, manifest, samples, all_classes, baseline, memory, out, deadline
+        )
 
 
 def _baseline(configuration: Configuration, out: Path) -> Baseline | None:

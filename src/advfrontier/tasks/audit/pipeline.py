@@ -21,6 +21,7 @@ from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import first_few
 from advfrontier.metrics.curves import ON_THE_BALL, Curve, thinned
+from advfrontier.metrics.statistics import rdi
 from advfrontier.progress import Deadline
 from advfrontier.reporting.audit import write_reports
 from advfrontier.reporting.audit.evidence import evidence_for
@@ -89,8 +90,10 @@ def _audit_threats(audit: OpenAudit, date: str) -> tuple[dict[str, Any], Baselin
     audit.memory.remember({name: one.stages for name, one in threats.items()})
     defences = tuple(attack_defence(audit, name, threats) for name in plan.defences.chosen())
     correct, union = clean.correct, gates.union_of(threats.values())
-    screen = _prescreen(audit, clean)
-    measures = {"clean": Survival(correct, ~correct), **threats, "union": union}
+    screen, unattacked = _prescreen(audit, clean), audit.clean_in(clean)
+    measures = {"clean": Survival(unattacked.correct, ~unattacked.correct), **threats, "union": union}
+    survivors = {name: one.survives for name, one in threats.items()}
+    scope = f" Only samples of class {samples.attacked} are changed." if samples.attacked else ""
     baseline = _baseline(audit, measures, screen.rdi, date)
     if audit.baseline and plan.drift:
         drift = audit.baseline.drift_to(baseline, measures, plan.drift)
@@ -98,13 +101,13 @@ def _audit_threats(audit: OpenAudit, date: str) -> tuple[dict[str, Any], Baselin
     on_trust = gates.gates_on_trust(configuration, threats, defences)
     fields = {
         "prescreen": screen,
-        "summary": gates.summary_of(samples, correct, threats, plan.reference),
-        "attacker": attacker_in_words(problem),
+        "summary": gates.summary_of(samples, correct, unattacked, threats, plan.reference),
+        "attacker": attacker_in_words(problem) + scope,
         "threats": tuple(_result(audit, k, one, correct, allowed[k]) for k, one in threats.items()),
-        "classes": samples.results(correct, union.survives, {k: one.survives for k, one in threats.items()}),
+        "classes": samples.results(correct, unattacked, union.survives, survivors),
         "defences": defences,
         "drift": drift,
-        "gates": (*gates.gates_on(configuration, samples, measures, drift), *on_trust),
+        "gates": (*gates.gates_on(configuration, samples, correct, unattacked, measures, drift), *on_trust),
         "warnings": messages(
             [*_warnings(audit, clean), *untested_columns(in_norms.values()), *audit.warnings]
         ),
@@ -126,6 +129,7 @@ def _baseline(audit: OpenAudit, measures: dict[str, Survival], rdi: float | None
         threats=threats,
         survivors={key: "".join(np.where(measures[key].survives, "1", "0")) for key in ("clean", *threats)},
         labels=tuple(audit.samples.labels.tolist()),
+        clean_labels=tuple(audit.all_classes.labels.tolist()) if audit.samples.attacked else None,
         rdi=rdi,
         history=(*audit.baseline.history, moment)[-MOST_HISTORY:] if audit.baseline else (moment,),
     )
@@ -134,13 +138,23 @@ def _baseline(audit: OpenAudit, measures: dict[str, Survival], rdi: float | None
 def _prescreen(audit: OpenAudit, clean: Run) -> Prescreen:
     """Cheap figures on a few samples, which are only shown."""
     problem, screen, stopped = audit.request.model, _NO_PRESCREEN, list[Finding]()
-    if count := min(audit.plan.prescreen.samples, audit.manifest.data.samples):
+    if count := min(audit.plan.prescreen.samples, len(audit.all_classes.labels)):
         with noting_failure(stopped, audit.deadline):
-            rdi = None if problem.classifier.adapter.kind == "labels" else separation(clean, count)
             length = _gradient_norm(problem.fair_part(count), count, audit.manifest.model.draws)
-            screen = Prescreen(samples=count, rdi=rdi.value if rdi else None, gradient_norm=length)
+            screen = Prescreen(samples=count, rdi=_rdi(problem, clean, count), gradient_norm=length)
     notes = (*audit.manifest.notes, *(f"The pre-screen stopped. {one.message}" for one in stopped))
     return screen.model_copy(update={"notes": notes})
+
+
+def _rdi(problem: Problem, clean: Run, count: int) -> float | None:
+    if problem.classifier.adapter.kind == "labels":
+        return None
+    if problem.all_classes is None:
+        return found.value if (found := separation(clean, count)) else None
+    part = problem.fair_part(count)
+    logits = torch.cat([part.classify(rows, _ROWS)[0] for rows in part.data.shards(_ROWS)]).numpy()
+    logits = logits[np.isfinite(logits).all(1)]
+    return rdi(logits, logits.argmax(1))
 
 
 def _gradient_norm(problem: Problem, count: int, draws: int) -> float | None:
@@ -166,6 +180,8 @@ def _facts(audit: OpenAudit) -> Iterator[str]:
     yield from audit.manifest.facts
     if repeats := audit.manifest.data.samples - audit.samples.distinct:
         yield f"{repeats:,} of the {audit.manifest.data.samples:,} samples repeat another, and count once."
+    if audit.samples.attacked and audit.plan.risks:
+        yield "goal.attack_class applies to the threats. The risks are measured on all classes."
 
 
 def _warnings(audit: OpenAudit, clean: Run) -> Iterator[Finding]:
@@ -184,7 +200,13 @@ def _warnings(audit: OpenAudit, clean: Run) -> Iterator[Finding]:
         if radius < unit / 1000:
             text = f"The {norm} radius is under a thousandth of a feature's range of {unit:g}."
             yield warning(f"{text} Radii are in the data's own units: check that this one is meant.")
-    yield from on_clean_accuracy(int(clean.correct.sum()), data.samples, clean.manifest.model.classes)
+    if samples.attacked and not (plan.gates.min_clean_accuracy or plan.gates.min_class_recall):
+        yield warning(
+            f"No gate limits false alarms, and a model that predicts class {samples.attacked} more often "
+            "has a higher recall under attack. Give gates.min_clean_accuracy or gates.min_class_recall."
+        )
+    counts = clean.clean_counts
+    yield from on_clean_accuracy(counts.correct, counts.samples, clean.manifest.model.classes)
 
 
 def _result(audit: OpenAudit, name: str, found: Survival, correct: Flags, allowed: str) -> ThreatResult:
