@@ -9,6 +9,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.tree import DecisionTreeClassifier
 
 import advfrontier as af
 from advfrontier.config.problem import Options
@@ -233,3 +236,22 @@ def test_a_manifest_with_impossible_counts_is_refused(tmp_path):
     path.write_text(json.dumps(manifest))
     with pytest.raises(InputError, match="above the number of samples"):
         af.load(tmp_path)
+
+
+def test_ids_and_missing_values_of_the_other_classes_reach_a_candidate(tmp_path):
+    x, y = table()
+    frame = pd.DataFrame({"id": [f"P-{k}" for k in range(ROWS)], "a": x[:, 0], "b": x[:, 1]})
+    frame.loc[np.flatnonzero(y == 0)[::4], "b"] = np.nan
+    dropping = make_column_transformer(("drop", ["id"]), remainder="passthrough")
+    model = make_pipeline(dropping, DecisionTreeClassifier(random_state=0)).fit(frame, y)
+    result = af.evaluate(model, (frame, y), "linf", attack_class=1, samples=5, out=tmp_path / "run")
+    assert "median certified" in result.summary() and "not certificates" not in result.summary()
+    stored = af.load(result)._run.manifest.columns.verbatim["id"].values
+    assert len(stored) == 5 + 65 and all(text == f"P-{row}" for row, text in stored.items())
+
+    other = make_pipeline(dropping, DecisionTreeClassifier(random_state=1, splitter="random")).fit(frame, y)
+    assert (
+        af.compare(other, result).result.clean_accuracy
+        == af.diagnose(model, result).result.clean_accuracy
+        == 1
+    )

@@ -84,6 +84,11 @@ def places_of(index: int, name: str, labels: Labels, wanted: int | None) -> Rows
     return places
 
 
+def places_of_starts(index: int, labels: Labels, attacked: int) -> Rows:
+    others = np.flatnonzero(labels != index)
+    return others[fair_rows(labels[others], attacked * _starts_for_each(attacked))]
+
+
 @dataclass(frozen=True)
 class AllClasses:
     """What is kept of all the classes while one is attacked."""
@@ -96,10 +101,8 @@ class AllClasses:
     """Of some rows of the other classes."""
 
     @classmethod
-    def of(cls, samples: Samples, labels: Labels, index: int, attacked: int) -> Self:
-        others = np.flatnonzero(labels != index)
-        others = others[fair_rows(labels[others], attacked * _starts_for_each(attacked))]
-        return cls(samples, labels, samples.taking(others), labels[others])
+    def of(cls, samples: Samples, labels: Labels, starts: Rows) -> Self:
+        return cls(samples, labels, samples.taking(starts), labels[starts])
 
     @classmethod
     def stored_in(cls, run: Run, attacked: Samples, chosen: AttackClass) -> Self:

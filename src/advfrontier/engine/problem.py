@@ -29,7 +29,13 @@ from advfrontier.data.opening import device_of, open_samples
 from advfrontier.data.pixels import check_no_colour, cropped, in_other_channels
 from advfrontier.data.samples import InputsOfRun, Samples, ValueCheck, naming_rows
 from advfrontier.data.streams import as_array
-from advfrontier.engine.attack_class import AllClasses, enough_of_the_class, index_of, places_of
+from advfrontier.engine.attack_class import (
+    AllClasses,
+    enough_of_the_class,
+    index_of,
+    places_of,
+    places_of_starts,
+)
 from advfrontier.engine.examination import DataSpec, examined
 from advfrontier.engine.verification import majority_answers
 from advfrontier.errors import InputError, ModelError, refusing
@@ -347,8 +353,11 @@ def _attacked_index(problem: Problem, options: Options) -> int:
 
 def _of_one_class(whole: Problem, options: Options, wanted: int | None) -> Problem:
     index, domain = _attacked_index(whole, options), whole.data.domain
-    part = whole.taking(places_of(index, class_name(index, whole.names.places), whole.labels, wanted))
-    samples, kept = part.samples, AllClasses.of(whole.samples, whole.labels, index, len(part.labels))
+    places = places_of(index, class_name(index, whole.names.places), whole.labels, wanted)
+    part, starts = whole.taking(places), places_of_starts(index, whole.labels, len(places))
+    samples, kept = part.samples, AllClasses.of(whole.samples, whole.labels, starts)
+    if samples.verbatim:  # the run stores the ids, dates and texts of the starting points too
+        samples = replace(samples, columns=whole.samples.taking(np.union1d(places, starts)).columns)
     with naming_rows(samples.rows):
         adapter, columns = whole.classifier.adapter, whole.calibration.classes
         goal, targets = goal_of(options, part.labels, samples.rows, whole.names, adapter, columns)
@@ -357,7 +366,8 @@ def _of_one_class(whole: Problem, options: Options, wanted: int | None) -> Probl
     digest = samples.check_and_hash(ValueCheck(domain, samples.shape, ()), part.labels)
     data = part.data.model_copy(update={"sha256": digest, "goal": goal, "attack_class": chosen})
     origin, notes = replace(whole.origin, options=options, data=data), broken_by_clean_rows(domain, samples)
-    return replace(part, targets=targets, data=data, notes=tuple(notes), origin=origin, all_classes=kept)
+    part = replace(part, samples=samples, targets=targets, data=data, origin=origin)
+    return replace(part, notes=tuple(notes), all_classes=kept)
 
 
 def _with_detector(problem: Problem) -> Problem:

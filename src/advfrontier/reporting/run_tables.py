@@ -10,6 +10,7 @@ from advfrontier.config.quantities import Radius
 from advfrontier.metrics.curves import Curve
 from advfrontier.metrics.statistics import share
 from advfrontier.reporting.table import Rows, Table, columns, duration, printable, with_interval
+from advfrontier.runs.certificates import EXACT_TREES
 from advfrontier.runs.findings import Finding, facts_in, inconclusive, messages, warnings_in
 from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.run import Run
@@ -18,6 +19,7 @@ from advfrontier.runs.verdict import ALL_CHALLENGERS, CHECKS
 
 UPPER_BOUNDS = "Distances and robust accuracies are upper bounds, not certificates."
 
+_BRACKETS = "Each sample's least distance lies between its certified radius and the distance found."
 _NOTE = "Rates are shares of the samples searched. A gain is how much a challenger took off the result."
 
 
@@ -45,7 +47,7 @@ def summary(run: Run, radii: Sequence[Radius]) -> list[str | Table]:
         *(table for table in (by_norm(run), by_radius(run, radii)) if table.rows),
         f"Overhead, outside the budget: {sum(run.overhead.values()):,} passes ({overhead}).",
         "Brackets hold 95% intervals. Medians and queries are of the correctly classified samples.",
-        UPPER_BOUNDS,
+        _BRACKETS if _proves(run) else UPPER_BOUNDS,
     ]
 
 
@@ -65,9 +67,21 @@ def by_norm(run: Run) -> Table:
     for norm in run.norms:
         table, median = run.table(norm), _median_distance(run, norm)
         counts = [int(np.sum(table.columns["status"] == one)) for one in (Status.BROKEN, Status.UNBROKEN)]
-        rows.append([norm, median, *counts, run.mean_queries(norm), duration(table.seconds)])
-    headings = columns("norm", "median distance:.4g", "broken:,", "unbroken:,", "mean queries:,.0f", "time:s")
+        certified = [_median_certified(run, norm)] if _proves(run) else []
+        rows.append([norm, median, *certified, *counts, run.mean_queries(norm), duration(table.seconds)])
+    headings = columns("norm", "median distance:.4g", *(["median certified:.4g"] if _proves(run) else []))
+    headings += columns("broken:,", "unbroken:,", "mean queries:,.0f", "time:s")
     return Table("summary", "", headings, rows)
+
+
+def _proves(run: Run) -> bool:
+    return run.manifest.settings.ensemble == EXACT_TREES
+
+
+def _median_certified(run: Run, norm: str) -> float | None:
+    if not run.correct.any() or norm in run.threats or run.focus(norm) is not None:
+        return None
+    return float(np.median(np.nan_to_num(run.certified(norm)[run.correct], posinf=np.inf)))
 
 
 def _median_distance(run: Run, norm: str) -> float | str | None:
