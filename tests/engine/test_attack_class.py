@@ -249,6 +249,7 @@ def test_ids_and_missing_values_of_the_other_classes_reach_a_candidate(tmp_path)
     stored = af.load(result)._run.manifest.columns.verbatim["id"].values
     assert len(stored) == 5 + 65 and all(text == f"P-{row}" for row, text in stored.items())
 
+    assert 0 < af.check(model, (frame, y), attack_class=1, samples=5).estimated_seconds < 20
     other = make_pipeline(dropping, DecisionTreeClassifier(random_state=1, splitter="random")).fit(frame, y)
     assert (
         af.compare(other, result).result.clean_accuracy

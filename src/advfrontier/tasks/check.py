@@ -1,8 +1,10 @@
 """What `check` finds: how the model and the data were understood, and what a run would cost."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from advfrontier import progress
@@ -10,12 +12,13 @@ from advfrontier.data.drawing import fair_rows
 from advfrontier.engine.evaluation import prepared
 from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import Problem
-from advfrontier.engine.unit import Job
+from advfrontier.engine.unit import Job, run_unit
 from advfrontier.metrics.statistics import share
 from advfrontier.models.checks import heaviness
 from advfrontier.reporting.table import Table, columns, duration, with_interval
 from advfrontier.runs.findings import Finding, facts_in, messages
 from advfrontier.runs.run import no_recall, on_clean_accuracy
+from advfrontier.runs.store import Record
 
 _MOST_SAMPLES, _LEAST_SAMPLES = 512, 4
 _HEAVY_SAMPLES, _HEAVY_TIMED_ROWS = 64, 8
@@ -24,6 +27,7 @@ _SOLVER_SHARE = 1.3
 """A step takes about this multiple of the model's own time."""
 _LEAST_STEP_SECONDS = 4e-4
 _RACE_ARMS = 4
+_TRIED_SAMPLES, _TRIED_BUDGET, _CLOSED = 8, 250, 0.998
 
 
 def inspect(request: Request) -> tuple[Table, dict[str, Any], list[Finding]]:
@@ -32,7 +36,11 @@ def inspect(request: Request) -> tuple[Table, dict[str, Any], list[Finding]]:
         most = _affordable(job, min(_MOST_SAMPLES, 8 * job.manifest.layout.batch_rows), _HEAVY_SAMPLES)
         correct, count = _clean(problem.of_all_classes(), most)
         recalled, attacked = _clean(problem, most) if problem.all_classes else (correct, count)
-        seconds = _seconds(job, problem, recalled / attacked)
+        seconds = (
+            _exact_seconds(job, problem)
+            if job.ensemble.proves
+            else _seconds(job, problem, recalled / attacked)
+        )
     manifest, data, findings = job.manifest, job.manifest.data, job.manifest.findings()
     findings += on_clean_accuracy(correct, count, manifest.model.classes)
     if correct and not recalled:
@@ -109,3 +117,23 @@ def _seconds(job: Job, problem: Problem, accuracy: float) -> float:
     queries = accuracy * manifest.data.samples * sum(map(job.usual_queries, manifest.settings.norms))
     queries_in_a_step = len(batch) * (2 if classifier.has_gradients else 1)
     return (_SOLVER_SHARE * min(times) + _LEAST_STEP_SECONDS) * queries / queries_in_a_step
+
+
+def _exact_seconds(job: Job, problem: Problem) -> float:
+    """From a short search of a few samples. One that it leaves open is taken to need the whole budget."""
+    manifest, part = job.manifest, problem.taking(fair_rows(problem.labels, _TRIED_SAMPLES))
+    rows, budget, seconds = range(len(part.labels)), min(manifest.budget, _TRIED_BUDGET), 0.0
+    logits, predicted = part.classify(rows, len(rows))
+    arrays = {
+        "x": part.samples.raw(rows),
+        "label": part.labels,
+        "logits": logits.numpy(),
+        "predicted": predicted,
+    }
+    inputs = Record(arrays | ({} if part.targets is None else {"target": part.targets}), {})
+    brief = replace(job, manifest=manifest.model_copy(update={"budget": budget}))
+    for norm in set(manifest.settings.norms) - job.threats.keys():
+        unit = run_unit(inputs, rows, norm, None, None, brief, lambda queries: None)
+        is_open = np.any(unit.arrays["proved"] < _CLOSED * unit.arrays["distance"])
+        seconds += unit.metadata["seconds"] * (manifest.budget / budget if is_open else 1)
+    return seconds * manifest.data.samples / len(rows)
