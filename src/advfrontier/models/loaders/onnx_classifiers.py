@@ -1,6 +1,7 @@
 """ONNX files of scikit-learn's classifiers and of boosters. Their label output decides every point."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,9 @@ from advfrontier.models.loaders.estimator_inputs import Inputs
 from advfrontier.models.loaders.onnx_columns import KEEPING_VALUES, ColumnInputs, as_input, decoded, listed
 from advfrontier.models.model import InGroups, Model, TableUse
 from advfrontier.models.outputs import raised_to_win
+from advfrontier.models.trees.cells import TreeModel
+from advfrontier.models.trees.onnx_trees import read_onnx
+from advfrontier.models.trees.steps import coded_features, sources_of
 from advfrontier.runs.manifest import label_texts
 
 _LABEL_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.STRING, TensorProto.BOOL)
@@ -56,6 +60,7 @@ def from_classifier(name: str, digest: str, proto: onnx.ModelProto, session: Any
 class _Graph:
     def __init__(self, proto: onnx.ModelProto, session: Any) -> None:
         self._graph, self._session, self._label = proto.graph, session, _label_output(proto)
+        self._proto = proto
         constants = {tensor.name for tensor in proto.graph.initializer}
         self.inputs = [value for value in proto.graph.input if value.name not in constants]
         self.by_column = ColumnInputs.of(proto.graph, self.inputs)
@@ -80,6 +85,8 @@ class _Graph:
 
     def for_table(self, model: Model, use: TableUse) -> Model:
         inputs = self.by_column.for_samples(use.samples) if self.by_column else None
+        if not use.wants_labels:
+            model = replace(model, read_trees=partial(self._read_trees, inputs))
 
         def reading(run: _Run) -> Model:
             rows = [axis.dim_value for axis in self.inputs[0].type.tensor_type.shape.dim[:1]]
@@ -102,10 +109,22 @@ class _Graph:
         is_inverted = (scores.argmin(1) == labels).sum() > (scores.argmax(1) == labels).sum()
         return reading(replace(run, gives="inverted" if is_inverted else "scores"))
 
-    def answer(self, columns: list[NDArray[Any]]) -> tuple[Tensor, Tensor]:
+    def _read_trees(self, inputs: Inputs | None, batch: NDArray[Any]) -> TreeModel | None:
+        feed = partial(self._feed, inputs)
+        if inputs is None or self.by_column is None:
+            return read_onnx(self._proto, feed, None, {}, batch)
+        pairs = zip(self.by_column.read, sources_of(inputs), strict=True)
+        sources = {value.name: [source.changed()] for value, source in pairs}
+        return read_onnx(self._proto, feed, sources, coded_features(inputs), batch)
+
+    def _feed(self, inputs: Inputs | None, x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        if inputs is None or self.by_column is None:
+            return {self.inputs[0].name: as_input(self.inputs[0], x)}
+        return self.by_column.feed([column.of(x.reshape(len(x), -1)) for column in inputs.columns])
+
+    def answer(self, inputs: Inputs | None, x: NDArray[Any]) -> tuple[Tensor, Tensor]:
         """The labels as indices, and the scores in the order of the classes."""
-        whole = self.inputs[0]
-        given = self.by_column.feed(columns) if self.by_column else {whole.name: as_input(whole, columns[0])}
+        given = self._feed(inputs, x)
         names = (value.name for value in self._graph.output)
         outputs = dict(zip(names, self._session.run(None, given), strict=True))
         distinct, codes = np.unique(outputs.pop(str(self._label)).ravel(), return_inverse=True)
@@ -130,13 +149,7 @@ class _Run:
     gives: Literal["both", "labels", "positive", "probabilities", "scores", "inverted"]
 
     def __call__(self, batch: Tensor) -> Any:
-        x = batch.detach().numpy()
-        columns = (
-            [x]
-            if self.inputs is None
-            else [column.of(x.reshape(len(x), -1)) for column in self.inputs.columns]
-        )
-        labels, scores = self.graph.answer(columns)
+        labels, scores = self.graph.answer(self.inputs, batch.detach().numpy())
         # A threshold is compared with a ZipMap's scores as its callers get them, in float64.
         scores = scores.float() if self.graph.has_map and self.gives != "positive" else scores
         match self.gives:

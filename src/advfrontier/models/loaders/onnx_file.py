@@ -26,8 +26,10 @@ from torch import Tensor
 
 from advfrontier.errors import InputError, describe, refusing
 from advfrontier.models.loaders.onnx_classifiers import from_classifier, is_classifier
+from advfrontier.models.loaders.onnx_columns import as_input
 from advfrontier.models.loaders.quantisation import Quantiser, probe_batch, without_gradients
 from advfrontier.models.model import Forward, InGroups, JoinOnDevice, Model, grouped
+from advfrontier.models.trees.onnx_trees import read_onnx
 
 _DTYPES = {
     onnx.TensorProto.FLOAT: torch.float32,
@@ -83,7 +85,8 @@ def load_onnx(path: Path, device: torch.device | None = None) -> Model:
     sample = tuple(shape[1:]) or None
     model = Model(path.stem, digest, runtime, runtime, dtype=dtype, gradients=False, input_shape=sample)
     if any(node.domain == "ai.onnx.ml" for node in proto.graph.node):
-        return model
+        read = partial(read_onnx, proto, lambda x: {entry.name: as_input(entry, x)}, None, {})
+        return replace(model, read_trees=read)
     if any(map(_is_quantised_node, nodes)):
         try:
             rewriter = _Rewriter(proto)

@@ -135,7 +135,6 @@ def _side_by_side(
 
 
 def _imputer(step: Any, columns: Categories) -> tuple[Map, Categories]:
-    """No number is missing. Of a column of categories, one may be."""
     if not (isinstance(step.missing_values, float) and np.isnan(step.missing_values)):
         raise NotImplementedError("an imputer that replaces a number")
     flagged, fills = step.indicator_.features_ if step.add_indicator else (), step.statistics_
@@ -146,7 +145,15 @@ def _imputer(step: Any, columns: Categories) -> tuple[Map, Categories]:
         for column, fill in zip(columns, fills, strict=True)
     ]
     select, kept = _selected([k for k, fill in enumerate(fills) if fill == fill], filled)
-    return (lambda x: torch.nn.functional.pad(select(x), (0, len(flagged)))), kept + [None] * len(flagged)
+    starts, numeric = _starts(columns), [k for k, column in enumerate(columns) if not column]
+    fill = torch.zeros(starts[-1], dtype=torch.float64)
+    fill[[starts[k] for k in numeric]] = tensor([fills[k] for k in numeric]).nan_to_num()
+    shown = torch.tensor([starts[k] for k in flagged], dtype=torch.long)
+
+    def imputed(x: Tensor) -> Tensor:
+        return torch.cat([select(fill.where(x.isnan(), x)), x.index_select(1, shown).isnan().to(x.dtype)], 1)
+
+    return imputed, kept + [None] * len(flagged)
 
 
 def _transformed(step: Any, rows: NDArray[Any]) -> Tensor:

@@ -64,7 +64,7 @@ class _Axis:
 
 def in_cells(model: TreeModel, space: Space) -> tuple[Trees, list[NDArray[Any]]]:
     """The trees, and for each variable the values on both sides of its edges."""
-    nodes = _reachable(model.splits.nodes)
+    nodes = model.splits.nodes
     flips = _flips_by_column(nodes)
     cuts = {k: _distinct(np.append(above, model.splits.gaps)) for k, (_, above) in flips.items()}
     last = Cuts(
@@ -100,28 +100,6 @@ def in_cells(model: TreeModel, space: Space) -> tuple[Trees, list[NDArray[Any]]]
         np.where(is_leaf[:, None], nodes.values, 0),
     )
     return trees, sides
-
-
-def _reachable(nodes: Nodes) -> Nodes:
-    """XGBoost keeps the nodes that it has pruned."""
-    is_kept, level = np.zeros(len(nodes.left), bool), nodes.roots
-    while level.size:
-        if is_kept[level].any():
-            raise UnreadableError("A node of the trees can be reached in two ways.")
-        is_kept[level] = True
-        level = level[nodes.column[level] != LEAF]
-        level = np.concatenate([nodes.left[level], nodes.right[level]])
-    if is_kept.all():
-        return nodes
-    place = np.cumsum(is_kept) - 1
-    left, right = (
-        place[np.where(nodes.column == LEAF, 0, one)[is_kept]] for one in (nodes.left, nodes.right)
-    )
-    flips = [
-        (place[at[is_kept[at]]], np.broadcast_to(above, at.shape)[is_kept[at]]) for at, above in nodes.flips
-    ]
-    column, missing_right, values = nodes.column[is_kept], nodes.missing_right[is_kept], nodes.values[is_kept]
-    return Nodes(place[nodes.roots], column, left, right, missing_right, values, flips)
 
 
 def _flips_by_column(nodes: Nodes) -> dict[int, tuple[Indices, Floats]]:

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from advfrontier.models.loaders.boosters import is_a, is_linear_booster
 from advfrontier.models.loaders.estimator_inputs import Inputs
 from advfrontier.models.loaders.sklearn_transformers import kind_of
+from advfrontier.models.trees.catboost_trees import read_catboost
 from advfrontier.models.trees.cells import TreeModel
 from advfrontier.models.trees.lightgbm_trees import read_lightgbm
 from advfrontier.models.trees.sklearn_trees import READERS
 from advfrontier.models.trees.splits import Floats, Link, Splits, UnreadableError, cut_where, identity
-from advfrontier.models.trees.steps import Source, Stage, is_pipeline, through
+from advfrontier.models.trees.steps import Stage, coded_features, is_pipeline, sources_of, through
 from advfrontier.models.trees.xgboost_trees import read_xgboost
 
 _BOOSTERS: dict[tuple[str, str], Callable[[Any], Splits]] = {
@@ -22,6 +23,7 @@ _BOOSTERS: dict[tuple[str, str], Callable[[Any], Splits]] = {
     ("xgboost", "XGBModel"): read_xgboost,
     ("lightgbm", "Booster"): read_lightgbm,
     ("lightgbm", "LGBMModel"): read_lightgbm,
+    ("catboost", "CatBoost"): read_catboost,
 }
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
 _ANSWERS = {"predict", "predict_proba", "decision_function", "inplace_predict"}
@@ -31,11 +33,9 @@ def read_estimator(estimator: Any, inputs: Inputs, batch: NDArray[Any]) -> TreeM
     """None if no tree has a say in its predictions."""
     if not _has_trees(estimator):
         return None
-    sources = [Source(frozenset(c.places), is_plain=c.is_number and c.dtype is None) for c in inputs.columns]
     # A step may write into its input.
-    first = Stage(lambda batch: inputs(batch.copy()), inputs(batch.copy()), sources)
-    coded = {c.places[0]: c.trained for c in inputs.columns if c.trained and c.values is None}
-    return TreeModel(*_followed(estimator, first), coded)
+    first = Stage(lambda batch: inputs(batch.copy()), inputs(batch.copy()), sources_of(inputs))
+    return TreeModel(*_followed(estimator, first), coded_features(inputs))
 
 
 def _members(estimator: Any) -> Iterator[Any]:

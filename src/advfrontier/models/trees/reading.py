@@ -44,7 +44,7 @@ def _checked_trees(classifier: Classifier, model: TreeModel, space: Space) -> Tr
     if classifier.preprocessing.axes is not None:
         raise UnreadableError("The model takes its channels in another order than the data has them.")
     if classifier.adapter.kind == "labels":
-        raise UnreadableError("The model's output was read as labels, which --scores logits would change.")
+        raise UnreadableError("The model's output is read as labels, and not as the scores of its trees.")
     cut = _cut(model.splits, classifier.adapter.threshold)
     trees, sides = in_cells(model, space)
     if not (np.isfinite(trees.values).all() and np.isfinite(trees.base).all()):

@@ -8,6 +8,8 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike, NDArray
 
+from advfrontier.models.trees.ensemble import LEAF
+
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Link = Callable[[Floats], NDArray[Any]]
@@ -23,7 +25,7 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Nodes:
-    """Those of all the trees. A value goes right if it is above an odd number of its node's flips."""
+    """Those of one tree after another. A value goes right if it is above an odd number of its node's flips."""
 
     roots: Indices
     column: Indices
@@ -134,6 +136,31 @@ def starts_of(sizes: ArrayLike) -> Indices:
 def ranges(starts: Indices, sizes: Indices) -> Indices:
     """`arange(start, start + size)` for each, laid end to end."""
     return np.arange(sizes.sum()) + (starts - starts_of(sizes)).repeat(sizes)
+
+
+def unfolded(nodes: Nodes) -> Nodes:
+    """As trees that follow one another, with a copy of a node for each way to it, and none if there is no way."""
+    levels, trees, count = [nodes.roots], [np.arange(len(nodes.roots))], 0
+    while (is_split := nodes.column[levels[-1]] != LEAF).any():
+        check_size(count := count + 2 * int(is_split.sum()), nodes.values.shape[1])
+        if len(levels) > len(nodes.left):
+            raise UnreadableError("The nodes of a tree form a loop.")
+        splits = levels[-1][is_split]
+        levels.append(np.column_stack([nodes.left[splits], nodes.right[splits]]).ravel())
+        trees.append(trees[-1][is_split].repeat(2))
+    by_level, order = np.concatenate(levels), np.argsort(np.concatenate(trees), kind="stable")
+    place, old, is_split = np.argsort(order), by_level[order], nodes.column[by_level] != LEAF
+    first_child = np.where(is_split, len(nodes.roots) + 2 * (np.cumsum(is_split) - 1), 0)[order]
+    copies, counts = np.argsort(old, kind="stable"), np.bincount(old, minlength=len(nodes.left))
+    flips = [
+        (
+            copies[ranges(starts_of(counts)[at], counts[at])],
+            np.broadcast_to(above, at.shape).repeat(counts[at]),
+        )
+        for at, above in nodes.flips
+    ]
+    roots, left = place[: len(nodes.roots)], place[first_child]
+    return Nodes(roots, nodes.column[old], left, left + 1, nodes.missing_right[old], nodes.values[old], flips)
 
 
 def by_class(leaves: Floats, classes: Indices, outputs: int) -> Floats:

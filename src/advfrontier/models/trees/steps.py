@@ -12,6 +12,8 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
+from advfrontier.data.categories import Categorical
+from advfrontier.models.loaders.estimator_inputs import Inputs
 from advfrontier.models.loaders.sklearn_transformers import ENCODERS, SELECTORS, kind_of
 from advfrontier.models.trees.splits import Floats, Indices, around, below, numbers
 
@@ -84,6 +86,15 @@ class Stage:
     def width(self) -> int:
         shape = self.example.shape if scipy.sparse.issparse(self.example) else np.shape(self.example)
         return int(shape[1]) if len(shape) > 1 else 1
+
+
+def sources_of(inputs: Inputs) -> list[Source]:
+    return [Source(frozenset(c.places), is_plain=c.is_number and c.dtype is None) for c in inputs.columns]
+
+
+def coded_features(inputs: Inputs) -> dict[int, Categorical]:
+    """Those whose numbers the model takes for categories."""
+    return {c.places[0]: c.trained for c in inputs.columns if c.trained and c.values is None}
 
 
 def is_pipeline(step: Any) -> bool:

@@ -24,6 +24,7 @@ from advfrontier.models.trees.splits import (
     logistic32,
     numbers,
     starts_of,
+    unfolded,
     with_codes,
     with_two_classes,
 )
@@ -120,12 +121,14 @@ def _nodes(model: Any, weights: list[float] | None, outputs: int) -> Nodes:
     is_ordered = ~is_leaf
     is_ordered[with_sets] = False
     flips = [(np.flatnonzero(is_ordered), conditions[is_ordered]), (owners, codes), (owners, codes + 1)]
-    return Nodes(
+    nodes = Nodes(
         roots,
         np.where(is_leaf, LEAF, joined("split_indices")),
         left + offsets,
         right + offsets,
         ~joined("default_left", bool),
         values,
-        [(nodes, before_float32(below(limits))) for nodes, limits in flips],
+        [(at, before_float32(below(limits))) for at, limits in flips],
     )
+    # Nodes that were pruned stay in the lists.
+    return nodes if len(left) == 2 * np.count_nonzero(~is_leaf) + len(trees) else unfolded(nodes)

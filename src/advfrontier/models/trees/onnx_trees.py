@@ -1,0 +1,222 @@
+"""ONNX's TreeEnsembleClassifier, TreeEnsembleRegressor and TreeEnsemble, as onnxruntime runs them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from advfrontier.data.categories import Categorical
+from advfrontier.models.loaders.onnx_columns import KEEPING_VALUES
+from advfrontier.models.trees.cells import TreeModel
+from advfrontier.models.trees.ensemble import LEAF
+from advfrontier.models.trees.onnx_steps import Feed, Part, settings_of, stage_at
+from advfrontier.models.trees.splits import (
+    Floats,
+    Indices,
+    Link,
+    Nodes,
+    Splits,
+    UnreadableError,
+    before_float32,
+    below,
+    by_class,
+    check_size,
+    identity,
+    logistic32,
+    numbers,
+    unfolded,
+    with_two_classes,
+)
+from advfrontier.models.trees.steps import Source
+
+_MODES = tuple(f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER"))
+_LEQ, _LT, _GTE, _GT, _EQ, _NEQ, _MEMBER = range(7)
+_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
+_AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
+"""TreeEnsemble has the numbers of these names."""
+
+
+def read_onnx(
+    proto: ModelProto,
+    feed: Feed,
+    sources: Mapping[str, Sequence[Source]] | None,
+    coded: Mapping[int, Categorical],
+    batch: NDArray[Any],
+) -> TreeModel | None:
+    """`sources` are those of each input's columns. None if one input takes the batch as it is."""
+    found = [node for node in proto.graph.node if node.op_type.startswith("TreeEnsemble")]
+    if not found:
+        return None
+    if len(found) > 1:
+        raise UnreadableError(f"The graph combines {len(found)} tree ensembles, and only one can be read.")
+    (node,), settings = found, settings_of(found[0])
+    for key, names, allowed in (("post_transform", _TRANSFORMS, 3), ("aggregate_function", _AGGREGATES, 2)):
+        value = settings.get(key, "NONE" if key == "post_transform" else "SUM")
+        settings[key] = name = names[value] if isinstance(value, int) else value
+        if name not in names[:allowed]:
+            raise UnreadableError(f"The {key} of the graph's {node.op_type} is {name}, which cannot be read.")
+    stage = stage_at(proto, node.input[0], feed, sources, batch)
+    splits = _splits(proto, node, settings, stage.example)
+    return TreeModel(replace(splits, link=_after_the_trees(proto, node, splits)), stage, coded)
+
+
+def _splits(proto: ModelProto, node: NodeProto, settings: dict[str, Any], example: NDArray[Any]) -> Splits:
+    classes = len(settings.get("classlabels_int64s", ())) or len(settings.get("classlabels_strings", ()))
+    outputs, dtype = classes or settings["n_targets"], example.dtype
+    read = _listed_nodes if node.op_type == "TreeEnsemble" else _numbered_nodes
+    nodes, base = unfolded(read(settings, outputs, dtype)), _array(settings, "base_values")
+    if settings["aggregate_function"] == "AVERAGE":
+        nodes = replace(nodes, values=nodes.values / len(nodes.roots))
+    plain = deepcopy(node)
+    for place in [k for k, one in enumerate(plain.attribute) if one.name == "post_transform"]:
+        del plain.attribute[place]
+    raw, own = (_scores_of(proto, one, dtype) for one in (plain, node))
+    cut = 0.0
+    if classes == 2:
+        # The label goes by one score alone: above a half if it is the only one and no weight is negative.
+        ids, weights = _array(settings, "class_ids").astype(int), _array(settings, "class_weights")
+        cut = 0.5 * (ids.min() == ids.max() and weights.min() >= 0)
+        nodes, base = replace(nodes, values=with_two_classes(nodes.values[:, ids.max(), None])), base[-1:]
+        outputs = 1
+
+    def own_scores(table: NDArray[Any]) -> NDArray[Any]:
+        return raw(table)[:, -outputs:]
+
+    link: Link | None = None
+    if outputs == 1:  # whether the post_transform applies to it depends on onnxruntime's release
+        sums, given = own_scores(example)[:, 0].astype(np.float64), own(example)[:, -1]
+        link = next((one for one in (identity, logistic32) if np.allclose(one(sums), given, atol=1e-6)), None)
+    return Splits(
+        nodes,
+        with_two_classes(base if len(base) else np.zeros(outputs)),
+        np.float32,  # that of the output, even where the sums are in float64
+        numbers,
+        own_scores,
+        link,
+        cut,
+    )
+
+
+def _scores_of(proto: ModelProto, node: NodeProto, dtype: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    given = helper.make_tensor_value_info(node.input[0], helper.np_dtype_to_tensor_dtype(dtype), None)
+    part = Part(proto, [node], [given], node.output[-1:])
+    return lambda table: part.run({given.name: table}, node.output[-1]).reshape(len(table), -1)
+
+
+def _after_the_trees(proto: ModelProto, trees: NodeProto, splits: Splits) -> Link | None:
+    """The link, if all that follows keeps the order of the classes and can be told."""
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
+    is_classifier, link = trees.op_type == "TreeEnsembleClassifier", splits.link
+    scores, labels = {trees.output[-1]}, set(trees.output[:-1])
+    for node in proto.graph.node:
+        kind, taken = node.op_type, [name for name in node.input if name not in constants]
+        if not (scores | labels).intersection(taken):
+            continue
+        factor = constants.get(node.input[-1], np.zeros(1)) if kind in ("Mul", "Div") else np.zeros(1)
+        looks_up = kind in ("Gather", "ArrayFeatureExtractor") and node.input[0] in constants
+        if len(taken) == 1 and taken[0] in labels and (kind in KEEPING_VALUES or looks_up):
+            labels.update(node.output)
+        elif (
+            len(taken) == 1
+            and taken[0] in scores
+            and (kind in (*KEEPING_VALUES, "ZipMap") or (factor == 1).all())
+        ):
+            scores.update(node.output)
+        elif kind == "ArgMax" and taken[0] in scores and not is_classifier and link is None:
+            labels.update(node.output)
+        elif kind in ("Sigmoid", "Softmax") and taken[0] in scores and not is_classifier:
+            scores.update(node.output)
+            link = logistic32 if kind == "Sigmoid" and link is identity else None
+        else:
+            raise UnreadableError(f"The graph has a {kind} node after its trees, which cannot be read.")
+    if others := [value.name for value in proto.graph.output if value.name not in scores | labels]:
+        given = {value.name for value in proto.graph.input} - set(constants)
+        for node in proto.graph.node:
+            given.update(node.output if given.intersection(node.input) else ())
+        if apart := given.intersection(others):
+            raise UnreadableError(f"The graph's output {min(apart)} does not come from its trees.")
+    return link
+
+
+def _array(settings: Mapping[str, Any], key: str) -> Floats:
+    return np.asarray(settings.get(f"{key}_as_tensor", settings.get(key, ())), np.float64).ravel()
+
+
+def _numbered_nodes(settings: Mapping[str, Any], outputs: int, dtype: Any) -> Nodes:
+    """In the older operators, a node is known by its tree's number and its own."""
+
+    def keys(trees: str, nodes: str) -> NDArray[np.int64]:
+        return np.asarray(settings[trees], np.int64) << 32 | np.asarray(settings[nodes], np.int64)
+
+    own = keys("nodes_treeids", "nodes_nodeids")
+    check_size(len(own), max(outputs, 2))
+    order = np.argsort(own)
+
+    def places(trees: str, nodes: str) -> Indices:
+        return np.asarray(order[np.searchsorted(own[order], keys(trees, nodes)).clip(max=len(own) - 1)])
+
+    numbers = {name: k for k, name in enumerate(_MODES)} | {"LEAF": LEAF}
+    modes = np.array([numbers[name] for name in settings["nodes_modes"]])
+    prefix, values = "class" if "class_ids" in settings else "target", np.zeros((len(own), outputs))
+    leaves = places(f"{prefix}_treeids", f"{prefix}_nodeids")
+    np.add.at(values, (leaves, settings[f"{prefix}_ids"]), _array(settings, f"{prefix}_weights"))
+    return Nodes(
+        np.flatnonzero(np.diff(own >> 32, prepend=-1)),
+        np.where(modes == LEAF, LEAF, settings["nodes_featureids"]),
+        places("nodes_treeids", "nodes_truenodeids"),
+        places("nodes_treeids", "nodes_falsenodeids"),
+        _missing_right(settings, modes),
+        with_two_classes(values),
+        _flips(modes, _array(settings, "nodes_values"), np.empty(0), dtype),
+    )
+
+
+def _listed_nodes(settings: Mapping[str, Any], outputs: int, dtype: Any) -> Nodes:
+    """TreeEnsemble lists its leaves apart. Here they follow all the splits."""
+    modes, weights = _array(settings, "nodes_modes").astype(int), _array(settings, "leaf_weights")
+    check_size(len(modes) + len(weights), max(outputs, 2))
+
+    def with_leaves(values: ArrayLike, of_leaves: Any) -> NDArray[Any]:
+        return np.append(values, np.full(len(weights), of_leaves))
+
+    left, right = (
+        with_leaves(
+            settings[f"nodes_{side}nodeids"] + len(modes) * np.array(settings[f"nodes_{side}leafs"]), 0
+        )
+        for side in ("true", "false")
+    )
+    values = by_class(weights, np.array(settings["leaf_targetids"]), outputs)
+    return Nodes(
+        np.array(settings["tree_roots"]),
+        with_leaves(settings["nodes_featureids"], LEAF),
+        left,
+        right,
+        with_leaves(_missing_right(settings, modes), False),
+        np.pad(values, ((len(modes), 0), (0, 0))),
+        _flips(modes, _array(settings, "nodes_splits"), _array(settings, "membership_values"), dtype),
+    )
+
+
+def _missing_right(settings: Mapping[str, Any], modes: Indices) -> NDArray[np.bool_]:
+    """Left is the branch for true. NaN fails every comparison but that of inequality."""
+    tracks = np.asarray(settings.get("nodes_missing_value_tracks_true") or 0)
+    return np.asarray((tracks == 0) & (modes != _NEQ))
+
+
+def _flips(modes: Indices, limits: Floats, members: Floats, dtype: Any) -> list[tuple[Indices, ArrayLike]]:
+    """`members` are the sets of the nodes that have one, each ended by NaN."""
+    owners = np.flatnonzero(modes == _MEMBER)[np.cumsum(np.isnan(members))[~np.isnan(members)]]
+    distinct = np.unique(np.column_stack([owners, members[~np.isnan(members)]]), axis=0)
+    owners, members = distinct[:, 0].astype(np.intp), distinct[:, 1]
+    limits = limits if dtype == np.float64 else limits.astype(np.float32).astype(np.float64)
+    under, over, starts_right = (
+        np.flatnonzero(np.isin(modes, own))
+        for own in ((_LT, _GTE, _EQ, _NEQ), (_LEQ, _GT, _EQ, _NEQ), (_GTE, _GT, _EQ, _MEMBER))
+    )
+    flips = [(under, below(limits[under])), (over, limits[over]), (owners, below(members)), (owners, members)]
+    cast = identity if dtype.kind == "f" else before_float32
+    return [(starts_right, -np.inf), *((nodes, cast(values)) for nodes, values in flips)]
