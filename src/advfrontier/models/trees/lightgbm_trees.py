@@ -25,7 +25,7 @@ from advfrontier.models.trees.splits import (
 )
 
 _ZERO = float(np.float32(1e-35))
-"""No larger number is taken for 0."""
+"""In a dense table, a number of at most this size is 0. In any table, it is missing where 0 is."""
 _IS_CATEGORICAL, _DEFAULT_LEFT = 1, 2
 """Bits of a node's decision type. The next two say what is missing."""
 _NONE_MISSING, _ZERO_MISSING = 0, 1
@@ -47,7 +47,8 @@ def read_lightgbm(given: Any) -> Splits:
     def columns(table: Any, wanted: Indices) -> Floats:
         if isinstance(table, np.ndarray) and table.dtype.kind in "iu":
             table = table.astype(np.float32)
-        return numbers(with_codes(table, booster.pandas_categorical or ()), wanted)
+        values = numbers(with_codes(table, booster.pandas_categorical or ()), wanted)
+        return values if scipy.sparse.issparse(table) else np.where(np.abs(values) <= _ZERO, 0, values)
 
     return Splits(
         _nodes(trees, outputs),
@@ -56,6 +57,7 @@ def read_lightgbm(given: Any) -> Splits:
         columns,
         lambda table: given.predict(table, raw_score=True),
         None if link is None else lambda sums: link(sums / rounds),
+        gaps=(float(below(-_ZERO)), _ZERO),
     )
 
 
@@ -102,10 +104,9 @@ def _nodes(trees: list[dict[str, str]], outputs: int) -> Nodes:
     kinds, limits = joined("decision_type"), joined("threshold", np.float64)
     has_set, default_right, missing = kinds & _IS_CATEGORICAL > 0, kinds & _DEFAULT_LEFT == 0, kinds >> 2 & 3
     zero_right = limits < 0
-    edges = np.where(np.abs(limits) <= _ZERO, np.where(zero_right, below(-_ZERO), _ZERO), limits)
     zero_apart = at[~has_set & (missing == _ZERO_MISSING) & (default_right != zero_right)]
     flips: list[tuple[Indices, ArrayLike]] = [
-        (at, np.where(has_set, -np.inf, edges)),
+        (at, np.where(has_set, -np.inf, limits)),
         (zero_apart, below(-_ZERO)),
         (zero_apart, _ZERO),
     ]

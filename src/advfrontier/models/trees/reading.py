@@ -112,7 +112,9 @@ def _check_decisions(
         output = replace(classifier, counter=PassCounter()).scores(
             torch.from_numpy(points), classifier.model.original
         )
-    logits, shifted = classifier.adapter.logits(output).numpy(), scores - shift
+    # The adapter refuses a score outside 0..1 if it has guessed that one is a probability.
+    adapter = replace(classifier.adapter, kind="logits") if output.shape[1] == 1 else classifier.adapter
+    logits, shifted = adapter.logits(output).numpy(), scores - shift
     if logits.shape != scores.shape:
         raise UnreadableError(f"The trees have {scores.shape[1]} classes, and the model {logits.shape[1]}.")
     behind = shifted.max(1) - shifted[np.arange(len(points)), logits.argmax(1)]

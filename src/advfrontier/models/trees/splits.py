@@ -25,7 +25,7 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Nodes:
-    """Those of one tree after another. A value goes right if it is above an odd number of its node's flips."""
+    """Of one tree after another. A value goes right if it is above an odd number of its node's flips."""
 
     roots: Indices
     column: Indices
@@ -57,7 +57,7 @@ class Splits:
     reads: Sequence[Sequence[int]] | None = None
     """For each column of the nodes, the table's columns that it comes from. None if they are the same."""
     gaps: tuple[float, ...] = ()
-    """Bounds of the numbers that `columns` may turn into NaN."""
+    """Bounds of the numbers that `columns` may turn into NaN or 0."""
     categories: Mapping[int, Sequence[Any] | None] = field(default_factory=dict)
     """The table's columns whose values `columns` looks up, with the known values if they are listed."""
     lookup: str = ""
@@ -139,7 +139,7 @@ def ranges(starts: Indices, sizes: Indices) -> Indices:
 
 
 def unfolded(nodes: Nodes) -> Nodes:
-    """As trees that follow one another, with a copy of a node for each way to it, and none if there is no way."""
+    """As trees that follow one another, with one copy of a node for each way from a root to it."""
     levels, trees, count = [nodes.roots], [np.arange(len(nodes.roots))], 0
     while (is_split := nodes.column[levels[-1]] != LEAF).any():
         check_size(count := count + 2 * int(is_split.sum()), nodes.values.shape[1])
