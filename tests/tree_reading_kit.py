@@ -67,7 +67,7 @@ def points_beside_edges(trees, domain, clean):
 def as_given(points, samples, like):
     if not isinstance(like, pd.DataFrame):
         return points[:, : like.shape[1]].astype(like.dtype)
-    dtypes = {name: points.dtype if name in "abc" else like[name].dtype for name in like}
+    dtypes = {name: points.dtype if name in ("a", "b", "c") else like[name].dtype for name in like}
     return samples.columns.decoded(points)[like.columns].astype(dtypes)
 
 

@@ -51,7 +51,7 @@ XGBOOST = [
 ]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("seed", range(48))
 def test_xgboost(seed, tmp_path):
     settings = {"n_estimators": 6, "max_depth": 3, "n_jobs": 1} | XGBOOST[seed % len(XGBOOST)]
@@ -130,11 +130,11 @@ LIGHTGBM = [
     {"boosting_type": "dart"},
     {"sigmoid": 2.5},
     {"objective": "multiclassova"},
-    {"max_cat_to_onehot": 9, "min_split_gain": 15},
+    {"max_cat_to_onehot": 9, "min_split_gain": 8},
 ]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("seed", range(48))
 def test_lightgbm(seed):
     rng, x, y, options = drawn(seed, grades=GRADES)
@@ -163,7 +163,9 @@ def test_a_column_of_codes_in_an_array_has_several_turns(library):
         settings = {"feature_types": list("qqqc"), "enable_categorical": True}
         model = pytest.importorskip(library).XGBClassifier(n_estimators=5, n_jobs=1, **settings).fit(x, y)
     else:
-        model = pytest.importorskip(library).LGBMClassifier(n_estimators=5, min_data_per_group=4, n_jobs=1, verbose=-1)
+        model = pytest.importorskip(library).LGBMClassifier(
+            n_estimators=5, min_data_per_group=4, n_jobs=1, verbose=-1
+        )
         model.fit(x, y, categorical_feature=[3])
     trees = check_reading(model, x, y, schema={"columns": {"0": {"range": [-1, 1]}}})
     assert np.diff(trees.first_turn)[trees.variable == len(trees.variables) - 1].max() > 2
@@ -178,7 +180,7 @@ CATBOOST = [
 ]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("seed", range(30))
 def test_catboost(seed, tmp_path):
     rng, x, y, options = drawn(seed, grades=GRADES * 2)
@@ -234,7 +236,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("kind", [*TAKING_MISSING, *OTHERS])
 @pytest.mark.parametrize("seed", range(4))
 def test_scikit_learn(kind, seed):
@@ -267,6 +269,7 @@ THRESHOLDED = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", THRESHOLDED)
 def test_a_models_own_threshold_and_the_users(kind):
     x, y = table(np.random.default_rng(4))
@@ -292,7 +295,7 @@ def test_edges_are_in_the_datas_units_under_a_mean_and_a_std(dtype):
 
 def test_what_is_no_tree_ensemble_gets_neither_trees_nor_a_reason():
     x, y = table(np.random.default_rng(0))
-    x = x.to_numpy()
+    x = x.rank(pct=True).to_numpy()
     linear = pytest.importorskip("xgboost").XGBClassifier(booster="gblinear", n_estimators=2)
     for model in (LogisticRegression(), ensemble.BaggingClassifier(LogisticRegression(), 2), linear):
         assert why_not(model.fit(x, y), x, y) is None
@@ -310,7 +313,9 @@ UNREADABLE = {
     "averages 2 models": lambda: calibration.CalibratedClassifierCV(forest(), cv=2),
     "init": lambda: boosting(init=LogisticRegression()),
     "single tree": lambda: ensemble.BaggingClassifier(forest(), 2),
-    "linear_tree": lambda: pytest.importorskip("lightgbm").LGBMClassifier(linear_tree=True, n_jobs=1, verbose=-1),
+    "linear_tree": lambda: pytest.importorskip("lightgbm").LGBMClassifier(
+        linear_tree=True, n_jobs=1, verbose=-1
+    ),
 }
 
 

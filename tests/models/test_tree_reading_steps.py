@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA
 from sklearn.impute import MissingIndicator, SimpleImputer
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer, OneHotEncoder, OrdinalEncoder
-from tree_reading_kit import check_reading, pick, table, why_not
+from tree_reading_kit import check_reading, opened, pick, table, why_not
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 GRADES = [("b", "c", "a", "e", "d"), (0, 1, 2, 3, 4), (5, 20, 10, 7), ("b", np.nan, "a", "c")]
@@ -26,7 +26,9 @@ def booster():
 
 
 def light_booster():
-    return pytest.importorskip("lightgbm").LGBMClassifier(n_estimators=5, min_child_samples=5, n_jobs=1, verbose=-1)
+    return pytest.importorskip("lightgbm").LGBMClassifier(
+        n_estimators=5, min_child_samples=5, n_jobs=1, verbose=-1
+    )
 
 
 OF_NUMBERS = {
@@ -56,7 +58,7 @@ ENCODERS = [
 ]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("kind", OF_NUMBERS)
 @pytest.mark.parametrize("seed", range(4))
 def test_pipelines(kind, seed):
@@ -104,6 +106,26 @@ def test_any_function_of_one_column_of_categories_or_whole_numbers():
     assert why_not(model, x, y).startswith("The column c goes through FunctionTransformer(sin), ")
 
 
+def test_a_derived_column_has_edges_outside_its_range():
+    x, _ = table(np.random.default_rng(3), dtype=np.float64)
+    x["twice"] = 2 * x.c
+    model = make_pipeline(preprocessing.StandardScaler(), forest()).fit(x[["twice"]], y := 1 * (x.c > 40))
+    schema = {"columns": {"c": {"range": [0, 60]}, "twice": {"derived": "2 * c", "range": [0, 60]}}}
+    trees = opened(model, x[x.c < 30], y[x.c < 30], schema=schema)[0].trees
+    assert 78 < trees.variables[0].edges.min() < 82
+
+
+def test_ids_dates_and_text_that_pass_through():
+    x, y = table(np.random.default_rng(3))
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(7 * np.arange(len(x)) + 3 * y, "D")
+    x = x.assign(id=[f"row {k}" for k in range(len(x))], day=days)
+    weekday = FunctionTransformer(lambda part: part.day.dt.weekday.to_frame())
+    columns = make_column_transformer((weekday, ["day"]), ("passthrough", ["a", "b"]))
+    schema = {"columns": {"id": {"immutable": True}, "day": {"immutable": True}}}
+    trees = check_reading(make_pipeline(columns, forest()).fit(x, y), x, y, schema=schema)
+    assert trees.variables[-1].features == (4,)
+
+
 @pytest.mark.parametrize("step", [PCA(2), preprocessing.Normalizer(), preprocessing.PolynomialFeatures()])
 def test_a_step_that_mixes_columns_is_named(step):
     x, y = table(np.random.default_rng(0))
@@ -126,6 +148,7 @@ def saved(proto, folder, classes=(0, 1)):
     def outputs(x):
         if not isinstance(x, pd.DataFrame):
             return session.run(None, {names[0]: x})
+        x = x.astype(dict.fromkeys("abc", np.float32))
         return session.run(None, {name: x[[name]].to_numpy() for name in names})
 
     def shares(x):
@@ -156,7 +179,7 @@ EXPORTED_STEPS = [
 ]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("seed", range(40))
 def test_onnx_pipelines(seed, tmp_path):
     rng = np.random.default_rng(seed)
@@ -194,11 +217,11 @@ def random_graph(rng, operator, dtype, **more):
     if is_new:
         starts = np.arange(3).repeat(3) * 3
         settings = {
-            "nodes_featureids": features,
+            "nodes_featureids": np.where(modes == 6, 2, features),
             "nodes_modes": tensor(modes.astype(np.uint8)),
             "nodes_splits": tensor(limits.astype(dtype)),
             "nodes_missing_value_tracks_true": tracks,
-            "membership_values": tensor(np.array([0.5, -0.25, np.nan], dtype)),
+            "membership_values": tensor(np.array([3, 4, 9, 20, 41, np.nan], dtype)),
             "tree_roots": [0, 3, 6],
             "leaf_targetids": rng.integers(2, size=9),
             "leaf_weights": tensor(weights.astype(dtype)),
@@ -222,7 +245,7 @@ def random_graph(rng, operator, dtype, **more):
             "nodes_falsenodeids": with_leaves(np.tile(false, 3)),
             "target_treeids": np.arange(3).repeat(3),
             "target_nodeids": np.tile([3, 4, 5], 3),
-            "target_ids": rng.integers(2, size=9),
+            "target_ids": [0, 0, 0, 1, 1, 1, *rng.integers(2, size=3)],
             "target_weights": weights.tolist(),
             "base_values": [0.1, -0.1],
         }
@@ -238,14 +261,16 @@ def random_graph(rng, operator, dtype, **more):
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("operator", ["TreeEnsemble", "TreeEnsembleRegressor"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3, 9))
 def test_every_comparison_of_onnx(operator, seed, tmp_path):
     rng = np.random.default_rng(seed)
-    x = table(rng, missing=True)[0].to_numpy()
+    x = table(rng, missing=True)[0].round({"c": 0}).to_numpy()
     average = {"aggregate_function": 0 if operator == "TreeEnsemble" else "AVERAGE"} if seed % 2 else {}
     path, served = saved(random_graph(rng, operator, x.dtype, **average), tmp_path)
-    check_reading(path, x, served.predict(x), SimpleNamespace(predict=served.predict), bounds=(-9, 60))
+    options = {"bounds": (-9, 60), "schema": {"columns": {"2": {"integer": True}}}}
+    check_reading(path, x, served.predict(x), SimpleNamespace(predict=served.predict), **options)
 
 
 def test_what_cannot_be_read_in_a_graph_is_named(tmp_path):

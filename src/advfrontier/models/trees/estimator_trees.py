@@ -1,6 +1,6 @@
 """From an estimator, through its pipeline and its wrappers, to the trees that decide."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -38,20 +38,18 @@ def read_estimator(estimator: Any, inputs: Inputs, batch: NDArray[Any]) -> TreeM
     return TreeModel(*_followed(estimator, first), coded_features(inputs))
 
 
-def _members(estimator: Any) -> Iterator[Any]:
+def _members(estimator: Any) -> list[Any]:
+    """The fitted estimators to which it hands its decision."""
+    own = vars(estimator)
     if hasattr(estimator, "steps"):
-        yield estimator.steps[-1][1]
-    elif kind_of(estimator) == "FrozenEstimator":
-        yield estimator.estimator
-    else:
-        own = vars(estimator)
-        yield from (
-            own[name] for name in ("best_estimator_", "final_estimator_", "estimator_") if name in own
-        )
-        yield from (fold.estimator for fold in own.get("calibrated_classifiers_", ()))
-        yield from own["estimators_"] if isinstance(own.get("estimators_"), list) else ()
-        if kind_of(estimator) == "FixedThresholdClassifier":  # it may hold one that was fitted before
-            yield estimator.estimator
+        return [estimator.steps[-1][1]]
+    if isinstance(own.get("estimators_"), list):
+        return [*own["estimators_"], own.get("final_estimator_")]
+    if "calibrated_classifiers_" in own:
+        return [fold.estimator for fold in own["calibrated_classifiers_"]]
+    holds_a_fitted_one = kind_of(estimator) in ("FrozenEstimator", "FixedThresholdClassifier")
+    names = ["best_estimator_", "estimator_", *(["estimator"] if holds_a_fitted_one else [])]
+    return [own[name] for name in names if name in own][:1]
 
 
 def _has_trees(estimator: Any) -> bool:
@@ -79,12 +77,12 @@ def _followed(estimator: Any, stage: Stage) -> tuple[Splits, Stage]:
     elif kind in ("RFE", "RFECV"):
         stage = through(estimator, stage)
     elif kind in ("FixedThresholdClassifier", "TunedThresholdClassifierCV", "CalibratedClassifierCV"):
-        splits, stage = _followed(inner := next(_members(estimator)), stage)
+        splits, stage = _followed(inner := _members(estimator)[0], stage)
         adjusted = _calibrated if kind == "CalibratedClassifierCV" else _thresholded
         return adjusted(estimator, inner, splits), stage
     elif kind not in (*_SEARCHES, "FrozenEstimator", "SelfTrainingClassifier"):
         raise UnreadableError(f"The trees are inside a {name}, whose way of deciding is not known.")
-    return _followed(next(_members(estimator)), stage)
+    return _followed(_members(estimator)[0], stage)
 
 
 def _check_own_methods(booster: Any, package: str) -> None:

@@ -86,6 +86,7 @@ def _splits(proto: ModelProto, node: NodeProto, settings: dict[str, Any], exampl
     def own_scores(table: NDArray[Any]) -> NDArray[Any]:
         return raw(table)[:, -outputs:]
 
+    has_set = np.asarray(settings["nodes_modes"], object) == _MEMBER
     link: Link | None = None
     if outputs == 1:  # whether the post_transform applies to it depends on onnxruntime's release
         sums, given = own_scores(example)[:, 0].astype(np.float64), own(example)[:, -1]
@@ -98,6 +99,9 @@ def _splits(proto: ModelProto, node: NodeProto, settings: dict[str, Any], exampl
         own_scores,
         link,
         cut,
+        # onnxruntime truncates a number for some sets and not for others, so only whole ones are certain.
+        categories=dict.fromkeys(np.array(settings["nodes_featureids"])[has_set].tolist()),
+        lookup="a BRANCH_MEMBER node",
     )
 
 
@@ -164,8 +168,18 @@ def _numbered_nodes(settings: Mapping[str, Any], outputs: int, dtype: Any) -> No
     prefix, values = "class" if "class_ids" in settings else "target", np.zeros((len(own), outputs))
     leaves = places(f"{prefix}_treeids", f"{prefix}_nodeids")
     np.add.at(values, (leaves, settings[f"{prefix}_ids"]), _array(settings, f"{prefix}_weights"))
+    roots = np.flatnonzero(np.diff(own >> 32, prepend=-1))
+    is_scored = np.tile((modes != LEAF)[:, None], outputs)
+    is_scored[leaves, settings[f"{prefix}_ids"]] = True
+    always = np.logical_and.reduceat(is_scored, roots).any(0)
+    always = always[max(settings["class_ids"])] if prefix == "class" and outputs == 2 else always
+    # onnxruntime leaves out an output to which none of the leaves that were reached adds.
+    if not always.all() and (
+        _array(settings, "base_values").any() or (prefix == "class" and values.min() < 0)
+    ):
+        raise UnreadableError("The graph's trees may give a class no score at all.")
     return Nodes(
-        np.flatnonzero(np.diff(own >> 32, prepend=-1)),
+        roots,
         np.where(modes == LEAF, LEAF, settings["nodes_featureids"]),
         places("nodes_treeids", "nodes_truenodeids"),
         places("nodes_treeids", "nodes_falsenodeids"),

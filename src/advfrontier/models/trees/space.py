@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from advfrontier.data.categories import whole_range
 from advfrontier.data.samples import Samples
 from advfrontier.models.preprocessing import Preprocessing
 from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.manifest import spread
 
 _ROWS = 64
-_FAR = 1e30
-"""The range of a derived feature, which need not keep to its own."""
+_FAR = 1e18
+"""The range of a derived feature, which need not keep to its own. It fits in int64."""
 
 
 class Space:
@@ -31,9 +32,9 @@ class Space:
         self._shape, self._columns, self._preprocessing = samples.shape, samples.columns, preprocessing
         self._low, self._high = (spread(edge, samples.shape, "bound") for edge in (domain.low, domain.high))
         self._groups = {feature: tuple(group) for group in domain.one_hot for feature in group}
-        whole_types = {k for k, dtype in domain.dtypes if np.dtype(dtype).kind != "f"}
+        whole_types = {k: dtype for k, dtype in domain.dtypes if np.dtype(dtype).kind != "f"}
         self._whole, self._fixed = {*domain.integer, *whole_types}, set(domain.immutable)
-        self._derived = {one.feature for one in domain.derived} - whole_types
+        self._derived = {one.feature: whole_types.get(one.feature) for one in domain.derived}
 
     def group_of(self, feature: int) -> tuple[int, ...]:
         return self._groups.get(feature, (feature,))
@@ -42,7 +43,7 @@ class Space:
         return features[0] in self._groups
 
     def is_whole(self, feature: int) -> bool:
-        return feature in self._whole
+        return feature in self._whole and (feature not in self._derived or bool(self._derived[feature]))
 
     def name_of(self, features: tuple[int, ...]) -> str:
         columns = self._columns
@@ -52,7 +53,8 @@ class Space:
     def range_of(self, feature: int) -> tuple[float, float]:
         """The data is checked against its range in float32, so a double may lie a little outside it."""
         if feature in self._derived:
-            return -_FAR, _FAR
+            least, most = whole_range(dtype) if (dtype := self._derived[feature]) else (-_FAR, _FAR)
+            return (max(least, -_FAR), min(most, _FAR))
         low, high = float(self._low[feature]), float(self._high[feature])
         if self.dtype is np.float32 or self.is_whole(feature):
             return float(self.dtype(low)), float(self.dtype(high))

@@ -93,8 +93,10 @@ def sources_of(inputs: Inputs) -> list[Source]:
 
 
 def coded_features(inputs: Inputs) -> dict[int, Categorical]:
-    """Those whose numbers the model takes for categories."""
-    return {c.places[0]: c.trained for c in inputs.columns if c.trained and c.values is None}
+    """Those whose numbers stand for categories, or for the rows of a column that passes through."""
+    coded = {c.places[0]: c.trained for c in inputs.columns if c.trained and c.values is None}
+    passed = (column for column in inputs.columns if column.verbatim is not None)
+    return coded | {c.places[0]: Categorical(tuple(c.verbatim.index), is_strict=True) for c in passed}
 
 
 def is_pipeline(step: Any) -> bool:
