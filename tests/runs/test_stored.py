@@ -65,6 +65,14 @@ def test_a_run_on_a_table_keeps_its_domain_and_goal(tmp_path):
     assert model(torch.tensor(new.adversarials("l1")[:3]).float()).argmax(1).tolist() == [1, 2, 0]
 
 
+def test_the_gains_of_hardening_open_and_are_added_to(tmp_path):
+    old = af.load(folder := shutil.copytree(STORED / "hardening-1", tmp_path / "run"))
+    (gain,) = old.hardening().to_dict()["gains"]
+    assert (gain["column"], gain["eps"], gain["before"], gain["after"]) == ("a", 0.3, 0.25, 0.5)
+    af.harden(model, folder, columns="d")
+    assert set(af.load(folder).hardening().to_dataframe()["column"]) == {"a", "d"}
+
+
 @pytest.mark.challenged
 def test_a_reviewed_run_keeps_its_repairs_remedies_and_verdict(tmp_path):
     folder = shutil.copytree(STORED / "v3/rounded", tmp_path / "run")

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import warnings
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from problems import convnet
+from sklearn.ensemble import RandomForestClassifier
 
 import advfrontier as af
 from advfrontier.errors import TimeUpError
@@ -255,6 +257,7 @@ LIMITED = {
 }
 
 
+@pytest.mark.thorough
 def test_missing_values_booleans_costs_and_derived_columns(monkeypatch):
     monkeypatch.setattr("advfrontier.engine.diagnostics.review._MOST_ROUNDS", 0)
     frame = pd.DataFrame({"a": [1.0, 1], "b": [np.nan, 1], "c": [1.0, 1], "total": [2.0, 2], "new": False})
@@ -279,6 +282,26 @@ def test_missing_values_booleans_costs_and_derived_columns(monkeypatch):
     assert found.distances("b", "l1")[0] == np.inf and "count as robust" in str(found.findings[-1])
     with pytest.raises(af.InputError, match="total is derived.*a, c"):
         af.harden(flags, run, columns="total")
+
+
+@settings(max_examples=3)
+@given(st.integers(0, 1000))
+def test_on_trees_the_gains_agree_with_enumeration(seed):
+    grid = np.array(list(product(range(4), repeat=3)), float)
+    rng, schema = np.random.default_rng(seed), {"default": {"range": [0, 3], "integer": True, "scale": 1}}
+    labels = (grid @ rng.uniform(0.2, 1, 3) + rng.normal(0, 0.3, len(grid))).argsort().argsort() // 32
+    forest = RandomForestClassifier(3, max_depth=3, random_state=seed).fit(grid, labels)
+    answers, rows = forest.predict(grid), rng.choice(len(grid), 8, replace=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("advfrontier.engine.diagnostics.review.challenges", lambda *arguments: {})
+        run = af.evaluate(forest, (grid[rows], answers[rows]), ["l0", "l2"], schema=schema)
+        found = af.harden(forest, run, columns=[0, 1, 2])
+    assert found.verdict == "trusted" and not found.findings
+    moves = grid - grid[rows, None]
+    for column, (norm, order) in product(range(3), {"l0": 0, "l2": 2}.items()):
+        is_open = (answers != answers[rows, None]) & (moves[..., column] == 0)
+        least = np.where(is_open, np.linalg.norm(moves, order, 2), np.inf).min(1)
+        assert found.distances(column, norm) == pytest.approx(least)
 
 
 def test_one_class_and_an_arrays_names():

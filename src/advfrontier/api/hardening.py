@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from advfrontier.allocator import long_lived
@@ -57,12 +57,7 @@ class Hardening(Report):
         if (stored := HardenedDistances.read(run)) is None or not stored.searches:
             cause = "has changed since `harden` was run on it" if stored else "has no results of `harden`"
             raise InputError(f"{run.folder.path} {cause}. Run `advfrontier harden MODEL DIR`.")
-        kept = [k for k, search in enumerate(stored.searches) if not only or search.columns in only]
-        searches, distances = (
-            tuple(stored.searches[k] for k in kept),
-            tuple(stored.distances[k] for k in kept),
-        )
-        stored, radii = replace(stored, searches=searches, distances=distances), radii or stored.radii
+        stored, radii = stored.only(only) if only else stored, radii or stored.radii
         norms = [norm for norm in run.norms if any(one.applies_to(norm) for one in radii)] or run.norms
         gains = [gain for norm in norms for gain in gains_of(run, norm, stored, radii)]
         findings = inconclusive(run.findings(norms))
@@ -71,7 +66,7 @@ class Hardening(Report):
         records = [{key: _finite(value) for key, value in one.items()} for one in gain_records(gains)]
         document = {"verdict": verdict, "gains": records, "warnings": messages(findings)}
         title = f"What making a column immutable would gain for {run.manifest.model.name}"
-        by_name = {search.name: one for search, one in zip(searches, distances, strict=True)}
+        by_name = {search.name: one for search, one in zip(stored.searches, stored.distances, strict=True)}
         tables = [gains_table("gains", title, gains, run.manifest.attacked_class is not None)]
         return cls(tables, document, findings, verdict, _gains=gains, _distances=by_name)
 

@@ -8,6 +8,7 @@ from advfrontier.config.defences import parse_defence
 from advfrontier.config.problem import DataOptions, ModelOptions, Options
 from advfrontier.config.quantities import Radii, listed
 from advfrontier.config.risk import RiskSettings
+from advfrontier.config.server import ServerOptions
 from advfrontier.config.settings import File, Flag, SettingGroup, whole
 from advfrontier.config.strategies import MOST_SAMPLES, MOST_STEPS, MOST_TRIALS
 from advfrontier.config.threats import parse_threats
@@ -149,7 +150,7 @@ class CertifyConfig(Subject, AtRadii, Sampled, Seeded, Watched, Options):
     """For smoothing, the chance that a certificate is wrong. By default 0.001."""
 
 
-class HardenConfig(AtRadii, Defended, Parallel, ModelOptions):
+class HardenConfig(AtRadii, Defended, Parallel, ModelOptions, ServerOptions):
     model: Any = field(kw_only=False)
     """The model that the run was made of."""
     run: Annotated[File, Flag(metavar="DIR")] = field(kw_only=False)
@@ -205,7 +206,7 @@ class RankConfig(Pooled):
     """Write these models to a new pool file."""
 
 
-class CompareConfig(Named, Defended, Watched, ModelOptions):
+class CompareConfig(Named, Defended, Watched, ModelOptions, ServerOptions):
     candidate: Any = field(kw_only=False)
     """A model, as for `evaluate`, or a finished run folder."""
     reference: File = field(kw_only=False)

@@ -12,7 +12,7 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.runs.columns import Columns
 from advfrontier.runs.domain_spec import features_in
-from advfrontier.runs.hardening import CellChange, ColumnUse, Value
+from advfrontier.runs.hardening import MOST_CHANGES, CellChange, ColumnUse, Value
 from advfrontier.runs.manifest import Manifest, spread
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import as_float32
@@ -213,13 +213,13 @@ class Changes:
                 "follows": column.follows,
             }
 
-    def nearest(self, rows: Places, distances: Floats, samples: int, each: int) -> list[CellChange]:
-        """Of so many samples with the smallest distances, the `each` changes with the largest shares."""
+    def nearest(self, rows: Places, distances: Floats, samples: int) -> list[CellChange]:
+        """Of so many samples with the smallest distances, the few changes with the largest shares."""
         own = np.unique(self.sample)
         entries = [np.empty(0, np.int64)]
         for sample in own[np.argsort(distances[own], kind="stable")[:samples]]:
             span = np.flatnonzero(self.sample == sample)
-            entries.append(span[np.argsort(-self.share[span].round(4), kind="stable")[:each]])
+            entries.append(span[np.argsort(-self.share[span].round(4), kind="stable")[:MOST_CHANGES]])
         return [CellChange(**record) for record in self.records(rows, np.concatenate(entries))]
 
 

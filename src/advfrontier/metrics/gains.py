@@ -69,7 +69,7 @@ def findings_on(run: Run, norm: str, hardened: HardenedDistances) -> Iterator[Fi
             is_beaten |= (after <= ON_THE_BALL * focus) & (before > ON_THE_BALL * focus)
             continue
         is_beaten |= after < (1 - _LOOSE) * before
-        if count := np.sum(np.isinf(after) & np.isfinite(before)):
+        if count := search.unbroken[norm]:
             text = f"no change was found for {count} samples, which then count as robust at every radius."
             yield warning(text, norm).about(subject)
     if is_beaten.sum() > (0 if focus is not None else _MOST_LOOSE * run.correct.sum()):

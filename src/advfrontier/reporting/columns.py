@@ -10,15 +10,13 @@ from advfrontier.metrics.changes import Changes
 from advfrontier.metrics.gains import findings_on, gains_in
 from advfrontier.reporting.table import Column, Rows, Table, columns, inert
 from advfrontier.runs.findings import Finding, warning
-from advfrontier.runs.hardening import CellChange, ColumnUse, Gain, HardenedDistances, Value
+from advfrontier.runs.hardening import MOST_CHANGES, CellChange, ColumnUse, Gain, HardenedDistances, Value
 from advfrontier.runs.run import Run
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 MOST_COLUMNS = 30
-MOST_CHANGES = 8
-"""Of one sample, in a report."""
 STALE = warning(
     "The run has changed since `harden` was run on it, so its gains are left out. Run that again."
 )

@@ -106,7 +106,7 @@ def _columns_section(ranking: NormRanking, radii: Sequence[Radius]) -> PageSecti
             section.introduction += "" if len(parts) > 1 else _HOW_TO_HARDEN
         else:
             section.folded |= {table.title: table for table in parts}
-        nearest = changes.nearest(run.rows, run.column(norm, "distance"), _MOST_ROWS, columns.MOST_CHANGES)
+        nearest = changes.nearest(run.rows, run.column(norm, "distance"), _MOST_ROWS)
         title = f"Each row's change for {where}"
         section.folded[title] = columns.changes_table(f"changes-{suffix}", title, nearest)
     return section

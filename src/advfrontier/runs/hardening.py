@@ -1,7 +1,8 @@
 """What a run says about a table's columns, and the stored results of making some of them immutable."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -14,6 +15,9 @@ from advfrontier.runs.findings import Finding
 from advfrontier.runs.risks import Estimate
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import REAL, Record, does_not_fit
+
+MOST_CHANGES = 8
+"""Of one sample, in a report."""
 
 Value = bool | FiniteFloat | str | None
 """A number, a Boolean or a category. None is a missing value."""
@@ -61,8 +65,8 @@ class Gain(Strict):
     column: str
     norm: str
     eps: FiniteFloat | None
-    samples: NonNegativeInt
-    """Those whose point uses the column."""
+    samples: NonNegativeInt | None
+    """Those whose point uses the column. None for several norms together."""
     before: Estimate | None
     after: Estimate | None
     """The robust accuracies at `eps`."""
@@ -80,6 +84,8 @@ class ColumnSearch(Strict):
     """By norm, why it is inconclusive."""
     samples: dict[str, NonNegativeInt]
     """By norm, how many of the run's points use the columns."""
+    unbroken: dict[str, NonNegativeInt]
+    """By norm, for how many of those it found no change, and did not prove that there is none."""
 
     @property
     def name(self) -> str:
@@ -117,6 +123,12 @@ class HardenedDistances:
     def is_of(self, run: Run) -> bool:
         return self.run_digest == results_digest(run)
 
+    def only(self, groups: Collection[tuple[str, ...]]) -> Self:
+        """With the searches of these columns alone."""
+        kept = [k for k, search in enumerate(self.searches) if search.columns in groups]
+        searches = tuple(self.searches[k] for k in kept)
+        return replace(self, searches=searches, distances=tuple(self.distances[k] for k in kept))
+
     def write(self, run: Run) -> None:
         arrays = {f"{k}.{norm}": one for k, part in enumerate(self.distances) for norm, one in part.items()}
         metadata = _Metadata(run=self.run_digest, radii=self.radii, searches=self.searches)
@@ -135,7 +147,8 @@ class HardenedDistances:
             raise does_not_fit(path) from error
         if stored.run != results_digest(run):
             return cls(stored.run, (), (), ())
-        if any(not one.samples.keys() == one.problems.keys() == set(run.norms) for one in stored.searches):
+        by_norm = (part for one in stored.searches for part in (one.problems, one.samples, one.unbroken))
+        if any(part.keys() != set(run.norms) for part in by_norm):
             raise does_not_fit(path)
         distances = tuple(
             {norm: record.array(path, f"{k}.{norm}", REAL, run.manifest.data.samples) for norm in run.norms}

@@ -92,6 +92,10 @@ def harden_run(
     return groups
 
 
+def _problems_in(run: Run, norm: str) -> list[Finding]:
+    return inconclusive(run.findings([norm]))
+
+
 @dataclass(frozen=True)
 class Hardener:
     request: Request
@@ -99,6 +103,8 @@ class Hardener:
     run: Run
     others: Sequence[Run] = ()
     """Further runs on the same samples, whose points count too."""
+    problems_in: Callable[[Run, str], Sequence[Finding]] = _problems_in
+    """Why a search is inconclusive in a norm."""
 
     @property
     def _problem(self) -> Problem:
@@ -111,6 +117,8 @@ class Hardener:
 
     def most_used(self, radii: Mapping[str, float | None], count: int) -> list[str]:
         """By their shares in these norms, of the points within each radius, or of all if it has none."""
+        if not count:
+            return []
         runs, scores = [self.run, *self.others], Counter[str]()
         for norm, eps in radii.items():
             eps = eps if any(has_point(run, norm, eps).any() for run in runs) else self.run.focus(norm)
@@ -213,6 +221,7 @@ class Hardener:
     ) -> tuple[ColumnSearch, dict[str, Floats]]:
         """A sample gains nothing unless its search has finished."""
         distances, problems = {}, dict[str, tuple[Finding, ...]]()
+        unbroken = dict.fromkeys(search.uses, 0)
         for norm, uses in search.uses.items():
             own, problems[norm] = self.run.robust_distances(norm), ()
             if not search.leaves_any:
@@ -222,11 +231,14 @@ class Hardener:
             elif uses.any():
                 is_new = uses[search.samples] & found.finished(norm)
                 own[search.samples[is_new]] = found.column(norm, "distance")[is_new]
-                problems[norm] = tuple(inconclusive(found.findings([norm])))
+                is_open = np.isinf(np.minimum(own, nearest[norm])[search.samples]) & is_new
+                unbroken[norm] = int(np.sum(is_open & ~np.isinf(found.certified(norm))))
+                problems[norm] = tuple(self.problems_in(found, norm))
             # Measuring a point again may round otherwise, and that is no nearer point.
             distances[norm] = np.where(ON_THE_BALL * nearest[norm] < own, nearest[norm], own)
         counts = {norm: int(uses.sum()) for norm, uses in search.uses.items()}
-        return ColumnSearch(columns=search.columns, problems=problems, samples=counts), distances
+        summary = ColumnSearch(columns=search.columns, problems=problems, samples=counts, unbroken=unbroken)
+        return summary, distances
 
 
 @dataclass(frozen=True)
