@@ -10,10 +10,11 @@ from typing import Annotated, Any, Final, Literal, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, WithJsonSchema, create_model
 
+from advfrontier.config.commands import MOST_HARDENED
 from advfrontier.config.defences import DEFENCES, Defences
 from advfrontier.config.documents import Key, Tree, checked, read_tree
 from advfrontier.config.plugins import Registry
-from advfrontier.config.problem import DataPlan, GoalPlan, Location, ModelPlan, located
+from advfrontier.config.problem import DataPlan, GoalPlan, Location, ModelPlan, Word, located
 from advfrontier.config.quantities import Fraction, Positive, Section, parse_budget, parse_duration
 from advfrontier.config.risk import RiskSettings
 from advfrontier.config.threats import NORMS, THREATS, Threats
@@ -100,6 +101,16 @@ class ReferencePlan(Section):
     trained_for: tuple[str, ...] = Field((), description="The threats that your model saw in training.")
 
 
+class HardeningPlan(Section):
+    """What to fix in a table. Shown, never gated."""
+
+    columns: tuple[Word, ...] = Field(
+        (), max_length=MOST_HARDENED, description="Find what making each of these immutable would gain."
+    )
+    top: int = Field(3, ge=0, le=MOST_HARDENED, description="If none is named, so many of the most used.")
+    rows: int = Field(10, ge=0, le=1000, description="Show the changed values of so many samples.")
+
+
 class EvidencePlan(Section):
     frameworks: tuple[Framework, ...] = Field(get_args(Framework), description="The mappings to give.")
 
@@ -123,6 +134,7 @@ class AuditPlan(Section):
     gates: GatesPlan = GatesPlan.model_validate({})
     drift: DriftPlan | None = None
     reference: ReferencePlan | None = None
+    hardening: HardeningPlan = HardeningPlan.model_validate({})
     evidence: EvidencePlan = EvidencePlan.model_validate({})
     output: OutputPlan = OutputPlan.model_validate({})
 
@@ -195,7 +207,7 @@ def _check_sections(plan: AuditPlan, tree: Tree) -> None:
             if getattr(plan, name) is None:
                 raise tree.error(("threats",), f"{name} is missing. Add it, as in {name}: {{path: FILE}}.")
         return
-    for name in ("defences", "gates", "drift", "reference"):
+    for name in ("defences", "gates", "drift", "reference", "hardening"):
         if tree.document.get(name):
             raise tree.error((name,), f"{name} needs threats. Name one, or remove it.")
     if dict(plan.goal)["attack_class"] is not None:

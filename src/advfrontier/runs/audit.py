@@ -8,6 +8,7 @@ from pydantic import FiniteFloat, NonNegativeInt, PositiveInt
 from advfrontier.config.audit import Framework, Tier
 from advfrontier.config.documents import DocumentKind, Key, Strict, Tree
 from advfrontier.runs.findings import Finding
+from advfrontier.runs.hardening import CellChange, ColumnUse, Gain
 from advfrontier.runs.risks import Estimate, RiskResult
 
 VERSION: Final = 2
@@ -37,7 +38,7 @@ class Stage(Strict):
     """One search, run on the samples that the earlier ones left unbroken."""
 
     name: str
-    access: Literal["gradients", "queries", "transfer"]
+    access: Literal["gradients", "queries", "transfer", "trees"]
     tried: NonNegativeInt
     broke: NonNegativeInt
     seconds: FiniteFloat
@@ -193,6 +194,17 @@ class Drift(Strict):
     """Oldest first. The last is this audit."""
 
 
+class WhatToFix(Strict):
+    """In a table. Shown, never gated."""
+
+    usage: dict[str, tuple[ColumnUse, ...]]
+    """By norm, of the points within its radius."""
+    changes: dict[str, tuple[CellChange, ...]]
+    """Likewise, of the samples with the smallest distances."""
+    gains: tuple[Gain, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
 class Gate(Strict):
     rule: Literal[
         "clean-accuracy", "class-recall", _RobustnessRule, "classes", "drift", "masking", "complete", "risk"
@@ -254,6 +266,7 @@ class AuditRecord(Strict):
     defences: tuple[DefenceResult, ...] = ()
     risks: tuple[MeasuredRisk, ...] = ()
     drift: Drift | None = None
+    hardening: WhatToFix | None = None
     gates: tuple[Gate, ...]
     evidence: tuple[EvidenceItem, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -101,6 +101,8 @@ def _on_threats(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
     for topic, (access, opening) in _ACCESS.items():
         if result := _by_access(record, access, opening):
             yield topic, result
+    if result := _by_access(record, "trees", "With the trees in hand, which bounds any weaker attacker too"):
+        yield from ((topic, result) for topic in (Topic.GRADIENTS, Topic.QUERIES))
     if natural := [threat for threat in threats if threat.name in _NATURAL]:
         yield Topic.NATURAL, _natural(record, natural)
     if certified := [threat for threat in threats if threat.certified]:

@@ -30,6 +30,8 @@ def _sections(record: AuditRecord) -> Iterator[PageSection]:
     yield PageSection("Gates", [tables.gates(record), tables.problems(record)])
     yield _threats(record)
     yield PageSection("Classes", [tables.classes(record)])
+    changes: dict[str, Item] = {table.title: table for table in tables.changes(record)}
+    yield PageSection("What to fix", [tables.gains(record), *tables.column_usage(record)], changes)
     yield PageSection("Defences", [tables.defences(record), tables.defended_threats(record)])
     curves = [table for risk in record.risks for table in risk.result.tables if table.is_curve and table.rows]
     drawn = [risk_curve(f"risk-curve-{number}", table) for number, table in enumerate(curves, 1)]

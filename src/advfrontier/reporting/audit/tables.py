@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Final
 
+from advfrontier.reporting.columns import MOST_COLUMNS, changes_table, gains_table, usage_table
 from advfrontier.reporting.risks import tables_of
 from advfrontier.reporting.table import Column, Rows, Table, columns, duration
 from advfrontier.runs.audit import (
@@ -34,6 +35,7 @@ NOT_COMPLIANCE = (
 )
 NOTHING_MEASURED = "No threat was planned, so robustness was not measured."
 FEW_CLASSES = 20
+FEW_COLUMNS = 8
 _STATE = Column("state", is_state=True)
 _GRAVEST_FIRST = ("fail", "inconclusive", "warn", "pass")
 _EVIDENCE_STATES: Final = ("tested", "failed", "inconclusive", "not covered")
@@ -78,7 +80,8 @@ def problem_sentences(record: AuditRecord) -> Iterator[tuple[str, Finding]]:
 
 def warnings(record: AuditRecord) -> list[str]:
     on_risks = [f"{risk.name}: {note}" for risk in record.risks for note in risk.result.notes]
-    return list(dict.fromkeys([*record.warnings, *record.prescreen.notes, *on_risks]))
+    on_fixes = record.hardening.notes if record.hardening else ()
+    return list(dict.fromkeys([*record.warnings, *record.prescreen.notes, *on_risks, *on_fixes]))
 
 
 def gates(record: AuditRecord) -> Table:
@@ -169,6 +172,30 @@ def stages(record: AuditRecord) -> Table:
     headings = columns("threat", "stage", "access", "tried:,", "broke:,", "seconds:,.1f")
     note = "A sample counts as broken by the first stage that broke it."
     return Table("stages", "Stages", headings, rows, note)
+
+
+def gains(record: AuditRecord) -> Table:
+    found = record.hardening.gains if record.hardening else ()
+    title = "What making a column immutable would gain"
+    return gains_table("gains", title, found, attacked_class(record) is not None)
+
+
+def column_usage(record: AuditRecord, most: int = MOST_COLUMNS) -> list[Table]:
+    return [
+        usage_table(
+            f"columns-{threat.name}", f"The columns that the attacks use in {threat.label}", uses, most
+        )
+        for threat in record.threats
+        if record.hardening and (uses := record.hardening.usage.get(threat.name))
+    ]
+
+
+def changes(record: AuditRecord) -> list[Table]:
+    return [
+        changes_table(f"changes-{threat.name}", f"Each row's change in {threat.label}", found)
+        for threat in record.threats
+        if record.hardening and (found := record.hardening.changes.get(threat.name))
+    ]
 
 
 def defences(record: AuditRecord) -> Table:

@@ -52,6 +52,9 @@ def _blocks(record: AuditRecord, most_rows: int) -> Iterator[str]:
     yield from shown(
         tables.attacker(record), tables.classes(record, tables.FEW_CLASSES), *tables.risks(record)
     )
+    yield from shown(tables.gains(record))
+    yield from folded("The most used columns", shown(*tables.column_usage(record, tables.FEW_COLUMNS)))
+    yield from folded("Each row's change", shown(*tables.changes(record)))
     if summary := record.summary:
         figures = [tables.accuracy(summary), tables.score(summary), tables.competitiveness(summary)]
         yield from folded("Accuracy and score", shown(*figures))
@@ -104,6 +107,7 @@ def print_audit(record: AuditRecord) -> None:
 
     found = [tables.threats(record), tables.classes(record, tables.FEW_CLASSES)]
     found += [tables.defences(record), tables.defended_threats(record), *tables.risks(record)]
+    found.append(tables.gains(record))
     if record.drift:
         found.append(tables.drift(record.drift))
     print_tables([table for table in found if table.rows])

@@ -18,11 +18,13 @@ from advfrontier.engine.ensembles.fixed_radius import FIXED_RADIUS
 from advfrontier.engine.ensembles.gradient_free import GRADIENT_FREE
 from advfrontier.engine.evaluation import evaluated, run_evaluation
 from advfrontier.engine.loop import Search
+from advfrontier.engine.preparation import Request
 from advfrontier.engine.unit import Job, norms_of, share_points
 from advfrontier.errors import InputError, ModelError, TimeUpError, describe
 from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.progress import Deadline
 from advfrontier.runs.audit import Stage
+from advfrontier.runs.certificates import EXACT_TREES
 from advfrontier.runs.findings import Finding, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import REUSED
@@ -94,13 +96,9 @@ def _attack_norms(audit: OpenAudit) -> dict[str, Survival]:
     earlier = folder.existing_manifest()
     with noting_failure(stopped, audit.deadline):
         take_over(folder, request)
-        with evaluated(request, folder, audit.deadline) as dispatcher:
-            _finished(folder)
-            for norm in [one.name for one in norms_of(dispatcher.job)]:
-                for stage, access in _later_stages(audit, dispatcher.job, norm):
-                    dispatcher.retry_on_oom(partial(_run_stage, stage, access, dispatcher, folder, norm))
+        search_norms(audit, request, folder)
         for norm, spec in specs.items():
-            if spec.certify and not audit.defence:
+            if spec.certify and not audit.defence and folder.manifest().settings.ensemble != EXACT_TREES:
                 alone = replace(request, norms=[norm])
                 certify_run(alone, spec.certify, _MILP_SECONDS, folder, audit.deadline)
         if audit.plan.attack.tier != "fast" and not audit.defence:
@@ -109,6 +107,20 @@ def _attack_norms(audit: OpenAudit) -> dict[str, Survival]:
         return dict.fromkeys(specs, _unmeasured(audit, stopped))
     run = Run(folder)
     return {norm: _survival(audit, run, curves, norm, stopped) for norm in specs}
+
+
+def search_norms(audit: OpenAudit, request: Request, folder: RunFolder) -> None:
+    """At the gated radii, with every stage."""
+    with evaluated(request, folder, audit.deadline) as dispatcher:
+        _finished(folder)
+        for norm in [one.name for one in norms_of(dispatcher.job)]:
+            for stage, access in _later_stages(audit, dispatcher.job, norm):
+                dispatcher.retry_on_oom(partial(_run_stage, stage, access, dispatcher, folder, norm))
+
+
+def problems_in(audit: OpenAudit, stopped: Sequence[Finding], run: Run, norm: str) -> tuple[Finding, ...]:
+    """Of a run of `search_norms`."""
+    return _survival(audit, run, None, norm, list(stopped)).problems
 
 
 def _attack(audit: OpenAudit, name: str, spec: ThreatSpec) -> Survival:
@@ -160,7 +172,12 @@ def _problems(run: Run, threat: str, stopped: Sequence[Finding]) -> tuple[Findin
 
 
 def _access_of(ensemble: str) -> Access:
-    return "queries" if ensemble in GRADIENT_FREE else "gradients"
+    return "queries" if ensemble in (*GRADIENT_FREE, EXACT_TREES) else "gradients"
+
+
+def _stage(name: str, ensemble: str, access: Access, **figures: Any) -> Stage:
+    """A unit knows only whether its stage had gradients. The exact search has the trees instead."""
+    return Stage(name=name, access="trees" if ensemble.startswith(EXACT_TREES) else access, **figures)
 
 
 def _later_stages(audit: OpenAudit, job: Job, norm: str) -> list[tuple[FollowUp, Access]]:
@@ -228,23 +245,26 @@ def _survival(audit: OpenAudit, run: Run, curves: Run | None, norm: str, stopped
         standing, traced = distances > edge, curves.column(norm, "distance")
         distances = np.where(finished, np.fmin(distances, traced), distances)
         tried, broke = int(standing.sum()), int(np.sum(standing & (traced <= edge)))
-        access, seconds = _access_of(curves.manifest.settings.ensemble), curves.table(norm).seconds
-        stages.append(Stage(name="curve", access=access, tried=tried, broke=broke, seconds=seconds))
+        search, seconds = curves.manifest.settings.ensemble, curves.table(norm).seconds
+        stages.append(_stage("curve", search, _access_of(search), tried=tried, broke=broke, seconds=seconds))
+    survives, is_exact = finished & (distances > edge), run.manifest.settings.ensemble == EXACT_TREES
+    is_certified = (spec.certify or is_exact) and not audit.defence
     return Survival(
-        survives=finished & (distances > edge),
+        survives=survives,
         broken=distances <= edge,
         problems=problems,
         stages=tuple(stages),
         strengths=np.where(finished, distances, 0.0) if curves else None,
         limit=spec.eps,
         unit=norm,
-        certified=run.certified(norm) >= spec.eps if spec.certify and not audit.defence else None,
+        certified=(run.certified(norm) >= spec.eps) & (survives | (not is_exact)) if is_certified else None,
         run=run,
+        curves=curves,
     )
 
 
 def _stages_run(run: Run, name: str) -> tuple[Stage, ...]:
-    return tuple(Stage(name=stage, **totals._asdict()) for stage, totals in run.table(name).stages.items())
+    return tuple(_stage(stage, stage, **totals._asdict()) for stage, totals in run.table(name).stages.items())
 
 
 def _first_stage(run: Run, norm: str, edge: float) -> Stage:
@@ -253,7 +273,7 @@ def _first_stage(run: Run, norm: str, edge: float) -> Stage:
     name, tried = run.manifest.settings.ensemble, int(np.sum(run.correct & (run.column(norm, "queries") > 0)))
     broke = int(np.sum((distances > 0) & (distances <= edge))) - sum(one.broke for one in later)
     seconds = max(run.table(norm).seconds - sum(one.seconds for one in later), 0)
-    return Stage(name=name, access=_access_of(name), tried=tried, broke=max(broke, 0), seconds=seconds)
+    return _stage(name, name, _access_of(name), tried=tried, broke=max(broke, 0), seconds=seconds)
 
 
 def _masking(audit: OpenAudit, stages: list[Stage], samples: int) -> Iterator[Finding]:

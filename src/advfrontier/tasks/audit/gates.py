@@ -61,6 +61,8 @@ class Survival:
     certified: Flags | None = None
     run: Run | None = None
     """It holds the points."""
+    curves: Run | None = None
+    """The search for a norm's whole curve, whose points are nearer."""
 
     def less(self, broken: Flags) -> "Survival":
         return replace(self, survives=self.survives & ~broken, broken=self.broken | broken)

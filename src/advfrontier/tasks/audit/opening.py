@@ -16,6 +16,7 @@ from advfrontier.engine.evaluation import check_request, prepared
 from advfrontier.engine.executor import Executor
 from advfrontier.engine.preparation import Request, is_run_of
 from advfrontier.errors import InputError
+from advfrontier.metrics.changes import column_named
 from advfrontier.progress import Deadline
 from advfrontier.runs.audit import Stage
 from advfrontier.runs.findings import Finding
@@ -144,7 +145,10 @@ def open_audit(
                 message = f"model.{key} is {stated}, but {value} was found. Check the model and the data."
                 raise tree.error(("model", key), message)
         opened = replace(request, model=problem, budget=manifest.given_budget)
-        _check_threats(configuration, opened)
+        _check_threats(configuration, opened, job.ensemble.proves)
+        for position, column in enumerate(plan.hardening.columns):
+            with tree.blaming(("hardening", "columns", position)):
+                column_named(manifest, column)
         samples = CountedSamples.of(problem)
         all_classes = CountedSamples.of(problem.of_all_classes()) if problem.all_classes else samples
         for key in ("min_class_accuracy", "min_class_recall"):
@@ -181,7 +185,8 @@ def _baseline(configuration: Configuration, out: Path) -> Baseline | None:
         return read_baseline(path)
 
 
-def _check_threats(configuration: Configuration, request: Request) -> None:
+def _check_threats(configuration: Configuration, request: Request, is_exact: bool) -> None:
+    """An exact search gives certificates of its own."""
     plan, tree, problem = configuration.plan, configuration.tree, request.model
     for norm, spec in plan.threats.norms().items():
         with tree.blaming(("threats", norm)):
@@ -189,7 +194,7 @@ def _check_threats(configuration: Configuration, request: Request) -> None:
         for position, name in enumerate(spec.attacks):
             with tree.blaming(("threats", norm, "attacks", position)):
                 check_request(replace(request, norms=[norm], solver=name, budget=None, focus=spec.eps))
-        if spec.certify:
+        if spec.certify and not is_exact:
             with tree.blaming(("threats", norm, "certify")):
                 network = extract(problem).network
                 if spec.certify == "milp" and norm == "l2":

@@ -38,6 +38,7 @@ from advfrontier.tasks.audit.classes import Flags
 from advfrontier.tasks.audit.defences import attack_defence
 from advfrontier.tasks.audit.folder import BASELINE_NAME, claimed
 from advfrontier.tasks.audit.gates import Survival
+from advfrontier.tasks.audit.hardening import what_to_fix
 from advfrontier.tasks.audit.opening import OpenAudit, open_audit
 from advfrontier.tasks.audit.risks import planned_risks
 from advfrontier.tasks.diagnose import separation
@@ -63,10 +64,11 @@ def run_audit(configuration: Configuration, out: Path, executor: Executor = IN_P
         stack.enter_context(claimed(out))
         for one in risks:
             one.risk.claim(out / "risks" / one.name, one.settings)
-        fields, baseline = _audit_threats(audit, date) if audit else (dict(_NO_THREATS), None)
+        fields, baseline, threats = _audit_threats(audit, date) if audit else (dict(_NO_THREATS), None, {})
         measured = {risk: risk.measure(out, deadline) for risk in risks}
         fields["gates"] += tuple(gate for risk, found in measured.items() for gate in risk.gates_on(found))
         verdict = gates.verdict_of(fields["gates"])
+        fields["hardening"] = what_to_fix(audit, threats) if audit else None
         provenance = _provenance(configuration, audit.manifest if audit else None, date, began)
         record = AuditRecord(**fields, verdict=verdict, provenance=provenance, risks=tuple(measured.values()))
         record = record.model_copy(update={"evidence": evidence_for(record, plan.evidence.frameworks)})
@@ -76,8 +78,8 @@ def run_audit(configuration: Configuration, out: Path, executor: Executor = IN_P
         return record
 
 
-def _audit_threats(audit: OpenAudit, date: str) -> tuple[dict[str, Any], Baseline]:
-    """Their part of the record, and the baseline that they would make."""
+def _audit_threats(audit: OpenAudit, date: str) -> tuple[dict[str, Any], Baseline, dict[str, Survival]]:
+    """Their part of the record, the baseline that they would make, and what became of each sample."""
     configuration, plan, drift = audit.configuration, audit.plan, None
     audit.memory.remember({})  # a file that cannot be written is refused before the work
     problem, samples, allowed = audit.request.model, audit.samples, dict[str, str]()
@@ -113,7 +115,7 @@ def _audit_threats(audit: OpenAudit, date: str) -> tuple[dict[str, Any], Baselin
         ),
         "facts": (*_facts(audit), *audit.facts),
     }
-    return fields, baseline
+    return fields, baseline, threats
 
 
 def _baseline(audit: OpenAudit, measures: dict[str, Survival], rdi: float | None, date: str) -> Baseline:
