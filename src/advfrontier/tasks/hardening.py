@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from advfrontier import progress
 from advfrontier.config.quantities import Radius
-from advfrontier.engine.attack_class import AllClasses
+from advfrontier.engine.attack_class import AllClasses, places_of_starts
 from advfrontier.engine.evaluation import problem_of, run_evaluation
 from advfrontier.engine.preparation import Request, prepare, request_for
 from advfrontier.engine.problem import Problem
@@ -263,8 +263,8 @@ class _Search:
 def _part_of(problem: Problem, samples: Places) -> Problem:
     """A search without gradients starts from rows of other classes, which these samples alone may lack."""
     if problem.all_classes is None and len(samples) < len(problem.samples):
-        kept = AllClasses.of(problem.samples, problem.labels, NO_CLASS, len(samples))
-        problem = replace(problem, all_classes=kept)
+        starts = places_of_starts(NO_CLASS, problem.labels, len(samples))
+        problem = replace(problem, all_classes=AllClasses.of(problem.samples, problem.labels, starts))
     return problem.taking(samples)
 
 
