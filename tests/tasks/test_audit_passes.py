@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -25,6 +26,7 @@ from advfrontier.config.threats import THREATS
 from advfrontier.engine.problem import open_problem
 from advfrontier.runs.audit import RECORD_FILE
 from advfrontier.tasks.audit.attacker import check_changes_a_sample
+from advfrontier.tasks.audit.baseline import _as_if_alike
 
 MODEL = """
 import torch
@@ -270,6 +272,47 @@ def test_a_radius_that_switches_no_category_is_refused(audit, categories, norm, 
     model, table, schema = categories
     code, error = audit(model, table, schema=schema, threats={norm: radius})
     assert code == 2 and "allows no change" in error and f"change by is {least}" in error
+
+
+COUNTS = pd.DataFrame({"a": [1, 9] * 20, "b": [1, 9] * 20, "y": [0, 1] * 20})
+
+
+def on_counts(rule=(), constraints=()):
+    return {
+        "label": "y",
+        "default": {"range": [0, 10], "integer": True, **dict(rule)},
+        "constraints": constraints,
+    }
+
+
+@pytest.mark.parametrize(
+    ("schema", "said"),
+    [
+        (on_counts({"cost": {"up": 2, "down": 3}}), "change by is 0.2"),
+        (on_counts({"cost": {"up": 2, "down": 1}, "direction": "up"}), "change by is 0.2"),
+        (on_counts(constraints=["a == b"]), "keep to the schema's limits"),
+    ],
+)
+def test_a_radius_that_the_limits_leave_no_change_in_is_refused(audit, schema, said):
+    code, error = audit(above(5.5), COUNTS, schema=schema, threats={"l1": 0.15})
+    assert code == 2 and "allows no change" in error and said in error
+
+
+def test_a_baseline_needs_the_same_limits_but_not_the_same_missing_values():
+    def data_of(table, schema):
+        with open_problem(
+            lambda x: np.nan_to_num(x) * [-1, 1], table, None, Options.of({"schema": schema})
+        ) as problem:
+            return problem.data
+
+    plain, gappy = data_of(COUNTS, on_counts()), COUNTS.assign(b=COUNTS.b.mask(COUNTS.index == 3))
+    plan = SimpleNamespace(data=None)
+    assert plain.threat_difference(_as_if_alike(data_of(gappy, on_counts()), plain, plan)) is None
+    for other, key in (
+        (on_counts(constraints=["a <= b"]), "relations"),
+        (on_counts({"missing": "any"}), "missing"),
+    ):
+        assert key in plain.threat_difference(_as_if_alike(data_of(gappy, other), plain, plan))
 
 
 def test_one_switched_column_is_one_change(audit, categories):

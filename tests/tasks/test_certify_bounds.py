@@ -198,7 +198,7 @@ def answering(monkeypatch, by_presolve):
             return milp(*arguments, options=options, **program)
         return OptimizeResult(status=answer[0], message=answer[1], x=None)
 
-    monkeypatch.setattr("advfrontier.tasks.certify.milp.milp", solver)
+    monkeypatch.setattr("advfrontier.solvers.highs.milp", solver)
 
 
 @pytest.mark.parametrize("presolve", [True, False])

@@ -14,6 +14,7 @@ from advfrontier.engine.problem import Labels
 from advfrontier.metrics.statistics import class_mean, paired_fall, share, unpaired_fall
 from advfrontier.runs import upgrade
 from advfrontier.runs.audit import Change, Drift, Moment, State
+from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.manifest import DataMetadata
 from advfrontier.tasks.audit.classes import Flags
@@ -109,15 +110,35 @@ def read_baseline(path: Path) -> Baseline:
 
 
 def _as_if_alike(data: DataMetadata, earlier: DataMetadata, plan: AuditPlan) -> DataMetadata:
-    """Other samples have their own targets, and their own span where there are no bounds."""
+    """Other samples have their own targets and missing values, and their own span if there are no bounds."""
     if (data.sha256, data.attack_class) == (earlier.sha256, earlier.attack_class):
         return data
     domain, goal = data.domain, data.goal
     if plan.data and str(dict(plan.data)["bounds"]).lower() == "none":
         domain = domain.model_copy(update=earlier.domain.model_dump(include={"low", "high", "unit"}))
+    if _differ_in_flags_alone(domain, earlier.domain):
+        domain = earlier.domain
     if goal.target and earlier.goal.target:
         goal = goal.model_copy(update={"target": earlier.goal.target})
     return data.model_copy(update={"domain": domain, "goal": goal})
+
+
+def _differ_in_flags_alone(one: DomainSpec, other: DomainSpec) -> bool:
+    """A column that cannot be blanked has a flag only if one of the samples lacks its value."""
+    shared = {entry.feature for entry in one.missing} & {entry.feature for entry in other.missing}
+
+    def rules(spec: DomainSpec) -> object:
+        count = len(spec.scale) - len(spec.missing)
+        flags = [
+            (entry.feature, entry.may_fill, entry.may_blank, spec.scale[entry.flag])
+            for entry in spec.missing
+            if entry.may_blank or entry.feature in shared
+        ]
+        lists = {key: getattr(spec, key)[:count] for key in ("low", "high", "scale")}
+        lists |= {key: [k for k in getattr(spec, key) if k < count] for key in ("integer", "immutable")}
+        return spec.model_dump(exclude={"missing", *lists}), lists, flags
+
+    return one.missing != other.missing and rules(one) == rules(other)
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,14 @@ _LONGEST_STEP = math.log(100)
 
 
 def scale_of(data: DataMetadata) -> Tensor:
-    """Each feature's move for a distance of 1: 0 if it is immutable."""
-    scale = torch.from_numpy(spread(data.domain.scale, data.shape, "domain"))
-    scale[list(data.domain.immutable)] = 0
+    """Each feature's move for a distance of 1, in the cheaper direction that it may take: 0 if immutable."""
+    spec = data.domain
+    scale = torch.from_numpy(spread(spec.scale, data.shape, "domain"))
+    for feature, rise, fall in spec.costs:
+        scale[feature] /= (
+            rise if feature in spec.rising else fall if feature in spec.falling else min(rise, fall)
+        )
+    scale[[*spec.immutable, *(entry.flag for entry in spec.missing)]] = 0
     return scale
 
 
@@ -42,7 +47,7 @@ def scale_of(data: DataMetadata) -> Tensor:
 class Region:
     """A change is `scale` times a move, which has a norm within `radius`, and lies in `-fall..rise`.
 
-    Whole numbers and categories are relaxed, which only adds changes.
+    Whole numbers, categories, relations and the dearer of two costs are relaxed, which only adds changes.
     """
 
     norm: str
@@ -56,6 +61,7 @@ class Region:
         edges, scale = (data.domain.low, data.domain.high), scale_of(data)
         low, high = (torch.from_numpy(spread(edge, data.shape, "domain")) for edge in edges)
         fall, rise = ((room / scale).where(scale > 0, 0).clamp_min(0) for room in (point - low, high - point))
+        fall[list(data.domain.rising)] = rise[list(data.domain.falling)] = 0
         return cls(norm, scale, fall, rise)
 
     def within(self, radius: float) -> Self:

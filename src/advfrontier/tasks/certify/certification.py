@@ -22,6 +22,7 @@ from advfrontier.models.model import seed_models
 from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.runs import certificates
 from advfrontier.runs.certificates import SETTINGS_FILE, CertificateFile, SmoothingNoise, SmoothingSettings
+from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import GoalSpec, Manifest, subject_differences
 from advfrontier.runs.packing import with_clean
@@ -57,6 +58,7 @@ def certify_run(
         )
     limit, seconds = _samples_to_open(earlier, request.samples), seconds if method == "milp" else math.inf
     with open_problem(request.model, request.data, limit, request.options) as problem:
+        _check_limits(problem.data.domain, method)
         _check_same(folder, earlier, problem)
         if earlier:
             folder.check_same(stored_differences(problem, folder, earlier))
@@ -73,6 +75,17 @@ def certify_run(
                 provers = _provers(problem, model, folder, norm, method, seconds, deadline)
                 _fill(owed, provers, f"{method} in {norm}", deadline)
     return asked
+
+
+def _check_limits(domain: DomainSpec, method: str) -> None:
+    """A change that has no cost lies in no ball, so a radius would not cover it."""
+    if domain.derived or any(entry.may_fill or entry.may_blank for entry in domain.missing):
+        raise InputError(
+            f"{method} cannot prove a radius where columns are derived, filled or blanked, since such a "
+            "change has no size of its own. Use `advfrontier evaluate`, which proves its distances on trees."
+        )
+    if domain.missing and method != "smoothing":
+        raise InputError(f"{method} cannot bound a missing value. Fill them, or use --method smoothing.")
 
 
 def _was_interrupted(manifest: Manifest, request: Request, folder: RunFolder) -> bool:
@@ -140,6 +153,7 @@ def certify_smoothed(request: Request, noise: SmoothingNoise, folder: RunFolder)
     stored = earlier or run
     limit = _samples_to_open(stored, request.samples)
     with open_problem(request.model, request.data, limit, request.options) as problem:
+        _check_limits(problem.data.domain, "smoothing")
         _check_same(folder, stored, problem)
         if run and run.data == problem.data:
             folder.check_same(stored_differences(problem, folder, run))

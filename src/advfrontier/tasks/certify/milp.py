@@ -5,23 +5,22 @@ away. Variables and rows are scaled to about 1, since the solver's tolerances ar
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 from scipy.optimize import Bounds as Limits
-from scipy.optimize import LinearConstraint, milp
+from scipy.optimize import LinearConstraint
 from torch import Tensor
 
 from advfrontier.config.quantities import ORDERS
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import Floats
 from advfrontier.progress import Deadline
+from advfrontier.solvers.highs import branch_and_bound
 from advfrontier.tasks.certify.bounds import Bounds, Claim
 from advfrontier.tasks.certify.network import INPUT, ReluNetwork
 
@@ -32,13 +31,6 @@ _LONGEST_JUMP, _SHARE_FOR_JUMPS = 2, 0.75
 _SLACK = 1e-6
 """Of a rival's gap, for the solver's own rounding."""
 _INFEASIBLE = 2
-_HEURISTICS = ("rins", "rens", "root_reduced_cost", "feasibility_jump")
-_FOR_PROOFS = {
-    **{f"mip_heuristic_run_{name}": False for name in _HEURISTICS},
-    "mip_heuristic_effort": 0.0,
-    "mip_pscost_minreliable": 0,
-}
-"""Most programs here have no solution, so looking for one is time lost."""
 
 
 class UndecidedError(Exception):
@@ -55,25 +47,14 @@ def solve(
     for presolve in (True, False):
         if (seconds := deadline.seconds_left) <= 0:
             raise UndecidedError
-        options = {"time_limit": seconds, "mip_rel_gap": 0.01, "presolve": presolve, **_tuning()}
-        with warnings.catch_warnings(action="ignore"):  # that SciPy passes the tuning on unread
-            solution = milp(costs, constraints=constraints, bounds=limits, integrality=whole, options=options)
+        options = {"time_limit": seconds, "mip_rel_gap": 0.01, "presolve": presolve}
+        solution = branch_and_bound(costs, options, constraints=constraints, bounds=limits, integrality=whole)
         if solution.x is not None:
             return np.asarray(solution.x)
         # A program that HiGHS rejects has the status of an infeasible one, but another message.
         if solution.status != _INFEASIBLE or "infeasible" not in solution.message:
             raise UndecidedError
     return None
-
-
-@cache
-def _tuning() -> dict[str, object]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            milp([1.0], options=dict(_FOR_PROOFS))
-    except (AttributeError, TypeError):  # this SciPy lacks some of them
-        return {}
-    return dict(_FOR_PROOFS)
 
 
 class Encoding:
