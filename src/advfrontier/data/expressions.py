@@ -243,6 +243,8 @@ class _Parser:
             nearest = get_close_matches(name[:200], self._columns.names[:2000], n=1)
             fix = f"Perhaps {nearest[0]} was meant" if nearest else _ODD_NAMES
             self._refuse(place, f"{name!r:.80} is no column that the model takes. {fix}")
+        if name in self._columns.verbatim:
+            self._refuse(place, f"{name} passes through unchanged, and holds no number. Leave it out")
         self._reads_column = True
         if name in self._columns.categories:
             return _Categories(name)

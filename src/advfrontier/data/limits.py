@@ -1,6 +1,6 @@
 """The attacker's limits in a schema: one-way columns, costs, relations and derived columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
@@ -62,7 +62,7 @@ def with_limits(spec: DomainSpec, schema: Schema, columns: Columns) -> DomainSpe
         )
         for number, text in enumerate(schema.constraints, 1)
     ]
-    limits = {
+    limits: dict[str, Iterable[object]] = {
         "rising": ways["up"],
         "falling": ways["down"],
         "costs": costs,

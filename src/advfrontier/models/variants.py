@@ -109,7 +109,7 @@ class _CalibrationBatch:
             ends = [free.place(points, sign * nudge * direction) for sign in (1, -1)]
             above, below = map(logits_at, ends)
             real = total((above - below) * contrast).nan_to_num(0, 0, 0).cpu().double()
-            predicted = total(gradient * free.offset(*ends)).cpu().double()
+            predicted = total(found.values * (ends[0] - ends[1])).cpu().double()
             lengths = torch.stack([real.norm(), predicted.norm()])
             sizes = lengths.square().mean() if self.by_size else lengths.prod()
             fidelity = max(fidelity, float((real * predicted).sum() / sizes) if sizes > 0 else 0.0)

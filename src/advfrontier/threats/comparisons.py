@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from advfrontier.runs.domain_spec import Program, features_in
 from advfrontier.threats.relations import (
@@ -40,7 +41,7 @@ class Comparisons:
     """A clause is a comparison or an `or`, and a relation holds if all its clauses do."""
 
     def __init__(self, relations: Relations, is_whole: Flags) -> None:
-        self.relations, self._is_whole = relations, is_whole
+        self.relations = relations
         self._parts: list[tuple[str, float, Program, Program]] = []
         self.clauses: list[Junction | int] = []
         owners = []
@@ -57,7 +58,7 @@ class Comparisons:
         count, origin = len(self._parts), np.zeros((1, len(is_whole)))
         self.reads = np.zeros((count, len(is_whole)), bool)
         """The features that each depends on, other than derived ones."""
-        self._weights, self._constants = np.zeros((2, *self.reads.shape)), np.zeros((2, count))
+        weights, self._constants = np.zeros((2, *self.reads.shape)), np.zeros((2, count))
         self.nonlinear: list[int] = []
         for number, (_, _, *sides) in enumerate(self._parts):
             self.reads[number, sources := relations.sources(sides[0] + sides[1])] = True
@@ -65,11 +66,20 @@ class Comparisons:
                 self.nonlinear.append(number)
                 continue
             for side, program in enumerate(sides):
-                self._weights[side, number] = gradient_of(program, origin)[0]
+                weights[side, number] = gradient_of(program, origin)[0]
                 self._constants[side, number] = evaluate(program, origin)[0]
-        self.normals = self._weights[0] - self._weights[1]
+        self.normals = weights[0] - weights[1]
         """The gradient of left minus right, for those that are linear."""
-        self._sizes = np.abs(self._weights).sum(0).T
+        self._features = sorted({k for part in self._parts for k in features_in(part[2] + part[3])})
+        self._weights = weights[..., self._features].reshape(2 * count, len(self._features)).T
+        self._sizes = np.abs(self._weights[:, :count]) + np.abs(self._weights[:, count:])
+        self._read_by = self.reads.T.astype(np.float32)
+        self._largest_exact = np.where(is_whole[self._features], 2**24, 2**18)
+        """Up to here, a multiple of a quarter is taken to be what the user's data holds."""
+        self._in_curves = {
+            k: np.isin(self._features, features_in(self._parts[k][2] + self._parts[k][3]))
+            for k in self.nonlinear
+        }
         self._firsts = np.array([next(members(clause)) for clause in self.clauses], np.int64)
 
     def _condition(self, program: Program) -> Junction | int:
@@ -90,15 +100,16 @@ class Comparisons:
         return conditions[0]
 
     def sides(self, x: Values) -> Sides:
-        left, right = (x @ self._weights[side].T + self._constants[side] for side in (0, 1))
-        sizes = np.abs(x)
-        sizes *= ~(self._is_whole & (sizes <= 2**24)) & ((4 * x != np.rint(4 * x)) | (sizes > 2**18))
+        sizes = np.abs(read := x[:, self._features])
+        both = read @ self._weights + self._constants.reshape(-1)
+        left, right = both[:, : len(self._parts)], both[:, len(self._parts) :]
+        sizes *= (4 * read != np.rint(4 * read)) | (sizes > self._largest_exact)
         slack = _FLOAT32_ROUNDING * (sizes @ self._sizes)
         for number in self.nonlinear:
             _, _, first, second = self._parts[number]
             left[:, number], right[:, number] = evaluate(first, x), evaluate(second, x)
             size = np.nan_to_num(np.abs(left[:, number]) + np.abs(right[:, number]), posinf=0)
-            slack[:, number] = 2 * _FLOAT32_ROUNDING * size * sizes[:, features_in(first + second)].any(1)
+            slack[:, number] = 2 * _FLOAT32_ROUNDING * size * (sizes @ self._in_curves[number] > 0)
         return Sides(left, right, slack)
 
     def gradient(self, number: int, x: Values) -> Values:
@@ -106,10 +117,10 @@ class Comparisons:
         _, _, left, right = self._parts[number]
         return self.relations.pull_back_(gradient_of((*left, *right, ("sub", 0)), x), x)
 
-    def met(self, sides: Sides, changed: Flags, with_slack: bool = True) -> Flags:
+    def met(self, sides: Sides, changed: NDArray[np.float32], with_slack: bool = True) -> Flags:
         """A comparison that reads a changed feature gets no allowance, unless it is an equality."""
         left, right, slack = sides
-        is_touched = changed @ self.reads.T.astype(np.float32) > 0
+        is_touched = changed @ self._read_by > 0
         gap, needed = right - left, slack * is_touched * with_slack
         share = np.where(is_touched, np.where(self.is_ne, 1.5, 0.6), 1)
         is_equal = is_within(left, right, self.rounding * share)

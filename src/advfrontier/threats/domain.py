@@ -6,7 +6,7 @@ perturbations are rescaled, to the ranges of about 1 for which the solvers' cons
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,10 @@ class Domain:
         """Each feature's least move, or 0 if it has none."""
         return torch.zeros_like(like[0])
 
+    def grains(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The least rise and the least fall. `grain` is the larger."""
+        return self.grain(like), self.grain(like)
+
     def relaxed(self) -> "Domain":
         """Without whole numbers and categories."""
         return self
@@ -177,6 +181,21 @@ class ConstrainedDomain(Domain):
         return relaxed
 
 
+@dataclass(frozen=True)
+class _Room:
+    """What each feature of some clean rows may do: its least and largest value, and its two costs."""
+
+    clean: Tensor
+    low: Tensor
+    high: Tensor
+    rise: Tensor
+    fall: Tensor
+    on_host: Rows
+
+    def costs(self, rises: Tensor) -> Tensor:
+        return self.rise.where(rises, self.fall)
+
+
 class LimitedDomain(ConstrainedDomain):
     """With one-way features, costs, relations, derived features or missing values.
 
@@ -189,28 +208,30 @@ class LimitedDomain(ConstrainedDomain):
 
     def __init__(self, spec: DomainSpec, shape: Sequence[int], device: torch.device) -> None:
         self._derived = [derived.feature for derived in spec.derived]
-        kept = [entry.flag for entry in spec.missing if not (entry.may_fill or entry.may_blank)]
-        kept += [entry.flag for entry in spec.missing if entry.feature in spec.immutable]
-        fixed, whole = (
-            (*spec.immutable, *self._derived, *kept),
-            (*spec.integer, *(m.flag for m in spec.missing)),
-        )
-        super().__init__(spec.model_copy(update={"immutable": fixed, "integer": whole}), shape, device)
-        self.spec, self.relations, count = spec, Relations(spec), len(self._movable)
-        self.is_discrete |= bool(spec.relations)
-        self.is_whole = (self._exact_levels == 1) & ~np.isin(np.arange(count), self._derived)
-
-        def marks(features: Sequence[int]) -> Tensor:
-            return torch.from_numpy(np.isin(np.arange(count), features)).to(device)
-
         self._values = [entry.feature for entry in spec.missing]
         self._flags = [entry.flag for entry in spec.missing]
+        kept = [
+            m.flag for m in spec.missing if m.feature in spec.immutable or not (m.may_fill or m.may_blank)
+        ]
+        fixed, whole = (*spec.immutable, *self._derived, *kept), (*spec.integer, *self._flags)
+        super().__init__(spec.model_copy(update={"immutable": fixed, "integer": whole}), shape, device)
+        self.spec, self.relations, features = spec, Relations(spec), np.arange(len(self._movable))
+        self.is_discrete |= bool(spec.relations)
+        self.is_whole = (self._exact_levels == 1) & ~np.isin(features, self._derived)
+        self.repair = self._repair()
+
+        def marks(chosen: Sequence[int]) -> Tensor:
+            return torch.from_numpy(np.isin(features, chosen)).to(device)
+
         self._never_falls = marks([*spec.rising, *(m.flag for m in spec.missing if not m.may_fill)])
         self._never_rises = marks([*spec.falling, *(m.flag for m in spec.missing if not m.may_blank)])
         self._one_way_groups = [group for group in self._groups if self._never_falls[group].any()]
-        self._is_flag, self._is_relaxed = marks(self._flags), False
-        self._fills = marks([m.feature for m in spec.missing if m.may_fill and self._movable[m.flag]])
-        self._exact_costs = np.ones((2, count))
+        self._is_flag, self._is_fixed = marks(self._flags), self._scale == 0
+        self._fills = marks([m.feature for m in spec.missing if m.may_fill]) & ~self._is_fixed
+        self.switches = self._is_flag & ~self._is_fixed
+        """The flags that may change."""
+
+        self._exact_costs = np.ones((2, len(features)))
         for feature, *costs in spec.costs:
             self._exact_costs[:, feature] = costs
         self._rise, self._fall = torch.from_numpy(self._exact_costs).to(self._low)
@@ -219,88 +240,111 @@ class LimitedDomain(ConstrainedDomain):
         self._free = torch.ones_like(widths)
         self._free[self._values] = (_FREE * widths[self._flags] / widths[self._values]).nan_to_num(1, 1)
         self._free[self._free == 0] = 1
-        self.repair = None
-        if spec.relations or spec.derived:
-            self.repair = Repair(self.relations, self.is_whole, self._exact_scale)
+        self._last_room: _Room | None = None
 
-    def is_missing(self, point: Tensor) -> Tensor:
+    def _repair(self) -> Repair | None:
+        is_needed = self.relations.spec.relations or self._derived
+        return Repair(self.relations, self.is_whole, self._exact_scale) if is_needed else None
+
+    def _is_missing(self, point: Tensor) -> Tensor:
         """At the features of the values, not at their flags."""
         missing = torch.zeros_like(point, dtype=torch.bool)
         missing[:, self._values] = point[:, self._flags] > 0.5
         return missing
 
+    def _room(self, clean: Tensor) -> _Room:
+        """A solver asks about the same rows at every step."""
+        if (room := self._last_room) is not None and room.clean.equal(clean):
+            return room
+        clean = clean.detach().clone()
+        missing = self._is_missing(clean)
+        never_falls, never_rises = (
+            torch.where(missing, ~self._fills, self._is_fixed | way)
+            for way in (self._never_falls, self._never_rises)
+        )
+        for group in self._one_way_groups:
+            never_rises[:, group] |= (self._never_falls[group] & (clean[:, group] > 0)).any(1, keepdim=True)
+        low = clean.where(never_falls, self._low.minimum(clean))
+        high = clean.where(never_rises, self._high.maximum(clean))
+        rise, fall = (self._free.where(missing, costs) for costs in (self._rise, self._fall))
+        x, *others = map(on_host, (clean, low, high, rise * self._inverse, fall * self._inverse))
+        rows = Rows(x, self.relations.hold(x), x, *others)
+        self._last_room = room = _Room(clean, low, high, rise, fall, rows)
+        return room
+
     def edges(self, clean: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the largest value that each feature of each row may take."""
-        is_fixed = (self._scale == 0) | (self._is_flag & self._is_relaxed)
-        never_falls, never_rises = is_fixed | self._never_falls, is_fixed | self._never_rises
-        if self._flags:
-            missing, stays = self.is_missing(clean), is_fixed | ~self._fills | self._is_relaxed
-            never_falls, never_rises = stays.where(missing, never_falls), stays.where(missing, never_rises)
-        for group in self._one_way_groups:
-            is_held = torch.zeros_like(clean, dtype=torch.bool)
-            is_held[:, group] = (self._never_falls[group] & (clean[:, group] > 0)).any(1, keepdim=True)
-            never_rises = never_rises | is_held
-        low, high = self._low.minimum(clean), self._high.maximum(clean)
-        return clean.where(never_falls, low), clean.where(never_rises, high)
+        room = self._room(clean)
+        return room.low.clone(), room.high.clone()
 
-    def _costs(self, rises: Tensor, clean: Tensor) -> Tensor:
-        costs = self._rise.where(rises, self._fall)
-        return self._free.where(self.is_missing(clean), costs) if self._flags else costs
+    def rows(self, point: Tensor, clean: Tensor) -> Rows:
+        """On the host. A value that is missing at the point has no room."""
+        rows = replace(self._room(clean).on_host, x=on_host(point))
+        if self._flags:
+            missing = self._is_missing(point).cpu().numpy()
+            rows.low, rows.high = (np.where(missing, rows.clean, edge) for edge in (rows.low, rows.high))
+        return rows
 
     def box(self, clean: Tensor) -> Box:
-        low, high = self.edges(clean)
-        return Box(self.offset(low, clean), self.offset(high, clean), self._width)
+        room = self._room(clean)
+        return Box(self.offset(room.low, clean), self.offset(room.high, clean), self._width)
 
     def place(self, clean: Tensor, delta: Tensor) -> Tensor:
-        clean, delta = clean.detach(), delta.detach()
-        low, high = self.edges(clean)
-        delta = delta.where(low < high, 0) / self._costs(delta > 0, clean)
-        return self._settled(super().place(clean, delta), clean, low, high)
+        room, delta = self._room(clean), delta.detach().where(~self._is_fixed, 0)
+        if self.spec.costs or self._flags:
+            delta /= room.costs(delta > 0)
+        if self._groups:  # a category that cannot be entered must not keep another from winning
+            delta *= room.low < room.high
+        return self._settled(super().place(room.clean, delta), room)
 
     def settled(self, point: Tensor, clean: Tensor) -> Tensor:
         """The valid point for one that has whole numbers and allowed categories where they are due."""
-        return self._settled(point, clean, *self.edges(clean))
+        return self._settled(point, self._room(clean))
 
-    def _settled(self, point: Tensor, clean: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    def _settled(self, point: Tensor, room: _Room) -> Tensor:
+        point = point.clamp(room.low, room.high)
         if self._flags:
-            missing = self.is_missing(point.clamp(low, high))
-            low, high = clean.where(missing, low), clean.where(missing, high)
-        point = point.clamp(low, high)
+            point = room.clean.where(self._is_missing(point), point)
         if self.repair is None:
             return point
-        x, origin = on_host(point), on_host(clean)
-        if len(rows := np.flatnonzero(self.repair.suspects(x, origin))):
-            index = torch.from_numpy(rows).to(point.device)
-            ways = (self._is_flag.new_tensor(way).expand(len(rows), x.shape[1]) for way in (True, False))
-            rise, fall = (on_host(self._costs(rises, clean[index]) * self._inverse) for rises in ways)
-            suspects = Rows(x[rows], origin[rows], on_host(low[index]), on_host(high[index]), rise, fall)
-            x[rows] = self.repair(suspects, self.may_spread)
-        return torch.from_numpy(x).to(point)
+        return torch.from_numpy(self.repair(self.rows(point, room.clean), self.may_spread)).to(point)
 
     def offset(self, point: Tensor, clean: Tensor, out: Tensor | None = None) -> Tensor:
-        return super().offset(point, clean, out).mul_(self._costs(point > clean, clean))
+        offset = super().offset(point, clean, out)
+        if not (self.spec.costs or self._flags):
+            return offset
+        return offset.mul_(
+            self._free.where(self._is_missing(clean), self._rise.where(point > clean, self._fall))
+        )
 
     def stretched(self, point: Tensor, clean: Tensor, share: float) -> Tensor:
-        further = super().place(point, share * super().offset(point, clean))
-        return self.settled(further, clean)
+        """A filled value stays, since it is no part of the distance."""
+        outwards = super().offset(point, clean).masked_fill_(self._is_missing(clean), 0)
+        return self.settled(super().place(point, share * outwards), clean)
 
     def is_valid(self, point: Tensor, clean: Tensor) -> Tensor:
-        others = point.clone()
+        room, others, x = self._room(clean), point.clone(), on_host(point)
         others[:, self._derived] = clean[:, self._derived]
-        valid = self._keeps_to(others, clean, *self.edges(clean))
-        valid &= ((point == clean) | ~self.is_missing(point)).all(1)
-        x, origin = on_host(point), on_host(clean)
-        follows = (self.relations.derive_(x.copy(), origin) == x).all(1) & np.isfinite(x).all(1)
-        holds = (self.relations.hold(x) | ~self.relations.hold(origin)).all(1)
+        valid = self._keeps_to(others, clean, room.low, room.high)
+        valid &= ((point == clean) | ~self._is_missing(point)).all(1)
+        follows = (self.relations.derive_(x.copy(), room.on_host.clean) == x).all(1) & np.isfinite(x).all(1)
+        holds = (self.relations.hold(x) | ~room.on_host.applies).all(1)
         return valid & torch.from_numpy(follows & holds).to(valid)
 
     def pull_back_at_(self, gradient: Tensor, point: Tensor, clean: Tensor) -> Tensor:
         if self._derived:
             gradient.copy_(torch.from_numpy(self.relations.pull_back_(on_host(gradient), on_host(point))))
-        if self._flags:  # the model has no gradient in whether a value is there
-            gradient.masked_fill_(self._is_flag | self.is_missing(point) | self.is_missing(clean), 0)
-        rises = (point > clean).where(point != clean, gradient < 0)
-        return self.pull_back_(gradient).div_(self._costs(rises, clean))
+        if self._flags:  # the model has no gradient in whether a value is there, and a filled one is free
+            gradient.masked_fill_(self._is_flag | self._is_missing(point) | self._is_missing(clean), 0)
+        return self.pull_back_(gradient).div_(self._costs_ahead(gradient, point, clean))
+
+    def push_forward(self, gradient: Tensor, point: Tensor, clean: Tensor) -> Tensor:
+        """From what `pull_back_at_` gave to the gradient in the features that can move."""
+        return gradient.mul(self._inverse).mul_(self._costs_ahead(gradient, point, clean))
+
+    def _costs_ahead(self, gradient: Tensor, point: Tensor, clean: Tensor) -> Tensor:
+        """A feature that has not moved is about to move against the gradient."""
+        return torch.where((point > clean).where(point != clean, gradient < 0), self._rise, self._fall)
 
     def change(self, point: NDArray[Any], clean: NDArray[Any]) -> Tensor:
         change = super().change(point, clean).numpy()
@@ -312,14 +356,16 @@ class LimitedDomain(ConstrainedDomain):
     def grain(self, like: Tensor) -> Tensor:
         return super().grain(like) * self._rise.maximum(self._fall)
 
+    def grains(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        return super().grain(like) * self._rise, super().grain(like) * self._fall
+
     def relaxed(self) -> Domain:
         """Without relations too, and with missing values as they are."""
         relaxed = copy(self)
-        relaxed.is_discrete, relaxed._is_relaxed = False, True
+        relaxed.is_discrete, relaxed._last_room = False, None
+        relaxed._is_fixed, relaxed._fills = self._is_fixed | self._is_flag, torch.zeros_like(self._fills)
         relaxed.relations = Relations(self.spec.model_copy(update={"relations": ()}))
-        relaxed.repair = (
-            Repair(relaxed.relations, self.is_whole, self._exact_scale) if self._derived else None
-        )
+        relaxed.repair = relaxed._repair()
         return relaxed
 
     def without_spreading(self) -> "LimitedDomain":

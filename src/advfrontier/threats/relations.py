@@ -113,12 +113,18 @@ class Relations:
         """The features that are not derived, and on which a program depends."""
         return sorted({k for feature in features_in(program) for k in self._sources.get(feature, [feature])})
 
-    def hold(self, x: Values) -> Flags:
-        held = np.empty((len(x), len(self._flags)), bool)
-        for number, (relation, flags) in enumerate(zip(self.spec.relations, self._flags, strict=True)):
-            held[:, number] = evaluate(relation.program, x)
+    def read_missing(self, x: Values) -> Flags:
+        """`[rows, relations]`."""
+        missing = np.zeros((len(x), len(self._flags)), bool)
+        for number, flags in enumerate(self._flags):
             if flags:
-                held[:, number] |= x[:, flags].any(1)
+                missing[:, number] = x[:, flags].any(1)
+        return missing
+
+    def hold(self, x: Values) -> Flags:
+        held = self.read_missing(x)
+        for number, relation in enumerate(self.spec.relations):
+            held[:, number] |= evaluate(relation.program, x)
         return held
 
     @np.errstate(over="ignore")

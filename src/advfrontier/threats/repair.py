@@ -1,6 +1,6 @@
 """Making points meet the relations, by the cheapest moves of single features or by taking changes back."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,14 +23,16 @@ class Rows:
     """Points in float64 that float32 can hold, the room that they have, and the cost of a move of 1."""
 
     x: Values
+    applies: Flags
+    """The relations that the clean row does not break."""
     clean: Values
     low: Values
     high: Values
     rise: Values
     fall: Values
 
-    def __getitem__(self, rows: Flags | NDArray[np.int64]) -> "Rows":
-        return Rows(*(getattr(self, field.name)[rows] for field in fields(self)))
+    def __getitem__(self, rows: Flags | int) -> "Rows":
+        return Rows(*(values[rows] for values in vars(self).values()))
 
 
 class Repair:
@@ -45,63 +47,57 @@ class Repair:
         self._entries = [np.flatnonzero(self._comparison == k) for k in range(len(self.comparisons.reads))]
         self._rounds = min(10 + 2 * len(self.comparisons.clauses) + len(self._feature) // 4, _MOST_ROUNDS)
 
-        programs = [part.program for part in (*spec.relations, *spec.derived)]
+        programs = [one.program for one in spec.relations] + [one.program for one in spec.derived]
         self._involved = np.zeros((len(programs), len(is_whole)), np.float32)
         """For each relation and derived feature: all that must be clean for it to be as in the clean row."""
-        self._flags = np.zeros((len(is_whole), len(spec.relations)))
         for number, program in enumerate(programs):
             flags = relations.flags_of(features_in(program))
             self._involved[number, [*relations.sources(program), *flags]] = 1
-            self._flags[flags, number : number + 1] = 1
         for group in self._groups:
             self._involved[:, group] = self._involved[:, group].max(1, keepdims=True)
 
     @np.errstate(all="ignore")
-    def suspects(self, x: Values, clean: Values) -> Flags:
-        """Derives the features of `x`, and tells which rows may need more."""
-        self.relations.derive_(x, clean)
-        comparisons = self.comparisons
-        held = comparisons.clauses_met(comparisons.met(comparisons.sides(x), x != clean))
-        return ~((held | ~self._binding(x, clean)).all(1) & np.isfinite(x[:, self._derived]).all(1))
-
-    @np.errstate(all="ignore")
     def __call__(self, rows: Rows, may_spread: bool) -> Values:
-        """Valid points near these. Unless it `may_spread`, a repair only takes back a part of the change."""
-        change = rows.x - rows.clean
-        change[:, self._derived] = 0
-        fee = _NEW_FEATURE * (np.abs(change) * np.where(change > 0, rows.rise, rows.fall)).max(
-            1, keepdims=True
-        )
-        rows.rise, rows.fall = rows.rise * _UNDOING ** (change < 0), rows.fall * _UNDOING ** (change > 0)
-        if not may_spread:
-            rows.low, rows.high = np.minimum(rows.x, rows.clean), np.maximum(rows.x, rows.clean)
-        repaired, places, comparisons = rows.x.copy(), np.arange(len(rows.x)), self.comparisons
-        applies, is_valid = self.relations.hold(rows.clean), np.zeros(len(places), bool)
-        work = rows
+        """Overwrites `rows.x` with valid points near them.
+
+        Unless it `may_spread`, a repair only takes back a part of the change.
+        """
+        repaired, places, work = self.relations.derive_(rows.x, rows.clean), np.arange(len(rows.x)), rows
+        is_valid, fees = np.zeros(len(places), bool), np.zeros((len(places), 1))
         for turn in range(self._rounds):
-            sides = comparisons.sides(work.x)
-            met = comparisons.met(sides, work.x != work.clean)
-            broken = ~comparisons.clauses_met(met) & self._binding(work.x, work.clean)
-            broken &= applies[places][:, comparisons.relation_of]
-            is_valid[places] = ~(is_broken := broken.any(1))
+            sides, met, broken = self._broken(work)
+            is_valid[places] = ~(is_broken := np.asarray(broken.any(1)))
             if not is_broken.any():
                 break
             work, places = work[is_broken], places[is_broken]
+            if not turn:
+                fees[places] = self._begin_(work, may_spread)
             sides = Sides(*(side[is_broken] for side in sides))
-            moved = self._move_(work, sides, met[is_broken], broken[is_broken], fee[places], turn)
+            moved = self._move_(work, sides, met[is_broken], broken[is_broken], fees[places], turn)
             repaired[places] = self.relations.derive_(work.x, work.clean)
             if not moved.all():
                 work, places = work[moved], places[moved]
-        if (rest := ~(is_valid & np.isfinite(repaired).all(1))).any():
-            repaired[rest] = self._taken_back(repaired[rest], rows.clean[rest], applies[rest])
+        if (rest := ~(is_valid & np.isfinite(repaired[:, self._derived]).all(1))).any():
+            repaired[rest] = self._taken_back(rows[rest])
         return repaired
 
-    def _binding(self, x: Values, clean: Values) -> Flags:
-        """The clauses of the relations that read a change, and no missing value."""
-        binds = (x != clean) @ self._involved[: self._flags.shape[1]].T > 0
-        if self.relations.spec.missing:
-            binds &= np.nan_to_num(x) @ self._flags == 0
-        return binds[:, self.comparisons.relation_of]
+    def _begin_(self, rows: Rows, may_spread: bool) -> Values:
+        """Makes it dear to undo the solver's change. Returns what changing one more feature costs."""
+        change = rows.x - rows.clean
+        largest = np.fmax.reduce(np.fmax(change * rows.rise, -change * rows.fall), 1, keepdims=True)
+        rows.rise[change < 0] *= _UNDOING
+        rows.fall[change > 0] *= _UNDOING
+        if not may_spread:
+            rows.low, rows.high = np.minimum(rows.x, rows.clean), np.maximum(rows.x, rows.clean)
+        return np.asarray(_NEW_FEATURE * largest)
+
+    def _broken(self, rows: Rows, with_slack: bool = True) -> tuple[Sides, Flags, Flags]:
+        """The comparisons' sides, which of them are met, and which clauses bind and are broken."""
+        comparisons, changed = self.comparisons, (rows.x != rows.clean).astype(np.float32)
+        met = comparisons.met(sides := comparisons.sides(rows.x), changed, with_slack)
+        binds = (changed @ self._involved[: rows.applies.shape[1]].T > 0) & rows.applies
+        binds &= ~self.relations.read_missing(rows.x)
+        return sides, met, ~comparisons.clauses_met(met) & binds[:, comparisons.relation_of]
 
     def _move_(self, rows: Rows, sides: Sides, met: Flags, broken: Flags, fee: Values, turn: int) -> Flags:
         """Each row makes the cheapest move for its dearest clause. Returns which rows had one to make."""
@@ -174,17 +170,15 @@ class Repair:
         winner = np.where(rises | np.isinf(prices.min(1)), feature, group[prices.argmin(1)])
         rows.x[moved[:, None], group] = winner[:, None] == group
 
-    def _taken_back(self, x: Values, clean: Values, applies: Flags) -> Values:
+    def _taken_back(self, rows: Rows) -> Values:
         """Whatever a broken relation or formula reads becomes clean again, until nothing is broken."""
-        comparisons = self.comparisons
         while True:
-            broken = ~self.relations.hold(x)
-            held = comparisons.clauses_met(comparisons.met(comparisons.sides(x), x != clean, False))
-            rows, clauses = np.nonzero(~held & self._binding(x, clean))
-            broken[rows, comparisons.relation_of[clauses]] = True
-            undefined = ~np.isfinite(x[:, self._derived])
-            broken &= applies & ~undefined.any(1, keepdims=True)
-            is_reset = (np.hstack([broken, undefined]) @ self._involved > 0) & (x != clean)
+            broken = ~self.relations.hold(rows.x)
+            which, clauses = np.nonzero(self._broken(rows, with_slack=False)[2])
+            broken[which, self.comparisons.relation_of[clauses]] = True
+            undefined = ~np.isfinite(rows.x[:, self._derived])
+            broken &= rows.applies & ~undefined.any(1, keepdims=True)
+            is_reset = (np.hstack([broken, undefined]) @ self._involved > 0) & (rows.x != rows.clean)
             if not is_reset.any():
-                return x
-            x = self.relations.derive_(np.where(is_reset, clean, x), clean)
+                return rows.x
+            rows.x = self.relations.derive_(np.where(is_reset, rows.clean, rows.x), rows.clean)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from advfrontier.engine.ensembles.limited import needs_more_stages, search_with_limits
 from advfrontier.engine.ensembles.sequence import RAY_STEPS, BlackBoxSequence
 from advfrontier.engine.ensembles.tabular import is_table, search_table
 from advfrontier.engine.ensembles.zeros import try_zeros
@@ -83,6 +84,10 @@ def _automatic(sequence: BlackBoxSequence) -> None:
 
 
 def _by_kind(sequence: BlackBoxSequence) -> None:
+    search_with_limits(sequence, _by_shape)
+
+
+def _by_shape(sequence: BlackBoxSequence) -> None:
     if is_table(sequence):
         search_table(sequence)
     elif sequence.search.classifier.adapter.kind == "labels":
@@ -133,7 +138,8 @@ def search_on_grid(search: Search, continuous: Callable[[Search], None]) -> None
     ledger, shard = search.ledger, search.ledger.shard
     queries = ledger.budget - search.earlier_budget
     is_vector = len(search.classifier.shape) == 1
-    free = max(0, min(int(queries * (0.4 if is_vector else 0.9)), queries - RAY_STEPS))
+    share = 0.9 if not is_vector else 0.2 if needs_more_stages(shard.domain) else 0.4
+    free = max(0, min(int(queries * share), queries - RAY_STEPS))
     relaxed_shard = replace(shard, domain=shard.domain.relaxed())
     relaxed = Ledger(relaxed_shard, ledger.norm, search.earlier_budget + free, ledger.on_charge)
     continuous(replace(search, ledger=relaxed))
@@ -142,7 +148,7 @@ def search_on_grid(search: Search, continuous: Callable[[Search], None]) -> None
         ledger.tallies[name] += relaxed.tallies[name]
 
     sequence = BlackBoxSequence(search, queries - int(relaxed.spent.max()))
-    sequence.along(shard.domain.offset(relaxed.point, shard.clean), "race")
+    sequence.along(change := shard.domain.offset(relaxed.point, shard.clean), "race")
     if is_vector or np.isinf(ledger.distance).any():
-        (search_table if is_table(sequence) else _by_scores)(sequence)
+        search_with_limits(sequence, search_table if is_table(sequence) else _by_scores, change)
     sequence.sparsify(sequence.left)
