@@ -84,6 +84,18 @@ def test_a_zero_in_a_sparse_output_is_missing_to_xgboost():
     assert {0, -np.finfo(x.a.dtype).smallest_subnormal} <= set(edges)
 
 
+def test_an_objective_of_the_users_gives_margins_and_is_called_in_float64():
+    def logistic(labels, margins):
+        shares = 1 / (1 + np.exp(-margins))
+        return shares - labels, shares * (1 - shares)
+
+    x, y = table(np.random.default_rng(0), dtype=np.float32)
+    model = make_pipeline(preprocessing.StandardScaler(), light_booster().set_params(objective=logistic))
+    model.fit(x := x.to_numpy(), y)
+    served = SimpleNamespace(predict=lambda rows: 1 * (model.predict(rows.astype(float)) > 0))
+    check_reading(model, x, y, served, bounds=(-9, 60))
+
+
 def test_frames_between_the_steps_and_a_selector_that_predicts():
     x, y = table(np.random.default_rng(1), grades=GRADES[0])
     columns = make_column_transformer(
@@ -271,6 +283,31 @@ def test_every_comparison_of_onnx(operator, seed, tmp_path):
     path, served = saved(random_graph(rng, operator, x.dtype, **average), tmp_path)
     options = {"bounds": (-9, 60), "schema": {"columns": {"2": {"integer": True}}}}
     check_reading(path, x, served.predict(x), SimpleNamespace(predict=served.predict), **options)
+
+
+def test_arithmetic_and_slices_before_the_trees(tmp_path):
+    onnx, rng = pytest.importorskip("onnx"), np.random.default_rng(1)
+    x, proto = (
+        table(rng, dtype=np.float32)[0].to_numpy(),
+        random_graph(rng, "TreeEnsembleRegressor", np.float32),
+    )
+    constants = {"last": [-1], "end": [-9], "axis": [1], "four": np.float32(4)}
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.array(v), k) for k, v in constants.items())
+    before = [
+        onnx.helper.make_node("Slice", ["x", "last", "end", "axis", "last"], ["reversed"]),
+        onnx.helper.make_node("Split", ["reversed"], ["c", "b", "a"], axis=1, num_outputs=3),
+        onnx.helper.make_node("Abs", ["b"], ["size"]),
+        onnx.helper.make_node("Div", ["four", "c"], ["ratio"]),
+        onnx.helper.make_node("Concat", ["size", "ratio", "a"], ["table"], axis=1),
+    ]
+    proto.graph.node[0].input[0] = "table"
+    for node in reversed(before):
+        proto.graph.node.insert(0, node)
+    path, served = saved(proto, tmp_path)
+    trees = check_reading(
+        path, x, served.predict(x), SimpleNamespace(predict=served.predict), bounds=(-9, 60)
+    )
+    assert [variable.features for variable in trees.variables] == [(1,), (2,)]
 
 
 def test_what_cannot_be_read_in_a_graph_is_named(tmp_path):

@@ -68,13 +68,15 @@ def _for_table(given: Any, model: Model, use: TableUse) -> Model:
         predicted = np.asarray(estimator.predict(inputs(points.numpy().copy())))
         _check_stored_zeros(estimator, use.samples.sparse)
     check_against_own_rows(given, inputs, use.samples)
-    if not use.wants_labels:
-        model = replace(model, read_trees=partial(read_estimator, given, inputs))
     has_proba = hasattr(estimator, "predict_proba")
     if predicted.size > len(points) and predicted.dtype.kind in "biu":
         raise InputError(f"This {model.name} predicts several labels at once. Give a classifier of one.")
     is_label = predicted.size == len(points) and (predicted.dtype.kind != "f" or not (predicted % 1).any())
-    if not is_label or not (model.class_names or has_proba or hasattr(estimator, "decision_function")):
+    classifies = is_label and bool(model.class_names or has_proba or hasattr(estimator, "decision_function"))
+    if not use.wants_labels:
+        dtype = points.numpy().dtype if classifies else np.float64
+        model = replace(model, read_trees=partial(read_estimator, given, inputs, dtype))
+    if not classifies:
         answer = estimator.predict_proba if has_proba else estimator.predict
         return _as_function(model, through_numpy(lambda x: answer(inputs(x)), use.class_places))
     if (use.has_threshold or use.abstains) and not has_proba:

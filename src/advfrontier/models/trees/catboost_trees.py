@@ -99,7 +99,8 @@ def read_catboost(given: Any) -> Splits:
         cut=float(scipy.special.logit(np.clip(threshold, 1e-300, 1 - 1e-16))) if outputs == 1 else 0.0,
         reads=reads,
         categories=dict.fromkeys(given.get_cat_feature_indices()),
-        lookup="CatBoost's statistic of categories (of one column alone, with max_ctr_complexity=1)",
+        lookup="CatBoost's hash of categories",
+        combination="a combination of CatBoost's (max_ctr_complexity=1 allows none)",
     )
 
 

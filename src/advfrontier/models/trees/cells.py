@@ -126,7 +126,9 @@ def _source_of(column: int, model: TreeModel) -> Source:
     splits = model.splits
     read = (column,) if splits.reads is None else splits.reads[column]
     sources = [model.stage.sources[k] for k in read]
-    if len(read) > 1 or splits.categories.get(read[0], ()) is None:
+    if len(read) > 1:
+        return merged(sources, splits.combination)
+    if splits.categories.get(read[0], ()) is None:
         return merged(sources, splits.lookup)
     return sources[0].changed() if read[0] in splits.categories else sources[0]
 
@@ -233,7 +235,7 @@ def _between(axis: _Axis) -> NDArray[Any]:
     keys = np.abs(values).view(whole).astype(np.int64) * np.where(values < 0, -1, 1)
     gaps = np.diff(keys)
     if not (open_ := np.flatnonzero((gaps > 1) & (cells[1:] != cells[:-1]).any(1))).size:
-        return values[:0]
+        return np.empty(0)
     parts = np.minimum(gaps[open_], max(2, _ROWS // len(open_)))
     counts = ranges(np.ones_like(parts), parts - 1)
     tried = keys[open_].repeat(parts - 1) + counts * (gaps[open_] // parts).repeat(parts - 1)

@@ -29,12 +29,15 @@ _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "Halvi
 _ANSWERS = {"predict", "predict_proba", "decision_function", "inplace_predict"}
 
 
-def read_estimator(estimator: Any, inputs: Inputs, batch: NDArray[Any]) -> TreeModel | None:
-    """None if no tree has a say in its predictions."""
+def read_estimator(estimator: Any, inputs: Inputs, dtype: Any, batch: NDArray[Any]) -> TreeModel | None:
+    """`dtype` is that in which it is called. None if no tree has a say in its predictions."""
     if not _has_trees(estimator):
         return None
-    # A step may write into its input.
-    first = Stage(lambda batch: inputs(batch.copy()), inputs(batch.copy()), sources_of(inputs))
+
+    def table(rows: NDArray[Any]) -> Any:
+        return inputs(rows.astype(dtype))  # a copy, since a step may write into its input
+
+    first = Stage(table, table(batch), sources_of(inputs))
     return TreeModel(*_followed(estimator, first), coded_features(inputs))
 
 

@@ -150,7 +150,7 @@ def _outputs(
         return np.split(given[0], np.cumsum([shape[axis] for shape in shapes])[:-1], axis)
     if kind == "Slice" and is_fixed and len(given) == len(node.input) > 1:
         starts, ends, *rest = (values[name].tolist() for name in node.input[1:])
-        axes, steps = (*rest, *(range(len(starts)), [1] * len(starts))[len(rest) :])
+        axes, steps = rest[0] if rest else range(len(starts)), rest[1] if rest[1:] else [1] * len(starts)
         slices = {
             axis % given[0].ndim: slice(*one) for axis, *one in zip(axes, starts, ends, steps, strict=True)
         }

@@ -154,7 +154,7 @@ def _numbered_nodes(settings: Mapping[str, Any], outputs: int, dtype: Any) -> No
     """In the older operators, a node is known by its tree's number and its own."""
 
     def keys(trees: str, nodes: str) -> NDArray[np.int64]:
-        return np.asarray(settings[trees], np.int64) << 32 | np.asarray(settings[nodes], np.int64)
+        return np.asarray(np.array(settings[trees], np.int64) << 32 | settings[nodes])
 
     own = keys("nodes_treeids", "nodes_nodeids")
     check_size(len(own), max(outputs, 2))
@@ -171,7 +171,7 @@ def _numbered_nodes(settings: Mapping[str, Any], outputs: int, dtype: Any) -> No
     roots = np.flatnonzero(np.diff(own >> 32, prepend=-1))
     is_scored = np.tile((modes != LEAF)[:, None], outputs)
     is_scored[leaves, settings[f"{prefix}_ids"]] = True
-    always = np.logical_and.reduceat(is_scored, roots).any(0)
+    always = np.asarray(np.logical_and.reduceat(is_scored, roots).any(0))
     always = always[max(settings["class_ids"])] if prefix == "class" and outputs == 2 else always
     # onnxruntime leaves out an output to which none of the leaves that were reached adds.
     if not always.all() and (

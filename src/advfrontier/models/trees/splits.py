@@ -61,7 +61,8 @@ class Splits:
     categories: Mapping[int, Sequence[Any] | None] = field(default_factory=dict)
     """The table's columns whose values `columns` looks up, with the known values if they are listed."""
     lookup: str = ""
-    """What to call a function of categories that are not listed, or of several columns."""
+    combination: str = ""
+    """What a message calls a function of categories that are not listed, and one of several columns."""
 
 
 def check_size(nodes: int, classes: int) -> None:
@@ -135,7 +136,7 @@ def starts_of(sizes: ArrayLike) -> Indices:
 
 def ranges(starts: Indices, sizes: Indices) -> Indices:
     """`arange(start, start + size)` for each, laid end to end."""
-    return np.arange(sizes.sum()) + (starts - starts_of(sizes)).repeat(sizes)
+    return np.asarray(np.arange(sizes.sum()) + (starts - starts_of(sizes)).repeat(sizes))
 
 
 def unfolded(nodes: Nodes) -> Nodes:

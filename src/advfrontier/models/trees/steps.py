@@ -132,8 +132,8 @@ def through(step: Any, stage: Stage) -> Stage:
 
 
 def _name_of(step: Any) -> str:
-    name, function = type(step).__name__, getattr(step, "func", None)
-    return f"{name}({function.__name__})" if hasattr(function, "__name__") else name
+    name, function = type(step).__name__, getattr(getattr(step, "func", None), "__name__", None)
+    return f"{name}({function})" if function else name
 
 
 def _branches(step: Any, kind: str, stage: Stage) -> Iterable[Stage]:
