@@ -49,7 +49,7 @@ def points_beside_edges(trees, domain, clean):
             edges = variable.edges.astype(clean.dtype)
             assert np.array_equal(edges, variable.edges)
             assert (np.diff(variable.edges) > 0).all()
-            values = np.concatenate([np.nextafter(edges, -np.inf), edges, np.nextafter(edges, np.inf)])
+            values = np.concatenate([np.nextafter(edges, -np.inf), edges, np.nextafter(edges, np.inf) + 0])
             values = np.concatenate([values, [0], rng.uniform(low[k], high[k], 30)])
             values = np.concatenate([np.floor(values), np.ceil(values)]) if k in domain.integer else values
             values = values[(low[k] <= values) & (values <= high[k]), None]

@@ -51,7 +51,7 @@ XGBOOST = [
 ]
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("seed", range(48))
 def test_xgboost(seed, tmp_path):
     settings = {"n_estimators": 6, "max_depth": 3, "n_jobs": 1} | XGBOOST[seed % len(XGBOOST)]
@@ -68,6 +68,7 @@ def test_xgboost(seed, tmp_path):
     check_reading(pick(rng, [model, path]), x, y, served, **options)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "objective", ["binary:hinge", "binary:logitraw", "reg:squarederror", "count:poisson"]
 )
@@ -83,6 +84,7 @@ def test_xgboost_objectives(objective):
         check_reading(booster, x, y, scorer(booster.inplace_predict), threshold=0.4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("missing", [0.0, 0.25])
 def test_a_number_that_xgboost_takes_for_missing_is_a_cell(missing, dtype):
@@ -134,7 +136,7 @@ LIGHTGBM = [
 ]
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("seed", range(48))
 def test_lightgbm(seed):
     rng, x, y, options = drawn(seed, grades=GRADES)
@@ -153,6 +155,7 @@ def test_lightgbm(seed):
         check_reading(model, x, y, **options)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm", "sklearn"])
 def test_a_column_of_codes_in_an_array_has_several_turns(library):
     x, y = table(np.random.default_rng(3), grades=GRADES[1], missing=True)
@@ -180,7 +183,7 @@ CATBOOST = [
 ]
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("seed", range(30))
 def test_catboost(seed, tmp_path):
     rng, x, y, options = drawn(seed, grades=GRADES * 2)
@@ -236,7 +239,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("kind", [*TAKING_MISSING, *OTHERS])
 @pytest.mark.parametrize("seed", range(4))
 def test_scikit_learn(kind, seed):
@@ -284,6 +287,7 @@ def test_a_frozen_estimator():
     check_reading(fixed(frozen, threshold=0.3).fit(x, y), x, y)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_edges_are_in_the_datas_units_under_a_mean_and_a_std(dtype):
     x, y = table(np.random.default_rng(5), dtype=dtype)
@@ -319,6 +323,7 @@ UNREADABLE = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("cause", UNREADABLE)
 def test_what_cannot_be_read_is_named(cause):
     x, y = table(np.random.default_rng(0))

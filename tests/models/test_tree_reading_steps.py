@@ -58,7 +58,7 @@ ENCODERS = [
 ]
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(13)
 @pytest.mark.parametrize("kind", OF_NUMBERS)
 @pytest.mark.parametrize("seed", range(4))
 def test_pipelines(kind, seed):
@@ -96,6 +96,7 @@ def test_an_objective_of_the_users_gives_margins_and_is_called_in_float64():
     check_reading(model, x, y, served, bounds=(-9, 60))
 
 
+@pytest.mark.thorough
 def test_frames_between_the_steps_and_a_selector_that_predicts():
     x, y = table(np.random.default_rng(1), grades=GRADES[0])
     columns = make_column_transformer(
@@ -138,6 +139,7 @@ def test_ids_dates_and_text_that_pass_through():
     assert trees.variables[-1].features == (4,)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("step", [PCA(2), preprocessing.Normalizer(), preprocessing.PolynomialFeatures()])
 def test_a_step_that_mixes_columns_is_named(step):
     x, y = table(np.random.default_rng(0))
@@ -191,7 +193,7 @@ EXPORTED_STEPS = [
 ]
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("seed", range(40))
 def test_onnx_pipelines(seed, tmp_path):
     rng = np.random.default_rng(seed)
@@ -208,6 +210,7 @@ def test_onnx_pipelines(seed, tmp_path):
     check_reading(path, x, y, served, **options, **({} if grades else {"bounds": (-9, 60)}))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("classes", [2, 3])
 def test_onnx_from_catboost(classes, tmp_path):
     x, y = table(np.random.default_rng(0), classes, dtype=np.float32)
@@ -235,7 +238,7 @@ def random_graph(rng, operator, dtype, **more):
             "nodes_missing_value_tracks_true": tracks,
             "membership_values": tensor(np.array([3, 4, 9, 20, 41, np.nan], dtype)),
             "tree_roots": [0, 3, 6],
-            "leaf_targetids": rng.integers(2, size=9),
+            "leaf_targetids": np.arange(9) % 2,
             "leaf_weights": tensor(weights.astype(dtype)),
         }
         for side, children in (("true", np.tile(true, 3)), ("false", np.tile(false, 3))):
@@ -275,7 +278,7 @@ def random_graph(rng, operator, dtype, **more):
 
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("operator", ["TreeEnsemble", "TreeEnsembleRegressor"])
-@pytest.mark.parametrize("seed", range(3, 9))
+@pytest.mark.parametrize("seed", [3, 4, 5, 7, 8])  # at which both classes are predicted
 def test_every_comparison_of_onnx(operator, seed, tmp_path):
     rng = np.random.default_rng(seed)
     x = table(rng, missing=True)[0].round({"c": 0}).to_numpy()
@@ -310,6 +313,7 @@ def test_arithmetic_and_slices_before_the_trees(tmp_path):
     assert [variable.features for variable in trees.variables] == [(1,), (2,)]
 
 
+@pytest.mark.thorough
 def test_what_cannot_be_read_in_a_graph_is_named(tmp_path):
     x, y = table(rng := np.random.default_rng(0), dtype=np.float32)
     x, to_onnx = x.to_numpy(), pytest.importorskip("skl2onnx").to_onnx

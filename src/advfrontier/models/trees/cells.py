@@ -182,7 +182,7 @@ def _first_values(
         edges = edges[(low <= edges) & (edges < high)]
         values = np.concatenate([edges, np.nextafter(edges, np.inf), [low, np.clip(0, low, high), high]])
     missing = [np.nan] if feature in space.flags else []
-    return np.unique(np.append(values, missing).astype(space.dtype))
+    return np.unique(np.append(values, missing).astype(space.dtype) + 0)  # which makes -0 into 0
 
 
 def _search(axes: list[_Axis], first: list[NDArray[Any]], stages: list[Cuts], space: Space) -> None:
