@@ -20,5 +20,5 @@ def turn_off() -> None:
         runtime.disable_telemetry_events()
     if hub := sys.modules.get("huggingface_hub.constants"):
         vars(hub).update(HF_HUB_DISABLE_TELEMETRY=True)
-    if reports := sys.modules.get("mlflow.telemetry"):
-        reports.set_telemetry_client()  # which reads the variable again
+    if renew := getattr(sys.modules.get("mlflow.telemetry"), "set_telemetry_client", None):
+        renew()  # which reads the variable again

@@ -99,7 +99,7 @@ def test_a_flavour_is_read_from_its_file_with_the_signatures_columns(flavour, bu
     assert (predicted == served(path, data)).all()
     assert f"The MLflow model was read from its {flavour} flavour." in problem.facts
     assert problem.data.domain.integer == (problem.samples.columns.feature_places["tries"],)
-    assert problem.classifier.trees is not None or flavour in ("sklearn", "catboost")
+    assert problem.classifier.trees is not None or flavour == "sklearn"
     if options:
         with pytest.raises(af.InputError, match="--allow-pickle"):
             opened(path, data, label="y")
@@ -167,6 +167,30 @@ def test_a_python_function_is_called_through_mlflow(has_signature, saved, tmp_pa
     assert (opened(path, data, label="y", **UNSAFE)[0] == served(path, frame)).all()
     with pytest.raises(af.InputError, match="--allow-pickle"):
         opened(path, data, label="y")
+
+
+def test_a_signature_with_a_date_a_missing_value_and_an_optional_column(saved, tmp_path):
+    frame = FRAME.assign(day=pd.date_range("2024-01-01", periods=120), age=FRAME["age"].mask(Y == 1))
+
+    class Rule(mlflow().pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return (model_input["age"].isna() ^ (model_input["day"].dt.day > 15)).astype(int)
+
+    signature = mlflow().models.infer_signature(frame.assign(note=frame["age"]))
+    path = saved("pyfunc", Rule(), signature=signature)
+    frame.assign(y=(y := served(path, frame))).to_csv(data := tmp_path / "data.csv", index=False)
+    assert (opened(path, data, label="y", **UNSAFE)[0] == y).all()
+
+
+def test_a_network_gets_the_signatures_columns_in_its_order(saved):
+    torch.manual_seed(0)
+    layer, signature = torch.nn.Linear(3, 2), mlflow().models.infer_signature(FRAME)
+    layer.weight.data = torch.tensor([[0.0, 0, 1], [1, 0, 0]])
+    path = saved("pytorch", layer, serialization_format="pickle", signature=signature)
+    data = FRAME.iloc[:, ::-1].assign(y=Y)
+    assert (opened(path, data, label="y", **UNSAFE)[0] == served(path, data)).all()
+    with pytest.raises(af.InputError, match="lacks age"):
+        opened(path, data.drop(columns="age"), label="y", **UNSAFE)
 
 
 def test_a_loader_of_the_users_is_not_passed_over(saved):
