@@ -151,13 +151,14 @@ def test_a_constant_model_is_found_out_by_the_other_rows():
 def test_a_search_on_labels_starts_from_the_other_classes():
     """Class 0 fills a part of the box that no random point falls in."""
     rng = np.random.default_rng(0)
-    x = np.vstack([rng.random((3, 12)), 0.5 + 0.02 * rng.random((20, 12))]).astype(np.float32)
+    centre = rng.uniform(0.1, 0.9, 12)
+    x = np.vstack([rng.random((3, 12)), centre + rng.uniform(-0.01, 0.01, (20, 12))]).astype(np.float32)
 
     def model(batch):
-        return (np.abs(np.asarray(batch) - 0.51).max(1) > 0.02).astype(int)
+        return (np.abs(np.asarray(batch) - centre).max(1) > 0.02).astype(int)
 
     result = af.evaluate(model, (x, model(x)), "linf", budget=200, scores="labels", attack_class=1)
-    np.testing.assert_allclose(result.distances("linf"), np.abs(x[:3] - 0.51).max(1) - 0.02, atol=0.03)
+    np.testing.assert_allclose(result.distances("linf"), np.abs(x[:3] - centre).max(1) - 0.02, atol=0.03)
 
 
 def test_a_run_resumes_only_for_the_same_class_and_rows(tmp_path):
