@@ -7,8 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-import advfrontier as af
-from advfrontier.reporting.export import adversarial_rows
+from advfrontier.runs.run import open_run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -32,9 +31,10 @@ def test_the_gate_on_fraud_passes_and_its_points_are_valid_rows_that_evade(tmp_p
     assert record.summary.attacked.recall.value == pytest.approx(is_right[test.outcome == "fraud"].mean())
     assert record.summary.union.value < record.summary.attacked.recall.value
 
-    (run,) = (made["folder"] / "audit" / "runs").glob("norms-*")
-    rows = adversarial_rows(af.load(run)._run, "l1")
-    clean = test.loc[rows.index]
+    (run,) = map(open_run, (made["folder"] / "audit" / "runs").glob("curves-*"))
+    broken = np.flatnonzero(run.correct & np.isfinite(run.column("l1", "distance")))
+    rows = run.columns.decoded(run.points("l1", broken))
+    clean = test.loc[run.rows[broken]].reset_index(drop=True)
     assert set(clean.outcome) == {"fraud"} and set(model.predict(rows)) == {"normal"}
     assert (rows.id == clean.id).all() and (pd.to_datetime(rows.date) == clean.date).all()
     assert np.array_equal(rows.account_days.isna(), clean.account_days.isna())
