@@ -29,7 +29,7 @@ from advfrontier.data.streams import (
     check_sample_shape,
     spooled,
 )
-from advfrontier.errors import InputError
+from advfrontier.errors import InputError, first_few
 from advfrontier.runs.columns import Columns, Verbatim
 from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.manifest import spread
@@ -290,6 +290,19 @@ class Samples:
         assert self.columns is not None
         place = self.columns.positions(next(iter(self.verbatim)))[0]
         return [int(row) for rows in self.parts() for row in self.raw(rows)[:, place]]
+
+    def check_are_plain(self, task: str) -> None:
+        """For a task that takes each feature for a value of the user's."""
+        if missing := self.flags and self.named_columns().missing:
+            raise InputError(
+                f"{task} cannot take missing values, which {first_few(missing)} may have. Fill them in, or "
+                "remove those rows, and let no rule of a schema blank them."
+            )
+        if self.verbatim:
+            raise InputError(
+                f"{task} cannot take ids, dates or free text, as in {first_few(list(self.verbatim))}. Give "
+                "the model and the data from after the step that turns them into numbers."
+            )
 
     def as_given(self) -> "Samples":
         """As the model gets them: with NaN for a missing value, and no flags."""

@@ -184,7 +184,25 @@ def check_defence(problem: Problem, name: str, spec: specs.DefenceSpec) -> None:
         raise InputError(f"The defence {name} {fault}")
 
 
+def _spared(problem: Problem) -> list[int]:
+    """The features that are no values: the flags of missing ones, and the row numbers of verbatim columns."""
+    columns = problem.samples.columns
+    numbers = [columns.positions(name)[0] for name in columns.verbatim] if columns else []
+    return numbers + [one.flag for one in problem.data.domain.missing]
+
+
+def _sparing(transform: Transform, places: list[int]) -> Transform:
+    def spare(batch: Tensor) -> Tensor:
+        is_spared = torch.zeros(batch.shape[1], dtype=torch.bool, device=batch.device)
+        is_spared[places] = True
+        return batch.where(is_spared, transform(batch))
+
+    return spare if places else transform
+
+
 def _faults(problem: Problem, spec: specs.DefenceSpec) -> Iterator[str]:
+    if isinstance(spec, specs.Defence | specs.Detector) and _spared(problem):
+        yield "cannot take missing values, ids, dates or free text. Make it a step of the model."
     if isinstance(spec, specs.Defence):
         batch = problem.calibration.points.view(-1, *problem.data.shape).clone()
         with refusing("The defence's `apply` fails on a batch", "Mend it."):
@@ -230,7 +248,7 @@ def behind_defence(problem: Problem, name: str, spec: specs.DefenceSpec) -> Prob
     elif isinstance(spec, specs.Detector):
         wrap = _detector(name, spec, problem)
     else:
-        transform = transform_for(spec, UnitScale(problem.data))
+        transform = _sparing(transform_for(spec, UnitScale(problem.data)), _spared(problem))
         has_steps = isinstance(spec, specs.BitDepth | specs.Thermometer | specs.Jpeg)
         wrap = defence(repr(spec), lambda model: lambda batch: model(transform(batch)), has_steps)
     return wrap(problem)

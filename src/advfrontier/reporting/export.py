@@ -77,6 +77,29 @@ def class_names(indices: Iterable[int], classes: Mapping[str, int]) -> list[str 
     return [None if index < 0 else names.get(index, str(index)) for index in indices]
 
 
+def adversarial_rows(run: Run, norm: str) -> "DataFrame":
+    """The broken samples' points in the user's columns and values, indexed by their rows in the data."""
+    if run.columns is None:
+        raise InputError("These samples are not the rows of a table. Export them as npz or png.")
+    found, points = _has_point(run, norm), np.concatenate(list(run.adversarial_shards(norm)))
+    return run.columns.decoded(points[found]).set_axis(run.rows[found]).rename_axis("row")
+
+
+def rows_table(run: Run, is_csv: bool) -> "DataFrame":
+    """Those of every norm. The first two columns say which point it is, under names that the data lacks."""
+    import pandas as pd
+
+    table = pd.concat({norm: adversarial_rows(run, norm) for norm in run.norms})
+    names = ["norm", "row"]
+    while set(names) & set(table.columns):
+        names = [f"_{name}" for name in names]
+    table = table.rename_axis(names).reset_index()
+    for name in [name for name, cells in table.items() if cells.dtype.kind not in "biuf"]:
+        texts = table[name].astype(object).map(str, na_action="ignore")
+        table[name] = texts.map(inert) if is_csv else texts
+    return table.rename(columns=inert) if is_csv else table
+
+
 def as_csv(table: "DataFrame") -> str:
     texts = {name: table[name].map(inert) for name in ("solver", *_NAMES) if name in table}
     return str(table.assign(**texts).to_csv(index=False, lineterminator="\n"))

@@ -144,13 +144,12 @@ class Run:
 
         Of the verbatim columns, only numbers can be put back. The others keep the numbers of their rows.
         """
-        columns, given = (
-            self.manifest.columns,
-            with_nan(rows, [one.feature for one in self.manifest.data.domain.missing]),
-        )
-        for name, stored in columns.verbatim.items() if columns else ():
+        given = with_nan(rows, [one.feature for one in self.manifest.data.domain.missing])
+        if (columns := self.manifest.columns) is None:
+            return given
+        for name, stored in columns.verbatim.items():
             if (values := stored.restored()).dtype.kind in "iuf":
-                place, given = columns.positions(name)[0], given.astype(float)  # type: ignore[union-attr]
+                place, given = columns.positions(name)[0], given.astype(float)
                 given[:, place] = at_rows(values, given[:, place]).astype(float)
         return given
 

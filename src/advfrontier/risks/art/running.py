@@ -318,6 +318,7 @@ def measure(settings: ArtSettings, conditions: Conditions) -> RiskResult:
         warnings.catch_warnings(action="ignore"),
         open_problem(settings.model, settings.data, limit, options) as problem,
     ):
+        problem.samples.check_are_plain("ART")
         if problem.classifier.is_random:
             raise InputError("The model is random, so one pass cannot verify ART's points. Use `evaluate`.")
         art, *_ = (needed(name, settings.entry, "'advfrontier[art]'") for name in ("art", *entry.packages))

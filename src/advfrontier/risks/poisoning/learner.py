@@ -90,6 +90,7 @@ def read_splits(settings: PoisoningSettings, options: Options) -> TrainTest:
 def _both(settings: PoisoningSettings, options: Options) -> tuple[Samples, Samples]:
     def read(data: str, limit: int | None, labels: object) -> Samples:
         with open_samples(data, limit, replace(options, labels=labels)) as samples:  # type: ignore[arg-type]
+            samples.check_are_plain("Poisoning")
             return replace(samples, source=np.array(samples.raw(range(len(samples)))))
 
     try:

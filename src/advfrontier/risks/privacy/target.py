@@ -86,6 +86,7 @@ class TargetModel:
         options = self.options if labelled else replace(self.options, labels="model")
         grey = first.shape[0] == 1 if first.are_pictures else None
         with open_samples_for(model, data, None, options, grey) as samples:
+            samples.check_are_plain("A privacy risk")
             features = samples.columns.features if samples.columns else ()
             check = ValueCheck(domain_spec(samples, options)[0], samples.shape, features)
             for rows in samples.parts():
@@ -140,6 +141,7 @@ def open_target(
             )
         options = replace(options, bounds="none")
     with open_problem(settings.model, data, None, options) as problem:
+        problem.samples.check_are_plain("A privacy risk")
         seed_models(conditions.seed)
         rng = np.random.default_rng(conditions.seed)
         yield TargetModel(problem, options, conditions, settings.samples, rng)

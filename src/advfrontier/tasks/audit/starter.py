@@ -1,6 +1,5 @@
 """The configuration that `init` writes, and for a table its schema."""
 
-import json
 import math
 import os
 from dataclasses import replace
@@ -9,11 +8,10 @@ from typing import Any
 
 from advfrontier.config.problem import DataPlan, GoalPlan, ModelPlan, Options, located
 from advfrontier.config.settings import settings_of
-from advfrontier.data.bounds import columns_of
-from advfrontier.data.schema import Schema
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.runs.manifest import channel_axis
 from advfrontier.tasks.audit.attacker import NormThreat
+from advfrontier.tasks.audit.proposal import proposed_schema, quoted
 
 _SAMPLES = 1000
 _CIFAR_FEATURES = 3072
@@ -36,13 +34,6 @@ gates:
 # To fail when the model has got worse, keep the baseline.json of an audit that you accept.
 # drift: {baseline: baseline.json}
 """
-_ON_SCHEMA = """\
-# What an attacker can do to each column. These ranges and categories are only those of the data and
-# the model, so widen them to all that it can be sent.
-# A radius is a share of the range, unless `scale` is given.
-# A column with one value in the data has been given room to change, which is a guess.
-# Add "immutable": true to a column that is out of reach, and "integer": true to one of whole numbers.
-"""
 _FOR_IMAGES = """\
   # Use these only where the change keeps the true label:
   # spatial: {degrees: 10, pixels: 2}
@@ -56,9 +47,9 @@ def starter_for(model: str, data: str, options: Options, out: Path) -> dict[Path
     files, folder = {}, out.parent
     with open_problem(model, data, _SAMPLES, options) as problem:
         threats, samples = _threats_for(problem), problem.data.samples
-        if _unstated(problem):
+        if schema := proposed_schema(problem):
             options = replace(options, schema=out.with_suffix(".schema.yaml"))
-            files[out.with_suffix(".schema.yaml")] = _schema_for(problem)
+            files[out.with_suffix(".schema.yaml")] = schema
     moved = options.with_paths(lambda name: _relative(name, folder))
     given = {settings_of(Options)[name].key_name: value for name, value in moved.stated().items()}
     sections = (
@@ -75,32 +66,6 @@ def starter_for(model: str, data: str, options: Options, out: Path) -> dict[Path
     return files | {out: text}
 
 
-def _unstated(problem: Problem) -> list[str]:
-    """Categories that were read from the model are among them, so that retraining leaves the threat alone."""
-    schema, columns = problem.samples.schema or Schema(), problem.samples.columns
-    read = [name for name in (columns.categories if columns else ()) if not schema.rule_for(name).categories]
-    return list(dict.fromkeys([*problem.guessed, *read]))
-
-
-def _schema_for(problem: Problem) -> str:
-    """The user's own, if there is one, with all that had to be taken from the data now stated."""
-    schema, domain = problem.samples.schema or Schema(), problem.data.domain
-    columns = columns_of(problem.samples)
-    document: dict[str, Any] = {"version": 1} | schema.model_dump(mode="json", exclude_unset=True)
-    rules = document.pop("columns", {})
-    for name in _unstated(problem):
-        place = columns.positions(name)[0]
-        low, high = domain.low[place], domain.high[place]
-        span = {"range": [low, high] if low < high else [min(low, 0), max(high, 0) + 1]}
-        stated = {"categories": columns.categories[name]} if name in columns.categories else span
-        rules[name] = rules.get(name, {}) | stated
-    if problem.names.is_guessed:
-        document["classes"] = list(problem.names.places)
-    head = "".join(f"{key}: {_quoted(value)}\n" for key, value in document.items())
-    body = "".join(f"  {_quoted(name)}: {_quoted(rules[name])}\n" for name in columns.names if name in rules)
-    return f"{_ON_SCHEMA}{head}columns:\n{body}"
-
-
 def _relative(name: str, folder: Path) -> str:
     if located(name, Path("/")) == name and not Path(name).is_absolute():  # a hub's name
         return name
@@ -112,13 +77,8 @@ def _relative(name: str, folder: Path) -> str:
 
 def _section(name: str, schema: Any, given: dict[str, Any]) -> str:
     stated = [key for key in schema.model_fields if given.get(key) is not None]
-    lines = "".join(f"  {key}: {_quoted(given[key])}\n" for key in stated)
+    lines = "".join(f"  {key}: {quoted(given[key])}\n" for key in stated)
     return f"{name}:\n{lines}" if lines else ""
-
-
-def _quoted(value: Any) -> str:
-    plain = json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
-    return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in plain)
 
 
 def _threats_for(problem: Problem) -> str:
