@@ -387,7 +387,7 @@ def test_init_writes_a_schema_that_holds_when_rows_are_added(audit, command, tmp
     )
     schema = yaml.safe_load((tmp_path / "ci.schema.yaml").read_text())
     assert code == 0 and "ci.schema.yaml" in printed and schema["classes"] == ["no", "yes"]
-    assert schema["columns"]["a"] == {"scale": 50, "range": pytest.approx([10, 90])}
+    assert schema["columns"]["a"] == {"scale": 50, "range": [10, 90], "integer": True}
     with (tmp_path / "ci.yaml").open("a") as file:
         file.write("output: {formats: [json]}\n")
     first = af.audit(tmp_path / "ci.yaml")

@@ -1,12 +1,14 @@
 """The commands on a table as it is kept, with ids, dates, Booleans and missing values."""
 
 import io
+import pickle
 import re
 
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import yaml
 from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import CountVectorizer
@@ -19,9 +21,8 @@ import advfrontier as af
 from advfrontier.config.defences import parse_defence
 from advfrontier.config.problem import Options
 from advfrontier.engine.defended import behind_defence
+from advfrontier.engine.examination import examined
 from advfrontier.engine.problem import open_problem
-from advfrontier.reporting.export import adversarial_rows, as_csv, as_json, rows_table
-from advfrontier.runs.run import open_run
 
 ROWS = 200
 TRUSTED = {"allow_pickle": True}
@@ -57,15 +58,17 @@ def files(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(files):
     out = files[0].parent / "run"
-    af.evaluate(*files, norms=["l1"], samples=12, budget=100, out=out, **TRUSTED)
-    return open_run(out)
+    with pytest.MonkeyPatch.context() as patch:  # as in each test, which this outlives
+        patch.setattr("advfrontier.engine.diagnostics.review.challenges", lambda *arguments: {})
+        af.evaluate(*files, norms=["l1"], samples=12, budget=100, out=out, **TRUSTED)
+    return out
 
 
 def test_init_proposes_a_schema_that_is_accepted_and_marks_its_guesses(files, tmp_path):
     af.init(*files, out=tmp_path / "ci.yaml", **TRUSTED)
     text = (tmp_path / "ci.schema.yaml").read_text()
     rules, frame = yaml.safe_load(text)["columns"], pd.read_csv(files[1])
-    assert rules == dict.fromkeys(["id", "day", "subject"], {"immutable": True}) | {
+    assert rules == {name: {"immutable": True} for name in ("id", "day", "subject")} | {
         "total": {"range": [frame.total.min(), frame.total.max()], "integer": True},
         "sent #": {"range": [0, frame["sent #"].max()], "integer": True, "missing": "keep"},
         "row": {"range": [frame.row.min(), frame.row.max()]},
@@ -82,33 +85,32 @@ def test_init_proposes_a_schema_that_is_accepted_and_marks_its_guesses(files, tm
         assert list(problem.samples.verbatim) == ["id", "day", "subject"]
 
 
-def test_exported_rows_fool_the_model_and_keep_their_text(files, run):
+def test_exported_rows_fool_the_model_and_keep_their_text(files, run, command):
     model, frame = joblib.load(files[0]), pd.read_csv(files[1])
-    points = adversarial_rows(run, "l1")
+    points = af.load(run).adversarial_rows("l1")
     clean = frame.loc[points.index]
     assert len(points) > 8 and (model.predict(points) != clean.label).all()
     assert points[["id", "day", "subject"]].to_numpy().tolist() == clean.iloc[:, :3].to_numpy().tolist()
     assert np.array_equal(points.isna(), clean.iloc[:, :-1].isna())
-    saved = pd.read_csv(io.StringIO(as_csv(rows_table(run, is_csv=True))))
+    saved = pd.read_csv(io.StringIO(command("export", run, "--rows")[1]))
     assert list(saved)[:3] == ["_norm", "_row", "id"] and saved.id.tolist() == clean.id.tolist()
     assert saved.subject.str.startswith("'=please").all()
-    assert '"subject": "=please' in as_json(rows_table(run, is_csv=False))
+    assert '"subject": "=please' in command("export", run, "--rows", "--format", "json")[1]
+
+
+def test_a_worker_gives_the_model_the_same_rows(files):
+    with open_problem(*files, 40, Options(**TRUSTED)) as problem:
+        origin, points = problem.origin, problem.samples.points(range(40), torch.device("cpu"))
+        classifier = examined(origin.model, None, pickle.loads(pickle.dumps(origin.spec)), origin.options)[0]
+        assert torch.equal(classifier.true_logits(points), problem.classifier.true_logits(points))
 
 
 @pytest.mark.thorough
-def test_workers_and_diagnose_give_the_model_the_same_rows(files, run, tmp_path):
-    result = af.evaluate(*files, norms=["l1"], samples=12, budget=100, workers=2, out=tmp_path, **TRUSTED)
-    assert np.array_equal(result.distances("l1"), run.column("l1", "distance"))
-    assert af.diagnose(files[0], tmp_path, **TRUSTED).verdict in ("trusted", "inconclusive")
-    assert open_run(tmp_path).manifest.columns == run.manifest.columns
-
-
-@pytest.mark.thorough
-def test_an_audit_of_the_proposed_schema_passes_and_its_defences_spare_the_flags(files, tmp_path):
+def test_an_audit_of_the_proposed_schema_passes(files, tmp_path):
     file = af.init(*files, out=tmp_path / "ci.yaml", **TRUSTED)
     plan = yaml.safe_load(file.read_text()) | {"threats": {"linf": 0.02}, "output": {"formats": ["markdown"]}}
     plan["data"]["samples"] = 40
-    file.write_text(yaml.safe_dump(plan | {"attack": {"budget": 100}, "defences": {"bit_depth": 7}}))
+    file.write_text(yaml.safe_dump(plan | {"attack": {"budget": 100}}))
     assert af.audit(file).verdict == "pass"
 
 

@@ -223,11 +223,13 @@ def export(given: config.ExportConfig) -> Export:
     kind = given.format or (suffix if suffix in ("json", "npz", "png") else "csv")
     _check_destination(kind, source, out)
     has_votes = source.smoothing_file.exists()
-    if given.changes:
-        if given.smoothed or kind in ("png", "npz"):
-            raise InputError("--changes gives a table of the attack's points. Use it alone, as csv or json.")
+    if given.changes or given.rows:
+        if given.smoothed or (given.changes and given.rows) or kind in ("png", "npz"):
+            flag = "--changes" if given.changes else "--rows"
+            raise InputError(f"{flag} gives a table of the attack's points. Use it alone, as csv or json.")
         run = open_run(source.path)
-        table, findings = exported_changes(run, is_csv=kind == "csv"), run.findings()
+        exported = exported_changes if given.changes else writers.rows_table
+        table, findings = exported(run, is_csv=kind == "csv"), run.findings()
     elif given.smoothed or (has_votes and source.existing_manifest() is None):
         if kind in ("png", "npz"):
             raise InputError("A smoothed classifier has no adversarial inputs. Give --format csv or json.")
@@ -251,7 +253,7 @@ def export(given: config.ExportConfig) -> Export:
     text = render(table)
     if out:
         outputs, name = Outputs.beside(out, "export")
-        if not (outputs.may_replace(name) or given.changes):
+        if not (outputs.may_replace(name) or given.changes or given.rows):
             outputs.expect(name, render(table[FIRST_EXPORT_COLUMNS.split(",")]).encode())
         outputs.write(name, text.encode())
     return Export("" if out else text, findings)

@@ -21,7 +21,7 @@ from advfrontier.metrics.changes import Changes
 from advfrontier.metrics.curves import ON_THE_BALL, Curve, Floats
 from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.reporting.columns import changes_frame, usage_frame
-from advfrontier.reporting.export import class_names, run_table, status_names
+from advfrontier.reporting.export import adversarial_rows, class_names, run_table, status_names
 from advfrontier.reporting.run_tables import by_radius, gain_lines, notebook_html, summary
 from advfrontier.runs.findings import Finding, facts_in, inconclusive, messages
 from advfrontier.runs.run import Run, open_run
@@ -184,6 +184,13 @@ class Result:
     def adversarials(self, norm: str) -> NDArray[np.floating[Any]]:
         """The points behind the distances, shaped like x. The clean input stands where there is none."""
         return self._run.as_given(np.concatenate(list(self._run.adversarial_shards(norm))))
+
+    def adversarial_rows(self, norm: str) -> "DataFrame":
+        """For a table: each broken sample's point in the data's own columns, indexed by its row in the data.
+
+        Categories, Booleans, missing values, ids, dates and text are as the data has them.
+        """
+        return adversarial_rows(self._run, norm)
 
     def parameters(self, threat: str) -> NDArray[np.float32]:
         """Under a threat beyond norms, each sample's parameters, such as its angle. Zeros if unbroken."""

@@ -189,6 +189,8 @@ class ExportConfig(SettingGroup):
     """In npz, add the clean inputs as `clean`."""
     changes: bool = False
     """For a table, a row for each value that an adversarial point changes."""
+    rows: bool = False
+    """For a table, each adversarial point as a row with the data's own columns."""
     smoothed: bool = False
     """The smoothed classifier's table, in a folder with a run too."""
 

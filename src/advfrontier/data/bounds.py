@@ -144,7 +144,7 @@ def _of_table(flagged: Samples, schema: Schema, options: Options) -> FoundDomain
             continue
         if rule.range:
             low[places], high[places], scale[places] = *rule.range, np.nan
-        elif not declared and not rule.immutable:
+        elif not (declared or rule.immutable or rule.derived):
             guessed.append(name)
         if rule.integer:
             low[places], high[places] = np.ceil(low[places]), np.floor(high[places])

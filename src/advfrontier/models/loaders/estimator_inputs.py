@@ -24,7 +24,7 @@ from advfrontier.data.categories import (
 )
 from advfrontier.data.samples import Samples
 from advfrontier.errors import InputError, refusing
-from advfrontier.models.loaders.boosters import as_classifier, booster_categories
+from advfrontier.models.loaders.boosters import as_classifier, booster_categories, is_linear_booster
 from advfrontier.models.loaders.sklearn_transformers import ENCODERS, SELECTORS
 from advfrontier.runs.columns import at_rows
 
@@ -245,7 +245,8 @@ class Inputs:
         categories = with_dtypes(partial(categories_of, estimator), samples.dtypes)
         trained = categories(first_rows(samples), samples.columns is not None)
         usual = cls.named(names := feature_names(estimator), samples, trained)
-        forms = [replace(usual, takes_arrays=type(estimator).__module__.startswith("xgboost."))]
+        takes_arrays = type(estimator).__module__.startswith("xgboost.") and not is_linear_booster(estimator)
+        forms = [replace(usual, takes_arrays=takes_arrays)]
         if samples.columns is not None and names is None:  # a step of the user's may keep no names
             forms.append(cls.named(list(samples.columns.names), samples, trained))
         if not samples.dtypes and any(column.is_free_text for column in forms[-1].columns):
