@@ -24,7 +24,7 @@ static int meets_goal(Search *s, Point p) {
     int worst;
     double rounding, margin = margin_at(s, s->way, p.cell, &worst, &rounding);
     if (margin <= s->threshold[s->way]) return 0;
-    if (margin > 2 * rounding + s->model->least_rounding && !s->sample->always_asks) return 1;
+    if (margin - rounding > 4 * s->model->least_rounding && !s->sample->always_asks) return 1;
     spend(s, 1000000);
     if (s->sample->is_success(p.cell, p.value)) return 1;
     /* A tie of exact leaves goes the same way wherever it occurs. */
@@ -105,7 +105,8 @@ static void descend(Search *s, int32_t *cell, const uint8_t *is_fixed, const Ran
         char *memory = s->memory;
         int pair, v_best = -1, c_best = 0, v_final = -1, c_final = 0;
         double rounding, total = 0, sum = 0, best = 0, saving = -INFINITY, upper = s->sample->upper;
-        double missing = m->least_rounding - margin_at(s, s->way, cell, &pair, &rounding) + 2 * rounding;
+        double missing = 4 * m->least_rounding - margin_at(s, s->way, cell, &pair, &rounding);
+        missing += rounding;
         double *gain = gains_at(s, cell, pair_of(s, s->way, pair));
         EACH(v, m->variables) total = combined(m, total, cost[cell[v]]), sum += cost[cell[v]];
         double least_cost = fee * (upper < INFINITY ? upper : sum) + 1e-9;
@@ -114,7 +115,7 @@ static void descend(Search *s, int32_t *cell, const uint8_t *is_fixed, const Ran
             if (gain[c] > missing && -extra > saving) saving = -extra, v_final = v, c_final = c;
             if (m->norm == LINF) extra = larger(cost[c] - total, 0);
             double worth = smaller(gain[c], missing) / (larger(extra, 0) + least_cost);
-            if (worth > best && gain[c] > rounding + m->least_rounding && total + extra < 1.3 * upper)
+            if (worth > best && gain[c] > 4 * m->least_rounding && total + extra < 1.3 * upper)
                 best = worth, v_best = v, c_best = c;
         }
         if (missing < 0) v_best = saving > 0 ? v_final : -1, c_best = c_final;

@@ -173,8 +173,11 @@ def _rounding(trees: Trees) -> tuple[Floats, float]:
     """For each leaf, the most by which adding it can change a margin; and the least of that, for the base."""
     sizes = np.maximum.reduceat(np.abs(trees.values).max(1), trees.roots)
     largest = float(sizes.sum() + np.abs(trees.base).max())
-    least = max(2 * float(np.finfo(trees.precision).eps), 1e-9) * max(largest, 1e-30)
+    least = max(float(np.finfo(trees.precision).eps), 1e-9) * max(largest, 1e-30)
     is_exact = ~(trees.values % _EXACT_UNIT).any(1) & (4 * least < _EXACT_UNIT)
+    # After one leaf that rounds, all do. In float64, what that one leaf allows covers them all.
+    if trees.precision != np.float64 and not (is_exact.all() and not (trees.base % _EXACT_UNIT).any()):
+        is_exact = ~trees.values.any(1)
     return np.where(is_exact, 0, least), least
 
 

@@ -320,24 +320,21 @@ static double whole_cost(const Search *s) {
    and the lower bound rises until the work is done. A budget that takes far more is given up for a smaller. */
 static void deepen(Search *s, const Node *root, double whole) {
     Sample *x = s->sample;
-    double order = s->model->norm == L2 ? 2 : 1, step = 0.25, first = 0.5, last_work = 0;
-    for (double least_work = x->most_work / 100; !is_settled(s, whole) && s->work < x->most_work;) {
+    double order = s->model->norm == L2 ? 2 : 1, step = 0.25, first = 0.5, last_work = 0, patience = 10;
+    while (!is_settled(s, whole) && s->work < x->most_work) {
         double top = smaller(to_improve(s), x->focus ? x->focus * (1 + 1e-4) : whole), lower = x->lower;
-        double budget = lower ? lower * pow(1 + step, order) : top * pow(first, order);
-        double allowed = larger(30 * last_work, least_work);
+        double budget = lower ? smaller(lower * pow(1 + step, order), top) : top * pow(first, order);
+        double allowed = patience * larger(last_work, 1e6);
         if (s->model->norm == L0) budget = lower, allowed = INFINITY;
-        else if (lower && budget * pow(1 + step / 2, order) > top) budget = top;
         int64_t before = s->work;
         WITHIN(smaller(allowed, x->most_work - s->work), prove(s, root, budget));
-        if (x->lower == lower) {
-            s->work += 1000, least_work *= 1.5, first /= 4;
-            step = lower ? (pow(budget / lower, 1 / order) - 1) / 2 : step;
-            if (s->model->norm == L0) return;
-            continue;
-        }
         double work = s->work - before, growth = last_work ? work / last_work : 3;
-        step = smaller(4, step * larger(0.5, smaller(2, log(3) / log(larger(growth, 1.01)))));
-        last_work = work;
+        if (x->lower > lower) {
+            step = smaller(1, step * larger(0.5, smaller(2, log(3) / log(larger(growth, 1.01)))));
+            last_work = work;
+        } else if (s->model->norm == L0) return;
+        else if (s->work += 1000, patience *= 2, lower) step = (pow(budget / lower, 1 / order) - 1) / 2;
+        else first /= 4;
     }
 }
 
@@ -364,7 +361,7 @@ int64_t search(const Model *model, Sample *sample) {
     size_t most = larger(model->most_leaves, model->first_cell[model->variables]) + 1;
     s->places = NEW(int, most), s->scratch[0] = NEW(double, most), s->scratch[1] = NEW(double, most);
     s->threshold = NEW(double, sample->ways);
-    EACH(way, sample->ways) s->threshold[way] = -model->least_rounding / 4;
+    EACH(way, sample->ways) s->threshold[way] = -2 * model->least_rounding;
     Node root = root_of(s);
     solve(s, &root);
     free(memory);
