@@ -355,8 +355,9 @@ static int sweep(Search *s, Node *n, int is_backwards) {
     Tangent a = tangent_at(s, n, n->multiplier), b = a;
     double excess = a.bound - s->threshold[s->way];
     if (excess <= 0) return 0;
-    if (room(s, n) > 1e-9 * s->budget) {
-        if (!n->multiplier) a = b = tangent_at(s, n, excess / room(s, n) / 2);
+    int has_room = room(s, n) > 1e-9 * s->budget;
+    if (has_room && !n->multiplier) b = tangent_at(s, n, excess / room(s, n) * 0.7);
+    else if (has_room) {
         /* The bound is convex and piecewise linear: bracket its minimum, then go where two tangents meet. */
         for (int k = 0; k < 6 && a.slope * b.slope > 0; k++)
             a = b, b = tangent_at(s, n, larger(a.multiplier * (a.slope < 0 ? 1.3 : 1 / 1.3), 1e-30));

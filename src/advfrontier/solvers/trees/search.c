@@ -196,14 +196,29 @@ static void split_range(Search *s, const Node *n, Point p, int constraint) {
 }
 
 /* Lowers the bound while that pays. Returns whether it still allows a success. */
-static int tighten(Search *s, Node *n) {
+static int tighten(Search *s, Node *n, int least_sweeps) {
     double before = INFINITY;
-    for (int turn = 0; sweep(s, n, turn % 2); turn++) {
+    for (int turn = 1; sweep(s, n, turn % 2); turn++) {
         double excess = n->bound - s->threshold[s->way];
-        if (excess > 0.8 * before) return 1;
+        if (excess > 0.8 * before && turn >= least_sweeps) return 1;
         before = excess;
     }
     return 0;
+}
+
+/* The payments settle round any multiplier, and then hold it. So at first, others are tried in large steps. */
+static int tighten_afresh(Search *s, Node *n) {
+    if (!tighten(s, n, 4)) return 0;
+    double best = n->multiplier, lowest = n->bound, factor = 1.6;
+    for (int trial = 0; best && trial < 8; trial++) {
+        n->multiplier = best * factor, n->bound = INFINITY;
+        if (!tighten(s, n, 4)) return 0;
+        if (n->bound < lowest) best = n->multiplier, lowest = n->bound;
+        else if (trial) break;
+        else factor = 1 / factor;
+    }
+    n->multiplier = best, n->bound = INFINITY;
+    return tighten(s, n, 2);
 }
 
 static void offer_beliefs(Search *s, const Node *n) {
@@ -217,8 +232,9 @@ static void offer_beliefs(Search *s, const Node *n) {
 }
 
 static void explore(Search *s, Node n) {
-    if (!propagate(s, &n) || !(n.pair < 0 ? read_trees(s, &n, ~n.pair) : narrow(s, &n))) return;
-    if (!account(s, &n) || !tighten(s, &n)) return;
+    int is_new = n.pair < 0;
+    if (!propagate(s, &n) || !(is_new ? read_trees(s, &n, ~n.pair) : narrow(s, &n))) return;
+    if (!account(s, &n) || !(is_new ? tighten_afresh(s, &n) : tighten(s, &n, 2))) return;
     offer_beliefs(s, &n);
     if (!account(s, &n)) return;
     Point p = cheapest_point(s, &n);
