@@ -45,7 +45,7 @@ def why_not_exact(classifier: Classifier, data: DataMetadata) -> str | None:
 class ExactTrees(Ensemble):
     name = EXACT_TREES
     norms = ("l0", "l1", "l2", "linf")
-    least_budget = 10
+    least_budget = 100
     default_budget = 5000
     shares_points = True
     proves = True

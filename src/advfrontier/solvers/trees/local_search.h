@@ -1,5 +1,8 @@
 /* Judging a point, and a greedy search over the leaves that gives the first points. */
 
+#pragma once
+#include "relations.h"
+
 /* The least margin among the pairs of a way, and which pair has it. `rounding` is what it may be off by. */
 static double margin_at(Search *s, int way, const int32_t *cell, int *worst, double *rounding) {
     const Model *m = s->model;
@@ -46,7 +49,8 @@ static void offer(Search *s, Point given, const Range *ranges) {
     char *memory = s->memory;
     double most = to_improve(s) * (1 + 1e-10);
     Point p = copy_of(s, given);
-    if (cost_of(s, p) <= most && repair(s, p, ranges) && cost_of(s, p) <= most && meets_goal(s, p)) keep(s, p);
+    if (cost_of(s, p) <= most && repair(s, p, ranges) && cost_of(s, p) <= most && meets_goal(s, p))
+        keep(s, p);
     s->memory = memory;
 }
 
@@ -68,7 +72,8 @@ static void add_gains(const Neighbourhood *n, int node, int v, int first, int la
     int side = 0;
     FROM(k, m->first_turn[node], m->first_turn[node + 1]) {
         if (m->turns[k] >= last) break;
-        if (m->turns[k] > first) add_gains(n, child(m, node, side), v, first, m->turns[k]), first = m->turns[k];
+        if (m->turns[k] > first)
+            add_gains(n, child(m, node, side), v, first, m->turns[k]), first = m->turns[k];
         side ^= 1;
     }
     add_gains(n, child(m, node, side), v, first, last);
@@ -110,14 +115,15 @@ static void descend(Search *s, int32_t *cell, const uint8_t *is_fixed, const Ran
         double *gain = gains_at(s, cell, pair_of(s, s->way, pair));
         EACH(v, m->variables) total = combined(m, total, cost[cell[v]]), sum += cost[cell[v]];
         double least_cost = fee * (upper < INFINITY ? upper : sum) + 1e-9;
-        EACH(v, m->variables) FROM(c, m->first_cell[v], is_fixed[v] ? 0 : m->first_cell[v + 1]) {
-            double extra = cost[c] - cost[cell[v]];
-            if (gain[c] > missing && -extra > saving) saving = -extra, v_final = v, c_final = c;
-            if (m->norm == LINF) extra = larger(cost[c] - total, 0);
-            double worth = smaller(gain[c], missing) / (larger(extra, 0) + least_cost);
-            if (worth > best && gain[c] > 4 * m->least_rounding && total + extra < 1.3 * upper)
-                best = worth, v_best = v, c_best = c;
-        }
+        EACH(v, m->variables)
+            FROM(c, m->first_cell[v], is_fixed[v] ? 0 : m->first_cell[v + 1]) {
+                double extra = cost[c] - cost[cell[v]];
+                if (gain[c] > missing && -extra > saving) saving = -extra, v_final = v, c_final = c;
+                if (m->norm == LINF) extra = larger(cost[c] - total, 0);
+                double worth = smaller(gain[c], missing) / (larger(extra, 0) + least_cost);
+                if (worth > best && gain[c] > 4 * m->least_rounding && total + extra < 1.3 * upper)
+                    best = worth, v_best = v, c_best = c;
+            }
         if (missing < 0) v_best = saving > 0 ? v_final : -1, c_best = c_final;
         if (v_final >= 0 && (missing >= 0 || v_best < 0)) {
             Point p = point_in(s, cell);
@@ -138,31 +144,42 @@ static void search_locally(Search *s, int is_from_best, const Range *ranges) {
     int32_t *cell = COPY(int32_t, is_from_best ? x->cell : x->own, m->variables);
     uint8_t *is_fixed = COPY(uint8_t, m->is_derived, m->variables);
     double share = 0.1 + 0.6 * uniform(s);
-    EACH(v, m->variables) if (cell[v] != x->own[v] && !is_fixed[v] && uniform(s) < share)
-        cell[v] = x->own[v], is_fixed[v] = uniform(s) < 0.5;
+    EACH(v, m->variables)
+        if (cell[v] != x->own[v] && !is_fixed[v] && uniform(s) < share)
+            cell[v] = x->own[v], is_fixed[v] = uniform(s) < 0.5;
     descend(s, cell, is_fixed, ranges);
     s->memory = memory;
 }
 
+/* Moves one variable of the best point as far back towards its clean value as it can. Returns whether it did.
+ */
+static int trim_variable(Search *s, int v) {
+    const Sample *x = s->sample;
+    Point p = copy_of(s, (Point){x->cell, x->value});
+    int own = x->own[v], last = p.cell[v], pair, tries = 0;
+    int step = isnan(p.value[v] + x->low[own]) && last != own ? last - own : last < own ? -1 : 1;
+    if (last == own && !(fabs(p.value[v] - x->clean[v]) > 0)) return 0;
+    double rounding, margin = margin_at(s, s->way, p.cell, &pair, &rounding);
+    double *gain = gains_at(s, p.cell, pair_of(s, s->way, pair));
+    for (int c = own; c != last + step && tries < 8; c += step) {
+        if (x->cost[c] == INFINITY || margin + gain[c] <= s->threshold[s->way]) continue;
+        p.cell[v] = c, p.value[v] = nearest(x, v, c, -INFINITY, INFINITY), tries++;
+        if (c == last && !(fabs(p.value[v] - x->value[v]) > 0)) break;
+        if (first_broken(s, p) < 0 && meets_goal(s, p)) {
+            keep(s, p);
+            return 1;
+        }
+    }
+    return 0;
+}
+
 /* Takes back what the best point can do without, which in l0 and linf its cost does not ask for. */
 static void trim(Search *s) {
-    const Model *m = s->model;
-    Sample *x = s->sample;
+    char *memory = s->memory;
     for (int has_moved = 1; has_moved;) {
         has_moved = 0;
-        EACH(v, m->variables) {
-            char *memory = s->memory;
-            Point p = copy_of(s, (Point){x->cell, x->value});
-            int last = p.cell[v], is_number = !isnan(p.value[v] + x->low[x->own[v]]), pair, tries = 0;
-            if (last != x->own[v] && !m->is_derived[v]) {
-                double rounding, margin = margin_at(s, s->way, p.cell, &pair, &rounding);
-                double *gain = gains_at(s, p.cell, pair_of(s, s->way, pair));
-                for (int c = x->own[v]; c != last && tries < 8; c = is_number ? c + (last > c ? 1 : -1) : last) {
-                    if (x->cost[c] == INFINITY || margin + gain[c] <= s->threshold[s->way]) continue;
-                    p.value[v] = nearest(x, v, p.cell[v] = c, -INFINITY, INFINITY), tries++;
-                    if (first_broken(s, p) < 0 && meets_goal(s, p)) keep(s, p), has_moved = 1, tries = 8;
-                }
-            }
+        EACH(v, s->model->variables) {
+            has_moved |= !s->model->is_derived[v] && trim_variable(s, v);
             s->memory = memory;
         }
     }

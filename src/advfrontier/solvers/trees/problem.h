@@ -1,6 +1,7 @@
 /* One sample's problem on a tree ensemble: a cell for each variable, so that the goal is met at least cost.
    native.py mirrors `Model` and `Sample`. Cells are numbered through all the variables. */
 
+#pragma once
 #include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
@@ -16,7 +17,7 @@ enum Norm { L0, L1, L2, LINF };
 typedef struct {
     int64_t variables, trees, classes, constraints, norm;
     int64_t most_leaves, most_turns, most_slots; /* in one tree, in one tree, and of variables in all trees */
-    double gap; /* the share by which a new point must be cheaper */
+    double gap;                                  /* the share by which a new point must be cheaper */
     const int32_t *roots, *variable, *left, *right, *first_turn, *turns, *first_cell;
     const double *base, *values;
     const double *rounding; /* the most that adding each leaf can change a margin by; 0 if it is exact */
@@ -24,8 +25,9 @@ typedef struct {
     const uint8_t *is_whole, *is_derived;
     const int32_t *first_operator, *operators;
     const double *arguments;
-    const int32_t *first_input, *inputs; /* the variables that each constraint rests on, none of them derived */
-    const int32_t *defines;              /* the variable that each derives, or -1 for a relation */
+    const int32_t *first_input,
+        *inputs;            /* the variables that each constraint rests on, none of them derived */
+    const int32_t *defines; /* the variable that each derives, or -1 for a relation */
 } Model;
 
 typedef struct {
@@ -46,6 +48,10 @@ typedef struct {
     int32_t *cell;
     double *value;
 } Point;
+
+typedef struct {
+    double low, high; /* none if low > high, as for NaN. A condition may hold if `high` is 1. */
+} Range;
 
 typedef struct {
     const Model *model;

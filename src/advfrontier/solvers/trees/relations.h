@@ -1,13 +1,33 @@
-/* Relations and derived variables, by interval arithmetic (Moore, 1966). On a box of one point it is exact. */
+/* Relations and derived variables, by interval arithmetic (Moore, 1966). On a box of one point it is exact.
+ */
 
+#pragma once
+#include "problem.h"
+
+/* In the order of `Operator` in domain_spec.py. */
 enum Operator {
-    FEATURE, NUMBER, NEG, ABS, SQRT, LOG, EXP, FLOOR, ADD, SUB, MUL, DIV, MIN, MAX, LT, LE, EQ, NE, AND, OR,
+    FEATURE,
+    NUMBER,
+    NEG,
+    ABS,
+    SQRT,
+    LOG,
+    EXP,
+    FLOOR,
+    ADD,
+    SUB,
+    MUL,
+    DIV,
+    MIN,
+    MAX,
+    LT,
+    LE,
+    EQ,
+    NE,
+    AND,
+    OR,
     CATEGORY
 };
-
-typedef struct {
-    double low, high; /* none if low > high, as for NaN. A condition may hold if `high` is 1. */
-} Range;
 
 typedef struct {
     Range *range;
@@ -30,9 +50,9 @@ static int is_at_most(double a, double b, double share) {
     return a <= b || (isfinite(a - b) && a - b <= share * larger(fabs(a), fabs(b)));
 }
 
-static Range unary(int operator, Range a) {
-    if (is_empty(a) || ((operator == SQRT || operator == LOG) && a.high < 0)) return NONE;
-    switch (operator) {
+static Range unary(int operation, Range a) {
+    if (is_empty(a) || ((operation == SQRT || operation == LOG) && a.high < 0)) return NONE;
+    switch (operation) {
     case NEG: return (Range){-a.high, -a.low};
     case ABS: return (Range){larger(0, larger(a.low, -a.high)), larger(-a.low, a.high)};
     case SQRT: return (Range){sqrt(larger(a.low, 0)), sqrt(a.high)};
@@ -42,10 +62,10 @@ static Range unary(int operator, Range a) {
     }
 }
 
-static Range binary(int operator, Range a, Range b, double share) {
+static Range binary(int operation, Range a, Range b, double share) {
     int are_points = a.low == a.high && b.low == b.high;
-    if (is_empty(a) || is_empty(b)) return operator < LT ? NONE : (Range){0, operator == NE};
-    switch (operator) {
+    if (is_empty(a) || is_empty(b)) return operation < LT ? NONE : (Range){0, operation == NE};
+    switch (operation) {
     case ADD: return span(a.low + b.low, a.high + b.high, a.low + b.high, a.high + b.low);
     case SUB: return span(a.low - b.high, a.high - b.low, a.low - b.low, a.high - b.high);
     case MUL: return span(a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high);
@@ -69,15 +89,15 @@ static Range evaluated(Search *s, int constraint, Box box) {
     Range stack[last - first];
     spend(s, 8 * (last - first));
     FROM(k, first, last) {
-        int operator = m->operators[k];
+        int operation = m->operators[k];
         double argument = m->arguments[k];
-        if (operator == FEATURE) stack[++top] = box.range[(int)argument];
-        else if (operator == NUMBER) stack[++top] = (Range){argument, argument};
-        else if (operator == CATEGORY) {
+        if (operation == FEATURE) stack[++top] = box.range[(int)argument];
+        else if (operation == NUMBER) stack[++top] = (Range){argument, argument};
+        else if (operation == CATEGORY) {
             int state = box.is_possible[(int)argument];
             stack[++top] = (Range){state == 2, state > 0};
-        } else if (operator < ADD) stack[top] = unary(operator, stack[top]);
-        else top--, stack[top] = binary(operator, stack[top], stack[top + 1], argument);
+        } else if (operation < ADD) stack[top] = unary(operation, stack[top]);
+        else top--, stack[top] = binary(operation, stack[top], stack[top + 1], argument);
     }
     return stack[0];
 }
@@ -171,12 +191,16 @@ static double first_possible(Search *s, int constraint, Box box, int v, double f
 
 static Box box_at(Search *s, Point p) {
     const Model *m = s->model;
-    Box box = {NEW(Range, m->variables), NEW(uint8_t, m->variables), NEW(uint8_t, m->first_cell[m->variables])};
+    Box box = {NEW(Range, m->variables), NEW(uint8_t, m->variables),
+               NEW(uint8_t, m->first_cell[m->variables])};
     EACH(v, m->variables) {
         box.may_be_missing[v] = isnan(p.value[v]);
-        box.range[v] = box.may_be_missing[v] ? NONE : m->is_derived[v] ? ANY : (Range){p.value[v], p.value[v]};
+        box.range[v] = box.may_be_missing[v] ? NONE
+                       : m->is_derived[v]    ? ANY
+                                             : (Range){p.value[v], p.value[v]};
         if (isnan(s->sample->low[m->first_cell[v]]))
-            FROM(cell, m->first_cell[v], m->first_cell[v + 1]) box.is_possible[cell] = 2 * (cell == p.cell[v]);
+            FROM(cell, m->first_cell[v], m->first_cell[v + 1])
+                box.is_possible[cell] = 2 * (cell == p.cell[v]);
     }
     return box;
 }
@@ -184,7 +208,8 @@ static Box box_at(Search *s, Point p) {
 /* The cell that holds a value, or -1 if the attacker cannot reach it. */
 static int cell_at(const Search *s, int v, double value) {
     FROM(cell, s->model->first_cell[v], s->model->first_cell[v + 1])
-        if (s->sample->low[cell] <= value && value <= s->sample->high[cell] && s->sample->cost[cell] < INFINITY)
+        if (s->sample->low[cell] <= value && value <= s->sample->high[cell] &&
+            s->sample->cost[cell] < INFINITY)
             return cell;
     return -1;
 }
@@ -208,7 +233,8 @@ static int first_broken(Search *s, Point p) {
     return broken;
 }
 
-/* Mends each broken relation by the cheapest move of one variable within `ranges`. Returns whether it could. */
+/* Mends each broken relation by the cheapest move of one variable within `ranges`. Returns whether it could.
+ */
 static int repair(Search *s, Point p, const Range *ranges) {
     const Model *m = s->model;
     EACH(attempt, 2 * m->constraints + 1) {
@@ -217,16 +243,17 @@ static int repair(Search *s, Point p, const Range *ranges) {
         char *memory = s->memory;
         Box box = box_at(s, p);
         double least = INFINITY, best_value = 0;
-        EACH_INPUT(v, broken) EACH(is_up, isnan(p.value[v]) ? 0 : 2) {
-            double end = is_up ? ranges[v].high : ranges[v].low;
-            double value = end == p.value[v] ? NAN : first_possible(s, broken, box, v, p.value[v], end);
-            int cell = cell_at(s, v, value);
-            if (cell < 0 || value == p.value[v]) continue;
-            /* Taking a move back would undo the reason for it, so that is not counted as a gain. */
-            double change = fabs(price(s, v, cell, value) - price(s, v, p.cell[v], p.value[v]));
-            if (cell != p.cell[v] && p.cell[v] != s->sample->own[v]) change += s->sample->cost[p.cell[v]];
-            if (change < least) least = change, best = v, best_cell = cell, best_value = value;
-        }
+        EACH_INPUT(v, broken)
+            EACH(is_up, isnan(p.value[v]) ? 0 : 2) {
+                double end = is_up ? ranges[v].high : ranges[v].low;
+                double value = end == p.value[v] ? NAN : first_possible(s, broken, box, v, p.value[v], end);
+                int cell = cell_at(s, v, value);
+                if (cell < 0 || value == p.value[v]) continue;
+                /* Taking a move back would undo the reason for it, so that is not counted as a gain. */
+                double change = fabs(price(s, v, cell, value) - price(s, v, p.cell[v], p.value[v]));
+                if (cell != p.cell[v] && p.cell[v] != s->sample->own[v]) change += s->sample->cost[p.cell[v]];
+                if (change < least) least = change, best = v, best_cell = cell, best_value = value;
+            }
         s->memory = memory;
         if (best < 0) return 0;
         p.cell[best] = best_cell, p.value[best] = best_value;

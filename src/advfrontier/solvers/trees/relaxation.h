@@ -1,8 +1,12 @@
 /* An upper bound on a margin within a part of the search space and the budget.
 
-   Each tree chooses its own best leaf and pays the variables for the cells that it needs. Each variable chooses
-   the cell that earns most, less a multiple of its cost. Any payments give a bound, by Lagrangian duality, and
-   coordinate descent lowers it one variable at a time, as in max-sum diffusion (Werner, 2007). */
+   Each tree chooses its own best leaf and pays the variables for the cells that it needs. Each variable
+   chooses the cell that earns most, less a multiple of its cost. Any payments give a bound, by Lagrangian
+   duality, and coordinate descent lowers it one variable at a time, as in max-sum diffusion (Werner, 2007).
+ */
+
+#pragma once
+#include "problem.h"
 
 #define DEAD (-1e30)
 #define IS_DEAD(score) ((score) < DEAD / 2)
@@ -26,26 +30,30 @@ typedef struct {
 typedef struct {
     int *first, *cell; /* the cells that are left, one variable after another */
     double *cost;
-    double *own_value; /* from the trees that read no other variable */
-    double *belief;    /* by how much each is worse than its variable's best; DEAD once ruled out */
-    double *earnings, *best_earnings;
-    Range *range; /* of each variable's values, if there are constraints */
+    double *own_value;     /* from the trees that read no other variable */
+    double *belief;        /* by how much each is worse than its variable's best; DEAD once ruled out */
+    double *earnings;      /* the trees' payments, with the own value */
+    double *best_earnings; /* of each variable, less the multiple of the cost */
+    Range *range;          /* of each variable's values, if there are constraints */
     int *cheapest;
-    double *extra, least_cost; /* a lower bound on the further cost of the cells from here away from the cheapest */
+    double *extra; /* the least further cost of the cells from here on, away from the cheapest */
+    double least_cost;
     int trees, slots, *first_slot, pair;
-    Tree *tree;
+    Tree *tree; /* none until they are read */
     Slot *slot;
     double constant, multiplier, bound;
-    int64_t size;
-} Node;
+    int64_t size; /* the work of a sweep */
+} Node;           /* a part of the search space */
 
 static inline double room(const Search *s, const Node *n) {
     return s->model->norm == LINF ? 0 : s->budget * (1 + 1e-12) - n->least_cost;
 }
 
 static inline double extra_cost(const Node *n, int v, int first, int last) {
-    return first >= last ? INFINITY : last <= n->cheapest[v] ? n->extra[last - 1]
-                                  : first > n->cheapest[v]   ? n->extra[first] : 0;
+    return first >= last            ? INFINITY
+           : last <= n->cheapest[v] ? n->extra[last - 1]
+           : first > n->cheapest[v] ? n->extra[first]
+                                    : 0;
 }
 
 /* Finds the cheapest cells, and rules out those past the budget. Returns whether any point is left. */
@@ -62,7 +70,8 @@ static int account(Search *s, Node *n) {
     if (n->least_cost > s->budget) return 0;
     EACH(v, m->variables) {
         double most = m->norm == LINF ? s->budget : n->cost[n->cheapest[v]] + room(s, n);
-        FROM(c, n->first[v], n->first[v + 1]) if (n->cost[c] > most) n->belief[c] = DEAD;
+        FROM(c, n->first[v], n->first[v + 1])
+            if (n->cost[c] > most) n->belief[c] = DEAD;
     }
     spend(s, 4 * n->first[m->variables] + 8 * m->variables);
     return 1;
@@ -78,13 +87,16 @@ static Node with_cells_of(Search *s, const Node *from, int *place) {
     n.belief = ZEROS(double, count), n.earnings = ZEROS(double, count + 1);
     n.best_earnings = NEW(double, variables), n.first_slot = NEW(int, variables);
     n.trees = n.slots = n.size = 0;
-    EACH(c, old) if (place[c + 1] > place[c])
-        n.cell[place[c]] = from->cell[c], n.cost[place[c]] = from->cost[c], n.own_value[place[c]] = from->own_value[c];
+    EACH(c, old)
+        if (place[c + 1] > place[c])
+            n.cell[place[c]] = from->cell[c], n.cost[place[c]] = from->cost[c],
+            n.own_value[place[c]] = from->own_value[c];
     EACH(v, variables + 1) n.first[v] = place[from->first[v]];
     EACH(v, variables) {
         int cheapest = n.cheapest[v] = place[from->cheapest[v]];
         double scale = s->model->norm != LINF, least = INFINITY;
-        FROM(c, n.first[v], cheapest + 1) n.extra[c] = scale * ((least = smaller(least, n.cost[c])) - n.cost[cheapest]);
+        FROM(c, n.first[v], cheapest + 1)
+            n.extra[c] = scale * ((least = smaller(least, n.cost[c])) - n.cost[cheapest]);
         least = INFINITY;
         for (int c = n.first[v + 1] - 1; c > cheapest; c--)
             n.extra[c] = scale * ((least = smaller(least, n.cost[c])) - n.cost[cheapest]);
@@ -94,7 +106,8 @@ static Node with_cells_of(Search *s, const Node *from, int *place) {
 }
 
 /* Adds what is left of a tree, whose slots' cells are now at `place`. Returns whether any leaf is left. */
-static int add_tree(Search *s, Node *n, const Tree *from, const Slot *slots, const int *place, double least_score) {
+static int add_tree(Search *s, Node *n, const Tree *from, const Slot *slots, const int *place,
+                    double least_score) {
     int leaves = 0, old = from->leaves, *kept = s->places;
     double *extra = s->scratch[0], *here = s->scratch[1], most = room(s, n);
     EACH(l, old) extra[l] = from->score[l] < least_score ? INFINITY : 0;
@@ -104,7 +117,8 @@ static int add_tree(Search *s, Node *n, const Tree *from, const Slot *slots, con
         EACH(j, slot->segments) {
             double cost = extra_cost(n, slot->variable, place[slot->start[j]], place[slot->start[j + 1]]);
             const uint8_t *allows = slot->allows + j * old;
-            if (cost <= most) EACH(l, old) here[l] = smaller(here[l], allows[l] ? cost : INFINITY);
+            if (cost <= most)
+                EACH(l, old) here[l] = smaller(here[l], allows[l] ? cost : INFINITY);
         }
         EACH(l, old) extra[l] += here[l];
         s->work += 30 + 3 * old * (slot->segments + 1);
@@ -122,7 +136,9 @@ static int add_tree(Search *s, Node *n, const Tree *from, const Slot *slots, con
     EACH(k, from->slots) {
         const Slot *was = slots + k;
         char *before = s->memory;
-        Slot slot = {was->variable, 0, leaves, -1, NEW(int, was->segments + 1), NEW(uint8_t, was->segments * leaves), tree.score};
+        Slot slot = {
+            was->variable, 0, leaves, -1, NEW(int, was->segments + 1), NEW(uint8_t, was->segments *leaves),
+            tree.score};
         EACH(j, was->segments) {
             int first = place[was->start[j]], last = place[was->start[j + 1]], differs = !slot.segments;
             if (first == last) continue;
@@ -150,14 +166,16 @@ static int add_tree(Search *s, Node *n, const Tree *from, const Slot *slots, con
     }
     const Slot *only = n->slot + tree.first_slot;
     if (tree.slots != 1) n->constant += top;
-    else EACH(j, only->segments) {
-        double best = DEAD;
-        EACH(l, leaves) if (only->allows[j * leaves + l]) best = larger(best, tree.value[l]);
-        FROM(c, only->start[j], only->start[j + 1]) {
-            if (IS_DEAD(best)) n->belief[c] = DEAD;
-            else n->own_value[c] += best;
+    else
+        EACH(j, only->segments) {
+            double best = DEAD;
+            EACH(l, leaves)
+                if (only->allows[j * leaves + l]) best = larger(best, tree.value[l]);
+            FROM(c, only->start[j], only->start[j + 1]) {
+                if (IS_DEAD(best)) n->belief[c] = DEAD;
+                else n->own_value[c] += best;
+            }
         }
-    }
     s->memory = memory;
     return 1;
 }
@@ -200,34 +218,38 @@ static void collect(Walk *w, int node, double left_over) {
         return;
     }
     double extra[2] = {INFINITY, INFINITY}, paid = w->paid[v];
-    for (int k = m->first_turn[node], first = w->node->first[v]; k <= m->first_turn[node + 1]; k++, side ^= 1) {
+    for (int k = m->first_turn[node], first = w->node->first[v]; k <= m->first_turn[node + 1];
+         k++, side ^= 1) {
         int last = k < m->first_turn[node + 1] ? w->place[m->turns[k]] : w->node->first[v + 1];
         extra[side] = smaller(extra[side], extra_cost(w->node, v, first, last)), first = last;
     }
     int ends[3] = {w->leaves};
     EACH(is_right, 2) {
         w->paid[v] = larger(paid, extra[is_right]);
-        if (w->paid[v] - paid <= left_over) collect(w, child(m, node, is_right), left_over - (w->paid[v] - paid));
+        if (w->paid[v] - paid <= left_over)
+            collect(w, child(m, node, is_right), left_over - (w->paid[v] - paid));
         ends[is_right + 1] = w->leaves;
     }
     w->paid[v] = paid;
-    if (larger(extra[0], extra[1]) < INFINITY) w->split[w->splits++] = (Split){node, ends[0], ends[1], ends[2]};
+    if (larger(extra[0], extra[1]) < INFINITY)
+        w->split[w->splits++] = (Split){node, ends[0], ends[1], ends[2]};
 }
 
 static int by_size(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
 
-/* Reads the trees again, for one pair of classes and the node's cells. Returns whether any point is left. */
-static int read_trees(Search *s, Node *n, int pair) {
+/* Reads the trees again, for the node's pair of classes and its cells. Returns whether any point is left. */
+static int read_trees(Search *s, Node *n) {
     const Model *m = s->model;
     Node from = *n;
     int cells = m->first_cell[m->variables], *place = NEW(int, cells + 1), count = 0;
     *n = with_cells_of(s, &from, place);
     int live = n->first[m->variables], *variable_of = NEW(int, live), *slot_of = NEW(int, m->variables);
     EACH(c, cells + 1) place[c] = count, count += count < live && n->cell[count] == c;
-    EACH(v, m->variables) FROM(c, n->first[v], n->first[v + 1]) variable_of[c] = v, n->own_value[c] = 0;
-    Walk w = {s, n, place, pair_of(s, s->way, pair), ZEROS(double, m->variables)};
+    EACH(v, m->variables)
+        FROM(c, n->first[v], n->first[v + 1]) variable_of[c] = v, n->own_value[c] = 0;
+    Walk w = {s, n, place, pair_of(s, s->way, n->pair), ZEROS(double, m->variables)};
     w.value = NEW(double, m->most_leaves), w.split = NEW(Split, m->most_leaves);
-    n->constant = m->base[w.pair[0]] - m->base[w.pair[1]], n->pair = pair, n->bound = INFINITY;
+    n->constant = m->base[w.pair[0]] - m->base[w.pair[1]], n->bound = INFINITY;
     n->tree = NEW(Tree, m->trees), n->slot = NEW(Slot, m->most_slots);
     int *cuts = NEW(int, m->most_turns), *same = NEW(int, live + 1);
     EACH(c, live + 1) same[c] = c;
@@ -249,9 +271,11 @@ static int read_trees(Search *s, Node *n, int pair) {
             while (end < count && variable_of[cuts[end]] == v) end++;
             Slot slot = {v, 1, w.leaves, -1, NEW(int, end - k + 2)};
             slot.start[0] = n->first[v];
-            FROM(j, k, end) if (j == k || cuts[j] > cuts[j - 1]) slot.start[slot.segments++] = cuts[j];
+            FROM(j, k, end)
+                if (j == k || cuts[j] > cuts[j - 1]) slot.start[slot.segments++] = cuts[j];
             slot.start[slot.segments] = n->first[v + 1];
-            slot.allows = memset(NEW(uint8_t, (size_t)slot.segments * w.leaves), 1, (size_t)slot.segments * w.leaves);
+            slot.allows =
+                memset(NEW(uint8_t, (size_t)slot.segments *w.leaves), 1, (size_t)slot.segments * w.leaves);
             slots[slot_of[v] = tree.slots++] = slot;
         }
         EACH(k, w.splits) {
@@ -259,7 +283,8 @@ static int read_trees(Search *s, Node *n, int pair) {
             Slot *slot = slots + slot_of[m->variable[split.node]];
             EACH(j, slot->segments) {
                 int is_right = goes_right(m, split.node, n->cell[slot->start[j]]);
-                int first = is_right ? split.first : split.middle, last = is_right ? split.middle : split.last;
+                int first = is_right ? split.first : split.middle,
+                    last = is_right ? split.middle : split.last;
                 memset(slot->allows + j * w.leaves + first, 0, last - first);
             }
             s->work += 100 + 10 * slot->segments;
@@ -285,13 +310,15 @@ static int update(Search *s, Node *n, int v) {
             const uint8_t *allows = slot->allows + j * leaves;
             double best = DEAD;
             EACH(l, leaves) best = larger(best, score[l] + PENALTY[allows[l]]);
-            if (IS_DEAD(slot->best[j] = best)) FROM(c, slot->start[j], slot->start[j + 1]) belief[c] = DEAD;
+            if (IS_DEAD(slot->best[j] = best))
+                FROM(c, slot->start[j], slot->start[j + 1]) belief[c] = DEAD;
             else sum[slot->start[j]] += best, sum[slot->start[j + 1]] -= best;
         }
     }
     FROM(c, first, last) {
         running += sum[c], sum[c] = 0;
-        if (!IS_DEAD(belief[c])) top = larger(top, belief[c] = running + n->own_value[c] - n->multiplier * n->cost[c]);
+        if (!IS_DEAD(belief[c]))
+            top = larger(top, belief[c] = running + n->own_value[c] - n->multiplier * n->cost[c]);
     }
     if (IS_DEAD(top)) return 0;
     if (n->bound < INFINITY) n->bound += top - n->best_earnings[v];
@@ -313,7 +340,8 @@ static int update(Search *s, Node *n, int v) {
         EACH(j, slot->segments) {
             int from = slot->start[j], to = slot->start[j + 1];
             double best = from == first ? before[to - 1 - first] : to == last ? after[from - first] : DEAD;
-            if (from > first && to < last) FROM(c, from, to) best = larger(best, belief[c]);
+            if (from > first && to < last)
+                FROM(c, from, to) best = larger(best, belief[c]);
             if (IS_DEAD(best)) continue;
             double payment = slot->best[j] - share * best;
             const uint8_t *allows = slot->allows + j * leaves;
@@ -350,7 +378,8 @@ static Tangent tangent_at(Search *s, Node *n, double multiplier) {
 /* Updates each variable, and then the multiplier. Returns whether the bound still allows a success. */
 static int sweep(Search *s, Node *n, int is_backwards) {
     int variables = s->model->variables;
-    EACH(k, variables) if (!update(s, n, is_backwards ? variables - 1 - k : k)) return 0;
+    EACH(k, variables)
+        if (!update(s, n, is_backwards ? variables - 1 - k : k)) return 0;
     spend(s, n->size + 16 * n->first[variables] + 20 * variables);
     Tangent a = tangent_at(s, n, n->multiplier), b = a;
     double excess = a.bound - s->threshold[s->way];
