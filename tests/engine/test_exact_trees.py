@@ -120,7 +120,7 @@ def test_nsl_kdd_with_native_categories_agrees_with_every_change_of_two_columns(
         name: np.unique([table[name].min(), *own]) if name in numbers else table[name].cat.categories
         for name, own in splits
     }
-    # With every column free, one change breaks most rows. So that some need two or more, the likeliest are fixed.
+    # With every column free, one change breaks most rows. Some need more once the likeliest are fixed.
     for fixed in ((), ("c4", "c5", "c2")):
         schema = {"columns": {name: {"immutable": True} for name in fixed}}
         result = af.evaluate(model, (table, labels), "l0", attack_class=1, samples=12, schema=schema)

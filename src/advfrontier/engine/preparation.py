@@ -175,7 +175,7 @@ def prepare(request: Request, problem: Problem, folder: RunFolder) -> Job:
         layout = layout.model_copy(update={"shard_samples": 2 * layout.shard_samples})
     classifier = replace(classifier, draws=metadata.draws)
     reviewed = request.reviewed or bool(earlier and earlier.reviewed)
-    notes = model_checks.notes_on(problem, reviewed)
+    notes = model_checks.notes_on(problem, plan.ensemble, reviewed)
     settings = earlier.settings if earlier else plan.settings
     manifest = Manifest(
         model=metadata,
@@ -259,7 +259,7 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
     with_gradients = classifier.has_gradients and not began_without
     default: Ensemble | None = None if with_gradients else AUTOMATIC
     why_not = why_not_exact(classifier, problem.data)
-    if not why_not and (earlier is None or earlier.settings.ensemble == ExactTrees.name):
+    if not why_not and (earlier is None or request.replaces or earlier.settings.ensemble == ExactTrees.name):
         default = ExactTrees()
     plan = make_plan(request if named else replace(request, attack=default))
     ensemble = plan.ensemble

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from advfrontier.engine.ensembles.exact_trees import why_not_exact
-from advfrontier.engine.ensembles.gradient_free import GradientFree
+from advfrontier.engine.ensembles.gradient_free import AUTOMATIC, GradientFree
 from advfrontier.engine.ensembles.race import Race
 from advfrontier.engine.loop import Ensemble
 from advfrontier.engine.problem import Problem
@@ -11,12 +11,14 @@ from advfrontier.metrics.statistics import clopper_pearson
 from advfrontier.runs.manifest import CLEAN_DRAWS, FRESH_DRAWS, LEAST_FOOLED, Layout
 
 
-def notes_on(problem: Problem, reviewed: bool) -> Iterator[str]:
+def notes_on(problem: Problem, ensemble: Ensemble, reviewed: bool) -> Iterator[str]:
     """The warnings."""
     yield from problem.notes
     classifier = problem.classifier
-    if (classifier.trees or classifier.why_no_trees) and (cause := why_not_exact(classifier, problem.data)):
-        yield f"{cause} So the search is black-box and proves nothing, and distances may be too large."
+    if (classifier.trees or classifier.why_no_trees) and ensemble is AUTOMATIC and reviewed:
+        usual = "The default search, in a new folder, would solve these trees exactly."
+        cause = why_not_exact(classifier, problem.data) or usual
+        yield f"{cause} This search is black-box and proves nothing, so distances may be too large."
     if reviewed:
         yield from why_no_gradient(problem)
     if problem.classifier.is_random:
@@ -40,7 +42,8 @@ def facts_on(problem: Problem, ensemble: Ensemble) -> Iterator[str]:
     if adapter.key or adapter.threshold is not None:
         yield f"The model's output was read as {adapter.describe()}."
     if ensemble.proves and classifier.trees is not None:
-        yield f"The search reads the model's {len(classifier.trees.roots):,} trees. The model verifies each point."
+        count = len(classifier.trees.roots)
+        yield f"The search reads the model's {count:,} trees. The model verifies each point."
     if isinstance(ensemble, GradientFree):
         seen = "labels" if adapter.kind == "labels" else "scores"
         yield f"The search is gradient-free, by the model's {seen}."

@@ -146,14 +146,15 @@ def _settings_of(round_: Round, ranking: ArmRanking) -> dict[str, Tensor]:
 
 
 class Bracket:
-    """Runs rounds in one view."""
+    """Runs rounds in one view.
 
-    aim = 1.0
-    """Branches search at this multiple of the known distance."""
-    explores = False
-    """Whether it keeps its branches even as a small first search."""
+    Branches search at `aim` times the known distance. One that `explores` keeps them however small it is.
+    """
 
-    def __init__(self, search: Search, rng: np.random.Generator, view: View) -> None:
+    def __init__(
+        self, search: Search, rng: np.random.Generator, view: View, aim: float = 1.0, explores: bool = False
+    ) -> None:
+        self._aim, self._explores = aim, explores
         self._search, self._ledger, self._shard, self._rng = search, search.ledger, search.ledger.shard, rng
         self._classifier = search.classifier.through(view)
         self._name = NAME if view is MODEL else f"{NAME}:{view.name}"
@@ -177,7 +178,7 @@ class Bracket:
         """
         bisections, nudges = min(queries, self.bisections), self.nudges(queries)
         classes, left = self._shard.logits.shape[1], queries - bisections - nudges
-        features, explores = self._shard.clean.shape[1], self.explores or incumbent is not None
+        features, explores = self._shard.clean.shape[1], self._explores or incumbent is not None
         rounds = race_plan.plan_bracket(self._ledger.norm.name, classes, features, left, focused, explores)
         selection = [round_ for round_ in rounds if round_.selects_targets]
         targets = max((len(round_.candidates) for round_ in selection), default=1)
@@ -324,7 +325,7 @@ class Bracket:
         arms.width_scale.mul_(each["width_factor"])
         arms.estimate.masked_fill_(each["branches_off"] > 0, torch.inf)
         known = arms.estimate.new_tensor(self._ledger.distance[arms.samples]).view(-1, 1, 1)
-        to_beat = torch.minimum(ranking.estimate[:, :1], self.aim * known).clamp_max(1e9)
+        to_beat = torch.minimum(ranking.estimate[:, :1], self._aim * known).clamp_max(1e9)
         if self._ledger.focus:  # but a sample first needs some point, however far
             inside = to_beat.clamp_max(self._ledger.good_enough * (1 - 1e-5))
             to_beat = torch.where(known.isfinite(), inside, to_beat)

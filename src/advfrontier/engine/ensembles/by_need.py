@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, cycle, repeat
+from itertools import chain, repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,16 +94,11 @@ class _RaceByNeed:
     def at_the_radius(self, ranking: ArmRanking) -> None:
         """A survivor gets the more queries the nearer it is, and the fewer the more restarts confirm it."""
         plan, ledger, settled = self._plan, self._ledger, list[ArmRanking]()
-        doubt, first, later = np.full(len(ledger.shard), plan.doubt, float), plan.cycles[0], plan.cycles[1:]
-        # Few samples come so far, and a batch of their arms costs little more for being twice as large.
-        doubled = replace(
-            plan.at_radius, candidates=(*plan.at_radius.candidates, *plan.at_radius.candidates[1:])
-        )
-        once = replace(plan.at_radius, steps=2 * plan.at_radius.steps // 3), *plan.polish
-        again = cycle((*self._survey, later[-1], doubled, *plan.polish))
+        doubt = np.full(len(ledger.shard), plan.doubt, float)
+        rounds = chain(plan.cycles[:1], plan.brief_polish, plan.rounds_at_radius(self._survey))
         # An opening of few arms, or in few features, can be several times too far.
         far_beyond = np.inf if self._survey or self._rivals < TRIED_TARGETS else plan.far_beyond
-        for number, round_ in enumerate(chain([first], plan.brief_polish, later[:1], once, again)):
+        for number, round_ in enumerate(rounds):
             samples, beyond = ranking.samples, self._standing(ranking) / max(ledger.good_enough, 1e-30) - 1
             midway = ledger.spent[samples] + round_.queries / 2
             # Before the first polish, even a confirmed estimate can be several per cent too large.

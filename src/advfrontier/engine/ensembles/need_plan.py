@@ -1,7 +1,9 @@
 """The rounds of the race by need in each norm, and its thresholds. docs/race.md explains them."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, cycle
 
 from advfrontier.engine.ensembles.race_plan import (
     TRIED_TARGETS,
@@ -35,6 +37,14 @@ class NeedPlan:
     """For estimates of the time."""
     trial_cycles: int = 1
     """After so many first cycles, a sample goes on even if they gained nothing."""
+
+    def rounds_at_radius(self, survey: Sequence[Round]) -> Iterator[Round]:
+        """With a focus, those after the first cycle and its brief polish. They never end."""
+        long = self.at_radius
+        # Few samples come so far, and a batch of their arms costs little more for being twice as large.
+        doubled = replace(long, candidates=(*long.candidates, *long.candidates[1:]))
+        once = self.cycles[1], replace(long, steps=2 * long.steps // 3), *self.polish
+        return chain(once, cycle((*survey, self.cycles[-1], doubled, *self.polish)))
 
 
 def _opening(width: float, within: tuple[float, float], noise: float = 0) -> tuple[Round, tuple[Round, ...]]:

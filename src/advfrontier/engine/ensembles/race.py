@@ -74,8 +74,7 @@ def search_below(search: Search) -> None:
 
     Newton's rule keeps an arm at the boundary that it has found. Behind steps, a nearer one gives it no hint.
     """
-    bracket = Bracket(search, search.generator(), search.classifier.views[0])
-    bracket.aim = _AIM_BELOW
+    bracket = Bracket(search, search.generator(), search.classifier.views[0], aim=_AIM_BELOW)
     if len(samples := search.ledger.open_samples()):
         bracket.run(samples, search.ledger.budget, None, focused=True)
 
@@ -94,8 +93,9 @@ def _try_views(search: Search, queries: int) -> tuple[Indices, ArmRanking, int]:
     each = min(max(int(_PILOT_SHARE * queries), _LEAST_PILOT_QUERIES), most // len(views))
     results = []
     for place, view in enumerate(views):
-        bracket = Bracket(search, search.generator(0, place), view)
-        bracket.explores = each >= _LEAST_QUERIES_TO_EXPLORE
+        bracket = Bracket(
+            search, search.generator(0, place), view, explores=each >= _LEAST_QUERIES_TO_EXPLORE
+        )
         winner = bracket.run(everyone, each, None, focused=False)
         results.append(replace(winner, estimate=bracket.reached.view(-1, 1, 1).clamp_max(1e30)))
     joined = reduce(ArmRanking.joined, results)
