@@ -36,6 +36,8 @@ def gains_in(run: Run, norm: str, hardened: HardenedDistances, radii: Sequence[R
         has_one = run.focus(norm) is None and run.correct.any()
         return float(np.median(distances[run.correct])) if has_one else None
 
+    asked: Sequence[float | None] = radii_in(run, norm, radii)
+    asked = asked or [None]
     found = [
         Gain(
             column=search.name,
@@ -48,7 +50,7 @@ def gains_in(run: Run, norm: str, hardened: HardenedDistances, radii: Sequence[R
             median_after=median(after[norm]),
             verdict="trusted" if is_trusted and not search.problems[norm] else "inconclusive",
         )
-        for eps in [*radii_in(run, norm, radii)] or [None]
+        for eps in asked
         for search, after in zip(hardened.searches, hardened.distances, strict=True)
     ]
     return sorted(

@@ -273,7 +273,8 @@ def _bands(runs: Mapping[str, Run], norm: str, end: float, frame: Any) -> list[A
         rows = np.transpose([corners, floor, top]).tolist()
         points = [{"model": name, "radius": at, "share": low, "attacked": high} for at, low, high in rows]
         band, steps = frame.properties(data=plot(points).data), {"interpolate": "step-after", "clip": True}
-        layers.append(band.mark_area(fillOpacity=0.18, **steps).encode(y2="attacked:Q"))
+        layers.append(area := band.mark_area(fillOpacity=0.18, **steps).encode(y2="attacked:Q"))
+        area.encoding.strokeDash = alt.Undefined  # an area has none, and the browser would warn of it
         layers.append(band.mark_line(strokeWidth=0.8, **steps))
     return layers
 

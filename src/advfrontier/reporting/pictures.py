@@ -67,6 +67,9 @@ def fragile_samples(name: str, model: str, run: Run, norm: str) -> Figure | None
     clean, points = as_float32(run.inputs(samples)), run.points(norm, samples)
     columns, domain = run.manifest.columns, run.manifest.data.domain
     if _as_image(clean[0]) is None:
+        for one in domain.missing:  # a value that is missing on either side shows by its flag alone
+            is_missing = np.maximum(clean[:, one.flag], points[:, one.flag]) > 0.5
+            points[is_missing, one.feature] = clean[is_missing, one.feature]
         chart = _as_bars(captions, clean, points, columns.features if columns else ())
         subtitle = f"Up to {_MOST_FEATURES} values that changed most."
     else:

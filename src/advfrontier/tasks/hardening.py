@@ -87,7 +87,7 @@ def harden_run(
         if not names:
             raise InputError(f"{run.folder.path} has no adversarial point, so there is nothing to harden.")
         in_order = tuple(name for name in free_columns(run.manifest) if name in names)
-        groups = [in_order] if together else [(name,) for name in names]
+        groups: list[Names] = [in_order] if together else [(name,) for name in names]
         hardener.harden(groups, radii, partial(run_evaluation, deadline=deadline))
     return groups
 
