@@ -280,7 +280,7 @@ def test_missing_values_booleans_costs_and_derived_columns(monkeypatch):
     assert (usage.loc["b", "filled"], usage.loc["new", "switch"]) == (1, "False to True")
     assert found.distances("a", "l1") == pytest.approx([4, 3], rel=0.05)
     assert found.distances("b", "l1")[0] == np.inf and "count as robust" in str(found.findings[-1])
-    with pytest.raises(af.InputError, match="total is derived.*a, c"):
+    with pytest.raises(af.InputError, match=r"total is derived.*a, c"):
         af.harden(flags, run, columns="total")
 
 
