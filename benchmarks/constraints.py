@@ -304,7 +304,7 @@ def comparisons(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--rows", type=int, default=100)
     parser.add_argument("--models", nargs="+", choices=["network", "xgboost"], default=["network", "xgboost"])
     parser.add_argument("--norms", nargs="+", choices=list(RADII), default=list(RADII))
     arguments, distances = parser.parse_args(), list[dict[str, Any]]()

@@ -82,6 +82,24 @@ def test_a_linear_model_gets_the_optimum_of_its_program(access, norm):
     np.testing.assert_allclose(result.distances(norm), exact, 5e-3)
 
 
+@pytest.mark.parametrize("norm", ["l1", "l2", "linf"])
+def test_the_race_alone_follows_directions_and_costs(norm):
+    model, clean = network(1, hidden=0), linear_rows(6)
+    table, weight = table_of(model, clean), (model[0].weight[1] - model[0].weight[0]).numpy()
+    result = af.evaluate(model, table, norm, schema=schema_of([], is_whole=False))
+    for row, label, found in zip(clean, table.y, result.distances(norm), strict=True):
+        towards = weight * (1 - 2 * label)
+        room = np.where(towards > 0, TOP - row, -row * [0, 1, 1, 1, 1, 1])
+        gap, sizes = abs(model(torch.tensor(row).float()).diff().item()), np.abs(costs_of(room))
+        rates = np.abs(towards / costs_of(np.sign(towards)))
+        speeds = {"l1": (rates / rates.max()) ** 200, "l2": rates, "linf": np.ones(6)}[norm]
+        moves = np.minimum(
+            np.geomspace(1e-4, 1e250 if norm == "l1" else 1e3, 400_000)[:, None] * speeds, sizes
+        )
+        exact = np.linalg.norm(moves[np.argmax(moves @ rates >= gap)], ORDERS[norm])
+        assert found == pytest.approx(exact, 5e-3)
+
+
 class Above(nn.Module):
     """Class 1 where the weighted sum is above the level. A missing value counts as -1."""
 

@@ -298,6 +298,12 @@ def test_a_radius_that_the_limits_leave_no_change_in_is_refused(audit, schema, s
     assert code == 2 and "allows no change" in error and said in error
 
 
+def test_an_audit_says_what_the_limits_allow(audit):
+    schema = on_counts(constraints=["a >= b"]) | {"columns": {"a": {"direction": "up", "cost": {"up": 2}}}}
+    allowed = audit(above(5.5), COUNTS, schema=schema, threats={"l1": 0.4})[1].threats[0].allowed
+    assert "a by 2, b by 4" in allowed and "1 constraint" in allowed and "may only rise (1): a." in allowed
+
+
 def test_a_baseline_needs_the_same_limits_but_not_the_same_missing_values():
     def data_of(table, schema):
         with open_problem(
@@ -306,10 +312,11 @@ def test_a_baseline_needs_the_same_limits_but_not_the_same_missing_values():
             return problem.data
 
     plain, gappy = data_of(COUNTS, on_counts()), COUNTS.assign(b=COUNTS.b.mask(COUNTS.index == 3))
-    plan = SimpleNamespace(data=None)
+    plan = SimpleNamespace(data={"bounds": None})
     assert plain.threat_difference(_as_if_alike(data_of(gappy, on_counts()), plain, plan)) is None
     for other, key in (
         (on_counts(constraints=["a <= b"]), "relations"),
+        (on_counts({"range": [1, 9], "scale": 10}), "low"),
         (on_counts({"missing": "any"}), "missing"),
     ):
         assert key in plain.threat_difference(_as_if_alike(data_of(gappy, other), plain, plan))

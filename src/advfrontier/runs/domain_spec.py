@@ -1,5 +1,6 @@
 """The stored description of the valid inputs, and of what an attacker may change."""
 
+from collections.abc import Sized
 from typing import Annotated, Literal
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat
@@ -88,11 +89,12 @@ class DomainSpec(Strict):
         parts = [f"{min(self.low):g}..{max(self.high):g}" + ("" if alike else " at the widest")]
         if set(self.scale) != {1}:
             parts.append("distances in each feature's scale")
-        counts = {
-            "integer": self.integer,
-            "immutable": self.immutable,
-            "one-hot groups": self.one_hot,
-            "one-way": self.rising + self.falling,
+        flags = {entry.flag for entry in self.missing}
+        counts: dict[str, Sized] = {
+            "integer": set(self.integer) - flags,
+            "immutable": set(self.immutable) - flags,
+            "one-hot group" if len(self.one_hot) == 1 else "one-hot groups": self.one_hot,
+            "one-way": {*self.rising, *self.falling}.difference(*self.one_hot),
             "with costs": self.costs,
             "derived": self.derived,
             "relation" if len(self.relations) == 1 else "relations": self.relations,

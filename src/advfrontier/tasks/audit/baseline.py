@@ -114,17 +114,17 @@ def _as_if_alike(data: DataMetadata, earlier: DataMetadata, plan: AuditPlan) -> 
     if (data.sha256, data.attack_class) == (earlier.sha256, earlier.attack_class):
         return data
     domain, goal = data.domain, data.goal
-    if plan.data and str(dict(plan.data)["bounds"]).lower() == "none":
+    if plan.data and str(dict(plan.data)["bounds"] or "").lower() == "none":
         domain = domain.model_copy(update=earlier.domain.model_dump(include={"low", "high", "unit"}))
-    if _differ_in_flags_alone(domain, earlier.domain):
+    if _allow_the_same(domain, earlier.domain):
         domain = earlier.domain
     if goal.target and earlier.goal.target:
         goal = goal.model_copy(update={"target": earlier.goal.target})
     return data.model_copy(update={"domain": domain, "goal": goal})
 
 
-def _differ_in_flags_alone(one: DomainSpec, other: DomainSpec) -> bool:
-    """A column that cannot be blanked has a flag only if one of the samples lacks its value."""
+def _allow_the_same(one: DomainSpec, other: DomainSpec) -> bool:
+    """Some things follow the samples: which columns lack a value, and the range of a fixed or derived one."""
     shared = {entry.feature for entry in one.missing} & {entry.feature for entry in other.missing}
 
     def rules(spec: DomainSpec) -> object:
@@ -134,11 +134,19 @@ def _differ_in_flags_alone(one: DomainSpec, other: DomainSpec) -> bool:
             for entry in spec.missing
             if entry.may_blank or entry.feature in shared
         ]
-        lists = {key: getattr(spec, key)[:count] for key in ("low", "high", "scale")}
+        unused = {
+            *spec.immutable,
+            *(one.feature for one in spec.derived),
+            *(one.flag for one in spec.missing),
+        }
+        lists = {
+            key: [value for k, value in enumerate(getattr(spec, key)) if k not in unused]
+            for key in ("low", "high", "scale")
+        }
         lists |= {key: [k for k in getattr(spec, key) if k < count] for key in ("integer", "immutable")}
         return spec.model_dump(exclude={"missing", *lists}), lists, flags
 
-    return one.missing != other.missing and rules(one) == rules(other)
+    return rules(one) == rules(other)
 
 
 @dataclass(frozen=True)
