@@ -136,6 +136,12 @@ def test_a_missing_category_is_kept_unless_its_rule_frees_it(rule, reached):
     assert (result.distances("l0") == 1).tolist() == reached
 
 
+def test_decoded_rows_have_the_types_that_a_booster_needs():
+    frame = pd.DataFrame({"shop": pd.Categorical(["web", "till", None]), "count": [3, 2**40, 1], "label": 0})
+    with open_samples(frame, None, Options()) as samples:
+        pd.testing.assert_frame_equal(samples.columns.decoded(samples.raw(range(3))), frame.iloc[:, :2])
+
+
 def test_a_boolean_needs_no_range_and_reaches_a_pipeline_as_one(table, tmp_path):
     frame, y = table
     frame, seen = frame[["amount", "known"]].fillna(50), set()

@@ -50,7 +50,7 @@ class PassThrough:
         """`numbering` are the columns that only tell the rows apart."""
         if table.frame_at is None or not (fitted.names or fitted.answer):
             return cls()
-        texts = {name: found for name in names if (found := texts_in(table, name, schema)) is not None}
+        texts = {name: one for name in names if (one := texts_in(table, name, schema)) is not None}
         unused = [
             name
             for name, column in texts.items()
@@ -179,7 +179,7 @@ class _Kinds:
         import pandas  # slow to import
 
         values = np.asarray(pandas.to_numeric(self.table.columns[name], errors="coerce"), float)
-        return values[np.isfinite(values)]
+        return values.compress(np.isfinite(values))
 
     def _is_related(self, name: str) -> bool:
         formulas = (rule.derived or "" for rule in self.schema.columns.values())

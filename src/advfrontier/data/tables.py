@@ -166,14 +166,16 @@ def features_of(
         found |= values_of(table, codes, schema)
     texts = {name: column for name, column in found.items() if isinstance(column, Texts)}
     categories = {name: _categories(table, name, texts[name], schema.rule_for(name)) for name in texts}
-    for name, own in categories.items():
+    for name, listed in categories.items():
         is_taken_whole = fitted.categories and (fitted.names or fitted.width == len(names))
-        if is_taken_whole and schema.rule_for(name).may_blank and "" not in own:
-            categories[name] = (*own, "")
+        if is_taken_whole and schema.rule_for(name).may_blank and "" not in listed:
+            categories[name] = (*listed, "")
     columns = Columns(
         names=tuple(names),
         categories=categories,
         numbered=tuple(name for name in texts if _is_numbered(table, name, categories[name])),
+        typed=tuple(name for name in names if name in table.categorical),
+        integers=tuple(name for name in names if name not in texts and _is_of_integers(table, name)),
         booleans=tuple(name for name in names if name not in texts and _is_boolean(table.columns[name])),
     )
     rows = len(table.columns[names[0]])
@@ -202,6 +204,12 @@ def _is_numbered(table: Table, name: str, categories: Sequence[str]) -> bool:
         isinstance(one, str) for one in table.columns[name][:_SAMPLED]
     )
     return not is_typed_text and label_texts(map(number_in, filled)) == filled and "None" not in filled
+
+
+def _is_of_integers(table: Table, name: str) -> bool:
+    values = table.columns[name]
+    is_untyped = table.cells_at is not None and values.dtype.kind == "f"
+    return values.dtype.kind in "iu" or (is_untyped and bool(np.all(values == values.round())))
 
 
 def _is_boolean(values: NDArray[Any]) -> bool:

@@ -69,6 +69,10 @@ class Columns(Strict):
     categories: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
     numbered: tuple[str, ...] = ()
     """Those whose categories are numbers in the data."""
+    typed: tuple[str, ...] = ()
+    """Those that have pandas' type for categories."""
+    integers: tuple[str, ...] = ()
+    """Those that have a type of integers, or in a file of text only whole numbers."""
     booleans: tuple[str, ...] = ()
     verbatim: dict[str, Verbatim] = {}  # noqa: RUF012
     missing: tuple[str, ...] = ()
@@ -103,7 +107,10 @@ class Columns(Strict):
         import pandas  # slow to import
 
         x = with_nan(rows, [self._starts[name] for name in self.missing])
-        return pandas.DataFrame({name: self._values(name, x[:, self.positions(name)]) for name in self.names})
+        frame = pandas.DataFrame(
+            {name: self._values(name, x[:, self.positions(name)]) for name in self.names}
+        )
+        return frame.astype(dict.fromkeys(self.typed, "category"))
 
     def _values(self, name: str, x: NDArray[Any]) -> Any:
         import pandas  # slow to import
@@ -116,4 +123,5 @@ class Columns(Strict):
             return at_rows(self.verbatim[name].restored(), x[:, 0])
         if name in self.booleans and np.isin(np.nan_to_num(x), (0, 1)).all():
             return pandas.array(x[:, 0], "boolean" if name in self.missing else bool)
-        return x[:, 0]
+        is_whole = name in self.integers and bool(np.all((x % 1 == 0) & (np.abs(x) < 2**63)))
+        return x[:, 0].astype(np.int64) if is_whole else x[:, 0]

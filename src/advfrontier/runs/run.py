@@ -132,11 +132,12 @@ class Run:
 
     @cached_property
     def columns(self) -> Columns | None:
-        """An array's are named by their positions. None unless a sample is one row of values."""
+        """An array's are named by its schema or their positions. None unless a sample is one row."""
         data = self.manifest.data
         if self.manifest.columns is not None or len(data.shape) > 1:
             return self.manifest.columns
-        names = tuple(map(str, range(data.shape[0] - len(data.domain.missing))))
+        width, given = data.shape[0] - len(data.domain.missing), self.manifest.names
+        names = given if len(given) == width else tuple(map(str, range(width)))
         return Columns(names=names, missing=tuple(names[one.feature] for one in data.domain.missing))
 
     def as_given(self, rows: NDArray[Any]) -> NDArray[Any]:
