@@ -152,7 +152,7 @@ def test_parquet_frames_and_a_yaml_schema_agree(tmp_path):
     [
         ("a;label\n1,234;0\n5;1\n", "1,234 could be a fraction or thousands"),
         ("a;label\n1.5;0\n2,5;1\n", "both 1.5 and 2,5"),
-        (CLEAN.replace("0.25", ""), "Line 3 .* '' in the column size"),
+        (CLEAN.replace("0.25", "inf"), "Line 3 .* 'inf' in the column size"),
         (CLEAN.replace("12,", "twelve,"), "Line 4 .* 'twelve' in the column count"),
         (CLEAN + "1,red\n", "Line 5 .* has 2 values"),
         (CLEAN.replace("count", "size"), "two columns called 'size'"),
