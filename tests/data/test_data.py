@@ -60,7 +60,7 @@ def altered(array, value, dtype=None):
 @pytest.mark.parametrize(
     ("x", "y", "cause"),
     [
-        (altered(X, np.nan), Y, "cannot take a missing value in the column 0"),
+        (altered(X, np.nan), Y, "cannot take a missing value .* column 0, as at sample 7"),
         (altered(X, 1e300, float), Y, "NaN or infinite values, at sample 7"),
         (X * 255, Y, "look like 0..255"),
         (4 * X - 2, Y, "look standardised"),

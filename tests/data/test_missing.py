@@ -170,7 +170,9 @@ def test_a_model_that_cannot_take_nan_is_refused_by_column(first, raises):
     model = LogisticRegression().fit(frame, y) if raises else torch.nn.Linear(3, 2)
     frame.loc[first:, "b"] = NAN
     frame.loc[30, "b"] = 0.5
-    with pytest.raises(af.InputError, match=r"(?s)cannot take a missing value in the column b\..*fill them"):
+    with pytest.raises(
+        af.InputError, match=rf"(?s)cannot take a missing .* b, as at sample {first}\..*fill them"
+    ):
         af.check(model, (frame, y))
 
 

@@ -129,4 +129,4 @@ def test_the_risks_refuse_missing_values_by_name(files, command):
     code, _, error = command(
         "risk", "membership", files[0], "--members", files[1], "--non-members", files[1], "--allow-pickle"
     )
-    assert code == 2 and "cannot take missing values, which sent # may have" in " ".join(error.split())
+    assert code == 2 and "missing values (NaN), as in the column sent #" in " ".join(error.split())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ class Flags:
     places: tuple[int, ...]
     """Of the features that have one."""
     placeholders: tuple[float, ...]
+    first_gaps: Mapping[int, int] = field(default_factory=dict)
+    """By place, the first sample that lacked the value when the data was opened."""
 
     @classmethod
     def of_domain(cls, spec: DomainSpec, features: int) -> "Flags | None":
@@ -40,9 +42,14 @@ class Flags:
         return with_nan(rows, self.places) if rows.shape[1] > self.width else rows
 
 
-def with_nan_among(parts: Iterable[NDArray[Any]]) -> set[int]:
-    """The features that are missing in some row."""
-    return {k for part in parts for k in np.flatnonzero(np.isnan(part).any(0)).tolist()}
+def first_gaps(parts: Iterable[NDArray[Any]]) -> dict[int, int]:
+    """For each feature that is missing in some row, the first such row."""
+    found, start = dict[int, int](), 0
+    for is_nan in map(np.isnan, parts):
+        for k in np.flatnonzero(is_nan.any(0)).tolist():
+            found.setdefault(k, start + int(is_nan[:, k].argmax()))
+        start += len(is_nan)
+    return found
 
 
 def medians(parts: Iterable[NDArray[Any]], places: Iterable[int]) -> dict[int, float]:

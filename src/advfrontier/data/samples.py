@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from advfrontier.data.arrays import StoredArray
 from advfrontier.data.drawing import DRAWN, Rows, are_first, drawing_fact, fair_rows, probed_rows
 from advfrontier.data.labels import Classes
-from advfrontier.data.missing import Flags, medians, with_nan_among, within
+from advfrontier.data.missing import Flags, first_gaps, medians, within
 from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.data.streams import (
     MAX_SAMPLES,
@@ -295,7 +295,7 @@ class Samples:
         """For a task that takes each feature for a value of the user's."""
         if missing := self.flags and self.named_columns().missing:
             raise InputError(
-                f"{task} cannot take missing values, which {first_few(missing)} may have. Fill them in, or "
+                f"{task} cannot take missing values (NaN), as in the column {missing[0]}. Fill them in, or "
                 "remove those rows, and let no rule of a schema blank them."
             )
         if self.verbatim:
@@ -318,20 +318,20 @@ class Samples:
         given, schema = self.as_given(), self.implied_schema()
         if len(given.shape) > 1 or given.raw(range(1)).dtype == np.uint8:
             return given
-        places = with_nan_among(map(given.raw, given.parts()))
-        if not places and not any(rule.may_blank for rule in (schema.default, *schema.columns.values())):
+        gaps = first_gaps(map(given.raw, given.parts()))
+        if not gaps and not any(rule.may_blank for rule in (schema.default, *schema.columns.values())):
             return given
         if len((columns := given.named_columns()).features) != given.shape[0]:
             return given  # the domain refuses its schema
         others = {*columns.categories, *columns.verbatim, *(name for one in schema.one_hot for name in one)}
         names = {columns.positions(name)[0]: name for name in columns.names if name not in others}
         rules = {k: schema.rule_for(name) for k, name in names.items()}
-        if not (flagged := tuple(k for k, rule in rules.items() if k in places or rule.may_blank)):
+        if not (flagged := tuple(k for k, rule in rules.items() if k in gaps or rule.may_blank)):
             return given
         values, whole = medians(map(given.raw, given.parts()), flagged), given.whole()
         values |= {k: low for k in flagged if k not in values and (low := within(rules[k])) is not None}
         values |= medians(map(whole.raw, whole.parts()), set(flagged) - values.keys())
-        flags = Flags(given.shape[0], flagged, tuple(values.get(k, 0) for k in flagged))
+        flags = Flags(given.shape[0], flagged, tuple(values.get(k, 0) for k in flagged), gaps)
         missing = tuple(names[k] for k in flagged)
         return replace(given, flags=flags, columns=given.columns and columns.replaced(missing=missing))
 

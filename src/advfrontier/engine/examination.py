@@ -108,9 +108,11 @@ def _check_takes_nan(classifier: Classifier, spec: DataSpec) -> None:
     for one, name in zip(missing, spec.first.named_columns().missing, strict=True):
         if fault := fault_with([one.flag]):
             blanking = " Also take `blank` or `any` out of its rule in the schema." if one.may_blank else ""
+            gap = spec.first.flags.first_gaps.get(one.feature) if spec.first.flags else None
+            where = name if gap is None else f"{name}, as at sample {gap}"
             fix = "Give the model with the step that fills such values in, or fill them in the data."
             raise InputError(
-                f"The model cannot take a missing value in the column {name}. {fault} {fix}{blanking}"
+                f"The model cannot take a missing value (NaN) in the column {where}. {fault} {fix}{blanking}"
             )
 
 
