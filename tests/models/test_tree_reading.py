@@ -11,7 +11,7 @@ from sklearn import calibration, ensemble, model_selection, tree
 from sklearn.linear_model import LogisticRegression
 from tree_reading_kit import check_reading, opened, pick, table, why_not
 
-from advfrontier.models.trees import reading, splits
+from advfrontier.models.trees import cells, reading, splits
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHARED = Path(__file__).parents[3] / "shared" / "trees"
@@ -189,7 +189,7 @@ def test_catboost(seed, tmp_path):
     rng, x, y, options = drawn(seed, grades=GRADES * 2)
     names = ["grade"] if "grade" in x else []
     x = x.astype({name: x[name].cat.categories.dtype for name in names})
-    settings = {"iterations": 8, "depth": 3, "thread_count": 1, "max_ctr_complexity": 1} | CATBOOST[seed % 5]
+    settings = {"iterations": 8, "depth": 3, "thread_count": 1} | CATBOOST[seed % 5]
     model = pytest.importorskip("catboost").CatBoostClassifier(
         verbose=0, allow_writing_files=False, **settings
     )
@@ -199,17 +199,6 @@ def test_catboost(seed, tmp_path):
         model.set_scale_and_bias(1.5, 0.2)
     model.save_model(path := tmp_path / "model.cbm")
     check_reading(pick(rng, [model, path]), x, y, model, **options)
-
-
-def test_catboost_statistics_of_several_columns_are_named():
-    rng = np.random.default_rng(0)
-    x, _ = table(rng, grades=GRADES[0])
-    x["kind"] = rng.choice(list("pqrs"), len(x))
-    y = 1 * (x.grade.isin(["a", "b"]) ^ x.kind.isin(["p", "q"]))
-    model = pytest.importorskip("catboost").CatBoostClassifier(
-        iterations=20, depth=3, max_ctr_complexity=2, thread_count=1, verbose=0, allow_writing_files=False
-    )
-    assert "max_ctr_complexity=1" in why_not(model.fit(x, y, cat_features=["grade", "kind"]), x, y)
 
 
 def forest():
@@ -332,6 +321,8 @@ def test_what_cannot_be_read_is_named(cause):
 
 def test_the_size_is_limited(monkeypatch):
     x, y = table(np.random.default_rng(0))
+    monkeypatch.setattr(cells, "MAX_TURNS", 5)
+    assert "over 5 runs" in why_not(forest().fit(x, y), x, y)
     monkeypatch.setattr(splits, "MAX_NODES", 50)
     assert "at most 50 are read" in why_not(forest().fit(x, y), x, y)
 

@@ -6,7 +6,7 @@ values at which nothing has crossed a cut have none between them that has, and b
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 
 from advfrontier.data.categories import Categorical
 from advfrontier.errors import first_few
+from advfrontier.models.trees.combinations import with_combined
 from advfrontier.models.trees.ensemble import LEAF, Trees, Variable
 from advfrontier.models.trees.space import Space
 from advfrontier.models.trees.splits import (
+    MAX_TURNS,
     Floats,
     Indices,
     Nodes,
@@ -64,7 +66,7 @@ class _Axis:
 
 def in_cells(model: TreeModel, space: Space) -> tuple[Trees, list[NDArray[Any]]]:
     """The trees, and for each variable the values on both sides of its edges."""
-    nodes = model.splits.nodes
+    nodes, combined = model.splits.nodes, model.splits.combined
     flips = _flips_by_column(nodes)
     cuts = {k: _distinct(np.append(above, model.splits.gaps)) for k, (_, above) in flips.items()}
     last = Cuts(
@@ -77,8 +79,9 @@ def in_cells(model: TreeModel, space: Space) -> tuple[Trees, list[NDArray[Any]]]
     _search(axes, [_first_values(axis, stages, model.coded, space) for axis in axes], stages, space)
 
     variables, sides, turning, variable_of = [], [], [np.empty(0, np.int64)], np.full(len(nodes.left), LEAF)
+    looked_up = {(0, k) for k in combined.categories.values()} if combined else set()
     for number, axis in enumerate(axes):
-        variable, tried, keys = _variable(axis, flips, cuts, space)
+        variable, tried, keys = _variable(axis, flips, cuts, space, not looked_up.isdisjoint(axis.columns))
         variables.append(variable)
         sides.append(tried)
         turning.append(keys)
@@ -99,7 +102,28 @@ def in_cells(model: TreeModel, space: Space) -> tuple[Trees, list[NDArray[Any]]]
         np.where(is_leaf, LEAF, nodes.right).astype(np.int32),
         np.where(is_leaf[:, None], nodes.values, 0),
     )
-    return trees, sides
+
+    def ask(chosen: Sequence[int], cells: Sequence[Indices], wanted: Indices) -> NDArray[np.bool_]:
+        values = [
+            _value_in_each_cell(axes[v], variables[v])[own] for v, own in zip(chosen, cells, strict=True)
+        ]
+        step, found = max(1, _BATCH_VALUES // max(space.width, len(wanted))), []
+        for start in range(0, len(cells[0]), step):
+            points = space.first_rows(min(step, len(cells[0]) - start))
+            for v, own in zip(chosen, values, strict=True):
+                space.put(points, axes[v].features, own[start : start + step])
+            found.append(last.read(space.batch_of(points), wanted) > 0)
+        return np.vstack(found)
+
+    return with_combined(trees, combined, ask) if combined else trees, sides
+
+
+def _value_in_each_cell(axis: _Axis, variable: Variable) -> NDArray[Any]:
+    """If no value is ever missing, the last cell goes with the one before."""
+    if variable.edges is None:
+        return axis.values
+    last = axis.values[-2:] if np.isnan(axis.values[-1]) else axis.values[-1:]
+    return np.append(variable.edges.astype(last.dtype), np.resize(last, 2))
 
 
 def _flips_by_column(nodes: Nodes) -> dict[int, tuple[Indices, Floats]]:
@@ -124,13 +148,10 @@ def _distinct(values: Floats) -> Floats:
 
 def _source_of(column: int, model: TreeModel) -> Source:
     splits = model.splits
-    read = (column,) if splits.reads is None else splits.reads[column]
-    sources = [model.stage.sources[k] for k in read]
-    if len(read) > 1:
-        return merged(sources, splits.combination)
-    if splits.categories.get(read[0], ()) is None:
-        return merged(sources, splits.lookup)
-    return sources[0].changed() if read[0] in splits.categories else sources[0]
+    source = model.stage.sources[read := column if splits.reads is None else splits.reads[column]]
+    if splits.categories.get(read, ()) is None:
+        return merged([source], splits.lookup)
+    return source.changed() if read in splits.categories else source
 
 
 def _axes(stages: list[Cuts], space: Space) -> list[_Axis]:
@@ -243,20 +264,24 @@ def _between(axis: _Axis) -> NDArray[Any]:
 
 
 def _variable(
-    axis: _Axis, flips: Mapping[int, tuple[Indices, Floats]], cuts: Mapping[int, Floats], space: Space
+    axis: _Axis,
+    flips: Mapping[int, tuple[Indices, Floats]],
+    cuts: Mapping[int, Floats],
+    space: Space,
+    is_looked_up: bool,
 ) -> tuple[Variable, NDArray[Any], NDArray[np.int64]]:
     """Also the values beside its edges, and each turn as its node above its cell in one integer."""
-    crossings = [
-        _crossings(*flips[k], cuts[k], axis.cells[:, place])
-        for place, (stage, k) in enumerate(axis.columns)
-        if not stage
-    ]
+    crossings, room = [], MAX_TURNS
+    for place, (stage, k) in enumerate(axis.columns):
+        if not stage:
+            crossings.append(_crossings(*flips[k], cuts[k], axis.cells[:, place], room))
+            room -= len(crossings[-1])
     keys, counts = np.unique(np.concatenate(crossings), return_counts=True)
     keys = keys[counts % 2 == 1]
     if space.is_group(axis.features):
         return Variable(axis.features, None), axis.values, keys
-    # Neighbours between which no node turns are one cell.
-    starts_cell = np.zeros(len(axis.values), bool)
+    # Neighbours between which no node turns are one cell, unless a combination may tell them apart.
+    starts_cell = np.full(len(axis.values), is_looked_up)
     starts_cell[keys & 0xFFFFFFFF] = True
     is_missing, starts_cell[0] = np.isnan(axis.values), False
     after = np.flatnonzero(starts_cell & ~is_missing)
@@ -266,13 +291,18 @@ def _variable(
     return variable, sides, keys >> 32 << 32 | cell[keys & 0xFFFFFFFF]
 
 
-def _crossings(nodes: Indices, above: Floats, cuts: Floats, cells: NDArray[np.int32]) -> NDArray[np.int64]:
+def _crossings(
+    nodes: Indices, above: Floats, cuts: Floats, cells: NDArray[np.int32], room: int
+) -> NDArray[np.int64]:
     """Each flip's node, with each value of the axis at which its column has just crossed it."""
     before = np.append(0, cells[:-1])
     sizes = np.abs(cells - before)
     crossed, at = ranges(np.minimum(cells, before), sizes), np.arange(len(cells)).repeat(sizes)
     at, counts = at[np.argsort(crossed, kind="stable")], np.bincount(crossed, minlength=len(cuts) + 1)
-    own = np.searchsorted(cuts, above)
+    if counts[own := np.searchsorted(cuts, above)].sum() > room:
+        raise UnreadableError(
+            f"The splits on one column have over {MAX_TURNS:,} runs of neighbouring values."
+        )
     return np.asarray(
         nodes.repeat(counts[own]).astype(np.int64) << 32 | at[ranges(starts_of(counts)[own], counts[own])]
     )

@@ -139,9 +139,9 @@ def _read_histogram_boosting(boosted: Any) -> Splits:
 
     reads, categories = None, {}
     if boosted.is_categorical_ is not None:
-        reads = [(int(k),) for k in np.argsort(~boosted.is_categorical_, kind="stable")]
+        reads = np.argsort(~boosted.is_categorical_, kind="stable").tolist()
         known = boosted._preprocessor.named_transformers_["encoder"].categories_
-        categories = {k: list(values) for (k,), values in zip(reads, known, strict=False)}
+        categories = {k: list(values) for k, values in zip(reads, known, strict=False)}
     return Splits(
         Nodes(
             roots,

@@ -17,6 +17,8 @@ Link = Callable[[Floats], NDArray[Any]]
 MAX_NODES = 4_000_000
 MAX_VALUES = 40_000_000
 """Nodes times classes."""
+MAX_TURNS = 40_000_000
+"""A split on many categories may have thousands."""
 
 
 class UnreadableError(Exception):
@@ -40,6 +42,22 @@ class Nodes:
 
 
 @dataclass(frozen=True)
+class Combined:
+    """Oblivious trees in which some splits combine several columns. A split is known by a number."""
+
+    trees: Sequence[tuple[Sequence[int], Floats]]
+    """Its splits, and `[leaves, classes]`."""
+    stumps: Mapping[int, int]
+    """The node of each split on one column. They are the last trees of the nodes, and stand in for these."""
+    categories: Mapping[int, int]
+    """The stumps that stand for telling all the values of a column apart, each with that column."""
+    combinations: Mapping[tuple[int, ...], Mapping[int, int]]
+    """For some stumps, the splits that depend on them alone, each with its column of 0 and 1."""
+    name: str
+    """What a message calls them."""
+
+
+@dataclass(frozen=True)
 class Splits:
     """Each function of a table takes what the library's `predict` would be given."""
 
@@ -54,19 +72,23 @@ class Splits:
     """From that difference to the output with which a threshold is compared. It never falls."""
     cut: float = 0.0
     """The difference above which `predict` gives the second class."""
-    reads: Sequence[Sequence[int]] | None = None
-    """For each column of the nodes, the table's columns that it comes from. None if they are the same."""
+    reads: Sequence[int] | None = None
+    """For each column of the nodes, the table's column that it comes from. None if they are the same."""
     gaps: tuple[float, ...] = ()
     """Bounds of the numbers that `columns` may turn into NaN or 0."""
     categories: Mapping[int, Sequence[Any] | None] = field(default_factory=dict)
     """The table's columns whose values `columns` looks up, with the known values if they are listed."""
     lookup: str = ""
-    combination: str = ""
-    """What a message calls a function of categories that are not listed, and one of several columns."""
+    """What a message calls a function of categories that are not listed."""
+    combined: Combined | None = None
+
+
+def most_nodes(classes: int) -> int:
+    return min(MAX_NODES, MAX_VALUES // classes)
 
 
 def check_size(nodes: int, classes: int) -> None:
-    if nodes > (most := min(MAX_NODES, MAX_VALUES // classes)):
+    if nodes > (most := most_nodes(classes)):
         raise UnreadableError(
             f"The trees have {nodes:,} nodes, and with {classes} classes at most {most:,} are read."
         )
