@@ -54,7 +54,8 @@ def search_with_limits(
     _switch_missing(sequence, domain, sequence.left // 12)
     planes, is_count = _Planes(sequence, domain, hint is not None), sequence.ledger.norm.discrete
     if hint is not None and not is_count:
-        _descend_on_grid(sequence, hint, sequence.left * 3 // 5)
+        features = len(sequence.movable)  # among few, random moves find more than gradients do
+        _descend_on_grid(sequence, hint, int(sequence.left * 0.7 * features / (features + 10)))
         planes.to_other_classes()
     else:
         planes.from_clean()
@@ -75,14 +76,15 @@ def search_with_limits(
 
 
 def _descend_on_grid(sequence: BlackBoxSequence, hint: Tensor, queries: int) -> None:
-    """Short runs from the hint, from the clean input, and then from around it and around the best point."""
+    """Short runs: from the hint, then in turn from the clean input to each class and from the best point."""
     search, ledger = sequence.search, sequence.ledger
-    rng = SampleRng.drawn(search.generator(1 << 23), hint)
+    rng, rivals = SampleRng.drawn(search.generator(1 << 23), hint), ledger.shard.rivals()
     with sequence.charging():
         for run in range(queries // (2 * _DESCENT_STEPS)):
             centre = hint if run == 0 else sequence.best * (1 - run % 2)
             for samples in in_batches(ledger.open_samples(), search.batch_rows):
-                oracle = search.resumed(samples)
+                rival = rivals[ledger.shard.index(samples), run // 2 % rivals.shape[1], None]
+                oracle = search.resumed(samples, rival if run % 2 else None)
                 start = centre[oracle.index]
                 if run > 2:
                     start += rng.normal(oracle, 0, 1) * oracle.best.distance.minimum(oracle.diameter) / 3
