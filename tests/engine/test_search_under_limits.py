@@ -179,6 +179,7 @@ MIXED_RELATIONS = [
     "a != b",
     "r <= 2",
     "log(c - 1) <= 2",
+    "not (sqrt(a - b) > 2)",
     "a + b <= 2 * d",
 ]
 

@@ -84,6 +84,12 @@ def test_a_repair_raises_the_other_side_or_else_takes_back_what_is_too_much():
     assert domain.without_spreading().place(clean, delta).tolist() == rows([3, 1, 4, 0, 0]).tolist()
 
 
+def test_a_negated_comparison_holds_beside_nan_and_is_repaired_elsewhere():
+    domain, clean = limited("not (a / b < 0.5)"), rows(*[[2, 2, 0, 0, 0]] * 2)
+    point = domain.place(clean, domain.offset(rows([0, 0, 0, 0, 0], [2, 8, 0, 0, 0]), clean))
+    assert point[:, :2].tolist() == [[0, 0], [4, 8]] and domain.is_valid(point, clean).all()
+
+
 def test_a_relation_that_the_clean_row_breaks_does_not_bind():
     domain, clean = limited("a <= b"), rows([5, 1, 0, 0, 0], [1, 1, 0, 0, 0])
     assert domain.is_valid(rows([9, 1, 0, 0, 0], [9, 1, 0, 0, 0]), clean).tolist() == [True, False]

@@ -22,6 +22,7 @@ _TOKEN = re.compile(
 )
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _FUNCTIONS = ("abs", "min", "max", "sqrt", "log", "exp", "floor")
+_SOURCES_OF_NAN = ("div", "sqrt", "log", "exp")
 _TRUTHS = {"true": 1.0, "True": 1.0, "false": 0.0, "False": 0.0}
 _HINTS = {"=": "Write == for equality", "&": "Write `and`", "|": "Write `or`"}
 _ODD_NAMES = "Put backticks round a column's name if it holds more than letters, digits and _"
@@ -154,8 +155,13 @@ class _Parser:
             test = _Condition((*low, *high, ("eq", rounding)), (*low, *high, ("ne", rounding)))
             return test if sign == "==" else test.negated()
         if "=" in sign:
-            return _Condition((*low, *high, ("le", rounding)), self._applied("lt", b.program, a.program))
-        return _Condition(self._applied("lt", a.program, b.program), (*high, *low, ("le", rounding)))
+            test = _Condition((*low, *high, ("le", rounding)), self._applied("lt", b.program, a.program))
+        else:
+            test = _Condition(self._applied("lt", a.program, b.program), (*high, *low, ("le", rounding)))
+        for side in (a.program, b.program):  # beside NaN, a comparison and its reverse are both false
+            if any(operator in _SOURCES_OF_NAN for operator, _ in side):
+                test = test._replace(opposite=(*test.opposite, *side, ("isnan", 0), ("or", 0)))
+        return test
 
     def _category_test(self, column: str, other: _Value, place: int) -> _Condition:
         names = self._columns.categories[column]

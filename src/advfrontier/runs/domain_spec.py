@@ -11,7 +11,7 @@ _DTYPE = r"^(bool|u?int(8|16|32|64)|float(16|32))$"
 
 Operator = Literal[
     "feature", "number",
-    "neg", "abs", "sqrt", "log", "exp", "floor",
+    "neg", "abs", "sqrt", "log", "exp", "floor", "isnan",
     "add", "sub", "mul", "div", "min", "max",
     "lt", "le", "eq", "ne", "and", "or",
 ]  # fmt: skip

@@ -91,6 +91,9 @@ class Comparisons:
                 is_either = operator == "or"
                 parts = (part for side in conditions[-2:] for part in _flattened(side, is_either))
                 conditions[-2:] = [Junction(is_either, tuple(parts))]
+            elif operator == "isnan":  # only NaN differs from itself
+                conditions.append(len(self._parts))
+                self._parts.append(("ne", 0, formulas[-1], formulas.pop()))
             elif operator in COMPARISONS:
                 conditions.append(len(self._parts))
                 self._parts.append((operator, number, formulas.pop(-2), formulas.pop()))

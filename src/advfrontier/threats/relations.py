@@ -61,6 +61,8 @@ def evaluate(program: Program, x: Values) -> NDArray[Any]:
             stack.append(np.float64(number))
         elif operator in UNARY:
             stack[-1] = UNARY[operator][0](stack[-1])
+        elif operator == "isnan":
+            stack[-1] = np.isnan(stack[-1])
         else:
             stack[-2:] = [_combined(operator, stack[-2], stack[-1], number)]
     return stack[0] if np.ndim(stack[0]) else np.full(len(x), stack[0])
