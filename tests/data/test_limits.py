@@ -12,7 +12,7 @@ from advfrontier.data.limits import broken_by_clean_rows
 from advfrontier.data.opening import open_samples
 from advfrontier.errors import InputError
 from advfrontier.runs.domain_spec import DomainSpec
-from advfrontier.threats.relations import evaluate, gradient_of, relations_hold
+from advfrontier.runs.relations import Relations, evaluate, gradient_of
 
 FRAME = pd.DataFrame(
     {
@@ -63,7 +63,7 @@ def test_random_relations_mean_what_they_do_in_python():
     spec, x, _ = opened(*texts)
     rows = FRAME[["a", "b", "c"]].to_dict("records")
     expected = [[bool(eval(text, {"floor": math.floor}, row)) for text in texts] for row in rows]
-    assert relations_hold(spec, x).tolist() == expected
+    assert Relations(spec).hold(x.astype(float)).tolist() == expected
     assert 0.3 < np.mean(expected) < 0.7
     assert DomainSpec.model_validate_json(spec.model_dump_json()) == spec
 
@@ -90,7 +90,7 @@ def test_random_relations_mean_what_they_do_in_python():
 )
 def test_the_meaning_of_a_relation(text, expected):
     spec, x, _ = opened(text)
-    assert relations_hold(spec, x)[:, 0].tolist() == expected
+    assert Relations(spec).hold(x.astype(float))[:, 0].tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_any_text_is_read_or_refused():
             spec, x, _ = opened(" ".join(["a", "<", "b", *rng.choice(words, rng.integers(5))]))
         except InputError:
             continue
-        read += relations_hold(spec, x).shape == (4, 1)
+        read += Relations(spec).hold(x.astype(float)).shape == (4, 1)
     assert 20 < read < 100
 
 

@@ -261,3 +261,67 @@ def test_a_diagnosis_finds_nothing_nearer(boosted, brief_challenges):
         diagnosis.verdict == "trusted"
         and diagnosis.to_dict()["checks"]["linf"]["gradient-free"]["value"] == 0
     )
+
+
+def _evaluated(model, x, rules=None, **schema):
+    schema = {"default": rules or {}} | schema
+    return af.evaluate(model, (x, model.predict(x)), "l1", schema=schema)
+
+
+@pytest.mark.parametrize(("top", "dtype"), [(0.3, float), (0.7, float), (0.3, np.float32)])
+def test_the_end_of_a_range_is_in_reach_though_float32_cannot_hold_it(top, dtype):
+    x = pd.DataFrame({"rate": np.tile([0.1, top, 0.2, top], 10)}, dtype=dtype)
+    model = make_pipeline(StandardScaler(), xgboost.XGBClassifier(n_estimators=5)).fit(x, x["rate"] > 0.25)
+    result = _evaluated(model, x[:1], {"range": [0, top], "scale": 1})
+    assert result.distances("l1") == pytest.approx([top - 0.1]) and result.verdict == "trusted"
+    point = result.adversarial_rows("l1").astype(dtype)
+    assert model.predict(point) == 1 and point["rate"].item() <= dtype(top)
+
+
+def test_a_derived_ratio_on_a_threshold_goes_the_way_that_it_does_in_float64(tmp_path):
+    def table(a, b):
+        return pd.DataFrame({"a": a, "b": b, "r": a / b})
+
+    grid = table(*np.indices((21, 20)).reshape(2, -1) + np.array([[0], [1]]))
+    x = grid.sample(300, random_state=0)
+    model = make_pipeline(StandardScaler(), xgboost.XGBClassifier(n_estimators=20))
+    answers, x = model.fit(x, (x["r"] >= 0.7) ^ (x["r"] > 1.6)).predict(grid), x[:100]
+    whole = {"integer": True, "scale": 1}
+    columns = {"a": whole | {"range": [0, 20]}, "b": whole | {"range": [1, 20]}, "r": {"derived": "a / b"}}
+    for _ in range(2):  # resuming checks the stored points again
+        result = af.evaluate(model, (x, answers[x.index]), "l1", schema={"columns": columns}, out=tmp_path)
+    steps = np.abs(x.to_numpy()[:, None, :2] - grid.to_numpy()[:, :2]).sum(2)
+    least = np.where(answers[x.index, None] != answers, steps, np.inf).min(1)
+    assert result.distances("l1").tolist() == least.tolist() and (result.certified("l1") < least).all()
+    points = result.adversarial_rows("l1")
+    assert (points["r"] == points["a"] / points["b"]).all()
+
+
+def test_whole_numbers_that_float32_cannot_hold_count_against_the_proof():
+    x = pd.DataFrame({"sent": [1000, 60_000_000], "received": [41, 0], "total": [1041, 60_000_000]})
+    model = DecisionTreeClassifier().fit(x.assign(received=0, total=0), [0, 1])
+    limits = {"columns": {"received": {"immutable": True}}, "constraints": ["total == sent + received"]}
+    result = _evaluated(model, x[:1], {"integer": True, "range": [0, 1e8]}, **limits)
+    assert result.certified("l1")[0] == pytest.approx(0.6, rel=1e-3) and result.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("rows", "rules", "relation"),
+    [
+        ([[351.0, 361.0], [380.0, 400.0]], {"range": [290, 410], "cost": {"down": 0.1}}, "a <= b"),
+        ([[1.7e9 + 1, 1.7e9 + 31], [1.709e9, 1.709e9 + 30]], {"range": [1.7e9, 1.71e9]}, "a < b"),
+        ([[2.0, 1.0], [0.0, 0.0]], {"range": [0, 3], "integer": True}, "not (a / b < 2)"),
+    ],
+)
+def test_points_pass_a_strict_check_in_pandas(rows, rules, relation):
+    x = pd.DataFrame(rows, columns=["a", "b"])
+    result = _evaluated(DecisionTreeClassifier().fit(x.assign(b=0), [0, 1]), x, rules, constraints=[relation])
+    points = result.adversarial_rows("l1")
+    assert len(points) == 2 and points.eval(relation).all()
+    assert result.verdict == "trusted" and not result.warnings
+
+
+def test_certify_gives_the_bounds_of_the_exact_search(boosted, tmp_path):
+    proved = af.certify(*boosted, "linf", out=tmp_path).radii["linf"]
+    assert proved == pytest.approx(af.load(tmp_path).distances("linf"), rel=1e-5)
+    assert np.array_equal(af.certify(*boosted, "linf", out=tmp_path).radii["linf"], proved)

@@ -12,11 +12,11 @@ from advfrontier.models.trees.ensemble import LEAF, Trees, Variable
 from advfrontier.runs.columns import Columns
 from advfrontier.runs.domain_spec import DomainSpec, Missing
 from advfrontier.runs.manifest import DataMetadata
+from advfrontier.runs.relations import Relations
 from advfrontier.solvers.trees.cells import Cells
 from advfrontier.solvers.trees.native import TreeSearch, library
 from advfrontier.threats.domain import domain_of
 from advfrontier.threats.norms import norms_on
-from advfrontier.threats.relations import Relations, relations_hold
 
 pytestmark = pytest.mark.skipif(library() is None, reason="the exact search needs a C compiler")
 
@@ -34,6 +34,8 @@ RELATIONS = [
     "a / b <= 1.5",
     "0.1 * a + 0.2 * b <= 0.3 * c",
     "r <= 2 or d < 2",
+    "not (a / c < 1)",
+    "c * (a / b) <= 3",
 ]
 FORMULAS = ["a / (b + 1)", "a - c", "max(a, b) * 0.5", "sqrt(a * c)", "b / c"]
 
@@ -95,15 +97,14 @@ def predictions(trees, points):
 
 
 def bracket_of(trees, spec, clean, norm, ways, is_success, work=1e9, **settings):
-    cells = Cells(trees, spec, len(clean))
+    cells = Cells(trees, spec, len(clean), takes_doubles=False)
     search = TreeSearch(trees, cells, spec, norm)
     reach = cells.reach(clean, cells.own_cells(clean[None])[0], search.order)
-    waived = np.pad(~relations_hold(spec, clean[None])[0], (len(spec.derived), 0))
 
     def ask(chosen, values):
         return bool(is_success(cells.point(clean, chosen, values)[None])[0])
 
-    found = search.bracket(reach, np.array(ways), waived, ask, work, **settings)
+    found = search.bracket(reach, np.array(ways), ask, work, **settings)
     return found, cells.point(clean, found.cells, found.values)[None]
 
 

@@ -12,7 +12,7 @@ from advfrontier.data.schema import ColumnRule, Schema
 from advfrontier.errors import InputError, first_few
 from advfrontier.runs.columns import Columns
 from advfrontier.runs.domain_spec import Derived, DomainSpec, Relation, features_in
-from advfrontier.threats.relations import Relations, evaluate, is_within
+from advfrontier.runs.relations import Relations, evaluate, is_within
 
 MAX_RELATIONS = 1000
 """Of constraints and derived columns together."""
@@ -114,7 +114,8 @@ def broken_by_clean_rows(spec: DomainSpec, samples: Samples) -> Iterator[str]:
     if not (spec.relations or spec.derived):
         return
     relations = Relations(spec)
-    broken = np.concatenate([_breaches(relations, samples.flat(rows)) for rows in samples.parts()])
+    read = samples.raw if samples.raw(range(1)).dtype == np.float64 else samples.flat
+    broken = np.concatenate([_breaches(relations, read(rows)) for rows in samples.parts()])
     for number, breaks in enumerate(broken.T):
         if not len(found := np.flatnonzero(breaks)):
             continue
@@ -137,9 +138,9 @@ def broken_by_clean_rows(spec: DomainSpec, samples: Samples) -> Iterator[str]:
 
 
 @np.errstate(all="ignore")
-def _breaches(relations: Relations, features: NDArray[np.float32]) -> NDArray[np.bool_]:
+def _breaches(relations: Relations, features: NDArray[np.floating]) -> NDArray[np.bool_]:
     """`[rows, relations + derived]`."""
-    spec, x = relations.spec, features.astype(np.float64)
+    spec, x = relations.spec, features.reshape(len(features), -1).astype(np.float64)
     columns = [~relations.hold(x)]
     for derived in spec.derived:
         value, given = evaluate(derived.program, x), x[:, derived.feature]

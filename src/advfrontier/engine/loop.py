@@ -15,7 +15,6 @@ from torch import Tensor
 
 from advfrontier.errors import InputError
 from advfrontier.models.classifier import Classifier
-from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.solvers.composed.parts import RandomStart
 from advfrontier.solvers.ledger import Indices, Ledger
 from advfrontier.solvers.oracle import Best, Oracle
@@ -120,8 +119,6 @@ class Search:
     overhead: Counter[str] = field(default_factory=Counter)
     stages: dict[str, list[Any]] = field(default_factory=dict)
     """Of a threat's search: each one's access, the samples that it tried and broke, and its seconds."""
-    spec: DomainSpec = field(default_factory=DomainSpec)
-    """Of the shard's domain."""
     proved: NDArray[np.float64] | None = None
     """For each sample, a reported distance within which there is no success, if the ensemble proves that."""
 

@@ -22,6 +22,7 @@ from advfrontier import progress
 from advfrontier.engine.problem import CLEAN_ROWS, Problem
 from advfrontier.errors import ModelError, ran_out_of_memory
 from advfrontier.models.model import seed_models
+from advfrontier.runs.doubles import in_precision_of
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import CLEAN_DRAWS, Manifest
 from advfrontier.runs.packing import with_clean
@@ -126,7 +127,8 @@ def _failed_points(
         )
         if stretch:
             points = problem.domain.stretched(points.to(device), origins.float().to(device), stretch).cpu()
-        draws = _draws(problem, origins.where(points == origins.float(), points), batch_rows)
+        given = in_precision_of(raw[pending], points.numpy(), problem.data.domain)
+        draws = _draws(problem, _as_given(problem, given), batch_rows)
         goal = everyone.of_rows(torch.from_numpy(pending))
         margins = torch.cat([margin_of(goal.view(logits), goal.defended) for logits in draws], 1)
         fooled = (margins < manifest.model.tolerance).sum(1).numpy()

@@ -26,7 +26,7 @@ from advfrontier.runs.manifest import Manifest
 from advfrontier.runs.packing import with_clean, without_clean
 from advfrontier.runs.store import Arrays, Record
 from advfrontier.runs.table import MILESTONES, NO_CLASS, Status, as_float32
-from advfrontier.solvers.ledger import NEAR_MISS, TALLIES, Indices, Ledger, Shard
+from advfrontier.solvers.ledger import NEAR_MISS, TALLIES, Doubles, Indices, Ledger, Shard
 from advfrontier.threats.catalogue import transformation_of
 from advfrontier.threats.domain import Domain
 from advfrontier.threats.goal import Goal
@@ -77,8 +77,7 @@ class Job:
         return PLANS[norm].usual_queries if self.manifest.by_need else self.manifest.budget
 
     def search(self, ledger: Ledger) -> Search:
-        seed, rows = self.manifest.settings.seed, self.manifest.layout.batch_rows
-        return Search(self.classifier, ledger, seed, rows, spec=self.manifest.data.domain)
+        return Search(self.classifier, ledger, self.manifest.settings.seed, self.manifest.layout.batch_rows)
 
 
 def norms_of(job: Job) -> list[Norm]:
@@ -103,7 +102,8 @@ def shard_of(job: Job, inputs: Arrays, rows: Indices, ids: Indices) -> Shard:
             logits = torch.cat(list(map(classifier.logits, clean.split(job.manifest.layout.batch_rows))))
         largest = largest.maximum(logits.abs().amax(1, keepdim=True))
     tolerance = (classifier.relative_tolerance * largest).clamp_min(job.manifest.model.tolerance)
-    exact = column("x").flatten(1) if classifier.takes_exactly(raw) else None
+    spec, are_taken = job.manifest.data.domain, classifier.takes_exactly(raw)
+    doubles = Doubles(raw, are_taken) if are_taken or (raw.dtype == np.float64 and spec.has_limits) else None
     shard = Shard(
         ids,
         clean,
@@ -112,7 +112,8 @@ def shard_of(job: Job, inputs: Arrays, rows: Indices, ids: Indices) -> Shard:
         tolerance,
         job.domain,
         goal,
-        exact,
+        doubles,
+        spec=spec,
         classes=logits.shape[1],
         neighbours=_starting_points(inputs, clean.device),
     )

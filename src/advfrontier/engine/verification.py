@@ -101,12 +101,12 @@ def verify(
         rows, tried = index[pending], points[pending]
         if stretch:
             tried = domain.stretched(tried, shard.clean[rows], stretch)
-        exported = shard.as_given(rows, tried)
+        exported, is_valid = shard.judged(rows, tried)
         logits = classifier.true_logits(exported, batch_rows)
         tolerance = (shard.tolerance[rows] / 2).clamp_max(ceiling)
         passed = is_success(shard.view_of(rows)(logits), shard.labels[rows], tolerance).view(-1)
         passed &= logits.isfinite().all(1) & exported.isfinite().all(1)  # a view may leave a logit out
-        passed &= domain.is_valid(tried, shard.clean[rows])
+        passed &= is_valid
         accepted[pending[passed]], predicted[pending[passed]] = tried[passed], logits.argmax(1)[passed]
         pending = pending[~passed]
     return accepted, predicted.cpu().numpy()

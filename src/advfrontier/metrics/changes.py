@@ -12,6 +12,7 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.runs.columns import Columns
 from advfrontier.runs.domain_spec import features_in
+from advfrontier.runs.doubles import in_precision_of
 from advfrontier.runs.hardening import MOST_CHANGES, CellChange, ColumnUse, Value
 from advfrontier.runs.manifest import Manifest, spread
 from advfrontier.runs.run import Run
@@ -233,7 +234,7 @@ def _entries(
     """The row, the column, the two codes and the share of each change."""
     clean = as_float32(raw)
     original = raw if raw.dtype == np.float64 else clean
-    moved = np.where(points == clean, original, points)
+    moved = in_precision_of(raw, points, manifest.data.domain)
     before, after = (np.stack([one.codes(rows) for one in columns], 1) for rows in (original, moved))
     is_changed = ~_are_same(before, after)
     if norm == "l0":

@@ -16,6 +16,7 @@ from advfrontier.errors import InputError, refusing
 from advfrontier.runs import upgrade
 from advfrontier.runs.certificates import certified_radii
 from advfrontier.runs.columns import Columns, at_rows, with_nan
+from advfrontier.runs.doubles import in_precision_of
 from advfrontier.runs.findings import Finding, fact, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import CLEAN_DRAWS, CleanCounts, Manifest
@@ -297,7 +298,7 @@ class Run:
                 )
                 if np.any(np.isfinite(stored) & (stored != distances[samples])):
                     raise InputError(f"{self.folder.path} has changed since it was opened. Load it again.")
-            yield np.where(points == clean, raw, points) if raw.dtype == np.float64 else points
+            yield in_precision_of(raw, points, self.manifest.data.domain)
 
     def trajectories(self, norm: str) -> dict[str, NDArray[np.float32]]:
         """For each solver's run, each sample's best distance after every 10 queries."""

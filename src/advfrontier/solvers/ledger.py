@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advfrontier.runs.domain_spec import DomainSpec
+from advfrontier.runs.doubles import in_precision_of
+from advfrontier.runs.relations import Relations
 from advfrontier.runs.table import MILESTONES
 from advfrontier.threats.domain import Domain
 from advfrontier.threats.goal import Goal
@@ -28,6 +32,14 @@ class BudgetSpentError(Exception):
     """A query was asked for that a sample's budget does not cover. It was not made."""
 
 
+class Doubles(NamedTuple):
+    """Clean inputs that were given in float64."""
+
+    raw: NDArray[np.float64]
+    are_taken: bool
+    """Whether the model takes them so."""
+
+
 @dataclass(frozen=True)
 class Shard:
     """The samples that are searched together. The model classifies each of them correctly."""
@@ -42,14 +54,15 @@ class Shard:
     domain: Domain
     goal: Goal | None = None
     """`labels` and `logits` are as this shows them."""
-    exact: Tensor | None = None
-    """The clean inputs in float64, if they were given so and the model takes them so."""
+    doubles: Doubles | None = None
     originals: Tensor | None = None
     """Under a threat beyond norms, points are its parameters: `clean` is zeros, and these are the inputs."""
     classes: int | None = None
     """The model's own, of which a goal's view may show fewer."""
     neighbours: tuple[Tensor, Tensor] | None = None
     """The inputs and labels of the samples that may serve as starting points, if not just its own."""
+    spec: DomainSpec = field(default_factory=DomainSpec)
+    """Of its domain."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -64,10 +77,16 @@ class Shard:
         with torch.no_grad():
             return self.domain.inputs(self.inputs[index], points)
 
-    def as_given(self, index: Tensor, points: Tensor) -> Tensor:
-        """The inputs at these points, in which a value that was left alone has all its digits."""
-        inputs = self.inputs_at(index, points)
-        return inputs if self.exact is None else self.exact[index].where(inputs == self.inputs[index], inputs)
+    def judged(self, index: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        """What the user's own model is given for these samples' points, and whether each point is valid."""
+        inputs, is_valid = self.inputs_at(index, points), self.domain.is_valid(points, self.clean[index])
+        if self.doubles is None:
+            return inputs, is_valid
+        raw, relations = self.doubles.raw[index.cpu().numpy()], Relations(self.spec)
+        given = in_precision_of(raw, inputs.cpu().numpy(), self.spec)
+        holds = (relations.hold(given) | ~relations.hold(raw.reshape(given.shape))).all(1)
+        given = given if self.doubles.are_taken else given.astype(np.float32)
+        return torch.from_numpy(given).to(inputs.device), is_valid & torch.from_numpy(holds).to(inputs.device)
 
     def index(self, samples: Indices | Mask) -> Tensor:
         return torch.from_numpy(samples).to(self.clean.device)

@@ -13,10 +13,10 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, nnls
 
+from advfrontier.runs.relations import Values
 from advfrontier.solvers.highs import branch_and_bound
 from advfrontier.threats.comparisons import Junction
 from advfrontier.threats.domain import LimitedDomain
-from advfrontier.threats.relations import Values
 from advfrontier.threats.repair import Rows
 
 _OPTIONS = {"node_limit": 300, "mip_rel_gap": 5e-3}

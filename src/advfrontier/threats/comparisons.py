@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advfrontier.runs.domain_spec import Program, features_in
-from advfrontier.threats.relations import (
+from advfrontier.runs.relations import (
     COMPARISONS,
     UNARY,
     Flags,

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.manifest import spread
-from advfrontier.threats.relations import Relations, Values
+from advfrontier.runs.relations import Relations, Values
 from advfrontier.threats.repair import Repair, Rows
 
 _FREE = 1e-4
@@ -124,6 +124,7 @@ class ConstrainedDomain(Domain):
 
         self.unit, self.is_discrete = spec.unit, bool(levels[movable].any())
         self._low, self._high = tensor(_float32_above(low)), tensor(-_float32_above(-high))
+        self._outer_low, self._outer_high = tensor(-_float32_above(-low)), tensor(_float32_above(high))
         self._scale, self._inverse = tensor(movable * scale * spec.unit), tensor(movable / scale / spec.unit)
         self._width = float(np.max(movable * (high - low) / scale / spec.unit)) or 1.0
         self._origin, self._levels = tensor(low * spec.eight_bit), tensor(np.where(levels > 0, levels, 1))
@@ -156,6 +157,9 @@ class ConstrainedDomain(Domain):
         return self._keeps_to(point, clean, self._low, self._high)
 
     def _keeps_to(self, point: Tensor, clean: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """An end of a range that float32 cannot hold may be rounded outwards."""
+        low = self._outer_low.minimum(low).where(low <= self._low, low)
+        high = self._outer_high.maximum(high).where(high >= self._high, high)
         level = (point - self._origin) * self._levels
         is_level = (level - level.round()).abs() <= torch.where(self._levels == 1, 0, 0.01)
         allowed = (self._scale > 0) & (low <= point) & (point <= high) & (is_level | ~self._on_grid)

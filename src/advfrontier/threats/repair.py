@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advfrontier.runs.domain_spec import features_in
+from advfrontier.runs.relations import Flags, Relations, Values
 from advfrontier.threats.comparisons import Comparisons, Junction, Sides
-from advfrontier.threats.relations import Flags, Relations, Values
 
 _UNDOING = 6.0
 """How much dearer a move is for each earlier one, the solver's included, that it runs against."""

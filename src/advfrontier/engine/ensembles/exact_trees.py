@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +19,12 @@ from advfrontier.runs.table import NO_CLASS
 from advfrontier.solvers.ledger import Indices
 from advfrontier.solvers.trees.cells import Cells, Floats
 from advfrontier.solvers.trees.native import Bracket, TreeSearch, library
-from advfrontier.threats.domain import LimitedDomain
 from advfrontier.threats.goal import is_success
-from advfrontier.threats.relations import relations_hold
 
 _WORK_PER_QUERY = 400_000
 """So the default budget is about two seconds of one core."""
 _BELOW = 1 - 1e-6
 """A proved radius stays below the least distance, however either is rounded."""
-_MOST_SLACK = 1 + 1e-3
 
 
 def why_not_exact(classifier: Classifier, data: DataMetadata) -> str | None:
@@ -51,125 +49,115 @@ class ExactTrees(Ensemble):
     proves = True
 
     def spend(self, search: Search) -> None:
-        samples, ledger = _Samples(search), search.ledger
-        if search.proved is None:
-            search.proved = np.zeros(len(ledger.shard))
-        with np.errstate(invalid="ignore"):
-            is_open = ~(search.proved >= _BELOW**4 * samples.unit * ledger.distance)
-        is_open &= ledger.still_open | (ledger.focus is None)
-        # Only now and then is a margin too small for the model to confirm. It is then asked about each point.
-        failed = samples.search(np.flatnonzero(is_open), always_asks=False)
-        samples.search(failed, always_asks=True)
+        ledger, prover = search.ledger, _Attempt(search, in_float32=False)
+        assert search.proved is not None
+        is_closed = search.proved >= _BELOW**4 * prover.unit * ledger.distance
+        failed = prover.run(np.flatnonzero(~is_closed & (ledger.still_open | (ledger.focus is None))))
+        if len(failed):
+            _Attempt(search, in_float32=True).run(failed)
         ledger.tallies["live_gradients"] += 1
 
 
-class _Samples:
-    """Those of one shard, in one norm."""
+class _Attempt:
+    """A search of one shard in one norm.
 
-    def __init__(self, search: Search) -> None:
+    The first proves the bounds. Its point may be one that float32 cannot hold, or have a margin too small for the
+    model to confirm. Another is then sought `in_float32`, and the model is asked about each.
+    """
+
+    def __init__(self, search: Search, in_float32: bool) -> None:
         self._search, self._ledger, self._shard = search, search.ledger, search.ledger.shard
-        trees, spec, shard = search.classifier.trees, search.spec, self._shard
-        assert trees is not None
+        trees, shard = search.classifier.trees, self._shard
+        assert trees is not None and search.proved is not None
+        self._classes, self._proved, self._proves = len(trees.base), search.proved, not in_float32
         self.unit = 1.0 if self._ledger.norm.discrete else shard.domain.unit
-        self._clean, self._classes = shard.clean.numpy(), len(trees.base)
-        self._cells = Cells(trees, spec, self._clean.shape[1])
-        self._own = self._cells.own_cells(self._clean if shard.exact is None else shard.exact.numpy())
-        self._is_waived = np.pad(~relations_hold(spec, self._clean), ((0, 0), (len(spec.derived), 0)))
-        self._tree_search = TreeSearch(trees, self._cells, spec, self._ledger.norm.name)
+        self._rows: NDArray[Any] = (
+            shard.clean.numpy() if shard.doubles is None else shard.doubles.raw.reshape(shard.clean.shape)
+        )
+        takes_doubles = bool(shard.doubles and shard.doubles.are_taken)
+        self._cells = Cells(trees, shard.spec, shard.clean.shape[1], takes_doubles, in_float32)
+        self._own = self._cells.own_cells(self._rows)
+        self._tree_search = TreeSearch(trees, self._cells, shard.spec, self._ledger.norm.name)
         self._asked, self._lock = np.zeros(len(shard), np.int64), Lock()
 
-    def search(self, samples: Indices, always_asks: bool) -> Indices:
+    def run(self, samples: Indices) -> Indices:
         """Enters the points and the bounds. Returns the samples whose point the model did not confirm."""
         ledger, found = self._ledger, dict[int, Bracket]()
         pool = ThreadPoolExecutor(torch.get_num_threads())
         try:
-            brackets = pool.map(lambda sample: self._bracket(sample, always_asks), samples)
-            for sample, bracket in zip(samples.tolist(), brackets, strict=True):
+            for sample, bracket in zip(samples.tolist(), pool.map(self._bracket, samples), strict=True):
                 found[sample] = bracket
-                ledger.on_charge(0 if always_asks else ledger.budget - self._search.earlier_budget)
+                ledger.on_charge(ledger.budget - self._search.earlier_budget if self._proves else 0)
         finally:
             pool.shutdown(cancel_futures=True)
-            failed = self._enter(found, proves=not always_asks)
+            failed = self._enter(found)
         return failed
 
     def _ways(self, sample: int) -> NDArray[np.int64]:
         """In each way of meeting the goal, one class beats some others."""
-        goal = self._shard.goal
+        goal, classes = self._shard.goal, set(range(self._classes))
         assert goal is not None
-        guards = {int(goal.labels[sample]), goal.spec.abstain_class} - {None}
+        guards = classes & {int(goal.labels[sample]), goal.spec.abstain_class}
         if goal.targets is not None:
-            guards = set(range(self._classes)) - {int(goal.targets[sample])}
-        return np.array([[(k, guard) for guard in guards] for k in range(self._classes) if k not in guards])
+            guards = classes - {int(goal.targets[sample])}
+        return np.array([[(k, guard) for guard in guards] for k in classes - guards])
 
-    def _bracket(self, sample: int, always_asks: bool) -> Bracket:
-        ledger, proved = self._ledger, self._search.proved
-        assert proved is not None
-
+    def _bracket(self, sample: int) -> Bracket:
         def ask(cells: NDArray[np.int32], values: Floats) -> bool:
-            point = self._cells.point(self._clean[sample], cells, values)
             with self._lock:
                 self._asked[sample] += 1
-                if always_asks:
-                    return bool(self._are_confirmed(np.array([sample]), torch.from_numpy(point[None]))[0])
-                # What cannot be put to the model must count, or the bound would not hold.
-                return self._cells.is_narrow[cells].any().item() or self._fools(sample, point)
+                if self._proves:
+                    return not self._is_refuted(sample, cells, values)
+                return bool(self._are_confirmed(np.array([sample]), self._point(sample, cells, values))[0])
 
+        ledger, proved = self._ledger, self._proved[sample]
         return self._tree_search.bracket(
-            self._cells.reach(self._clean[sample], self._own[sample], self._tree_search.order),
+            self._cells.reach(self._rows[sample], self._own[sample], self._tree_search.order),
             self._ways(sample),
-            self._is_waived[sample],
             ask,
             work=ledger.budget * _WORK_PER_QUERY,
-            lower=np.ceil(proved[sample]) if ledger.norm.discrete else proved[sample],
+            lower=np.ceil(proved) if ledger.norm.discrete else proved,
             focus=(ledger.focus or 0) * self.unit * (1 + ON_THE_BALL) / 2,
-            always_asks=always_asks,
+            always_asks=not self._proves,
         )
 
-    def _fools(self, sample: int, point: NDArray[np.float32]) -> bool:
-        """By any margin, where verification asks for one beyond rounding."""
+    def _point(self, sample: int, cells: NDArray[np.int32], values: Floats) -> Tensor:
+        return torch.from_numpy(self._cells.point(self._rows[sample], cells, values)[None])
+
+    def _is_refuted(self, sample: int, cells: NDArray[np.int32], values: Floats) -> bool:
+        """Whether the model, given a point in these very cells, is not fooled by any margin at all."""
         shard, index = self._shard, self._shard.index(np.array([sample]))
-        logits = self._search.classifier.true_logits(shard.as_given(index, torch.from_numpy(point[None])))
-        return bool(is_success(shard.view_of(index)(logits), shard.labels[index]))
+        given = shard.judged(index, self._point(sample, cells, values))[0]
+        if (self._cells.own_cells(given.numpy()) != cells).any():
+            return False
+        return not is_success(
+            shard.view_of(index)(self._search.classifier.true_logits(given)), shard.labels[index]
+        )
 
     def _are_confirmed(self, samples: Indices, points: Tensor) -> NDArray[np.bool_]:
-        search = self._search
-        return (
-            verify(search.classifier, self._shard, samples, points, search.batch_rows, most=0)[1] != NO_CLASS
-        )
+        classifier, rows = self._search.classifier, self._search.batch_rows
+        return np.asarray(verify(classifier, self._shard, samples, points, rows, most=0)[1] != NO_CLASS)
 
-    def _sizes(self, samples: Indices, points: Tensor) -> Tensor:
-        return self._ledger.norm.size(self._shard.domain.change(points.numpy(), self._clean[samples])).view(
-            -1
-        )
-
-    def _enter(self, found: dict[int, Bracket], proves: bool) -> Indices:
-        ledger, domain, proved = self._ledger, self._shard.domain, self._search.proved
-        assert proved is not None
-        for sample, bracket in found.items() if proves else ():
-            proved[sample] = max(proved[sample], _BELOW * bracket.lower)
+    def _enter(self, found: dict[int, Bracket]) -> Indices:
+        ledger, shard = self._ledger, self._shard
         samples = np.array([sample for sample in found if found[sample].upper < np.inf], np.int64)
-        rows = [self._cells.point(self._clean[k], found[k].cells, found[k].values) for k in samples]
-        points = torch.from_numpy(np.array(rows, np.float32).reshape(-1, self._clean.shape[1]))
-        forms = [points]
-        if isinstance(domain, LimitedDomain) and domain.spec.relations and len(samples):
-            # The search uses the rounding that a relation allows. A point that needs none is better.
-            settled = domain.settled(points, self._shard.clean[samples])
-            sizes, own = self._sizes(samples, settled), self._sizes(samples, points)
-            stays = (sizes <= _MOST_SLACK * own) & (
-                (sizes <= (focus := self.unit * (ledger.focus or 0))) | (own > focus)
-            )
-            forms.insert(0, settled.where(stays[:, None], points))
-        pending = np.arange(len(samples))
-        for form in forms:
-            self._asked[samples[pending]] += 1
-            is_confirmed = self._are_confirmed(samples[pending], form[pending])
-            done, pending = pending[is_confirmed], pending[~is_confirmed]
-            ledger.spent, self._asked = ledger.spent + self._asked, np.zeros_like(self._asked)
-            ledger.offer(
-                samples[done], self._sizes(samples[done], form[done]) / self.unit, form[done], EXACT_TREES
-            )
-        for row in pending if proves else ():
-            sample = int(samples[row])
-            if not (self._cells.is_narrow[found[sample].cells].any() or self._fools(sample, rows[row])):
-                proved[sample] = 0  # the trees do not describe the model there
-        return samples[pending]
+        points = torch.cat(
+            [shard.clean[:0], *(self._point(k, found[k].cells, found[k].values) for k in samples)]
+        )
+        is_confirmed = self._are_confirmed(samples, points)
+        self._asked[samples] += 1
+        ledger.spent = ledger.spent + self._asked
+        sizes = ledger.norm.size(shard.domain.change(points.numpy(), shard.clean[samples].numpy())).view(-1)
+        ledger.offer(
+            samples[is_confirmed], sizes[is_confirmed] / self.unit, points[is_confirmed], EXACT_TREES
+        )
+        if self._proves:
+            lower = {sample: bracket.lower for sample, bracket in found.items()}
+            for sample, size, is_good in zip(samples.tolist(), sizes.tolist(), is_confirmed, strict=True):
+                if is_good:  # which is measured in float32, and so may be a little nearer
+                    lower[sample] = min(lower[sample], size)
+                elif self._is_refuted(sample, found[sample].cells, found[sample].values):
+                    lower[sample] = self._proved[sample] = 0  # the trees do not describe the model there
+            rows = list(lower)
+            self._proved[rows] = np.maximum(self._proved[rows], _BELOW * np.array([*lower.values()]))
+        return samples[~is_confirmed]

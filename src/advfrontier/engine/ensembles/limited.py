@@ -12,6 +12,7 @@ from torch import Tensor
 from advfrontier.engine.ensembles.sequence import BlackBoxSequence
 from advfrontier.engine.ensembles.tabular import is_table
 from advfrontier.engine.loop import in_batches, run_solver
+from advfrontier.runs.relations import Values
 from advfrontier.solvers import losses
 from advfrontier.solvers.grid_descent import GridDescent
 from advfrontier.solvers.ledger import Indices
@@ -19,7 +20,6 @@ from advfrontier.solvers.nearest_valid import Plane, nearest_valid
 from advfrontier.solvers.oracle import Oracle
 from advfrontier.solvers.solver import SampleRng
 from advfrontier.threats.domain import Domain, LimitedDomain, on_host
-from advfrontier.threats.relations import Values
 
 _ROUNDS = 4
 _DESCENT_STEPS = 16

@@ -99,11 +99,13 @@ static void split_range(Search *s, const Node *n, Point p, int constraint) {
     if (chosen < 0) return;
     Range range = n->range[chosen];
     double clean = x->clean[chosen], middle = halfway(s, chosen, range.low, range.high);
-    if (widest == INFINITY) middle = clean < range.high ? clean : next_value(s, chosen, clean, -1);
+    if (widest == INFINITY)
+        middle = clean < range.high ? clean : larger(next_value(s, chosen, clean, -1), range.low);
     EACH(turn, 2) {
         char *memory = s->memory;
         Node child = child_of(s, n);
-        if ((p.value[chosen] > middle) != turn) child.range[chosen].low = next_value(s, chosen, middle, 1);
+        if ((p.value[chosen] > middle) != turn)
+            child.range[chosen].low = smaller(next_value(s, chosen, middle, 1), range.high);
         else child.range[chosen].high = middle;
         explore(s, child);
         s->memory = memory;

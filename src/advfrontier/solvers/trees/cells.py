@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from advfrontier.models.trees.ensemble import Trees, Variable
 from advfrontier.runs.domain_spec import DomainSpec, features_in
 from advfrontier.runs.manifest import spread
+from advfrontier.runs.relations import Relations
 
 Floats = NDArray[np.float64]
 
 _LARGEST = float(np.finfo(np.float32).max)
+_LEAST_MOVE = 1e-100
 
 
 @dataclass(frozen=True)
@@ -34,28 +36,42 @@ class Reach:
 
 
 class Cells:
-    """They are numbered through all the variables: those of the trees, and then any that only limits read."""
+    """They are numbered through all the variables: those of the trees, and then any that only limits read.
 
-    def __init__(self, trees: Trees, spec: DomainSpec, features: int) -> None:
+    Points are float32, so a cell's values end at float32 values, or at an end of the range. A proof must also
+    cover the cells and the large whole numbers that float32 cannot hold. `in_float32` leaves those out.
+    """
+
+    def __init__(
+        self, trees: Trees, spec: DomainSpec, features: int, takes_doubles: bool, in_float32: bool = False
+    ) -> None:
+        self.takes_doubles, self.in_float32 = takes_doubles, in_float32
         self.variables = variables = (*trees.variables, *_further_variables(trees, spec))
         self.first = np.cumsum([0, *(variable.cells for variable in variables)], dtype=np.int32)
         self._variable = np.arange(len(variables)).repeat(np.diff(self.first))
         self._is_number = np.array([variable.edges is not None for variable in variables], bool)
         self._place = place = np.array([variable.features[0] for variable in variables], np.intp)
         self._feature = np.array([k for variable in variables for k in _features_of_cells(variable)], np.intp)
-        self._is_category = ~self._is_number[self._variable]
-        self._last = self.first[1:] - 1
-
-        low, high, scale = (spread(side, (features,), "domain") for side in (spec.low, spec.high, spec.scale))
-        self._range = _float32_from(low, 1)[place], _float32_from(high, -1)[place]
+        self._is_category, self._last = ~self._is_number[self._variable], self.first[1:] - 1
+        self._relations = Relations(spec)
+        self._is_read = np.isin(place, _features_read(spec))
         self.is_derived = np.isin(place, [one.feature for one in spec.derived])
         self.is_whole = np.isin(place, spec.integer) & ~self.is_derived
+
+        low, high, scale = (spread(side, (features,), "domain") for side in (spec.low, spec.high, spec.scale))
+        self._least, self._most = (
+            np.where(self.is_derived, far, side[place] if takes_doubles else side[place].astype(np.float32))
+            for side, far in ((low, np.float64(-_LARGEST)), (high, np.float64(_LARGEST)))
+        )
+        self._low, self._high = self._ends()
         self._may_rise = ~np.isin(np.arange(features), [*spec.immutable, *spec.falling])
         self._may_fall = ~np.isin(np.arange(features), [*spec.immutable, *spec.rising])
         self._up, self._down = 1 / scale, 1 / scale
         for feature, up, down in spec.costs:
             self._up[feature], self._down[feature] = up / scale[feature], down / scale[feature]
-        self._up[place[self.is_derived]] = self._down[place[self.is_derived]] = 0
+        derived = place[self.is_derived]
+        self._up[derived] = self._down[derived] = 0
+        self._may_rise[derived] = self._may_fall[derived] = True
 
         by_feature = {one.feature: one for one in spec.missing}
         flags = [by_feature.get(feature) for feature in place.tolist()]
@@ -63,50 +79,57 @@ class Cells:
         may_flip = ~np.isin(self._flag, spec.immutable) & ~np.isin(place, spec.immutable)
         self._may_fill = np.array([bool(one and one.may_fill) for one in flags], bool) & may_flip
         self._may_blank = np.array([bool(one and one.may_blank) for one in flags], bool) & may_flip
-        self._low, self._high = self._float32_ends()
-        self.is_narrow = (self._low > self._high) & ~self.is_whole[self._variable]
-        """The cells that lie between two values of float32. They count in a proof, but give no point."""
-        self._high[self.is_narrow] = self._low[self.is_narrow]
 
-    def _float32_ends(self) -> tuple[Floats, Floats]:
+    def _ends(self) -> tuple[Floats, Floats]:
+        """Of each cell, within its variable's range. The low end is above the high one if nothing is."""
         below, top = np.full((2, self.first[-1]), np.nan)
         for variable, first, last in zip(self.variables, self.first, self._last, strict=False):
             if variable.edges is not None:
                 below[first:last], top[first:last] = [-np.inf, *variable.edges], [*variable.edges, np.inf]
-        is_whole = self.is_whole[self._variable]
-        low = np.where(is_whole, np.floor(below) + 1, np.nextafter(below, np.inf))
-        return _float32_from(low, 1), _float32_from(np.where(is_whole, np.floor(top), top), -1)
+        least, most, is_whole = (one[self._variable] for one in (self._least, self._most, self.is_whole))
+        above = np.nextafter(below, np.inf)
+        low = np.maximum(above if self.takes_doubles else _float32_from(above, 1), least)
+        high = np.minimum(top, most)
+        low, high = np.where(is_whole, np.ceil(low), low), np.where(is_whole, np.floor(high), high)
+        first = np.where(low == least, low, np.minimum(_float32_from(low, 1), most))
+        last = np.where(high == most, high, np.maximum(_float32_from(high, -1), least))
+        is_rounded = self.in_float32 | ((first <= last) & ~is_whole)
+        is_rounded &= (low <= high) & ~self.is_derived[self._variable]
+        return np.where(is_rounded, first, low), np.where(is_rounded, last, high)
 
     def own_cells(self, x: NDArray[Any]) -> NDArray[np.int32]:
-        """`[rows, variables]`, for rows of features in the precision in which the model gets them."""
+        """`[rows, variables]`, for rows of features as they were given."""
+        x = x if self.takes_doubles else x.astype(np.float32)
         cells = np.array([variable.cell_of(x) for variable in self.variables], np.int32).T + self.first[:-1]
         is_missing = (self._flag >= 0) & (x[:, self._flag] == 1)
         return np.ascontiguousarray(np.where(is_missing, self._last, cells), np.int32)
 
-    def reach(self, row: NDArray[np.float32], own: NDArray[np.int32], order: float) -> Reach:
-        """`order` is the norm's."""
-        of, clean = self._variable, row[self._place].astype(np.float64)
+    def reach(self, row: NDArray[Any], own: NDArray[np.int32], order: float) -> Reach:
+        """`order` is the norm's. Distances are measured from the row in float32, as they are reported."""
+        of, place, rounded = self._variable, self._place, row[self._place].astype(np.float32)
+        clean = np.where(self._is_read, row[place], rounded).astype(np.float64)
         is_missing = self._is_number & (own == self._last)
-        least = np.where(self._may_fall[self._place] | is_missing, np.minimum(self._range[0], clean), clean)
-        most = np.where(self._may_rise[self._place] | is_missing, np.maximum(self._range[1], clean), clean)
-        least[self.is_derived], most[self.is_derived] = -_LARGEST, _LARGEST
-        low, high = np.maximum(self._low, least[of]), np.minimum(self._high, most[of])
+        may_rise, may_fall = self._may_rise[place], self._may_fall[place]
+        side = np.sign(np.arange(len(of)) - own[of]) * ~is_missing[of]
 
         # A value that is left alone goes to the model as it was given, so it leads to the clean cell alone.
-        is_present, here = ~is_missing[of], row[self._place][of]
-        is_above = np.arange(len(of)) > own[of]
-        low = np.where(is_present & is_above, np.maximum(low, np.nextafter(here, np.float32(np.inf))), low)
-        high = np.where(
-            is_present & ~is_above, np.minimum(high, np.nextafter(here, np.float32(-np.inf))), high
+        above, below = (np.nextafter(rounded, np.float32(way))[of] for way in (np.inf, -np.inf))
+        is_moved = ~self.is_derived[of] & (self.in_float32 | ~self.is_whole[of])
+        may_rest_above, may_rest_below = (
+            self.in_float32 | (above <= self._high),
+            self.in_float32 | (below >= self._low),
         )
-        stays = self._is_number & ~is_missing
-        low[own[stays]] = np.minimum(np.maximum(self._low[own], least), clean)[stays]
-        high[own[stays]] = np.maximum(np.minimum(self._high[own], most), clean)[stays]
+        low = np.where(is_moved & (side > 0) & may_rest_above, np.maximum(self._low, above), self._low)
+        high = np.where(is_moved & (side < 0) & may_rest_below, np.minimum(self._high, below), self._high)
+        stays, is_free = self._is_number & ~is_missing, low[own] <= high[own]
+        low[own[stays]] = np.where(may_fall & is_free, np.minimum(low[own], clean), clean)[stays]
+        high[own[stays]] = np.where(may_rise & is_free, np.maximum(high[own], clean), clean)[stays]
 
-        up, down = self._up[self._place] * ~is_missing, self._down[self._place] * ~is_missing
-        size = np.maximum(np.maximum((low - here) * up[of], (here - high) * down[of]), 0)
-        size = np.where(is_present, size, np.where(self._may_fill, self._down[self._flag], np.inf)[of])
-        size[low > high] = np.inf
+        up, down = self._up[place] * ~is_missing, self._down[place] * ~is_missing
+        size = np.where(side > 0, (low - rounded[of]) * up[of], (rounded[of] - high) * down[of])
+        size = np.maximum(size, _LEAST_MOVE) * ~self.is_derived[of]
+        size = np.where(is_missing[of], np.where(self._may_fill, self._down[self._flag], np.inf)[of], size)
+        size[(low > high) | ((side > 0) & ~may_rise[of]) | ((side < 0) & ~may_fall[of])] = np.inf
         size[self._last] = np.where(self._may_blank, self._up[self._flag], np.inf)
         cost = _cost(size, order)
         new, old = self._feature[self._is_category], self._feature[own][of][self._is_category]
@@ -116,15 +139,20 @@ class Cells:
         cost[own] = 0
         return Reach(cost, low, high, own, clean, up, down)
 
-    def point(
-        self, row: NDArray[np.float32], cells: NDArray[np.int32], values: Floats
-    ) -> NDArray[np.float32]:
-        point, is_present = row.copy(), ~np.isnan(values)
+    def point(self, row: NDArray[Any], cells: NDArray[np.int32], values: Floats) -> NDArray[np.float32]:
+        """An end of the range is rounded outwards, and so stands for that end itself."""
+        clean, is_present = row.astype(np.float32), ~np.isnan(values)
+        is_end = (values != row[self._place]) & (values != clean[self._place])
+        values = np.where(is_end & (values == self._most), _float32_from(values, 1), values)
+        values = np.where(is_end & (values == self._least), _float32_from(values, -1), values)
+        point = clean.copy()
         point[self._place[is_present]] = values[is_present]
         point[self._feature[self._is_category]] = 0
         point[self._feature[cells[~self._is_number]]] = 1
         point[self._flag[self._flag >= 0]] = ~is_present[self._flag >= 0]
-        return point
+        return self._relations.derive_(point[None].astype(np.float64), clean[None].astype(np.float64))[
+            0
+        ].astype(np.float32)
 
     def operand(self, feature: int) -> tuple[int, int | None]:
         """The variable of a feature and, if it is a category, its cell."""
@@ -140,11 +168,18 @@ def _features_of_cells(variable: Variable) -> tuple[int, ...]:
     return variable.features if variable.edges is None else variable.features * variable.cells
 
 
-def _further_variables(trees: Trees, spec: DomainSpec) -> Iterator[Variable]:
+def _features_read(spec: DomainSpec) -> list[int]:
+    """By relations and formulas, with those that are derived."""
     programs = [*(one.program for one in spec.derived), *(one.program for one in spec.relations)]
-    read = {feature for program in programs for feature in features_in(program)}
+    return [
+        *(k for program in programs for k in features_in(program)),
+        *(one.feature for one in spec.derived),
+    ]
+
+
+def _further_variables(trees: Trees, spec: DomainSpec) -> Iterator[Variable]:
     known = {feature for variable in trees.variables for feature in variable.features}
-    wanted = (read | {one.feature for one in spec.derived} | {0}) - known  # so that there is at least one
+    wanted = {*_features_read(spec), 0} - known  # so that there is at least one
     groups = [group for group in spec.one_hot if wanted.intersection(group)]
     yield from (Variable(group, None) for group in groups)
     yield from (Variable((feature,), np.empty(0)) for feature in sorted(wanted.difference(*groups)))

@@ -101,6 +101,8 @@ class TreeSearch:
             most_leaves=int(splits.max()) + 1,
             most_turns=int(turns.max()),
             most_slots=int(np.minimum(splits, len(cells.variables)).sum()),
+            rounds_wholes=int(cells.in_float32),
+            rounds_derived=int(not cells.takes_doubles),
             gap=self._power * (_GAP_WITH_RELATIONS if has_limits else _GAP),
             **{
                 name: _whole(getattr(trees, name))
@@ -121,7 +123,6 @@ class TreeSearch:
         self,
         reach: Reach,
         ways: NDArray[np.int64],
-        is_waived: NDArray[np.bool_],
         is_success: IsSuccess,
         work: int,
         lower: float = 0.0,
@@ -148,7 +149,6 @@ class TreeSearch:
             pairs=ways.shape[1],
             classes=_whole(ways),
             **{name: np.ascontiguousarray(array) for name, array in vars(reach).items()},
-            is_waived=np.ascontiguousarray(is_waived),
             is_success=_Callback(ask),
             always_asks=int(always_asks),
             most_work=int(work),

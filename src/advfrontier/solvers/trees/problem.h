@@ -2,6 +2,7 @@
    native.py mirrors `Model` and `Sample`. Cells are numbered through all the variables. */
 
 #pragma once
+#include <float.h>
 #include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
@@ -17,6 +18,7 @@ enum Norm { L0, L1, L2, LINF };
 typedef struct {
     int64_t variables, trees, classes, constraints, norm;
     int64_t most_leaves, most_turns, most_slots; /* in one tree, in one tree, and of variables in all trees */
+    int64_t rounds_wholes, rounds_derived;       /* to float32 */
     double gap;                                  /* the share by which a new point must be cheaper */
     const int32_t *roots, *variable, *left, *right, *first_turn, *turns, *first_cell;
     const double *base, *values;
@@ -36,7 +38,6 @@ typedef struct {
     const double *cost, *low, *high; /* of each cell, and its values: NaN if it is a category or missing */
     const int32_t *own;              /* each variable's clean cell */
     const double *clean, *up, *down; /* its clean value, and the distance of a rise and of a fall by 1 */
-    const uint8_t *is_waived;
     int (*is_success)(const int32_t *cell, const double *value); /* asks the model itself */
     int64_t always_asks, most_work;
     double focus, lower, upper; /* as costs, which in l2 are squares. No focus is 0. */
@@ -50,7 +51,8 @@ typedef struct {
 } Point;
 
 typedef struct {
-    double low, high; /* none if low > high, as for NaN. A condition may hold if `high` is 1. */
+    double low, high; /* none if low > high. A condition may hold if `high` is 1. */
+    int may_be_nan;
 } Range;
 
 typedef struct {
@@ -61,6 +63,8 @@ typedef struct {
     jmp_buf *out_of_work;
     double budget;     /* the most that a point of interest may cost */
     double *threshold; /* for each way, a margin at or below which it is known to fail */
+    double
+        *allowance; /* for each relation, the most rounding that "at most" allows; negative if it is waived */
     int way;
     uint64_t random;
     int *places;

@@ -14,6 +14,7 @@ enum Operator {
     LOG,
     EXP,
     FLOOR,
+    ISNAN,
     ADD,
     SUB,
     MUL,
@@ -35,7 +36,7 @@ typedef struct {
     uint8_t *is_possible; /* for each cell of a variable of categories: 1, or 2 if it is the only one */
 } Box;
 
-static const Range NONE = {INFINITY, -INFINITY}, ANY = {-INFINITY, INFINITY};
+static const Range NONE = {INFINITY, -INFINITY, 1}, ANY = {-INFINITY, INFINITY, 1};
 
 static inline Range hull(Range a, Range b) { return (Range){smaller(a.low, b.low), larger(a.high, b.high)}; }
 static inline int is_empty(Range a) { return !(a.low <= a.high); }
@@ -63,14 +64,17 @@ static Range unary(int operation, Range a) {
 }
 
 static Range binary(int operation, Range a, Range b, double share) {
-    int are_points = a.low == a.high && b.low == b.high;
+    int are_points = a.low == a.high && b.low == b.high && !a.may_be_nan && !b.may_be_nan;
     if (is_empty(a) || is_empty(b)) return operation < LT ? NONE : (Range){0, operation == NE};
     switch (operation) {
     case ADD: return span(a.low + b.low, a.high + b.high, a.low + b.high, a.high + b.low);
     case SUB: return span(a.low - b.high, a.high - b.low, a.low - b.low, a.high - b.high);
-    case MUL: return span(a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high);
+    case MUL:
+        if (!are_points && isinf(a.high - a.low + b.high - b.low)) return ANY;
+        return span(a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high);
     case DIV:
         if (b.low < b.high && holds_value(b, 0) && (signbit(b.low) || a.low <= 0)) return ANY;
+        if (a.low < a.high && b.low == 0 && holds_value(a, 0)) return ANY;
         return span(a.low / b.low, a.low / b.high, a.high / b.low, a.high / b.high);
     case MIN: return (Range){smaller(a.low, b.low), smaller(a.high, b.high)};
     case MAX: return (Range){larger(a.low, b.low), larger(a.high, b.high)};
@@ -91,13 +95,22 @@ static Range evaluated(Search *s, int constraint, Box box) {
     FROM(k, first, last) {
         int operation = m->operators[k];
         double argument = m->arguments[k];
-        if (operation == FEATURE) stack[++top] = box.range[(int)argument];
+        if (operation == FEATURE) stack[++top] = box.range[(int)argument], stack[top].may_be_nan = 0;
         else if (operation == NUMBER) stack[++top] = (Range){argument, argument};
         else if (operation == CATEGORY) {
             int state = box.is_possible[(int)argument];
             stack[++top] = (Range){state == 2, state > 0};
-        } else if (operation < ADD) stack[top] = unary(operation, stack[top]);
-        else top--, stack[top] = binary(operation, stack[top], stack[top + 1], argument);
+        } else if (operation == ISNAN) stack[top] = (Range){0, stack[top].may_be_nan};
+        else if (operation < ADD) {
+            Range a = stack[top];
+            stack[top] = unary(operation, a);
+            stack[top].may_be_nan |= a.may_be_nan || ((operation == SQRT || operation == LOG) && a.low < 0);
+        } else {
+            Range b = stack[top--], a = stack[top];
+            if (operation == LE) argument = smaller(argument, s->allowance[constraint]);
+            stack[top] = binary(operation, a, b, argument);
+            stack[top].may_be_nan |= a.may_be_nan || b.may_be_nan;
+        }
     }
     return stack[0];
 }
@@ -132,7 +145,8 @@ static Range derived_range(Search *s, int constraint, Box box) {
     }
     if (may_stay && !may_move) return clean;
     Range found = evaluated(s, constraint, box);
-    found = (Range){larger((float)found.low, -0x1.fffffep127), smaller((float)found.high, 0x1.fffffep127)};
+    if (m->rounds_derived) found = (Range){(float)found.low, (float)found.high};
+    found = (Range){larger(found.low, -FLT_MAX), smaller(found.high, FLT_MAX)};
     return hull(is_empty(found) ? NONE : found, may_stay ? clean : NONE);
 }
 
@@ -145,7 +159,7 @@ static int may_hold(Search *s, int constraint, Box box) {
         *own = (Range){larger(own->low, found.low), smaller(own->high, found.high)};
         if (is_empty(*own)) return 0;
     }
-    if (m->defines[constraint] >= 0 || s->sample->is_waived[constraint]) return 1;
+    if (m->defines[constraint] >= 0 || s->allowance[constraint] < 0) return 1;
     return reads_a_missing_value(m, constraint, box) || evaluated(s, constraint, box).high;
 }
 
@@ -162,14 +176,18 @@ static int may_hold_with(Search *s, int constraint, Box box, int v, Range range)
 static double next_value(const Search *s, int v, double value, int direction) {
     float rounded = (float)value;
     double next = (rounded - value) * direction > 0 ? rounded : nextafterf(rounded, direction * INFINITY);
-    if (s->model->is_whole[v]) next = direction > 0 ? ceil(next) : floor(next);
+    if (s->model->is_whole[v]) {
+        if (!s->model->rounds_wholes) next = nextafter(value, direction * INFINITY);
+        next = direction > 0 ? ceil(next) : floor(next);
+    }
     double clean = s->sample->clean[v];
     return (clean - value) * direction > 0 && (next - clean) * direction > 0 ? clean : next;
 }
 
 /* A value from `a` on, and before `b`. */
 static double halfway(const Search *s, int v, double a, double b) {
-    double middle = (float)(a / 2 + b / 2);
+    double middle = a / 2 + b / 2;
+    if (!s->model->is_whole[v] || s->model->rounds_wholes) middle = (float)middle;
     if (s->model->is_whole[v]) middle = floor(middle);
     return (middle - a) * (b - middle) > 0 ? middle : a;
 }
@@ -179,9 +197,9 @@ static double first_possible(Search *s, int constraint, Box box, int v, double f
     int direction = to > from ? 1 : -1;
     if (may_hold_with(s, constraint, box, v, (Range){from, from})) return from;
     if (!may_hold_with(s, constraint, box, v, span(from, to, from, to))) return NAN;
-    EACH(halving, 60) {
+    EACH(halving, 200) {
         from = next_value(s, v, from, direction);
-        if (from == to) break;
+        if ((to - from) * direction <= 0) return to;
         double middle = halfway(s, v, from, to);
         if (!may_hold_with(s, constraint, box, v, span(from, middle, from, middle))) from = middle;
         else if (to = middle, may_hold_with(s, constraint, box, v, (Range){from, from})) break;
@@ -203,6 +221,18 @@ static Box box_at(Search *s, Point p) {
                 box.is_possible[cell] = 2 * (cell == p.cell[v]);
     }
     return box;
+}
+
+/* A relation is waived if the clean input breaks it. It allows for float32's rounding only if that needs it.
+ */
+static void set_allowances(Search *s) {
+    Box box = box_at(s, point_in(s, s->sample->own));
+    s->allowance = NEW(double, s->model->constraints);
+    EACH(k, s->model->constraints) {
+        s->allowance[k] = 1e-12;
+        if (!may_hold(s, k, box)) s->allowance[k] = 1;
+        if (!may_hold(s, k, box)) s->allowance[k] = -1;
+    }
 }
 
 /* The cell that holds a value, or -1 if the attacker cannot reach it. */

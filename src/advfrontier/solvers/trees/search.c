@@ -132,6 +132,8 @@ int64_t search(const Model *model, Sample *sample) {
     s->places = NEW(int, most), s->scratch[0] = NEW(double, most), s->scratch[1] = NEW(double, most);
     s->threshold = NEW(double, sample->ways);
     EACH(way, sample->ways) s->threshold[way] = -2 * model->least_rounding;
+    s->work_limit = INT64_MAX;
+    set_allowances(s);
     Node root = root_of(s);
     solve(s, &root);
     free(memory);

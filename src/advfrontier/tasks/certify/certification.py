@@ -14,7 +14,7 @@ from torch import Tensor
 from advfrontier import progress
 from advfrontier.data.drawing import Rows, fair_rows
 from advfrontier.engine.evaluation import run_evaluation
-from advfrontier.engine.preparation import Request, make_plan
+from advfrontier.engine.preparation import Request, make_plan, request_for
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.engine.reuse import stored_differences
 from advfrontier.errors import InputError
@@ -26,6 +26,7 @@ from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import GoalSpec, Manifest, subject_differences
 from advfrontier.runs.packing import with_clean
+from advfrontier.runs.run import Run
 from advfrontier.runs.store import Arrays, Record
 from advfrontier.runs.table import NO_CLASS, Status, as_float32
 from advfrontier.tasks.certify import bounds
@@ -58,6 +59,10 @@ def certify_run(
         )
     limit, seconds = _samples_to_open(earlier, request.samples), seconds if method == "milp" else math.inf
     with open_problem(request.model, request.data, limit, request.options) as problem:
+        if problem.classifier.trees is not None:
+            return _certify_trees(
+                replace(request, model=problem, samples=limit), earlier, folder, request.samples
+            )
         _check_limits(problem.data.domain, method)
         _check_same(folder, earlier, problem)
         if earlier:
@@ -75,6 +80,15 @@ def certify_run(
                 provers = _provers(problem, model, folder, norm, method, seconds, deadline)
                 _fill(owed, provers, f"{method} in {norm}", deadline)
     return asked
+
+
+def _certify_trees(
+    request: Request, earlier: Manifest | None, folder: RunFolder, samples: int | None
+) -> Rows:
+    """Their search proves its own bounds, whatever the method."""
+    request = request_for(Run(folder), request) if earlier else request
+    run_evaluation(replace(request, ensemble=certificates.EXACT_TREES, solver=None), folder)
+    return fair_rows(request.model.labels, samples)
 
 
 def _check_limits(domain: DomainSpec, method: str) -> None:

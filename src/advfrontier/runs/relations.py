@@ -92,11 +92,6 @@ def gradient_of(program: Program, x: Values) -> Values:
     return np.nan_to_num(gradient, copy=False, nan=0, posinf=0, neginf=0)
 
 
-def relations_hold(spec: DomainSpec, x: NDArray[Any]) -> Flags:
-    """`[rows, relations]`. A relation holds wherever a column that it reads is missing."""
-    return Relations(spec).hold(x.astype(np.float64))
-
-
 class Relations:
     """A domain's relations and derived features, with what each of them reads."""
 
@@ -130,13 +125,13 @@ class Relations:
         return held
 
     @np.errstate(over="ignore")
-    def derive_(self, x: Values, clean: Values) -> Values:
+    def derive_(self, x: Values, clean: Values, precision: type = np.float32) -> Values:
         """Gives each derived feature the value that it must have. That may not be finite."""
         for derived, inputs in zip(self.spec.derived, self._inputs, strict=True):
             is_due = (x[:, inputs] != clean[:, inputs]).any(1)
             if flags := self.flags_of([*inputs, derived.feature]):
                 is_due &= ~x[:, flags].any(1)
-            value = evaluate(derived.program, x).astype(np.float32)
+            value = evaluate(derived.program, x).astype(precision)
             x[:, derived.feature] = np.where(is_due, value, clean[:, derived.feature])
         return x
 
