@@ -14,8 +14,8 @@ from advfrontier.runs.table import as_float32
 def in_precision_of(raw: NDArray[Any], points: NDArray[np.float32], spec: DomainSpec) -> NDArray[Any]:
     """The points of these clean inputs, in the same shape.
 
-    In float64, a value that was left alone has all its digits, one that is rounded past an end of its range is
-    that end, and a derived one is computed from those.
+    In float64, a value that was left alone has all its digits, one that is rounded past an end of its range
+    is that end, and a derived one is computed from those.
     """
     if raw.dtype != np.float64:
         return points

@@ -61,8 +61,8 @@ class ExactTrees(Ensemble):
 class _Attempt:
     """A search of one shard in one norm.
 
-    The first proves the bounds. Its point may be one that float32 cannot hold, or have a margin too small for the
-    model to confirm. Another is then sought `in_float32`, and the model is asked about each.
+    The first proves the bounds. Its point may be one that float32 cannot hold, or have a margin too small
+    for the model to confirm. Another is then sought `in_float32`, and the model is asked about each.
     """
 
     def __init__(self, search: Search, in_float32: bool) -> None:
