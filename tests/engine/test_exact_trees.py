@@ -20,7 +20,10 @@ from advfrontier.engine.ensembles import exact_trees
 from advfrontier.solvers.trees.native import library
 
 xgboost = pytest.importorskip("xgboost")
-pytestmark = pytest.mark.skipif(library() is None, reason="the exact search needs a C compiler")
+pytestmark = [
+    pytest.mark.skipif(library() is None, reason="the exact search needs a C compiler"),
+    pytest.mark.filterwarnings("ignore:.*Raise --budget:RuntimeWarning"),
+]
 
 NORMS = {"l0": 0, "l1": 1, "l2": 2, "linf": np.inf}
 KINDS = pd.CategoricalDtype(["ftp", "http", "smtp", "ssh"])
@@ -325,3 +328,17 @@ def test_certify_gives_the_bounds_of_the_exact_search(boosted, tmp_path):
     proved = af.certify(*boosted, "linf", out=tmp_path).radii["linf"]
     assert proved == pytest.approx(af.load(tmp_path).distances("linf"), rel=1e-5)
     assert np.array_equal(af.certify(*boosted, "linf", out=tmp_path).radii["linf"], proved)
+
+
+def test_formulas_read_timestamps_in_float64_or_are_refused():
+    x = pd.DataFrame({"size": [100, 900], "start": 1.7e9 + 1, "end": 1.7e9 + 11, "rate": [10.0, 90.0]})
+    model = DecisionTreeClassifier().fit(x.assign(size=0), [0, 1])
+    columns = {
+        "size": {"range": [0, 1000], "integer": True, "scale": 1},
+        "rate": {"derived": "size / (end - start)"},
+    }
+    columns |= {name: {"immutable": True} for name in ("start", "end")}
+    result = _evaluated(model, x, columns=columns)
+    assert result.distances("l1").tolist() == [401, 400] and not result.warnings
+    with pytest.raises(af.InputError, match="rounds the columns of 'size / "):
+        af.evaluate(model, (x, [0, 1]), schema={"columns": columns}, ensemble="gradient-free")

@@ -49,6 +49,7 @@ from advfrontier.runs.run import Run
 from advfrontier.runs.store import DamagedRecordError, Record
 from advfrontier.solvers.catalogue import is_solver
 from advfrontier.threats.catalogue import Universal, transformation_of
+from advfrontier.threats.comparisons import lost_in_float32
 from advfrontier.threats.norms import norm_named
 from advfrontier.threats.transformation import Transformation
 from advfrontier.version import VERSION
@@ -275,6 +276,8 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
             f"{ensemble.name} cannot keep to whole numbers, categories, 8 bits or relations. Use the race."
         )
     is_plain = (domain := problem.data.domain) == DomainSpec()
+    if (domain.relations or domain.derived) and not ensemble.proves:
+        _check_fits_float32(problem)
     if (
         not isinstance(ensemble, Race | Tiers | GradientFree | ExactTrees | FixedRadius | ThreatEnsemble)
         and not is_plain
@@ -284,6 +287,17 @@ def _plan_for(request: Request, problem: Problem, earlier: Manifest | None) -> P
             f"domain ({domain.describe()}). Give an array in 0..1 with no other rule, or use our own attacks."
         )
     return plan
+
+
+def _check_fits_float32(problem: Problem) -> None:
+    for raw in map(problem.samples.raw, problem.samples.parts()):
+        if raw.dtype == np.float64 and (
+            text := lost_in_float32(problem.data.domain, raw.reshape(len(raw), -1))
+        ):
+            raise InputError(
+                f"The search is in float32, which rounds the columns of {text!r:.200} too far. Subtract an "
+                "offset from large values such as timestamps, or give their difference as a column."
+            )
 
 
 def _with_threats(plan: Plan, request: Request, problem: Problem) -> Plan:

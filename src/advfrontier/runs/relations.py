@@ -125,7 +125,7 @@ class Relations:
         return held
 
     @np.errstate(over="ignore")
-    def derive_(self, x: Values, clean: Values, precision: type = np.float32) -> Values:
+    def derive_(self, x: Values, clean: Values, precision: type[np.floating[Any]] = np.float32) -> Values:
         """Gives each derived feature the value that it must have. That may not be finite."""
         for derived, inputs in zip(self.spec.derived, self._inputs, strict=True):
             is_due = (x[:, inputs] != clean[:, inputs]).any(1)

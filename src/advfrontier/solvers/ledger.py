@@ -79,14 +79,16 @@ class Shard:
 
     def judged(self, index: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
         """What the user's own model is given for these samples' points, and whether each point is valid."""
-        inputs, is_valid = self.inputs_at(index, points), self.domain.is_valid(points, self.clean[index])
+        inputs, clean = self.inputs_at(index, points), self.clean[index]
         if self.doubles is None:
-            return inputs, is_valid
+            return inputs, self.domain.is_valid(points, clean)
         raw, relations = self.doubles.raw[index.cpu().numpy()], Relations(self.spec)
         given = in_precision_of(raw, inputs.cpu().numpy(), self.spec)
         holds = (relations.hold(given) | ~relations.hold(raw.reshape(given.shape))).all(1)
-        given = given if self.doubles.are_taken else given.astype(np.float32)
-        return torch.from_numpy(given).to(inputs.device), is_valid & torch.from_numpy(holds).to(inputs.device)
+        is_valid = self.domain.is_in_reach(points, clean) & torch.from_numpy(holds).to(clean.device)
+        return torch.from_numpy(given if self.doubles.are_taken else given.astype(np.float32)).to(
+            clean.device
+        ), is_valid
 
     def index(self, samples: Indices | Mask) -> Tensor:
         return torch.from_numpy(samples).to(self.clean.device)

@@ -1,12 +1,14 @@
 """A domain's relations, taken apart into comparisons so that a search can tell how to meet them."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from advfrontier.runs.domain_spec import Program, features_in
+from advfrontier.runs.domain_spec import DomainSpec, Program, features_in
+from advfrontier.runs.manifest import spread
 from advfrontier.runs.relations import (
     COMPARISONS,
     UNARY,
@@ -19,6 +21,7 @@ from advfrontier.runs.relations import (
 )
 
 _FLOAT32_ROUNDING = 1.5e-7
+_MOST_LOST = 1e-2
 
 
 class Junction(NamedTuple):
@@ -115,10 +118,14 @@ class Comparisons:
             slack[:, number] = 2 * _FLOAT32_ROUNDING * size * (sizes @ self._in_curves[number] > 0)
         return Sides(left, right, slack)
 
+    @cached_property
+    def gaps(self) -> list[Program]:
+        """Each comparison's left side minus its right."""
+        return [(*left, *right, ("sub", 0)) for _, _, left, right in self._parts]
+
     def gradient(self, number: int, x: Values) -> Values:
         """Of one comparison's left side minus its right, through any derived features."""
-        _, _, left, right = self._parts[number]
-        return self.relations.pull_back_(gradient_of((*left, *right, ("sub", 0)), x), x)
+        return self.relations.pull_back_(gradient_of(self.gaps[number], x), x)
 
     def met(self, sides: Sides, changed: NDArray[np.float32], with_slack: bool = True) -> Flags:
         """A comparison that reads a changed feature gets no allowance, unless it is an equality."""
@@ -137,6 +144,25 @@ class Comparisons:
             if isinstance(clause, Junction):
                 held[:, number] = _holds(clause, met)
         return held
+
+
+def lost_in_float32(spec: DomainSpec, raw: Values) -> str | None:
+    """A formula or relation that rounding these rows changes by much, beside what an attacker can do."""
+    relations, rounded, features = Relations(spec), raw.astype(np.float32).astype(np.float64), raw.shape[1]
+    steps = (
+        spread(spec.scale, (features,), "scale") * spec.unit * ~np.isin(np.arange(features), spec.immutable)
+    )
+    programs = [(one.text, one.program) for one in spec.derived]
+    for relation in spec.relations:
+        alone = Relations(spec.model_copy(update={"relations": (relation,)}))
+        programs += [(relation.text, gap) for gap in Comparisons(alone, np.zeros(features, bool)).gaps]
+    for text, program in programs:
+        exact, found = evaluate(program, raw), evaluate(program, rounded)
+        reach = (np.abs(relations.pull_back_(gradient_of(program, raw), raw)) * steps).max(1)
+        with np.errstate(invalid="ignore"):
+            if (np.abs(found - exact) > _MOST_LOST * np.maximum(reach, np.abs(exact)))[reach > 0].any():
+                return text
+    return None
 
 
 def members(condition: Junction | int) -> Iterator[int]:

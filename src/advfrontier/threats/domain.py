@@ -71,6 +71,10 @@ class Domain:
         """For each row, whether the attacker may turn the clean input into the point."""
         return ((point == clean) | ((point >= 0) & (point <= 1))).all(1)
 
+    def is_in_reach(self, point: Tensor, clean: Tensor) -> Tensor:
+        """The same, but for relations and formulas."""
+        return self.is_valid(point, clean)
+
     def inputs(self, clean: Tensor, point: Tensor) -> Tensor:
         """What the model is given. That is the point itself, unless points are a threat's parameters."""
         return point
@@ -326,14 +330,17 @@ class LimitedDomain(ConstrainedDomain):
         outwards = super().offset(point, clean).masked_fill_(self._is_missing(clean), 0)
         return self.settled(super().place(point, share * outwards), clean)
 
-    def is_valid(self, point: Tensor, clean: Tensor) -> Tensor:
-        room, others, x = self._room(clean), point.clone(), on_host(point)
+    def is_in_reach(self, point: Tensor, clean: Tensor) -> Tensor:
+        room, others = self._room(clean), point.clone()
         others[:, self._derived] = clean[:, self._derived]
-        valid = self._keeps_to(others, clean, room.low, room.high)
-        valid &= ((point == clean) | ~self._is_missing(point)).all(1)
-        follows = (self.relations.derive_(x.copy(), room.on_host.clean) == x).all(1) & np.isfinite(x).all(1)
-        holds = (self.relations.hold(x) | ~room.on_host.applies).all(1)
-        return valid & torch.from_numpy(follows & holds).to(valid)
+        is_left = ((point == clean) | ~self._is_missing(point)).all(1)
+        return self._keeps_to(others, clean, room.low, room.high) & is_left
+
+    def is_valid(self, point: Tensor, clean: Tensor) -> Tensor:
+        rows, x = self._room(clean).on_host, on_host(point)
+        follows = (self.relations.derive_(x.copy(), rows.clean) == x).all(1) & np.isfinite(x).all(1)
+        holds = (self.relations.hold(x) | ~rows.applies).all(1)
+        return self.is_in_reach(point, clean) & torch.from_numpy(follows & holds).to(point.device)
 
     def pull_back_at_(self, gradient: Tensor, point: Tensor, clean: Tensor) -> Tensor:
         if self._derived:
@@ -358,7 +365,7 @@ class LimitedDomain(ConstrainedDomain):
         return torch.from_numpy(change)
 
     def grain(self, like: Tensor) -> Tensor:
-        return super().grain(like) * self._rise.maximum(self._fall)
+        return super().grain(like).mul(self._rise.maximum(self._fall))
 
     def grains(self, like: Tensor) -> tuple[Tensor, Tensor]:
         return super().grain(like) * self._rise, super().grain(like) * self._fall

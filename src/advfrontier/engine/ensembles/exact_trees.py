@@ -148,9 +148,8 @@ class _Attempt:
         self._asked[samples] += 1
         ledger.spent = ledger.spent + self._asked
         sizes = ledger.norm.size(shard.domain.change(points.numpy(), shard.clean[samples].numpy())).view(-1)
-        ledger.offer(
-            samples[is_confirmed], sizes[is_confirmed] / self.unit, points[is_confirmed], EXACT_TREES
-        )
+        distances = (sizes / self.unit).where(torch.from_numpy(is_confirmed), torch.inf)
+        ledger.offer(samples, distances, points, EXACT_TREES)
         if self._proves:
             lower = {sample: bracket.lower for sample, bracket in found.items()}
             for sample, size, is_good in zip(samples.tolist(), sizes.tolist(), is_confirmed, strict=True):

@@ -20,6 +20,7 @@ from advfrontier.models.loaders.estimator_inputs import (
     own_answer,
     width_of,
 )
+from advfrontier.models.trees.estimator_trees import has_trees
 from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.manifest import spread
 
@@ -76,10 +77,16 @@ def needed_dtypes(estimator: Any, samples: Samples, domain: DomainSpec) -> dict[
     def serves(dtypes: Mapping[int, str]) -> bool:
         return all(agree(found, inputs.typed(dtypes).answer(estimator, rows)) for rows, found in answers)
 
-    if serves({}) or not serves(kept):  # the latter if it answers at random
+    # Beside a tree's threshold, a step's precision decides, though no probe may show that.
+    floats = (
+        {k: dtype for k, dtype in kept.items() if np.dtype(dtype).kind == "f"} if has_trees(estimator) else {}
+    )
+    if not serves(kept):  # it answers at random
         return {}
+    if serves(floats):
+        return floats
     for group in groups:
-        if serves(others := {k: dtype for k, dtype in kept.items() if k not in group}):
+        if serves(others := {k: dtype for k, dtype in kept.items() if k not in group} | floats):
             kept = others
     return kept
 

@@ -31,7 +31,7 @@ _ANSWERS = {"predict", "predict_proba", "decision_function", "inplace_predict"}
 
 def read_estimator(estimator: Any, inputs: Inputs, dtype: Any, batch: NDArray[Any]) -> TreeModel | None:
     """`dtype` is that in which it is called. None if no tree has a say in its predictions."""
-    if not _has_trees(estimator):
+    if not has_trees(estimator):
         return None
 
     def table(rows: NDArray[Any]) -> Any:
@@ -55,15 +55,13 @@ def _members(estimator: Any) -> list[Any]:
     return [own[name] for name in names if name in own][:1]
 
 
-def _has_trees(estimator: Any) -> bool:
+def has_trees(estimator: Any) -> bool:
     if not hasattr(estimator, "__dict__"):
         return False
     if any(is_a(estimator, *name) for name in _BOOSTERS):
         return not is_linear_booster(estimator)
     kinds = ("BaseDecisionTree", "BaseGradientBoosting", "BaseHistGradientBoosting")
-    return any(is_a(estimator, "sklearn", kind) for kind in kinds) or any(
-        map(_has_trees, _members(estimator))
-    )
+    return any(is_a(estimator, "sklearn", kind) for kind in kinds) or any(map(has_trees, _members(estimator)))
 
 
 def _followed(estimator: Any, stage: Stage) -> tuple[Splits, Stage]:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from advfrontier.models.trees.ensemble import Trees, Variable
 from advfrontier.runs.domain_spec import DomainSpec, features_in
 from advfrontier.runs.manifest import spread
-from advfrontier.runs.relations import Relations
 
 Floats = NDArray[np.float64]
 
@@ -53,7 +52,6 @@ class Cells:
         self._place = place = np.array([variable.features[0] for variable in variables], np.intp)
         self._feature = np.array([k for variable in variables for k in _features_of_cells(variable)], np.intp)
         self._is_category, self._last = ~self._is_number[self._variable], self.first[1:] - 1
-        self._relations = Relations(spec)
         self._is_read = np.isin(place, _features_read(spec))
         self.is_derived = np.isin(place, [one.feature for one in spec.derived])
         self.is_whole = np.isin(place, spec.integer) & ~self.is_derived
@@ -150,9 +148,7 @@ class Cells:
         point[self._feature[self._is_category]] = 0
         point[self._feature[cells[~self._is_number]]] = 1
         point[self._flag[self._flag >= 0]] = ~is_present[self._flag >= 0]
-        return self._relations.derive_(point[None].astype(np.float64), clean[None].astype(np.float64))[
-            0
-        ].astype(np.float32)
+        return point
 
     def operand(self, feature: int) -> tuple[int, int | None]:
         """The variable of a feature and, if it is a category, its cell."""
