@@ -93,6 +93,12 @@ def test_trees_that_are_not_symmetric(policy):
     check_every_row(model, EVERY_ROW, model.predict(EVERY_ROW, "RawFormulaVal"))
 
 
+def test_a_threshold_far_from_a_half():
+    model = booster(iterations=3, learning_rate=1, l2_leaf_reg=0.1).fit(*training_set(0))
+    plain, high = (opened(model, *training_set(0), **one)[0].trees for one in ({}, {"threshold": 0.9}))
+    assert plain.base[1] - high.base[1] == pytest.approx(np.log(9))
+
+
 def test_behind_a_pipeline():
     steps = make_column_transformer(
         ("passthrough", CATEGORIES[::-1]), (StandardScaler(), ["b", "a"]), verbose_feature_names_out=False

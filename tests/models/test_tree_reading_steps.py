@@ -313,6 +313,59 @@ def test_arithmetic_and_slices_before_the_trees(tmp_path):
     assert [variable.features for variable in trees.variables] == [(1,), (2,)]
 
 
+def followed_by(steps, x, y):
+    """A regressor's graph, and then each operator with its inputs, of which `None` is the score."""
+    onnx, model = pytest.importorskip("onnx"), ensemble.GradientBoostingRegressor(n_estimators=8).fit(x, y)
+    graph = (proto := pytest.importorskip("skl2onnx").to_onnx(model, x[:1], target_opset=17)).graph
+    for k, (kind, *given) in enumerate(steps):
+        names = [graph.output[0].name if one is None else f"constant{k}" for one in given]
+        numbers = [np.float32([one]) for one in given if one is not None]
+        graph.initializer.extend(onnx.numpy_helper.from_array(one, f"constant{k}") for one in numbers)
+        graph.node.append(onnx.helper.make_node(kind, names, [f"step{k}"]))
+        graph.output[0].name = f"step{k}"
+    if not any(one.domain == "" for one in proto.opset_import):
+        proto.opset_import.append(onnx.helper.make_opsetid("", 17))
+    return proto
+
+
+@pytest.mark.parametrize(
+    ("steps", "threshold"),
+    [
+        ([("Sub", None, 0.5), ("Mul", 4, None), ("Sigmoid", None)], 0.6),
+        ([("Div", None, 3), ("Exp", None), ("Add", 2, None)], 3.2),
+    ],
+)
+def test_arithmetic_after_the_trees(steps, threshold, tmp_path):
+    x, y = table(np.random.default_rng(0), dtype=np.float32)
+    path, served = saved(followed_by(steps, x := x.to_numpy(), y), tmp_path)
+    check_reading(path, x, y, served, threshold=threshold, bounds=(-9, 60))
+
+
+@pytest.mark.parametrize("step", [("Sub", 1, None), ("Div", 1, None), ("Mul", None, -1), ("Abs", None)])
+def test_arithmetic_that_may_turn_the_order_is_named(step, tmp_path):
+    x, y = table(np.random.default_rng(0), dtype=np.float32)
+    path, _ = saved(followed_by([step], x := x.to_numpy(), y), tmp_path)
+    assert f"{step[0]} node after its trees" in why_not(path, x, y, bounds=(-9, 60))
+
+
+def test_numbers_that_a_graph_looks_up_as_text_are_all_tried(tmp_path):
+    onnx, x = pytest.importorskip("onnx"), np.tile(np.float32([[0], [1], [5000]]), 3)
+    proto = followed_by([], x, [0, 1, 0])
+    lookup = {"keys_strings": ["4321"], "values_floats": [1.0], "default_float": 0.0, "domain": "ai.onnx.ml"}
+    before = [
+        onnx.helper.make_node("Cast", ["X"], ["whole"], to=onnx.TensorProto.INT64),
+        onnx.helper.make_node("Cast", ["whole"], ["text"], to=onnx.TensorProto.STRING),
+        onnx.helper.make_node("LabelEncoder", ["text"], ["table"], **lookup),
+    ]
+    proto.graph.node[0].input[0] = "table"
+    for node in reversed(before):
+        proto.graph.node.insert(0, node)
+    next(one for one in proto.opset_import if one.domain).version = 2
+    schema = {"columns": {name: {"integer": True} for name in "012"}}
+    trees = opened(saved(proto, tmp_path)[0], x, [0, 1, 0], schema=schema, bounds=(0, 5000))[0].trees
+    assert {tuple(variable.edges) for variable in trees.variables} == {(4320, 4321)}
+
+
 @pytest.mark.thorough
 def test_what_cannot_be_read_in_a_graph_is_named(tmp_path):
     x, y = table(rng := np.random.default_rng(0), dtype=np.float32)

@@ -156,6 +156,7 @@ def _outputs(
         }
         return [given[0][tuple(slices.get(axis, slice(None)) for axis in range(given[0].ndim))]]
     if kind in _ELEMENTWISE:
+        kind = "Cast to text" if settings.get("to") == TensorProto.STRING else kind  # which has no order
         own = np.vectorize(lambda *parts: _element(kind, parts), [object])(*given)
         return [own.repeat(np.prod(shapes[0]) // own.size).reshape(shapes[0])]
     whole = _element(kind, [one for part in given for one in part.flat])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from advfrontier.data.categories import Categorical
 from advfrontier.models.loaders.onnx_columns import KEEPING_VALUES
@@ -38,6 +38,7 @@ _LEQ, _LT, _GTE, _GT, _EQ, _NEQ, _MEMBER = range(7)
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 """TreeEnsemble has the numbers of these names."""
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 
 
 def read_onnx(
@@ -61,7 +62,8 @@ def read_onnx(
             raise UnreadableError(f"The {key} of the graph's {node.op_type} is {name}, which cannot be read.")
     stage = stage_at(proto, node.input[0], feed, sources, batch)
     splits = _splits(proto, node, settings, stage.example)
-    return TreeModel(replace(splits, link=_after_the_trees(proto, node, splits)), stage, coded)
+    link = _after_the_trees(proto, node, splits, splits.own_scores(stage.example).dtype)
+    return TreeModel(replace(splits, link=link), stage, coded)
 
 
 def _splits(proto: ModelProto, node: NodeProto, settings: dict[str, Any], example: NDArray[Any]) -> Splits:
@@ -90,7 +92,7 @@ def _splits(proto: ModelProto, node: NodeProto, settings: dict[str, Any], exampl
     link: Link | None = None
     if outputs == 1:  # whether the post_transform applies to it depends on onnxruntime's release
         sums, given = own_scores(example)[:, 0].astype(np.float64), own(example)[:, -1]
-        link = next((one for one in (identity, logistic32) if np.allclose(one(sums), given, atol=1e-6)), None)
+        link = next((one for one in (identity, _logistic) if np.allclose(one(sums), given, atol=1e-6)), None)
     return Splits(
         nodes,
         with_two_classes(base if len(base) else np.zeros(outputs)),
@@ -105,37 +107,61 @@ def _splits(proto: ModelProto, node: NodeProto, settings: dict[str, Any], exampl
     )
 
 
-def _scores_of(proto: ModelProto, node: NodeProto, dtype: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    given = helper.make_tensor_value_info(node.input[0], helper.np_dtype_to_tensor_dtype(dtype), None)
+def _logistic(margins: Floats) -> NDArray[np.float32]:
+    """onnxruntime's trees get a small probability as 1 minus a large one, so its steps are coarse."""
+    large = logistic32(np.abs(margins))
+    return np.where(margins < 0, 1 - large, large)
+
+
+def _scores_of(
+    proto: ModelProto, node: NodeProto, dtype: Any, name: str | None = None
+) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    """The last output of a node, from its first input or from that of this name."""
+    kind = helper.np_dtype_to_tensor_dtype(dtype)
+    given = helper.make_tensor_value_info(name or node.input[0], kind, None)
     part = Part(proto, [node], [given], node.output[-1:])
-    return lambda table: part.run({given.name: table}, node.output[-1]).reshape(len(table), -1)
+    return lambda table: part.run({given.name: table.astype(dtype)}, node.output[-1]).reshape(len(table), -1)
 
 
-def _after_the_trees(proto: ModelProto, trees: NodeProto, splits: Splits) -> Link | None:
+def _rises(node: NodeProto, constants: Mapping[str, NDArray[Any]], is_one_score: bool) -> bool:
+    """Whether it keeps the order of the scores. A sum or a power can round two different ones to a tie."""
+    kind, others = node.op_type, [constants[name] for name in node.input if name in constants]
+    if kind in ("Sub", "Div") and node.input[0] in constants:
+        return False
+    if kind in ("Mul", "Div"):
+        return bool(others[0].min() == others[0].max() > 0)
+    return is_one_score and kind in ("Add", "Sub", "Exp", "Sigmoid") and all(one.size == 1 for one in others)
+
+
+def _after_the_trees(proto: ModelProto, trees: NodeProto, splits: Splits, dtype: Any) -> Link | None:
     """The link, if all that follows keeps the order of the classes and can be told."""
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
     is_classifier, link = trees.op_type == "TreeEnsembleClassifier", splits.link
     scores, labels = {trees.output[-1]}, set(trees.output[:-1])
+
+    def then(link: Link, step: Link) -> Link:
+        return lambda margins: step(link(margins)[:, None])[:, -1]
+
     for node in proto.graph.node:
         kind, taken = node.op_type, [name for name in node.input if name not in constants]
         if not (scores | labels).intersection(taken):
             continue
-        factor = constants.get(node.input[-1], np.zeros(1)) if kind in ("Mul", "Div") else np.zeros(1)
+        on_scores, on_labels = (len(taken) == 1 and taken[0] in names for names in (scores, labels))
         looks_up = kind in ("Gather", "ArrayFeatureExtractor") and node.input[0] in constants
-        if len(taken) == 1 and taken[0] in labels and (kind in KEEPING_VALUES or looks_up):
+        if on_labels and (kind in KEEPING_VALUES or looks_up):
             labels.update(node.output)
-        elif (
-            len(taken) == 1
-            and taken[0] in scores
-            and (kind in (*KEEPING_VALUES, "ZipMap") or (factor == 1).all())
-        ):
-            scores.update(node.output)
-        elif kind == "ArgMax" and taken[0] in scores and not is_classifier and link is None:
+            continue
+        if on_scores and kind == "ArgMax" and not is_classifier and link is None:
             labels.update(node.output)
-        elif kind in ("Sigmoid", "Softmax") and taken[0] in scores and not is_classifier:
-            scores.update(node.output)
-            link = logistic32 if kind == "Sigmoid" and link is identity else None
-        else:
+            continue
+        scores.update(node.output)
+        if on_scores and kind == "Cast" and (to := settings_of(node)["to"]) in _FLOATS:
+            dtype = helper.tensor_dtype_to_np_dtype(to)
+        elif on_scores and _rises(node, constants, link is not None and not is_classifier):
+            link = link and then(link, _scores_of(proto, node, dtype, taken[0]))
+        elif on_scores and kind in ("Sigmoid", "Softmax") and not is_classifier:
+            link = None
+        elif not on_scores or kind == "Cast" or kind not in (*KEEPING_VALUES, "ZipMap"):
             raise UnreadableError(f"The graph has a {kind} node after its trees, which cannot be read.")
     if others := [value.name for value in proto.graph.output if value.name not in scores | labels]:
         given = {value.name for value in proto.graph.input} - set(constants)

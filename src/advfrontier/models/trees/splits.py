@@ -211,8 +211,11 @@ def logistic32(margins: Floats) -> NDArray[np.float32]:
 
 def cut_where(holds: Link, splits: Splits) -> float:
     """The difference between two classes' scores above which a condition holds."""
-    nodes = splits.nodes
-    high = float(2 * len(nodes.roots) * np.abs(nodes.values).max(initial=0) + np.abs(splits.base).sum() + 1)
+    nodes, combined = splits.nodes, splits.combined.trees if splits.combined else ()
+    most = len(nodes.roots) * np.abs(nodes.values).max(initial=0)
+    high = float(
+        2 * sum((np.abs(leaves).max() for _, leaves in combined), most) + np.abs(splits.base).sum() + 1
+    )
     low = -high
     with np.errstate(over="ignore"):
         for _ in range(9):
