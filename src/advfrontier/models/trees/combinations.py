@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,13 +34,15 @@ Ask = Callable[[Sequence[int], Sequence[Indices], Indices], NDArray[np.bool_]]
 """From variables, the cells of each in every row, and columns of the nodes, to `[rows, columns]`."""
 _Axes = list[tuple[int, list[int]]]
 """Variables, each with the sets of cells that a split cannot tell apart."""
+_Branches = tuple[tuple[int, int], ...]
+"""The children of a node, each with the cells that lead to it."""
 
 
 def with_combined(trees: Trees, combined: Combined, ask: Ask) -> Trees:
     """With the combined trees in place of the stumps."""
-    diagrams, kept = _Diagrams(trees, combined, ask), min(combined.stumps.values())
-    built = _Builder(diagrams, len(trees.base), kept, combined.name)
-    nodes = unfolded(built.nodes([built.tree(*tree) for tree in combined.trees]))
+    kept, name = min(combined.stumps.values()), combined.name
+    products = _Products(_Diagrams(trees, combined, ask), most_nodes(len(trees.base)), kept, name)
+    nodes = unfolded(_binary(products, [products.tree(*tree) for tree in combined.trees], name))
     ((owners, turns),), first = nodes.flips, trees.first_turn[kept]
     order, is_leaf = np.lexsort((turns, owners)), nodes.column == LEAF
 
@@ -83,9 +86,8 @@ class _Diagrams:
         )
         self.level = [len(self.order)] * 2
         """Of each node: its variable's place in the order."""
-        self.branches: list[tuple[tuple[int, int], ...]] = [(), ()]
-        """Of each node: its children, each with the cells that lead to it."""
-        self._known: dict[tuple[int, tuple[tuple[int, int], ...]], int] = {}
+        self.branches: list[_Branches] = [(), ()]
+        self._known: dict[tuple[int, _Branches], int] = {}
         self._roots = {split: self._of_stump(node) for split, node in combined.stumps.items()}
         self._axes = {parts: self._axes_of(parts) for parts in combined.combinations}
         self._parts = {split: parts for parts, splits in combined.combinations.items() for split in splits}
@@ -137,7 +139,7 @@ class _Diagrams:
             variable, tuple((self._of_table(rest, axes[1:]), cells) for rest, cells in by_rest.items())
         )
 
-    def _node(self, variable: int, branches: tuple[tuple[int, int], ...]) -> int:
+    def _node(self, variable: int, branches: _Branches) -> int:
         if len(branches) == 1:
             return branches[0][0]
         node = self._known.setdefault((variable, branches), len(self.level))
@@ -147,19 +149,16 @@ class _Diagrams:
         return node
 
 
-class _Builder:
-    """Binary nodes, of which equal subtrees are stored once."""
+class _Products:
+    """The trees, as diagrams. All are counted before any is made binary, which takes longer."""
 
-    def __init__(self, diagrams: _Diagrams, classes: int, other_nodes: int, name: str) -> None:
-        self._diagrams, self._classes, self._name = diagrams, classes, name
-        self._total = other_nodes, 0
-        self._splits: dict[int, tuple[int, int, int]] = {}
-        """The variable and the two children."""
-        self._turns: dict[int, list[int]] = {}
-        self._leaves: dict[int, tuple[float, ...]] = {}
-        self._sizes: list[tuple[int, int]] = []
-        """The nodes and the turns of the tree below each node."""
-        self._turns_between = cache(_turns_between)
+    def __init__(self, diagrams: _Diagrams, most: int, taken: int, name: str) -> None:
+        self._diagrams, self._most, self._taken, self._name = diagrams, most, taken, name
+        self.leaves: dict[int, tuple[float, ...]] = {}
+        self.choices: dict[int, tuple[int, _Branches]] = {}
+        """The other nodes, each after its children, and with its variable."""
+        self._sizes: list[int] = []
+        """Of the binary tree below each node."""
 
     def tree(self, splits: Sequence[int], leaves: Floats) -> int:
         """Split k gives bit k of a leaf's number."""
@@ -187,46 +186,59 @@ class _Builder:
 
         root = below(tuple(map(self._diagrams.root, splits)))
         below.cache_clear()  # at once, since it refers to itself
-        self._total = self._with_total(*self._sizes[root])
+        self._taken += self._sizes[root]
         return root
 
-    def nodes(self, roots: list[int]) -> Nodes:
-        """Their columns are variables, and their flips are turns."""
-        count = len(self._sizes)
-        splits, values = np.full((count, 3), LEAF), np.zeros((count, self._classes))
-        splits[list(self._splits)] = np.reshape(list(self._splits.values()), (-1, 3))
-        values[list(self._leaves)] = list(self._leaves.values())
-        owners = np.array([node for node, turns in self._turns.items() for _ in turns], np.intp)
-        turns = np.array([turn for turns in self._turns.values() for turn in turns], np.intp)
-        column, left, right = splits.T
-        return Nodes(np.array(roots), column, left, right, np.zeros(count, bool), values, [(owners, turns)])
-
-    def _with_total(self, nodes: int, turns: int) -> tuple[int, int]:
-        if (nodes := nodes + self._total[0]) > (most := most_nodes(self._classes)):
-            raise _too_large(self._name, f"{most:,} nodes")
-        if (turns := turns + self._total[1]) > MAX_TURNS:
-            raise _too_large(self._name, f"{MAX_TURNS:,} runs of neighbouring values")
-        return nodes, turns
-
-    def _new(self, nodes: int, turns: int) -> int:
-        self._with_total(nodes, turns)  # so that one huge tree is given up early
-        self._sizes.append((nodes, turns))
+    def _new(self, size: int) -> int:
+        if self._taken + size > self._most:
+            raise _too_large(self._name, f"{self._most:,} nodes")
+        self._sizes.append(size)
         return len(self._sizes) - 1
 
     def _leaf(self, values: tuple[float, ...]) -> int:
-        self._leaves[node := self._new(1, 0)] = values
+        self.leaves[node := self._new(1)] = values
         return node
 
-    def _choice(self, variable: int, branches: tuple[tuple[int, int], ...]) -> int:
-        """Among children, each with the cells that lead to it."""
+    def _choice(self, variable: int, branches: _Branches) -> int:
         if len(branches) == 1:
             return branches[0][0]
-        halves = branches[: len(branches) // 2], branches[len(branches) // 2 :]
-        left, right = (self._choice(variable, half) for half in halves)
-        turns = self._turns_between(*(sum(cells for _, cells in half) for half in halves))
-        node = self._new(*map(sum, zip((1, len(turns)), self._sizes[left], self._sizes[right], strict=True)))
-        self._splits[node], self._turns[node] = (variable, left, right), turns
+        node = self._new(sum(self._sizes[child] + 1 for child, _ in branches) - 1)
+        self.choices[node] = variable, branches
         return node
+
+
+def _binary(products: _Products, roots: list[int], name: str) -> Nodes:
+    """The columns are variables, and the flips are turns. Equal subtrees are still one."""
+    turns_between, first = cache(_turns_between), len(products.leaves)
+    splits, turns = [(LEAF, LEAF, LEAF)] * first, list[list[int]]()
+    made = {leaf: (node, 0) for node, leaf in enumerate(products.leaves)}
+
+    def halved(variable: int, branches: _Branches) -> tuple[int, int, int]:
+        """The node, the number of turns in the tree below it, and the cells that lead to it."""
+        if not (half := len(branches) // 2):
+            return *made[branches[0][0]], branches[0][1]
+        left, left_turns, left_cells = halved(variable, branches[:half])
+        right, right_turns, right_cells = halved(variable, branches[half:])
+        splits.append((variable, left, right))
+        turns.append(own := turns_between(left_cells, right_cells))
+        return len(splits) - 1, len(own) + left_turns + right_turns, left_cells | right_cells
+
+    total, is_root = 0, set(roots)
+    for node, choice in products.choices.items():
+        made[node] = halved(*choice)[:2]
+        if (total := total + made[node][1] * (node in is_root)) > MAX_TURNS:
+            raise _too_large(name, f"{MAX_TURNS:,} runs of neighbouring values")
+    column, left, right = np.array(splits).T
+    owners = np.arange(first, len(splits)).repeat(list(map(len, turns)))
+    return Nodes(
+        np.array([made[root][0] for root in roots]),
+        column,
+        left,
+        right,
+        np.zeros(len(splits), bool),
+        np.pad(list(products.leaves.values()), ((0, len(turns)), (0, 0))),
+        [(owners, np.fromiter(chain.from_iterable(turns), np.int32))],
+    )
 
 
 def _turns_between(left: int, right: int) -> list[int]:
