@@ -165,7 +165,7 @@ def _splits(features: Any) -> tuple[list[_Split], range]:
     floats, categorical = features.get("float_features", ()), features.get("categorical_features", ())
     singles: dict[tuple[str, int, Any], _Split] = {}
     for k, one in enumerate(floats):
-        for border in np.float32(one.get("borders") or []).tolist():
+        for border in np.array(one.get("borders") or [], np.float32).tolist():
             is_right = one["nan_value_treatment"] == "AsTrue"
             singles["float_feature", k, border] = _Split(one["flat_feature_index"], border, is_right)
     for k, one in enumerate(categorical):

@@ -96,7 +96,7 @@ class _Diagrams:
 
     def root(self, split: int) -> int:
         if split not in self._roots:
-            axes, splits = (one[self._parts[split]] for one in (self._axes, self._combined.combinations))
+            axes, splits = self._axes[parts := self._parts[split]], self._combined.combinations[parts]
             grid = np.meshgrid(*(list(map(_lowest, sets)) for _, sets in axes), indexing="ij")
             sides = self._ask(
                 [v for v, _ in axes], [cells.ravel() for cells in grid], np.array(list(splits.values()))
@@ -223,11 +223,12 @@ def _binary(products: _Products, roots: list[int], name: str) -> Nodes:
         turns.append(own := turns_between(left_cells, right_cells))
         return len(splits) - 1, len(own) + left_turns + right_turns, left_cells | right_cells
 
-    total, is_root = 0, set(roots)
+    total, whole_trees = 0, set(roots)
     for node, choice in products.choices.items():
         made[node] = halved(*choice)[:2]
-        if (total := total + made[node][1] * (node in is_root)) > MAX_TURNS:
+        if total + made[node][1] > MAX_TURNS:
             raise _too_large(name, f"{MAX_TURNS:,} runs of neighbouring values")
+        total += made[node][1] if node in whole_trees else 0
     column, left, right = np.array(splits).T
     owners = np.arange(first, len(splits)).repeat(list(map(len, turns)))
     return Nodes(
