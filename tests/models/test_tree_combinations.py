@@ -95,6 +95,7 @@ def test_trees_that_are_not_symmetric(policy):
 
 def test_a_threshold_far_from_a_half():
     model = booster(iterations=3, learning_rate=1, l2_leaf_reg=0.1).fit(*training_set(0))
+    model.shrink(3, 2)  # a tree with combinations, alone
     plain, high = (opened(model, *training_set(0), **one)[0].trees for one in ({}, {"threshold": 0.9}))
     assert plain.base[1] - high.base[1] == pytest.approx(np.log(9))
 

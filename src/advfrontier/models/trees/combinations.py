@@ -44,7 +44,7 @@ def with_combined(trees: Trees, combined: Combined, ask: Ask) -> Trees:
     products = _Products(_Diagrams(trees, combined, ask), most_nodes(len(trees.base)), kept, name)
     nodes = unfolded(_binary(products, [products.tree(*tree) for tree in combined.trees], name))
     ((owners, turns),), first = nodes.flips, trees.first_turn[kept]
-    order, is_leaf = np.lexsort((turns, owners)), nodes.column == LEAF
+    order, is_leaf = np.lexsort((np.asarray(turns), owners)), nodes.column == LEAF
 
     def joined(old: NDArray[np.int32], new: Indices) -> NDArray[np.int32]:
         return np.append(old, new).astype(np.int32)
