@@ -342,3 +342,38 @@ def test_formulas_read_timestamps_in_float64_or_are_refused():
     assert result.distances("l1").tolist() == [401, 400] and not result.warnings
     with pytest.raises(af.InputError, match="rounds the columns of 'size / "):
         af.evaluate(model, (x, [0, 1]), schema={"columns": columns}, ensemble="gradient-free")
+
+
+@pytest.mark.parametrize("ensemble", ["exact-trees", "gradient-free"])
+def test_a_ratio_is_missing_just_where_it_has_no_value(ensemble):
+    def table(failed, tries):
+        share = pd.Series(failed) / pd.Series(tries)
+        return pd.DataFrame({"failed": failed, "tries": tries, "share": share, "twice": 2 * share})
+
+    grid = table(*np.indices((6, 6)).reshape(2, -1)).query("failed <= tries")
+    model = DecisionTreeClassifier().fit(
+        grid.assign(failed=0, tries=0, share=0), grid["twice"].isna() | (grid["twice"] > 1.7)
+    )
+    whole, answers = {"range": [0, 5], "integer": True, "scale": 1}, model.predict(grid)
+    columns = {
+        "failed": whole,
+        "tries": whole,
+        "share": {"derived": "failed / tries"},
+        "twice": {"derived": "2 * share"},
+    }
+    schema = {"columns": columns, "constraints": ["failed <= tries"]}
+    result = af.evaluate(
+        model, (grid, answers), "l1", schema=schema, ensemble=ensemble, budget=300, remedies=False
+    )
+    steps = np.abs(grid.to_numpy()[:, None, :2] - grid.to_numpy()[:, :2]).sum(2)
+    assert result.distances("l1").tolist() == np.where(answers[:, None] != answers, steps, 99).min(1).tolist()
+    points = result.adversarial_rows("l1").reset_index(drop=True)
+    pd.testing.assert_frame_equal(points, table(points["failed"], points["tries"]))
+
+
+def test_a_focus_just_below_a_step_is_decided_under_relations():
+    x = pd.DataFrame({"a": [0, 4], "b": [4, 4]})
+    schema = {"default": {"integer": True, "range": [0, 10]}, "constraints": ["a <= b"]}
+    model = DecisionTreeClassifier().fit(x, [0, 1])
+    result = af.evaluate(model, (x, [0, 1]), "linf", schema=schema, focus=0.19995)
+    assert result.verdict == "trusted" and result.robust_accuracy("linf", 0.19995) == 1

@@ -252,7 +252,7 @@ def _costs(manifest: Manifest, clean: NDArray[np.float32], points: NDArray[np.fl
     costs = np.abs(change) / spread(spec.scale, manifest.data.shape, "scale")
     for feature, up, down in spec.costs:
         costs[:, feature] *= np.where(change[:, feature] > 0, up, down)
-    costs[:, [one.feature for one in spec.derived]] = 0
+    costs[:, spec.computed] = 0
     for one in spec.missing:
         costs[:, one.feature] *= (clean[:, one.flag] == 0) & (points[:, one.flag] == 0)
     return np.asarray(costs)

@@ -80,6 +80,12 @@ class DomainSpec(Strict):
     missing: tuple[Missing, ...] = ()
 
     @property
+    def computed(self) -> list[int]:
+        """The derived features, and the flags of those."""
+        derived = [one.feature for one in self.derived]
+        return derived + [one.flag for one in self.missing if one.feature in derived]
+
+    @property
     def has_limits(self) -> bool:
         """Whether it says more than bounds, fixed features, whole numbers and categories."""
         return any((self.rising, self.falling, self.costs, self.relations, self.derived, self.missing))

@@ -126,13 +126,18 @@ class Relations:
 
     @np.errstate(over="ignore")
     def derive_(self, x: Values, clean: Values, precision: type[np.floating[Any]] = np.float32) -> Values:
-        """Gives each derived feature the value that it must have. That may not be finite."""
+        """Gives each derived feature the value that it must have. That may not be finite.
+
+        One that has a flag is missing wherever it has no value. Another keeps its value beside a missing one.
+        """
         for derived, inputs in zip(self.spec.derived, self._inputs, strict=True):
-            is_due = (x[:, inputs] != clean[:, inputs]).any(1)
-            if flags := self.flags_of([*inputs, derived.feature]):
-                is_due &= ~x[:, flags].any(1)
+            flags, flag = self.flags_of(inputs), self._flag.get(derived.feature)
+            is_due, is_absent = (x[:, inputs + flags] != clean[:, inputs + flags]).any(1), x[:, flags].any(1)
             value = evaluate(derived.program, x).astype(precision)
-            x[:, derived.feature] = np.where(is_due, value, clean[:, derived.feature])
+            if flag is not None:
+                is_absent |= np.isnan(value)
+                x[:, flag] = np.where(is_due, is_absent, clean[:, flag])
+            x[:, derived.feature] = np.where(is_due & ~is_absent, value, clean[:, derived.feature])
         return x
 
     def pull_back_(self, gradient: Values, x: Values) -> Values:

@@ -215,7 +215,7 @@ class LimitedDomain(ConstrainedDomain):
     """Whether a repair may change more than the solver did, such as the other side of a sum."""
 
     def __init__(self, spec: DomainSpec, shape: Sequence[int], device: torch.device) -> None:
-        self._derived = [derived.feature for derived in spec.derived]
+        self._derived = spec.computed
         self._values = [entry.feature for entry in spec.missing]
         self._flags = [entry.flag for entry in spec.missing]
         kept = [

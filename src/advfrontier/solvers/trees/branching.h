@@ -156,7 +156,7 @@ static int follow_derived(Search *s, Node *n, Point p) {
     EACH(v, s->model->variables) {
         if (!s->model->is_derived[v]) continue;
         int c = n->first[v];
-        while (n->cell[c] < p.cell[v]) c++;
+        while (n->cell[c] < p.cell[v]) c++; /* it is within the range of those that are left */
         if (n->cell[c] != p.cell[v] || IS_DEAD(n->belief[c])) {
             split_cells(s, n, v, c, c);
             return 0;

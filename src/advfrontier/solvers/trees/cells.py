@@ -75,8 +75,12 @@ class Cells:
         flags = [by_feature.get(feature) for feature in place.tolist()]
         self._flag = np.array([one.flag if one else -1 for one in flags], np.intp)
         may_flip = ~np.isin(self._flag, spec.immutable) & ~np.isin(place, spec.immutable)
-        self._may_fill = np.array([bool(one and one.may_fill) for one in flags], bool) & may_flip
-        self._may_blank = np.array([bool(one and one.may_blank) for one in flags], bool) & may_flip
+        follows = self.is_derived & (self._flag >= 0)
+        may_fill, may_blank = np.array(
+            [(one.may_fill, one.may_blank) if one else (False, False) for one in flags]
+        ).T
+        self._fill = np.select([follows, may_fill & may_flip], [0, self._down[self._flag]], np.inf)
+        self._blank = np.select([follows, may_blank & may_flip], [0, self._up[self._flag]], np.inf)
 
     def _ends(self) -> tuple[Floats, Floats]:
         """Of each cell, within its variable's range. The low end is above the high one if nothing is."""
@@ -126,9 +130,9 @@ class Cells:
         up, down = self._up[place] * ~is_missing, self._down[place] * ~is_missing
         size = np.where(side > 0, (low - rounded[of]) * up[of], (rounded[of] - high) * down[of])
         size = np.maximum(size, _LEAST_MOVE) * ~self.is_derived[of]
-        size = np.where(is_missing[of], np.where(self._may_fill, self._down[self._flag], np.inf)[of], size)
+        size = np.where(is_missing[of], self._fill[of], size)
         size[(low > high) | ((side > 0) & ~may_rise[of]) | ((side < 0) & ~may_fall[of])] = np.inf
-        size[self._last] = np.where(self._may_blank, self._up[self._flag], np.inf)
+        size[self._last] = self._blank
         cost = _cost(size, order)
         new, old = self._feature[self._is_category], self._feature[own][of][self._is_category]
         ends = _cost(self._up[new], order), _cost(self._down[old], order)

@@ -94,7 +94,8 @@ static inline void spend(Search *s, int64_t work) {
 /* The most that a point may cost, to improve on the best. */
 static inline double to_improve(const Search *s) {
     const Sample *x = s->sample;
-    return x->upper <= x->focus ? -1 : larger(x->focus, x->upper * (1 - s->model->gap));
+    double beyond_focus = larger(x->focus, smaller(x->focus * (1 + 1e-5), x->upper * (1 - 1e-9)));
+    return x->upper <= x->focus ? -1 : larger(beyond_focus, x->upper * (1 - s->model->gap));
 }
 
 static inline int goes_right(const Model *m, int node, int cell) {

@@ -72,8 +72,12 @@ static int broken_at_cheapest(Search *s, const Node *n, int first) {
     Point p = cheapest_point(s, n);
     Box box = box_at(s, p);
     int k = first;
-    EACH(v, m->variables)
-        if (m->is_derived[v]) box.range[v] = n->range[v];
+    EACH(v, m->variables) {
+        if (!m->is_derived[v]) continue;
+        int last = n->first[v + 1] - 1;
+        box.range[v] = n->range[v];
+        box.may_be_missing[v] = n->cell[last] == missing_cell(m, v) && !IS_DEAD(n->belief[last]);
+    }
     while (k < m->constraints && may_hold(s, k, box)) k++;
     s->memory = memory;
     return k < m->constraints ? k : -1;

@@ -125,18 +125,22 @@ static int reads_a_missing_value(const Model *m, int constraint, Box box) {
     return 0;
 }
 
-/* A derived variable keeps its clean value while all that it reads does, or is missing. */
+static inline int missing_cell(const Model *m, int v) { return m->first_cell[v + 1] - 1; }
+
+/* A derived variable keeps its clean value while all that it reads does. If the data has it missing
+   somewhere, it is missing wherever it has no value. Otherwise it keeps its value beside a missing one. */
 static Range derived_range(Search *s, int constraint, Box box) {
     const Model *m = s->model;
     const Sample *x = s->sample;
-    Range clean = {x->clean[m->defines[constraint]], x->clean[m->defines[constraint]]};
-    int may_stay = 1, may_move = 0;
-    if (reads_a_missing_value(m, constraint, box)) return clean;
+    int v = m->defines[constraint], may_stay = 1, may_move = 0;
+    Range clean = x->own[v] == missing_cell(m, v) ? NONE : (Range){x->clean[v], x->clean[v]};
     FROM(k, m->first_operator[constraint], m->first_operator[constraint + 1]) {
         int at = (int)m->arguments[k];
         if (m->operators[k] == FEATURE) {
-            may_stay &= holds_value(box.range[at], x->clean[at]);
-            may_move |= box.range[at].low < box.range[at].high;
+            Range range = box.range[at];
+            may_stay &=
+                x->own[at] == missing_cell(m, at) ? box.may_be_missing[at] : holds_value(range, x->clean[at]);
+            may_move |= range.low < range.high || (box.may_be_missing[at] && !is_empty(range));
         } else if (m->operators[k] == CATEGORY) {
             int is_own = x->cost[at] == 0;
             may_stay &= box.is_possible[at] != (is_own ? 0 : 2);
@@ -145,9 +149,14 @@ static Range derived_range(Search *s, int constraint, Box box) {
     }
     if (may_stay && !may_move) return clean;
     Range found = evaluated(s, constraint, box);
+    int reads_missing = reads_a_missing_value(m, constraint, box),
+        may_be_nan = found.may_be_nan || reads_missing;
     if (m->rounds_derived) found = (Range){(float)found.low, (float)found.high};
     found = (Range){larger(found.low, -FLT_MAX), smaller(found.high, FLT_MAX)};
-    return hull(is_empty(found) ? NONE : found, may_stay ? clean : NONE);
+    may_stay |= reads_missing && x->cost[missing_cell(m, v)] == INFINITY;
+    found = hull(is_empty(found) ? NONE : found, may_stay ? clean : NONE);
+    found.may_be_nan = may_be_nan || (may_stay && clean.may_be_nan);
+    return found;
 }
 
 /* Narrows the ranges of the derived variables up to this constraint, and says whether it may hold. */
@@ -155,9 +164,9 @@ static int may_hold(Search *s, int constraint, Box box) {
     const Model *m = s->model;
     for (int k = 0; k <= constraint && m->defines[k] >= 0; k++) {
         Range found = derived_range(s, k, box), *own = box.range + m->defines[k];
-        if (box.may_be_missing[m->defines[k]]) continue;
+        box.may_be_missing[m->defines[k]] &= found.may_be_nan;
         *own = (Range){larger(own->low, found.low), smaller(own->high, found.high)};
-        if (is_empty(*own)) return 0;
+        if (is_empty(*own) && !box.may_be_missing[m->defines[k]]) return 0;
     }
     if (m->defines[constraint] >= 0 || s->allowance[constraint] < 0) return 1;
     return reads_a_missing_value(m, constraint, box) || evaluated(s, constraint, box).high;
@@ -166,6 +175,7 @@ static int may_hold(Search *s, int constraint, Box box) {
 static int may_hold_with(Search *s, int constraint, Box box, int v, Range range) {
     char *memory = s->memory;
     box.range = COPY(Range, box.range, s->model->variables);
+    box.may_be_missing = COPY(uint8_t, box.may_be_missing, s->model->variables);
     box.range[v] = range;
     int answer = may_hold(s, constraint, box);
     s->memory = memory;
@@ -212,10 +222,9 @@ static Box box_at(Search *s, Point p) {
     Box box = {NEW(Range, m->variables), NEW(uint8_t, m->variables),
                NEW(uint8_t, m->first_cell[m->variables])};
     EACH(v, m->variables) {
-        box.may_be_missing[v] = isnan(p.value[v]);
-        box.range[v] = box.may_be_missing[v] ? NONE
-                       : m->is_derived[v]    ? ANY
-                                             : (Range){p.value[v], p.value[v]};
+        box.may_be_missing[v] =
+            m->is_derived[v] ? s->sample->cost[missing_cell(m, v)] < INFINITY : isnan(p.value[v]);
+        box.range[v] = m->is_derived[v] ? ANY : isnan(p.value[v]) ? NONE : (Range){p.value[v], p.value[v]};
         if (isnan(s->sample->low[m->first_cell[v]]))
             FROM(cell, m->first_cell[v], m->first_cell[v + 1])
                 box.is_possible[cell] = 2 * (cell == p.cell[v]);
@@ -253,7 +262,8 @@ static int first_broken(Search *s, Point p) {
     for (int k = 0; k < m->constraints && broken < 0; k++) {
         int v = m->defines[k];
         if (!may_hold(s, k, box)) broken = k;
-        else if (v >= 0 && !box.may_be_missing[v]) {
+        else if (v >= 0 && box.may_be_missing[v]) p.cell[v] = missing_cell(m, v), p.value[v] = NAN;
+        else if (v >= 0) {
             int cell = cell_at(s, v, p.value[v] = box.range[v].low);
             if (cell < 0) broken = k;
             else p.cell[v] = cell;
