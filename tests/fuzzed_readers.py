@@ -23,7 +23,7 @@ from advfrontier.config.problem import Options
 from advfrontier.data.bounds import domain_spec
 from advfrontier.data.labels import Classes
 from advfrontier.data.opening import open_samples
-from advfrontier.data.samples import ValueCheck
+from advfrontier.data.value_check import ValueCheck
 from advfrontier.engine.ensembles.tiers import TIER_FILE
 from advfrontier.metrics.allocation import SCORES_FILE
 from advfrontier.metrics.attack_results import read_attack_results

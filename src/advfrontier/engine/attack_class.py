@@ -20,12 +20,11 @@ from advfrontier.data.drawing import Rows, fair_rows
 from advfrontier.data.labels import Classes
 from advfrontier.data.samples import Samples
 from advfrontier.data.streams import spooled
+from advfrontier.engine.goals import Labels
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.runs.manifest import AttackClass, label_texts
 from advfrontier.runs.run import Run
 from advfrontier.runs.store import Arrays
-
-Labels = NDArray[np.int64]
 
 _FEWEST_ROWS, _MOST_ROWS, _VALUES = 100, 20_000, 1 << 21
 """The clean figures get as many rows as hold so many values, within these limits, if the data has them."""

@@ -15,8 +15,9 @@ from advfrontier.config.problem import Options
 from advfrontier.data.bounds import domain_spec
 from advfrontier.data.labels import Classes
 from advfrontier.data.opening import open_samples
-from advfrontier.data.samples import Samples, ValueCheck
+from advfrontier.data.samples import Samples
 from advfrontier.data.schema import Schema
+from advfrontier.data.value_check import ValueCheck
 from advfrontier.engine.problem import Problem, open_problem
 from advfrontier.errors import InputError, unknown_choice
 from advfrontier.models.checks import CALIBRATION_SAMPLES

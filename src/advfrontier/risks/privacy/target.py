@@ -16,7 +16,8 @@ from advfrontier.config.problem import Options
 from advfrontier.data.bounds import domain_spec
 from advfrontier.data.labels import check_label_range
 from advfrontier.data.opening import open_samples
-from advfrontier.data.samples import Samples, ValueCheck
+from advfrontier.data.samples import Samples
+from advfrontier.data.value_check import ValueCheck
 from advfrontier.engine.problem import Problem, open_problem, open_samples_for
 from advfrontier.errors import InputError
 from advfrontier.models.model import seed_models

@@ -10,7 +10,7 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, model_vali
 
 from advfrontier.config.audit import AuditPlan, DriftPlan, Tier
 from advfrontier.config.documents import DocumentKind, Sealed
-from advfrontier.engine.problem import Labels
+from advfrontier.engine.goals import Labels
 from advfrontier.metrics.statistics import class_mean, paired_fall, share, unpaired_fall
 from advfrontier.runs import upgrade
 from advfrontier.runs.audit import Change, Drift, Moment, State

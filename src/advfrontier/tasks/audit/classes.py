@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from advfrontier.engine.problem import Labels, Problem
+from advfrontier.engine.goals import Labels
+from advfrontier.engine.problem import Problem
 from advfrontier.errors import unknown_choice
 from advfrontier.metrics.curves import Floats
 from advfrontier.metrics.statistics import class_mean
