@@ -9,6 +9,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
 
 import advfrontier as af
 from advfrontier.config.problem import Options
@@ -71,8 +72,8 @@ def test_they_pass_through_and_come_back(raw, form, tmp_path):
     assert (model.predict(points) != run.clean.label).all()
     assert result.adversarials("l0")[:, 4].tolist() == clean.created_at.tolist()
     assert len(run.columns.verbatim["note"].values) == ATTACKED
-    facts = " ".join(run.manifest.facts)
-    assert "the model reads them: event_id, seen, created_at, note." in facts and "unchanged: user." in facts
+    assert "may read them: event_id, seen, created_at, note." in " ".join(result.warnings)
+    assert "The model drops user, which were passed on unchanged." in result.facts
     with open_problem(model, run, None, Options()) as problem:
         assert problem.data == run.manifest.data
         assert np.allclose(
@@ -146,6 +147,20 @@ def test_what_is_plainly_an_id_a_date_or_text_is_frozen(column):
 )
 def test_what_an_attacker_could_change_is_not(column, how):
     assert frozen_in(column, **how) == []
+
+
+@pytest.mark.parametrize("column", [{"merchant_id": 100 + K}, {"session_time_ns": 1e9 + 1e7 * K}])
+def test_a_number_that_the_model_reads_is_attacked_whatever_its_name(column):
+    frame = pd.DataFrame(column).assign(size=K % 7)
+    model = DecisionTreeClassifier().fit(frame, y := (K >= 100).astype(int))
+    assert af.evaluate(model, (frame, y), "l0", samples=4).distances("l0").tolist() == [1] * 4
+
+
+def test_booleans_with_gaps_reach_an_encoder_as_objects():
+    frame = pd.DataFrame({"opted": [True, False, np.nan, True] * 50, "size": K % 7})
+    steps = make_column_transformer((OneHotEncoder(), ["opted"]), remainder="passthrough")
+    model = make_pipeline(steps, DecisionTreeClassifier()).fit(frame, y := (K % 4 == 1).astype(int))
+    assert af.evaluate(model, (frame[:2], y[:2]), "l0").distances("l0").tolist() == [1, 1]
 
 
 def test_amounts_with_units_pass_only_if_they_are_marked():

@@ -228,6 +228,8 @@ def test_runs_are_ranked_by_the_recall_of_one_class(tmp_path):
         assert "10 samples of class 1" in found.tables[0].title
     with pytest.raises(InputError, match="attack class"):
         af.rank([runs[0], runs[2]])
+    eager = af.evaluate(Biased(0.8), (x, y), attack_class=1, name="eager", samples=10, **BRIEFLY)
+    assert any("by flagging more" in str(finding) for finding in af.rank([runs[0], eager]).findings)
 
 
 def test_a_manifest_with_impossible_counts_is_refused(tmp_path):
@@ -257,3 +259,9 @@ def test_ids_and_missing_values_of_the_other_classes_reach_a_candidate(tmp_path)
         == af.diagnose(model, result).result.clean_accuracy
         == 1
     )
+
+
+def test_a_class_that_is_sorted_by_a_column_is_drawn_from_all_over():
+    x = np.column_stack([np.linspace(1, 0, 400), np.full(400, 0.3)]).astype(np.float32)
+    result = af.evaluate(lambda rows: rows, (x, x.argmax(1)), "linf", attack_class=0, samples=20, budget=100)
+    assert result.rows.max() > 200 and "picked with a fixed seed" in " ".join(result.facts)

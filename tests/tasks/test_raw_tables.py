@@ -68,7 +68,7 @@ def test_init_proposes_a_schema_that_is_accepted_and_marks_its_guesses(files, tm
     af.init(*files, out=tmp_path / "ci.yaml", **TRUSTED)
     text = (tmp_path / "ci.schema.yaml").read_text()
     rules, frame = yaml.safe_load(text)["columns"], pd.read_csv(files[1])
-    assert rules == {name: {"immutable": True} for name in ("id", "day", "subject")} | {
+    assert rules == {name: {"immutable": True} for name in ("id", "day")} | {
         "total": {"range": [frame.total.min(), frame.total.max()], "integer": True},
         "sent #": {"range": [0, frame["sent #"].max()], "integer": True, "missing": "keep"},
         "row": {"range": [frame.row.min(), frame.row.max()]},
@@ -76,9 +76,9 @@ def test_init_proposes_a_schema_that_is_accepted_and_marks_its_guesses(files, tm
         "shop": {"categories": ["", "till", "web"], "missing": "keep"},
     }
     lines = [line for line in text.splitlines() if line.startswith("  ")]
-    assert ["# guess" in line for line in lines] == [name != "known" for name in rules]
-    assert ["which the model reads" in line for line in lines[:3]] == [False, False, True]
-    schema = yaml.safe_load(re.sub(r"(?m)^# (constraints:|  - )", r"\1", text))
+    assert ["# guess" in line for line in lines] == ['"known"' not in line for line in lines]
+    assert ["which the model may read" in line for line in lines[:3]] == [False, False, True]
+    schema = yaml.safe_load(re.sub(r'# (constraints:|  - |"subject")', r"\1", text))
     assert schema["constraints"] == ["`sent #` <= total"]
     with open_problem(*files, 50, Options(schema=schema, **TRUSTED)) as problem:
         assert not (problem.guessed or problem.samples.frozen or problem.notes)
@@ -106,11 +106,14 @@ def test_a_worker_gives_the_model_the_same_rows(files):
 
 
 @pytest.mark.thorough
-def test_an_audit_of_the_proposed_schema_passes(files, tmp_path):
+def test_an_audit_of_the_proposed_schema_passes_once_its_text_is_confirmed_immutable(files, tmp_path):
     file = af.init(*files, out=tmp_path / "ci.yaml", **TRUSTED)
     plan = yaml.safe_load(file.read_text()) | {"threats": {"linf": 0.02}, "output": {"formats": ["markdown"]}}
     plan["data"]["samples"] = 40
     file.write_text(yaml.safe_dump(plan | {"attack": {"budget": 100}}))
+    assert af.audit(file).verdict == "inconclusive"
+    schema = tmp_path / "ci.schema.yaml"
+    schema.write_text(schema.read_text().replace('# "subject"', '"subject"'))
     assert af.audit(file).verdict == "pass"
 
 

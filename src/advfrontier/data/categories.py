@@ -144,8 +144,8 @@ class Fitted:
     """The features that it needs in the data's own type."""
     has_own_steps: bool = False
     """Whether code of the user's sees the columns."""
-    checks_only_types: bool = False
-    """Whether `answer` only raises on a wrong type, and says nothing of what the model reads."""
+    dropped: Collection[str] = ()
+    """The columns that it takes and is known not to read."""
     by_position: Sequence[str] = ()
     """The only columns that it takes, in its order, if it gets them as an array."""
 

@@ -26,7 +26,7 @@ from advfrontier.data.row_names import feature_columns, numbering_fact
 from advfrontier.data.samples import Drawn, Samples, SparseRows, of_run, paired, sampled
 from advfrontier.data.schema import Schema, schema_of
 from advfrontier.data.streams import FileRows, as_array, check_sample_shape, spooled
-from advfrontier.errors import InputError, needed, refusing
+from advfrontier.errors import InputError, first_few, needed, refusing
 from advfrontier.runs.run import Run
 
 _WHAT_TO_GIVE = "Give .npz, .npy, safetensors, .pt, HDF5, IDX, a table, or a folder of images or WAV files."
@@ -206,11 +206,12 @@ class _Opener:
         passing = PassThrough.of(table, kept, self.schema, fitted, numbering)
         taken = [name for name in kept if name not in passing.unused]
         passing, x, columns, own = passing.read(table, taken, self.schema, fitted)
-        heeded = passing.heeded(own, fitted)
+        heeded = passing.heeded(fitted)
         self.facts.extend(
             numbering_fact(name) for name in numbering if name in heeded or name not in passing.frozen
         )
-        self.facts.extend(passing.facts(heeded))
+        if ignored := [name for name in passing.frozen if name not in heeded]:
+            self.facts.append(f"The model drops {first_few(ignored)}, which were passed on unchanged.")
         if label is not None and not self._has_labels_file:
             y = tables.labels_in(table, label, required=not self.options.own_labels)
         done = {

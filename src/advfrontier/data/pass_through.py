@@ -76,7 +76,13 @@ class PassThrough:
             exact = [name for name in large if name in trained or _needs_every_digit(frame, name, fitted)]
             verbatim = {name: frame[name] for name in found if name in texts or name in exact}
             verbatim |= _as_written(table, [n for n in exact if n in trained and trained[n].is_text])
-        frozen = tuple(name for name in found if not schema.rule_for(name).immutable)
+        # A number that the model's own library reads is attacked, whatever its name suggests.
+        frozen = tuple(
+            name
+            for name in found
+            if not schema.rule_for(name).immutable
+            and (name in {*verbatim, *trained, *fitted.dropped} or fitted.has_own_steps)
+        )
         return cls(verbatim, frozen, tuple(unused))
 
     def read(
@@ -108,26 +114,18 @@ class PassThrough:
         forms = (dates, written, dates and written and dates | written)
         yield from (self.verbatim | form for form in forms if form)
 
-    def heeded(self, own: OwnRows | None, fitted: Fitted) -> tuple[str, ...]:
-        """The frozen columns, but for those whose values can change rows with no effect on the answers."""
-        if fitted.checks_only_types:
-            return self.frozen
-        if not self.frozen or own is None or (expected := fitted.answer_to(own.frame)) is None:
-            return self.frozen
-        order = np.random.default_rng(0).permutation(len(own.frame))
-        mixed = {name: own.frame.assign(**{name: own.frame[name].array[order]}) for name in self.frozen}
-        return tuple(name for name in self.frozen if not agree(expected, fitted.answer_to(mixed[name])))
+    def heeded(self, fitted: Fitted) -> tuple[str, ...]:
+        """The frozen columns that the model may read. No trial could show that it does not."""
+        return tuple(name for name in self.frozen if name not in fitted.dropped)
 
-    def facts(self, heeded: Sequence[str]) -> Iterator[str]:
-        start = "As ids, dates or free text, these columns"
-        if ignored := first_few([name for name in self.frozen if name not in heeded], _NAMED):
-            yield f"{start} were passed on unchanged: {ignored}. Shuffling them changed no answer."
-        if heeded:
-            yield (
-                f"{start} were not attacked, though the model reads them: {first_few(heeded, _NAMED)}. The "
-                "results hold only if an attacker cannot change them. If so, mark them immutable in a "
-                "schema; if not, give each a range or categories there."
-            )
+
+def warnings_on_frozen(heeded: Sequence[str]) -> Iterator[str]:
+    if heeded:
+        yield (
+            "As ids, dates or free text, these columns were not attacked, though the model may read them: "
+            f"{first_few(heeded, _NAMED)}. The results hold only if an attacker cannot change them. If so, "
+            "mark them immutable in a schema; if not, give each a range or categories there."
+        )
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ _MARGIN = 1.25
 _MOST_STREAMED = 100_000
 """A stream, which may have no end, is taken to lack a class that is not among so many of its samples."""
 _FEWEST_STARTS = 64
+_MOST_ERRORS = 4
+"""Standard errors, by which the first rows' mean of a feature may differ from the class's."""
 
 
 def index_of(given: object, names: Classes, classes: int) -> int:
@@ -74,13 +76,25 @@ def enough_of_the_class(
             return
 
 
-def places_of(index: int, name: str, labels: Labels, wanted: int | None) -> Rows:
-    if not len(places := np.flatnonzero(labels == index)[:wanted]):
+def places_of(index: int, name: str, samples: Samples, labels: Labels, wanted: int | None) -> Rows:
+    """The class's first rows, unless they differ from its others in more than ids and dates."""
+    if not len(places := np.flatnonzero(labels == index)):
         raise InputError(
             f"None of the {len(labels):,} samples is of class {name}, so there is nothing to attack. Give "
             "data that has that class, or attack another."
         )
-    return places
+    if wanted is None or wanted >= len(places):
+        return places
+    own, mean = samples.taking(places), np.zeros((2, 1))
+    for part in map(own.flat, own.parts()):
+        mean = mean + np.array([part.sum(0, float), np.square(part, dtype=float).sum(0)]) / len(places)
+    first = samples.taking(places[:wanted])
+    gap = sum(part.sum(0, float) for part in map(first.flat, first.parts())) / wanted - mean[0]
+    variance = (mean[1] - mean[0] ** 2) * (1 / wanted - 1 / len(places))
+    ids = [samples.named_columns().positions(name)[0] for name in {*samples.frozen, *samples.verbatim}]
+    if np.delete(gap**2 <= _MOST_ERRORS**2 * variance + 1e-12 * mean[1], ids).all():
+        return places[:wanted]
+    return np.sort(np.random.RandomState(0).permutation(places)[:wanted])
 
 
 def places_of_starts(index: int, labels: Labels, attacked: int) -> Rows:

@@ -19,6 +19,7 @@ from advfrontier.data.drawing import Rows, fair_rows
 from advfrontier.data.labels import Classes, check_label_range
 from advfrontier.data.limits import broken_by_clean_rows
 from advfrontier.data.opening import device_of, open_samples
+from advfrontier.data.pass_through import warnings_on_frozen
 from advfrontier.data.pixels import check_no_colour, cropped, in_other_channels
 from advfrontier.data.samples import InputsOfRun, Samples, naming_rows
 from advfrontier.data.value_check import ValueCheck
@@ -65,6 +66,9 @@ from advfrontier.threats.goal import Goal
 CLEAN_ROWS = 16
 _MOST_CLEAN_ROWS, _CLEAN_VALUES = 512, 1 << 16
 _LEAST_DRAWS = 8
+_DRAWN_IN_CLASS = (
+    "The class's first rows differ from its others, so its samples were picked with a fixed seed."
+)
 _FIRST = range(CALIBRATION_SAMPLES)
 
 
@@ -238,6 +242,7 @@ def open_problem(
             if (count := len(problem.samples)) < (limit or 0):
                 which = " of the attacked class" if one_class else ""
                 facts.append(f"The data has only {count} samples{which}, so all were used.")
+            notes += warnings_on_frozen(problem.samples.heeded)
             yield replace(problem, notes=(*notes, *problem.notes), facts=(*facts, *problem.facts))
 
 
@@ -275,7 +280,7 @@ def _attacked_index(problem: Problem, options: Options) -> int:
 
 def _of_one_class(whole: Problem, options: Options, wanted: int | None) -> Problem:
     index, domain = _attacked_index(whole, options), whole.data.domain
-    places = places_of(index, class_name(index, whole.names.places), whole.labels, wanted)
+    places = places_of(index, class_name(index, whole.names.places), whole.samples, whole.labels, wanted)
     part, starts = whole.taking(places), places_of_starts(index, whole.labels, len(places))
     samples, kept = part.samples, AllClasses.of(whole.samples, whole.labels, starts)
     if samples.verbatim:  # the run stores the ids, dates and texts of the starting points too
@@ -289,7 +294,9 @@ def _of_one_class(whole: Problem, options: Options, wanted: int | None) -> Probl
     data = part.data.model_copy(update={"sha256": digest, "goal": goal, "attack_class": chosen})
     origin, notes = replace(whole.origin, options=options, data=data), broken_by_clean_rows(domain, samples)
     part = replace(part, samples=samples, targets=targets, data=data, origin=origin)
-    return replace(part, notes=tuple(notes), all_classes=kept)
+    is_drawn = not np.array_equal(places, np.flatnonzero(whole.labels == index)[:wanted])
+    facts = (*part.facts, _DRAWN_IN_CLASS) if is_drawn else part.facts
+    return replace(part, notes=tuple(notes), facts=facts, all_classes=kept)
 
 
 def _with_detector(problem: Problem) -> Problem:

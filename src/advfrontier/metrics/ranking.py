@@ -22,6 +22,7 @@ from advfrontier.runs.table import Status
 
 _CROSSING_SHARE = 0.01
 _Size = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+_CLEAN_GAP = 0.05
 
 
 class SearchEffort(Strict):
@@ -341,6 +342,12 @@ def _warnings(ranking: NormRanking, names: Sequence[str]) -> Iterator[str]:
         yield (
             f"unequal effort ({difference}). A model that met a weaker search looks more robust than it is. "
             "Evaluate all in the same way."
+        )
+    clean = [one.clean_accuracy for one in ranking.models if one.clean_accuracy is not None]
+    if clean and max(clean) - min(clean) > _CLEAN_GAP:
+        yield (
+            f"the order is by one class's recall alone, while clean accuracy runs from {min(clean):.1%} to "
+            f"{max(clean):.1%}. A model gains recall by flagging more of the other classes, so compare both."
         )
     if ranking.cut:
         yield (

@@ -15,6 +15,7 @@ from advfrontier.models.loaders.estimator_inputs import (
     Column,
     Inputs,
     answer_to_table,
+    dropped_columns,
     feature_names,
     has_own_steps,
     own_answer,
@@ -38,6 +39,7 @@ def fitted_of(estimator: Any) -> Fitted:
         answer=partial(answer_to_table, estimator, names),
         dtypes=partial(needed_dtypes, estimator),
         has_own_steps=has_own_steps(estimator),
+        dropped=dropped_columns(estimator, names or ()),
     )
 
 

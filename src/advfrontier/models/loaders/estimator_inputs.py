@@ -143,6 +143,16 @@ def has_own_steps(estimator: Any) -> bool:
     return any(has_own_steps(part) for part in parts if part is not None)
 
 
+def dropped_columns(estimator: Any, names: Sequence[str]) -> set[str]:
+    """Those that a first `ColumnTransformer` gives to none of its steps."""
+    first = getattr(estimator, "best_estimator_", estimator)
+    while "Pipeline" in _kinds(first):
+        first = first.steps[0][1]
+    if "ColumnTransformer" not in _kinds(first):
+        return set()
+    return set(names).difference(*(given for part, given in _parts(first, names) if part != "drop"))
+
+
 def _is_fitted_on(part: Any, width: int) -> bool:
     return hasattr(part, "__dict__") and width_of(part, 0) == width > 0
 
@@ -226,7 +236,9 @@ class Column:
         if self.dtype is not None:
             return pandas.Series(np.array(values, object)[codes], dtype=self.dtype)
         is_text = any(isinstance(value, str | None) for value in values)
-        return np.array(values, object if is_text else None)[codes]
+        trained = self.trained.values if self.trained else ()
+        has_objects = any(isinstance(value, bool) for value in trained) and any(map(is_missing, trained))
+        return np.array(values, object if is_text or has_objects else None)[codes]
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,6 @@ def from_signature(digest: str, signature: Signature, call: Callable[[Any], Any]
         answer=signature.check_texts if signature.columns else None,
         dtypes=signature.narrow_features,
         has_own_steps=True,
-        checks_only_types=True,
     )
     model = Model("", digest, call, call, gradients=False, input_shape=signature.shape, fitted=fitted)
     return replace(model, for_table=for_table, categories=lambda *_: {})

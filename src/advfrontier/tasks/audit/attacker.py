@@ -167,7 +167,7 @@ class NormThreat:
         if problem.samples.heeded:
             yield Finding(
                 check="domain",
-                message=f"The model reads {first_few(problem.samples.heeded)}, which were taken for ids, "
+                message=f"The model may read {first_few(problem.samples.heeded)}, which were taken for ids, "
                 "dates or free text, and so were not attacked.",
                 next_step="If an attacker cannot change them, mark them immutable in data.table_schema.",
             )

@@ -57,9 +57,11 @@ def proposed_schema(problem: Problem) -> str | None:
         added = list(_additions(problem, name, name in unstated, fractions, gaps))
         if rule := rules.get(name, {}) | {key: value for part, _ in added for key, value in part.items()}:
             comment = "; ".join(why for _, why in added)
-            lines.append(f"  {quoted(name)}: {quoted(rule)}" + (f"  # {comment}\n" if comment else "\n"))
+            start = "  # " if name in samples.heeded else "  "  # a guess must not let an audit pass
+            lines.append(f"{start}{quoted(name)}: {quoted(rule)}" + (f"  # {comment}\n" if comment else "\n"))
     head = "".join(f"{key}: {quoted(value)}\n" for key, value in document.items())
-    return f"{_START}{head}columns:\n{''.join(lines)}{'' if schema.constraints else _on_relations(whole)}"
+    key = "columns:" if any(line.startswith('  "') for line in lines) else "# columns:"
+    return f"{_START}{head}{key}\n{''.join(lines)}{'' if schema.constraints else _on_relations(whole)}"
 
 
 def _unstated(problem: Problem) -> set[str]:
@@ -85,7 +87,11 @@ def _additions(
     schema, place = samples.schema or Schema(), columns.positions(name)[0]
     stated = schema.rule_for(name).model_fields_set
     if name in samples.frozen:
-        reading = "which the model reads" if name in samples.heeded else "which seems to have no effect"
+        reading = (
+            "which the model may read. Uncomment if out of reach"
+            if name in samples.heeded
+            else "which is dropped"
+        )
         yield {"immutable": True}, f"guess: an id, a date or free text, {reading}"
         return
     if name in columns.booleans and name not in schema.columns:
