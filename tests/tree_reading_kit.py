@@ -67,8 +67,7 @@ def points_beside_edges(trees, domain, clean):
 def as_given(points, samples, like):
     if not isinstance(like, pd.DataFrame):
         return points[:, : like.shape[1]].astype(like.dtype)
-    dtypes = {name: points.dtype if name in ("a", "b", "c") else like[name].dtype for name in like}
-    return samples.columns.decoded(points)[like.columns].astype(dtypes)
+    return samples.columns.decoded(points)[like.columns].astype(like.dtypes)
 
 
 def check_reading(model, x, y, served=None, convert=lambda given: given, **options):

@@ -104,7 +104,7 @@ def test_memory_that_runs_out_before_the_search_is_named(command, files, monkeyp
     def exhaust(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB")
 
-    monkeypatch.setattr("advfrontier.engine.problem.examine", exhaust)
+    monkeypatch.setattr("advfrontier.engine.examination.examine", exhaust)
     code, _, error = command("evaluate", *files, "--out", tmp_path / "run")
     assert code == 3 and "Memory ran out" in error and "Traceback" not in error
 

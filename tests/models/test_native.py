@@ -11,6 +11,7 @@ from problems import assert_points_hold, labelled, seeded
 from torch import nn
 
 import advfrontier as af
+from advfrontier.compiling import compiled
 from advfrontier.config.problem import Options
 from advfrontier.models.checks import examine
 from advfrontier.models.classifier import Classifier
@@ -247,14 +248,13 @@ def test_without_a_compiler_torch_serves(name, value, monkeypatch):
 
 def test_code_is_cached_only_where_others_cannot_write(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(kernels, "_SOURCE", tmp_path / "answer.c")
-    folder, command = tmp_path / "advfrontier" / "kernels", [os.environ.get("CC", "gcc"), "-shared"]
-    kernels._SOURCE.write_text("int answer(void) { return 1; }")
-    assert kernels._library(command).answer() == 1
+    folder, source = tmp_path / "advfrontier" / "kernels", tmp_path / "answer.c"
+    source.write_text("int answer(void) { return 1; }")
+    assert compiled(source, os.environ.get("CC", "gcc"), []).answer() == 1
     (cached,) = folder.iterdir()
-    kernels._SOURCE.write_text("int answer(void) { return 2; }")
+    source.write_text("int answer(void) { return 2; }")
     folder.chmod(0o777)
-    assert kernels._library(command).answer() == 2
+    assert compiled(source, os.environ.get("CC", "gcc"), []).answer() == 2
     assert list(folder.iterdir()) == [cached]
 
 

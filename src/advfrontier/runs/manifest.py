@@ -93,10 +93,10 @@ class CleanCounts(Strict):
 
     @classmethod
     def of(cls, labels: NDArray[np.int64], predicted: NDArray[np.int64], goal: GoalSpec) -> Self:
-        """A negative label is that of a sample which was never read."""
+        """A sample that was never read has -1 for both."""
         return cls(
             samples=len(labels),
-            correct=int(np.sum((predicted == labels) & (labels >= 0))),
+            correct=int(np.sum((predicted == labels) & (labels != -1))),
             abstained=int(np.sum((predicted == ABSTAINED) | (predicted == goal.abstain_class))),
             is_constant=len(np.unique(predicted)) == 1 < len(np.unique(labels)),
         )
