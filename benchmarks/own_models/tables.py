@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
 import advfrontier as af
+from advfrontier.data.drawing import fair_rows
 from benchmarks import zoo
 from benchmarks.measuring import print_table
 
@@ -134,12 +135,14 @@ def tables() -> None:
     def constrained() -> Iterator[list[object]]:
         for name, table in data.items():
             for train in (network, boosted):
-                model, predict = train(table.x.to_numpy()[SAMPLES:], table.y[SAMPLES:])
+                others = np.delete(np.arange(len(table.y)), fair_rows(table.y, SAMPLES))
+                model, predict = train(table.x.to_numpy()[others], table.y[others])
                 result = af.evaluate(model, table.file, schema=table.schema, samples=SAMPLES)
                 broken = {norm: np.flatnonzero(result.statuses(norm) == "broken") for norm in ORDERS}
                 points = {norm: result.adversarials(norm)[rows] for norm, rows in broken.items()}
                 faults = sum(
-                    violations(table, points[norm], predict(points[norm]), broken[norm]) for norm in ORDERS
+                    violations(table, points[norm], predict(points[norm]), result.rows[broken[norm]])
+                    for norm in ORDERS
                 )
                 means = (f"{result.distances(norm)[rows].mean():.3g}" for norm, rows in broken.items())
                 correct = round(4 * SAMPLES * result.clean_accuracy)
@@ -161,7 +164,8 @@ def tables() -> None:
                 np.flatnonzero(result.distances("l2") > 0),
                 model[1].coef_[0] * (np.ptp(x, axis=0) > 0),
             )
-            margins, scaled = model.decision_function(x[rows]), model[0].transform(x[rows])
+            clean = x[result.rows[rows]]
+            margins, scaled = model.decision_function(clean), model[0].transform(clean)
             for norm in ORDERS:
                 exact = [
                     least_change(row, -np.sign(margin) * weights, abs(margin), norm)

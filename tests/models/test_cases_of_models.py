@@ -93,16 +93,20 @@ def test_9_one_output_is_two_classes(head, threshold):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.cell, self.head = nn.GRU(4, 8, 2, batch_first=True, dropout=0.5), nn.Linear(8, 3)
+        self.cell, self.head = nn.GRU(4, 8, 2, batch_first=True, dropout=0.5), nn.Linear(8, 3, bias=False)
 
     def forward(self, x):
-        return 10 * self.head(self.cell(x.view(-1, 6, 4))[0].mean(1))
+        states = self.cell(x.view(-1, 6, 4))[0].mean(1) - self.cell(torch.full_like(x, 0.5).view(-1, 6, 4))[
+            0
+        ].mean(1)
+        return 10 * self.head(states)
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_10_the_autograd_context_changes_nothing(context):
     model = seeded(Recurrent)
     expected = af.evaluate(model, X, "l2", budget=100, labels="model").distances("l2")
+    assert np.isfinite(expected).all()
     with context():
         found = af.evaluate(model, X.clone(), "l2", budget=100, labels="model").distances("l2")
         built_inside = af.evaluate(affine(3), (X.clone(), Y.clone()), "l2")
