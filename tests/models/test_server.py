@@ -148,7 +148,7 @@ def test_ids_and_dates_reach_the_server_unchanged_and_are_not_said_to_be_ignored
     data.assign(y=(data["sum"] > 0.5) + 0).to_csv(tmp_path / "data.csv", index=False)
     with open_problem(server.url, tmp_path / "data.csv", None, Options(label="y")) as problem:
         assert problem.correct_among(40) == 40
-        assert any("were not attacked" in fact for fact in problem.facts)
+        assert any("were not attacked" in note for note in problem.notes)
 
 
 def test_it_waits_ever_longer_and_as_long_as_the_server_asks(server, waits):
