@@ -47,6 +47,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
+def seeded_estimators():
+    """One without a `random_state` draws from NumPy's global generator."""
+    np.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
 def challenges_where_marked(request, monkeypatch):
     """On a tiny model, the verdict's own searches take several times as long as the run."""
     if not request.node.get_closest_marker("challenged"):

@@ -377,3 +377,32 @@ def test_a_focus_just_below_a_step_is_decided_under_relations():
     model = DecisionTreeClassifier().fit(x, [0, 1])
     result = af.evaluate(model, (x, [0, 1]), "linf", schema=schema, focus=0.19995)
     assert result.verdict == "trusted" and result.robust_accuracy("linf", 0.19995) == 1
+
+
+def test_points_hold_behind_a_mean_and_a_std_in_float64():
+    x = np.random.default_rng(0).integers(0, 30, (300, 3)) / 10
+    mean, std = x.mean(0), x.std(0)
+    model = xgboost.XGBClassifier(n_estimators=10).fit((x - mean) / std, x.sum(1) > 4.4)
+    labels = model.predict((x[:40] - mean) / std)
+    result = af.evaluate(model, (x[:40], labels), "l1", bounds=(0, 3), mean=mean, std=std)
+    assert (
+        result.clean_accuracy == 1
+        and (model.predict((result.adversarials("l1") - mean) / std) != labels).all()
+    )
+
+
+def test_a_derived_column_comes_back_in_its_own_type():
+    x = pd.DataFrame(np.random.default_rng(0).uniform(1, 9, (300, 2)), columns=["a", "b"], dtype="float32")
+    x["r"] = x["a"] / x["b"]
+    model = _lightgbm(0).fit(x, x["r"] > 1.3)
+    points = _evaluated(
+        model, x[:40], {"range": [1, 9]}, columns={"r": {"derived": "a / b", "range": [0, 9]}}
+    ).adversarial_rows("l1")
+    assert (model.predict(points) != model.predict(x[:40])).all()
+
+
+def test_a_bracket_of_one_step_of_float32_is_trusted():
+    x = pd.DataFrame({"bytes": np.tile([5, 600_000_064], 20)})
+    model = xgboost.XGBClassifier(n_estimators=3).fit(x, x["bytes"] > 5)
+    result = _evaluated(model, x[1:2], {"integer": True, "range": [0, 1e9]})
+    assert result.certified("l1")[0] < 0.9 * result.distances("l1")[0] and result.verdict == "trusted"

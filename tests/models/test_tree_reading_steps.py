@@ -363,7 +363,7 @@ def test_numbers_that_a_graph_looks_up_as_text_are_all_tried(tmp_path):
     next(one for one in proto.opset_import if one.domain).version = 2
     schema = {"columns": {name: {"integer": True} for name in "012"}}
     trees = opened(saved(proto, tmp_path)[0], x, [0, 1, 0], schema=schema, bounds=(0, 5000))[0].trees
-    assert {tuple(variable.edges) for variable in trees.variables} == {(4320, 4321)}
+    assert {tuple(variable.edges) for variable in trees.variables} - {()} == {(4320, 4321)}
 
 
 @pytest.mark.thorough

@@ -159,3 +159,8 @@ def check_against_enumeration(seed, with_relations):
 @pytest.mark.parametrize("with_relations", [False, True])
 def test_it_agrees_with_enumeration(seed, with_relations):
     check_against_enumeration(seed, with_relations)
+
+
+@pytest.mark.parametrize("seed", [64, 287])
+def test_a_range_that_is_rounded_up_to_zero_divides_like_zero(seed):
+    check_against_enumeration(seed, with_relations=True)

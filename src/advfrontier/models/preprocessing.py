@@ -30,13 +30,18 @@ class Preprocessing:
     """1 / std, if that is one whole number. Multiplying by 255 restores pixels exactly; dividing does not."""
     flag_of: Tensor | None = None
     """For each feature that the model takes, the place of its flag, or else -1."""
+    exact: tuple[Tensor, Tensor] | None = None
+    """The mean and the std in float64, for a batch of that type."""
 
     def __call__(self, batch: Tensor) -> Tensor:
         if self.flag_of is not None:
             is_missing = (batch[:, self.flag_of] > 0.5) & (self.flag_of >= 0)
             batch = batch[:, : len(self.flag_of)].masked_fill(is_missing, math.nan)
         if self.mean is not None and self.std is not None:
-            batch = (batch - self.mean) / self.std if self.gain is None else (batch - self.mean) * self.gain
+            mean, std = self.mean, self.std
+            if self.exact is not None and batch.dtype == torch.float64:
+                mean, std = (one.to(batch.device) for one in self.exact)
+            batch = (batch - mean) / std if self.gain is None else (batch - mean) * self.gain
         if self.axes is not None:
             batch = batch.permute(self.axes).contiguous()
         return batch if self.shape is None else batch.reshape(-1, *self.shape)
@@ -66,13 +71,16 @@ def preprocessing_for(
     if min(std) <= 0:
         raise InputError(f"The std has the value {min(std):g}. Give numbers above 0.")
     shift, scale = (
-        torch.from_numpy(spread(values, shape, what).astype(np.float32).reshape(shape)).to(device)
+        torch.from_numpy(spread(values, shape, what).reshape(shape))
         for values, what in ((mean, "mean"), (std, "std"))
     )
     step = f"subtracted {_listed(mean)} and divided by {_listed(std)}"
     gain = float(np.round(1 / std[0]))
     is_whole = len(set(std)) == 1 and math.isclose(gain * std[0], 1, rel_tol=1e-6)
-    return Preprocessing(shift, scale, axes, reshaped, (step, *steps), gain if is_whole else None)
+    rounded = shift.float().to(device), scale.float().to(device)
+    return Preprocessing(
+        *rounded, axes, reshaped, (step, *steps), gain if is_whole else None, exact=(shift, scale)
+    )
 
 
 def keeps_units(options: Options) -> bool:

@@ -15,7 +15,7 @@ def in_precision_of(raw: NDArray[Any], points: NDArray[np.float32], spec: Domain
     """The points of these clean inputs, in the same shape.
 
     In float64, a value that was left alone has all its digits, one that is rounded past an end of its range
-    is that end, and a derived one is computed from those.
+    is that end, and a derived one is computed from those. A column of a narrower type is rounded to that.
     """
     if raw.dtype != np.float64:
         return points
@@ -28,4 +28,8 @@ def in_precision_of(raw: NDArray[Any], points: NDArray[np.float32], spec: Domain
         Relations(spec).derive_(
             given.reshape(len(raw), low.size), raw.reshape(len(raw), low.size), np.float64
         )
-    return given.reshape(points.shape)
+    flat = given.reshape(len(raw), low.size)
+    for feature, dtype in spec.dtypes:
+        if np.dtype(dtype).kind == "f":
+            flat[:, feature] = flat[:, feature].astype(dtype)
+    return flat.reshape(points.shape)

@@ -34,7 +34,7 @@ _MORE_SEARCH = "Raise --budget, or use the default search"
 _OR_SURROGATE = f"{_MORE_SEARCH}; or give a --surrogate."
 _DEAD_SHARE = 0.5
 _WIDEST_BRACKET, _MOST_UNDECIDED = 0.03, 0.01
-_EXACT = 0.998
+_EXACT, _FLOAT32_STEP = 0.998, 1.2e-7
 _SQUARE_HELPS = 0.002
 _LEAST_TELLING_GAIN = 3
 """The fewest samples that a threat's random search must add before that counts against the gradients."""
@@ -234,6 +234,7 @@ def tallied(run: "Run", norm: str) -> dict[str, Indicator]:
             return found | {
                 "undecided": rate((distances > focus * (1 + 1e-9)) & ~(proved >= focus), _MOST_UNDECIDED)
             }
+        proved += _FLOAT32_STEP * min(manifest.data.domain.unit, 1)  # which no budget could close
         with np.errstate(invalid="ignore"):
             widths = np.where(proved >= distances, 0, np.nan_to_num(1 - proved / distances, nan=1))
         mean, largest = widths.sum() / max(searched, 1), widths.max(initial=0)

@@ -148,7 +148,7 @@ class Cells:
         values = np.where(is_end & (values == self._most), _float32_from(values, 1), values)
         values = np.where(is_end & (values == self._least), _float32_from(values, -1), values)
         point = clean.copy()
-        point[self._place[is_present]] = values[is_present]
+        point[self._place[is_present]] = values[is_present] + 0.0  # never -0
         point[self._feature[self._is_category]] = 0
         point[self._feature[cells[~self._is_number]]] = 1
         point[self._flag[self._flag >= 0]] = ~is_present[self._flag >= 0]

@@ -95,8 +95,10 @@ static Range evaluated(Search *s, int constraint, Box box) {
     FROM(k, first, last) {
         int operation = m->operators[k];
         double argument = m->arguments[k];
-        if (operation == FEATURE) stack[++top] = box.range[(int)argument], stack[top].may_be_nan = 0;
-        else if (operation == NUMBER) stack[++top] = (Range){argument, argument};
+        if (operation == FEATURE) { /* adding 0 turns -0, which would change a quotient's sign, into 0 */
+            Range range = box.range[(int)argument];
+            stack[++top] = (Range){range.low + 0.0, range.high + 0.0};
+        } else if (operation == NUMBER) stack[++top] = (Range){argument, argument};
         else if (operation == CATEGORY) {
             int state = box.is_possible[(int)argument];
             stack[++top] = (Range){state == 2, state > 0};
