@@ -1,5 +1,6 @@
 """The default search on tree ensembles from each library, against enumeration and published optima."""
 
+import io
 from dataclasses import replace
 from itertools import combinations, product
 
@@ -17,6 +18,7 @@ from sklearn.tree import DecisionTreeClassifier
 import advfrontier as af
 from advfrontier.engine import examination
 from advfrontier.engine.ensembles import exact_trees
+from advfrontier.reporting.export import as_csv, rows_table
 from advfrontier.solvers.trees.native import library
 
 xgboost = pytest.importorskip("xgboost")
@@ -406,3 +408,15 @@ def test_a_bracket_of_one_step_of_float32_is_trusted():
     model = xgboost.XGBClassifier(n_estimators=3).fit(x, x["bytes"] > 5)
     result = _evaluated(model, x[1:2], {"integer": True, "range": [0, 1e9]})
     assert result.certified("l1")[0] < 0.9 * result.distances("l1")[0] and result.verdict == "trusted"
+
+
+@pytest.mark.parametrize("narrow", [["a", "b"], ["b"]])
+def test_rows_come_back_in_the_precision_that_a_scaler_was_given(narrow):
+    x = pd.DataFrame(np.random.default_rng(0).uniform(1, 9, (300, 2)), columns=["a", "b"])
+    x = x.astype(dict.fromkeys(narrow, "float32"))
+    model = make_pipeline(StandardScaler(), xgboost.XGBClassifier(n_estimators=10)).fit(x, x.sum(axis=1) > 10)
+    result = _evaluated(model, x[:40], {"range": [1, 9]})
+    points = result.adversarial_rows("l1")
+    assert points.dtypes.equals(x.dtypes) and (model.predict(points) != model.predict(x[:40])).all()
+    saved = pd.read_csv(io.StringIO(as_csv(rows_table(result._run, True))), float_precision="round_trip")
+    assert np.array_equal(saved[["a", "b"]], points)

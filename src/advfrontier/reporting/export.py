@@ -82,7 +82,11 @@ def adversarial_rows(run: Run, norm: str) -> "DataFrame":
     if run.columns is None:
         raise InputError("These samples are not the rows of a table. Export them as npz or png.")
     found, points = _has_point(run, norm), np.concatenate(list(run.adversarial_shards(norm)))
-    return run.columns.decoded(points[found]).set_axis(run.rows[found]).rename_axis("row")
+    rows = run.columns.decoded(points[found]).set_axis(run.rows[found]).rename_axis("row")
+    # A step of a pipeline computes in its column's precision, which decides beside a threshold.
+    dtypes = {run.columns.features[k]: np.dtype(dtype) for k, dtype in run.manifest.data.domain.dtypes}
+    reals = rows.select_dtypes("float64")
+    return rows.astype({name: dtype for name, dtype in dtypes.items() if name in reals and dtype.kind == "f"})
 
 
 def rows_table(run: Run, is_csv: bool) -> "DataFrame":
@@ -94,6 +98,8 @@ def rows_table(run: Run, is_csv: bool) -> "DataFrame":
     while set(names) & set(table.columns):
         names = [f"_{name}" for name in names]
     table = table.rename_axis(names).reset_index()
+    if is_csv:  # the shortest digits of a float32 are another number when read as float64
+        table = table.astype(dict.fromkeys(table.select_dtypes(["float16", "float32"]), np.float64))
     for name in [name for name, cells in table.items() if cells.dtype.kind not in "biuf"]:
         texts = table[name].astype(object).map(str, na_action="ignore")
         table[name] = texts.map(inert) if is_csv else texts
