@@ -418,5 +418,5 @@ def test_rows_come_back_in_the_precision_that_a_scaler_was_given(narrow):
     result = _evaluated(model, x[:40], {"range": [1, 9]})
     points = result.adversarial_rows("l1")
     assert points.dtypes.equals(x.dtypes) and (model.predict(points) != model.predict(x[:40])).all()
-    saved = pd.read_csv(io.StringIO(as_csv(rows_table(result._run, True))), float_precision="round_trip")
-    assert np.array_equal(saved[["a", "b"]], points)
+    saved = pd.read_csv(io.StringIO(as_csv(rows_table(result._run, True))), dtype=object)
+    assert np.array_equal(saved[["a", "b"]].map(float), points)

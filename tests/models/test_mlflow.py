@@ -169,6 +169,22 @@ def test_a_python_function_is_called_through_mlflow(has_signature, saved, tmp_pa
         opened(path, data, label="y")
 
 
+@pytest.mark.parametrize("form", ["signature", "no signature", "function"])
+def test_scores_that_are_named_as_the_classes_go_by_name(form, saved):
+    def scores(x):
+        age = np.asarray(x)[:, list(FRAME).index("age")] - FRAME["age"].median() + 1e-3
+        return pd.DataFrame({"ok": -age, "fraud": age}, dtype=float)
+
+    class Rule(mlflow().pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return scores(model_input)
+
+    signature = mlflow().models.infer_signature(FRAME) if form == "signature" else False
+    model = scores if form == "function" else saved("pyfunc", Rule(), signature=signature)
+    labels = scores(FRAME).idxmax(axis=1)
+    assert (opened(model, FRAME.assign(y=labels), label="y", **UNSAFE)[0] == (labels == "ok")).all()
+
+
 def test_a_signature_with_a_date_a_missing_value_and_an_optional_column(saved, tmp_path):
     frame = FRAME.assign(day=pd.date_range("2024-01-01", periods=120), age=FRAME["age"].mask(Y == 1))
 

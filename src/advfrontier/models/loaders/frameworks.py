@@ -95,7 +95,10 @@ def through_numpy(function: Callable[[Any], Any], class_names: Mapping[str, int]
         return places.get("*", max(places.values()) + 1)
 
     def tensor(part: Any) -> Tensor:
-        array = np.array(part)
+        array, columns = np.array(part), list(map(str, getattr(part, "columns", ())))
+        is_named = columns != list(map(str, range(len(columns))))  # a DataFrame numbers them by default
+        if is_named and all(name in places for name in columns):
+            array = array[:, np.argsort([places[name] for name in columns], kind="stable")]
         if array.dtype.kind in "OUS":
             array = np.array([index(name) for name in array.astype(str).ravel().tolist()])
         return torch.from_numpy(array.astype(np.int64) if array.dtype.kind in "bu" else array)

@@ -253,4 +253,4 @@ def _arrays(output: Any, chosen: object = None) -> Any:
         output = others | (dict(floats) if floats.shape[1] < 2 else {"scores": floats})
     if isinstance(output, Mapping):
         return {name: _arrays(part) for name, part in output.items()}
-    return np.asarray(output)
+    return output if isinstance(output, pandas.DataFrame) else np.asarray(output)
