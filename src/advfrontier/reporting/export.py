@@ -84,9 +84,8 @@ def adversarial_rows(run: Run, norm: str) -> "DataFrame":
     found, points = _has_point(run, norm), np.concatenate(list(run.adversarial_shards(norm)))
     rows = run.columns.decoded(points[found]).set_axis(run.rows[found]).rename_axis("row")
     # A step of a pipeline computes in its column's precision, which decides beside a threshold.
-    dtypes = {run.columns.features[k]: np.dtype(dtype) for k, dtype in run.manifest.data.domain.dtypes}
-    reals = rows.select_dtypes("float64")
-    return rows.astype({name: dtype for name, dtype in dtypes.items() if name in reals and dtype.kind == "f"})
+    dtypes = {run.columns.features[k]: dtype for k, dtype in run.manifest.data.domain.narrow_floats.items()}
+    return rows.astype({name: dtypes[name] for name in rows.select_dtypes("float64") if name in dtypes})
 
 
 def rows_table(run: Run, is_csv: bool) -> "DataFrame":

@@ -86,6 +86,11 @@ class DomainSpec(Strict):
         return derived + [one.flag for one in self.missing if one.feature in derived]
 
     @property
+    def narrow_floats(self) -> dict[int, str]:
+        """Those of `dtypes` that are float16 or float32."""
+        return {feature: dtype for feature, dtype in self.dtypes if dtype.startswith("float")}
+
+    @property
     def has_limits(self) -> bool:
         """Whether it says more than bounds, fixed features, whole numbers and categories."""
         return any((self.rising, self.falling, self.costs, self.relations, self.derived, self.missing))

@@ -24,12 +24,9 @@ def in_precision_of(raw: NDArray[Any], points: NDArray[np.float32], spec: Domain
     )
     rounded = points.reshape(raw.shape)
     given = np.where(rounded == as_float32(raw), raw, rounded.clip(low, high))
-    if spec.derived:
-        Relations(spec).derive_(
-            given.reshape(len(raw), low.size), raw.reshape(len(raw), low.size), np.float64
-        )
     flat = given.reshape(len(raw), low.size)
-    for feature, dtype in spec.dtypes:
-        if np.dtype(dtype).kind == "f":
-            flat[:, feature] = flat[:, feature].astype(dtype)
+    if spec.derived:
+        Relations(spec).derive_(flat, raw.reshape(flat.shape), np.float64)
+    for feature, dtype in spec.narrow_floats.items():
+        flat[:, feature] = flat[:, feature].astype(dtype)
     return flat.reshape(points.shape)
