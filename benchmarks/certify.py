@@ -20,9 +20,10 @@ from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
 from advfrontier.runs.certificates import Smoothed, SmoothingNoise, method_column
 from advfrontier.runs.folder import RunFolder
-from advfrontier.tasks.certify.bounds import Claim, Region
+from advfrontier.tasks.certify.bounds import Claim
 from advfrontier.tasks.certify.certification import certify_run, certify_smoothed
 from advfrontier.tasks.certify.extraction import extract
+from advfrontier.tasks.certify.region import Region
 from benchmarks import zoo
 from benchmarks.exact import exact_distance
 from benchmarks.measuring import (

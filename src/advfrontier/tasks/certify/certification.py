@@ -32,6 +32,7 @@ from advfrontier.runs.table import NO_CLASS, Status, as_float32
 from advfrontier.tasks.certify import bounds
 from advfrontier.tasks.certify.extraction import Extracted, extract
 from advfrontier.tasks.certify.milp import check_fits_milp, exact_radius
+from advfrontier.tasks.certify.region import Region, scale_of
 
 _SECONDS_BETWEEN_WRITES = 10
 _BATCH_VALUES, _MOST_ROWS = 1 << 18, 2048
@@ -120,7 +121,7 @@ def _provers(
     deadline: Deadline,
 ) -> Callable[[int, range], _Certifier]:
     batch_rows = folder.manifest().layout.batch_rows
-    reach = cache(lambda: bounds.first_layer_reach(model.network, norm, bounds.scale_of(problem.data)))
+    reach = cache(lambda: bounds.first_layer_reach(model.network, norm, scale_of(problem.data)))
 
     def on_shard(shard: int, rows: range) -> _Certifier:
         raw, labels = problem.samples.raw(rows), problem.labels[rows]
@@ -132,7 +133,7 @@ def _provers(
             radius, is_finished, allowed = 0.0, True, min(seconds, max(deadline.seconds_left, 0))
             if correct[row]:
                 point = points[row].flatten().double()
-                region = bounds.Region.around(point, norm, problem.data)
+                region = Region.around(point, norm, problem.data)
                 claim = bounds.Claim(model, point, int(labels[row]), region, reach())
                 radius = bounds.certified_radius(claim, is_linear=method != "ibp")
                 if method == "milp":
@@ -191,7 +192,7 @@ def certify_smoothed(request: Request, noise: SmoothingNoise, folder: RunFolder)
 def _vote(problem: Problem, noise: SmoothingNoise, rows: range, row: int, columns: Arrays) -> None:
     """The noise is added before any normalisation, and not clipped. An output with NaN votes for nothing."""
     classifier, sample = problem.classifier, rows[row]
-    deviation = (noise.sigma * bounds.scale_of(problem.data)).to(classifier.model.device, torch.float32)
+    deviation = (noise.sigma * scale_of(problem.data)).to(classifier.model.device, torch.float32)
     point = torch.from_numpy(problem.samples.flat(rows[row : row + 1])).to(deviation.device)
     generator = np.random.default_rng([noise.seed, sample])
     seed_models(int(generator.integers(2**32)))
