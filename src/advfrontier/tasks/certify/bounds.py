@@ -19,7 +19,7 @@ from scipy.special import wrightomega
 from torch import Tensor
 
 from advfrontier.tasks.certify.extraction import Extracted
-from advfrontier.tasks.certify.network import INPUT, Relu, ReluNetwork
+from advfrontier.tasks.certify.network import INPUT, Network, Relu
 from advfrontier.tasks.certify.region import Region
 
 _FLOAT32_WIDENING = 1 + 1e-4
@@ -65,7 +65,7 @@ class ReluInputs:
 class Bounds:
     """What is known of every ReLU's input over a region."""
 
-    network: ReluNetwork
+    network: Network
     region: Region
     layers: dict[int, ReluInputs]
     """By the place of each ReLU."""
@@ -100,7 +100,7 @@ class Bounds:
                     limits[neurons[chosen]] = limits[neurons[chosen]].fmin(moves[chosen])
 
 
-def first_layer_reach(network: ReluNetwork, norm: str, scale: Tensor) -> dict[int, Tensor]:
+def first_layer_reach(network: Network, norm: str, scale: Tensor) -> dict[int, Tensor]:
     """How far each neuron of a first layer moves for a change of size 1. In linf, intervals say as much."""
     if norm == "linf":
         return {}

@@ -18,7 +18,7 @@ from advfrontier.models.classifier import Classifier
 from advfrontier.models.graph.capture import CaptureError, Recording, on_a_copy, record
 from advfrontier.models.graph.graph import Node, aten, leaves
 from advfrontier.tasks.certify import network as maps
-from advfrontier.tasks.certify.network import INPUT, Affine, Opaque, Relu, ReluNetwork, Symbol, SymbolGraph
+from advfrontier.tasks.certify.network import INPUT, Affine, Network, Opaque, Relu, Symbol, SymbolGraph
 from advfrontier.tasks.certify.rules import RULES, NoRuleError, RuleCall
 
 MOST_VALUES = 1 << 24
@@ -134,7 +134,7 @@ def _layer(call: Node) -> str:
 class Extracted:
     """A model as a network, and how far the two may differ by rounding."""
 
-    network: ReluNetwork
+    network: Network
     rounding: float
     """How far the model's own arithmetic may move a margin, whatever the logits' size."""
     resolution: float
@@ -224,17 +224,17 @@ def _without_heads(scores: Symbol) -> tuple[Symbol, tuple[str, ...]]:
     return (inner, heads) if fits else (scores, ())
 
 
-def _network_of(scores: Symbol) -> ReluNetwork:
+def _network_of(scores: Symbol) -> Network:
     needed, nodes = {INPUT, output := scores.place()}, scores.graph.nodes
     for place in range(output, 0, -1):
         needed.update(nodes[place].sources if place in needed else ())
     kept = {place: nodes[place] for place in sorted(needed)}
     if layers := dict.fromkeys(node.layer for node in kept.values() if isinstance(node, Opaque)):
         raise RefusalError(f"has an unsupported layer: {', '.join(list(layers)[:6])}")
-    return ReluNetwork({place: node for place, node in kept.items() if isinstance(node, Affine | Relu)})
+    return Network({place: node for place, node in kept.items() if isinstance(node, Affine | Relu)})
 
 
-def _with_two_classes(network: ReluNetwork, threshold: float, columns: int) -> ReluNetwork:
+def _with_two_classes(network: Network, threshold: float, columns: int) -> Network:
     second = maps.Selection(torch.arange(columns), torch.arange(2)[-columns:], columns, 2)
     logits = Affine(2, ((network.output, second),), torch.tensor([0, -threshold], dtype=torch.float64))
-    return ReluNetwork(network.nodes | {network.output + 1: logits})
+    return Network(network.nodes | {network.output + 1: logits})

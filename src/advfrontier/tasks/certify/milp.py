@@ -22,7 +22,7 @@ from advfrontier.metrics.curves import Floats
 from advfrontier.progress import Deadline
 from advfrontier.solvers.highs import branch_and_bound
 from advfrontier.tasks.certify.bounds import Bounds, Claim
-from advfrontier.tasks.certify.network import INPUT, ReluNetwork
+from advfrontier.tasks.certify.network import INPUT, Network
 
 MOST_NEURONS = 20_000
 _PRECISION = 1e-4
@@ -146,7 +146,7 @@ class Encoding:
         ]
 
 
-def check_fits_milp(network: ReluNetwork) -> None:
+def check_fits_milp(network: Network) -> None:
     neurons = network.nodes[INPUT].size + sum(relu.size for relu in network.relus.values())
     if neurons > MOST_NEURONS:
         raise InputError(

@@ -157,7 +157,7 @@ AtRelu = Callable[[int, Tensor], Tensor | None]
 
 
 @dataclass(frozen=True)
-class ReluNetwork:
+class Network:
     nodes: dict[int, Affine | Relu]
     """By their places, in order. The last has the logits."""
 
