@@ -16,6 +16,7 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.reporting import export as writers
 from advfrontier.reporting.columns import exported_changes
 from advfrontier.reporting.run_tables import checks_table, verdict_json
+from advfrontier.reporting.vnnlib import write_vnnlib
 from advfrontier.runs.certificates import Smoothed, SmoothingNoise
 from advfrontier.runs.findings import warning
 from advfrontier.runs.folder import RunFolder
@@ -27,6 +28,7 @@ from advfrontier.runs.upgrade import FIRST_EXPORT_COLUMNS
 _METHOD_OF = {"time_limit": "milp", "sigma": "smoothing", "draws": "smoothing", "alpha": "smoothing"}
 _DEMO_RADII = ("l0=2", "l1=1.5", "l2=0.5", "linf=0.1")
 _DEMO_TRAINING_RADII = {"plain": 0.0, "adversarially-trained": 0.12}
+_VERIFIER_SECONDS = 300
 
 
 @command(config.CheckConfig)
@@ -207,10 +209,11 @@ def _noise(given: config.CertifyConfig) -> SmoothingNoise:
 
 @command(config.ExportConfig)
 def export(given: config.ExportConfig) -> Export:
-    """Write a run's per-sample table, or its adversarial inputs.
+    """Write a run's per-sample table, its adversarial inputs, or its undecided samples for a verifier.
 
     It takes a result or a run folder, and needs neither the model nor torch. `out="points.npz"` writes the
-    inputs.
+    inputs. `format="vnnlib"` writes a VNN-LIB property for each correct sample that is neither broken nor
+    certified at `eps`, and VNN-COMP's `instances.csv`, into the folder `out`.
 
     >>> import advfrontier as af
     >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
@@ -220,7 +223,12 @@ def export(given: config.ExportConfig) -> Export:
     """
     source, out = RunFolder(path_of(given.folder)), optional_path(given.out)
     suffix = out.suffix.lower()[1:] if out else ""
-    kind = given.format or (suffix if suffix in ("json", "npz", "png") else "csv")
+    kind = given.format or (suffix if suffix in ("json", "npz", "png", "vnnlib") else "csv")
+    if kind == "vnnlib":
+        return _export_vnnlib(given, source, out)
+    for name in ("eps", "model", "time_limit"):
+        if getattr(given, name) is not None:
+            raise InputError(f"--{name.replace('_', '-')} is for --format vnnlib, not {kind}. Leave it out.")
     _check_destination(kind, source, out)
     has_votes = source.smoothing_file.exists()
     if given.changes or given.rows:
@@ -257,6 +265,27 @@ def export(given: config.ExportConfig) -> Export:
             outputs.expect(name, render(table[FIRST_EXPORT_COLUMNS.split(",")]).encode())
         outputs.write(name, text.encode())
     return Export("" if out else text, findings)
+
+
+def _export_vnnlib(given: config.ExportConfig, source: RunFolder, out: Path | None) -> Export:
+    for name in ("clean", "changes", "rows", "smoothed"):
+        if getattr(given, name):
+            raise InputError(f"--{name} is not for --format vnnlib. Leave it out.")
+    if out is None or source.owns(out):
+        raise InputError("The vnnlib format needs a folder of its own. Add --out DIR.")
+    run = open_run(source.path)
+    if not (radii := parse_radii(given.eps, [*run.norms, *ORDERS])):
+        raise InputError("The vnnlib format needs a radius. Add --eps, as in --eps 2/255.")
+    if other := next((radius.norm for radius in radii if not radius.applies_to("linf")), None):
+        raise InputError(f"VNN-LIB's box is a ball in linf, not {other}. Give a radius in linf.")
+    if "linf" not in run.norms:
+        raise InputError(
+            f"VNN-LIB's box is a ball in linf, but the run has only {', '.join(run.norms)}. "
+            "Evaluate with --norm linf."
+        )
+    seconds = parse_duration(_VERIFIER_SECONDS if given.time_limit is None else given.time_limit)
+    lines, findings = write_vnnlib(run, radii, out, optional_path(given.model), seconds)
+    return Export("".join(f"{line}\n" for line in lines), [*run.findings(["linf"]), *findings])
 
 
 def _check_destination(kind: str, source: RunFolder, out: Path | None) -> None:

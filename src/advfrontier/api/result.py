@@ -468,7 +468,7 @@ class Export:
     """What `export` returns: the text that the command would print, and the warnings on the run."""
 
     text: str
-    """The table, if it went to no file. For png, how many images survive rounding."""
+    """The table, if it went to no file. For png and vnnlib, a summary of what was written."""
     findings: Sequence[Finding]
     """The table itself says nothing of the verdict, so read these before relying on it."""
 

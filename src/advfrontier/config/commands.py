@@ -181,10 +181,10 @@ class MergeConfig(AtRadii):
 class ExportConfig(SettingGroup):
     folder: Annotated[File, Flag(metavar="DIR")] = field(kw_only=False)
     """A run folder."""
-    format: Literal["csv", "json", "npz", "png"] | None = None
-    """csv and json hold the table, npz and png the inputs. By default the suffix of out, or csv."""
+    format: Literal["csv", "json", "npz", "png", "vnnlib"] | None = None
+    """A table (csv, json), inputs (npz, png) or properties (vnnlib). By default out's suffix, or csv."""
     out: File | None = None
-    """The file to write, or the folder for png. Without it the table is given as text."""
+    """The file to write, or the folder for png and vnnlib. Without it the table is given as text."""
     clean: bool = False
     """In npz, add the clean inputs as `clean`."""
     changes: bool = False
@@ -193,6 +193,12 @@ class ExportConfig(SettingGroup):
     """For a table, each adversarial point as a row with the data's own columns."""
     smoothed: bool = False
     """The smoothed classifier's table, in a folder with a run too."""
+    eps: Radii = None
+    """For vnnlib, the radius in linf, such as 2/255."""
+    model: File | None = None
+    """For vnnlib, the ONNX file to name in instances.csv. It is checked against the run."""
+    time_limit: float | str | None = None
+    """For vnnlib, the verifier's time for each instance: 30s, 10m. By default 5m."""
 
 
 class DemoConfig(Watched):
