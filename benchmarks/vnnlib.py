@@ -24,7 +24,7 @@ from benchmarks import zoo
 from benchmarks.measuring import cell, hardware, print_table, runs_folder
 
 MODEL = "mnist-mlp2x20-standard"
-RADII = (0.01, 0.02, 0.04)
+RADII = (0.1, 0.2)
 TOLERANCE = 1e-4
 """Marabou leaves a counterexample on the boundary. This is for its logits, and a hundredth for its box."""
 
@@ -91,8 +91,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vnnlib", description=__doc__)
     parser.add_argument("--python", default=sys.executable, help="an interpreter that has maraboupy")
     parser.add_argument("--method", default="milp", help="of `certify`")
-    parser.add_argument("--samples", type=int, default=10)
-    parser.add_argument("--seconds", type=int, default=60, help="Marabou's limit for each instance")
+    parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--seconds", type=int, default=15, help="Marabou's limit for each instance")
     options = parser.parse_args()
     asking = [options.python, "-c", _VERSION]
     if (version := subprocess.run(asking, capture_output=True, text=True, check=False)).returncode:
