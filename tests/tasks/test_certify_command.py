@@ -91,15 +91,13 @@ def test_a_damaged_file_is_named_and_recomputed_and_a_contradiction_exits_3(comm
 
 
 def test_what_does_not_fit_is_refused_before_anything_is_written(command, files, run, tmp_path):
-    source = (
-        "import torch\ndef build():\n    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Tanh())\n"
-    )
+    source = "from torch import nn\ndef build():\n    return nn.Sequential(nn.Flatten(), nn.Softshrink())\n"
     (tmp_path / "other.py").write_text(source)
     other, data = f"{tmp_path / 'other.py'}:build", dict(np.load(files[1]))
     np.savez(tmp_path / "other.npz", x=1 - data["x"], y=data["y"])
     before = sorted(tmp_path.rglob("*.*"))
     for cause, arguments in {
-        "unsupported layer: Tanh": (other, files[1], "--out", tmp_path / "new"),
+        "unsupported layer: Softshrink": (other, files[1], "--out", tmp_path / "new"),
         "the model (sha256": (other, files[1], "--method", "smoothing"),
         "the data (sha256": (files[0], tmp_path / "other.npz"),
         "other outputs": (*files, "--mean", 0.5),
@@ -200,4 +198,7 @@ def test_a_zoo_network_has_its_band_closed_by_milp(command, table, shared, tmp_p
     columns = table(tmp_path / "z")
     assert numbers(columns["certified"]) == pytest.approx(numbers(columns["distance"]), rel=2e-3)
     sigmoid = shared / "zoo/mnist-mlp6x200-sigmoid-standard.onnx"
-    assert "layer: Sigmoid" in command("certify", sigmoid, tmp_path / "two.npz", "--out", tmp_path / "s")[2]
+    assert (
+        "has Sigmoid"
+        in command("certify", sigmoid, tmp_path / "two.npz", "--method", "milp", "--out", tmp_path / "s")[2]
+    )

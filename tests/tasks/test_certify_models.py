@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import affine, convnet, labelled, seeded
+from problems import affine, convnet, labelled
 from torch import nn
 
 from advfrontier.config.problem import Options
@@ -86,6 +86,8 @@ STAGES = {
         F.relu6(9 * x) / 3 - torch.minimum(1 - x, x.roll(1, 2)) + F.prelu(x, KERNEL[0, :, 0, 0])
     ),
     "products": lambda x: torch.einsum("nchw,dc->ndhw", x, KERNEL[..., 0, 0]) @ X[0, 0],
+    "a matrix for each channel": lambda x: X[0] @ x @ X[1],
+    "constant masks": lambda x: x.masked_fill(X[0] > 0.5, 2) + torch.where(X[1] > 0.5, x, -x),
     "in place": writing_in_place,
     "out= and parts": writing_elsewhere,
 }
@@ -159,10 +161,10 @@ LIBRARY.impl("peek", torch.clone, "CPU")
 SCRIPT = "def stage(x):\n    far: bool = (x.max() > 50).tolist()\n    return -x if far else x\n"
 
 REFUSED = {
-    "unsupported layer: GELU": nn.GELU(),
-    "unsupported layer: .*LayerNorm": seeded(lambda: nn.LayerNorm(6)),
-    "unsupported layer: Softmax": lambda x: x.softmax(-1),
-    "unsupported layer: Mul": lambda x: x * x,
+    "unsupported layer: Softshrink": nn.Softshrink(),
+    "unsupported layer: Softplus": nn.Softplus(threshold=1),
+    "unsupported layer: Pow": lambda x: x**5,
+    "unsupported layer: Softmax": lambda x: (x - 1e9).softmax(-1),
     "unsupported layer: Round": lambda x: x + ((x * 1e6).round() / 1e6 - x).detach(),
     "unsupported layer: .*Where": lambda x: torch.where(x > 50, -x, x),
     "unsupported layer: .*a cast to torch.float16": lambda x: x.half().float(),
@@ -207,5 +209,10 @@ def test_a_model_that_its_layers_do_not_explain_is_refused():
 
 def test_sigmoids_of_several_logits_are_no_harmless_ending():
     model = around(torch.relu)
-    with pytest.raises(InputError, match="Sigmoid"):
-        extracted(lambda x: (model(x) / 9).sigmoid())
+    assert extracted(lambda x: (model(x) / 9).sigmoid()).curved_layers == ("Sigmoid",)
+
+
+def test_products_have_a_limit(monkeypatch):
+    monkeypatch.setattr("advfrontier.tasks.certify.network.MOST_PAIRS", 800)
+    with pytest.raises(InputError, match="Bmm beyond the limit of 800 pairs"):
+        extracted(around(lambda x: x @ x))

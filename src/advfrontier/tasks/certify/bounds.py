@@ -9,7 +9,7 @@ biases drop out, so that rounding is relative to the change and not to the value
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,12 +18,17 @@ import torch
 from scipy.special import wrightomega
 from torch import Tensor
 
+from advfrontier.errors import TimeUpError
+from advfrontier.progress import NO_DEADLINE, Deadline
+from advfrontier.tasks.certify.curves import Function
 from advfrontier.tasks.certify.extraction import Extracted
-from advfrontier.tasks.certify.network import INPUT, Network, Relu
+from advfrontier.tasks.certify.network import INPUT, Affine, Curve, Network
 from advfrontier.tasks.certify.region import Region
 
 _FLOAT32_WIDENING = 1 + 1e-4
-"""Hidden neurons are bounded in float32, for speed. The logits are bounded in float64."""
+"""Hidden neurons are mostly bounded in float32, for speed. The logits are bounded in float64."""
+_INTERVAL_WIDENING = 1 + 1e-12
+"""A middle and a half-width lose the nearer end of a lopsided interval, as of an exponential, to rounding."""
 _INTERVAL_PRECISION, _LINEAR_PRECISION = 1e-4, 3e-3
 _SECANT_ATTEMPTS, _MOST_ATTEMPTS = 8, 40
 _LONGEST_STEP = math.log(100)
@@ -60,44 +65,96 @@ class ReluInputs:
         over = (above * self.fall - output).where(self.is_unstable, 0)
         return torch.stack([below, under, above - below, over - under])
 
+    def pull_back(self, rows: Tensor, total: Tensor) -> Tensor:
+        """Coefficients on the inputs that bound those on the outputs from above, with `total`'s gain."""
+        slope, offset, more_slope, more_offset = self.lines.to(rows.dtype)
+        positive = rows.clamp_min(0)
+        total.addmv_(rows, offset).addmv_(positive, more_offset)
+        return positive.mul_(more_slope).addcmul_(rows, slope)
+
+
+@dataclass(frozen=True)
+class CurveInputs:
+    """The same for a curve. All three are flat, and have `function.arity` values for each output."""
+
+    clean: Tensor
+    fall: Tensor
+    rise: Tensor
+    function: Function
+
+    @property
+    def is_unstable(self) -> Tensor:
+        """Any input that can move is worth a tighter bound."""
+        return self.fall + self.rise != 0
+
+    @property
+    def box(self) -> tuple[Tensor, Tensor]:
+        arity = self.function.arity
+        return (self.clean - self.fall).view(arity, -1), (self.clean + self.rise).view(arity, -1)
+
+    @cached_property
+    def output(self) -> Tensor:
+        return self.function(self.clean.view(self.function.arity, -1))
+
+    @cached_property
+    def output_interval(self) -> tuple[Tensor, Tensor]:
+        low, high = (end - self.output for end in self.function.interval(*self.box))
+        return (high + low) / 2, (high - low) / 2 * _INTERVAL_WIDENING
+
+    @cached_property
+    def lines(self) -> Tensor:
+        """`[2, arity + 1, size]`: slopes and offset of the planes below and above each output's change."""
+        planes = self.function.planes(*self.box)[:, 1].clone()
+        planes[:, -1] += (planes[:, :-1] * self.clean.view(self.function.arity, -1)).sum(1) - self.output
+        return planes
+
+    def pull_back(self, rows: Tensor, total: Tensor) -> Tensor:
+        below, above = self.lines.to(rows.dtype).unbind()
+        negative, positive = rows.clamp_max(0), rows.clamp_min(0)
+        total.addmv_(negative, below[-1]).addmv_(positive, above[-1])
+        return (negative[:, None] * below[:-1]).addcmul_(positive[:, None], above[:-1]).flatten(1)
+
 
 @dataclass(frozen=True)
 class Bounds:
-    """What is known of every ReLU's input over a region."""
+    """What is known of every nonlinear node's input over a region."""
 
     network: Network
     region: Region
-    layers: dict[int, ReluInputs]
-    """By the place of each ReLU."""
+    layers: dict[int, ReluInputs | CurveInputs]
+    """By the place of each ReLU and curve."""
     is_linear: bool
 
     def largest(self, place: int, rows: Tensor) -> Tensor:
         """For each row, an upper bound on its product with the change in a node."""
         total = rows.new_zeros(len(rows))
 
-        def at_relu(relu: int, own: Tensor) -> Tensor | None:
-            if not self.is_linear:
-                middle, half = self.layers[relu].output_interval
-                total.add_(own @ middle + own.abs() @ half)
-                return None
-            slope, offset, more_slope, more_offset = self.layers[relu].lines.to(own.dtype)
-            positive = own.clamp_min(0)
-            total.addmv_(own, offset).addmv_(positive, more_offset)
-            return positive.mul_(more_slope).addcmul_(own, slope)
+        def at_nonlinear(node: int, own: Tensor) -> Tensor | None:
+            if self.is_linear:
+                return self.layers[node].pull_back(own, total)
+            middle, half = self.layers[node].output_interval
+            total.add_(own @ middle + own.abs() @ half)
+            return None
 
-        return self.region.largest(self.network.pull_back(place, rows, at_relu)).add_(total)
+        return self.region.largest(self.network.pull_back(place, rows, at_nonlinear)).add_(total)
 
-    def refine(self, place: int, layer: ReluInputs) -> None:
+    def refine(self, place: int, layer: ReluInputs | CurveInputs, deadline: Deadline = NO_DEADLINE) -> None:
         """First towards the kink, and then the other way for the neurons that are still unstable."""
+        originals = self.network.originals(place) if isinstance(layer, CurveInputs) else None
         for towards in (1, -1):
             unstable = layer.is_unstable.nonzero()[:, 0]
+            unstable = unstable if originals is None else originals[unstable].unique()
             for chunk in self.network.chunks(len(unstable)):
+                deadline.check()
                 neurons = unstable[chunk]
                 signs = torch.where(layer.clean[neurons] > 0, -towards, towards)
-                rows = self.network.unit_rows(place, neurons, torch.float32).mul_(signs[:, None])
+                rows = self.network.unit_rows(place, neurons, self.network.hidden_dtype).mul_(signs[:, None])
                 moves = self.largest(place, rows).double().abs() * _FLOAT32_WIDENING
                 for limits, chosen in ((layer.rise, signs > 0), (layer.fall, signs < 0)):
                     limits[neurons[chosen]] = limits[neurons[chosen]].fmin(moves[chosen])
+        if originals is not None:
+            for limits in (layer.fall, layer.rise):
+                limits.copy_(limits.fmin(limits[originals]))
 
 
 def first_layer_reach(network: Network, norm: str, scale: Tensor) -> dict[int, Tensor]:
@@ -143,21 +200,25 @@ class Claim:
         self.gaps = logits[label] - logits[others] - model.allowance(logits)
         """How far each rival may gain on the label."""
 
-    def bounds(self, radius: float, is_linear: bool, wider: Bounds | None = None) -> Bounds:
-        """Layer by layer. Bounds for a `wider` region hold too, and spare work."""
+    def bounds(
+        self, radius: float, is_linear: bool, wider: Bounds | None = None, deadline: Deadline = NO_DEADLINE
+    ) -> Bounds:
+        """Layer by layer. Bounds for a `wider` region hold too, and spare work. May raise `TimeUpError`."""
         bounds = Bounds(self.network, self.region.within(radius), {}, is_linear)
         intervals = {INPUT: bounds.region.interval}
         for place, node in self.network.nodes.items():
-            if isinstance(node, Relu):
+            if not isinstance(node, Affine):
+                deadline.check()
                 middle, half = intervals[node.source]
                 fall, rise = (half - middle).abs(), (half + middle).abs()
                 if (reach := self._reach.get(node.source)) is not None:
                     fall, rise = fall.fmin(reach * radius), rise.fmin(reach * radius)
                 if wider:
                     fall, rise = fall.fmin(wider.layers[place].fall), rise.fmin(wider.layers[place].rise)
-                layer = ReluInputs(self.clean[node.source], fall, rise)
+                known = self.clean[node.source], fall, rise
+                layer = CurveInputs(*known, node.function) if isinstance(node, Curve) else ReluInputs(*known)
                 if is_linear:
-                    bounds.refine(node.source, layer)
+                    bounds.refine(node.source, layer, deadline)
                 bounds.layers[place], intervals[place] = layer, layer.output_interval
             elif place != INPUT:
                 middle = half = torch.zeros(node.size, dtype=torch.float64)
@@ -174,26 +235,29 @@ class Claim:
         return (gains / self.gaps).nan_to_num(math.inf, math.inf, math.inf)
 
 
-def certified_radius(claim: Claim, is_linear: bool) -> float:
-    """The largest radius that intervals prove or, if `is_linear`, that CROWN proves."""
-    if not (claim.gaps > 0).all() or not claim.region.widest:
-        return 0.0
-    by_intervals = _search(claim, False, 1e-3 * claim.region.widest)
-    if not is_linear or by_intervals == claim.region.widest:
-        return by_intervals
-    return max(by_intervals, _search(claim, True, 2 * by_intervals or 1e-9 * claim.region.widest))
+def certified_radius(claim: Claim, is_linear: bool, deadline: Deadline = NO_DEADLINE) -> float:
+    """The largest radius that intervals prove or, if `is_linear`, that CROWN proves, by the deadline."""
+    proved, widest = [0.0], claim.region.widest
+    if (claim.gaps > 0).all() and widest:
+        with suppress(TimeUpError):
+            for radius in _search(claim, False, 1e-3 * widest, deadline):
+                proved.append(radius)
+            if is_linear and max(proved) < widest:
+                for radius in _search(claim, True, 2 * max(proved) or 1e-9 * widest, deadline):
+                    proved.append(radius)
+    return max(proved)
 
 
-def _search(claim: Claim, is_linear: bool, radius: float) -> float:
-    """Returns only a radius at which the bounds were computed, and held."""
+def _search(claim: Claim, is_linear: bool, radius: float, deadline: Deadline) -> Iterator[float]:
+    """Yields each radius at which the bounds were computed, and held."""
     widest, precision = claim.region.widest, _LINEAR_PRECISION if is_linear else _INTERVAL_PRECISION
     proved, failed, radius = 0.0, math.inf, min(radius, widest)
     wider, last = None, None
     for attempt in range(_MOST_ATTEMPTS):
-        bounds = claim.bounds(radius, is_linear, wider)
+        bounds = claim.bounds(radius, is_linear, wider, deadline)
         share = float(claim.gap_shares(bounds).max().clamp(1e-100, 1e100))
         if share < 1:
-            proved = radius
+            yield (proved := radius)
         else:
             failed, wider = radius, bounds
         step, last = _step(radius, share, last), (radius, share)
@@ -205,7 +269,6 @@ def _search(claim: Claim, is_linear: bool, radius: float) -> float:
         is_stalled = attempt >= _SECANT_ATTEMPTS and proved and failed < math.inf
         if radius >= failed or is_stalled:
             radius = math.sqrt(proved * failed) or failed / 2
-    return proved
 
 
 def _step(radius: float, share: float, last: tuple[float, float] | None) -> float:

@@ -4,8 +4,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,13 @@ from advfrontier.models.classifier import Classifier
 from advfrontier.models.graph.capture import CaptureError, Recording, on_a_copy, record
 from advfrontier.models.graph.graph import Node, aten, leaves
 from advfrontier.tasks.certify import network as maps
-from advfrontier.tasks.certify.network import INPUT, Affine, Network, Opaque, Relu, Symbol, SymbolGraph
+from advfrontier.tasks.certify.curve_rules import CURVE_RULES
+from advfrontier.tasks.certify.network import INPUT, Affine, Curve, Network, Opaque, Symbol, SymbolGraph
 from advfrontier.tasks.certify.rules import RULES, NoRuleError, RuleCall
 
 MOST_VALUES = 1 << 24
 MOST_FEATURES = 1 << 16
+_RULES = RULES | CURVE_RULES
 _PRECISE = (torch.float32, torch.float64)
 _HEADS = ("softmax", "log_softmax", "sigmoid", "log", "exp")
 _VIEWS = {
@@ -43,12 +44,12 @@ _HEAD_FUNCTIONS: dict[tuple[str, ...], Callable[[Tensor], Tensor]] = {
 
 
 class RefusalError(InputError):
-    """The model does something that no fixed ReLU network can."""
+    """The model does something that no fixed network of supported layers can."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(
-            f"The model {cause}. ibp, crown and milp bound fixed ReLU networks alone. --method smoothing "
-            "takes any model, and certifies its smoothed version."
+            f"The model {cause}. ibp, crown, alpha-crown, bab and milp need a fixed network of supported "
+            "layers. --method smoothing takes any model, and certifies its smoothed version."
         )
 
 
@@ -106,20 +107,32 @@ def _read(graph: SymbolGraph, call: Node) -> Symbol | Node:
         symbol, *settings = call.args
         names = call.op(symbol.names, *settings, **call.kwargs)
         return Symbol(graph, names if place is None else names[place])
-    if not place and call.size and call.name in RULES and call.dtype in _PRECISE:
-        with suppress(NoRuleError):
-            rule_call = RuleCall(graph, call.op, torch.Size(call.shape))
-            return RULES[call.name](rule_call, *call.args, **call.kwargs)
-    return _opaque(graph, call)
-
-
-def _opaque(graph: SymbolGraph, call: Node) -> Symbol:
-    sources = [part for part in leaves((*call.args, *call.kwargs.values())) if isinstance(part, Symbol)]
-    layer = f"a cast to {call.dtype}" if call.name == "to_copy" else _layer(call)
+    start = len(graph.nodes)
+    symbol = _opaque(graph, call, _layer(call)) if place else _by_rule(graph, call)
+    graph.layers |= dict.fromkeys(range(start, len(graph.nodes)), _layer(call))
     is_head = call.name in _HEADS and (len(call.args) == 1 or call.args[1] in (-1, len(call.shape) - 1))
-    head = (call.name, sources[0]) if is_head and call.dtype in _PRECISE else ()
-    places = [source.place() for source in sources]
-    return graph.add(Opaque(call.size, places, layer, *head), torch.Size(call.shape))
+    if is_head and call.dtype in _PRECISE:
+        graph.heads[symbol.place()] = call.name, call.args[0]
+    return symbol
+
+
+def _by_rule(graph: SymbolGraph, call: Node) -> Symbol:
+    layer = f"a cast to {call.dtype}" if call.name == "to_copy" else _layer(call)
+    if call.size and call.name in _RULES and call.dtype in _PRECISE:
+        try:
+            return _RULES[call.name](
+                RuleCall(graph, call.op, torch.Size(call.shape)), *call.args, **call.kwargs
+            )
+        except maps.TooLargeError:
+            layer += f" beyond the limit of {maps.MOST_PAIRS:,} pairs of values in products and softmaxes"
+        except NoRuleError:
+            pass
+    return _opaque(graph, call, layer)
+
+
+def _opaque(graph: SymbolGraph, call: Node, layer: str) -> Symbol:
+    sources = [part for part in leaves((*call.args, *call.kwargs.values())) if isinstance(part, Symbol)]
+    return graph.add(Opaque(call.size, [source.place() for source in sources], layer), torch.Size(call.shape))
 
 
 def _layer(call: Node) -> str:
@@ -146,7 +159,7 @@ class Extracted:
 
 
 def extract(problem: Problem) -> Extracted:
-    """Raises `InputError` unless the model is a fixed ReLU network that gives the same scores."""
+    """Raises `InputError` unless the model is a fixed network that gives the same scores."""
     classifier, calibration, adapter = problem.classifier, problem.calibration, problem.classifier.adapter
     _check_kind(classifier)
     points = _test_points(problem)
@@ -166,6 +179,8 @@ def extract(problem: Problem) -> Extracted:
     resolution = calibration.resolution
     rounding = max(resolution * calibration.scale, _ROUNDING_FACTOR * max(mismatch, calibration.rounding))
     if (threshold := adapter.threshold) is not None:
+        if adapter.kind == "probabilities" and adapter.columns == 2 and not heads and threshold != 0.5:
+            raise RefusalError("has a threshold on two probabilities that come from no last softmax")
         if heads or adapter.columns == 2:
             if not 0 < threshold < 1:
                 raise RefusalError(f"ends in a sigmoid, which never passes the threshold {threshold:g}")
@@ -212,13 +227,13 @@ def _without_heads(scores: Symbol) -> tuple[Symbol, tuple[str, ...]]:
     inner, heads, count = scores, tuple[str, ...](), scores.names.numel()
     while True:
         owners, positions = inner.addresses()
-        node = scores.graph.nodes[int(owners[0])]
-        if not isinstance(node, Opaque) or not node.head or not node.argument or (owners != owners[0]).any():
+        if int(owners[0]) not in scores.graph.heads or (owners != owners[0]).any():
             break
-        is_one_row = node.argument.shape[-1:] == (count,) and len((positions // count).unique()) == 1
-        if "softmax" in node.head and not is_one_row:
+        head, argument = scores.graph.heads[int(owners[0])]
+        is_one_row = argument.shape[-1:] == (count,) and len((positions // count).unique()) == 1
+        if "softmax" in head and not is_one_row:
             break
-        inner, heads = inner.with_names(node.argument.names.flatten()[positions]), (node.head, *heads)
+        inner, heads = inner.with_names(argument.names.flatten()[positions]), (head, *heads)
     # Sigmoids of several large logits all round to 1, so that the first of them wins.
     fits = heads in _HEAD_FUNCTIONS and (heads == ("sigmoid",)) == (count == 1)
     return (inner, heads) if fits else (scores, ())
@@ -231,10 +246,11 @@ def _network_of(scores: Symbol) -> Network:
     kept = {place: nodes[place] for place in sorted(needed)}
     if layers := dict.fromkeys(node.layer for node in kept.values() if isinstance(node, Opaque)):
         raise RefusalError(f"has an unsupported layer: {', '.join(list(layers)[:6])}")
-    return Network({place: node for place, node in kept.items() if isinstance(node, Affine | Relu)})
+    curved = dict.fromkeys(scores.graph.layers[place] for place in kept if isinstance(kept[place], Curve))
+    return Network({place: node for place, node in kept.items() if not isinstance(node, Opaque)}, (*curved,))
 
 
 def _with_two_classes(network: Network, threshold: float, columns: int) -> Network:
     second = maps.Selection(torch.arange(columns), torch.arange(2)[-columns:], columns, 2)
     logits = Affine(2, ((network.output, second),), torch.tensor([0, -threshold], dtype=torch.float64))
-    return Network(network.nodes | {network.output + 1: logits})
+    return replace(network, nodes=network.nodes | {network.output + 1: logits})

@@ -17,7 +17,7 @@ from scipy.optimize import LinearConstraint
 from torch import Tensor
 
 from advfrontier.config.quantities import ORDERS
-from advfrontier.errors import InputError
+from advfrontier.errors import InputError, TimeUpError
 from advfrontier.metrics.curves import Floats
 from advfrontier.progress import Deadline
 from advfrontier.solvers.highs import branch_and_bound
@@ -147,6 +147,11 @@ class Encoding:
 
 
 def check_fits_milp(network: Network) -> None:
+    if network.curved_layers:
+        layers = ", ".join(network.curved_layers[:6])
+        raise InputError(
+            f"milp takes piecewise linear layers alone, and the model has {layers}. Use --method crown."
+        )
     neurons = network.nodes[INPUT].size + sum(relu.size for relu in network.relus.values())
     if neurons > MOST_NEURONS:
         raise InputError(
@@ -185,9 +190,11 @@ def exact_radius(
 
 
 def _program(claim: Claim, radius: float, deadline: Deadline) -> tuple[Encoding, Floats]:
-    if deadline.seconds_left <= 0:
-        raise UndecidedError
-    bounds = claim.bounds(radius, is_linear=True)
+    try:
+        deadline.check()
+        bounds = claim.bounds(radius, is_linear=True, deadline=deadline)
+    except TimeUpError:
+        raise UndecidedError from None
     if not (gap_shares := claim.gap_shares(bounds)).isfinite().all():
         raise UndecidedError
     return Encoding(claim, bounds), gap_shares.numpy()

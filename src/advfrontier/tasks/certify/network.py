@@ -1,4 +1,4 @@
-"""A ReLU network on one sample, as linear maps and ReLUs, and the symbols from which it is built.
+"""A network on one sample, as linear maps, ReLUs and curves, and the symbols from which it is built.
 
 A symbol is a tensor of integers, each of which names one value of the network. Reshaping, slicing or padding
 a symbol therefore needs no rule of its own: the same call rearranges the names.
@@ -7,24 +7,35 @@ a symbol therefore needs no rule of its own: the same call rearranges the names.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from advfrontier.models.graph.acceleration import StridedConv
+from advfrontier.tasks.certify.curves import PRODUCT, SQUARE, Function
 
 INPUT = 0
+MOST_PAIRS = 1 << 22
+"""Of varying values: those that are multiplied, or compared in a softmax."""
 _CHUNK_VALUES = 1 << 18
 _THIN_CHANNELS = 8
 _PLACE_BITS = 32
 """A name is its node's place in the high bits, and its position there in these low ones."""
 
 
-def _variants_of(weight: Tensor) -> Callable[[torch.dtype, bool], Tensor]:
-    """The weight or its magnitudes in a precision, each computed once."""
-    return cache(lambda dtype, absolute: (weight.abs() if absolute else weight).to(dtype))
+class _Variants:
+    """A weight or its magnitudes in a precision, each computed once."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+        self._known: dict[tuple[torch.dtype, bool], Tensor] = {}
+
+    def __call__(self, dtype: torch.dtype, absolute: bool) -> Tensor:
+        if (dtype, absolute) not in self._known:
+            self._known[dtype, absolute] = (self._weight.abs() if absolute else self._weight).to(dtype)
+        return self._known[dtype, absolute]
 
 
 class LinearMap:
@@ -41,7 +52,7 @@ class LinearMap:
 
 class Scale(LinearMap):
     def __init__(self, factors: Tensor) -> None:
-        self._factors = _variants_of(factors.flatten())
+        self._factors = _Variants(factors.flatten())
 
     def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
         return rows * self._factors(rows.dtype, absolute)
@@ -51,7 +62,7 @@ class Dense(LinearMap):
     """Multiplies the last axis by an `[inputs, outputs]` matrix."""
 
     def __init__(self, matrix: Tensor) -> None:
-        self._matrix = _variants_of(matrix)
+        self._matrix = _Variants(matrix)
 
     def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
         return _times(rows, self._matrix(rows.dtype, absolute))
@@ -86,14 +97,36 @@ def _moved(rows: Tensor, sources: Tensor, places: Tensor, size: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Pooling(LinearMap):
-    """A linear function of `[rows, *shape]` that has no negative coefficient."""
+class Sum(LinearMap):
+    """Over some axes of `shape`."""
 
-    function: Callable[[Tensor], Tensor]
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    @property
+    def output_shape(self) -> torch.Size:
+        return torch.Size(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
+
+    def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
+        return rows.reshape(-1, *self.shape).sum([axis + 1 for axis in self.axes]).reshape(len(rows), -1)
+
+    def transposed(self, rows: Tensor) -> Tensor:
+        return rows.reshape(-1, *self.output_shape).expand(-1, *self.shape).reshape(len(rows), -1)
+
+
+@dataclass(frozen=True)
+class Pooling(LinearMap):
+    """An aten operator that is linear in a batch of `shape`, and has no negative coefficient."""
+
+    operator: str
+    """Its name, since the operator itself cannot be pickled."""
+    settings: tuple[Any, ...]
     shape: tuple[int, ...]
 
     def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
-        return self.function(rows.reshape(-1, *self.shape)).reshape(len(rows), -1)
+        batch = rows.reshape(-1, *self.shape[1:])
+        output: Tensor = getattr(torch.ops.aten, self.operator)(batch, *self.settings)
+        return output.reshape(len(rows), -1)
 
     def transposed(self, rows: Tensor) -> Tensor:
         with torch.enable_grad():
@@ -105,7 +138,7 @@ class Convolution(LinearMap):
     """`settings` are stride, padding, dilation, transposed, output padding and groups, as aten has them."""
 
     def __init__(self, weight: Tensor, settings: tuple[Any, ...], shapes: tuple[torch.Size, ...]) -> None:
-        self._weight, self._settings = _variants_of(weight), settings
+        self._weight, self._settings = _Variants(weight), settings
         self._input_shape, self._output_shape = (shape[1:] for shape in shapes)
         self._thin = None
         match settings:
@@ -152,14 +185,29 @@ class Relu:
         return [self.source]
 
 
-AtRelu = Callable[[int, Tensor], Tensor | None]
-"""Given a ReLU's place and coefficients on its output: those on its input, or None to stop there."""
+@dataclass(frozen=True)
+class Curve:
+    """Any other nonlinear function, of each value. Its source is read as `[function.arity, size]`."""
+
+    size: int
+    source: int
+    function: Function
+
+    @property
+    def sources(self) -> list[int]:
+        return [self.source]
+
+
+AtNonlinear = Callable[[int, Tensor], Tensor | None]
+"""Given a ReLU's or a curve's place and coefficients on its output: those on its source, or None to stop."""
 
 
 @dataclass(frozen=True)
 class Network:
-    nodes: dict[int, Affine | Relu]
+    nodes: dict[int, Affine | Relu | Curve]
     """By their places, in order. The last has the logits."""
+    curved_layers: tuple[str, ...] = ()
+    """The names of the model's layers that its curves come from."""
 
     @property
     def output(self) -> int:
@@ -169,23 +217,35 @@ class Network:
     def relus(self) -> dict[int, Relu]:
         return {place: node for place, node in self.nodes.items() if isinstance(node, Relu)}
 
+    @cached_property
+    def nonlinear(self) -> dict[int, Relu | Curve]:
+        return {place: node for place, node in self.nodes.items() if not isinstance(node, Affine)}
+
+    @cached_property
+    def hidden_dtype(self) -> torch.dtype:
+        """The precision in which hidden neurons may be bounded."""
+        is_steep = any(isinstance(node, Curve) and node.function.is_steep for node in self.nodes.values())
+        return torch.float64 if is_steep else torch.float32
+
     def values(self, points: Tensor) -> dict[int, Tensor]:
         values = {INPUT: points}
         for place, node in self.nodes.items():
             if isinstance(node, Relu):
                 values[place] = values[node.source].relu()
+            elif isinstance(node, Curve):
+                values[place] = node.function(values[node.source].unflatten(1, (-1, node.size)).movedim(1, 0))
             elif place != INPUT:
                 start = points.new_zeros(len(points), node.size) + node.bias
                 values[place] = sum((linear(values[source]) for source, linear in node.terms), start)
         return values
 
-    def pull_back(self, start: int, rows: Tensor, at_relu: AtRelu) -> Tensor:
+    def pull_back(self, start: int, rows: Tensor, at_nonlinear: AtNonlinear) -> Tensor:
         """From coefficients on the change in a node to coefficients on the change in the input."""
         pending = {start: rows}
         while (place := max(pending, default=INPUT)) != INPUT:
             node, own = self.nodes[place], pending.pop(place)
-            if isinstance(node, Relu):
-                parts = [(node.source, at_relu(place, own))]
+            if not isinstance(node, Affine):
+                parts = [(node.source, at_nonlinear(place, own))]
             else:
                 parts = [(source, linear.transposed(own)) for source, linear in node.terms]
             for source, part in parts:
@@ -204,12 +264,25 @@ class Network:
 
     @cached_property
     def first_layers(self) -> list[int]:
-        """The nodes that are a ReLU's input, and come after none."""
+        """The nodes that are a nonlinear node's source, and come after none."""
         affine = {INPUT}
         for place, node in self.nodes.items():
             if isinstance(node, Affine) and affine.issuperset(node.sources):
                 affine.add(place)
-        return sorted(affine & {relu.source for relu in self.relus.values()})
+        return sorted(affine & {node.source for node in self.nonlinear.values()})
+
+    def originals(self, place: int) -> Tensor | None:
+        """If a node only copies values: for each of its own, the first that is a copy of the same."""
+        node = self.nodes[place]
+        if not isinstance(node, Affine) or not node.terms:
+            return None
+        names = torch.full((node.size,), -1)
+        for source, linear in node.terms:
+            if not isinstance(linear, Selection) or (names[linear.places] >= 0).any():
+                return None
+            names[linear.places] = linear.sources + (source << _PLACE_BITS)
+        kinds, positions = names.unique(return_inverse=True)[1], torch.arange(node.size)
+        return positions.scatter_reduce(0, kinds, positions, "amin", include_self=False)[kinds]
 
 
 @dataclass(frozen=True)
@@ -219,16 +292,27 @@ class Opaque:
     size: int
     sources: list[int]
     layer: str
-    head: str | None = None
-    """Its operator, if that keeps the order of the classes along the last axis."""
-    argument: "Symbol | None" = None
+
+
+class TooLargeError(Exception):
+    """The graph would hold over `MOST_PAIRS`."""
 
 
 @dataclass
 class SymbolGraph:
-    nodes: list[Affine | Relu | Opaque] = field(default_factory=list)
+    nodes: list[Affine | Relu | Curve | Opaque] = field(default_factory=list)
+    layers: dict[int, str] = field(default_factory=dict)
+    """For each node's place, the model's layer that made it."""
+    heads: dict[int, tuple[str, "Symbol"]] = field(default_factory=dict)
+    """For a node that keeps the order of the classes along the last axis: its operator and argument."""
+    pairs: int = 0
 
-    def add(self, node: Affine | Relu | Opaque, shape: torch.Size) -> "Symbol":
+    def reserve(self, pairs: int) -> None:
+        if self.pairs + pairs > MOST_PAIRS:
+            raise TooLargeError
+        self.pairs += pairs
+
+    def add(self, node: Affine | Relu | Curve | Opaque, shape: torch.Size) -> "Symbol":
         self.nodes.append(node)
         return Symbol(self, torch.arange(node.size).view(shape) + (len(self.nodes) - 1 << _PLACE_BITS))
 
@@ -255,6 +339,9 @@ class Symbol:
     def with_names(self, names: Tensor) -> "Symbol":
         return Symbol(self.graph, names)
 
+    def reshape(self, shape: tuple[int, ...]) -> "Symbol":
+        return self.with_names(self.names.reshape(shape))
+
     def addresses(self) -> tuple[Tensor, Tensor]:
         """Each element's node, and its position there."""
         flat = self.names.flatten()
@@ -279,6 +366,22 @@ class Symbol:
 
     def relu(self) -> "Symbol":
         return self.graph.add(Relu(self.names.numel(), self.place()), self.shape)
+
+    def curve(self, function: Function) -> "Symbol":
+        return self.graph.add(Curve(self.names.numel(), self.place(), function), self.shape)
+
+    def times(self, other: "Symbol") -> "Symbol":
+        if self.names.equal(other.names):
+            return self.curve(SQUARE)
+        first, second = torch.broadcast_tensors(self.names, other.names)
+        self.graph.reserve(first.numel())
+        operands = self.with_names(torch.stack([first, second]))
+        return self.graph.add(Curve(first.numel(), operands.place(), PRODUCT), first.shape)
+
+    def sum(self, axes: list[int]) -> "Symbol":
+        """The axes are kept."""
+        total = Sum(tuple(self.shape), tuple(axis % len(self.shape) for axis in axes))
+        return self.mapped(total, total.output_shape)
 
     def _spread(self, shape: torch.Size) -> "Symbol":
         return self.with_names(self.names.expand(torch.broadcast_shapes(self.shape, shape)))

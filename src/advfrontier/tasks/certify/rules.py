@@ -1,4 +1,4 @@
-"""The rule for each operator, in terms of linear maps and ReLUs.
+"""The rule for each operator, in terms of linear maps, ReLUs and products.
 
 A rule gets the call and its arguments, with a `Symbol` for each tensor that depends on the input.
 """
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from advfrontier.models.graph.acceleration import BATCH_NORMS
 from advfrontier.tasks.certify import network as maps
+from advfrontier.tasks.certify.curves import RECIPROCAL
 from advfrontier.tasks.certify.network import Operand, Symbol, SymbolGraph, as_constant, scaled
 
 
@@ -49,33 +50,45 @@ def _add(call: RuleCall, first: Operand, second: Operand, alpha: float = 1) -> S
 
 def _multiply(call: RuleCall, first: Operand, second: Operand) -> Symbol:
     symbol, other = _symbol_first(first, second)
-    return symbol * constant(other)
+    return symbol.times(other) if isinstance(other, Symbol) else symbol * other
 
 
 def _divide(call: RuleCall, first: Operand, second: Operand, rounding_mode: str | None = None) -> Symbol:
     if rounding_mode is not None:
         raise NoRuleError
-    return _multiply(call, first, 1 / constant(second))
+    inverse = second.curve(RECIPROCAL) if isinstance(second, Symbol) else 1 / constant(second)
+    return _multiply(call, first, inverse)
 
 
-def _matrix_product(call: RuleCall, first: Operand, second: Operand) -> Symbol:
+def matrix_product(call: RuleCall, first: Operand, second: Operand) -> Symbol:
+    if isinstance(first, Symbol) and isinstance(second, Symbol):
+        if len(second.shape) == 1:
+            return first.times(second).sum([-1]).reshape(first.shape[:-1])
+        left, right = first.with_names(first.names[..., None]), second.names.unsqueeze(-3)
+        product = left.times(second.with_names(right)).sum([-2])
+        return product.with_names(product.names.squeeze(-2))
     if isinstance(first, Symbol):
         matrix = constant(second)
         if matrix.ndim == 3 and not (matrix == matrix[:1]).all():
-            raise NoRuleError
+            call.graph.reserve(first.shape.numel() * matrix.shape[-1])
+            spread = first.with_names(first.names[..., None]) * matrix[:, None]
+            return spread.sum([-2]).reshape(call.shape)
         matrix = matrix[0] if matrix.ndim == 3 else matrix.reshape(len(matrix), -1)
         return first.mapped(maps.Dense(matrix), call.shape)
     assert isinstance(second, Symbol)
     columns = second if len(second.shape) == 1 else second.with_names(second.names.mT)
     turned = replace(call, shape=torch.Size([*columns.shape[:-1], constant(first).shape[-2]]))
-    product = _matrix_product(turned, columns, constant(first).mT)
+    product = matrix_product(turned, columns, constant(first).mT)
     return product if len(second.shape) == 1 else product.with_names(product.names.mT)
 
 
 def _add_product(
     call: RuleCall, bias: Operand, first: Operand, second: Operand, beta: float = 1, alpha: float = 1
 ) -> Symbol:
-    return _matrix_product(call, first, second) * alpha + scaled(bias, beta)
+    if not isinstance(first, Symbol) and not isinstance(second, Symbol):
+        return _add(call, constant(first) @ constant(second) * alpha, bias, beta)
+    product = matrix_product(call, first, second) * alpha
+    return product + scaled(bias, beta) if beta else product
 
 
 def maximum(call: RuleCall, first: Operand, second: Operand) -> Symbol:
@@ -124,15 +137,12 @@ def _batch_norm(call: RuleCall, x: Symbol, *arguments: Any) -> Symbol:
 def _pool(call: RuleCall, x: Symbol, *settings: Any) -> Symbol:
     if any(isinstance(setting, int) and setting < 0 for setting in settings):  # a divisor
         raise NoRuleError
-    pooling = maps.Pooling(lambda rows: call.operator(rows.flatten(0, 1), *settings), tuple(x.shape))
+    pooling = maps.Pooling(call.operator.overloadpacket.__name__, settings, tuple(x.shape))
     return x.mapped(pooling, call.shape)
 
 
 def _sum(call: RuleCall, x: Symbol, axes: Any = None, keep: bool = False, dtype: Any = None) -> Symbol:
-    if not x.shape:
-        return x
-    shifted = [axis % len(x.shape) + 1 for axis in axes or range(len(x.shape))]
-    return x.mapped(maps.Pooling(lambda rows: rows.sum(shifted), tuple(x.shape)), call.shape)
+    return x.sum(list(axes or range(len(x.shape)))).reshape(call.shape) if x.shape else x
 
 
 def _mean(call: RuleCall, x: Symbol, *arguments: Any, **options: Any) -> Symbol:
@@ -169,6 +179,11 @@ def _pad(call: RuleCall, x: Symbol, widths: list[int], value: float = 0) -> Symb
     return x.with_names(F.pad(x.names, widths, value=int(call.graph.lifted(value).names)))
 
 
+def _where(call: RuleCall, condition: Operand, chosen: Operand, other: Operand) -> Symbol:
+    first, second = (call.graph.lifted(part).names for part in (chosen, other))
+    return Symbol(call.graph, torch.where(constant(condition) != 0, first, second))
+
+
 def _write(call: RuleCall, whole: Operand, *settings: Any) -> Symbol:
     *geometry, part = settings
     names = call.operator(call.graph.lifted(whole).names, *geometry, call.graph.lifted(part).names)
@@ -187,14 +202,16 @@ RULES: dict[str, Callable[..., Symbol]] = {
     "neg": lambda call, x: x * -1,
     "mul": _multiply,
     "div": _divide,
-    **dict.fromkeys(("mm", "bmm", "mv"), _matrix_product),
-    "addmm": _add_product,
+    **dict.fromkeys(("mm", "bmm", "mv"), matrix_product),
+    "dot": matrix_product,
+    **dict.fromkeys(("addmm", "baddbmm"), _add_product),
     "relu": lambda call, x: x.relu(),
     "abs": lambda call, x: x.relu() + (x * -1).relu(),
     **dict.fromkeys(("leaky_relu", "prelu_kernel"), _leaky_relu),
     **dict.fromkeys(("clamp", "clamp_min"), _clamp),
     "clamp_max": lambda call, x, high: _clamp(call, x, None, high),
     "hardtanh": lambda call, x, low=-1, high=1: _clamp(call, x, low, high),
+    "hardsigmoid": lambda call, x: _clamp(call, x * (1 / 6) + 0.5, 0, 1),
     "maximum": maximum,
     "minimum": _minimum,
     "convolution": _convolution,
@@ -206,6 +223,8 @@ RULES: dict[str, Callable[..., Symbol]] = {
     "max_pool2d_with_indices": _max_pool,
     **dict.fromkeys(_MOVES, _move),
     "constant_pad_nd": _pad,
+    "where": _where,
+    "masked_fill": lambda call, x, mask, value: _where(call, mask, value, x),
     "write_strided": _write,
     "to_copy": lambda call, x, **_: x,
 }
