@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 class Ranking(Report):
     """What `rank` returns: for each norm, the models in order of their Defence Optimality Index.
 
-    Each has a 95% interval, and the models with which it is tied. A notebook shows the tables and curves.
+    Each has a 95% interval, and the models with which it is tied. Where runs have certificates, each also has
+    bounds on its true DOI, and its certified accuracy. A notebook shows the tables and curves.
     """
 
     def __init__(self, rankings: Rankings, keep_alive: object, radii: Sequence[Radius] = ()) -> None:
@@ -30,8 +31,13 @@ class Ranking(Report):
         rankings.findings.extend(too_wide(radii, rankings.by_norm, rankings.runs[0].manifest.data))
         document = rankings.as_json()
         for name, ranking in rankings.by_norm.items() if radii else ():
-            for row, curve in zip(document["rankings"][name], ranking.curves, strict=True):
-                row["robust_accuracy"] = {r.text: curve.at(r.value) for r in radii if r.applies_to(name)}
+            own = [radius for radius in radii if radius.applies_to(name)]
+            for row, curve, band in zip(
+                document["rankings"][name], ranking.curves, ranking.bands, strict=True
+            ):
+                row["robust_accuracy"] = {radius.text: curve.at(radius.value) for radius in own}
+                if ranking.has_certificates:
+                    row["certified_accuracy"] = {radius.text: band.accuracy(radius.value) for radius in own}
         tables = [ranking_table(ranking, radii) for ranking in rankings.by_norm.values()]
         super().__init__(tables, document, rankings.findings, rankings.verdict)
 

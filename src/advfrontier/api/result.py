@@ -17,6 +17,7 @@ from advfrontier.config.quantities import Radii, Radius, parse_radii, parse_radi
 from advfrontier.config.settings import path_of
 from advfrontier.errors import InputError, refusing
 from advfrontier.files import write_atomically
+from advfrontier.metrics.band import Band
 from advfrontier.metrics.changes import Changes
 from advfrontier.metrics.curves import ON_THE_BALL, Curve, Floats
 from advfrontier.metrics.statistics import clopper_pearson
@@ -311,6 +312,38 @@ class Result:
         """The 95% interval of `robust_accuracy`. It covers the choice of samples, not the attack."""
         return clopper_pearson(self._robust_counts(norm, eps, by_sample), self._run.manifest.data.samples)
 
+    @overload
+    def certified_accuracy(self, norm: str, eps: float | str) -> float: ...
+    @overload
+    def certified_accuracy(self, norm: str, eps: Several, *, by_sample: Literal[True]) -> float: ...
+    @overload
+    def certified_accuracy(self, norm: str, eps: Several, *, by_sample: Literal[False] = ...) -> Floats: ...
+    def certified_accuracy(
+        self, norm: str, eps: ArrayLike, *, by_sample: bool | None = None
+    ) -> float | Floats:
+        """The share of all samples that are proved robust at `eps`: a lower bound on the true accuracy.
+
+        A sample counts if its certified radius is at least `eps`, and the attack left it robust there. One
+        without a certificate does not, and none does if the attack contradicts any certificate. Radii are
+        taken as by `robust_accuracy`. A proof holds at any radius, so a focus makes no difference.
+
+        >>> import advfrontier as af
+        >>> data = [[0.9, 0.1], [0.3, 0.7]], [0, 1]
+        >>> result = af.certify(lambda x: 2 * x, data, "linf").result
+        >>> result.certified_accuracy("linf", [0.1, 0.3, 0.5])
+        array([1. , 0.5, 0. ])
+
+        Raises:
+            InputError: `norm` is a threat beyond norms, which has no certificates.
+        """
+        if norm in self._run.threats:
+            raise InputError(f"{norm} is no norm, and has no certificates. Use robust_accuracy.")
+        band, (radii, by_sample) = Band.of_run(self._run, norm), self._radii_of(eps, by_sample)
+        if by_sample:
+            return float(band.certified(radii.ravel()).mean())
+        shares = np.reshape([band.accuracy(radius) for radius in radii.flat], radii.shape)
+        return shares if shares.ndim else float(shares)
+
     def union_accuracy(self, eps: Mapping[str, float | str]) -> float:
         """The share of the samples that are robust in every one of these norms, each at its own radius.
 
@@ -381,24 +414,33 @@ class Result:
                     target.rmdir()
                 draft.rename(target)
 
-    def _robust_counts(self, norm: str, eps: ArrayLike, by_sample: bool | None) -> Any:
-        """Shaped like `eps`, or one count if that is by sample."""
-        distances, given = self._run.robust_distances(norm), np.asarray(eps, object)
-        radii = np.array([parse_radius(one) for one in given.flat])
+    def _radii_of(self, eps: ArrayLike, by_sample: bool | None) -> tuple[Floats, bool]:
+        """Shaped like `eps`, and whether they are one for each sample."""
+        given, samples = np.asarray(eps, object), self._run.manifest.data.samples
+        radii = np.array([parse_radius(one) for one in given.flat], float)
         if by_sample is None:
             is_grid = len(radii) == 1 or (np.diff(radii) > 0).any() != (np.diff(radii) < 0).any()
-            by_sample = len(radii) == len(distances) and not is_grid
+            by_sample = len(radii) == samples and not is_grid
+        if by_sample and len(radii) != samples:
+            raise InputError(f"Give an eps for each of the {samples} samples, or say by_sample=False.")
+        return radii.reshape(given.shape), by_sample
+
+    def _robust_counts(self, norm: str, eps: ArrayLike, by_sample: bool | None) -> Any:
+        """Shaped like `eps`, or one count if that is by sample."""
+        distances, (radii, by_sample) = self._run.robust_distances(norm), self._radii_of(eps, by_sample)
         if by_sample:
-            if len(radii) != len(distances) or self._run.focus(norm) is not None:
+            if self._run.focus(norm) is not None:
                 raise InputError(
                     f"Give an eps for each of the {len(distances)} samples of a run without a focus, or "
                     "say by_sample=False."
                 )
             self._check_focus(norm, radii.max())
-            return np.sum(distances > ON_THE_BALL * radii)
-        for radius in radii.tolist():
+            return np.sum(distances > ON_THE_BALL * radii.ravel())
+        for radius in radii.ravel().tolist():
             self._check_focus(norm, radius, may_warn=True)
-        return np.reshape([np.sum(distances > ON_THE_BALL * radius) for radius in radii], given.shape)[()]
+        return np.reshape([np.sum(distances > ON_THE_BALL * radius) for radius in radii.flat], radii.shape)[
+            ()
+        ]
 
     def _robust_to_all(self, eps: Mapping[str, float | str]) -> NDArray[np.bool_]:
         if not isinstance(eps, Mapping) or not eps or any(map(np.ndim, eps.values())):
@@ -450,7 +492,8 @@ class Diagnosis(Report):
 class Certification:
     """What `certify` returns: lower bounds on the distances, where an attack gives upper bounds.
 
-    The certified accuracy at a radius is `(certification.radii["linf"] > 8 / 255).mean()`.
+    The certified accuracy at a radius is `certification.result.certified_accuracy("linf", 8 / 255)`, of all
+    the folder's samples. For smoothing it is `(certification.radii["l2"] >= 0.5).mean()`.
     """
 
     radii: dict[str, NDArray[np.float64]]

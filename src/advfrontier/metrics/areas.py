@@ -69,3 +69,20 @@ def doi(distances: Floats, frontier: Floats, limit: float) -> float:
     """The Defence Optimality Index. Where no model classifies anything correctly it is 0."""
     whole = area(frontier, limit)
     return area(distances, limit) / whole if whole else 0.0
+
+
+def doi_bounds(lower: Floats, upper: Floats, limit: float) -> tuple[Floats, Floats]:
+    """The least and the greatest DOI of each model, if its distances lie within these `[models, samples]`.
+
+    The frontier is the models' own, so it moves with them. A model's DOI rises with each of its distances,
+    and falls with each of the others'. Both ends can therefore be reached.
+
+    >>> doi_bounds(np.array([[1.0], [3.0]]), np.array([[2.0], [4.0]]), limit=4)
+    (array([0.25, 1.  ]), array([0.66666667, 1.        ]))
+    """
+
+    def against(own: Floats, others: Floats) -> Floats:
+        frontiers = (np.maximum(row, np.delete(others, k, 0).max(0, initial=0)) for k, row in enumerate(own))
+        return np.array([doi(row, frontier, limit) for row, frontier in zip(own, frontiers, strict=True)])
+
+    return against(lower, upper), against(upper, lower)

@@ -14,6 +14,7 @@ from pydantic import Field, PositiveInt, model_validator
 from advfrontier.config.documents import DocumentKind, Sealed, Strict, write_document
 from advfrontier.errors import InputError
 from advfrontier.metrics import areas, statistics
+from advfrontier.metrics.band import Band
 from advfrontier.metrics.curves import Curve, Floats
 from advfrontier.runs.findings import Finding, inconclusive, messages, warning
 from advfrontier.runs.manifest import DataMetadata, Manifest, NormName
@@ -186,6 +187,7 @@ class NormRanking:
         self.names = [one.name for one in self.models]
         self.doi = np.array([scores[name] for name in self.names])
         self.places = statistics.places(self.doi)
+        self.has_pool = bool(pool)
         self.runs = {one.name: one.run for one in self.models if one.run}
         self.searched = min((run.limit(norm) for run in self.runs.values()), default=np.inf)
         """The largest radius of which the runs say anything."""
@@ -228,6 +230,36 @@ class NormRanking:
         return np.array([[curve.at(radius) for radius in radii] for curve in self.curves])
 
     @cached_property
+    def bands(self) -> list[Band]:
+        return [
+            Band.of_run(one.run, self.norm) if one.run else Band.without_proofs(one.distances)
+            for one in self.models
+        ]
+
+    @cached_property
+    def has_certificates(self) -> bool:
+        return any(band.certificates for band in self.bands)
+
+    def certified_accuracies(self, radii: Floats | Sequence[float]) -> Floats:
+        """As `[models, radii]`."""
+        return np.array([[band.accuracy(radius) for radius in radii] for band in self.bands])
+
+    @cached_property
+    def doi_bounds(self) -> tuple[Floats, Floats]:
+        """Of each model's DOI by its true distances. A pool's frontier is a fixed yardstick."""
+        lower, upper = np.array([(band.lower, band.upper) for band in self.bands]).swapaxes(0, 1)
+        if not self.has_pool:
+            return areas.doi_bounds(lower, upper, self.limit)
+        least, most = ([areas.doi(row, self.frontier, self.limit) for row in side] for side in (lower, upper))
+        return np.array(least), np.array(most)
+
+    def _proved_figures(self, k: int) -> dict[str, float]:
+        if not self.has_certificates:
+            return {}
+        least, most = (float(side[k]) for side in self.doi_bounds)
+        return {"doi_min": least, "doi_max": most, "certificates": self.bands[k].certificates}
+
+    @cached_property
     def rows(self) -> list[dict[str, Any]]:
         lows, highs = statistics.interval(self.resampled)
         by_radius = statistics.places(self.accuracies(self.deciles))
@@ -238,6 +270,7 @@ class NormRanking:
                 "rank": int(self.places[k]),
                 "doi_low": float(lows[k]),
                 "doi_high": float(highs[k]),
+                **self._proved_figures(k),
                 "tied_with": [self.names[other] for other in np.flatnonzero(self.tied[k])],
                 "crosses": [self.names[other] for other in np.flatnonzero(self.crossing[k])],
                 "best_rank_at_a_radius": int(by_radius[k].min()),

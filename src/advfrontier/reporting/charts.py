@@ -19,6 +19,7 @@ import vl_convert
 from advfrontier.config.quantities import Radius
 from advfrontier.errors import InputError
 from advfrontier.metrics.areas import upper_limit
+from advfrontier.metrics.band import Band
 from advfrontier.metrics.curves import Curve
 from advfrontier.metrics.leaderboard import Growth
 from advfrontier.metrics.ranking import NormRanking, Rankings
@@ -40,6 +41,7 @@ _MOST_CLASSES = 20
 _MOST_BARS = 12
 _LEGEND = alt.Legend(title=None, symbolType="stroke", symbolSize=500, symbolStrokeWidth=2)
 _TRUE_CURVE = "The true curve lies on or below each line."
+_DOI_BOUNDS = {"min": "at least", "max": "at most"}
 _RENDERER_BYTES = 66 << 30
 NO_ROOM = "not drawn, since the renderer reserves 64 GB of address space, and `ulimit -v` allows less."
 
@@ -248,7 +250,7 @@ def _caveats(runs: Sequence[Run], norms: Sequence[str]) -> list[str]:
     focus = {norm: radius for norm in norms for run in runs if (radius := run.focus(norm)) is not None}
     loose = "the curve below that radius is loose"
     found = [f"Focused on {norm} radius {radius:.4g}: {loose}." for norm, radius in focus.items()]
-    covered = [np.isfinite(run.certified(norm)) for run in runs for norm in norms]
+    covered = [~np.isnan(run.certified(norm)) for run in runs for norm in norms]
     if covered := [samples for samples in covered if samples.any()]:
         found.append("The true curve lies in the coloured band, whose thin lower edge is certified.")
         if not all(samples.all() for samples in covered):
@@ -265,9 +267,9 @@ def _bands(runs: Mapping[str, Run], norm: str, end: float, frame: Any) -> list[A
     """
     layers = []
     for name, run in runs.items():
-        if np.isnan(radii := run.certified(norm)).all():
+        if not (proofs := Band.of_run(run, norm)).certificates:
             continue
-        sides = [one.corners(MOST_CORNERS) for one in (Curve.of(radii, radii > 0), Curve.of_run(run, norm))]
+        sides = [one.corners(MOST_CORNERS) for one in (Curve.of(proofs.lower), Curve.of_run(run, norm))]
         corners = np.unique([*sides[0][0], *sides[1][0], end])
         floor, top = (shares[np.searchsorted(own, corners, side="right") - 1] for own, shares in sides)
         rows = np.transpose([corners, floor, top]).tolist()
@@ -329,13 +331,21 @@ def aoi_by_budget(name: str, norm: str, growth: Growth, subtitle: str, among: Se
 
 
 def doi_intervals(ranking: NormRanking) -> Figure:
-    rows = [{key: row[key] for key in ("model", "doi", "doi_low", "doi_high")} for row in ranking.rows]
+    rows = [{key: row[key] for key in row if key == "model" or key.startswith("doi")} for row in ranking.rows]
     base = plot(rows, width=300, height=alt.Step(22)).encode(y=_rows_of(ranking.names))
     x = alt.X("doi_low:Q", title="DOI").scale(zero=False)
     whiskers = base.mark_rule(color=COLOURS[0], strokeWidth=2).encode(x=x, x2="doi_high:Q")
     dots = base.mark_circle(color=COLOURS[0], size=70, opacity=1)
     chart = whiskers + dots.encode(x="doi:Q", tooltip=alt.Tooltip("doi:Q", format=".3f"))
     subtitle = ["With 95% bootstrap intervals. Overlap is no tie: the table tests each pair."]
+    if ranking.has_certificates:
+        ends = [alt.Tooltip(f"doi_{end}:Q", title=title, format=".3f") for end, title in _DOI_BOUNDS.items()]
+        bounds = base.mark_rule(color=COLOURS[0], strokeWidth=14, opacity=0.2)
+        chart = (
+            bounds.encode(x=alt.X("doi_min:Q", title="DOI").scale(zero=False), x2="doi_max:Q", tooltip=ends)
+            + chart
+        )
+        subtitle.append("On these samples, the true DOI lies in the pale band, by the certificates.")
     return Figure.of(f"doi-{ranking.norm}", chart, f"Defence Optimality Index in {ranking.norm}", subtitle)
 
 

@@ -166,6 +166,7 @@ def _slider(ranking: NormRanking, models: list[str], radii: Sequence[Radius]) ->
         "measure": "recall under attack" if ranking.attacked_class else "robust accuracy",
         "models": list(map(printable, ranking.names)),
         "shares": ranking.accuracies(stops).tolist(),
+        "certified": ranking.certified_accuracies(stops).tolist() if ranking.has_certificates else None,
     }
     live, still = (charts.frontier_curves(ranking, models, end, at) for at in (float(stops[start]), None))
     return CurveSlider(live, still, data)

@@ -20,27 +20,42 @@ _RANKING_NOTE = (
     "interval. 'Tied with' and 'crosses' give the ranks of the models that resampling does not separate from "
     "it, and whose curves cross its own. 'By radius' is the range of its rank at single radii."
 )
+_BAND_NOTE = (
+    "The order is by the attack. On these samples, the true DOI lies between 'at least' and 'at most'{}, and "
+    "the true accuracy between the certified and the attacked one. A sample without a certificate counts as "
+    "not certified."
+)
 
 
 def ranking_table(ranking: NormRanking, radii: Sequence[Radius] = ()) -> Table:
     radii = [radius for radius in radii if radius.applies_to(ranking.norm)]
-    accuracies = ranking.accuracies([radius.value for radius in radii])
-    headings = columns("rank:d", "model", "DOI:.3f", "low:.3f", "high:.3f", "clean:.1%")
-    keys = ["rank", "model", "doi", "doi_low", "doi_high", "clean_accuracy"]
+    headings = columns("rank:d", "model", "DOI:.3f", "low:.3f", "high:.3f")
+    keys, note = ["rank", "model", "doi", "doi_low", "doi_high"], _RANKING_NOTE
+    if ranking.has_certificates:
+        headings += columns("at least:.3f", "at most:.3f", "certificates:,")
+        keys += ["doi_min", "doi_max", "certificates"]
+        note += " " + _BAND_NOTE.format(", against the frontier as it was frozen" if ranking.has_pool else "")
+    headings, keys = headings + columns("clean:.1%"), [*keys, "clean_accuracy"]
     if ranking.attacked_class:
         headings, keys = headings + columns("clean recall:.1%"), [*keys, "clean_recall"]
-    headings += [Column(f"at {radius.text}", ".1%") for radius in radii]
+    measures = {"at": ranking.accuracies}
+    if ranking.has_certificates:
+        measures["certified at"] = ranking.certified_accuracies
+    at_radii = [
+        (f"{name} {r.text}", measure([r.value])[:, 0]) for r in radii for name, measure in measures.items()
+    ]
+    headings += [Column(heading, ".1%") for heading, _ in at_radii]
     headings += columns("tied with", "crosses", "by radius", "search", "verdict")
     rows = []
     for k, row in enumerate(ranking.rows):
-        scores = [row[key] for key in keys]
+        scores = [row[key] for key in keys] + [float(shares[k]) for _, shares in at_radii]
         tied, crossing = (_spans(ranking.places[others[k]]) for others in (ranking.tied, ranking.crossing))
         by_radius = _spans(range(row["best_rank_at_a_radius"], row["worst_rank_at_a_radius"] + 1))
         effort = "by need" if row["by_need"] else f"{row['budget']:,}"
         search = f"{row['ensemble']} {effort}" + (", frozen" if row["frozen"] else "")
-        rows.append([*scores, *accuracies[k].tolist(), tied, crossing, by_radius, search, row["verdict"]])
+        rows.append([*scores, tied, crossing, by_radius, search, row["verdict"]])
     title = f"Models in {ranking.norm}, on {_samples_of(ranking)}"
-    return Table(f"ranking-{ranking.norm}", title, headings, rows, _RANKING_NOTE)
+    return Table(f"ranking-{ranking.norm}", title, headings, rows, note)
 
 
 def single_model_table(ranking: NormRanking, radii: Sequence[Radius]) -> Table:
@@ -52,6 +67,12 @@ def single_model_table(ranking: NormRanking, radii: Sequence[Radius]) -> Table:
     measure = "recall under attack" if ranking.attacked_class else "robust accuracy"
     headings = columns("radius:.4g", f"{measure}:.1%", "low:.1%", "high:.1%")
     note = f"On {_samples_of(ranking)}, by {one.effort.label}, with 95% Clopper-Pearson intervals."
+    if ranking.has_certificates:
+        (band,) = ranking.bands
+        rows = [[*row, band.accuracy(stop)] for row, stop in zip(rows, stops, strict=True)]
+        headings += columns("certified:.1%")
+        note += f" {band.certificates:,} have a certificate."
+        note += " The truth lies between the certified figure and the attack's."
     note += "" if focus is None else " No other radius was searched."
     note += f" {verdict_line(one.run.verdict([ranking.norm]))}" if one.run else ""
     return Table(f"accuracy-{ranking.norm}", f"{one.name} in {ranking.norm}", headings, rows, note)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from advfrontier.config.quantities import Radius
+from advfrontier.metrics.band import Band
 from advfrontier.metrics.curves import Curve, Floats
 from advfrontier.metrics.statistics import share
 from advfrontier.reporting.run_tables import gain_lines, setting, summary, verdict_line
@@ -166,12 +167,10 @@ def _by_radius(
     """With a `run`, the accuracy under its attack stands beside the certified one."""
     rows: Rows = []
     for norm, proved in certified.items():
+        band, own = (Band.of_run(run, norm), asked) if run else (Band.without_attack(proved), slice(None))
         for radius in (radius for radius in radii if radius.applies_to(norm)):
-            row: list[Any] = [
-                norm,
-                radius.text,
-                share(Curve.of(proved).robust_count(radius.value), len(proved)),
-            ]
+            count = int(band.certified(radius.value)[own].sum())
+            row: list[Any] = [norm, radius.text, share(count, len(proved))]
             if run is None:
                 rows.append(row)
             elif run.focus(norm) in (None, radius.value):

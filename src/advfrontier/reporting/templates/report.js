@@ -1,17 +1,22 @@
 function fillRanking(panel, data) {
   const stop = panel.querySelector("input").valueAsNumber;
-  const rows = data.models.map((model, k) => ({ model, share: data.shares[k][stop] }));
+  const rows = data.models.map((model, k) => ({ model, share: data.shares[k][stop], certified: data.certified?.[k][stop] }));
   rows.sort((a, b) => b.share - a.share);
   const body = panel.querySelector("tbody");
   body.replaceChildren();
-  for (const { model, share } of rows) {
+  for (const { model, share, certified } of rows) {
     const row = body.insertRow();
     const rank = 1 + rows.findIndex((other) => other.share === share);
-    for (const text of [rank, model, `${(100 * share).toFixed(1)}%`]) {
+    for (const text of [rank, model]) {
       row.insertCell().textContent = text;
     }
-    row.cells[0].className = row.cells[2].className = "number";
-    row.style.setProperty("--share", `${100 * share}%`);
+    row.cells[0].className = "number";
+    for (const value of data.certified ? [share, certified] : [share]) {
+      const cell = row.insertCell();
+      cell.textContent = `${(100 * value).toFixed(1)}%`;
+      cell.className = "number";
+      cell.style.setProperty("--share", `${100 * value}%`);
+    }
   }
   panel.querySelector("output").value = data.labels[stop];
   return data.radii[stop];
