@@ -15,7 +15,7 @@ from advfrontier.config.defences import DEFENCES, Defences
 from advfrontier.config.documents import Key, Tree, checked, read_tree
 from advfrontier.config.plugins import Registry
 from advfrontier.config.problem import DataPlan, GoalPlan, Location, ModelPlan, Word, located
-from advfrontier.config.quantities import Fraction, Positive, Section, parse_budget, parse_duration
+from advfrontier.config.quantities import Fraction, Positive, Seconds, Section, parse_budget
 from advfrontier.config.risk import RiskSettings
 from advfrontier.config.threats import NORMS, THREATS, Threats
 from advfrontier.errors import refusing, unknown_choice
@@ -46,7 +46,11 @@ _OF_THREATS = ("name", "input_shape", "classes", "samples")
 _WRITTEN = WithJsonSchema({"type": ["number", "string"]})
 _Queries = Annotated[int, Field(ge=100), BeforeValidator(parse_budget), _WRITTEN]
 _Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$")]
-_Seconds = Annotated[float, BeforeValidator(parse_duration), _WRITTEN]
+_ByThreat = Annotated[
+    dict[str, Fraction],
+    BeforeValidator(lambda given: given if isinstance(given, dict) else {"union": given}),
+    WithJsonSchema({"type": ["object", "number", "string"], "additionalProperties": _WRITTEN.json_schema}),
+]
 
 
 class AttackPlan(Section):
@@ -55,7 +59,7 @@ class AttackPlan(Section):
     )
     budget: _Queries | None = Field(None, description="A cap on the queries for each sample and norm.")
     seed: NonNegativeInt = Field(0, lt=2**31, description="Decides every random draw.")
-    time_limit: _Seconds | None = Field(None, description="Stop after 30s, 10m or 2h, inconclusive.")
+    time_limit: Seconds | None = Field(None, description="Stop after 30s, 10m or 2h, inconclusive.")
     threads: int | None = Field(None, ge=1, le=1024, description="By default one for each core.")
     memory: Location | None = Field(None, description="A file that remembers which attacks to try first.")
 
@@ -69,6 +73,9 @@ class GatesPlan(Section):
         None, description="Of the union of all the threats. With goal.attack_class, that class's recall."
     )
     min_threat_accuracy: dict[str, Fraction] = Field({}, description="Robust accuracy, by threat.")
+    min_certified_accuracy: _ByThreat = Field(
+        {}, description="Proved robust, by threat. A bare number is of the union. The threats need `certify`."
+    )
     min_clean_accuracy: Fraction | None = Field(None, description="Without any attack.")
     min_class_accuracy: dict[str, Fraction] = Field(
         {}, description="Robust accuracy against all the threats, by class. '*' is every other class."
@@ -137,6 +144,15 @@ class AuditPlan(Section):
     hardening: HardeningPlan = HardeningPlan.model_validate({})
     evidence: EvidencePlan = EvidencePlan.model_validate({})
     output: OutputPlan = OutputPlan.model_validate({})
+
+    def proved_for(self, gated: str) -> list[str]:
+        """The threats whose proofs a key of `min_certified_accuracy` rests on."""
+        return self.threats.names() if gated == "union" else [gated]
+
+    def certified_threats(self) -> list[str]:
+        """Those whose certified accuracy is asked for. A tree ensemble has it with no `certify`."""
+        gated = {name for key in self.gates.min_certified_accuracy for name in self.proved_for(key)}
+        return [name for name, spec in self.threats.norms().items() if spec.certify or name in gated]
 
 
 def audit_schema(tree: Tree | None = None) -> type[AuditPlan]:
@@ -218,6 +234,7 @@ def _check_gates(plan: AuditPlan, tree: Tree) -> None:
     gates = plan.gates
     limits = [gates.min_robust_accuracy, gates.min_clean_accuracy, gates.max_attack_success_rate, plan.drift]
     by_name = gates.min_threat_accuracy or gates.min_class_accuracy or gates.min_class_recall
+    by_name = by_name or gates.min_certified_accuracy
     on_risks = any(entry.keys() & {"max", "min"} for entry in plan.risks.values())
     if all(limit is None for limit in limits) and not (by_name or on_risks):
         fix = "gates: {min_robust_accuracy: 0.4}" if plan.threats.names() else "a risk a `max`"
@@ -228,6 +245,12 @@ def _check_gates(plan: AuditPlan, tree: Tree) -> None:
             raise tree.error(("gates", name), message)
     for name in gates.min_threat_accuracy:
         _check_is_planned(name, plan.threats.names(), ("gates", "min_threat_accuracy", name), tree)
+    for name in gates.min_certified_accuracy:
+        key = ("gates", "min_certified_accuracy", name)
+        _check_is_planned(name, [*plan.threats.names(), "union"], key, tree)
+        if others := [threat for threat in plan.proved_for(name) if threat not in NORMS]:
+            fix = "Gate the norms by name, as in min_certified_accuracy: {linf: 0.3}."
+            raise tree.error(key, f"{others[0]} is no norm, and cannot be certified. {fix}")
 
 
 def _check_reference(reference: ReferencePlan, threats: list[str], tree: Tree) -> None:

@@ -146,6 +146,9 @@ def parse_duration(given: object) -> float:
     return float(match[1]) * {"m": 60, "h": 3600}.get(match[2][:1], 1)
 
 
+Seconds = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema({"type": ["number", "string"]})]
+
+
 class Section(Strict):
     """Where a key takes a list, a single value is a list of one."""
 

@@ -5,11 +5,18 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, GetJsonSchemaHandler, WithJsonSchema, field_validator, model_validator
+from pydantic import (
+    Field,
+    GetJsonSchemaHandler,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from advfrontier.config.documents import Strict
 from advfrontier.config.plugins import Spec, parse_specs, spec_registry
-from advfrontier.config.quantities import Fraction, NonNegative, Positive, Section, listed
+from advfrontier.config.quantities import Fraction, NonNegative, Positive, Seconds, Section, listed
 from advfrontier.errors import InputError
 
 if TYPE_CHECKING:
@@ -295,6 +302,16 @@ class NormSpec(Section):
     sweep: tuple[_Radius, ...] = Field((), max_length=32, description="More radii, which are only shown.")
     attacks: tuple[str, ...] = Field((), max_length=32, description="Solvers to run on the survivors too.")
     certify: Literal["ibp", "crown", "milp"] | None = Field(None, description="Prove a lower bound so.")
+    certify_time_limit: Seconds | None = Field(
+        None, description="For each sample's proof: 30s, 10m or 2h. By default 60s. Not for ibp or crown."
+    )
+
+    @field_validator("certify_time_limit")
+    @classmethod
+    def _limits_a_search(cls, seconds: float | None, info: ValidationInfo) -> float | None:
+        if seconds and "certify" in info.data and info.data["certify"] in (None, "ibp", "crown"):
+            raise ValueError("it limits `certify: milp`. Give that, or remove the limit")
+        return seconds
 
     @model_validator(mode="before")
     @classmethod

@@ -11,13 +11,17 @@ from advfrontier.runs.findings import Finding
 from advfrontier.runs.hardening import CellChange, ColumnUse, Gain
 from advfrontier.runs.risks import Estimate, RiskResult
 
-VERSION: Final = 2
+VERSION: Final = 3
 _RobustnessRule = Literal["union-accuracy", "threat-accuracy", "class-accuracy", "success-rate"]
 ROBUSTNESS_RULES = get_args(_RobustnessRule)
 NOT_RUN = ("crash", "timeout", "unfinished", "error")
 """The checks that mean missing work."""
 TOO_NARROW = ("tier", "domain")
 """The checks that mean that the work was done, but can only fail a model."""
+CONTRADICTION = "certificate"
+"""The check that means that a verified point lies within a certified radius."""
+INCOMPLETE = (*NOT_RUN, *TOO_NARROW, CONTRADICTION)
+"""The checks that the gate `complete` answers for. Every other is a sign of a failed attack."""
 
 State = Literal["pass", "warn", "fail", "inconclusive"]
 
@@ -61,6 +65,8 @@ class ThreatResult(Strict):
     sweep: tuple[tuple[str, Estimate], ...] = ()
     """At further budgets, which are shown and never gated."""
     certified: Estimate | None = None
+    certified_curve: tuple[tuple[FiniteFloat, FiniteFloat], ...] = ()
+    """As `curve`, of the proved radii."""
     stages: tuple[Stage, ...] = ()
     problems: tuple[Finding, ...] = ()
     place: Place = Place()
@@ -118,6 +124,8 @@ class Summary(Strict):
     worst_threat: str
     success_rate: FiniteFloat | None
     score: AuditScore
+    certified: Estimate | None = None
+    """The samples that are proved to survive every threat, if each has proofs."""
     competitiveness: Competitiveness | None = None
     mean_recall: Estimate | None = None
     mean_union: Estimate | None = None
@@ -165,7 +173,7 @@ class MeasuredRisk(Strict):
 
 class Change(Strict):
     measure: str
-    """`clean`, `union`, or a threat's name."""
+    """`clean`, `union`, a threat's name, or `certified` and a threat's name."""
     before: Estimate
     after: Estimate
     p_value: FiniteFloat
@@ -207,7 +215,15 @@ class WhatToFix(Strict):
 
 class Gate(Strict):
     rule: Literal[
-        "clean-accuracy", "class-recall", _RobustnessRule, "classes", "drift", "masking", "complete", "risk"
+        "clean-accuracy",
+        "class-recall",
+        _RobustnessRule,
+        "certified-accuracy",
+        "classes",
+        "drift",
+        "masking",
+        "complete",
+        "risk",
     ]
     subject: str | None = None
     """The threat, class, measure or risk, for a rule that has one gate for each."""
@@ -253,7 +269,7 @@ class Provenance(Strict):
 
 class AuditRecord(Strict):
     format: Literal["advfrontier-audit"] = "advfrontier-audit"
-    version: Literal[1, 2] = VERSION
+    version: Literal[1, 2, 3] = VERSION
     verdict: State
     provenance: Provenance
     prescreen: Prescreen
@@ -292,7 +308,7 @@ def problems_behind(gate: Gate, record: AuditRecord) -> list[tuple[str, Finding]
         for threat in record.threats
         for problem in threat.problems
         if gate.subject in (None, threat.name)
-        and gate.rule == ("complete" if problem.check in (*NOT_RUN, *TOO_NARROW) else "masking")
+        and gate.rule == ("complete" if problem.check in INCOMPLETE else "masking")
         and problem.message not in gate.message
     ]
 

@@ -116,7 +116,7 @@ def _baseline_1_to_2(old: Document) -> Document:
 
 
 def baseline(document: Document) -> Document:
-    return _apply({1: _baseline_1_to_2}, document)
+    return _apply({1: _baseline_1_to_2, 2: lambda old: old | {"certified": {}}}, document)
 
 
 def network(document: Document) -> Document:

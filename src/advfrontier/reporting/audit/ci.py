@@ -127,6 +127,13 @@ _RULES = {
         "The share of a class's samples that the model classifies correctly with no attack.",
         "Check the model's threshold and the labels. If they are right, improve the model.",
     ),
+    "certified-accuracy": _Rule(
+        _Category("CertifiedAccuracy", "7.0", "very-high", Topic.CERTIFICATES),
+        "Certified accuracy must reach its threshold",
+        "The share of the samples that are proved to stay correct within the budget. A sample whose proof "
+        "did not succeed may still be robust, and does not count.",
+        "Use a stronger `certify`, or give it more time. If attacks break too many, train for the threat.",
+    ),
 }
 
 

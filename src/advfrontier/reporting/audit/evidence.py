@@ -108,7 +108,8 @@ def _on_threats(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
     if certified := [threat for threat in threats if threat.certified]:
         figures = "; ".join(f"{t.label}: {with_interval(t.certified)}" for t in threats if t.certified)
         text = f"Certified accuracy under {figures}."
-        yield Topic.CERTIFICATES, _TopicResult(text, (), _caveats(record, certified))
+        gates, doubts = _gates(record, "certified-accuracy"), _caveats(record, certified)
+        yield Topic.CERTIFICATES, _gated(text, gates, doubts) if gates else _TopicResult(text, (), doubts)
     if norms := [threat for threat in threats if threat.is_norm]:
         text = f"Checks for a failed attack apply to {', '.join(threat.name for threat in norms)}."
         yield Topic.INDICATORS, _gated(text, _gates(record, "masking"), _caveats(record, norms))
@@ -116,7 +117,9 @@ def _on_threats(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
 
 def _on_audit(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
     made, caveats = record.provenance, _caveats(record)
-    if thresholds := _gates(record, "clean-accuracy", "class-recall", *ROBUSTNESS_RULES):
+    if thresholds := _gates(
+        record, "clean-accuracy", "class-recall", "certified-accuracy", *ROBUSTNESS_RULES
+    ):
         yield Topic.THRESHOLDS, _gated("", thresholds, caveats)
     unmet = ", ".join(gate.name for gate in record.gates if gate.state != "pass")
     text = f"The verdict is {record.verdict}{f', because of {unmet}' if unmet else ''}."

@@ -1,6 +1,6 @@
 """report.html: the whole audit, with its charts, on one page that needs no network."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import altair as alt
 import numpy as np
@@ -15,6 +15,7 @@ from advfrontier.runs.audit import AuditRecord, Drift, Summary, ThreatResult, st
 from advfrontier.runs.risks import RiskTable
 
 _MOST_CORNERS = 400
+_Corners = Sequence[tuple[float, float]]
 
 
 def as_html(record: AuditRecord) -> str:
@@ -72,11 +73,20 @@ def intervals(record: AuditRecord, summary: Summary) -> Figure:
         for gate in record.gates
         if gate.rule in ("clean-accuracy", "union-accuracy", "threat-accuracy")
     }
-    each = [(one.name, one.robust, bool(one.problems)) for one in record.threats]
+    proofs = (gate for gate in record.gates if gate.rule == "certified-accuracy")
+    thresholds |= {f"{gate.subject}, certified": gate.threshold for gate in proofs}
+    each = [
+        (name, estimate, bool(one.problems))
+        for one in record.threats
+        for name, estimate in ((one.name, one.robust), (f"{one.name}, certified", one.certified))
+        if estimate
+    ]
     has_problems = any(one.problems for one in record.threats)
     recall = [("clean recall", summary.attacked.recall, False)] if summary.attacked else []
     found = [("clean", summary.clean, False), *recall, *each]
     found += [("average", summary.average, has_problems), ("union", summary.union, has_problems)]
+    if summary.certified and "union, certified" in thresholds:
+        found.append(("union, certified", summary.certified, has_problems))
     points = []
     for name, estimate, is_suspect in found:
         measure = f"{_short(name)} (unreliable)" if is_suspect else _short(name)
@@ -107,6 +117,12 @@ def curve(name: str, threat: ThreatResult, measure: str = "robust accuracy") -> 
     line = plot([{"strength": strength, "share": value} for strength, value in corners]).encode(x=x, y=y)
     layers = [line.mark_line(interpolate="step-after", color="#999" if threat.problems else COLOURS[0])]
     subtitle = [f"{with_interval(threat.robust)} at the budget."]
+    if threat.certified and threat.certified_curve:
+        band = plot(_band(corners, threat.certified_curve)).encode(x=x, y=y)
+        steps = {"interpolate": "step-after", "color": "#999" if threat.problems else COLOURS[0]}
+        area = band.mark_area(fillOpacity=0.18, **steps).encode(y2="attacked:Q")
+        layers = [area, band.mark_line(strokeWidth=0.8, **steps), *layers]
+        subtitle.append(f"{threat.certified.value:.1%} certified. The truth lies in the band.")
     if limit is not None:
         budget = plot([{"strength": limit, "share": threat.robust.value}]).encode(x=x)
         layers.append(budget.mark_rule(color=COLOURS[1], strokeDash=[5, 3], strokeWidth=1.5))
@@ -126,6 +142,15 @@ def _corners(threat: ThreatResult) -> list[tuple[float, float]]:
     radii, heights = np.array(corners[: last + 1], float).T
     radii, heights = thinned(radii, heights, _MOST_CORNERS)
     return list(zip(radii.tolist(), heights.tolist(), strict=True))
+
+
+def _band(attacked: _Corners, certified: _Corners) -> list[dict[str, float]]:
+    """Both curves at each corner of either, as far as the attacked one is drawn."""
+    sides = [np.array(one, float).T for one in (certified, attacked)]
+    radii = np.unique(np.minimum(np.append(sides[0][0], sides[1][0]), attacked[-1][0]))
+    floor, top = (shares[np.searchsorted(own, radii, side="right") - 1] for own, shares in sides)
+    rows = np.transpose([radii, np.minimum(floor, top), top]).tolist()
+    return [{"strength": at, "share": low, "attacked": high} for at, low, high in rows]
 
 
 def history(drift: Drift) -> Figure:

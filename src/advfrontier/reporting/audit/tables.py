@@ -105,6 +105,7 @@ def headline(summary: Summary) -> list[tuple[str, Estimate, str]]:
         ("clean", summary.clean, f"{clean}{_by_class(summary.mean_recall)}"),
         *recall,
         ("union", summary.union, union),
+        *([("certified", summary.certified, "proved to survive every threat")] if summary.certified else []),
         ("worst", summary.worst, f"the worst threat, {summary.worst_threat}"),
         ("average", summary.average, "the mean over the threats"),
     ]
@@ -157,6 +158,8 @@ def threats(record: AuditRecord) -> Table:
     kept = [k for k in range(len(headings)) if any(row[k] is not None for row in rows)]
     is_partial = any(stopped(one.problems) for one in found)
     note = "A sample that did not finish counts as broken." if is_partial else ""
+    if any(one.certified for one in found):
+        note = f"The true figure lies between the certified one and the attack's. {note}".strip()
     cells = [[row[k] for k in kept] for row in rows]
     return Table("threats", "Threats", [headings[k] for k in kept], cells, note)
 

@@ -100,7 +100,7 @@ def print_audit(record: AuditRecord) -> None:
     console.print(printable(tables.effort(record)), end="\n\n")
     if record.summary:
         for name, estimate, meaning in tables.headline(record.summary):
-            console.print(f"{name.capitalize():8}{with_interval(estimate):>24}  {printable(meaning)}")
+            console.print(f"{name.capitalize():9}{with_interval(estimate):>24}  {printable(meaning)}")
         console.print(tables.UPPER_BOUNDS, end="\n\n")
     else:
         console.print(tables.NOTHING_MEASURED, end="\n\n")

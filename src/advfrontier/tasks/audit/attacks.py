@@ -10,7 +10,7 @@ import numpy as np
 
 from advfrontier import progress
 from advfrontier.config.fingerprint import fingerprint
-from advfrontier.config.threats import Threat, ThreatSpec
+from advfrontier.config.threats import NormSpec, Threat, ThreatSpec
 from advfrontier.engine.diagnostics.remedies import FollowUp, run_follow_up, without_gradients
 from advfrontier.engine.dispatch import Dispatcher
 from advfrontier.engine.ensembles.catalogue import choose_ensemble
@@ -21,10 +21,11 @@ from advfrontier.engine.loop import Search
 from advfrontier.engine.preparation import Request
 from advfrontier.engine.unit import Job, norms_of, share_points
 from advfrontier.errors import InputError, ModelError, TimeUpError, describe
-from advfrontier.metrics.curves import ON_THE_BALL
+from advfrontier.metrics.band import Band
+from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.progress import Deadline
-from advfrontier.runs.audit import Stage
-from advfrontier.runs.certificates import EXACT_TREES
+from advfrontier.runs.audit import CONTRADICTION, Stage
+from advfrontier.runs.certificates import EXACT_TREES, method_column
 from advfrontier.runs.findings import Finding, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import REUSED
@@ -40,13 +41,19 @@ from advfrontier.watchdog import enforced
 Access = Literal["gradients", "queries"]
 
 _CURVE_SHARE, _LEAST_QUERIES = 4, 100
-_MILP_SECONDS = 60
+_PROOF_SECONDS = 60
 _LARGER = 4
 _CHECK = "gradient-free check"
 _TIMEOUT = Finding(
     check="timeout",
     message="The time limit passed before the work was done.",
     next_step="Raise attack.time_limit and run the same command again. Finished batches are kept.",
+)
+_CONTRADICTED = Finding(
+    check=CONTRADICTION,
+    message="The search for the curve found a point within a certified radius, so the certified network is "
+    "not the model that was attacked.",
+    next_step="Trust no certificate of this audit, and report the fault.",
 )
 _ONLY_A_SCREEN = Finding(
     check="tier",
@@ -100,7 +107,9 @@ def _attack_norms(audit: OpenAudit) -> dict[str, Survival]:
         for norm, spec in specs.items():
             if spec.certify and not audit.defence and folder.manifest().settings.ensemble != EXACT_TREES:
                 alone = replace(request, norms=[norm])
-                certify_run(alone, spec.certify, _MILP_SECONDS, folder, audit.deadline)
+                certify_run(
+                    alone, spec.certify, spec.certify_time_limit or _PROOF_SECONDS, folder, audit.deadline
+                )
         if audit.plan.attack.tier != "fast" and not audit.defence:
             curves = _trace_curves(audit)
     if folder.existing_manifest() == earlier:  # nothing there has been checked on this model
@@ -247,20 +256,37 @@ def _survival(audit: OpenAudit, run: Run, curves: Run | None, norm: str, stopped
         tried, broke = int(standing.sum()), int(np.sum(standing & (traced <= edge)))
         search, seconds = curves.manifest.settings.ensemble, curves.table(norm).seconds
         stages.append(_stage("curve", search, _access_of(search), tried=tried, broke=broke, seconds=seconds))
-    survives, is_exact = finished & (distances > edge), run.manifest.settings.ensemble == EXACT_TREES
-    is_certified = (spec.certify or is_exact) and not audit.defence
-    return Survival(
-        survives=survives,
+    found = Survival(
+        survives=finished & (distances > edge),
         broken=distances <= edge,
         problems=problems,
         stages=tuple(stages),
         strengths=np.where(finished, distances, 0.0) if curves else None,
         limit=spec.eps,
         unit=norm,
-        certified=(run.certified(norm) >= spec.eps) & (survives | (not is_exact)) if is_certified else None,
         run=run,
         curves=curves,
     )
+    is_certified = (spec.certify or run.manifest.settings.ensemble == EXACT_TREES) and not audit.defence
+    return _with_proofs(found, run, norm, spec, distances) if is_certified else found
+
+
+def _with_proofs(found: Survival, run: Run, norm: str, spec: NormSpec, distances: Floats) -> Survival:
+    """`distances` are the least of all the searches, so they may contradict more than the run's own do."""
+    own, problems = Band.of_run(run, norm), found.problems
+    band, has_ended = (
+        replace(own, attacked=np.minimum(own.attacked, distances)),
+        np.zeros(len(distances), bool),
+    )
+    if not band.contradicted.any():
+        if spec.certify and run.manifest.settings.ensemble != EXACT_TREES:
+            limits = method_column(run.folder, run.manifest, norm, spec.certify, "time_limit")
+            has_ended = np.isinf(limits) & run.finished(norm)
+    elif not own.contradicted.any():
+        problems += (_CONTRADICTED,)
+    certified = band.certified(spec.eps)
+    undecided = ~(certified | found.broken | has_ended)
+    return replace(found, problems=problems, certified=certified, undecided=undecided, proved=band.lower)
 
 
 def _stages_run(run: Run, name: str) -> tuple[Stage, ...]:

@@ -1,7 +1,7 @@
 """baseline.json, which says which samples survived an audit, and whether a later audit has fallen from it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
@@ -19,22 +19,25 @@ from advfrontier.runs.findings import Finding, warning
 from advfrontier.runs.manifest import DataMetadata
 from advfrontier.tasks.audit.classes import Flags
 from advfrontier.tasks.audit.folder import BASELINE_NAME
-from advfrontier.tasks.audit.gates import Survival
+from advfrontier.tasks.audit.gates import CERTIFIED, Survival
 
 MOST_HISTORY = 200
 _LARGE_FALL = 0.1
+_Digits = Annotated[str, Field(pattern=r"^[01]+$")]
 
 
 class Baseline(Sealed):
     format: Literal["advfrontier-baseline"]
-    version: Literal[2]
+    version: Literal[3]
     data: DataMetadata
     tier: Tier
     budget: PositiveInt
     threats: dict[str, str]
     """Each one's budget, in words."""
-    survivors: dict[str, Annotated[str, Field(pattern=r"^[01]+$")]]
+    survivors: dict[str, _Digits]
     """For `clean` and each threat, a digit for each sample."""
+    certified: dict[str, _Digits]
+    """Likewise, for each threat whose certified accuracy was asked for."""
     labels: tuple[NonNegativeInt, ...] | None
     """None if an earlier release wrote it."""
     clean_labels: tuple[NonNegativeInt, ...] | None = None
@@ -50,12 +53,21 @@ class Baseline(Sealed):
         has_labels = self.labels is None or len(self.labels) == self.data.samples
         if not has_labels or {name: len(digits) for name, digits in self.survivors.items()} != wanted:
             raise ValueError("its survivors do not match its threats and samples")
+        if any(
+            name not in self.threats or len(one) != self.data.samples for name, one in self.certified.items()
+        ):
+            raise ValueError("its certificates do not match its threats and samples")
         return self
+
+    @property
+    def _digits(self) -> dict[str, str]:
+        """By measure."""
+        return self.survivors | {CERTIFIED + name: digits for name, digits in self.certified.items()}
 
     def flags(self, measure: str) -> Flags:
         if measure == "union":
             return np.asarray(np.logical_and.reduce([self.flags(name) for name in self.threats]))
-        return np.asarray(np.frombuffer(self.survivors[measure].encode(), np.uint8) == ord("1"))
+        return np.asarray(np.frombuffer(self._digits[measure].encode(), np.uint8) == ord("1"))
 
     def why_incomparable(self, plan: AuditPlan, data: DataMetadata, budget: int) -> str | None:
         """Why a fall could be hidden or made up, if it could."""
@@ -63,6 +75,8 @@ class Baseline(Sealed):
         for name in was | now:
             if was.get(name) != now.get(name):
                 return f"{name} was {was.get(name, 'not audited')} and is {now.get(name, 'not audited')}"
+        if dropped := [name for name in self.certified if name not in plan.certified_threats()]:
+            return f"{dropped[0]} was certified, and now has no `certify`"
         if difference := self.data.threat_difference(_as_if_alike(data, self.data, plan)):
             return f"it differs in {difference}"
         if 2 * data.samples < self.data.samples:
@@ -73,9 +87,11 @@ class Baseline(Sealed):
         return None
 
     def drift_to(self, later: Self, measures: Mapping[str, Survival], plan: DriftPlan) -> Drift:
-        """`measures` are those of the later audit: `clean`, each threat, and `union`."""
+        """`measures` are those of the later audit: `clean`, each threat, `union`, and the certified ones."""
         is_paired = (self.data.sha256, self.data.samples) == (later.data.sha256, later.data.samples)
-        names = [name for name in measures if name != "union" or len(self.threats) > 1]
+        names = [
+            name for name in measures if name in self._digits or (name == "union" and len(self.threats) > 1)
+        ]
         labels = np.array(later.labels)
         earlier = labels if is_paired else None if self.labels is None else np.array(self.labels)
         test = _FallTest(earlier, labels, is_paired, plan, len(names))
@@ -106,7 +122,7 @@ class Baseline(Sealed):
 def read_baseline(path: Path) -> Baseline:
     fix = f"Run the audit without `drift`, keep the {BASELINE_NAME} that it writes, and name that."
     file = path / BASELINE_NAME if path.is_dir() else path
-    return DocumentKind("baseline", Baseline, 2, 256, fix, upgrade.baseline).read(file)
+    return DocumentKind("baseline", Baseline, 3, 256, fix, upgrade.baseline).read(file)
 
 
 def _as_if_alike(data: DataMetadata, earlier: DataMetadata, plan: AuditPlan) -> DataMetadata:
@@ -158,6 +174,18 @@ class _FallTest:
     measures: int
 
     def change(self, name: str, before: Flags, now: Survival) -> Change:
+        """Inconclusive if it rests on samples that did not finish, such as proofs that ran out of time."""
+        at_best = self._change(name, before, now)
+        if at_best.state in ("fail", "inconclusive") or (now.survives | now.broken).all():
+            return at_best
+        at_worst = self._change(name, before, replace(now, broken=~now.survives))
+        return (
+            at_best
+            if at_worst.state == at_best.state
+            else at_worst.model_copy(update={"state": "inconclusive"})
+        )
+
+    def _change(self, name: str, before: Flags, now: Survival) -> Change:
         """Of the accuracy, or of its mean over the classes if that is graver: a rare class can fall alone."""
         after, earlier = ~now.broken, self.earlier_labels
         chance = self._chance(before, after)

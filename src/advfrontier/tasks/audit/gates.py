@@ -13,8 +13,9 @@ from advfrontier.metrics import statistics
 from advfrontier.metrics.curves import Floats
 from advfrontier.runs import audit as records
 from advfrontier.runs.audit import (
+    CONTRADICTION,
+    INCOMPLETE,
     NOT_RUN,
-    TOO_NARROW,
     Change,
     DefenceResult,
     Drift,
@@ -29,11 +30,16 @@ from advfrontier.runs.risks import Estimate
 from advfrontier.runs.run import Run
 from advfrontier.tasks.audit.classes import Clean, CountedSamples, Flags
 
+CERTIFIED = "certified "
+"""Before a threat's name, it names the measure of that threat's proofs."""
 _WORST_FIRST: tuple[State, ...] = ("fail", "inconclusive", "warn", "pass")
 _ROUNDING = 1e-12
 _SAMPLES_FOR_EACH_CLASS = 10
 """With so many on average, a class of the data that has none was left out for being rare."""
 _UNTRUSTED = "The attacks did not finish, were too narrow or cannot be trusted, so this may be too kind"
+_UNFINISHED_PROOFS = (
+    "Some proofs ran out of time. Raise the threat's certify_time_limit, or a tree ensemble's attack.budget."
+)
 _DRIFT_MEANINGS = {
     "pass": "That is within chance or within what is allowed.",
     "warn": "That may be a real fall. More samples would settle it.",
@@ -59,13 +65,26 @@ class Survival:
     limit: float | None = None
     unit: str = ""
     certified: Flags | None = None
+    undecided: Flags | bool = False
+    """Neither certified nor broken, with a proof that did not run to its end."""
+    proved: Floats | None = None
+    """Each sample's certified radius, with 0 where it has none."""
     run: Run | None = None
     """It holds the points."""
     curves: Run | None = None
     """The search for a norm's whole curve, whose points are nearer."""
 
     def less(self, broken: Flags) -> "Survival":
-        return replace(self, survives=self.survives & ~broken, broken=self.broken | broken)
+        certified = None if self.certified is None else self.certified & ~broken
+        return replace(
+            self, survives=self.survives & ~broken, broken=self.broken | broken, certified=certified
+        )
+
+    def by_proof(self) -> "Survival":
+        """As if a sample survived only by its certificate, and were broken once it can no longer get one."""
+        if self.certified is None:
+            return Survival(np.zeros_like(self.survives), self.broken, self.problems)
+        return Survival(self.certified, self.broken | ~(self.certified | self.undecided), self.problems)
 
 
 def union_of(threats: Iterable[Survival]) -> Survival:
@@ -76,6 +95,8 @@ def union_of(threats: Iterable[Survival]) -> Survival:
         broken=np.logical_or.reduce([part.broken for part in parts]),
         problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
         certified=np.logical_and.reduce(proofs) if len(proofs) == len(parts) else None,
+        undecided=~np.logical_or.reduce([part.by_proof().broken for part in parts])
+        & np.logical_or.reduce([~part.by_proof().survives for part in parts]),
     )
 
 
@@ -93,7 +114,8 @@ def summary_of(
     union, clean, name = union_of(threats.values()), unattacked.accuracy, samples.attacked
     own = {name: samples.share(threat.survives).value for name, threat in threats.items()}
     worst = min(own, key=own.__getitem__)
-    certified = None if union.certified is None else samples.share(union.certified).value
+    proved = None if union.certified is None else samples.share(union.certified)
+    certified = proved.value if proved else None
     score = statistics.security_score(clean.value, robust := samples.share(union.survives).value, certified)
     return Summary(
         clean=clean,
@@ -103,6 +125,7 @@ def summary_of(
         worst_threat=worst,
         success_rate=success_rate(samples, union, correct),
         score=records.AuditScore(value=score, clean=clean.value, union=robust, certified=certified),
+        certified=proved,
         competitiveness=_competitiveness({"clean": clean.value} | own, reference) if reference else None,
         mean_recall=unattacked.mean_recall,
         mean_union=None if name else samples.mean_over_classes(union.survives),
@@ -127,7 +150,7 @@ def gates_on(
     measures: Mapping[str, Survival],
     drift: Drift | None,
 ) -> Iterator[Gate]:
-    """Those on the figures. `measures` are `clean`, each threat, and `union`.
+    """Those on the figures. `measures` are `clean`, each threat, `union`, and the certified ones.
 
     A limit that nothing could miss is no gate, and a threat without a gate cannot pass.
     """
@@ -144,6 +167,12 @@ def gates_on(
         if least:
             fields = _at_least(f"{robust} against {name}", measures[name], least, samples)
             yield gate("threat-accuracy", ("gates", "min_threat_accuracy", name), fields, name)
+    proved = f"Certified recall of class {samples.attacked}" if samples.attacked else "Certified accuracy"
+    for name, least in plan.min_certified_accuracy.items():
+        if least:
+            what = f"{proved} against {'all threats' if name == 'union' else name}"
+            fields = _certified_at_least(what, measures[name], least, samples)
+            yield gate("certified-accuracy", ("gates", "min_certified_accuracy", name), fields, name)
     if least := plan.min_clean_accuracy:
         fields = _at_least("Clean accuracy", clean, least, unattacked.samples)
         yield gate("clean-accuracy", ("gates", "min_clean_accuracy"), fields)
@@ -169,9 +198,11 @@ def gates_on(
         which = f"{change.measure} accuracy" + (", as a mean over the classes," if change.by_class else "")
         if samples.attacked and change.measure != "clean":
             which += f" on class {samples.attacked}"
+        is_undecided = change.state == "inconclusive" and not measures[change.measure].problems
+        meaning = _UNFINISHED_PROOFS if is_undecided else _DRIFT_MEANINGS[change.state]
         message = (
             f"The {which} was {before:.1%} and is {after:.1%}, on {drift.kind} "
-            f"(p = {change.p_value:.2g}). {_DRIFT_MEANINGS[change.state]}"
+            f"(p = {change.p_value:.2g}). {meaning}"
         )
         fields = {"state": change.state, "message": message, "value": after, "threshold": before}
         yield gate("drift", ("drift",), fields, change.measure)
@@ -182,7 +213,7 @@ def gates_on_trust(
 ) -> Iterator[Gate]:
     """That no attack shows a sign of having failed, and that every one finished."""
     problems = [(name, problem) for name, threat in threats.items() for problem in threat.problems]
-    failures = [(name, problem) for name, problem in problems if problem.check not in (*NOT_RUN, *TOO_NARROW)]
+    failures = [(name, problem) for name, problem in problems if problem.check not in INCOMPLETE]
     gaps = [one for one in problems if one not in failures] + list(_undecided(defences))
     plan, tree = configuration.plan.gates, configuration.tree
 
@@ -211,6 +242,8 @@ def _ungated(plan: AuditPlan, samples: CountedSamples, drift: Drift | None) -> l
     if on_union or gates.max_attack_success_rate not in (None, 1):
         return []
     gated = {name for name, least in gates.min_threat_accuracy.items() if least}
+    for key, least in gates.min_certified_accuracy.items():
+        gated.update(plan.proved_for(key) if least else ())
     if drift and plan.drift:
         gated |= {change.measure for change in drift.changes if _could_fall(change, plan.drift)}
     return [name for name in plan.threats.names() if name not in gated]
@@ -271,7 +304,7 @@ class _Share:
     def state(self, least: float, is_trusted: bool) -> State:
         if self.at_best < least - _ROUNDING:
             return "fail"
-        if not is_trusted or self.most_shown < least:
+        if not is_trusted or self.most_shown < least or self.found.value < least - _ROUNDING:
             return "inconclusive"
         return "warn" if self.found.low < least else "pass"
 
@@ -323,6 +356,35 @@ def _at_least(
     elif survival.problems:
         message = f"{what} is not established, and {least:.1%} is required."
         message += f" So far {whole.found.value:.1%} have held. {_UNTRUSTED} or too harsh."
+    elif state == "inconclusive":
+        message += f" Even a perfect score would show only {worst.most_shown:.1%}. {worst.more}"
+    elif state == "warn":
+        message += f" Its 95% interval reaches down to {worst.found.low:.1%}. More samples would settle it."
+    return {"state": state, "message": message, "value": worst.found.value, "threshold": least}
+
+
+def _certified_at_least(
+    what: str, survival: Survival, least: float, samples: CountedSamples
+) -> dict[str, Any]:
+    """It fails if the proofs fall short even with the unfinished ones, which never help it to pass."""
+    everyone = np.ones(len(samples.labels), bool)
+    state, worst, whole = _decisive(survival.by_proof(), least, samples, everyone)
+    measured = f"{what} is {whole.found.value:.1%} of {whole.found.samples:,} samples"
+    if worst.how:
+        measured += f", and {worst.found.value:.1%} {worst.how}"
+    message = f"{measured}, and {least:.1%} is required."
+    if state == "fail":
+        message = f"{measured}, below the required {least:.1%}."
+        if _decisive(survival, least, samples, everyone)[0] == "fail":
+            message += " The attacks alone break too many, so no method could prove that much."
+        else:
+            left = samples.share(~survival.broken).value
+            message += f" The attacks leave {left:.1%}, so a stronger `certify` may prove more."
+    elif survival.problems:
+        first = min(survival.problems, key=lambda problem: problem.check != CONTRADICTION)
+        message = f"{what} is not established, and {least:.1%} is required. {first.message}"
+    elif worst.found.value < least - _ROUNDING:
+        message += f" It could reach {worst.at_best:.1%}. {_UNFINISHED_PROOFS}"
     elif state == "inconclusive":
         message += f" Even a perfect score would show only {worst.most_shown:.1%}. {worst.more}"
     elif state == "warn":

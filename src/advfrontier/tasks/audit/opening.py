@@ -11,6 +11,7 @@ from typing import Literal
 from advfrontier.config.audit import AuditPlan, Configuration
 from advfrontier.config.documents import DocumentKind, Strict, write_document
 from advfrontier.config.problem import options_of
+from advfrontier.config.threats import written
 from advfrontier.engine.defended import check_defence
 from advfrontier.engine.evaluation import check_request, prepared
 from advfrontier.engine.executor import Executor
@@ -201,6 +202,15 @@ def _check_threats(configuration: Configuration, request: Request, is_exact: boo
                     raise InputError("milp cannot certify in l2. Use crown.")
                 if spec.certify == "milp":
                     check_fits_milp(network)
+    for gated in () if is_exact else plan.gates.min_certified_accuracy:
+        for norm in plan.proved_for(gated):
+            if not (spec := plan.threats.norms()[norm]).certify:
+                fix = f"Write {norm}: {{eps: {written(spec.eps)}, certify: crown}}, or remove the gate."
+                if norm == "l0":
+                    fix = "Only a tree ensemble can be in l0. Gate the other norms by name."
+                raise tree.error(
+                    ("gates", "min_certified_accuracy", gated), f"{norm} is not certified. {fix}"
+                )
     for name, transform in plan.threats.transforms().items():
         with tree.blaming(("threats", name)):
             check_changes_a_sample(problem, name, transform)

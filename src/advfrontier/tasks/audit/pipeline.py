@@ -20,7 +20,7 @@ from advfrontier.config.threats import UniversalSpec, written
 from advfrontier.engine.executor import IN_PROCESS, Executor
 from advfrontier.engine.problem import Problem
 from advfrontier.errors import first_few
-from advfrontier.metrics.curves import ON_THE_BALL, Curve, thinned
+from advfrontier.metrics.curves import ON_THE_BALL, Curve, Floats, thinned
 from advfrontier.metrics.statistics import rdi
 from advfrontier.progress import Deadline
 from advfrontier.reporting.audit import write_reports
@@ -34,7 +34,7 @@ from advfrontier.tasks.audit import gates
 from advfrontier.tasks.audit.attacker import NormThreat, attacker_in_words, untested_columns
 from advfrontier.tasks.audit.attacks import attack_all, noting_failure
 from advfrontier.tasks.audit.baseline import MOST_HISTORY, Baseline
-from advfrontier.tasks.audit.classes import Flags
+from advfrontier.tasks.audit.classes import CountedSamples, Flags
 from advfrontier.tasks.audit.defences import attack_defence
 from advfrontier.tasks.audit.folder import BASELINE_NAME, claimed
 from advfrontier.tasks.audit.gates import Survival
@@ -94,6 +94,7 @@ def _audit_threats(audit: OpenAudit, date: str) -> tuple[dict[str, Any], Baselin
     correct, union = clean.correct, gates.union_of(threats.values())
     screen, unattacked = _prescreen(audit, clean), audit.clean_in(clean)
     measures = {"clean": Survival(unattacked.correct, ~unattacked.correct), **threats, "union": union}
+    measures |= {gates.CERTIFIED + name: threats[name].by_proof() for name in plan.certified_threats()}
     survivors = {name: one.survives for name, one in threats.items()}
     scope = f" Only samples of class {samples.attacked} are changed." if samples.attacked else ""
     baseline = _baseline(audit, measures, screen.rdi, date)
@@ -122,14 +123,16 @@ def _baseline(audit: OpenAudit, measures: dict[str, Survival], rdi: float | None
     model, threats = audit.manifest.model, audit.plan.threats.budgets()
     accuracies = {name: float(one.survives.mean()) for name, one in measures.items()}
     moment = Moment(date=date, model=model.name, model_sha256=model.sha256, accuracies=accuracies)
+    digits = {name: "".join(np.where(one.survives, "1", "0")) for name, one in measures.items()}
     return Baseline(
         format="advfrontier-baseline",
-        version=2,
+        version=3,
         data=audit.manifest.data,
         tier=audit.plan.attack.tier,
         budget=audit.manifest.budget,
         threats=threats,
-        survivors={key: "".join(np.where(measures[key].survives, "1", "0")) for key in ("clean", *threats)},
+        survivors={key: digits[key] for key in ("clean", *threats)},
+        certified={key: digits[gates.CERTIFIED + key] for key in audit.plan.certified_threats()},
         labels=tuple(audit.samples.labels.tolist()),
         clean_labels=tuple(audit.all_classes.labels.tolist()) if audit.samples.attacked else None,
         rdi=rdi,
@@ -216,10 +219,7 @@ def _result(audit: OpenAudit, name: str, found: Survival, correct: Flags, allowe
     spec, curve, sweep = threats.norms().get(name), list[tuple[float, float]](), []
     strengths = None if found.strengths is None else np.where(correct, found.strengths, 0.0)
     if strengths is not None:
-        steps, standing = Curve.of(strengths).steps()
-        weights = np.append(0, samples.weights[np.argsort(-strengths)].cumsum())
-        corners = thinned(steps, weights[standing] / weights[-1], _CURVE_CORNERS)
-        curve = list(zip(*(part.tolist() for part in corners), strict=True))
+        curve = _curve(strengths, samples)
         radii = sorted(set(spec.sweep)) if spec else []
         sweep = [(written(radius), samples.share(strengths > ON_THE_BALL * radius)) for radius in radii]
     return ThreatResult(
@@ -233,11 +233,19 @@ def _result(audit: OpenAudit, name: str, found: Survival, correct: Flags, allowe
         curve=tuple(curve),
         sweep=tuple(sweep),
         certified=None if found.certified is None else samples.share(found.certified),
+        certified_curve=tuple(_curve(found.proved, samples) if curve and found.proved is not None else ()),
         stages=found.stages,
         problems=found.problems,
         place=Place.of(audit.configuration.tree, ("threats", name)),
         allowed=allowed,
     )
+
+
+def _curve(strengths: Floats, samples: CountedSamples) -> list[tuple[float, float]]:
+    steps, standing = Curve.of(strengths).steps()
+    weights = np.append(0, samples.weights[np.argsort(-strengths)].cumsum())
+    corners = thinned(steps, weights[standing] / weights[-1], _CURVE_CORNERS)
+    return list(zip(*(part.tolist() for part in corners), strict=True))
 
 
 def _provenance(configuration: Configuration, run: Manifest | None, date: str, began: float) -> Provenance:

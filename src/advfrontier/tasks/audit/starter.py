@@ -29,6 +29,7 @@ gates:
   min_robust_accuracy: 0.40   # the share of samples that survive every threat, and its mean over the classes
   # min_clean_accuracy: 0.90
   # min_threat_accuracy: {linf: 0.50}
+  # min_certified_accuracy: {linf: 0.30}   # needs a proof, as in linf: {eps: RADIUS, certify: crown}
   # min_class_accuracy: {"*": 0.20}   # for every class, or for some by name
 
 # To fail when the model has got worse, keep the baseline.json of an audit that you accept.

@@ -1,0 +1,2 @@
+def build():
+    return lambda x: x[:, :1] - 0.5
