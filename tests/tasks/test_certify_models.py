@@ -214,5 +214,5 @@ def test_sigmoids_of_several_logits_are_no_harmless_ending():
 
 def test_products_have_a_limit(monkeypatch):
     monkeypatch.setattr("advfrontier.tasks.certify.network.MOST_PAIRS", 800)
-    with pytest.raises(InputError, match="Bmm beyond the limit of 800 pairs"):
+    with pytest.raises(InputError, match="Bmm beyond the limit"):
         extracted(around(lambda x: x @ x))

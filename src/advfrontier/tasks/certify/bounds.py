@@ -10,7 +10,7 @@ biases drop out, so that rounding is relative to the change and not to the value
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,8 +22,10 @@ from advfrontier.errors import TimeUpError
 from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.tasks.certify.curves import Function
 from advfrontier.tasks.certify.extraction import Extracted
-from advfrontier.tasks.certify.network import INPUT, Affine, Curve, Network
+from advfrontier.tasks.certify.linearisation import Linearisation, Screen
+from advfrontier.tasks.certify.network import INPUT, Affine, Curve, Maximum, Network
 from advfrontier.tasks.certify.region import Region
+from advfrontier.tasks.certify.windows import Patch, Window, cropped, neighbours, pull_back_neurons
 
 _FLOAT32_WIDENING = 1 + 1e-4
 """Hidden neurons are mostly bounded in float32, for speed. The logits are bounded in float64."""
@@ -32,6 +34,10 @@ _INTERVAL_WIDENING = 1 + 1e-12
 _INTERVAL_PRECISION, _LINEAR_PRECISION = 1e-4, 3e-3
 _SECANT_ATTEMPTS, _MOST_ATTEMPTS = 8, 40
 _LONGEST_STEP = math.log(100)
+_LINEAR_SHARE = 0.01
+"""Up to about this share of a gap, CROWN's bound grows in proportion to the radius."""
+_Intervals = Mapping[int, tuple[Tensor, Tensor]]
+"""By place: the middle and the half-width of each value's change."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +71,19 @@ class ReluInputs:
         over = (above * self.fall - output).where(self.is_unstable, 0)
         return torch.stack([below, under, above - below, over - under])
 
-    def pull_back(self, rows: Tensor, total: Tensor) -> Tensor:
+    @property
+    def errors(self) -> Tensor:
+        """How far each input can pass the kink."""
+        return torch.where(self.clean > 0, self.fall - self.clean, self.clean + self.rise).clamp_min(0)
+
+    @cached_property
+    def _float32_lines(self) -> Tensor:
+        return self.lines.float()
+
+    def pull_back(self, rows: Tensor, total: Tensor, window: Window | None = None) -> Tensor:
         """Coefficients on the inputs that bound those on the outputs from above, with `total`'s gain."""
-        slope, offset, more_slope, more_offset = self.lines.to(rows.dtype)
+        lines = self._float32_lines if rows.dtype == torch.float32 else self.lines
+        slope, offset, more_slope, more_offset = cropped(lines, window)
         positive = rows.clamp_min(0)
         total.addmv_(rows, offset).addmv_(positive, more_offset)
         return positive.mul_(more_slope).addcmul_(rows, slope)
@@ -108,8 +124,8 @@ class CurveInputs:
         planes[:, -1] += (planes[:, :-1] * self.clean.view(self.function.arity, -1)).sum(1) - self.output
         return planes
 
-    def pull_back(self, rows: Tensor, total: Tensor) -> Tensor:
-        below, above = self.lines.to(rows.dtype).unbind()
+    def pull_back(self, rows: Tensor, total: Tensor, window: Window | None = None) -> Tensor:
+        below, above = cropped(self.lines, window).to(rows.dtype).unbind()
         negative, positive = rows.clamp_max(0), rows.clamp_min(0)
         total.addmv_(negative, below[-1]).addmv_(positive, above[-1])
         return (negative[:, None] * below[:-1]).addcmul_(positive[:, None], above[:-1]).flatten(1)
@@ -138,23 +154,38 @@ class Bounds:
 
         return self.region.largest(self.network.pull_back(place, rows, at_nonlinear)).add_(total)
 
-    def refine(self, place: int, layer: ReluInputs | CurveInputs, deadline: Deadline = NO_DEADLINE) -> None:
-        """First towards the kink, and then the other way for the neurons that are still unstable."""
+    def _largest_moves(self, place: int, neurons: Tensor, signs: Tensor) -> tuple[Tensor, int]:
+        """How far each neuron can move in its direction, and how many values were pulled back for that."""
+        total, region, work = torch.zeros_like(signs), self.region, []
+
+        def at_nonlinear(node: int, own: Patch) -> Tensor:
+            work.append(own.rows.numel())
+            return self.layers[node].pull_back(own.rows, total, own.window)
+
+        patch = pull_back_neurons(self.network, place, neurons, signs, at_nonlinear)
+        if (window := patch.window) is not None:
+            scale, fall, rise = map(window.of, (region.scale, region.fall, region.rise))
+            region = replace(region, scale=scale, fall=fall, rise=rise)
+        return region.largest(patch.rows.contiguous()).add_(total).double().abs(), sum(work)
+
+    def refine(self, place: int, layer: ReluInputs | CurveInputs, deadline: Deadline = NO_DEADLINE) -> int:
+        """First towards the kink, then the other way for those still unstable. Returns the work."""
         originals = self.network.originals(place) if isinstance(layer, CurveInputs) else None
+        all_work = 0
         for towards in (1, -1):
             unstable = layer.is_unstable.nonzero()[:, 0]
             unstable = unstable if originals is None else originals[unstable].unique()
-            for chunk in self.network.chunks(len(unstable)):
+            for neurons in neighbours(self.network, place, unstable):
                 deadline.check()
-                neurons = unstable[chunk]
                 signs = torch.where(layer.clean[neurons] > 0, -towards, towards)
-                rows = self.network.unit_rows(place, neurons, self.network.hidden_dtype).mul_(signs[:, None])
-                moves = self.largest(place, rows).double().abs() * _FLOAT32_WIDENING
+                moves, work = self._largest_moves(place, neurons, signs.to(self.network.hidden_dtype))
+                all_work += work
                 for limits, chosen in ((layer.rise, signs > 0), (layer.fall, signs < 0)):
-                    limits[neurons[chosen]] = limits[neurons[chosen]].fmin(moves[chosen])
+                    limits[neurons[chosen]] = limits[neurons[chosen]].fmin(moves[chosen] * _FLOAT32_WIDENING)
         if originals is not None:
             for limits in (layer.fall, layer.rise):
                 limits.copy_(limits.fmin(limits[originals]))
+        return all_work
 
 
 def first_layer_reach(network: Network, norm: str, scale: Tensor) -> dict[int, Tensor]:
@@ -163,10 +194,12 @@ def first_layer_reach(network: Network, norm: str, scale: Tensor) -> dict[int, T
         return {}
     reach = {place: torch.zeros(network.nodes[place].size).double() for place in network.first_layers}
     for place, norms in reach.items():
-        for chunk in network.chunks(len(norms)):
-            rows = network.unit_rows(place, torch.arange(len(norms))[chunk], torch.float64)
-            weights = network.pull_back(place, rows, lambda *_: None) * scale
-            norms[chunk] = weights.abs().amax(1) if norm == "l1" else weights.norm(dim=1)
+        for neurons in neighbours(network, place, torch.arange(len(norms))):
+            patch = pull_back_neurons(
+                network, place, neurons, norms.new_ones(len(neurons)), lambda _, own: own.rows
+            )
+            weights = patch.rows * cropped(scale, patch.window)
+            norms[neurons] = weights.abs().amax(1) if norm == "l1" else weights.norm(dim=1)
     return reach
 
 
@@ -180,6 +213,14 @@ def full_precision() -> Iterator[None]:
         yield
     finally:
         mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision = earlier
+
+
+def _interval(node: Affine, intervals: _Intervals) -> tuple[Tensor, Tensor]:
+    middle = half = torch.zeros(node.size, dtype=torch.float64)
+    for source, linear in node.terms:
+        middle = middle + linear(intervals[source][0][None])[0]
+        half = half + linear(intervals[source][1][None], absolute=True)[0]
+    return middle, half
 
 
 class Claim:
@@ -199,6 +240,7 @@ class Claim:
         self.rivals[:, label] = -1
         self.gaps = logits[label] - logits[others] - model.allowance(logits)
         """How far each rival may gain on the label."""
+        self._linearisation = Linearisation(self.network, self.clean, region)
 
     def bounds(
         self, radius: float, is_linear: bool, wider: Bounds | None = None, deadline: Deadline = NO_DEADLINE
@@ -206,6 +248,8 @@ class Claim:
         """Layer by layer. Bounds for a `wider` region hold too, and spare work. May raise `TimeUpError`."""
         bounds = Bounds(self.network, self.region.within(radius), {}, is_linear)
         intervals = {INPUT: bounds.region.interval}
+        has_curves = len(self.network.nonlinear) > len(self.network.relus)
+        screen = None if has_curves or not is_linear else Screen(self._linearisation, radius, deadline)
         for place, node in self.network.nodes.items():
             if not isinstance(node, Affine):
                 deadline.check()
@@ -217,16 +261,32 @@ class Claim:
                     fall, rise = fall.fmin(wider.layers[place].fall), rise.fmin(wider.layers[place].rise)
                 known = self.clean[node.source], fall, rise
                 layer = CurveInputs(*known, node.function) if isinstance(node, Curve) else ReluInputs(*known)
-                if is_linear:
+                if screen and isinstance(layer, ReluInputs):
+                    if screen.is_worthwhile(int(layer.is_unstable.sum())):
+                        for limits, screened in zip((fall, rise), screen.limits(place), strict=True):
+                            limits.copy_(limits.fmin(screened * _FLOAT32_WIDENING))
+                    candidates = int(layer.is_unstable.sum())
+                    work = bounds.refine(node.source, layer, deadline)
+                    screen.note(place, layer.errors, candidates, work)
+                elif is_linear:
                     bounds.refine(node.source, layer, deadline)
                 bounds.layers[place], intervals[place] = layer, layer.output_interval
+            elif isinstance(node, Maximum):
+                intervals[place] = self._interval_of_maximum(place, node, intervals)
             elif place != INPUT:
-                middle = half = torch.zeros(node.size, dtype=torch.float64)
-                for source, linear in node.terms:
-                    middle = middle + linear(intervals[source][0][None])[0]
-                    half = half + linear(intervals[source][1][None], absolute=True)[0]
-                intervals[place] = middle, half
+                intervals[place] = _interval(node, intervals)
         return bounds
+
+    def _interval_of_maximum(self, place: int, node: Maximum, intervals: _Intervals) -> tuple[Tensor, Tensor]:
+        clean = {source: self.clean[source][None] for source in (INPUT, *node.sources)}
+        ends = []
+        for operand in node.operands:
+            middle, half = _interval(operand, intervals)
+            ends.append(operand.value(clean) - self.clean[place] + middle + torch.stack([-half, half]))
+        middle, half = _interval(node, intervals)
+        low, high = torch.maximum(*ends)
+        low, high = low.maximum(middle - half), high.minimum(middle + half)
+        return (high + low) / 2, (high - low).abs() / 2
 
     def gap_shares(self, bounds: Bounds) -> Tensor:
         """The share of its gap that each rival could close. Below 1 is a proof."""
@@ -264,7 +324,8 @@ def _search(claim: Claim, is_linear: bool, radius: float, deadline: Deadline) ->
         is_near = 1 - 2 * precision < share < 1 and step < precision
         if is_near or proved >= min(widest, failed * (1 - precision)):
             break
-        radius *= math.exp(min(max(step - precision / 3, -_LONGEST_STEP), _LONGEST_STEP))
+        longest = max(_LONGEST_STEP, math.log(_LINEAR_SHARE / share)) if is_linear else _LONGEST_STEP
+        radius *= math.exp(min(max(step - precision / 3, -_LONGEST_STEP), longest))
         radius = min(max(radius, proved * (1 + precision / 2)), widest)
         is_stalled = attempt >= _SECANT_ATTEMPTS and proved and failed < math.inf
         if radius >= failed or is_stalled:

@@ -16,9 +16,20 @@ from advfrontier.errors import InputError, describe
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.graph.capture import CaptureError, Recording, on_a_copy, record
 from advfrontier.models.graph.graph import Node, aten, leaves
-from advfrontier.tasks.certify import network as maps
 from advfrontier.tasks.certify.curve_rules import CURVE_RULES
-from advfrontier.tasks.certify.network import INPUT, Affine, Curve, Network, Opaque, Symbol, SymbolGraph
+from advfrontier.tasks.certify.folding import folded
+from advfrontier.tasks.certify.maps import Selection
+from advfrontier.tasks.certify.network import (
+    INPUT,
+    MOST_PAIRS,
+    Affine,
+    Curve,
+    Network,
+    Opaque,
+    Symbol,
+    SymbolGraph,
+    TooLargeError,
+)
 from advfrontier.tasks.certify.rules import RULES, NoRuleError, RuleCall
 
 MOST_VALUES = 1 << 24
@@ -123,8 +134,8 @@ def _by_rule(graph: SymbolGraph, call: Node) -> Symbol:
             return _RULES[call.name](
                 RuleCall(graph, call.op, torch.Size(call.shape)), *call.args, **call.kwargs
             )
-        except maps.TooLargeError:
-            layer += f" beyond the limit of {maps.MOST_PAIRS:,} pairs of values in products and softmaxes"
+        except TooLargeError:
+            layer += f" beyond the limit of {MOST_PAIRS:,} pairs of values in products and softmaxes"
         except NoRuleError:
             pass
     return _opaque(graph, call, layer)
@@ -247,10 +258,11 @@ def _network_of(scores: Symbol) -> Network:
     if layers := dict.fromkeys(node.layer for node in kept.values() if isinstance(node, Opaque)):
         raise RefusalError(f"has an unsupported layer: {', '.join(list(layers)[:6])}")
     curved = dict.fromkeys(scores.graph.layers[place] for place in kept if isinstance(kept[place], Curve))
-    return Network({place: node for place, node in kept.items() if not isinstance(node, Opaque)}, (*curved,))
+    bounded = {place: node for place, node in kept.items() if not isinstance(node, Opaque)}
+    return folded(Network(bounded, tuple(curved), scores.graph.grids))
 
 
 def _with_two_classes(network: Network, threshold: float, columns: int) -> Network:
-    second = maps.Selection(torch.arange(columns), torch.arange(2)[-columns:], columns, 2)
+    second = Selection(torch.arange(columns), torch.arange(2)[-columns:], columns, 2)
     logits = Affine(2, ((network.output, second),), torch.tensor([0, -threshold], dtype=torch.float64))
     return replace(network, nodes=network.nodes | {network.output + 1: logits})

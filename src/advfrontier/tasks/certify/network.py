@@ -4,162 +4,24 @@ A symbol is a tensor of integers, each of which names one value of the network. 
 a symbol therefore needs no rule of its own: the same call rearranges the names.
 """
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from advfrontier.models.graph.acceleration import StridedConv
 from advfrontier.tasks.certify.curves import PRODUCT, SQUARE, Function
+from advfrontier.tasks.certify.maps import LinearMap, Scale, Selection, Sum
 
 INPUT = 0
 MOST_PAIRS = 1 << 22
 """Of varying values: those that are multiplied, or compared in a softmax."""
 _CHUNK_VALUES = 1 << 18
-_THIN_CHANNELS = 8
 _PLACE_BITS = 32
 """A name is its node's place in the high bits, and its position there in these low ones."""
-
-
-class _Variants:
-    """A weight or its magnitudes in a precision, each computed once."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
-        self._known: dict[tuple[torch.dtype, bool], Tensor] = {}
-
-    def __call__(self, dtype: torch.dtype, absolute: bool) -> Tensor:
-        if (dtype, absolute) not in self._known:
-            self._known[dtype, absolute] = (self._weight.abs() if absolute else self._weight).to(dtype)
-        return self._known[dtype, absolute]
-
-
-class LinearMap:
-    """As it stands, the identity."""
-
-    def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
-        """With `absolute`, each coefficient of the map is replaced by its magnitude."""
-        return rows
-
-    def transposed(self, rows: Tensor) -> Tensor:
-        """A map that is not symmetric must override this."""
-        return self(rows)
-
-
-class Scale(LinearMap):
-    def __init__(self, factors: Tensor) -> None:
-        self._factors = _Variants(factors.flatten())
-
-    def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
-        return rows * self._factors(rows.dtype, absolute)
-
-
-class Dense(LinearMap):
-    """Multiplies the last axis by an `[inputs, outputs]` matrix."""
-
-    def __init__(self, matrix: Tensor) -> None:
-        self._matrix = _Variants(matrix)
-
-    def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
-        return _times(rows, self._matrix(rows.dtype, absolute))
-
-    def transposed(self, rows: Tensor) -> Tensor:
-        return _times(rows, self._matrix(rows.dtype, False).T)
-
-
-def _times(rows: Tensor, matrix: Tensor) -> Tensor:
-    return (rows.reshape(-1, len(matrix)) @ matrix).view(len(rows), -1)
-
-
-@dataclass(frozen=True)
-class Selection(LinearMap):
-    """Copies the values at `sources` to `places`, and leaves zeros elsewhere."""
-
-    sources: Tensor
-    places: Tensor
-    inputs: int
-    outputs: int
-
-    def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
-        return _moved(rows, self.sources, self.places, self.outputs)
-
-    def transposed(self, rows: Tensor) -> Tensor:
-        return _moved(rows, self.places, self.sources, self.inputs)
-
-
-def _moved(rows: Tensor, sources: Tensor, places: Tensor, size: int) -> Tensor:
-    taken = rows.gather(1, sources.expand(len(rows), -1))
-    return rows.new_zeros(len(rows), size).scatter_add_(1, places.expand_as(taken), taken)
-
-
-@dataclass(frozen=True)
-class Sum(LinearMap):
-    """Over some axes of `shape`."""
-
-    shape: tuple[int, ...]
-    axes: tuple[int, ...]
-
-    @property
-    def output_shape(self) -> torch.Size:
-        return torch.Size(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
-
-    def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
-        return rows.reshape(-1, *self.shape).sum([axis + 1 for axis in self.axes]).reshape(len(rows), -1)
-
-    def transposed(self, rows: Tensor) -> Tensor:
-        return rows.reshape(-1, *self.output_shape).expand(-1, *self.shape).reshape(len(rows), -1)
-
-
-@dataclass(frozen=True)
-class Pooling(LinearMap):
-    """An aten operator that is linear in a batch of `shape`, and has no negative coefficient."""
-
-    operator: str
-    """Its name, since the operator itself cannot be pickled."""
-    settings: tuple[Any, ...]
-    shape: tuple[int, ...]
-
-    def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
-        batch = rows.reshape(-1, *self.shape[1:])
-        output: Tensor = getattr(torch.ops.aten, self.operator)(batch, *self.settings)
-        return output.reshape(len(rows), -1)
-
-    def transposed(self, rows: Tensor) -> Tensor:
-        with torch.enable_grad():
-            inputs = rows.new_zeros(len(rows), math.prod(self.shape)).requires_grad_()
-            return torch.autograd.grad(self(inputs), inputs, rows)[0].contiguous()
-
-
-class Convolution(LinearMap):
-    """`settings` are stride, padding, dilation, transposed, output padding and groups, as aten has them."""
-
-    def __init__(self, weight: Tensor, settings: tuple[Any, ...], shapes: tuple[torch.Size, ...]) -> None:
-        self._weight, self._settings = _Variants(weight), settings
-        self._input_shape, self._output_shape = (shape[1:] for shape in shapes)
-        self._thin = None
-        match settings:
-            case [stride, across], [top, left], [1, 1], False, _, 1:
-                if stride == across > 1 and weight.shape[1] <= _THIN_CHANNELS:
-                    self._thin = StridedConv.of(weight.float(), None, stride, (top, left))
-
-    def __call__(self, rows: Tensor, absolute: bool = False) -> Tensor:
-        batch, weight = rows.reshape(-1, *self._input_shape), self._weight(rows.dtype, absolute)
-        output: Tensor = torch.ops.aten.convolution(batch, weight, None, *self._settings)
-        return output.reshape(len(rows), -1)
-
-    def transposed(self, rows: Tensor) -> Tensor:
-        batch = rows.reshape(-1, *self._output_shape)
-        like = rows.new_empty(len(batch), *self._input_shape)
-        if self._thin and rows.dtype == torch.float32:
-            return self._thin.input_gradient(batch, like.shape).reshape(len(rows), -1)
-        gradient: Tensor = torch.ops.aten.convolution_backward(
-            batch, like, self._weight(rows.dtype, False), None, *self._settings, [True, False, False]
-        )[0]
-        return gradient.reshape(len(rows), -1)
+Grid = tuple[int, int, int]
+"""A feature map's channels, height and width."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +35,21 @@ class Affine:
     @property
     def sources(self) -> list[int]:
         return [source for source, _ in self.terms]
+
+    def value(self, values: Mapping[int, Tensor]) -> Tensor:
+        start = values[INPUT].new_zeros(len(values[INPUT]), self.size) + self.bias
+        return sum((linear(values[source]) for source, linear in self.terms), start)
+
+
+@dataclass(frozen=True)
+class Maximum(Affine):
+    """`relu(a - b) + b`. Intervals are tighter on the operands themselves, which count b once."""
+
+    operands: tuple[Affine, ...] = ()
+
+    @property
+    def sources(self) -> list[int]:
+        return [source for node in (self, *self.operands) for source, _ in node.terms]
 
 
 @dataclass(frozen=True)
@@ -208,6 +85,8 @@ class Network:
     """By their places, in order. The last has the logits."""
     curved_layers: tuple[str, ...] = ()
     """The names of the model's layers that its curves come from."""
+    grids: dict[int, Grid] = field(default_factory=dict)
+    """Of the nodes that are feature maps."""
 
     @property
     def output(self) -> int:
@@ -235,8 +114,7 @@ class Network:
             elif isinstance(node, Curve):
                 values[place] = node.function(values[node.source].unflatten(1, (-1, node.size)).movedim(1, 0))
             elif place != INPUT:
-                start = points.new_zeros(len(points), node.size) + node.bias
-                values[place] = sum((linear(values[source]) for source, linear in node.terms), start)
+                values[place] = node.value(values)
         return values
 
     def pull_back(self, start: int, rows: Tensor, at_nonlinear: AtNonlinear) -> Tensor:
@@ -253,10 +131,13 @@ class Network:
                     pending[source] = pending[source] + part if source in pending else part
         return pending[INPUT] if pending else rows.new_zeros(len(rows), self.nodes[INPUT].size)
 
+    @cached_property
+    def chunk_rows(self) -> int:
+        return max(_CHUNK_VALUES // max(node.size for node in self.nodes.values()), 8)
+
     def chunks(self, count: int) -> Iterator[slice]:
         """Slices of so many rows, each small enough for the processor's cache."""
-        step = max(_CHUNK_VALUES // max(node.size for node in self.nodes.values()), 8)
-        return (slice(start, start + step) for start in range(0, count, step))
+        return (slice(start, start + self.chunk_rows) for start in range(0, count, self.chunk_rows))
 
     def unit_rows(self, place: int, neurons: Tensor, dtype: torch.dtype) -> Tensor:
         rows = torch.zeros(len(neurons), self.nodes[place].size, dtype=dtype)
@@ -278,7 +159,7 @@ class Network:
             return None
         names = torch.full((node.size,), -1)
         for source, linear in node.terms:
-            if not isinstance(linear, Selection) or (names[linear.places] >= 0).any():
+            if not isinstance(linear, Selection) or linear.factor != 1 or (names[linear.places] >= 0).any():
                 return None
             names[linear.places] = linear.sources + (source << _PLACE_BITS)
         kinds, positions = names.unique(return_inverse=True)[1], torch.arange(node.size)
@@ -305,6 +186,7 @@ class SymbolGraph:
     """For each node's place, the model's layer that made it."""
     heads: dict[int, tuple[str, "Symbol"]] = field(default_factory=dict)
     """For a node that keeps the order of the classes along the last axis: its operator and argument."""
+    grids: dict[int, Grid] = field(default_factory=dict)
     pairs: int = 0
 
     def reserve(self, pairs: int) -> None:
@@ -313,6 +195,8 @@ class SymbolGraph:
         self.pairs += pairs
 
     def add(self, node: Affine | Relu | Curve | Opaque, shape: torch.Size) -> "Symbol":
+        if len(shape) >= 4 and node.size:
+            self.grids[len(self.nodes)] = shape[:-2].numel(), shape[-2], shape[-1]
         self.nodes.append(node)
         return Symbol(self, torch.arange(node.size).view(shape) + (len(self.nodes) - 1 << _PLACE_BITS))
 
@@ -351,21 +235,31 @@ class Symbol:
         """The place of a node that holds just these values, in this order."""
         nodes, size = self.graph.nodes, self.names.numel()
         owners, positions = self.addresses()
-        sources = owners.unique().tolist()
-        if len(sources) == 1 and nodes[sources[0]].size == size and positions.equal(torch.arange(size)):
-            return int(sources[0])
-        terms = []
-        for source in sources:
-            places = (owners == source).nonzero()[:, 0]
-            terms.append((source, Selection(positions[places], places, nodes[source].size, size)))
-        nodes.append(Affine(size, tuple(terms)))
+        owner = int(owners[0]) if size else INPUT
+        if nodes[owner].size == size and (owners == owner).all() and positions.equal(torch.arange(size)):
+            return owner
+        self.graph.add(self.selection(), self.shape)
         return len(nodes) - 1
+
+    def selection(self) -> Affine:
+        """A node of these values, which is not in the graph."""
+        (owners, positions), terms = self.addresses(), []
+        for source in owners.unique().tolist():
+            places, inputs = (owners == source).nonzero()[:, 0], self.graph.nodes[source].size
+            terms.append((source, Selection(positions[places], places, inputs, len(owners))))
+        return Affine(len(owners), tuple(terms))
 
     def mapped(self, linear: LinearMap, shape: torch.Size) -> "Symbol":
         return self.graph.add(Affine(shape.numel(), ((self.place(), linear),)), shape)
 
     def relu(self) -> "Symbol":
         return self.graph.add(Relu(self.names.numel(), self.place()), self.shape)
+
+    def maximum(self, other: "Symbol") -> "Symbol":
+        first, second = self._spread(other.shape), other._spread(self.shape)
+        terms = ((first - second).relu().place(), LinearMap()), (second.place(), LinearMap())
+        operands = first.selection(), second.selection()
+        return self.graph.add(Maximum(first.names.numel(), terms, operands=operands), first.shape)
 
     def curve(self, function: Function) -> "Symbol":
         return self.graph.add(Curve(self.names.numel(), self.place(), function), self.shape)

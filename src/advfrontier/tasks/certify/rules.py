@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from advfrontier.models.graph.acceleration import BATCH_NORMS
-from advfrontier.tasks.certify import network as maps
+from advfrontier.tasks.certify import maps
 from advfrontier.tasks.certify.curves import RECIPROCAL
 from advfrontier.tasks.certify.network import Operand, Symbol, SymbolGraph, as_constant, scaled
 
@@ -93,7 +93,7 @@ def _add_product(
 
 def maximum(call: RuleCall, first: Operand, second: Operand) -> Symbol:
     symbol, other = _symbol_first(first, second)
-    return (symbol - other).relu() + other
+    return symbol.maximum(other) if isinstance(other, Symbol) else (symbol - other).relu() + other
 
 
 def _minimum(call: RuleCall, first: Operand, second: Operand) -> Symbol:
@@ -160,12 +160,12 @@ def _max_pool(
         windows = windows.unfold(axis, span, stride[side]).narrow(axis, 0, call.shape[axis])
         windows = windows[..., :: dilation[side]]
     names = windows.flatten(-2)
-    best = x.with_names(names.where(names >= 0, names.amax(-1, keepdim=True)))
-    while (count := best.shape[-1]) > 1:
-        halves = best.names[..., : count // 2], best.names[..., count // 2 : count - count % 2]
-        larger = maximum(call, *map(x.with_names, halves))
-        best = x.with_names(torch.cat([larger.names, best.names[..., count - count % 2 :]], -1))
-    return x.with_names(best.names[..., 0])
+    # The candidates come first, so that each round is a feature map.
+    best = names.where(names >= 0, names.amax(-1, keepdim=True)).movedim(-1, 0)
+    while (count := len(best)) > 1:
+        first, second = map(x.with_names, (best[: count // 2], best[count // 2 : count - count % 2]))
+        best = torch.cat([first.maximum(second).names, best[count - count % 2 :]])
+    return x.with_names(best[0])
 
 
 def _move(call: RuleCall, values: Any, *settings: Any) -> Symbol:
