@@ -143,6 +143,7 @@ def test_the_report_of_one_run_has_certified_beside_attacked_accuracy(runs, tmp_
     assert (row["robust accuracy"], row["certified"]) == (1 / 3, np.mean(lower_of(runs, "half") > 0.3))
 
 
+@pytest.mark.thorough
 def test_the_slider_has_certified_beside_attacked_accuracy(runs, tmp_path, browser):
     af.report([runs["exact"], runs["bare"]], out=tmp_path / "r.html", eps=0.22)
     browser.get((tmp_path / "r.html").as_uri())

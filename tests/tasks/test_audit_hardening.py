@@ -64,6 +64,13 @@ def test_by_default_the_most_used_columns_are_tried_and_every_format_shows_them(
         assert "&lt;b&gt;links" in text and "<b>links" not in text
 
 
+def test_the_exact_searchs_proofs_can_be_gated_with_no_certify(audit):
+    gates = {"min_certified_accuracy": {"l0": 0.1, "l1": 0.1}}
+    record = audit(threats={"l0": 1, "l1": 2}, gates=gates, hardening={"top": 0, "rows": 0})
+    found = {one.subject: (one.state, one.value) for one in record.gates if one.rule == "certified-accuracy"}
+    assert found == {"l0": ("fail", 0), "l1": ("warn", 0.2)}
+
+
 def test_the_exact_search_certifies_whether_or_not_that_is_asked(audit):
     record = audit(threats={"l0": 1, "l1": {"eps": 2, "certify": "crown"}}, hardening={"top": 0, "rows": 0})
     assert {one.name: one.certified.value for one in record.threats} == {"l0": 0, "l1": 0.2}

@@ -61,7 +61,10 @@ def _threats(record: AuditRecord) -> PageSection:
         intervals(record, record.summary),
         *curves,
     ]
-    text = "The true curve lies on or below each line, and a dashed line marks the budget. " if curves else ""
+    line = "thick line" if any(one.certified_curve for one in record.threats) else "line"
+    text = (
+        f"The true curve lies on or below each {line}, and a dashed line marks the budget. " if curves else ""
+    )
     if without := [one.name for one in record.threats if not one.curve]:
         text += f"No curve for {', '.join(without)}."
     return PageSection("Threats", [*shown, tables.sweeps(record), tables.stages(record)], introduction=text)

@@ -379,7 +379,7 @@ def _certified_at_least(
             message += " The attacks alone break too many, so no method could prove that much."
         else:
             left = samples.share(~survival.broken).value
-            message += f" The attacks leave {left:.1%}, so a stronger `certify` may prove more."
+            message += f" The attacks leave {left:.1%}, so a stronger method may prove more."
     elif survival.problems:
         first = min(survival.problems, key=lambda problem: problem.check != CONTRADICTION)
         message = f"{what} is not established, and {least:.1%} is required. {first.message}"
