@@ -66,39 +66,54 @@ class Region:
         if self.norm == "linf":
             middle, half = (part.to(rows.dtype) for part in self.interval)
             return rows @ middle + rows.abs() @ half
-        rising = rows.sign().clamp_min_(0)
-        room = torch.addcmul(self.fall.to(rows.dtype) * (1 - rising), self.rise.to(rows.dtype), rising)
-        weights = rows.abs().mul_(self.scale.to(rows.dtype)).mul_(room.sign())
-        return (_largest_in_l1 if self.norm == "l1" else _largest_in_l2)(weights, room, self.radius)
+        low, high = -self.fall.to(rows.dtype), self.rise.to(rows.dtype)
+        return farthest(self.norm, rows * self.scale.to(rows.dtype), low, high, self.radius)[0]
 
 
-# Each bound is the value of the Lagrangian dual, which holds at any multiplier. The search only tightens it.
+def farthest(norm: str, rows: Tensor, low: Tensor, high: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+    """An upper bound on each row's product with the moves in a ball and a box, and a move that nears it.
+
+    In l1 and l2 the bound is the value of the Lagrangian dual, which holds at any multiplier. The search for
+    one only tightens it. In linf the box must lie in the ball. Otherwise it need not hold the centre.
+    """
+    corner = torch.lerp(low, high, rows.sign().clamp_min_(0))
+    if norm == "linf":
+        return torch.linalg.vecdot(rows, corner), corner
+    nearest = low.clamp_min(0) + high.clamp_max(0)
+    if norm == "l1":
+        return _farthest_in_l1(rows, nearest, corner, radius)
+    return _farthest_in_l2(rows, nearest, corner, radius)
 
 
-def _largest_in_l1(weights: Tensor, room: Tensor, radius: float) -> Tensor:
+def _farthest_in_l1(rows: Tensor, nearest: Tensor, corner: Tensor, radius: float) -> tuple[Tensor, Tensor]:
     """The best multiplier is the weight at which the heaviest features have used up the radius."""
-    count, features = int(4 * radius) + 4, weights.shape[1]
+    way, left = corner.sub_(nearest), radius - nearest.abs().sum(-1, keepdim=True)
+    room = way.abs()
+    weights, count, features = rows.abs().mul_(room.sign()), int(4 * radius) + 4, rows.shape[1]
     while True:
         heaviest, order = weights.topk(min(count, features), dim=1)
-        is_beyond = room.gather(1, order).cumsum(1) >= radius
+        used = (own := room.gather(1, order)).cumsum(1)
+        is_beyond = used >= left
         if count >= features or (is_beyond[:, -1] | ~(heaviest[:, -1] > 0)).all():
             break
         count *= 4
     multiplier = (heaviest * is_beyond).amax(1, keepdim=True)
-    return multiplier[:, 0] * radius + (weights - multiplier).clamp_min_(0).mul_(room).sum(1)
+    bound = (multiplier * left)[:, 0] + weights.sub_(multiplier).clamp_min_(0).mul_(room).sum(1)
+    steps = (left - used + own).clamp_min_(0).minimum(own) * way.gather(1, order).sign_()
+    move = room.zero_().scatter_(1, order, steps).add_(nearest)
+    return bound + torch.linalg.vecdot(rows, nearest), move
 
 
-def _largest_in_l2(weights: Tensor, room: Tensor, radius: float) -> Tensor:
-    """The best move is `min(factor * weights, room)`, with the factor that takes it to the ball's edge."""
-    limits = torch.finfo(weights.dtype)
-    squares, close, most = weights.square(), 1 - limits.eps**0.25, limits.max**0.25
-    factor = (radius / squares.sum(1, keepdim=True).sqrt()).clamp_(limits.tiny**0.5, most)
-    for step in range(_NEWTON_STEPS):
-        move = (weights * factor).clamp_max_(room)
+def _farthest_in_l2(rows: Tensor, nearest: Tensor, corner: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+    """The best move is `factor * rows` put in the box, with the factor that takes it to the ball's edge."""
+    limits, low, high = torch.finfo(rows.dtype), corner.minimum(nearest), corner.maximum(nearest)
+    squares, close, most = rows.square(), 1 - limits.eps**0.25, limits.max**0.25
+    factor, move = rows.new_full((len(rows), 1), limits.tiny**0.25), nearest.expand_as(rows)
+    for step in range(_NEWTON_STEPS + 1):
         used = torch.linalg.vecdot(move, move)[:, None]
-        if step == _NEWTON_STEPS - 1 or not ((used < close * radius**2) & (factor < most)).any():
+        if step == _NEWTON_STEPS or (step and not ((used < close * radius**2) & (factor < most)).any()):
             break
-        growth = torch.linalg.vecdot(squares, (room - move).sign_())[:, None].clamp_min_(limits.tiny)
+        growth = torch.linalg.vecdot(squares, (corner - move).sign_().abs_())[:, None].clamp_min_(limits.tiny)
         factor = (factor.square() + (radius**2 - used).clamp_min(0) / growth).sqrt().clamp_max_(most)
-    bound: Tensor = torch.linalg.vecdot(weights, move) + ((radius**2 - used) / (2 * factor))[:, 0]
-    return bound
+        move = (rows * factor).clamp_(low, high)
+    return torch.linalg.vecdot(rows, move) + ((radius**2 - used) / (2 * factor))[:, 0], move
