@@ -24,8 +24,10 @@ from advfrontier.runs.merging import merge_parts
 from advfrontier.runs.outputs import Outputs
 from advfrontier.runs.run import Run, open_run
 from advfrontier.runs.upgrade import FIRST_EXPORT_COLUMNS
+from advfrontier.tasks.certify.effort import Effort
 
-_METHOD_OF = {"time_limit": "milp", "sigma": "smoothing", "draws": "smoothing", "alpha": "smoothing"}
+_FOR_SMOOTHING, _FOR_BOUNDS = ("sigma", "draws", "alpha"), ("time_limit", "total_time", "workers", "ray")
+_DEFAULT_PROOF_SECONDS = 60
 _DEMO_RADII = ("l0=2", "l1=1.5", "l2=0.5", "linf=0.1")
 _DEMO_TRAINING_RADII = {"plain": 0.0, "adversarially-trained": 0.12}
 _VERIFIER_SECONDS = 300
@@ -144,6 +146,7 @@ def certify(given: config.CertifyConfig) -> Certification:
 
     An attack bounds each sample's true distance from above, and a certificate bounds it from below. The
     methods are interval bounds (https://arxiv.org/abs/1810.12715), CROWN (https://arxiv.org/abs/1811.00866),
+    alpha-CROWN (https://arxiv.org/abs/2011.13824), branch and bound (https://arxiv.org/abs/2103.06624),
     an exact mixed-integer program (https://arxiv.org/abs/1711.07356), and randomised smoothing
     (https://arxiv.org/abs/1902.02918), which certifies the smoothed classifier. An earlier result can be
     `out`, and then gains the certificates.
@@ -155,28 +158,39 @@ def certify(given: config.CertifyConfig) -> Certification:
     >>> af.certify(model, data, "linf").radii["linf"].round(2)
     array([0.4, 0.2])
     """
-    for name, method in _METHOD_OF.items():
-        if getattr(given, name) is not None and given.method != method:
-            flag = name.replace("_", "-")
-            raise InputError(f"--{flag} is for --method {method}, not {given.method}. Leave it out.")
+    is_smoothing = given.method == "smoothing"
+    for name in _FOR_BOUNDS if is_smoothing else _FOR_SMOOTHING:
+        if getattr(given, name) is not None:
+            use = "not for --method smoothing" if is_smoothing else "for --method smoothing alone"
+            raise InputError(f"--{name.replace('_', '-')} is {use}. Leave it out.")
     folder = folder_for(given.out)
     norms, noise = _norms_to_certify(given, folder), _noise(given)
-    radii, seconds = parse_radii(given.eps, norms), parse_duration(given.time_limit or 60)
+    radii = parse_radii(given.eps, norms)
+    effort = _effort(given, {norm: [one.value for one in radii if one.applies_to(norm)] for norm in norms})
 
     with long_lived():
         from advfrontier.tasks.certify.certification import certify_run, certify_smoothed
 
     with requesting(given, norms=norms, eps=None, time_limit=None, reviewed=True) as request:
-        if given.method == "smoothing":
+        if is_smoothing:
             asked = certify_smoothed(request, noise, folder)
             result, radii_in, findings = None, Smoothed.read(folder).radii, []
         else:
-            asked = certify_run(request, given.method, seconds, folder)
+            asked = certify_run(request, effort, folder)
             result = Result(Run(folder), radii)
             radii_in, findings = result.certified, result.findings
     proved = {norm: np.nan_to_num(radii_in(norm)[asked], posinf=np.inf) for norm in norms}
     contradictions = [one for one in findings if one.check == "certificate" and one.norm in norms]
     return Certification(proved, result, contradictions, tuple(asked.tolist()))
+
+
+def _effort(given: config.CertifyConfig, radii: dict[str, list[float]]) -> Effort:
+    each, total = (
+        None if one is None else parse_duration(one) for one in (given.time_limit, given.total_time)
+    )
+    if given.method is None and each is None and total is None:
+        return Effort("bab", None, _DEFAULT_PROOF_SECONDS, radii, limits_crown=False)
+    return Effort(given.method or "bab", each, total, radii)
 
 
 def _norms_to_certify(given: config.CertifyConfig, folder: RunFolder) -> list[str]:

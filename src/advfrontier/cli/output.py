@@ -79,7 +79,7 @@ def certify(found: af.Certification, given: config.CertifyConfig) -> None:
     if found.result is None:
         terminal.print_smoothed(Smoothed.read(folder_for(given.out)), norms, asked, radii)
     else:
-        terminal.print_bands(found.result._run, norms, asked, radii, given.method)
+        terminal.print_bands(found.result._run, norms, asked, radii, given.method or "bab")
         _draw([found.result], given.out)
     _end(found.findings)
 

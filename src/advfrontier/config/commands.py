@@ -133,15 +133,18 @@ class DiagnoseConfig(Searching, Watched, Options):
     """A model whose points are tried on this one. By default one is fitted."""
 
 
-class CertifyConfig(Subject, AtRadii, Sampled, Seeded, Watched, Options):
+class CertifyConfig(Subject, AtRadii, Sampled, Seeded, Parallel, Options):
     norms: Norms = field(default=None, kw_only=False)
     """l1, l2 or linf. By default the run's, or all; l2 for smoothing."""
     out: Out = None
     """A run folder to add to, or a new one. The same settings resume it."""
-    method: Literal["ibp", "crown", "milp", "smoothing"] = "crown"
-    """Intervals, linear bounds, exact, or by noise."""
+    method: Literal["ibp", "crown", "alpha-crown", "bab", "milp", "smoothing"] | None = None
+    """Intervals, linear bounds, optimised ones, branch and bound, exact, or by noise. By default crown, and
+    then bab for as long as the limits allow, or for a minute if none is given."""
     time_limit: float | str | None = None
-    """For milp, on each sample: 30s, 10m or 2h. By default 60s."""
+    """On each sample: 30s, 10m or 2h. By default 60s for alpha-crown, bab and milp."""
+    total_time: float | str | None = None
+    """On all the proofs together. It goes first to the samples whose band is widest."""
     sigma: float | str | None = None
     """For smoothing, the noise's deviation. By default 0.25."""
     draws: Annotated[int | None, whole("number of --draws", 1, 10**9)] = None

@@ -112,6 +112,10 @@ class Executor:
                         raise
                     task = chain.send(result)
 
+    def capacity(self, needs_gpu: bool) -> int:
+        """The tasks that run at once."""
+        return 1
+
     def matching_threads(self) -> AbstractContextManager[None]:
         """Inside, the driver has as many threads as a task has, since another number rounds differently."""
         return nullcontext()
@@ -191,6 +195,9 @@ class WorkerPool(Executor):
             raise
         if failure is not None:
             raise failure
+
+    def capacity(self, needs_gpu: bool) -> int:
+        return self.backend.capacity(needs_gpu)
 
     @contextmanager
     def matching_threads(self) -> Iterator[None]:

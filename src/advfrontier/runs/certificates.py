@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -12,13 +13,14 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from advfrontier.config.documents import Sealed, Strict
+from advfrontier.progress import Deadline
 from advfrontier.runs import upgrade
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import ABSTAINED, DataMetadata, Manifest, ModelMetadata
 from advfrontier.runs.store import REAL, Record, StoredDocument
 from advfrontier.runs.table import NO_CLASS
 
-METHODS = ("ibp", "crown", "milp")
+METHODS = ("ibp", "crown", "alpha-crown", "bab", "milp")
 EXACT_TREES = "exact-trees"
 """The ensemble whose units hold lower bounds of their own."""
 VERSION = 1
@@ -27,6 +29,7 @@ COLUMNS = ("label", "chosen", "votes")
 """Of a file of votes."""
 _VOTES = "smoothing/*.safetensors"
 _SHARD_SAMPLES = 1024
+_SECONDS_BETWEEN_WRITES = 10
 
 
 class CertificateFile(NamedTuple):
@@ -35,6 +38,44 @@ class CertificateFile(NamedTuple):
     path: Path
     rows: range
     stamp: dict[str, Any]
+
+
+class OpenCertificates:
+    """The files of all shards, while rows are entered. One that cannot be used starts again, as `blank`."""
+
+    def __init__(self, files: Sequence[CertificateFile], blank: Mapping[str, float]) -> None:
+        self._files, self._records, self._changed = files, list[Record](), set[int]()
+        self._next_write = Deadline.after(_SECONDS_BETWEEN_WRITES)
+        for path, rows, stamp in files:
+            if (record := Record.resume(path, stamp)) is None:
+                path.unlink(missing_ok=True)
+                record = Record({name: np.full(len(rows), one) for name, one in blank.items()}, stamp)
+            self._records.append(record)
+
+    def column(self, name: str) -> NDArray[Any]:
+        return np.concatenate([record.arrays[name] for record in self._records])
+
+    def add_column(self, name: str, values: NDArray[Any]) -> None:
+        for file, record in zip(self._files, self._records, strict=True):
+            record.arrays[name] = values[file.rows]
+
+    def value(self, name: str, sample: int) -> float:
+        shard, row = divmod(sample, len(self._files[0].rows))
+        return float(self._records[shard].arrays[name][row])
+
+    def enter(self, sample: int, values: Mapping[str, float]) -> None:
+        shard, row = divmod(sample, len(self._files[0].rows))
+        for name, value in values.items():
+            if (column := self._records[shard].arrays[name])[row] != value:
+                column[row] = value
+                self._changed.add(shard)
+        if self._next_write.seconds_left < 0:
+            self.write()
+
+    def write(self) -> None:
+        for shard in sorted(self._changed):
+            self._records[shard].write(self._files[shard].path)
+        self._changed, self._next_write = set(), Deadline.after(_SECONDS_BETWEEN_WRITES)
 
 
 def _stamp(model: ModelMetadata, data: DataMetadata, **method: object) -> dict[str, Any]:

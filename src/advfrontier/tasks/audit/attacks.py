@@ -36,12 +36,12 @@ from advfrontier.solvers.catalogue import is_solver, recipe_named
 from advfrontier.tasks.audit.gates import Survival, union_of
 from advfrontier.tasks.audit.opening import OpenAudit, take_over
 from advfrontier.tasks.certify.certification import certify_run
+from advfrontier.tasks.certify.effort import Effort
 from advfrontier.watchdog import enforced
 
 Access = Literal["gradients", "queries"]
 
 _CURVE_SHARE, _LEAST_QUERIES = 4, 100
-_PROOF_SECONDS = 60
 _LARGER = 4
 _CHECK = "gradient-free check"
 _TIMEOUT = Finding(
@@ -107,9 +107,8 @@ def _attack_norms(audit: OpenAudit) -> dict[str, Survival]:
         for norm, spec in specs.items():
             if spec.certify and not audit.defence and folder.manifest().settings.ensemble != EXACT_TREES:
                 alone = replace(request, norms=[norm])
-                certify_run(
-                    alone, spec.certify, spec.certify_time_limit or _PROOF_SECONDS, folder, audit.deadline
-                )
+                effort = Effort(spec.certify, spec.certify_time_limit, radii={norm: [spec.eps]})
+                certify_run(alone, effort, folder, audit.deadline)
         if audit.plan.attack.tier != "fast" and not audit.defence:
             curves = _trace_curves(audit)
     if folder.existing_manifest() == earlier:  # nothing there has been checked on this model

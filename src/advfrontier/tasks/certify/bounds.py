@@ -205,14 +205,17 @@ def first_layer_reach(network: Network, norm: str, scale: Tensor) -> dict[int, T
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """A model's file may have allowed torch to multiply float32 in bfloat16."""
-    mkldnn: Any = torch.backends.mkldnn
-    earlier = mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision
+    """A model's file may have allowed torch to multiply float32 in bfloat16 or TF32."""
+    backends: Any = torch.backends
+    kernels = backends.mkldnn.matmul, backends.mkldnn.conv, backends.cuda.matmul
+    earlier = [kernel.fp32_precision for kernel in kernels]
     try:
-        mkldnn.matmul.fp32_precision = mkldnn.conv.fp32_precision = "ieee"
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
         yield
     finally:
-        mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision = earlier
+        for kernel, precision in zip(kernels, earlier, strict=True):
+            kernel.fp32_precision = precision
 
 
 def _interval(node: Affine, intervals: _Intervals) -> tuple[Tensor, Tensor]:
@@ -238,7 +241,8 @@ class Claim:
         others = torch.tensor([other for other in range(len(logits)) if other != label])
         self.rivals = self.network.unit_rows(self.network.output, others, torch.float64)
         self.rivals[:, label] = -1
-        self.gaps = logits[label] - logits[others] - model.allowance(logits)
+        self.allowance = model.allowance(logits)
+        self.gaps = logits[label] - logits[others] - self.allowance
         """How far each rival may gain on the label."""
         self._linearisation = Linearisation(self.network, self.clean, region)
 

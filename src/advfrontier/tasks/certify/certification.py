@@ -1,15 +1,11 @@
 """Certifying samples into a run folder: by bounds or MILP on the model itself, or by randomised smoothing."""
 
-import math
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from advfrontier import progress
 from advfrontier.data.drawing import Rows, fair_rows
@@ -21,36 +17,28 @@ from advfrontier.errors import InputError
 from advfrontier.models.model import seed_models
 from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.runs import certificates
-from advfrontier.runs.certificates import SETTINGS_FILE, CertificateFile, SmoothingNoise, SmoothingSettings
+from advfrontier.runs.certificates import SETTINGS_FILE, OpenCertificates, SmoothingNoise, SmoothingSettings
 from advfrontier.runs.domain_spec import DomainSpec
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import GoalSpec, Manifest, subject_differences
-from advfrontier.runs.packing import with_clean
 from advfrontier.runs.run import Run
-from advfrontier.runs.store import Arrays, Record
-from advfrontier.runs.table import NO_CLASS, Status, as_float32
-from advfrontier.tasks.certify import bounds
-from advfrontier.tasks.certify.extraction import Extracted, extract
-from advfrontier.tasks.certify.milp import check_fits_milp, exact_radius
-from advfrontier.tasks.certify.region import Region, scale_of
+from advfrontier.runs.table import NO_CLASS
+from advfrontier.tasks.certify.effort import Effort
+from advfrontier.tasks.certify.extraction import extract
+from advfrontier.tasks.certify.milp import check_fits_milp
+from advfrontier.tasks.certify.prover import Prover
+from advfrontier.tasks.certify.region import scale_of
+from advfrontier.tasks.certify.scheduling import Schedule
 
-_SECONDS_BETWEEN_WRITES = 10
 _BATCH_VALUES, _MOST_ROWS = 1 << 18, 2048
-_UNPROVED = {"radius": np.nan, "time_limit": 0.0}
-_UNCOUNTED = dict.fromkeys(certificates.COLUMNS, NO_CLASS)
-
-_Certifier = Callable[[int, Arrays], None]
-"""Certifies one row of a shard, and enters that in the shard's columns."""
-_Owed = dict[int, tuple[CertificateFile, Record, list[int]]]
-"""By shard: its file, what that holds so far, and the rows that are missing."""
 
 
 def certify_run(
-    request: Request, method: str, seconds: float, folder: RunFolder, deadline: Deadline = NO_DEADLINE
+    request: Request, effort: Effort, folder: RunFolder, deadline: Deadline = NO_DEADLINE
 ) -> Rows:
-    """Add radii proved by `ibp`, `crown` or `milp` to a run. A new folder gets the default evaluation first.
+    """Add proved radii to a run. A new folder gets the default evaluation first.
 
-    `seconds` is MILP's limit for each sample. Returns which of the run's samples were asked for.
+    Returns which of the run's samples were asked for.
     """
     earlier, norms = folder.existing_manifest(), list(request.norms or ())
     if earlier and (absent := [norm for norm in norms if norm not in earlier.settings.norms]):
@@ -58,7 +46,7 @@ def certify_run(
             f"{folder.path} holds a run in {', '.join(earlier.settings.norms)}, with no {absent[0]}. Name "
             "one of its norms, or use another folder."
         )
-    limit, seconds = _samples_to_open(earlier, request.samples), seconds if method == "milp" else math.inf
+    limit, method = _samples_to_open(earlier, request.samples), effort.method
     with open_problem(request.model, request.data, limit, request.options) as problem:
         if problem.classifier.trees is not None:
             return _certify_trees(
@@ -73,13 +61,10 @@ def certify_run(
             check_fits_milp(model.network)
         if earlier is None or _was_interrupted(earlier, request, folder):
             run_evaluation(replace(request, model=problem, samples=limit), folder)
-        with folder.locked(), torch.no_grad(), bounds.full_precision():
-            _check_same(folder, manifest := folder.manifest(), problem)
-            for norm in norms:
-                files = certificates.proof_files(folder, manifest, norm, method)
-                owed = _owed(files, _UNPROVED, lambda known: known["time_limit"] < seconds, asked)
-                provers = _provers(problem, model, folder, norm, method, seconds, deadline)
-                _fill(owed, provers, f"{method} in {norm}", deadline)
+        with folder.locked():
+            _check_same(folder, folder.manifest(), problem)
+            prover = Prover(model, problem.data, str(problem.classifier.model.device))
+            Schedule(problem, prover, folder, asked, effort, request.executor, deadline).run(norms)
     return asked
 
 
@@ -111,50 +96,6 @@ def _was_interrupted(manifest: Manifest, request: Request, folder: RunFolder) ->
     )
 
 
-def _provers(
-    problem: Problem,
-    model: Extracted,
-    folder: RunFolder,
-    norm: str,
-    method: str,
-    seconds: float,
-    deadline: Deadline,
-) -> Callable[[int, range], _Certifier]:
-    batch_rows = folder.manifest().layout.batch_rows
-    reach = cache(lambda: bounds.first_layer_reach(model.network, norm, scale_of(problem.data)))
-
-    def on_shard(shard: int, rows: range) -> _Certifier:
-        raw, labels = problem.samples.raw(rows), problem.labels[rows]
-        points = torch.from_numpy(raw if problem.classifier.takes_exactly(raw) else as_float32(raw))
-        correct = problem.classify(rows, batch_rows)[1] == labels
-        adversarial = _adversarial_points(folder, shard, norm) if method == "milp" else {}
-
-        def prove(row: int, columns: Arrays) -> None:
-            radius, is_finished, allowed = 0.0, True, min(seconds, max(deadline.seconds_left, 0))
-            if correct[row]:
-                point = points[row].flatten().double()
-                region = Region.around(point, norm, problem.data)
-                claim = bounds.Claim(model, point, int(labels[row]), region, reach())
-                radius = bounds.certified_radius(claim, is_linear=method != "ibp")
-                if method == "milp":
-                    radius, is_finished = exact_radius(claim, radius, allowed, adversarial.get(row))
-            columns["radius"][row] = np.fmax(radius, columns["radius"][row])
-            columns["time_limit"][row] = math.inf if is_finished else allowed
-
-        return prove
-
-    return on_shard
-
-
-def _adversarial_points(folder: RunFolder, shard: int, norm: str) -> dict[int, Tensor]:
-    if not (unit := Record.read(folder.result_file(shard, norm), {"point", "status"}.__contains__)):
-        return {}
-    broken = np.flatnonzero(unit.arrays["status"] == Status.BROKEN).tolist()
-    clean = as_float32(Record.existing(folder.inputs_file(shard), "x".__eq__).arrays["x"])
-    points = with_clean(unit.arrays["point"], clean)
-    return {row: torch.tensor(points[row]).double() for row in broken}
-
-
 def certify_smoothed(request: Request, noise: SmoothingNoise, folder: RunFolder) -> Rows:
     """Count the model's answers under Gaussian noise, from which the smoothed classifier's radii follow.
 
@@ -180,20 +121,26 @@ def certify_smoothed(request: Request, noise: SmoothingNoise, folder: RunFolder)
         model = stored.model if stored else problem.identified()
         settings = SmoothingSettings(model=model, data=problem.data, noise=noise, norms=tuple(norms))
         with folder.writing(SETTINGS_FILE, earlier, settings):
-            files, asked = settings.files(folder), fair_rows(problem.labels, request.samples)
-            owed = _owed(files, _UNCOUNTED, lambda known: known["label"] == NO_CLASS, asked)
+            asked = fair_rows(problem.labels, request.samples)
+            store = OpenCertificates(settings.files(folder), dict.fromkeys(certificates.COLUMNS, NO_CLASS))
             if problem.samples.rows is not None:
-                for file, record, _ in owed.values():
-                    record.arrays["row"] = problem.samples.rows[file.rows]
-            _fill(owed, lambda _, rows: partial(_vote, problem, noise, rows), "smoothing", NO_DEADLINE)
+                store.add_column("row", problem.samples.rows)
+            owed = asked[store.column("label")[asked] == NO_CLASS].tolist()
+            progress.begin(len(owed))
+            try:
+                for sample in owed:
+                    with progress.part(f"smoothing, sample {sample}", 1):
+                        store.enter(sample, _votes(problem, noise, sample))
+            finally:
+                store.write()
     return asked
 
 
-def _vote(problem: Problem, noise: SmoothingNoise, rows: range, row: int, columns: Arrays) -> None:
+def _votes(problem: Problem, noise: SmoothingNoise, sample: int) -> dict[str, int]:
     """The noise is added before any normalisation, and not clipped. An output with NaN votes for nothing."""
-    classifier, sample = problem.classifier, rows[row]
+    classifier = problem.classifier
     deviation = (noise.sigma * scale_of(problem.data)).to(classifier.model.device, torch.float32)
-    point = torch.from_numpy(problem.samples.flat(rows[row : row + 1])).to(deviation.device)
+    point = torch.from_numpy(problem.samples.flat(range(sample, sample + 1))).to(deviation.device)
     generator = np.random.default_rng([noise.seed, sample])
     seed_models(int(generator.integers(2**32)))
     batch_rows = min(max(_BATCH_VALUES // point.shape[1], 1), _MOST_ROWS)
@@ -209,8 +156,7 @@ def _vote(problem: Problem, noise: SmoothingNoise, rows: range, row: int, column
         return np.asarray(counts)
 
     chosen = int(votes(certificates.SELECTION_DRAWS).argmax())
-    columns["votes"][row], columns["chosen"][row] = votes(noise.draws)[chosen], chosen
-    columns["label"][row] = problem.labels[sample]
+    return {"label": int(problem.labels[sample]), "chosen": chosen, "votes": int(votes(noise.draws)[chosen])}
 
 
 def _samples_to_open(stored: Manifest | SmoothingSettings | None, asked: int | None) -> int | None:
@@ -222,36 +168,3 @@ def _check_same(folder: RunFolder, stored: Manifest | SmoothingSettings | None, 
     if stored:
         model = problem.identified()
         folder.check_same(subject_differences(stored.model, stored.data, model, problem.data))
-
-
-def _owed(
-    files: Sequence[CertificateFile], blank: Any, is_missing: Callable[[Arrays], Any], asked: Rows
-) -> _Owed:
-    """Among the samples asked for. A file that cannot be used starts again, from `blank` columns."""
-    owed = {}
-    for shard, file in enumerate(files):
-        if (record := Record.resume(file.path, file.stamp)) is None:
-            file.path.unlink(missing_ok=True)
-            record = Record({name: np.full(len(file.rows), one) for name, one in blank.items()}, file.stamp)
-        is_asked = np.isin(file.rows, asked)
-        if missing := np.flatnonzero(is_missing(record.arrays) & is_asked).tolist():
-            owed[shard] = file, record, missing
-    return owed
-
-
-def _fill(owed: _Owed, on_shard: Callable[[int, range], _Certifier], label: str, deadline: Deadline) -> None:
-    """A file is written often, and on any error."""
-    progress.begin(sum(len(missing) for *_, missing in owed.values()))
-    for shard, ((path, rows, _), record, missing) in owed.items():
-        certify, next_write, is_written = on_shard(shard, rows), Deadline.after(_SECONDS_BETWEEN_WRITES), True
-        try:
-            for row in missing:
-                deadline.check()
-                with progress.part(f"{label}, sample {rows[row]}", 1):
-                    certify(row, record.arrays)
-                if is_written := next_write.seconds_left < 0:
-                    record.write(path)
-                    next_write = Deadline.after(_SECONDS_BETWEEN_WRITES)
-        finally:
-            if not is_written:
-                record.write(path)

@@ -1,0 +1,178 @@
+"""Which radii to try for one sample, between what is proved and the attack's distance.
+
+Every attempt builds a relaxation of its own, since a smaller region has fewer unstable neurons.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from advfrontier.config.quantities import ORDERS
+from advfrontier.errors import TimeUpError, ran_out_of_memory
+from advfrontier.progress import Deadline
+from advfrontier.tasks.certify.bounds import Claim
+from advfrontier.tasks.certify.branching import Outcome, Search
+from advfrontier.tasks.certify.counterexamples import Population
+from advfrontier.tasks.certify.network import INPUT
+from advfrontier.tasks.certify.substitution import TooLargeError, relax
+
+PRECISION = 3e-3
+"""A band within this share of the distance is closed."""
+_FEW_FEATURES = 8
+_NEEDED_ALLOWANCES = 1.6
+"""Verification asks a counterexample to pass by half an allowance, and a gap already lacks a whole one."""
+_TIGHTENING_SHARE, _ATTEMPT_SHARE, _TOP_SHARE = 0.25, 0.6, 0.1
+_FIRST_STEP = 0.15
+"""Of the band."""
+_MOST_ATTEMPTS, _TOP_ATTEMPTS = 40, 2
+
+
+@dataclass
+class Bracket:
+    """One sample's proved radius, and the least at which there can be no proof."""
+
+    claim: Claim
+    proved: float
+    broken: float
+    adversarial: Tensor | None
+    """The point at that distance."""
+    device: torch.device
+    branches: bool
+    deadline: Deadline
+    seed: int = 0
+    has_new_point: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self._safe = torch.full_like(self.claim.gaps, self.proved)
+        """For each rival. A class that is far is dropped once, at a large radius."""
+        self._generator = torch.Generator().manual_seed(self.seed)
+        self._root_bound, self._building_seconds = math.nan, 0.0
+
+    def decide(self, radii: Sequence[float]) -> bool:
+        """Tries each radius that lies in the band. Returns whether more time would be of no use."""
+        is_finished = True
+        for index, radius in enumerate(radii := sorted(radii)):
+            if self.proved < radius < self.broken:
+                share = Deadline.after(
+                    self.deadline.seconds_left / sum(one < self.broken for one in radii[index:])
+                )
+                is_finished &= self.attempt(radius, share) != Outcome.OUT_OF_TIME
+        return is_finished
+
+    def close(self) -> bool:
+        """Raises the proved radius as far as the time allows. Returns whether more would be of no use."""
+        return self._close_by_branching(self.deadline) if self.branches else self._close_by_bounds(self.deadline)
+
+    @property
+    def _top(self) -> float:
+        return min(self.broken * (1 - PRECISION / 2), self.claim.region.widest)
+
+    def _is_below(self, radius: float) -> bool:
+        return self.proved < radius * (1 if radius == self.claim.region.widest else 1 - PRECISION / 2)
+
+    def _close_by_bounds(self, deadline: Deadline) -> bool:
+        """By secants on the logarithm of the share of its gap that the worst rival could close."""
+        failed, radius, last = self._top, 1.1 * self.proved, None
+        for _ in range(_MOST_ATTEMPTS):
+            if not self._is_below(failed):
+                break
+            radius = min(max(radius, self.proved * (1 + PRECISION / 2)), failed)
+            if (outcome := self.attempt(radius, deadline)) == Outcome.OUT_OF_TIME:
+                return False
+            if outcome != Outcome.PROVED:
+                failed = radius * (1 - PRECISION / 2)
+            here = math.log(radius), math.log(max(1 + self._root_bound / float(self.claim.gaps.min()), 1e-3))
+            slope = (here[1] - last[1]) / (here[0] - last[0]) if last and here[0] != last[0] else 2
+            radius, last = math.exp(here[0] - here[1] / max(slope, 0.5) - PRECISION / 4), here
+            if (not self.proved < radius < failed and outcome != Outcome.PROVED) or math.isnan(radius):
+                radius = math.sqrt(self.proved * failed)
+        return True
+
+    def _close_by_branching(self, deadline: Deadline) -> bool:
+        """From below, since a proof's time grows about exponentially with its radius.
+
+        One short attempt at the top may close the band at once, or find a counterexample, and drops classes.
+        """
+        stuck = late = math.inf
+        step, last_seconds, tops = _FIRST_STEP * (min(self._top, 4 * self.proved) - self.proved), 0.0, _TOP_ATTEMPTS
+        while self._is_below(top := min(self._top, stuck)):
+            if (left := deadline.seconds_left) <= self._building_seconds or not self._is_below(late):
+                return False
+            if tops and last_seconds and top < 2 * self.proved and _TOP_SHARE * left > 2 * self._building_seconds:
+                outcome = self.attempt(top, Deadline.after(_TOP_SHARE * left))
+                tops = tops - 1 if outcome == Outcome.BROKEN else 0
+                continue
+            radius = min(self.proved + max(step, PRECISION * self.proved), (self.proved + min(top, late)) / 2)
+            if not self._is_below(radius) or top == self.claim.region.widest <= self.proved + step:
+                radius = min(top, late)
+            allowed = left if left < 5 * self._building_seconds or late < math.inf else _ATTEMPT_SHARE * left
+            step, began = radius - self.proved, time.monotonic()
+            outcome = self.attempt(radius, Deadline.after(allowed))
+            seconds = max(time.monotonic() - began - self._building_seconds, self._building_seconds / 10, 1e-3)
+            if outcome == Outcome.PROVED:
+                growth = math.log(seconds / last_seconds) if last_seconds else 0
+                wanted = math.log(max(_ATTEMPT_SHARE * deadline.seconds_left, 1e-3) / seconds)
+                step, last_seconds = step * min(max(0.6 * wanted / max(growth, 1.5), 0.2), 2), seconds
+            elif outcome == Outcome.OUT_OF_TIME:
+                late, step = radius, step / 3
+            elif outcome == Outcome.STUCK:
+                stuck = radius * (1 - PRECISION / 4)
+        return True
+
+    def attempt(self, radius: float, deadline: Deadline) -> Outcome:
+        """Whatever ends it early, only what was proved is entered."""
+        try:
+            return self._attempt(radius, deadline)
+        except TimeUpError:
+            return Outcome.OUT_OF_TIME
+        except Exception as error:
+            if not (isinstance(error, TooLargeError) or ran_out_of_memory(error)):
+                raise
+            self._root_bound = math.nan
+            return Outcome.STUCK
+        finally:
+            self.proved = float(self._safe.min())
+
+    def _attempt(self, radius: float, deadline: Deadline) -> Outcome:
+        claim, began = self.claim, time.monotonic()
+        bounds = claim.bounds(radius, True, None, deadline)
+        shares = claim.gap_shares(bounds)
+        self._safe[(shares < 1) & (self._safe < radius)] = radius
+        self._root_bound = float(((shares - 1) * claim.gaps).max())
+        if not len(rivals := (self._safe < radius).nonzero()[:, 0]):
+            return Outcome.PROVED
+        splits_inputs = (
+            self.branches and int((bounds.region.fall + bounds.region.rise > 0).sum()) <= _FEW_FEATURES
+        )
+        relaxation = relax(
+            claim, bounds, self.device, splits_inputs, _TIGHTENING_SHARE * deadline.seconds_left, deadline
+        )
+        population = Population(relaxation, _NEEDED_ALLOWANCES * claim.allowance, self._generator)
+        search = Search(relaxation, rivals.to(self.device), population, float(claim.gaps.min()))
+        self._root_bound, self._building_seconds = search.root_bound, time.monotonic() - began
+        if search.open_rivals and self.branches:
+            self._start_from_attack(population, radius)
+            outcome = search.run(deadline)
+        else:
+            outcome = Outcome.STUCK if search.open_rivals else Outcome.PROVED
+        self._safe[sorted(set(rivals.tolist()) - search.open_rivals)] = radius
+        if outcome == Outcome.BROKEN:
+            moves = population.nearest(self.deadline).cpu().double()
+            self.broken = min(float(moves.norm(ORDERS[claim.region.norm])), radius)
+            self.adversarial, self.has_new_point = claim.clean[INPUT] + claim.region.scale * moves, True
+        return outcome
+
+    def _start_from_attack(self, population: Population, radius: float) -> None:
+        """The attack's point, drawn in to the radius, against its own class."""
+        if self.adversarial is None or radius < 0.9 * self.broken:
+            return
+        claim, region = self.claim, self.claim.region
+        logits = claim.network.values(self.adversarial[None])[claim.network.output][0]
+        moves = ((self.adversarial - claim.clean[INPUT]) / region.scale).where(region.scale > 0, 0)
+        moves *= min(radius / float(moves.norm(ORDERS[region.norm]).clamp_min(1e-300)), 1)
+        moves = moves.clamp(-region.fall, region.rise).to(self.device, torch.float32)
+        population.start(moves[:, None], (claim.rivals @ logits).argmax()[None].to(self.device))

@@ -1,0 +1,204 @@
+"""Which sample is proved next, by which method and for how long, and keeping what comes of it."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from advfrontier import progress
+from advfrontier.data.drawing import Rows
+from advfrontier.engine.executor import Chain, Executor, Task
+from advfrontier.engine.problem import Problem
+from advfrontier.metrics.curves import ON_THE_BALL, Floats
+from advfrontier.progress import Deadline
+from advfrontier.runs import certificates
+from advfrontier.runs.certificates import OpenCertificates
+from advfrontier.runs.folder import RunFolder
+from advfrontier.runs.run import Run
+from advfrontier.runs.table import as_float32
+from advfrontier.tasks.certify.adoption import adopt_found
+from advfrontier.tasks.certify.effort import OPTIMISED, Effort
+from advfrontier.tasks.certify.prover import Assignment, Proof, Prover
+from advfrontier.tasks.certify.radius_search import PRECISION
+
+_SHORTEST_SECONDS = 2.0
+"""That a sample is given of the total time."""
+_WORTHWHILE_GROWTH = 1.5
+_FIRST_ROUND_SHARE = 0.5
+"""Samples that are soon done leave their time to the others, in further rounds."""
+
+
+@dataclass
+class Schedule:
+    problem: Problem
+    prover: Prover
+    folder: RunFolder
+    asked: Rows
+    effort: Effort
+    executor: Executor
+    deadline: Deadline
+    """Past it, `TimeUpError` is raised. Past the effort's total, the work only ends."""
+    _end: float = field(default=math.inf, init=False)
+    _spent: Counter[tuple[str, int]] = field(default_factory=Counter, init=False)
+    _stores: dict[tuple[str, str], OpenCertificates] = field(default_factory=dict, init=False)
+
+    def run(self, norms: Sequence[str]) -> None:
+        """Each method starts from the radii of the cheaper ones, so that every sample soon has one."""
+        effort = self.effort
+        total = math.inf if effort.total_seconds is None else effort.total_seconds
+        self._end = time.time() + total if effort.limits_crown else math.inf
+        if effort.method == "ibp" or self._end < math.inf:
+            self._sweep(norms, "ibp", effort.each)
+        if effort.method != "ibp":
+            self._sweep(
+                norms, "crown", effort.each if effort.method == "crown" else effort.seconds or math.inf
+            )
+        self._end = min(self._end, time.time() + total)
+        if effort.method not in ("ibp", "crown"):
+            share = _FIRST_ROUND_SHARE
+            while self._round(norms, share) and self._end < math.inf:
+                share = 1
+
+    @cached_property
+    def _correct(self) -> NDArray[np.bool_]:
+        """By the model that is open now."""
+        manifest, correct = self.folder.manifest(), np.zeros(len(self.problem.labels), bool)
+        for rows in manifest.shards():
+            if np.isin(rows, self.asked).any():
+                correct[rows] = (
+                    self.problem.classify(rows, manifest.layout.batch_rows)[1] == self.problem.labels[rows]
+                )
+        return correct
+
+    def _store(self, norm: str, method: str) -> OpenCertificates:
+        if (norm, method) not in self._stores:
+            files = certificates.proof_files(self.folder, self.folder.manifest(), norm, method)
+            blank = {"radius": math.nan, "time_limit": 0.0} | ({"aim": 0.0} if method in OPTIMISED else {})
+            self._stores[norm, method] = OpenCertificates(files, blank)
+        return self._stores[norm, method]
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for store in self._stores.values():
+                store.write()
+
+    def _sweep(self, norms: Sequence[str], method: str, seconds: float) -> None:
+        owed = [
+            (norm, int(sample))
+            for norm in norms
+            for sample in self.asked[self._store(norm, method).column("time_limit")[self.asked] < seconds]
+        ]
+        progress.begin(len(owed))
+        with self._writing():
+            chains = (self._proving(norm, sample, method, seconds) for norm, sample in owed)
+            self.executor.run(self.prover, chains, self.deadline)
+
+    def _round(self, norms: Sequence[str], share: float) -> bool:
+        """Of the samples whose band is open, the widest first. Returns whether any had its turn."""
+        run, method, candidates = Run(self.folder), self.effort.method, []
+        for norm in norms:
+            proved, distances = np.nan_to_num(run.certified(norm), posinf=np.inf), _distances(run, norm)
+            limits, widths = self._limits(norm, proved, distances), 1 - proved / np.maximum(distances, 1e-300)
+            for sample in self.asked[~self._correct[self.asked]].tolist():
+                self._enter(norm, sample, method, Proof(0, math.inf))
+            for sample in self.asked[
+                self._correct[self.asked] & (limits[self.asked] < self.effort.each)
+            ].tolist():
+                candidates.append(
+                    (-widths[sample], sample, norm, limits[sample], proved[sample], distances[sample])
+                )
+        left = (self._end - time.time()) * self.executor.capacity(self.prover.needs_gpu)
+        fair = max(share * left / max(len(candidates), 1), _SHORTEST_SECONDS)
+        chains = []
+        for _, sample, norm, limit, proved_so_far, distance in sorted(candidates):
+            seconds = min(fair, self.effort.each - self._spent[norm, sample])
+            if left > 0 and seconds > limit * (1 if seconds == self.effort.each else _WORTHWHILE_GROWTH):
+                chains.append(self._proving(norm, sample, method, seconds, run, proved_so_far, distance))
+        progress.begin(len(chains))
+        with self._writing():
+            self.executor.run(self.prover, chains, self.deadline)
+        return bool(chains) or (share < 1 and bool(candidates))
+
+    def _aims(self, norm: str, proved: Floats, distances: Floats) -> Floats:
+        """Each sample's least undecided radius, and NaN if it has none. 0 stands for the whole curve."""
+        if self.effort.method not in OPTIMISED:
+            return np.zeros_like(proved)
+        if not (radii := self.effort.radii.get(norm)):
+            return np.where(proved < distances * (1 - PRECISION), 0, np.nan)
+        wanted = np.array(radii)[:, None]
+        return np.asarray(
+            np.fmin.reduce(np.where((proved < wanted) & (distances > ON_THE_BALL * wanted), wanted, np.nan))
+        )
+
+    def _limits(self, norm: str, proved: Floats, distances: Floats) -> Floats:
+        """The seconds that have run out on what each sample is now wanted for. Infinite if on nothing."""
+        store, aims = self._store(norm, self.effort.method), self._aims(norm, proved, distances)
+        limits = store.column("time_limit")
+        if self.effort.method in OPTIMISED:
+            limits = np.where(store.column("aim") == aims, limits, 0)
+        return np.where(np.isnan(aims), np.inf, limits)
+
+    def _proving(
+        self,
+        norm: str,
+        sample: int,
+        method: str,
+        seconds: float,
+        run: Run | None = None,
+        proved: float = 0,
+        distance: float = math.inf,
+    ) -> Chain:
+        self.deadline.check()
+        if not self._correct[sample]:
+            self._enter(norm, sample, method, Proof(0, math.inf))
+            progress.advance(1)
+            return
+        if time.time() >= self._end:
+            return
+        raw = self.problem.samples.raw(range(sample, sample + 1))
+        assignment = Assignment(
+            method,
+            norm,
+            np.array(raw if self.problem.classifier.takes_exactly(raw) else as_float32(raw)),
+            int(self.problem.labels[sample]),
+            seconds,
+            min(self._end, time.time() + self.deadline.seconds_left),
+            proved,
+            distance,
+            run.points(norm, [sample]) if run and distance < math.inf else None,
+            self.effort.radii.get(norm, ()),
+            sample,
+        )
+        proof: Proof = yield Task(f"{method} in {norm}, sample {sample}", 1, assignment)
+        if proof.point is not None:
+            found = adopt_found(
+                self.problem, self.folder, norm, sample, torch.from_numpy(proof.point), method
+            )
+            distance = min(distance, found)
+        if run is not None:
+            self._spent[norm, sample] += proof.seconds  # type: ignore[assignment]
+        aim = self._aims(norm, np.array([max(proved, proof.radius)]), np.array([distance]))[0]
+        self._enter(norm, sample, method, proof, aim)
+        self.deadline.check()
+
+    def _enter(self, norm: str, sample: int, method: str, proof: Proof, aim: float = 0) -> None:
+        if not proof.time_limit:
+            return
+        store = self._store(norm, method)
+        row = {"radius": np.fmax(proof.radius, store.value("radius", sample)), "time_limit": proof.time_limit}
+        store.enter(sample, row | ({"aim": aim} if method in OPTIMISED else {}))
+
+
+def _distances(run: Run, norm: str) -> Floats:
+    """Infinite where no point is known."""
+    return np.nan_to_num(run.column(norm, "distance"), nan=np.inf, posinf=np.inf)
