@@ -296,7 +296,7 @@ class Search:
             widths = (domains.high[layer.inputs] - domains.low[layer.inputs]).clamp_min_(1e-30)
             own = (scores[layer.inputs] / widths).view(-1, *influence[layer.outputs].shape)
             own = own + influence[layer.outputs] * (1 if layer.curves else domains.high[layer.inputs] > 0)
-            layer.rows._replace(transposed=layer.rows.transposed.abs()).pull_back(
+            layer.rows.transposed.magnitudes.add_times(
                 own.flatten(0, 1), influence
             )
         widths, (low, high) = domains.box_high - domains.box_low, relaxation.box

@@ -137,7 +137,7 @@ class Population:
         gates = [self._forward(layer, values, smoothing) for layer in relaxation.layers]
         gains = torch.linalg.vecdot(coefficients, values, dim=0) + relaxation.gains.constant[rivals]
         for layer, gate in zip(reversed(relaxation.layers), reversed(gates), strict=True):
-            layer.rows.pull_back(gate.mul_(coefficients[layer.outputs]).flatten(0, -2), coefficients)
+            layer.rows.transposed.add_times(gate.mul_(coefficients[layer.outputs]).flatten(0, -2), coefficients)
         return gains.nan_to_num_(-math.inf, -math.inf, -math.inf), coefficients[: len(moves)]
 
     def _forward(self, layer: Layer, values: Tensor, smoothing: Tensor | float) -> Tensor:
@@ -145,8 +145,11 @@ class Population:
         inputs, root = layer.rows.at(values), self._relaxation.root
         if layer.curves is None:
             torch.clamp_min(inputs, 0, out=values[layer.outputs])
+            if layer.leaks is not None:
+                values[layer.outputs].addcmul_(inputs, layer.leaks, value=-1)
             inputs.div_(root.high[layer.inputs] - root.low[layer.inputs]).div_(smoothing + 1e-6)
-            return inputs.add_(0.5).clamp_(0, 1)
+            inputs.add_(0.5).clamp_(0, 1)
+            return inputs if layer.leaks is None else inputs.sub_(layer.leaks)
         function, clean = layer.curves
         with torch.enable_grad():
             outputs = function(inputs := (clean + inputs.view(*clean.shape[:2], -1)).requires_grad_())

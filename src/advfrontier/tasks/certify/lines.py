@@ -8,7 +8,7 @@ coefficient times that output, so `forward` also moves each line to where it is 
 import torch
 from torch import Tensor
 
-from advfrontier.tasks.certify.relaxation import ROUNDING, Curves, Domains, Hull, Layer, Relaxation
+from advfrontier.tasks.certify.relaxation import ROUNDING, UNDERFLOW, Curves, Domains, Hull, Layer, Relaxation
 
 _TINY = 1e-30
 _STEEPNESS, _SHARE_STEEPNESS = 2.5, 10
@@ -32,16 +32,20 @@ class ReluLines:
         self._slope = above / width
         self._offset, self._is_unstable = self._slope * below, above.sign_().mul_(below.sign_())
         self._choices, self._inverse_width = domains.choices[layer.units], width.reciprocal_()
+        self._leaks = layer.leaks
 
     def backward(self, own: Tensor, total: Tensor) -> Tensor:
         self._falling = own.clamp_max(0).mul_(self._is_unstable)
         rising = own - self._falling
         total += torch.linalg.vecdot(rising, self._offset, dim=0)
-        return rising.mul_(self._slope).addcmul_(self._falling, self._choices)
+        rising.mul_(self._slope).addcmul_(self._falling, self._choices)
+        return rising if self._leaks is None else rising.addcmul_(own, self._leaks, value=-1)
 
     def forward(self, inputs: Tensor, outputs: Tensor, step: Tensor) -> None:
         self._above(inputs, outputs, step)
         outputs.lerp_(self._choices * inputs, self._falling.sign_().neg_())
+        if self._leaks is not None:
+            outputs.addcmul_(inputs, self._leaks, value=-1)
         descent = (inputs * self._inverse_width).clamp_(-1 / _STEEPNESS, 1 / _STEEPNESS)
         self._choices.addcmul_(descent, step, value=_STEEPNESS).clamp_(0, 1)
 
@@ -65,7 +69,7 @@ class CutLines(ReluLines):
         super().__init__(relaxation, layer, domains)
         assert layer.hull is not None
         self._hull: Hull = layer.hull
-        self._matrix, self._shares = layer.rows.matrix, domains.shares[layer.units]
+        self._rows, self._shares = layer.rows, domains.shares[layer.units]
         self._chord, self.variables = (self._slope, self._offset), layer.outputs.start
         top = (self._hull.centre + self._hull.reach) / 2
         self._untilted = (top / self._hull.reach).clamp_(0, 1)
@@ -73,19 +77,18 @@ class CutLines(ReluLines):
 
     def tilt(self, scaled_tilts: Tensor, own: Tensor, capacities: Tensor) -> None:
         """Before `backward`. Adds to how far a whole tilt would move each variable's coefficient."""
-        lean = (self._matrix @ scaled_tilts[: self.variables]).div_(self._hull.reach)
+        lean = self._rows.matrix.times(scaled_tilts).div_(self._hull.reach)
         self._turn = torch.minimum(self._untilted / (1 - lean), (1 - self._untilted) / (1 + lean))
         self._cut_slope = torch.addcmul(self._untilted, self._turn, lean)
         self._cut_offset = torch.addcmul(self._height, self._cut_slope, self._hull.centre, value=-1)
         self._share = self._shares * self._is_unstable
         self._slope = self._chord[0].lerp(self._cut_slope, self._share)
         self._offset = self._chord[1].lerp(self._cut_offset, self._share)
-        earlier, weights = capacities[: self.variables], own.clamp_min(0).mul_(self._share).mul_(self._turn)
-        torch.addmm(earlier, self._hull.transposed, weights, out=earlier)
+        self._rows.transposed.magnitudes.add_times(own.clamp_min(0).mul_(self._share).mul_(self._turn), capacities)
 
     def note(self, agreement: Tensor) -> None:
         """Before `forward`: each variable's tilt times its distance from the middle."""
-        self._drop = (self._hull.magnitudes @ agreement[: self.variables]).mul_(self._turn)
+        self._drop = self._rows.matrix.magnitudes.times(agreement).mul_(self._turn)
 
     def _above(self, inputs: Tensor, outputs: Tensor, step: Tensor) -> None:
         torch.addcmul(self._chord[1], self._chord[0], inputs, out=outputs)
@@ -109,7 +112,7 @@ class CurveLines:
         neighbour = torch.where(self._choices > 0, self._side[2], self._side[0])
         self._plane = self._side[1].lerp(neighbour, self._choices.abs())
         total += torch.linalg.vecdot(own, self._plane[-1], dim=0)
-        total += ROUNDING * torch.linalg.vecdot(own.abs(), self._plane[-1].abs(), dim=0)
+        total += ROUNDING * torch.linalg.vecdot(own.abs(), self._plane[-1].abs().add_(UNDERFLOW), dim=0)
         return (self._plane[:-1] * own).flatten(0, 1)
 
     def forward(self, inputs: Tensor, outputs: Tensor, step: Tensor) -> None:

@@ -69,7 +69,7 @@ class _Dual:
             own = line.backward(coefficients[layer.outputs], total)
             if has_splits:
                 own += self._inputs[layer.inputs]
-            layer.rows.pull_back(own, coefficients)
+            layer.rows.transposed.add_times(own, coefficients)
             total.addmv_(own.T, layer.rows.constant).addmv_(
                 own.abs_().T, layer.rows.magnitude, alpha=ROUNDING
             )
@@ -167,7 +167,7 @@ def input_rows(
                 signs.new_zeros(len(layer.rows.constant), len(signs)),
             )
             own[rows, columns] = signs[columns]
-            layer.rows.pull_back(own, objective)
+            layer.rows.transposed.add_times(own, objective)
             constant[columns] = (
                 layer.rows.constant[rows] * signs[columns] + ROUNDING * layer.rows.magnitude[rows]
             )

@@ -75,7 +75,14 @@ class Assignment:
         if not self.proved:
             return 0, True, None
         bracket = Bracket(
-            claim, self.proved, self.distance, adversarial, prover.device, self.method == "bab", deadline, self.seed
+            claim,
+            self.proved,
+            self.distance,
+            adversarial,
+            prover.device,
+            self.method == "bab",
+            deadline,
+            self.seed,
         )
         is_finished = bracket.decide(self.radii) if self.radii else bracket.close()
         found = bracket.adversarial if bracket.has_new_point else None

@@ -65,7 +65,9 @@ class Bracket:
 
     def close(self) -> bool:
         """Raises the proved radius as far as the time allows. Returns whether more would be of no use."""
-        return self._close_by_branching(self.deadline) if self.branches else self._close_by_bounds(self.deadline)
+        return (
+            self._close_by_branching(self.deadline) if self.branches else self._close_by_bounds(self.deadline)
+        )
 
     @property
     def _top(self) -> float:
@@ -98,11 +100,20 @@ class Bracket:
         One short attempt at the top may close the band at once, or find a counterexample, and drops classes.
         """
         stuck = late = math.inf
-        step, last_seconds, tops = _FIRST_STEP * (min(self._top, 4 * self.proved) - self.proved), 0.0, _TOP_ATTEMPTS
+        step, last_seconds, tops = (
+            _FIRST_STEP * (min(self._top, 4 * self.proved) - self.proved),
+            0.0,
+            _TOP_ATTEMPTS,
+        )
         while self._is_below(top := min(self._top, stuck)):
             if (left := deadline.seconds_left) <= self._building_seconds or not self._is_below(late):
                 return False
-            if tops and last_seconds and top < 2 * self.proved and _TOP_SHARE * left > 2 * self._building_seconds:
+            if (
+                tops
+                and last_seconds
+                and top < 2 * self.proved
+                and _TOP_SHARE * left > 2 * self._building_seconds
+            ):
                 outcome = self.attempt(top, Deadline.after(_TOP_SHARE * left))
                 tops = tops - 1 if outcome == Outcome.BROKEN else 0
                 continue
@@ -112,7 +123,9 @@ class Bracket:
             allowed = left if left < 5 * self._building_seconds or late < math.inf else _ATTEMPT_SHARE * left
             step, began = radius - self.proved, time.monotonic()
             outcome = self.attempt(radius, Deadline.after(allowed))
-            seconds = max(time.monotonic() - began - self._building_seconds, self._building_seconds / 10, 1e-3)
+            seconds = max(
+                time.monotonic() - began - self._building_seconds, self._building_seconds / 10, 1e-3
+            )
             if outcome == Outcome.PROVED:
                 growth = math.log(seconds / last_seconds) if last_seconds else 0
                 wanted = math.log(max(_ATTEMPT_SHARE * deadline.seconds_left, 1e-3) / seconds)

@@ -14,41 +14,45 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advfrontier.tasks.certify.curves import Function
+from advfrontier.tasks.certify.matrices import Matrix
 from advfrontier.tasks.certify.region import Region
 
 ROUNDING = 1e-5
 """What a bound allows for float32, as a share of the magnitudes of all the terms that it sums."""
+LARGEST, UNDERFLOW = 1e12, 1e-16
+"""Of any number in a relaxation, and what is added to a magnitude for those that float32 flushes to 0."""
 _BATCH_VALUES, _ON_AN_ACCELERATOR = 1 << 18, 64
 _LANES, _MOST_COLUMNS = 16, 2048
+import os
 
 
 class Rows(NamedTuple):
     """Linear functions of the variables."""
 
-    matrix: Tensor
-    transposed: Tensor
+    matrix: Matrix
+    transposed: Matrix
     constant: Tensor
     magnitude: Tensor
     """The most that the magnitudes of a row's terms add up to."""
 
     def at(self, values: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.addmm(self.constant[:, None], self.matrix, values[: len(self.transposed)], out=out)
+        out = values.new_empty(len(self.constant), values.shape[1]) if out is None else out
+        return self.matrix.add_times(values, out.copy_(self.constant[:, None]))
 
-    def pull_back(self, own: Tensor, coefficients: Tensor) -> None:
-        """Adds what coefficients on these rows put on the variables."""
-        earlier = coefficients[: len(self.transposed)]
-        torch.addmm(earlier, self.transposed, own, out=earlier)
+
+class Gains(NamedTuple):
+    """By how much each rival passes the label, as `Rows` with a dense matrix."""
+
+    matrix: Tensor
+    constant: Tensor
+    magnitude: Tensor
 
 
 class Hull(NamedTuple):
-    """What the cuts of a layer of ReLUs need. All are taken over the box of the variables."""
+    """For cuts: the middle and the half-width of each ReLU's input, over the box of the variables."""
 
-    magnitudes: Tensor
-    transposed: Tensor
-    """Both are of the magnitudes of the layer's matrix."""
     centre: Tensor
     reach: Tensor
-    """The middle and the half-width of each input."""
 
 
 class Curves(NamedTuple):
@@ -77,6 +81,8 @@ class Layer:
     outputs: slice
     """Among the variables."""
     hull: Hull | None = None
+    leaks: Tensor | None = None
+    """If given, a ReLU's variable is its output less its leak times its input. Later rows have the rest."""
     curves: Curves | None = None
     planes: Tensor | None = None
     """Of the curves, over the whole region."""
@@ -139,8 +145,24 @@ class Relaxation:
     half: Tensor
     """A box that holds all the variables."""
     layers: list[Layer] = field(default_factory=list)
-    gains: Rows = field(init=False)
-    """By how much each rival passes the label. Its matrix is dense."""
+    gains: Gains = field(init=False)
+
+    @classmethod
+    def of_box(cls, region: Region, low: Tensor, high: Tensor) -> Self:
+        """With no layers yet."""
+        none, one, zero = low.new_zeros(0, 1), low.new_ones(1), low.new_zeros(1, dtype=torch.long)
+        root = Domains._make([none] * len(Domains._fields))._replace(
+            tilts=low.new_zeros(len(low), 1), splits=none.long(), depths=zero, rates=one, rivals=zero, bounds=torch.inf * one
+        )
+        return cls(region, root, (low, high), (low + high)[:, None] / 2, (high - low)[:, None] / 2)
+
+    def append(self, layer: Layer, low: Tensor, high: Tensor, middle: Tensor, half: Tensor) -> None:
+        """With the bounds on its inputs, and the box of its outputs."""
+        self.layers.append(layer)
+        self.middle, self.half = torch.cat([self.middle, middle]), torch.cat([self.half, half])
+        low, high = torch.cat([self.root.low, low]), torch.cat([self.root.high, high])
+        choices, tilts = self.usual_choices(low, high), torch.zeros_like(self.half)
+        self.root = self.root._replace(low=low, high=high, choices=choices, shares=torch.ones_like(choices), tilts=tilts)
 
     @property
     def features(self) -> int:
@@ -149,7 +171,7 @@ class Relaxation:
     @property
     def batch(self) -> int:
         """The columns that are worked on together."""
-        values = _BATCH_VALUES * (1 if self.half.is_cpu else _ON_AN_ACCELERATOR)
+        values = int(_BATCH_VALUES*float(os.environ.get('BV',1))) * (1 if self.half.is_cpu else _ON_AN_ACCELERATOR)
         columns = values // (self.features + len(self.root.low)) // _LANES * _LANES
         return min(max(columns, _LANES), _MOST_COLUMNS)
 
