@@ -1,15 +1,24 @@
 """Certificates: against the attack over the zoo, published figures, exact distances and a linear model.
 
-Run folders are kept in the cache, so an interrupted part resumes.
+Run folders are kept in the cache, so an interrupted part resumes. `verified`, `bands`, `hard` and `soundness`
+run the command with two workers of one thread, so a sample has its seconds on one core.
 """
 
 import inspect
+import os
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from subprocess import DEVNULL
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import psutil
 import torch
 from onnx import numpy_helper
 
@@ -18,10 +27,12 @@ from advfrontier.config.problem import Options
 from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
+from advfrontier.metrics.curves import ON_THE_BALL
 from advfrontier.runs.certificates import Smoothed, SmoothingNoise, method_column
 from advfrontier.runs.folder import RunFolder
 from advfrontier.tasks.certify.bounds import Claim
 from advfrontier.tasks.certify.certification import certify_run, certify_smoothed
+from advfrontier.tasks.certify.effort import Effort
 from advfrontier.tasks.certify.extraction import extract
 from advfrontier.tasks.certify.region import Region
 from benchmarks import zoo
@@ -30,6 +41,7 @@ from benchmarks.measuring import (
     SOURCE,
     cache_path,
     cached,
+    cell,
     installed,
     print_table,
     runs_folder,
@@ -38,8 +50,39 @@ from benchmarks.measuring import (
 from benchmarks.parts import run_parts
 
 NORMS = ("l1", "l2", "linf")
-SLOW_FOR_CROWN = ("cifar10-resnet20-standard", "mnist-smallcnn-ddn-l2", "mnist-smallcnn-trades")
+VERIFIED = {
+    "mnist-cnna-pgd": (0.3, 71.0, 76.0),
+    "cifar10-cnna-pgd2": (2 / 255, 45.5, 48.5),
+    "cifar10-cnna-pgd4": (2 / 255, 46.5, 48.5),
+    "cifar10-cnna-mix2": (2 / 255, 42.0, 48.0),
+}
+"""The radius, and the published per cent of beta-CROWN and of the best verifier, from the zoo's README."""
+BANDS = ("mnist-convsmall-standard", "cifar10-cnna-pgd4", "cifar10-ovaldeep-certified")
+BAND_SECONDS = {"linf": 15, "l2": 5, "l1": 5}
+HARD = {
+    "mnist-cnna-pgd": 0.3,
+    "mnist-madrytiny-pgd": 0.3,
+    "cifar10-cnna-pgd2": 2 / 255,
+    "cifar10-cnna-mix2": 2 / 255,
+}
 RESNET, PUBLISHED = "cifar10-resnet2b-pgd", {2: 26.88, 1: 57.16}
+
+
+class Finished(NamedTuple):
+    result: af.Result
+    folder: RunFolder
+    before: np.ndarray
+    """The attack's own distances, a row for each norm."""
+    seconds: float
+    gigabytes: float
+    """Of the command and its workers together."""
+
+    def radii(self, norm: str, method: str) -> np.ndarray:
+        return method_column(self.folder, self.folder.manifest(), norm, method)
+
+    @property
+    def costs(self) -> list[object]:
+        return [cell("{:.0f}", self.seconds), cell("{:.1f}", self.gigabytes)]
 
 
 def _attacked(
@@ -57,7 +100,7 @@ def _certified(request: Request, folder: RunFolder, method: str) -> tuple[np.nda
 
     def work() -> float:
         start = time.process_time()
-        certify_run(request, method, 600, folder)
+        certify_run(request, Effort(method, 600), folder)
         return time.process_time() - start
 
     seconds = cached(f"certify/seconds-{method}", work, [folder.path.name])
@@ -66,33 +109,134 @@ def _certified(request: Request, folder: RunFolder, method: str) -> tuple[np.nda
     ), seconds
 
 
-def soundness() -> None:
-    """Each median is of the certified radius as a share of the attack's distance."""
+def _command(part: str, model: str, data: Path, *flags: object, samples: int | None = None) -> Finished:
+    """Attacks, and then runs `certify` in a process of its own. Raises `InputError` if that refuses."""
+    norms = [str(flags[place + 1]) for place, flag in enumerate(flags) if flag == "--norm"]
+    folder = cache_path(f"certify/{part}-{model}", [zoo.model_file(model), data, SOURCE, flags, samples])
+    before = cached(
+        f"certify/attack-{folder.name}",
+        lambda: _distances(af.evaluate(zoo.model_file(model), data, norms, samples=samples, out=folder)),
+        [],
+    )
 
-    def rows() -> Iterator[list[object]]:
-        for model in sorted(path.stem for path in zoo.shared("zoo").glob("*.onnx")):
-            request, folder, result = _attacked(model, NORMS, 4, 300)
-            distances = np.array([result.distances(norm) for norm in NORMS])
-            correct, cells, compared, above = distances[0] > 0, [], 0, 0
-            try:
-                for method in ("ibp", "crown")[: 1 if model in SLOW_FOR_CROWN else 2]:
-                    radii = _certified(request, folder, method)[0][:, correct]
-                    shares = radii / distances[:, correct]
-                    cells.append(", ".join(f"{share:.2g}" for share in np.median(shares, axis=1)))
-                    compared, above = compared + np.sum(radii > 0), above + np.sum(shares > 1)
-            except InputError as error:
-                cells = [f"refused: {str(error).partition('. ')[0]}"]
-            yield [model, *[*cells, "-"][:2], compared, above]
+    def work() -> list[Any]:
+        arguments = "certify", zoo.model_file(model), data, *flags, "--workers", 2, "--out", folder
+        began, peak, line = (
+            time.perf_counter(),
+            0,
+            [sys.executable, "-m", "advfrontier", *map(str, arguments)],
+        )
+        with TemporaryFile("w+") as errors:
+            process = psutil.Popen(
+                line, stdout=DEVNULL, stderr=errors, env=os.environ | {"OMP_NUM_THREADS": "1"}
+            )
+            while process.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, sum(one.memory_info().rss for one in [process, *process.children(True)]))
+                time.sleep(0.2)
+            errors.seek(0)
+            if process.returncode:
+                raise InputError(errors.read().strip().rpartition("Error: ")[2])
+        return [time.perf_counter() - began, peak / 1e9]
 
+    seconds, gigabytes = cached(f"certify/command-{folder.name}", work, [])
+    return Finished(af.load(folder), RunFolder(folder), np.array(before), seconds, gigabytes)
+
+
+def _distances(result: af.Result) -> list[list[float]]:
+    return [result.distances(norm).tolist() for norm in result.norms]
+
+
+def _models(all_models: Iterable[str], wanted: Sequence[str]) -> list[str]:
+    return [model for model in all_models if not wanted or any(part in model for part in wanted)]
+
+
+def verified(*, models: Sequence[str] = ()) -> None:
+    """Certified accuracy on the sdp200 samples, at 30 s for each undecided one."""
+
+    def row(model: str) -> list[object]:
+        eps, *theirs = VERIFIED[model]
+        flags = "--norm", "linf", "--eps", eps, "--method", "bab", "--time-limit", 30
+        done = _command("verified", model, zoo.data_file(model, "test-sdp200"), *flags)
+        ours = np.mean(done.radii("linf", "crown") >= eps), done.result.certified_accuracy("linf", eps)
+        shares = *ours, *(one / 100 for one in theirs), done.result.robust_accuracy("linf", eps)
+        return [model, *(cell("{:.1%}", float(one)) for one in shares), *done.costs]
+
+    headings = ["Model", "`crown`", "`bab`", "beta-CROWN", "Best published", "Attacked", "Seconds", "Peak GB"]
+    print_table(headings, map(row, _models(VERIFIED, models)))
+
+
+def bands(*, models: Sequence[str] = (), samples: int = 32) -> None:
+    """The median band of the correct samples. Both are taken to the same distances, the last."""
+
+    def row(norm: str, model: str) -> list[object]:
+        flags = "--norm", norm, "--method", "bab", "--time-limit", BAND_SECONDS[norm]
+        done = _command("bands", model, zoo.data_file(model), *flags, samples=samples)
+        correct = (distances := done.result.distances(norm)) > 0
+        crown, ours = (
+            float(np.median(1 - radii[correct] / distances[correct]))
+            for radii in (done.radii(norm, "crown"), done.result.certified(norm))
+        )
+        widths = cell("{:.1%}", crown), cell("{:.1%}", ours), cell("{:.2f}", ours / crown)
+        return [model, norm, BAND_SECONDS[norm], *widths, done.costs[1]]
+
+    headings = ["Model", "Norm", "Seconds each", "`crown`", "`bab`", "Ratio", "Peak GB"]
+    print_table(headings, (row(norm, model) for norm in BAND_SECONDS for model in _models(BANDS, models)))
+
+
+def hard(*, models: Sequence[str] = ()) -> None:
+    """Images that a MIP solver broke where gradient attacks fail, at 60 s each."""
+
+    def row(model: str) -> list[object]:
+        flags = "--norm", "linf", "--eps", HARD[model], "--method", "bab", "--time-limit", 60
+        done = _command("hard", model, zoo.shared("data", "hard", f"{model}.npz"), *flags)
+        within = [
+            np.sum(one <= ON_THE_BALL * HARD[model]) for one in (done.before, done.result.distances("linf"))
+        ]
+        certified = np.sum(done.result.certified("linf") >= HARD[model])
+        return [model, done.before.size, *map(int, within), int(certified), *done.costs]
+
+    headings = [
+        "Model",
+        "Images",
+        "Broken by the race",
+        "Broken after `bab`",
+        "Certified",
+        "Seconds",
+        "Peak GB",
+    ]
+    print_table(headings, map(row, _models(HARD, models)))
+
+
+def soundness(*, models: Sequence[str] = (), samples: int = 2) -> None:
+    """Every method's radius against every verified point, with the median of their ratio in each norm."""
+
+    def row(model: str) -> list[object]:
+        flags = *(part for norm in NORMS for part in ("--norm", norm)), "--time-limit", 3
+        try:
+            done = _command("soundness", model, zoo.data_file(model), *flags, samples=samples)
+        except InputError as error:
+            return [model, f"refused: {str(error).partition('. ')[0]}", *["-"] * 5]
+        distances, radii = (
+            np.array(_distances(done.result)),
+            np.array(list(map(done.result.certified, NORMS))),
+        )
+        correct = distances[0] > 0
+        medians = [
+            cell("{:.2g}", float(one)) for one in np.median(radii[:, correct] / distances[:, correct], 1)
+        ]
+        return [model, *medians, int(np.sum(radii > 0)), int(np.sum(radii > distances)), done.costs[1]]
+
+    every = sorted(path.stem for path in zoo.shared("zoo").glob("*.onnx"))
     print_table(
-        ["model", "ibp: l1, l2, linf", "crown: l1, l2, linf", "certificates", "above the attack"], rows()
+        ["Model", *NORMS, "Certificates", "Above a point", "Peak GB"], map(row, _models(every, models))
     )
 
 
 def published() -> None:
     """The bounds at just the two radii, which is how the figures were made."""
 
-    def verified() -> list[float]:
+    def shares_proved() -> list[float]:
         files, counts = (zoo.model_file(RESNET), zoo.data_file(RESNET)), dict.fromkeys(PUBLISHED, 0)
         with open_problem(*files, None, Options()) as problem:
             model, (x, y) = extract(problem), zoo.samples(RESNET, 1000)
@@ -105,22 +249,10 @@ def published() -> None:
                 counts[eps] += holds
         return [count / len(y) for count in counts.values()]
 
-    made_by = *zoo.makers(RESNET), SOURCE, verified, PUBLISHED
-    shares = zip(PUBLISHED.items(), cached("certify/published", verified, made_by), strict=True)
+    made_by = *zoo.makers(RESNET), SOURCE, shares_proved, PUBLISHED
+    shares = zip(PUBLISHED.items(), cached("certify/published", shares_proved, made_by), strict=True)
     rows = [[f"{eps}/255", f"{ours:.1%}", f"{theirs}%"] for (eps, theirs), ours in shares]
     print_table(["eps", "crown on 1,000 images", "published, on 10,000"], rows)
-
-
-def search() -> None:
-    """The cost of a radius for each sample, as the command finds it."""
-    request, folder, result = _attacked(RESNET, ["linf"], 200, 100)
-    (radii,), seconds = _certified(request, folder, "crown")
-    print_table(
-        ["eps", "certified"], ([f"{eps}/255", f"{np.mean(radii > eps / 255):.1%}"] for eps in PUBLISHED)
-    )
-    print(
-        f"\n{np.sum(radii > result.distances('linf'))} above the attack; {seconds:.0f} s of processor time."
-    )
 
 
 def milp() -> None:
@@ -195,4 +327,4 @@ def smoothing() -> None:
 
 
 if __name__ == "__main__":
-    run_parts("certify", __doc__, soundness, published, search, milp, smoothing)
+    run_parts("certify", __doc__, verified, bands, hard, soundness, published, milp, smoothing)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from advfrontier.progress import Deadline
 from advfrontier.tasks.certify.counterexamples import Population
+from advfrontier.tasks.certify.leaves import with_best_multipliers
 from advfrontier.tasks.certify.lines import planes_in
 from advfrontier.tasks.certify.optimisation import (
     Solution,
@@ -31,7 +32,6 @@ _RATE = 0.4
 _MULTIPLIER_SCALE = 3
 _PRIOR_SPLITS = 2
 _MOST_BYTES, _MOST_DEPTH = 1 << 29, 1000
-_MOST_RETRIES = 6
 _CLIPPED_UNITS = 16
 _FIRST_SHARE, _CLIPPING_SHARE = 0.1, 0.25
 """Of the time: before the search starts again with clipping, and for that clipping."""
@@ -89,7 +89,7 @@ class Search:
         self._relaxation, self._population, self._gap = relaxation, population, gap
         self._costs, self._splits_inputs = PseudoCosts(relaxation), len(relaxation.root.box_low) > 0
         self._stack: list[_Open] = []
-        self._given_up: set[int] = set()
+        self._leaves: list[Domains] = []
         self._attack_seconds, self.domains = 0.0, 0
         self.root_bound = -math.inf
         for batch in rivals.split(relaxation.batch):
@@ -99,25 +99,36 @@ class Search:
 
     @property
     def open_rivals(self) -> set[int]:
-        return self._given_up.union(*(one.domains.rivals.tolist() for one in self._stack))
+        return {rival for domains in self._open for rival in domains.rivals.unique().tolist()}
+
+    @property
+    def _open(self) -> list[Domains]:
+        return [*(one.domains for one in self._stack), *self._leaves]
 
     def run(self, deadline: Deadline) -> Outcome:
         began, seconds, population = time.monotonic(), deadline.seconds_left, self._population
         restart, clipping = Deadline.after(_FIRST_SHARE * seconds), Deadline.after(0)
         roots, rounds = [] if self._splits_inputs else list(self._stack), 0
-        while self._stack and not self._given_up and population.best < 0:
+        while self._open and population.best < 0:
             if deadline.seconds_left <= 0:
                 return Outcome.OUT_OF_TIME
+            if self._leaves:
+                if self._close_leaf(deadline) or deadline.seconds_left <= 0:
+                    continue
+                break
+            if sum(part.nbytes for domains in self._open for part in domains) > _MOST_BYTES:
+                break
             if roots and restart.seconds_left < 0 and P("CL", 1):
                 remaining = torch.tensor(sorted(self.open_rivals), device=self._relaxation.half.device)
                 self._stack = [
                     one.taken(torch.isin(one.domains.rivals, remaining).nonzero()[:, 0]) for one in roots
                 ]
+                self._stack = [one for one in self._stack if one.domains.size]
                 roots, rounds, clipping = [], 0, Deadline.after(P("CS", _CLIPPING_SHARE) * seconds)
             self._branch(clipping if rounds % P("CE", 2) == 0 else Deadline.after(0))
             rounds += 1
             self._attack(time.monotonic() - began, deadline)
-        if not self.open_rivals:
+        if not self._open:
             return Outcome.PROVED
         self._evolve(_MOST_GENERATIONS, deadline)
         return Outcome.BROKEN if population.has_counterexample else Outcome.STUCK
@@ -243,7 +254,7 @@ class Search:
             scores[layer.inputs] = (room * own.abs() * (left == left.amax(0)) * (left > 1e-4)).flatten(0, 1)
         return scores.nan_to_num_(0, 0, 0)
 
-    def _push(self, domains: Domains, solution: Solution, retries: int = 0) -> None:
+    def _push(self, domains: Domains, solution: Solution) -> None:
         """Chooses the split of each domain that is not proved."""
         columns = (domains.bounds >= 0).nonzero()[:, 0]
         if not len(columns):
@@ -258,17 +269,26 @@ class Search:
         )
         is_leaf = ~(plan[1] > 0) | (domains.depths >= _MOST_DEPTH)
         if is_leaf.any():
-            leaves = domains.taken(is_leaf.nonzero()[:, 0])
+            self._leaves.append(domains.taken(is_leaf.nonzero()[:, 0]))
             domains, plan = _Open(domains, plan).taken((~is_leaf).nonzero()[:, 0])
-            if retries < _MOST_RETRIES and not self._given_up:
-                leaves.rates.fill_(0.5**retries)
-                self._push(leaves, bound_rivals(self._relaxation, leaves, _LEAF_STEPS, _RATE), retries + 1)
-            else:
-                self._given_up.update(leaves.rivals.tolist())
         if domains.size:
             self._stack.append(_Open(domains, plan))
-        if sum(part.nbytes for one in self._stack for part in one.domains) > _MOST_BYTES * (not retries or 2):
-            self._given_up = self.open_rivals
+
+    def _close_leaf(self, deadline: Deadline) -> bool:
+        """The worst of the domains that cannot be split. It stays among them unless it is proved."""
+        relaxation, leaves = self._relaxation, self._leaves[-1]
+        columns = torch.arange(leaves.size, device=leaves.bounds.device)
+        leaf = leaves.taken(columns[-1:])
+        is_linear = not ((leaf.low < 0) & (leaf.high > 0)).any() and not any(
+            one.curves for one in relaxation.layers
+        )
+        if is_linear and len(leaf.low) and not self._splits_inputs:
+            leaf, move = with_best_multipliers(relaxation, leaf, deadline)
+            self._worst = move[:, None], leaf.rivals
+        bound_rivals(relaxation, leaf, 0 if is_linear else _LEAF_STEPS, _RATE)
+        if is_proved := bool(leaf.bounds < 0):
+            self._leaves[-1:] = [leaves.taken(columns[:-1])] if leaves.size > 1 else []
+        return is_proved
 
     def _plan(self, domains: Domains, coefficients: Tensor) -> Tensor:
         if not len(domains.low):
@@ -296,9 +316,7 @@ class Search:
             widths = (domains.high[layer.inputs] - domains.low[layer.inputs]).clamp_min_(1e-30)
             own = (scores[layer.inputs] / widths).view(-1, *influence[layer.outputs].shape)
             own = own + influence[layer.outputs] * (1 if layer.curves else domains.high[layer.inputs] > 0)
-            layer.rows.transposed.magnitudes.add_times(
-                own.flatten(0, 1), influence
-            )
+            layer.rows.transposed.magnitudes.add_times(own.flatten(0, 1), influence)
         widths, (low, high) = domains.box_high - domains.box_low, relaxation.box
         scores, rows = (
             influence[: relaxation.features] * widths * (widths > 1e-6 * (high - low)[:, None])

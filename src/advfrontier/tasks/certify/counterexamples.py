@@ -137,7 +137,9 @@ class Population:
         gates = [self._forward(layer, values, smoothing) for layer in relaxation.layers]
         gains = torch.linalg.vecdot(coefficients, values, dim=0) + relaxation.gains.constant[rivals]
         for layer, gate in zip(reversed(relaxation.layers), reversed(gates), strict=True):
-            layer.rows.transposed.add_times(gate.mul_(coefficients[layer.outputs]).flatten(0, -2), coefficients)
+            layer.rows.transposed.add_times(
+                gate.mul_(coefficients[layer.outputs]).flatten(0, -2), coefficients
+            )
         return gains.nan_to_num_(-math.inf, -math.inf, -math.inf), coefficients[: len(moves)]
 
     def _forward(self, layer: Layer, values: Tensor, smoothing: Tensor | float) -> Tensor:

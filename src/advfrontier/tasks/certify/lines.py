@@ -84,7 +84,9 @@ class CutLines(ReluLines):
         self._share = self._shares * self._is_unstable
         self._slope = self._chord[0].lerp(self._cut_slope, self._share)
         self._offset = self._chord[1].lerp(self._cut_offset, self._share)
-        self._rows.transposed.magnitudes.add_times(own.clamp_min(0).mul_(self._share).mul_(self._turn), capacities)
+        self._rows.transposed.magnitudes.add_times(
+            own.clamp_min(0).mul_(self._share).mul_(self._turn), capacities
+        )
 
     def note(self, agreement: Tensor) -> None:
         """Before `forward`: each variable's tilt times its distance from the middle."""

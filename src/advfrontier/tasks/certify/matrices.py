@@ -40,8 +40,17 @@ class Matrix:
         both = []
         for own in (matrix, matrix.T.tocsr()):
             own.sort_indices()
-            starts, places = (torch.from_numpy(part).to(device, torch.int32) for part in (own.indptr, own.indices))
-            both.append(cls(len(starts) - 1, own.shape[1], torch.from_numpy(own.data).to(device, torch.float32), (starts, places)))
+            starts, places = (
+                torch.from_numpy(part).to(device, torch.int32) for part in (own.indptr, own.indices)
+            )
+            both.append(
+                cls(
+                    len(starts) - 1,
+                    own.shape[1],
+                    torch.from_numpy(own.data).to(device, torch.float32),
+                    (starts, places),
+                )
+            )
         return both[0], both[1]
 
     @cached_property
@@ -54,7 +63,9 @@ class Matrix:
             return self.values
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse")  # that they are in beta
-            return torch.sparse_csr_tensor(*self.places, self.values, (self.rows, self.columns), check_invariants=False)
+            return torch.sparse_csr_tensor(
+                *self.places, self.values, (self.rows, self.columns), check_invariants=False
+            )
 
     def times(self, columns: Tensor) -> Tensor:
         return self.add_times(columns, columns.new_zeros(self.rows, columns.shape[1]))

@@ -132,14 +132,14 @@ def maximise(
     return Solution(best, last, dual.coefficients, moves)
 
 
-def _gains(relaxation: Relaxation, domains: Domains) -> tuple[Tensor, Tensor]:
+def gain_rows(relaxation: Relaxation, domains: Domains) -> tuple[Tensor, Tensor]:
     gains, rivals = relaxation.gains, domains.rivals
     return gains.matrix[rivals].T.contiguous(), (gains.constant + ROUNDING * gains.magnitude)[rivals]
 
 
 def bound_rivals(relaxation: Relaxation, domains: Domains, steps: int, rate: float) -> Solution:
     """Lowers the domains' bounds. One whose steps did not lower it takes shorter ones from then on."""
-    solution = maximise(relaxation, *_gains(relaxation, domains), domains, steps, rate)
+    solution = maximise(relaxation, *gain_rows(relaxation, domains), domains, steps, rate)
     domains.rates.mul_(torch.where(solution.last > domains.bounds, _SLOWER, _FASTER)).clamp_(_SLOWEST, 1)
     torch.minimum(domains.bounds, solution.bounds, out=domains.bounds)
     return solution
@@ -183,7 +183,7 @@ def largest_if_passed(
     added to the objective, times a multiplier.
     """
     objective, constant = input_rows(relaxation, inputs, signs, len(relaxation.half))
-    gains, offset = _gains(relaxation, domains)
+    gains, offset = gain_rows(relaxation, domains)
     widths, room = (domains.high - domains.low).gather(0, inputs[None])[0], domains.bounds.clamp_min(_TINY)
     multipliers, dual = _FIRST_CUTOFF * widths / room, _Dual(relaxation, objective, domains)
     domains.scales.mul_(multipliers)

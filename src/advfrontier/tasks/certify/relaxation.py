@@ -21,9 +21,8 @@ ROUNDING = 1e-5
 """What a bound allows for float32, as a share of the magnitudes of all the terms that it sums."""
 LARGEST, UNDERFLOW = 1e12, 1e-16
 """Of any number in a relaxation, and what is added to a magnitude for those that float32 flushes to 0."""
-_BATCH_VALUES, _ON_AN_ACCELERATOR = 1 << 18, 64
+_BATCH_VALUES, _ON_AN_ACCELERATOR = 3 << 17, 48
 _LANES, _MOST_COLUMNS = 16, 2048
-import os
 
 
 class Rows(NamedTuple):
@@ -152,7 +151,12 @@ class Relaxation:
         """With no layers yet."""
         none, one, zero = low.new_zeros(0, 1), low.new_ones(1), low.new_zeros(1, dtype=torch.long)
         root = Domains._make([none] * len(Domains._fields))._replace(
-            tilts=low.new_zeros(len(low), 1), splits=none.long(), depths=zero, rates=one, rivals=zero, bounds=torch.inf * one
+            tilts=low.new_zeros(len(low), 1),
+            splits=none.long(),
+            depths=zero,
+            rates=one,
+            rivals=zero,
+            bounds=torch.inf * one,
         )
         return cls(region, root, (low, high), (low + high)[:, None] / 2, (high - low)[:, None] / 2)
 
@@ -162,7 +166,9 @@ class Relaxation:
         self.middle, self.half = torch.cat([self.middle, middle]), torch.cat([self.half, half])
         low, high = torch.cat([self.root.low, low]), torch.cat([self.root.high, high])
         choices, tilts = self.usual_choices(low, high), torch.zeros_like(self.half)
-        self.root = self.root._replace(low=low, high=high, choices=choices, shares=torch.ones_like(choices), tilts=tilts)
+        self.root = self.root._replace(
+            low=low, high=high, choices=choices, shares=torch.ones_like(choices), tilts=tilts
+        )
 
     @property
     def features(self) -> int:
@@ -171,7 +177,7 @@ class Relaxation:
     @property
     def batch(self) -> int:
         """The columns that are worked on together."""
-        values = int(_BATCH_VALUES*float(os.environ.get('BV',1))) * (1 if self.half.is_cpu else _ON_AN_ACCELERATOR)
+        values = _BATCH_VALUES * (1 if self.half.is_cpu else _ON_AN_ACCELERATOR)
         columns = values // (self.features + len(self.root.low)) // _LANES * _LANES
         return min(max(columns, _LANES), _MOST_COLUMNS)
 

@@ -61,7 +61,12 @@ def _stacked(parts: list[_Part]) -> _Part:
 
 
 def relax(
-    claim: Claim, bounds: Bounds, device: torch.device, splits_inputs: bool, seconds: float, deadline: Deadline
+    claim: Claim,
+    bounds: Bounds,
+    device: torch.device,
+    splits_inputs: bool,
+    seconds: float,
+    deadline: Deadline,
 ) -> Relaxation:
     """About so many `seconds` go to tightening the hidden bounds. May raise `TimeUpError`."""
     builder = _Builder(claim, bounds, device, bounds.region.norm == "linf" and not splits_inputs, deadline)
@@ -75,11 +80,15 @@ def relax(
 
 
 class _Builder:
-    def __init__(self, claim: Claim, bounds: Bounds, device: torch.device, cuts: bool, deadline: Deadline) -> None:
+    def __init__(
+        self, claim: Claim, bounds: Bounds, device: torch.device, cuts: bool, deadline: Deadline
+    ) -> None:
         self._network, self._claim, self._region = claim.network, claim, bounds.region
         self._known, self._device, self._cuts, self._deadline = bounds.layers, device, cuts, deadline
         fall, rise = self._region.fall, self._region.rise
-        self._relaxation = Relaxation.of_box(self._region, -_rounded_up(fall).to(device), _rounded_up(rise).to(device))
+        self._relaxation = Relaxation.of_box(
+            self._region, -_rounded_up(fall).to(device), _rounded_up(rise).to(device)
+        )
         self._columns = {INPUT: torch.arange(len(fall))}
         """For each node, its values' places among the variables, or -1."""
         self._slopes: dict[int, Tensor] = {}
@@ -126,9 +135,13 @@ class _Builder:
         if not claim.gaps.min() > 1 / LARGEST:
             raise TooLargeError
         for chunk in network.chunks(len(claim.gaps)):
-            parts.append(self._part(*self._pulled_back(network.output, claim.rivals[chunk]), -claim.gaps[chunk]))
+            parts.append(
+                self._part(*self._pulled_back(network.output, claim.rivals[chunk]), -claim.gaps[chunk])
+            )
         matrix, *rest = _stacked(parts)
-        self._relaxation.gains = Gains(*(part.to(self._device) for part in (torch.from_numpy(matrix.toarray()), *rest)))
+        self._relaxation.gains = Gains(
+            *(part.to(self._device) for part in (torch.from_numpy(matrix.toarray()), *rest))
+        )
         return self._relaxation
 
     def _rows_of(self, place: int, neurons: Tensor, start: Tensor) -> _Part:
@@ -142,7 +155,9 @@ class _Builder:
 
     def _pulled_back(self, place: int, rows: Tensor) -> tuple[_Blocks, Patch]:
         blocks = _Blocks()
-        moves = self._network.pull_back(place, rows, lambda node, own: self._through(blocks, node, Patch(own)))
+        moves = self._network.pull_back(
+            place, rows, lambda node, own: self._through(blocks, node, Patch(own))
+        )
         return blocks, Patch(moves)
 
     def _through(self, blocks: _Blocks, place: int, own: Patch) -> Tensor:
@@ -178,12 +193,20 @@ class _Builder:
         self._coefficients += int(starts[-1])
         if self._coefficients > MOST_COEFFICIENTS or not magnitude.max().maximum(absolute.max()) < LARGEST:
             raise TooLargeError
-        arrays = dense.numpy()[is_used], np.broadcast_to(columns.int().numpy(), is_used.shape)[is_used], starts
-        return _Part(sparse.csr_array(arrays, shape=(len(dense), len(self._clean))), constant.float(), magnitude)
+        arrays = (
+            dense.numpy()[is_used],
+            np.broadcast_to(columns.int().numpy(), is_used.shape)[is_used],
+            starts,
+        )
+        return _Part(
+            sparse.csr_array(arrays, shape=(len(dense), len(self._clean))), constant.float(), magnitude
+        )
 
     def _interval(self, rows: _Part) -> tuple[Tensor, Tensor]:
         """The middle and the half-width of each row, over the box of the variables."""
-        middle, half = (part[:, 0].cpu().double().numpy() for part in (self._relaxation.middle, self._relaxation.half))
+        middle, half = (
+            part[:, 0].cpu().double().numpy() for part in (self._relaxation.middle, self._relaxation.half)
+        )
         centre, reach = torch.from_numpy(rows.matrix @ middle), torch.from_numpy(abs(rows.matrix) @ half)
         return centre + rows.constant, reach + ROUNDING * rows.magnitude
 
@@ -191,7 +214,13 @@ class _Builder:
         """First the end that is nearer to the kink, and then the other for those that are still unstable."""
         relaxation = self._relaxation
         products = self._coefficients - rows.matrix.nnz + _PRODUCTS_PER_VARIABLE * len(self._clean)
-        each = 2 * len(low) * products / _PRODUCTS_PER_SECOND / (1 if relaxation.half.is_cpu else _ON_AN_ACCELERATOR)
+        each = (
+            2
+            * len(low)
+            * products
+            / _PRODUCTS_PER_SECOND
+            / (1 if relaxation.half.is_cpu else _ON_AN_ACCELERATOR)
+        )
         if not relaxation.layers or (steps := int(min(seconds / each, _MOST_STEPS))) < _LEAST_STEPS:
             return 0
         first = torch.where(high < -low, 1.0, -1.0)
@@ -207,12 +236,16 @@ class _Builder:
                 low[which] = low[which].fmax(-ends).where(own < 0, low[which])
         return steps * each
 
-    def _add_relus(self, place: int, rows: _Part, low: Tensor, high: Tensor, clean: Tensor, units: Tensor) -> None:
+    def _add_relus(
+        self, place: int, rows: _Part, low: Tensor, high: Tensor, clean: Tensor, units: Tensor
+    ) -> None:
         centre, reach = self._interval(rows)
-        is_tight = ((high - low) / (2 * reach)).median() > float(__import__('os').environ.get('TI',_LEAST_TIGHTNESS))
+        is_tight = ((high - low) / (2 * reach)).median() > _LEAST_TIGHTNESS
         layer = self._layer(rows, len(units))
         if self._cuts and is_tight and rows.matrix.nnz <= _MOST_WITH_CUTS:
-            layer = replace(layer, hull=Hull(*(part.to(self._device, torch.float32)[:, None] for part in (centre, reach))))
+            layer = replace(
+                layer, hull=Hull(*(part.to(self._device, torch.float32)[:, None] for part in (centre, reach)))
+            )
         leaks = high / (high - low)
         if self._cuts and self._is_worth_leaking(place, units, leaks, low, high):
             layer = replace(layer, leaks=leaks[:, None].to(self._device))
@@ -230,8 +263,14 @@ class _Builder:
         later = [node for node, known in self._known.items() if node > place and known.is_unstable.any()]
         if not later or len(self._network.relus) < len(self._known):
             return False
-        source, neurons = self._network.nonlinear[later[0]].source, self._known[later[0]].is_unstable.nonzero()[:, 0]
-        rows, reaches = self._network.unit_rows(source, neurons[:: 1 + len(neurons) // _SAMPLED_ROWS], torch.float32), []
+        source, neurons = (
+            self._network.nonlinear[later[0]].source,
+            self._known[later[0]].is_unstable.nonzero()[:, 0],
+        )
+        rows, reaches = (
+            self._network.unit_rows(source, neurons[:: 1 + len(neurons) // _SAMPLED_ROWS], torch.float32),
+            [],
+        )
         for leaks in (torch.zeros_like(chords), chords):
             self._slopes[place][units] = leaks
             dense, columns = self._on_variables(*self._pulled_back(source, rows))
@@ -259,9 +298,18 @@ class _Builder:
         )
 
     def _append(
-        self, layer: Layer, low: Tensor, high: Tensor, middle: Tensor, half: Tensor, clean: Tensor, most: Tensor
+        self,
+        layer: Layer,
+        low: Tensor,
+        high: Tensor,
+        middle: Tensor,
+        half: Tensor,
+        clean: Tensor,
+        most: Tensor,
     ) -> None:
-        self._relaxation.append(layer, *(part.to(self._device, torch.float32)[:, None] for part in (low, high, middle, half)))
+        self._relaxation.append(
+            layer, *(part.to(self._device, torch.float32)[:, None] for part in (low, high, middle, half))
+        )
         self._clean, self._largest = torch.cat([self._clean, clean]), torch.cat([self._largest, most])
 
 
