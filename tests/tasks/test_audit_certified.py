@@ -23,6 +23,14 @@ def plain():
 def loose():
     '''The same function. Intervals take the last two terms for unrelated, and so prove a third of it.'''
     return lambda x: x[:, :1] - 0.5 + torch.relu(x[:, 1:] + 1) - torch.relu(2 * x[:, 1:] + 2) / 2
+
+def needle():
+    '''Class 0 in a strip of width 0.0001, at 0.07 from each sample, to which no gradient leads.'''
+    return lambda x: x[:, :1] - 0.5 - torch.relu(1 - 2e4 * (x[:, 1:] - 0.57).abs())
+
+def folded():
+    '''The same again. The last two terms have a kink at each sample, which only a split removes.'''
+    return lambda x: x[:, :1] - 0.5 + 2 * torch.relu(x[:, 1:] - 0.5) - torch.relu(2 * x[:, 1:] - 1)
 """
 DISTANCES = np.repeat([0.05, 0.15, 0.25, 0.35], 10) + np.arange(40) / 4000
 """At 0.1, 75% are robust, and 25% are robust at three times that."""
@@ -91,6 +99,28 @@ def test_a_weak_method_fails_a_robust_model_in_every_format_and_a_stronger_one_p
     assert [case.get("name") for case in failed] == ["certified-accuracy (linf)"]
     assert [item.state for item in record.evidence if item.identifier == "24029-2"] == ["failed"]
     assert audit({"linf": 0.5}, "loose")[0] == 0
+
+
+def test_branching_proves_at_the_threats_radius_what_bounds_alone_cannot(audit, monkeypatch):
+    efforts, certify_run = [], attacks.certify_run
+
+    def recorded(request, effort, *others):
+        efforts.append((effort.seconds, effort.radii))
+        return certify_run(request, effort, *others)
+
+    monkeypatch.setattr(attacks, "certify_run", recorded)
+    for method, code in (("alpha-crown", 1), ("bab", 0)):
+        found, record = audit({"linf": 0.55}, "folded", threats=linf(method, certify_time_limit="20s"))
+        assert (found, gate(record).value == 0.75) == (code, method == "bab")
+    assert efforts == 2 * [(20, {"linf": [0.1]})]
+
+
+def test_a_point_that_only_the_branching_finds_is_a_break(audit):
+    assert audit({"linf": 0.1}, "needle")[1].threats[0].robust.value > 0.6
+    _, record = audit({"linf": 0.1}, "needle", threats=linf("bab"))
+    (threat,) = record.threats
+    assert threat.robust.value == threat.certified.value == 0.375 and threat.stages[0].broke < 15
+    assert any("the proofs met verified points" in line for line in record.warnings)
 
 
 def test_a_bare_number_gates_the_union(audit):

@@ -301,7 +301,9 @@ class NormSpec(Section):
     eps: _Radius = Field(description="The radius that the gates apply to.")
     sweep: tuple[_Radius, ...] = Field((), max_length=32, description="More radii, which are only shown.")
     attacks: tuple[str, ...] = Field((), max_length=32, description="Solvers to run on the survivors too.")
-    certify: Literal["ibp", "crown", "milp"] | None = Field(None, description="Prove a lower bound so.")
+    certify: Literal["ibp", "crown", "alpha-crown", "bab", "milp"] | None = Field(
+        None, description="Prove a lower bound so."
+    )
     certify_time_limit: Seconds | None = Field(
         None, description="For each sample's proof: 30s, 10m or 2h. By default 60s. Not for ibp or crown."
     )
@@ -310,7 +312,9 @@ class NormSpec(Section):
     @classmethod
     def _limits_a_search(cls, seconds: float | None, info: ValidationInfo) -> float | None:
         if seconds and "certify" in info.data and info.data["certify"] in (None, "ibp", "crown"):
-            raise ValueError("it limits `certify: milp`. Give that, or remove the limit")
+            raise ValueError(
+                "it is for alpha-crown, bab and milp. Give one as `certify`, or remove the limit"
+            )
         return seconds
 
     @model_validator(mode="before")

@@ -25,7 +25,7 @@ from advfrontier.metrics.band import Band
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.progress import Deadline
 from advfrontier.runs.audit import CONTRADICTION, Stage
-from advfrontier.runs.certificates import EXACT_TREES, method_column
+from advfrontier.runs.certificates import EXACT_TREES, METHODS, method_column
 from advfrontier.runs.findings import Finding, inconclusive, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import REUSED
@@ -249,6 +249,9 @@ def _survival(audit: OpenAudit, run: Run, curves: Run | None, norm: str, stopped
     edge, distances = ON_THE_BALL * spec.eps, run.column(norm, "distance")
     stages = [_first_stage(run, norm, edge), *_stages_run(run, norm)]
     problems = (*_problems(run, norm, stopped), *_masking(audit, stages, len(distances)))
+    if missed := _broken_by_proofs(run, norm, edge):
+        text = f"In {norm}, the proofs met verified points for {missed} samples that the attacks had left."
+        audit.warnings.append(warning(f"{text} They count as broken, and the attacks may have missed more."))
     if curves is not None:
         standing, traced = distances > edge, curves.column(norm, "distance")
         distances = np.where(finished, np.fmin(distances, traced), distances)
@@ -297,8 +300,13 @@ def _first_stage(run: Run, norm: str, edge: float) -> Stage:
     later, distances = _stages_run(run, norm), run.column(norm, "distance")
     name, tried = run.manifest.settings.ensemble, int(np.sum(run.correct & (run.column(norm, "queries") > 0)))
     broke = int(np.sum((distances > 0) & (distances <= edge))) - sum(one.broke for one in later)
+    broke -= _broken_by_proofs(run, norm, edge)
     seconds = max(run.table(norm).seconds - sum(one.seconds for one in later), 0)
     return _stage(name, name, _access_of(name), tried=tried, broke=max(broke, 0), seconds=seconds)
+
+
+def _broken_by_proofs(run: Run, norm: str, edge: float) -> int:
+    return int(np.sum(np.isin(run.column(norm, "solver"), METHODS) & (run.column(norm, "distance") <= edge)))
 
 
 def _masking(audit: OpenAudit, stages: list[Stage], samples: int) -> Iterator[Finding]:
