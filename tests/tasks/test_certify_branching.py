@@ -1,6 +1,7 @@
-"""Optimised bounds and branching, against points in the ball, MILP, dense grids and planted counterexamples."""
+"""Optimised bounds and branching, against points, MILP, dense grids and planted counterexamples."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -46,9 +47,7 @@ def bracket(claim, seconds, branches=True, distance=math.inf):
 
 def mlp(widths, seed):
     def build():
-        layers = [
-            part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), nn.ReLU())
-        ]
+        layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
         network = nn.Sequential(*layers[:-1])
         for layer in network[::2]:
             nn.init.kaiming_normal_(layer.weight)
@@ -153,8 +152,8 @@ def test_branching_comes_to_the_exact_radius_and_never_passes_it(without_attack,
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(9))
 def test_clipping_loses_no_counterexample(without_attack, monkeypatch, seed):
-    monkeypatch.setattr(branching, "_FIRST_SHARE", 0)
-    monkeypatch.setattr(branching, "_CLIPPING_SHARE", 1)
+    monkeypatch.setattr(branching, "_RESTART_SHARE", 0)
+    monkeypatch.setattr(branching, "_LEAST_CLIPPED_LAYERS", 0)
     model = mlp([12, 12, 12, 3], seed)
     claim = claims(model, *labelled(model, (12,), 2, seed), "linf")[0]
     exact = exact_radius(claim, certified_radius(claim, True), 600)[0]

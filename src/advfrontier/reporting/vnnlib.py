@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from advfrontier.config.quantities import Radius, parse_numbers
 from advfrontier.errors import InputError, first_few, needed, refusing
+from advfrontier.metrics.band import Band
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.reporting.table import inert
 from advfrontier.runs.certificates import EXACT_TREES
@@ -145,7 +146,7 @@ def _check_is_a_network(manifest: Manifest) -> None:
 def undecided(run: Run, eps: float) -> NDArray[np.int64]:
     """The correct samples that are neither broken nor certified at this radius in linf."""
     is_broken = run.column("linf", "distance") <= eps * ON_THE_BALL
-    return np.flatnonzero(run.correct & ~is_broken & ~(run.certified("linf") >= eps))
+    return np.flatnonzero(run.correct & ~is_broken & ~Band.of_run(run, "linf").certified(eps))
 
 
 def box(raw: NDArray[Any], eps: float, data: DataMetadata) -> tuple[Floats, Floats]:

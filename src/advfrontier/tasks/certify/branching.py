@@ -5,7 +5,6 @@ to where a counterexample would be.
 """
 
 import math
-import os
 import time
 from enum import Enum, auto
 from typing import NamedTuple
@@ -26,15 +25,15 @@ from advfrontier.tasks.certify.optimisation import (
 )
 from advfrontier.tasks.certify.relaxation import Domains, Relaxation
 
-P = lambda k, d: float(os.environ.get(k, d))
 _ROOT_STEPS, _STEPS, _LEAF_STEPS, _CLIPPING_STEPS = 30, 6, 60, 6
 _RATE = 0.4
 _MULTIPLIER_SCALE = 3
 _PRIOR_SPLITS = 2
 _MOST_BYTES, _MOST_DEPTH = 1 << 29, 1000
-_CLIPPED_UNITS = 16
-_FIRST_SHARE, _CLIPPING_SHARE = 0.1, 0.25
-"""Of the time: before the search starts again with clipping, and for that clipping."""
+_RESTART_SHARE, _RESTART_SECONDS = 0.1, 3
+"""The search then starts again from the roots, with the pseudo-costs that it has learnt."""
+_CLIPPED_INPUTS, _LEAST_CLIPPED_LAYERS, _MOST_CLIPPED_AMONG = 64, 4, 1024
+"""Clipping repays its time only in deep, narrow networks."""
 _ATTACK_SHARES, _NEAR = (0.05, 0.4), 0.03
 """Of the time: usually, and once the attack has come within this share of the rival's gap."""
 _SECONDS_WITHOUT_ATTACK = 0.25
@@ -79,7 +78,7 @@ class PseudoCosts:
         prior = torch.empty_like(gains)
         for rows in self._layers:
             prior[rows] = (gains[rows].sum() + weight / 100) / (scores[rows].sum() + weight / 100)
-        return ((gains + weight * prior) / (scores + weight)).clamp_min_(1e-3)[:, None]
+        return torch.clamp_min((gains + weight * prior) / (scores + weight), 1e-3)[:, None]
 
 
 class Search:
@@ -90,8 +89,9 @@ class Search:
         self._costs, self._splits_inputs = PseudoCosts(relaxation), len(relaxation.root.box_low) > 0
         self._stack: list[_Open] = []
         self._leaves: list[Domains] = []
-        self._attack_seconds, self.domains = 0.0, 0
+        self._attack_seconds = 0.0
         self.root_bound = -math.inf
+        """Of the worst rival, before any split."""
         for batch in rivals.split(relaxation.batch):
             roots = relaxation.roots(batch)
             self._push(roots, bound_rivals(relaxation, roots, _ROOT_STEPS, _RATE))
@@ -107,7 +107,7 @@ class Search:
 
     def run(self, deadline: Deadline) -> Outcome:
         began, seconds, population = time.monotonic(), deadline.seconds_left, self._population
-        restart, clipping = Deadline.after(_FIRST_SHARE * seconds), Deadline.after(0)
+        restart, may_clip = Deadline.after(min(_RESTART_SHARE * seconds, _RESTART_SECONDS)), False
         roots, rounds = [] if self._splits_inputs else list(self._stack), 0
         while self._open and population.best < 0:
             if deadline.seconds_left <= 0:
@@ -118,20 +118,29 @@ class Search:
                 break
             if sum(part.nbytes for domains in self._open for part in domains) > _MOST_BYTES:
                 break
-            if roots and restart.seconds_left < 0 and P("CL", 1):
-                remaining = torch.tensor(sorted(self.open_rivals), device=self._relaxation.half.device)
-                self._stack = [
-                    one.taken(torch.isin(one.domains.rivals, remaining).nonzero()[:, 0]) for one in roots
-                ]
-                self._stack = [one for one in self._stack if one.domains.size]
-                roots, rounds, clipping = [], 0, Deadline.after(P("CS", _CLIPPING_SHARE) * seconds)
-            self._branch(clipping if rounds % P("CE", 2) == 0 else Deadline.after(0))
+            if roots and restart.seconds_left < 0:
+                self._restart(roots)
+                roots, rounds, may_clip = [], 0, self._is_deep_and_narrow
+            self._branch(deadline if may_clip and rounds % 2 == 0 else None)
             rounds += 1
             self._attack(time.monotonic() - began, deadline)
         if not self._open:
             return Outcome.PROVED
         self._evolve(_MOST_GENERATIONS, deadline)
         return Outcome.BROKEN if population.has_counterexample else Outcome.STUCK
+
+    @property
+    def _is_deep_and_narrow(self) -> bool:
+        relaxation = self._relaxation
+        return (
+            len(relaxation.layers) >= _LEAST_CLIPPED_LAYERS
+            and len(relaxation.root.low) <= _MOST_CLIPPED_AMONG
+        )
+
+    def _restart(self, roots: list[_Open]) -> None:
+        rivals = torch.tensor(sorted(self.open_rivals), device=self._relaxation.half.device)
+        kept = (one.taken(torch.isin(one.domains.rivals, rivals).nonzero()[:, 0]) for one in roots)
+        self._stack = [one for one in kept if one.domains.size]
 
     def _attack(self, elapsed: float, deadline: Deadline) -> None:
         share, began = _ATTACK_SHARES[self._population.best > -_NEAR * self._gap], time.monotonic()
@@ -162,7 +171,7 @@ class Search:
             Domains.joined([one.domains for one in parts]), torch.cat([one.plan for one in parts], 1)
         )
 
-    def _branch(self, clipping: Deadline) -> None:
+    def _branch(self, clipping: Deadline | None) -> None:
         relaxation, (parents, (rows, scores, scales)) = (
             self._relaxation,
             self._pop(self._relaxation.batch // 2),
@@ -170,11 +179,10 @@ class Search:
         rows, count = rows.long(), parents.size
         children = self._halves(parents, rows, scales.float())
         solution = bound_rivals(relaxation, children, _STEPS, _RATE)
-        self.domains += children.size
         if not self._splits_inputs:
             gains = (parents.bounds - children.bounds.view(2, count)).nan_to_num_(0, 0, 0).clamp_min_(0)
             self._costs.note(rows, gains.prod(0).sqrt(), scores.float())
-        if clipping.seconds_left > 0 and len(columns := (children.bounds >= 0).nonzero()[:, 0]):
+        if clipping is not None and len(columns := (children.bounds >= 0).nonzero()[:, 0]):
             children = children.taken(columns)
             self._clip(children, solution.coefficients[:, columns], clipping)
             solution = bound_rivals(relaxation, children, _STEPS, _RATE)
@@ -215,7 +223,7 @@ class Search:
     def _clip(self, domains: Domains, coefficients: Tensor, deadline: Deadline) -> None:
         """Narrows the inputs that cost most to where the rival can still pass."""
         scores = self._scores(domains, coefficients)
-        scores, rows = scores.topk(min(int(P("CU", _CLIPPED_UNITS)), len(scores)), 0)
+        scores, rows = scores.topk(min(_CLIPPED_INPUTS, len(scores)), 0)
         columns, ranks = (scores.T > 0).nonzero().T
         for inputs, signs, own in self._both_ends(rows[ranks, columns], columns):
             if deadline.seconds_left > 0:

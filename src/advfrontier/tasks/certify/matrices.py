@@ -1,4 +1,4 @@
-"""A constant matrix times columns. On a CPU a sparse one takes `sparse.c`, which is twice as fast as torch."""
+"""A constant matrix times columns. On a CPU a sparse one takes `sparse.c`, at twice torch's speed."""
 
 import ctypes
 import logging

@@ -25,10 +25,13 @@ PRECISION = 3e-3
 _FEW_FEATURES = 8
 _NEEDED_ALLOWANCES = 1.6
 """Verification asks a counterexample to pass by half an allowance, and a gap already lacks a whole one."""
-_TIGHTENING_SHARE, _ATTEMPT_SHARE, _TOP_SHARE = 0.25, 0.6, 0.1
+_TIGHTENING_SHARE, _SHORT_SHARE = 0.25, 0.1
+"""Of the time."""
+_MOST_GROWTH, _TOP_BUILDS = 10, 12
+"""Of an attempt's time: over the last proof's, and at the top over that of building a relaxation."""
 _FIRST_STEP = 0.15
 """Of the band."""
-_MOST_ATTEMPTS, _TOP_ATTEMPTS = 40, 2
+_MOST_ATTEMPTS = 40
 
 
 @dataclass
@@ -97,41 +100,40 @@ class Bracket:
     def _close_by_branching(self, deadline: Deadline) -> bool:
         """From below, since a proof's time grows about exponentially with its radius.
 
-        One short attempt at the top may close the band at once, or find a counterexample, and drops classes.
+        Each step follows the growth of the last two times, and one that overshoots is soon cut off.
         """
-        stuck = late = math.inf
-        step, last_seconds, tops = (
-            _FIRST_STEP * (min(self._top, 4 * self.proved) - self.proved),
-            0.0,
-            _TOP_ATTEMPTS,
-        )
+        whole, stuck, late = deadline.seconds_left, math.inf, math.inf
+        step, last, has_tried_top = _FIRST_STEP * (min(self._top, 4 * self.proved) - self.proved), 0.0, False
         while self._is_below(top := min(self._top, stuck)):
-            if (left := deadline.seconds_left) <= self._building_seconds or not self._is_below(late):
+            if (left := deadline.seconds_left) <= self._building_seconds:
                 return False
             if (
-                tops
-                and last_seconds
+                last
+                and not has_tried_top
                 and top < 2 * self.proved
-                and _TOP_SHARE * left > 2 * self._building_seconds
+                and left > _TOP_BUILDS * self._building_seconds
             ):
-                outcome = self.attempt(top, Deadline.after(_TOP_SHARE * left))
-                tops = tops - 1 if outcome == Outcome.BROKEN else 0
+                has_tried_top = True  # it may close the band, find a counterexample, or drop classes
+                self.attempt(
+                    top, Deadline.after(min(_SHORT_SHARE * left, _TOP_BUILDS * self._building_seconds))
+                )
                 continue
+            late = late if self._is_below(late * (1 - PRECISION)) else math.inf
             radius = min(self.proved + max(step, PRECISION * self.proved), (self.proved + min(top, late)) / 2)
             if not self._is_below(radius) or top == self.claim.region.widest <= self.proved + step:
-                radius = min(top, late)
-            allowed = left if left < 5 * self._building_seconds or late < math.inf else _ATTEMPT_SHARE * left
+                radius = top
+            allowed = max(_MOST_GROWTH * last, _SHORT_SHARE * whole) + 2 * self._building_seconds
             step, began = radius - self.proved, time.monotonic()
-            outcome = self.attempt(radius, Deadline.after(allowed))
+            outcome = self.attempt(radius, Deadline.after(allowed if last and 1.5 * allowed < left else left))
             seconds = max(
                 time.monotonic() - began - self._building_seconds, self._building_seconds / 10, 1e-3
             )
             if outcome == Outcome.PROVED:
-                growth = math.log(seconds / last_seconds) if last_seconds else 0
-                wanted = math.log(max(_ATTEMPT_SHARE * deadline.seconds_left, 1e-3) / seconds)
-                step, last_seconds = step * min(max(0.6 * wanted / max(growth, 1.5), 0.2), 2), seconds
+                growth = math.log(seconds / last) if last else 0
+                wanted = math.log(min(max(deadline.seconds_left, 1e-3) / seconds / 2, _MOST_GROWTH))
+                step, last = step * min(max(wanted / max(growth, 1.5), 0.3), 1.5), seconds
             elif outcome == Outcome.OUT_OF_TIME:
-                late, step = radius, step / 3
+                late, step, last = radius, step / 2.5, max(last, seconds / _MOST_GROWTH * 1.5)
             elif outcome == Outcome.STUCK:
                 stuck = radius * (1 - PRECISION / 4)
         return True
@@ -162,7 +164,12 @@ class Bracket:
             self.branches and int((bounds.region.fall + bounds.region.rise > 0).sum()) <= _FEW_FEATURES
         )
         relaxation = relax(
-            claim, bounds, self.device, splits_inputs, _TIGHTENING_SHARE * deadline.seconds_left, deadline
+            claim,
+            bounds,
+            self.device,
+            splits_inputs,
+            _TIGHTENING_SHARE * self.deadline.seconds_left,
+            deadline,
         )
         population = Population(relaxation, _NEEDED_ALLOWANCES * claim.allowance, self._generator)
         search = Search(relaxation, rivals.to(self.device), population, float(claim.gaps.min()))

@@ -118,7 +118,7 @@ class Domains(NamedTuple):
         return len(self.bounds)
 
     def taken(self, columns: Tensor) -> Self:
-        return self._make(part.gather(-1, columns.expand(*part.shape[:-1], -1)) for part in self)
+        return type(self)(*(part.gather(-1, columns.expand(*part.shape[:-1], -1)) for part in self))
 
     def with_room(self, depth: int) -> Self:
         """For so many splits."""

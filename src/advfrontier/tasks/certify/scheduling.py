@@ -201,4 +201,4 @@ class Schedule:
 
 def _distances(run: Run, norm: str) -> Floats:
     """Infinite where no point is known."""
-    return np.nan_to_num(run.column(norm, "distance"), nan=np.inf, posinf=np.inf)
+    return np.asarray(np.nan_to_num(run.column(norm, "distance"), nan=np.inf, posinf=np.inf))

@@ -234,7 +234,7 @@ class _Builder:
                 ends = largest(relaxation, objective, constant, relaxation.root, steps).cpu()
                 high[which] = high[which].fmin(ends).where(own > 0, high[which])
                 low[which] = low[which].fmax(-ends).where(own < 0, low[which])
-        return steps * each
+        return float(steps * each)
 
     def _add_relus(
         self, place: int, rows: _Part, low: Tensor, high: Tensor, clean: Tensor, units: Tensor
@@ -282,7 +282,9 @@ class _Builder:
         (middle, half), arity = known.output_interval, known.function.arity
         half, low, high = _rounded_up(half + ROUNDING * middle.abs()), -known.fall.float(), known.rise.float()
         curves = Curves(known.function, known.clean.view(arity, -1, 1).to(self._device))
-        planes = curves.planes(*(end.view(arity, -1).to(self._device) for end in (low, high)), slice(None))
+        planes = curves.planes(
+            low.view(arity, -1).to(self._device), high.view(arity, -1).to(self._device), slice(None)
+        )
         if not (planes.abs().max() < LARGEST and half.max() < LARGEST):
             raise TooLargeError
         layer = replace(self._layer(rows, len(half)), curves=curves, planes=planes[..., None])
