@@ -58,7 +58,8 @@ VERIFIED = {
 }
 """The radius, and the published per cent of beta-CROWN and of the best verifier, from the zoo's README."""
 BANDS = ("mnist-convsmall-standard", "cifar10-cnna-pgd4", "cifar10-ovaldeep-certified")
-BAND_SECONDS = {"linf": 15, "l2": 5, "l1": 5}
+BAND_SECONDS = {"linf": (20, 60, 20), "l2": (8, 8, 8), "l1": (8, 8, 8)}
+"""For each sample of those models."""
 HARD = {
     "mnist-cnna-pgd": 0.3,
     "mnist-madrytiny-pgd": 0.3,
@@ -170,7 +171,8 @@ def bands(*, models: Sequence[str] = (), samples: int = 32) -> None:
     """The median band of the correct samples. Both are taken to the same distances, the last."""
 
     def row(norm: str, model: str) -> list[object]:
-        flags = "--norm", norm, "--method", "bab", "--time-limit", BAND_SECONDS[norm]
+        seconds = BAND_SECONDS[norm][BANDS.index(model)]
+        flags = "--norm", norm, "--method", "bab", "--time-limit", seconds
         done = _command("bands", model, zoo.data_file(model), *flags, samples=samples)
         correct = (distances := done.result.distances(norm)) > 0
         crown, ours = (
@@ -178,7 +180,7 @@ def bands(*, models: Sequence[str] = (), samples: int = 32) -> None:
             for radii in (done.radii(norm, "crown"), done.result.certified(norm))
         )
         widths = cell("{:.1%}", crown), cell("{:.1%}", ours), cell("{:.2f}", ours / crown)
-        return [model, norm, BAND_SECONDS[norm], *widths, done.costs[1]]
+        return [model, norm, seconds, *widths, done.costs[1]]
 
     headings = ["Model", "Norm", "Seconds each", "`crown`", "`bab`", "Ratio", "Peak GB"]
     print_table(headings, (row(norm, model) for norm in BAND_SECONDS for model in _models(BANDS, models)))

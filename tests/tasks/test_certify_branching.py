@@ -39,10 +39,8 @@ def without_attack(monkeypatch):
     monkeypatch.setattr(branching.Search, "_evolve", lambda *_: None)
 
 
-def bracket(claim, seconds, branches=True, distance=math.inf):
-    return Bracket(
-        claim, certified_radius(claim, True), distance, None, CPU, branches, Deadline.after(seconds)
-    )
+def bracket(claim, branches=True, distance=math.inf):
+    return Bracket(claim, certified_radius(claim, True), distance, None, CPU, branches, Deadline.after(600))
 
 
 def mlp(widths, seed):
@@ -142,11 +140,11 @@ def test_branching_comes_to_the_exact_radius_and_never_passes_it(without_attack,
     model = mlp([features, 10, 10, 3], seed)
     claim = claims(model, *labelled(model, (features,), 2, seed), norm)[0]
     exact, is_exact = exact_radius(claim, certified_radius(claim, True), 600)
-    optimised, branched = bracket(claim, 600, False), bracket(claim, 600)
+    optimised, branched = bracket(claim, False), bracket(claim)
     optimised.close()
     assert is_exact and certified_radius(claim, True) <= optimised.proved <= exact * 1.0003
-    assert branched.attempt(0.99 * exact, Deadline.after(600)) == Outcome.PROVED
-    assert branched.attempt(1.001 * exact, Deadline.after(0.5)) != Outcome.PROVED
+    assert branched.attempt(0.99 * exact) == Outcome.PROVED
+    assert branched.attempt(1.001 * exact, 0.5) != Outcome.PROVED
 
 
 @pytest.mark.sampled(3)
@@ -157,8 +155,8 @@ def test_clipping_loses_no_counterexample(without_attack, monkeypatch, seed):
     model = mlp([12, 12, 12, 3], seed)
     claim = claims(model, *labelled(model, (12,), 2, seed), "linf")[0]
     exact = exact_radius(claim, certified_radius(claim, True), 600)[0]
-    assert bracket(claim, 1).attempt(1.001 * exact, Deadline.after(1)) != Outcome.PROVED
-    assert bracket(claim, 600).attempt(0.98 * exact, Deadline.after(600)) == Outcome.PROVED
+    assert bracket(claim).attempt(1.001 * exact, 1) != Outcome.PROVED
+    assert bracket(claim).attempt(0.98 * exact) == Outcome.PROVED
 
 
 @pytest.mark.sampled(3)
@@ -168,12 +166,12 @@ def test_each_kind_of_relu_layer_is_never_proved_beyond_a_counterexample(kind, s
     model = random_network([kind], seed)
     x, y = labelled(model, (2, 5, 5), 2, seed)
     claim = claims(model, x, y, "linf")[0]
-    attacked = bracket(claim, 5)
-    assert attacked.attempt(0.5, Deadline.after(5)) == Outcome.BROKEN
+    attacked = bracket(claim)
+    assert attacked.attempt(0.5) == Outcome.BROKEN
     assert model(attacked.adversarial.float().view(1, 2, 5, 5)).argmax() != y[0]
     assert (attacked.adversarial - x[0].flatten()).abs().max() == pytest.approx(attacked.broken)
     request.getfixturevalue("without_attack")
-    assert bracket(claim, 1).attempt(attacked.broken, Deadline.after(0.5)) != Outcome.PROVED
+    assert bracket(claim).attempt(attacked.broken, 0.5) != Outcome.PROVED
 
 
 @pytest.mark.sampled(3)
@@ -186,12 +184,12 @@ def test_each_curve_is_proved_up_to_a_dense_grid(without_attack, monkeypatch, se
     claim = claims(model, x, labels := model(x).argmax(1), norm)[0]
     grid = torch.cartesian_prod(*[torch.linspace(0, 1, 301)] * 2)
     nearest = float((grid[model(grid).argmax(1) != labels[0]] - x[0]).norm(ORDERS[norm], 1).min())
-    found = bracket(claim, 600, False)
+    found = bracket(claim, False)
     found.close()
     assert certified_radius(claim, True) <= found.proved <= nearest
-    assert bracket(claim, 1).attempt(nearest * 1.0001, Deadline.after(0.5)) != Outcome.PROVED
+    assert bracket(claim).attempt(nearest * 1.0001, 0.5) != Outcome.PROVED
     if splits_inputs:
-        assert bracket(claim, 60).attempt(0.95 * (nearest - 0.007), Deadline.after(60)) == Outcome.PROVED
+        assert bracket(claim).attempt(0.95 * (nearest - 0.007)) == Outcome.PROVED
 
 
 def with_a_spike(features, place, width=0.004):
@@ -209,7 +207,7 @@ def with_a_spike(features, place, width=0.004):
 def test_a_planted_counterexample_is_found_and_the_band_closed_on_it(norm, features):
     place, x = [0.45, 0.58, 0.53], torch.full((2, features), 0.5)
     claim = claims(with_a_spike(features, place), x, [0, 0], norm)[0]
-    found, planted = bracket(claim, 600, distance=0.4), float((torch.tensor(place) - 0.5).norm(ORDERS[norm]))
+    found, planted = bracket(claim, distance=0.4), float((torch.tensor(place) - 0.5).norm(ORDERS[norm]))
     found.close()
     assert 0.99 * (planted - 0.004) < found.proved < found.broken <= planted
 
@@ -218,7 +216,7 @@ def test_a_relaxation_that_does_not_fit_keeps_what_was_proved(monkeypatch):
     model = mlp([12, 20, 20, 3], 0)
     claim = claims(model, *labelled(model, (12,), 2), "linf")[0]
     monkeypatch.setattr(substitution, "MOST_COEFFICIENTS", 10)
-    (found := bracket(claim, 600)).close()
+    (found := bracket(claim)).close()
     assert found.proved == pytest.approx(certified_radius(claim, True), rel=0.01)
     monkeypatch.undo()
 
@@ -226,5 +224,5 @@ def test_a_relaxation_that_does_not_fit_keeps_what_was_proved(monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr(branching.Search, "_branch", fail)
-    (short := bracket(claim, 600)).close()
+    (short := bracket(claim)).close()
     assert 1.01 * found.proved < short.proved <= exact_radius(claim, found.proved, 600)[0]

@@ -60,17 +60,13 @@ class Bracket:
         is_finished = True
         for index, radius in enumerate(radii := sorted(radii)):
             if self.proved < radius < self.broken:
-                share = Deadline.after(
-                    self.deadline.seconds_left / sum(one < self.broken for one in radii[index:])
-                )
-                is_finished &= self.attempt(radius, share) != Outcome.OUT_OF_TIME
+                seconds = self.deadline.seconds_left / sum(one < self.broken for one in radii[index:])
+                is_finished &= self.attempt(radius, seconds) != Outcome.OUT_OF_TIME
         return is_finished
 
     def close(self) -> bool:
         """Raises the proved radius as far as the time allows. Returns whether more would be of no use."""
-        return (
-            self._close_by_branching(self.deadline) if self.branches else self._close_by_bounds(self.deadline)
-        )
+        return self._close_by_branching() if self.branches else self._close_by_bounds()
 
     @property
     def _top(self) -> float:
@@ -79,14 +75,14 @@ class Bracket:
     def _is_below(self, radius: float) -> bool:
         return self.proved < radius * (1 if radius == self.claim.region.widest else 1 - PRECISION / 2)
 
-    def _close_by_bounds(self, deadline: Deadline) -> bool:
+    def _close_by_bounds(self) -> bool:
         """By secants on the logarithm of the share of its gap that the worst rival could close."""
         failed, radius, last = self._top, 1.1 * self.proved, None
         for _ in range(_MOST_ATTEMPTS):
             if not self._is_below(failed):
                 break
             radius = min(max(radius, self.proved * (1 + PRECISION / 2)), failed)
-            if (outcome := self.attempt(radius, deadline)) == Outcome.OUT_OF_TIME:
+            if (outcome := self.attempt(radius)) == Outcome.OUT_OF_TIME:
                 return False
             if outcome != Outcome.PROVED:
                 failed = radius * (1 - PRECISION / 2)
@@ -97,15 +93,15 @@ class Bracket:
                 radius = math.sqrt(self.proved * failed)
         return True
 
-    def _close_by_branching(self, deadline: Deadline) -> bool:
+    def _close_by_branching(self) -> bool:
         """From below, since a proof's time grows about exponentially with its radius.
 
         Each step follows the growth of the last two times, and one that overshoots is soon cut off.
         """
-        whole, stuck, late = deadline.seconds_left, math.inf, math.inf
-        step, last, has_tried_top = _FIRST_STEP * (min(self._top, 4 * self.proved) - self.proved), 0.0, False
+        shortest, stuck, late = _SHORT_SHARE * self.deadline.seconds_left, math.inf, math.inf
+        step, last, has_tried_top = _FIRST_STEP * min(self._top - self.proved, 1.5 * self.proved), 0.0, False
         while self._is_below(top := min(self._top, stuck)):
-            if (left := deadline.seconds_left) <= self._building_seconds:
+            if (left := self.deadline.seconds_left - self._building_seconds) <= 0:
                 return False
             if (
                 last
@@ -114,34 +110,31 @@ class Bracket:
                 and left > _TOP_BUILDS * self._building_seconds
             ):
                 has_tried_top = True  # it may close the band, find a counterexample, or drop classes
-                self.attempt(
-                    top, Deadline.after(min(_SHORT_SHARE * left, _TOP_BUILDS * self._building_seconds))
-                )
+                self.attempt(top, min(shortest / 2, _TOP_BUILDS * self._building_seconds))
                 continue
             late = late if self._is_below(late * (1 - PRECISION)) else math.inf
             radius = min(self.proved + max(step, PRECISION * self.proved), (self.proved + min(top, late)) / 2)
             if not self._is_below(radius) or top == self.claim.region.widest <= self.proved + step:
                 radius = top
-            allowed = max(_MOST_GROWTH * last, _SHORT_SHARE * whole) + 2 * self._building_seconds
-            step, began = radius - self.proved, time.monotonic()
-            outcome = self.attempt(radius, Deadline.after(allowed if last and 1.5 * allowed < left else left))
+            step, began, allowed = radius - self.proved, time.monotonic(), max(_MOST_GROWTH * last, shortest)
+            outcome = self.attempt(radius, allowed if 1.5 * allowed < left else left)
             seconds = max(
                 time.monotonic() - began - self._building_seconds, self._building_seconds / 10, 1e-3
             )
             if outcome == Outcome.PROVED:
                 growth = math.log(seconds / last) if last else 0
-                wanted = math.log(min(max(deadline.seconds_left, 1e-3) / seconds / 2, _MOST_GROWTH))
+                wanted = math.log(min(max(self.deadline.seconds_left, 1e-3) / seconds / 2, _MOST_GROWTH))
                 step, last = step * min(max(wanted / max(growth, 1.5), 0.3), 1.5), seconds
             elif outcome == Outcome.OUT_OF_TIME:
-                late, step, last = radius, step / 2.5, max(last, seconds / _MOST_GROWTH * 1.5)
+                late, step, shortest = radius, step / 2.5, 1.5 * shortest
             elif outcome == Outcome.STUCK:
                 stuck = radius * (1 - PRECISION / 4)
         return True
 
-    def attempt(self, radius: float, deadline: Deadline) -> Outcome:
-        """Whatever ends it early, only what was proved is entered."""
+    def attempt(self, radius: float, seconds: float = math.inf) -> Outcome:
+        """With so many seconds of branching. Whatever ends it early, only what was proved is entered."""
         try:
-            return self._attempt(radius, deadline)
+            return self._attempt(radius, seconds)
         except TimeUpError:
             return Outcome.OUT_OF_TIME
         except Exception as error:
@@ -152,8 +145,8 @@ class Bracket:
         finally:
             self.proved = float(self._safe.min())
 
-    def _attempt(self, radius: float, deadline: Deadline) -> Outcome:
-        claim, began = self.claim, time.monotonic()
+    def _attempt(self, radius: float, seconds: float) -> Outcome:
+        claim, deadline, began = self.claim, self.deadline, time.monotonic()
         bounds = claim.bounds(radius, True, None, deadline)
         shares = claim.gap_shares(bounds)
         self._safe[(shares < 1) & (self._safe < radius)] = radius
@@ -168,7 +161,7 @@ class Bracket:
             bounds,
             self.device,
             splits_inputs,
-            _TIGHTENING_SHARE * self.deadline.seconds_left,
+            _TIGHTENING_SHARE * deadline.seconds_left,
             deadline,
         )
         population = Population(relaxation, _NEEDED_ALLOWANCES * claim.allowance, self._generator)
@@ -176,12 +169,12 @@ class Bracket:
         self._root_bound, self._building_seconds = search.root_bound, time.monotonic() - began
         if search.open_rivals and self.branches:
             self._start_from_attack(population, radius)
-            outcome = search.run(deadline)
+            outcome = search.run(Deadline.after(min(seconds, deadline.seconds_left)))
         else:
             outcome = Outcome.STUCK if search.open_rivals else Outcome.PROVED
         self._safe[sorted(set(rivals.tolist()) - search.open_rivals)] = radius
         if outcome == Outcome.BROKEN:
-            moves = population.nearest(self.deadline).cpu().double()
+            moves = population.nearest(deadline).cpu().double()
             self.broken = min(float(moves.norm(ORDERS[claim.region.norm])), radius)
             self.adversarial, self.has_new_point = claim.clean[INPUT] + claim.region.scale * moves, True
         return outcome
