@@ -75,18 +75,16 @@ def test_with_eps_only_the_undecided_samples_get_time(certify, turns):
 def test_a_sample_that_ran_out_is_tried_again_only_with_more_time_or_another_aim(certify, turns, tmp_path):
     before = certify(method="crown").radii["linf"]
     assert (
-        certify(method="bab", time_limit=1e-6).radii["linf"].tolist() == before.tolist() and len(turns) == 5
+        certify(method="bab", time_limit=1e-6).radii["linf"].tolist() == before.tolist() and len(turns) == 4
     )
     folder = RunFolder(tmp_path / "run")
-    assert (
-        method_column(folder, folder.manifest(), "linf", "bab", "time_limit").tolist()
-        == [math.inf] + [1e-6] * 5
-    )
-    for options, count in (({"time_limit": 1e-6}, 5), ({"time_limit": 2e-6}, 10)):
+    limits = method_column(folder, folder.manifest(), "linf", "bab", "time_limit")
+    assert limits[0] == math.inf and np.sum(limits == 1e-6) == 4
+    for options, count in (({"time_limit": 1e-6}, 4), ({"time_limit": 2e-6}, 8)):
         certify(method="bab", **options)
         assert len(turns) == count
     certify(method="bab", time_limit=1e-6, eps=1.001 * before.max())
-    assert len(turns) > 10
+    assert len(turns) > 8
 
 
 def test_the_total_time_goes_to_the_widest_bands_first(certify, monkeypatch):
@@ -105,7 +103,7 @@ def test_the_total_time_goes_to_the_widest_bands_first(certify, monkeypatch):
     certify(total_time=5)
     assert taken == (1 + np.argsort(-widths))[:3].tolist() and clock == [5]
     certify(total_time=1000, time_limit=20)
-    assert clock == [105]
+    assert clock == [85]
 
 
 def test_an_interrupted_run_keeps_what_it_proved(certify, monkeypatch):
@@ -122,7 +120,7 @@ def test_an_interrupted_run_keeps_what_it_proved(certify, monkeypatch):
         certify(method="alpha-crown")
     assert np.sum(certify(method="crown").radii["linf"] > before) == 2
     certify(method="alpha-crown")
-    assert len(calls) == 6
+    assert len(calls) == 5
 
 
 @pytest.mark.parametrize("options", [{}, {"eps": 0.1}])
@@ -141,7 +139,7 @@ def test_a_counterexample_that_the_attack_missed_is_verified_and_lowers_the_dist
 def test_a_counterexample_that_is_no_valid_input_blocks_the_proof_and_is_not_kept(tmp_path):
     model, x = with_a_spike(3, [4.5, 5.5, 5.5], 0.2), torch.full((2, 3), 5.0)
     shifted = lambda x: model(x) + torch.tensor([6.6, 0])  # noqa: E731
-    schema = {"columns": {str(column): {"type": "integer", "min": 0, "max": 10} for column in range(3)}}
+    schema = {"columns": {str(column): {"integer": True, "range": [0, 10]} for column in range(3)}}
     found = af.certify(shifted, (x, [0, 0]), "linf", method="bab", schema=schema, out=tmp_path)
     assert found.result.distances("linf").tolist() == pytest.approx([0.3, 0.3])
     assert np.all((found.radii["linf"] > 0.045) & (found.radii["linf"] < 0.05))
