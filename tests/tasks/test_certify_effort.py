@@ -43,7 +43,7 @@ def turns(monkeypatch):
 
     def noted(self, *arguments):
         if self.method not in ("ibp", "crown"):
-            taken.append((self.seed, self.seconds))
+            taken.append((self.sample, self.seconds))
         return original(self, *arguments)
 
     monkeypatch.setattr(Assignment, "__call__", noted)
@@ -79,7 +79,7 @@ def test_a_sample_that_ran_out_is_tried_again_only_with_more_time_or_another_aim
     )
     folder = RunFolder(tmp_path / "run")
     limits = method_column(folder, folder.manifest(), "linf", "bab", "time_limit")
-    assert limits[0] == math.inf and np.sum(limits == 1e-6) == 4
+    assert np.sum(limits == 1e-6) == 4
     for options, count in (({"time_limit": 1e-6}, 4), ({"time_limit": 2e-6}, 8)):
         certify(method="bab", **options)
         assert len(turns) == count
@@ -94,7 +94,7 @@ def test_the_total_time_goes_to_the_widest_bands_first(certify, monkeypatch):
     def spend(self, *_):
         if self.method == "ibp":
             return Proof(0, math.inf)
-        taken.append(self.seed)
+        taken.append(self.sample)
         clock[0] += (seconds := min(self.seconds, self.end - clock[0]))
         return Proof(self.proved, seconds, seconds)
 

@@ -189,8 +189,8 @@ def _effort(given: config.CertifyConfig, radii: dict[str, list[float]]) -> Effor
         None if one is None else parse_duration(one) for one in (given.time_limit, given.total_time)
     )
     if given.method is None and each is None and total is None:
-        return Effort("bab", None, _DEFAULT_PROOF_SECONDS, radii, limits_crown=False)
-    return Effort(given.method or "bab", each, total, radii)
+        return Effort("bab", None, _DEFAULT_PROOF_SECONDS, radii, limits_crown=False, seed=given.seed)
+    return Effort(given.method or "bab", each, total, radii, seed=given.seed)
 
 
 def _norms_to_certify(given: config.CertifyConfig, folder: RunFolder) -> list[str]:

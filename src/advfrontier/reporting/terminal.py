@@ -12,7 +12,7 @@ from advfrontier.metrics.curves import Curve, Floats
 from advfrontier.metrics.statistics import share
 from advfrontier.reporting.run_tables import gain_lines, setting, summary, verdict_line
 from advfrontier.reporting.table import Rows, Table, columns, printable, too_wide
-from advfrontier.runs.certificates import Smoothed, method_column
+from advfrontier.runs.certificates import BRANCHING, Smoothed, method_column
 from advfrontier.runs.findings import Finding, fact, facts_in, inconclusive, warning, warnings_in
 from advfrontier.runs.manifest import GoalSpec
 from advfrontier.runs.run import Run
@@ -123,11 +123,15 @@ def _band_findings(run: Run, norms: Sequence[str], asked: list[int], method: str
     for one in run.findings(norms):
         is_on_attack = one.severity == "inconclusive" and one.check != "certificate"
         yield warning(f"The attack's side is unreliable. {one}") if is_on_attack else one
-    for norm in norms if method == "milp" else ():
+    for norm in norms:
         limits = method_column(run.folder, run.manifest, norm, method, "time_limit")[asked]
         if late := np.sum(np.isfinite(limits) & (limits > 0)):
-            text = f"milp did not finish on {late} samples, which keep what was proved."
-            yield warning(f"{text} A larger --time-limit tries them again.", norm)
+            text = f"{method} did not finish on {late} samples, which keep what was proved."
+            yield warning(f"{text} A larger --time-limit or --total-time tries them again.", norm)
+        if found := np.sum(run.column(norm, "solver")[asked] == BRANCHING):
+            yield fact(
+                f"Branching found a nearer adversarial point than the attack on {found} samples.", norm
+            )
     if (goal := run.manifest.data.goal) != GoalSpec(own_labels=goal.own_labels):
         yield fact("The certificates rule out any misclassification, which is more than this goal needs.")
 

@@ -21,6 +21,8 @@ from advfrontier.runs.store import REAL, Record, StoredDocument
 from advfrontier.runs.table import NO_CLASS
 
 METHODS = ("ibp", "crown", "alpha-crown", "bab", "milp")
+BRANCHING = "bab"
+"""The method whose counterexamples enter the run, with this as their solver."""
 EXACT_TREES = "exact-trees"
 """The ensemble whose units hold lower bounds of their own."""
 VERSION = 1

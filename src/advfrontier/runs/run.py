@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from advfrontier.config.threats import parse_threats
 from advfrontier.errors import InputError, refusing
 from advfrontier.runs import upgrade
-from advfrontier.runs.certificates import certified_radii
+from advfrontier.runs.certificates import BRANCHING, certified_radii
 from advfrontier.runs.columns import Columns, at_rows, with_nan
 from advfrontier.runs.doubles import in_precision_of
 from advfrontier.runs.findings import Finding, fact, inconclusive, warning
@@ -210,10 +210,11 @@ class Run:
         return earlier | {last: final}
 
     def within_budget(self, norm: str) -> NDArray[np.float64]:
-        """The distances that the attack itself reached, without what the verdict's searches took off."""
+        """The distances that the attack itself reached, without what the verdict or branching took off."""
         final, review = self.column(norm, "distance"), self.reviews.get(norm)
         parts = [part for part in self.stored(norm, "milestones") if part is not None]
-        if not (review and review.rounds) or sum(map(len, parts)) < len(final):
+        is_lowered = (review and review.rounds) or BRANCHING in self.column(norm, "solver")
+        if not is_lowered or sum(map(len, parts)) < len(final):
             return final
         own = np.concatenate(parts)[:, -1]
         return np.where(own > (1 + 1e-4) * final, own, final)  # milestones are in float32, and not verified

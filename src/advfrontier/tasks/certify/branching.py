@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from advfrontier.config.quantities import ORDERS
 from advfrontier.progress import Deadline
 from advfrontier.tasks.certify.counterexamples import Population
 from advfrontier.tasks.certify.leaves import with_best_multipliers
@@ -23,12 +24,14 @@ from advfrontier.tasks.certify.optimisation import (
     largest,
     largest_if_passed,
 )
-from advfrontier.tasks.certify.relaxation import Domains, Relaxation
+from advfrontier.tasks.certify.relaxation import ROUNDING, Domains, Relaxation
 
 _ROOT_STEPS, _STEPS, _LEAF_STEPS, _CLIPPING_STEPS = 30, 6, 60, 6
 _RATE = 0.4
 _MULTIPLIER_SCALE = 3
 _PRIOR_SPLITS = 2
+_BOXES = 32
+"""That are split together. Each takes a column for both ends of every unstable unit."""
 _MOST_BYTES, _MOST_DEPTH = 1 << 29, 1000
 _RESTART_SHARE, _RESTART_SECONDS = 0.1, 3
 """The search then starts again from the roots, with the pseudo-costs that it has learnt."""
@@ -84,7 +87,10 @@ class PseudoCosts:
 class Search:
     """For some rivals on one relaxation. `open_rivals` are those that are not proved yet."""
 
-    def __init__(self, relaxation: Relaxation, rivals: Tensor, population: Population, gap: float) -> None:
+    def __init__(
+        self, relaxation: Relaxation, rivals: Tensor, population: Population, gap: float, deadline: Deadline
+    ) -> None:
+        """Bounds the roots. `gap` is the least at the clean point. May raise `TimeUpError`."""
         self._relaxation, self._population, self._gap = relaxation, population, gap
         self._costs, self._splits_inputs = PseudoCosts(relaxation), len(relaxation.root.box_low) > 0
         self._stack: list[_Open] = []
@@ -93,6 +99,7 @@ class Search:
         self.root_bound = -math.inf
         """Of the worst rival, before any split."""
         for batch in rivals.split(relaxation.batch):
+            deadline.check()
             roots = relaxation.roots(batch)
             self._push(roots, bound_rivals(relaxation, roots, _ROOT_STEPS, _RATE))
             self.root_bound = max(self.root_bound, float(roots.bounds.max()))
@@ -172,10 +179,8 @@ class Search:
         )
 
     def _branch(self, clipping: Deadline | None) -> None:
-        relaxation, (parents, (rows, scores, scales)) = (
-            self._relaxation,
-            self._pop(self._relaxation.batch // 2),
-        )
+        relaxation = self._relaxation
+        parents, (rows, scores, scales) = self._pop(_BOXES if self._splits_inputs else relaxation.batch // 2)
         rows, count = rows.long(), parents.size
         children = self._halves(parents, rows, scales.float())
         solution = bound_rivals(relaxation, children, _STEPS, _RATE)
@@ -201,6 +206,8 @@ class Search:
                 points.masked_fill_((rows >= layer.inputs.start) & (rows < layer.inputs.stop), 0)
         low[rows, own], high[rows, own + count] = points, points
         if self._splits_inputs:
+            region, nearest = self._relaxation.region, low.clamp_min(0) + high.clamp_max(0)
+            children.bounds[nearest.norm(ORDERS[region.norm], dim=0) > region.radius * (1 + ROUNDING)] = -1
             self._bound_hidden(children)
         else:
             children = children.with_room(int(parents.depths.max()) + 1)
@@ -234,21 +241,15 @@ class Search:
     def _both_ends(self, rows: Tensor, columns: Tensor) -> list[tuple[Tensor, ...]]:
         signs = torch.tensor([1.0, -1.0], device=rows.device).repeat(len(rows))
         parts = rows.repeat_interleave(2), signs, columns.repeat_interleave(2)
-        return (
-            list(zip(*(part.split(self._relaxation.batch) for part in parts), strict=True))
-            if len(rows)
-            else []
-        )
+        batches = zip(*(part.split(self._relaxation.batch) for part in parts), strict=True)
+        return list(batches) if len(rows) else []
 
     def _scores(self, domains: Domains, coefficients: Tensor) -> Tensor:
         """What each unit's lines add to the bound (Bunel et al. 2020), by input. 0 forbids a split."""
         scores = torch.empty_like(domains.low)
         for layer in self._relaxation.layers:
-            low, high, own = (
-                domains.low[layer.inputs],
-                domains.high[layer.inputs],
-                coefficients[layer.outputs],
-            )
+            low, high = domains.low[layer.inputs], domains.high[layer.inputs]
+            own = coefficients[layer.outputs]
             if layer.curves is None:
                 above, below = high.clamp_min(0), low.neg().clamp_min_(0)
                 room = (above * below).div_(above.add_(below).clamp_min_(1e-30))
@@ -287,9 +288,8 @@ class Search:
         relaxation, leaves = self._relaxation, self._leaves[-1]
         columns = torch.arange(leaves.size, device=leaves.bounds.device)
         leaf = leaves.taken(columns[-1:])
-        is_linear = not ((leaf.low < 0) & (leaf.high > 0)).any() and not any(
-            one.curves for one in relaxation.layers
-        )
+        is_stable = not ((leaf.low < 0) & (leaf.high > 0)).any()
+        is_linear = is_stable and all(layer.curves is None for layer in relaxation.layers)
         if is_linear and len(leaf.low) and not self._splits_inputs:
             leaf, move = with_best_multipliers(relaxation, leaf, deadline)
             self._worst = move[:, None], leaf.rivals
@@ -301,10 +301,8 @@ class Search:
     def _plan(self, domains: Domains, coefficients: Tensor) -> Tensor:
         if not len(domains.low):
             return coefficients.new_zeros(3, domains.size).double()
-        scores, own = (
-            self._scores(domains, coefficients),
-            torch.arange(domains.size, device=coefficients.device),
-        )
+        scores = self._scores(domains, coefficients)
+        own = torch.arange(domains.size, device=scores.device)
         rows = (scores * self._costs.factors()).argmax(0)
         low, high, scores = domains.low[rows, own], domains.high[rows, own], scores[rows, own]
         scales = 4 * scores / (high - low)

@@ -63,7 +63,8 @@ def certify_run(
             run_evaluation(replace(request, model=problem, samples=limit), folder)
         with folder.locked():
             _check_same(folder, folder.manifest(), problem)
-            prover = Prover(model, problem.data, str(problem.classifier.model.device))
+            device = problem.classifier.model.device  # only CUDA has both sparse matrices and float64
+            prover = Prover(model, problem.data, str(device) if device.type == "cuda" else "cpu")
             Schedule(problem, prover, folder, asked, effort, request.executor, deadline).run(norms)
     return asked
 

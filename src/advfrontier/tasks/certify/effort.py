@@ -19,6 +19,7 @@ class Effort:
     """By norm. Where there are some, `alpha-crown` and `bab` decide just those."""
     limits_crown: bool = True
     """Whether the pass of CROWN that they begin with counts towards `total_seconds`."""
+    seed: int = 0
 
     @property
     def each(self) -> float:

@@ -3,6 +3,7 @@
 import math
 import pickle
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ class Assignment:
 
     method: str
     norm: str
+    sample: int
     point: NDArray[Any]
     label: int
     seconds: float
@@ -74,6 +76,7 @@ class Assignment:
             return *exact_radius(claim, self.proved, deadline.seconds_left, adversarial), None
         if not self.proved:
             return 0, True, None
+        seed = zlib.crc32(f"{self.seed} {self.sample}".encode())
         bracket = Bracket(
             claim,
             self.proved,
@@ -82,7 +85,7 @@ class Assignment:
             prover.device,
             self.method == "bab",
             deadline,
-            self.seed,
+            seed,
         )
         is_finished = bracket.decide(self.radii) if self.radii else bracket.close()
         found = bracket.adversarial if bracket.has_new_point else None

@@ -103,12 +103,8 @@ class Bracket:
         while self._is_below(top := min(self._top, stuck)):
             if (left := self.deadline.seconds_left - self._building_seconds) <= 0:
                 return False
-            if (
-                last
-                and not has_tried_top
-                and top < 2 * self.proved
-                and left > _TOP_BUILDS * self._building_seconds
-            ):
+            is_top_in_reach = top < 2 * self.proved and left > _TOP_BUILDS * self._building_seconds
+            if last and is_top_in_reach and not has_tried_top:
                 has_tried_top = True  # it may close the band, find a counterexample, or drop classes
                 self.attempt(top, min(shortest / 2, _TOP_BUILDS * self._building_seconds))
                 continue
@@ -153,19 +149,14 @@ class Bracket:
         self._root_bound = float(((shares - 1) * claim.gaps).max())
         if not len(rivals := (self._safe < radius).nonzero()[:, 0]):
             return Outcome.PROVED
-        splits_inputs = (
-            self.branches and int((bounds.region.fall + bounds.region.rise > 0).sum()) <= _FEW_FEATURES
-        )
-        relaxation = relax(
-            claim,
-            bounds,
-            self.device,
-            splits_inputs,
+        features = int((bounds.region.fall + bounds.region.rise > 0).sum())
+        splits_inputs, tightening = (
+            self.branches and features <= _FEW_FEATURES,
             _TIGHTENING_SHARE * deadline.seconds_left,
-            deadline,
         )
+        relaxation = relax(claim, bounds, self.device, splits_inputs, tightening, deadline)
         population = Population(relaxation, _NEEDED_ALLOWANCES * claim.allowance, self._generator)
-        search = Search(relaxation, rivals.to(self.device), population, float(claim.gaps.min()))
+        search = Search(relaxation, rivals.to(self.device), population, float(claim.gaps.min()), deadline)
         self._root_bound, self._building_seconds = search.root_bound, time.monotonic() - began
         if search.open_rivals and self.branches:
             self._start_from_attack(population, radius)

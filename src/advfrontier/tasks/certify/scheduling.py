@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,8 +31,20 @@ from advfrontier.tasks.certify.radius_search import PRECISION
 _SHORTEST_SECONDS = 2.0
 """That a sample is given of the total time."""
 _WORTHWHILE_GROWTH = 1.5
-_FIRST_ROUND_SHARE = 0.5
+_FIRST_ROUND_SHARE = 0.3
 """Samples that are soon done leave their time to the others, in further rounds."""
+
+
+class _Band(NamedTuple):
+    norm: str
+    sample: int
+    proved: float = 0
+    distance: float = math.inf
+    time_limit: float = 0
+    """The seconds that have run out on it."""
+
+    def order(self) -> tuple[float, int]:
+        return self.proved / self.distance, self.sample
 
 
 @dataclass
@@ -46,7 +58,7 @@ class Schedule:
     deadline: Deadline
     """Past it, `TimeUpError` is raised. Past the effort's total, the work only ends."""
     _end: float = field(default=math.inf, init=False)
-    _spent: Counter[tuple[str, int]] = field(default_factory=Counter, init=False)
+    _spent: dict[tuple[str, int], float] = field(default_factory=lambda: defaultdict(float), init=False)
     _stores: dict[tuple[str, str], OpenCertificates] = field(default_factory=dict, init=False)
 
     def run(self, norms: Sequence[str]) -> None:
@@ -57,9 +69,7 @@ class Schedule:
         if effort.method == "ibp" or self._end < math.inf:
             self._sweep(norms, "ibp", effort.each)
         if effort.method != "ibp":
-            self._sweep(
-                norms, "crown", effort.each if effort.method == "crown" else effort.seconds or math.inf
-            )
+            self._sweep(norms, "crown", effort.seconds or math.inf)
         self._end = min(self._end, time.time() + total)
         if effort.method not in ("ibp", "crown"):
             share = _FIRST_ROUND_SHARE
@@ -84,50 +94,39 @@ class Schedule:
             self._stores[norm, method] = OpenCertificates(files, blank)
         return self._stores[norm, method]
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _run(self, chains: list[Chain]) -> None:
+        progress.begin(len(chains))
         try:
-            yield
+            self.executor.run(self.prover, chains, self.deadline)
         finally:
             for store in self._stores.values():
                 store.write()
 
     def _sweep(self, norms: Sequence[str], method: str, seconds: float) -> None:
-        owed = [
-            (norm, int(sample))
-            for norm in norms
-            for sample in self.asked[self._store(norm, method).column("time_limit")[self.asked] < seconds]
-        ]
-        progress.begin(len(owed))
-        with self._writing():
-            chains = (self._proving(norm, sample, method, seconds) for norm, sample in owed)
-            self.executor.run(self.prover, chains, self.deadline)
+        limits = {norm: self._store(norm, method).column("time_limit")[self.asked] for norm in norms}
+        owed = [_Band(norm, int(sample)) for norm in norms for sample in self.asked[limits[norm] < seconds]]
+        self._run([self._proving(band, method, seconds) for band in owed])
 
     def _round(self, norms: Sequence[str], share: float) -> bool:
-        """Of the samples whose band is open, the widest first. Returns whether any had its turn."""
-        run, method, candidates = Run(self.folder), self.effort.method, []
-        for norm in norms:
-            proved, distances = np.nan_to_num(run.certified(norm), posinf=np.inf), _distances(run, norm)
-            limits, widths = self._limits(norm, proved, distances), 1 - proved / np.maximum(distances, 1e-300)
-            for sample in self.asked[~self._correct[self.asked]].tolist():
-                self._enter(norm, sample, method, Proof(0, math.inf))
-            for sample in self.asked[
-                self._correct[self.asked] & (limits[self.asked] < self.effort.each)
-            ].tolist():
-                candidates.append(
-                    (-widths[sample], sample, norm, limits[sample], proved[sample], distances[sample])
-                )
-        left = (self._end - time.time()) * self.executor.capacity(self.prover.needs_gpu)
-        fair = max(share * left / max(len(candidates), 1), _SHORTEST_SECONDS)
+        """Of the samples whose band is open, the widest first. Returns whether another round may help."""
+        run, effort = Run(self.folder), self.effort
+        bands = sorted((band for norm in norms for band in self._open_bands(run, norm)), key=_Band.order)
+        workers, left = self.executor.capacity(self.prover.needs_gpu), self._end - time.time()
+        fair = left if len(bands) <= workers else max(share * left * workers / len(bands), _SHORTEST_SECONDS)
         chains = []
-        for _, sample, norm, limit, proved_so_far, distance in sorted(candidates):
-            seconds = min(fair, self.effort.each - self._spent[norm, sample])
-            if left > 0 and seconds > limit * (1 if seconds == self.effort.each else _WORTHWHILE_GROWTH):
-                chains.append(self._proving(norm, sample, method, seconds, run, proved_so_far, distance))
-        progress.begin(len(chains))
-        with self._writing():
-            self.executor.run(self.prover, chains, self.deadline)
-        return bool(chains) or (share < 1 and bool(candidates))
+        for band in bands if left > 0 else ():
+            seconds = min(fair, effort.each - self._spent[band.norm, band.sample])
+            if seconds > band.time_limit * (1 if seconds == effort.each else _WORTHWHILE_GROWTH):
+                chains.append(self._proving(band, effort.method, seconds, run))
+        self._run(chains)
+        return bool(chains) or (share < 1 and bool(bands))
+
+    def _open_bands(self, run: Run, norm: str) -> Iterator[_Band]:
+        proved, distances = np.nan_to_num(run.certified(norm), posinf=np.inf), _distances(run, norm)
+        limits = self._limits(norm, proved, distances)
+        for sample in self.asked.tolist():
+            if self._correct[sample] and limits[sample] < self.effort.each:
+                yield _Band(norm, sample, float(proved[sample]), float(distances[sample]), limits[sample])
 
     def _aims(self, norm: str, proved: Floats, distances: Floats) -> Floats:
         """Each sample's least undecided radius, and NaN if it has none. 0 stands for the whole curve."""
@@ -148,16 +147,9 @@ class Schedule:
             limits = np.where(store.column("aim") == aims, limits, 0)
         return np.where(np.isnan(aims), np.inf, limits)
 
-    def _proving(
-        self,
-        norm: str,
-        sample: int,
-        method: str,
-        seconds: float,
-        run: Run | None = None,
-        proved: float = 0,
-        distance: float = math.inf,
-    ) -> Chain:
+    def _proving(self, band: _Band, method: str, seconds: float, run: Run | None = None) -> Chain:
+        """The `run` is given to the methods that use the attack's points."""
+        norm, sample, proved, distance, _ = band
         self.deadline.check()
         if not self._correct[sample]:
             self._enter(norm, sample, method, Proof(0, math.inf))
@@ -169,6 +161,7 @@ class Schedule:
         assignment = Assignment(
             method,
             norm,
+            sample,
             np.array(raw if self.problem.classifier.takes_exactly(raw) else as_float32(raw)),
             int(self.problem.labels[sample]),
             seconds,
@@ -177,7 +170,7 @@ class Schedule:
             distance,
             run.points(norm, [sample]) if run and distance < math.inf else None,
             self.effort.radii.get(norm, ()),
-            sample,
+            self.effort.seed,
         )
         proof: Proof = yield Task(f"{method} in {norm}, sample {sample}", 1, assignment)
         if proof.point is not None:
@@ -186,7 +179,7 @@ class Schedule:
             )
             distance = min(distance, found)
         if run is not None:
-            self._spent[norm, sample] += proof.seconds  # type: ignore[assignment]
+            self._spent[norm, sample] += proof.seconds
         aim = self._aims(norm, np.array([max(proved, proof.radius)]), np.array([distance]))[0]
         self._enter(norm, sample, method, proof, aim)
         self.deadline.check()
