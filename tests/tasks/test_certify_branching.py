@@ -18,6 +18,7 @@ from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.tasks.certify import branching, radius_search, substitution
 from advfrontier.tasks.certify.bounds import certified_radius
 from advfrontier.tasks.certify.branching import Outcome
+from advfrontier.tasks.certify.counterexamples import Population
 from advfrontier.tasks.certify.matrices import Matrix
 from advfrontier.tasks.certify.milp import exact_radius
 from advfrontier.tasks.certify.optimisation import bound_rivals
@@ -130,6 +131,34 @@ def test_every_cut_lies_above_the_network_at_each_corner_of_the_box(monkeypatch,
     with_cuts = bound_rivals(relaxation, domains, 40, 0.4).bounds
     domains.shares.zero_()
     assert exact <= with_cuts.min() < bound_rivals(relaxation, domains, 0, 0).last.min()
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2"])
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_an_ellipsoid_tightens_a_sum_of_relus_to_its_known_largest(monkeypatch, norm, layers):
+    """The sum of n ReLUs gains root n in l2. Their chords allow three times that, at this size."""
+    turns = [seeded(lambda: torch.linalg.qr(torch.randn(25, 25))[0], seed) for seed in range(layers)]
+    turns = [torch.eye(25), *turns[1:]] if norm == "l1" else turns
+
+    def model(x):
+        x = x - 0.5
+        for turn in turns:
+            x = (x @ turn).relu()
+        return torch.stack([10 + 0 * x[:, 0], x.sum(1)], 1)
+
+    claim = claims(model, torch.full((2, 25), 0.5), [0, 0], norm)[0]
+    radius, found = 0.2, []
+    for rows in (100, 0):
+        monkeypatch.setattr(substitution, "MOST_ROWS", rows)
+        relaxation = substitution.relax(claim, claim.bounds(radius, True), CPU, False, 60, NO_DEADLINE)
+        found.append(
+            float(bound_rivals(relaxation, relaxation.roots(torch.tensor([0])), 30, 0.4).bounds) + 10
+        )
+    population = Population(relaxation, math.inf, torch.Generator().manual_seed(0))
+    population.start(torch.zeros(25, 1), torch.tensor([0]))
+    assert population.best + 10 <= found[0] < 0.6 * found[1]
+    if (norm, layers) == ("l2", 1):
+        assert (population.best + 10, found[0]) == pytest.approx((5 * radius, 5 * radius), rel=0.03)
 
 
 @pytest.mark.sampled(2)

@@ -27,7 +27,9 @@ def adopt_found(
     job, rows, only = Job(classifier, Race(), manifest, problem.domain, False), np.array([row]), np.array([0])
     shard = shard_of(job, Record.existing(folder.inputs_file(index)).arrays, rows, np.array([sample]))
     domain, batch_rows = shard.domain, manifest.layout.batch_rows
-    placed = domain.place(shard.clean, domain.offset(point.to(shard.clean)[None], shard.clean))
+    placed = point.to(shard.clean)[None]
+    if not domain.is_valid(placed, shard.clean).all():
+        placed = domain.place(shard.clean, domain.offset(placed, shard.clean))
     verified, predicted = verify(classifier, shard, only, placed, batch_rows)
     if predicted[0] == NO_CLASS:
         return math.inf

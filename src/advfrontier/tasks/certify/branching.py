@@ -32,7 +32,8 @@ _MULTIPLIER_SCALE = 3
 _PRIOR_SPLITS = 2
 _BOXES = 32
 """That are split together. Each takes a column for both ends of every unstable unit."""
-_MOST_BYTES, _MOST_DEPTH = 1 << 29, 1000
+_MOST_BYTES, _MOST_DEPTH, _FEWEST = 1 << 29, 1000, 8
+"""Past half of the bytes, only the fewest domains are split together, so that the stack grows slowly."""
 _RESTART_SHARE, _RESTART_SECONDS = 0.1, 3
 """The search then starts again from the roots, with the pseudo-costs that it has learnt."""
 _CLIPPED_INPUTS, _LEAST_CLIPPED_LAYERS, _MOST_CLIPPED_AMONG = 64, 4, 1024
@@ -123,12 +124,16 @@ class Search:
                 if self._close_leaf(deadline) or deadline.seconds_left <= 0:
                     continue
                 break
-            if sum(part.nbytes for domains in self._open for part in domains) > _MOST_BYTES:
+            if (held := sum(part.nbytes for domains in self._open for part in domains)) > _MOST_BYTES:
                 break
             if roots and restart.seconds_left < 0:
                 self._restart(roots)
                 roots, rounds, may_clip = [], 0, self._is_deep_and_narrow
-            self._branch(deadline if may_clip and rounds % 2 == 0 else None)
+            count = _BOXES if self._splits_inputs else self._relaxation.batch // 2
+            self._branch(
+                count if 2 * held < _MOST_BYTES else _FEWEST,
+                deadline if may_clip and rounds % 2 == 0 else None,
+            )
             rounds += 1
             self._attack(time.monotonic() - began, deadline)
         if not self._open:
@@ -178,9 +183,9 @@ class Search:
             Domains.joined([one.domains for one in parts]), torch.cat([one.plan for one in parts], 1)
         )
 
-    def _branch(self, clipping: Deadline | None) -> None:
+    def _branch(self, count: int, clipping: Deadline | None) -> None:
         relaxation = self._relaxation
-        parents, (rows, scores, scales) = self._pop(_BOXES if self._splits_inputs else relaxation.batch // 2)
+        parents, (rows, scores, scales) = self._pop(count)
         rows, count = rows.long(), parents.size
         children = self._halves(parents, rows, scales.float())
         solution = bound_rivals(relaxation, children, _STEPS, _RATE)

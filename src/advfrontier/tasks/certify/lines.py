@@ -11,6 +11,7 @@ from torch import Tensor
 from advfrontier.tasks.certify.relaxation import ROUNDING, UNDERFLOW, Curves, Domains, Hull, Layer, Relaxation
 
 _TINY = 1e-30
+_MULTIPLIER_STEPS = 3
 _STEEPNESS, _SHARE_STEEPNESS = 2.5, 10
 """An input takes a whole step once it is beyond the kink by its range over this."""
 
@@ -18,9 +19,8 @@ _STEEPNESS, _SHARE_STEEPNESS = 2.5, 10
 def lines_of(relaxation: Relaxation, layer: Layer, domains: Domains) -> "ReluLines | CurveLines":
     if layer.curves is not None:
         return CurveLines(relaxation, layer, layer.curves, domains)
-    return (
-        ReluLines(relaxation, layer, domains) if layer.hull is None else CutLines(relaxation, layer, domains)
-    )
+    kind = CutLines if layer.hull else ParabolaLines if layer.ellipsoid else ReluLines
+    return kind(relaxation, layer, domains)
 
 
 class ReluLines:
@@ -98,6 +98,45 @@ class CutLines(ReluLines):
         outputs.addcmul_(gain, self._share, value=-1)
         gain.mul_(self._inverse_width).clamp_(-1 / _SHARE_STEEPNESS, 1 / _SHARE_STEEPNESS)
         self._shares.addcmul_(gain, step, value=_SHARE_STEEPNESS).clamp_(0, 1)
+
+
+class ParabolaLines(ReluLines):
+    """Above is the chord, or a line plus a square, where that is lower at the clean point.
+
+    A ReLU lies below `slope * z + offset + (z - centre) ** 2 / (4 * span)`. The spans are such that the
+    squares add up to the layer's ellipsoid times one multiplier, which therefore pays for them all. This is
+    the offset of SDP-CROWN (Chiu et al. 2025, https://arxiv.org/abs/2506.06665).
+    """
+
+    def __init__(self, relaxation: Relaxation, layer: Layer, domains: Domains) -> None:
+        super().__init__(relaxation, layer, domains)
+        assert layer.ellipsoid is not None
+        (self._centre, self._squared_axes), self._chord = layer.ellipsoid, (self._slope, self._offset)
+        self._height = torch.addcmul(self._offset, self._slope, self._centre)
+        self._rounding = ROUNDING * layer.rows.magnitude[:, None]
+        self._multiplier: Tensor | None = None
+
+    def backward(self, own: Tensor, total: Tensor) -> Tensor:
+        """The multiplier takes fixed-point steps towards the least sum of the lines at the clean point."""
+        rising = own.clamp_min(0).mul_(self._is_unstable)
+        loads, steps = rising * self._squared_axes, _MULTIPLIER_STEPS if self._multiplier is None else 1
+        at_the_kink = torch.linalg.vecdot(rising, loads, dim=0).sqrt_().div_(4).clamp_min_(_TINY)
+        for _ in range(steps):
+            paid = at_the_kink if self._multiplier is None else self._multiplier.maximum(at_the_kink / 64)
+            spans = (loads / (4 * paid)).clamp_min_(_TINY)
+            slope = (self._centre / spans).add_(1).mul_(0.5).clamp_(0, 1)
+            rest = 1 - slope
+            offset = (slope * spans).sub_(self._centre).mul_(slope)
+            offset = offset.maximum((rest * spans).add_(self._centre).mul_(rest))
+            saved = (self._height - offset).addcmul_(slope, self._centre, value=-1).clamp_min_(0)
+            is_lower = saved.sign().mul_(self._is_unstable)
+            wanted = torch.linalg.vecdot(rest.mul_(slope).mul_(spans), rising * is_lower, dim=0)
+            self._multiplier = (paid * wanted.maximum(paid / 16)).sqrt_()
+        is_worth = (torch.linalg.vecdot(saved, rising, dim=0) > paid).float()
+        total += is_worth * paid * (1 + ROUNDING)
+        self._slope = self._chord[0].lerp(slope, is_lower.mul_(is_worth))
+        self._offset = self._chord[1].lerp(offset.add_(self._rounding), is_lower)
+        return super().backward(own, total)
 
 
 class CurveLines:

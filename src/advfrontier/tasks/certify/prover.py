@@ -89,7 +89,14 @@ class Assignment:
         )
         is_finished = bracket.decide(self.radii) if self.radii else bracket.close()
         found = bracket.adversarial if bracket.has_new_point else None
-        return bracket.proved, is_finished, None if found is None else found.float().numpy()
+        return bracket.proved, is_finished, None if found is None else _rounded_towards(point, found)
+
+
+def _rounded_towards(clean: Tensor, point: Tensor) -> NDArray[np.float32]:
+    """So that float32 does not take it out of the ball."""
+    narrow = point.float()
+    is_further = (narrow - clean).abs() > (point - clean).abs()
+    return narrow.nextafter(clean.float()).where(is_further, narrow).numpy()
 
 
 @dataclass(eq=False)

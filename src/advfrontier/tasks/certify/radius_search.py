@@ -31,6 +31,8 @@ _MOST_GROWTH, _TOP_BUILDS = 10, 12
 """Of an attempt's time: over the last proof's, and at the top over that of building a relaxation."""
 _FIRST_STEP = 0.15
 """Of the band."""
+_ROOT_POWER = 0.45
+"""The radius grows at least as this power of what the root's bound has to spare."""
 _MOST_ATTEMPTS = 40
 
 
@@ -72,6 +74,11 @@ class Bracket:
     def _top(self) -> float:
         return min(self.broken * (1 - PRECISION / 2), self.claim.region.widest)
 
+    @property
+    def _root_share(self) -> float:
+        """In the last attempt, about the share of its gap that the worst rival could close without splits."""
+        return max(1 + self._root_bound / float(self.claim.gaps.min()), 0.1)
+
     def _is_below(self, radius: float) -> bool:
         return self.proved < radius * (1 if radius == self.claim.region.widest else 1 - PRECISION / 2)
 
@@ -86,7 +93,7 @@ class Bracket:
                 return False
             if outcome != Outcome.PROVED:
                 failed = radius * (1 - PRECISION / 2)
-            here = math.log(radius), math.log(max(1 + self._root_bound / float(self.claim.gaps.min()), 1e-3))
+            here = math.log(radius), math.log(self._root_share)
             slope = (here[1] - last[1]) / (here[0] - last[0]) if last and here[0] != last[0] else 2
             radius, last = math.exp(here[0] - here[1] / max(slope, 0.5) - PRECISION / 4), here
             if (not self.proved < radius < failed and outcome != Outcome.PROVED) or math.isnan(radius):
@@ -121,6 +128,7 @@ class Bracket:
                 growth = math.log(seconds / last) if last else 0
                 wanted = math.log(min(max(self.deadline.seconds_left, 1e-3) / seconds / 2, _MOST_GROWTH))
                 step, last = step * min(max(wanted / max(growth, 1.5), 0.3), 1.5), seconds
+                step = max(step, radius * (self._root_share**-_ROOT_POWER - 1))
             elif outcome == Outcome.OUT_OF_TIME:
                 late, step, shortest = radius, step / 2.5, 1.5 * shortest
             elif outcome == Outcome.STUCK:
@@ -166,7 +174,8 @@ class Bracket:
         self._safe[sorted(set(rivals.tolist()) - search.open_rivals)] = radius
         if outcome == Outcome.BROKEN:
             moves = population.nearest(deadline).cpu().double()
-            self.broken = min(float(moves.norm(ORDERS[claim.region.norm])), radius)
+            moves *= min(radius / float(moves.norm(ORDERS[claim.region.norm]).clamp_min(1e-300)), 1)
+            self.broken = float(moves.norm(ORDERS[claim.region.norm]))
             self.adversarial, self.has_new_point = claim.clean[INPUT] + claim.region.scale * moves, True
         return outcome
 

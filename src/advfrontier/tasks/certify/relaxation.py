@@ -54,6 +54,13 @@ class Hull(NamedTuple):
     reach: Tensor
 
 
+class Ellipsoid(NamedTuple):
+    """It holds the inputs of a layer of ReLUs."""
+
+    centre: Tensor
+    squared_axes: Tensor
+
+
 class Curves(NamedTuple):
     """A layer of curves. Its inputs and outputs are changes from the clean ones."""
 
@@ -80,6 +87,7 @@ class Layer:
     outputs: slice
     """Among the variables."""
     hull: Hull | None = None
+    ellipsoid: Ellipsoid | None = None
     leaks: Tensor | None = None
     """If given, a ReLU's variable is its output less its leak times its input. Later rows have the rest."""
     curves: Curves | None = None

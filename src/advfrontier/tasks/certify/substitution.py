@@ -12,6 +12,7 @@ from torch import Tensor
 
 from advfrontier.progress import Deadline
 from advfrontier.tasks.certify.bounds import Bounds, Claim, CurveInputs, ReluInputs
+from advfrontier.tasks.certify.ellipsoids import MOST_ROWS, row_lengths, scaled_blocks, semi_axes
 from advfrontier.tasks.certify.matrices import Matrix
 from advfrontier.tasks.certify.network import INPUT
 from advfrontier.tasks.certify.optimisation import largest
@@ -20,6 +21,7 @@ from advfrontier.tasks.certify.relaxation import (
     ROUNDING,
     UNDERFLOW,
     Curves,
+    Ellipsoid,
     Gains,
     Hull,
     Layer,
@@ -32,6 +34,8 @@ MOST_COEFFICIENTS = 1 << 26
 _MOST_WITH_CUTS, _LEAST_TIGHTNESS = 1 << 22, 0.6
 """Cuts gain little where a layer's bounds are far inside those that the box of the variables gives."""
 _SAMPLED_ROWS, _WORTH_A_LEAK = 32, 0.92
+_LOOSEST_ELLIPSOID = 0.7
+"""Of the one that merely holds the box."""
 _MOST_STEPS, _LEAST_STEPS = 8, 3
 _PRODUCTS_PER_SECOND, _PRODUCTS_PER_VARIABLE, _ON_AN_ACCELERATOR = 3e9, 24, 20
 """Rough figures for a step on one core, which only share out the time."""
@@ -69,7 +73,7 @@ def relax(
     deadline: Deadline,
 ) -> Relaxation:
     """About so many `seconds` go to tightening the hidden bounds. May raise `TimeUpError`."""
-    builder = _Builder(claim, bounds, device, bounds.region.norm == "linf" and not splits_inputs, deadline)
+    builder = _Builder(claim, bounds, device, splits_inputs, deadline)
     for index, (place, known) in enumerate(bounds.layers.items()):
         seconds -= builder.add(place, known, 2 * seconds / (len(bounds.layers) - index + 1))
     relaxation = builder.finished()
@@ -81,10 +85,10 @@ def relax(
 
 class _Builder:
     def __init__(
-        self, claim: Claim, bounds: Bounds, device: torch.device, cuts: bool, deadline: Deadline
+        self, claim: Claim, bounds: Bounds, device: torch.device, splits_inputs: bool, deadline: Deadline
     ) -> None:
         self._network, self._claim, self._region = claim.network, claim, bounds.region
-        self._known, self._device, self._cuts, self._deadline = bounds.layers, device, cuts, deadline
+        self._known, self._device, self._deadline = bounds.layers, device, deadline
         fall, rise = self._region.fall, self._region.rise
         self._relaxation = Relaxation.of_box(
             self._region, -_rounded_up(fall).to(device), _rounded_up(rise).to(device)
@@ -96,6 +100,13 @@ class _Builder:
         self._clean, self._largest = torch.zeros_like(fall), fall.maximum(rise)
         """Each variable's value at the clean point, and a bound on its magnitude."""
         self._coefficients = 0
+        self._axes: list[Tensor] = []
+        """For the features and each layer: the semi-axes of an ellipsoid round their variables' changes."""
+        self._cuts = self._region.norm == "linf" and not splits_inputs
+        if not (self._cuts or splits_inputs) and len(self._network.relus) == len(self._known):
+            radius, longest = self._region.radius, float(self._largest.max())
+            length = radius if self._region.norm == "l2" else math.sqrt(radius * longest)
+            self._axes.append(torch.where(self._largest > 0, length, 0))
 
     def add(self, place: int, known: ReluInputs | CurveInputs, seconds: float) -> float:
         """Returns the seconds that tightening should have taken."""
@@ -111,6 +122,10 @@ class _Builder:
             centre, reach = self._interval(rows)
             least = low[neurons].fmax(-_rounded_up(reach - centre))
             most = high[neurons].fmin(_rounded_up(centre + reach))
+            if self._axes:
+                reach = row_lengths(scaled_blocks(rows.matrix, self._axes)).sum(0) + ROUNDING * rows.magnitude
+                least = least.fmax(-_rounded_up(reach - start[neurons]))
+                most = most.fmin(_rounded_up(start[neurons] + reach))
             spent = self._tighten(rows, least, most, is_relu, seconds)
             low[neurons], high[neurons] = least, most
             if is_relu:
@@ -246,13 +261,33 @@ class _Builder:
             layer = replace(
                 layer, hull=Hull(*(part.to(self._device, torch.float32)[:, None] for part in (centre, reach)))
             )
-        leaks = high / (high - low)
-        if self._cuts and self._is_worth_leaking(place, units, leaks, low, high):
+        leaks, chords = torch.zeros_like(low), high / (high - low)
+        if self._cuts and self._is_worth_leaking(place, units, chords, low, high):
+            leaks = chords
+        elif self._axes and (found := self._ellipsoid(rows, low, high, clean)):
+            layer, leaks = replace(layer, ellipsoid=found[0]), found[1]
+        if leaks.any():
             layer = replace(layer, leaks=leaks[:, None].to(self._device))
-        else:
-            leaks = torch.zeros_like(leaks)
         self._slopes[place][units], half = leaks, _half_range(low, high, leaks)
         self._append(layer, low, high, half, half, clean.relu() - leaks * clean, high.maximum(2 * half))
+
+    def _ellipsoid(
+        self, rows: _Part, low: Tensor, high: Tensor, clean: Tensor
+    ) -> tuple[Ellipsoid, Tensor] | None:
+        """With leaks in the middle of the slopes that lead from the clean point, which leave the least.
+
+        After a layer that has no useful one, none is sought.
+        """
+        axes = semi_axes(scaled_blocks(rows.matrix, self._axes)) if len(low) <= MOST_ROWS else None
+        if axes is None or (
+            axes / (high - clean).maximum(clean - low)
+        ).median() ** 2 > _LOOSEST_ELLIPSOID * len(low):
+            self._axes = []
+            return None
+        least, most = clean.relu() / (clean.relu() - low), high / (high + (-clean).relu())
+        self._axes.append(axes * ((most - least) / 2 + ROUNDING))
+        parts = (part.to(self._device, torch.float32)[:, None] for part in (clean, axes.square()))
+        return Ellipsoid(*parts), ((least + most) / 2).float()
 
     def _is_worth_leaking(self, place: int, units: Tensor, chords: Tensor, low: Tensor, high: Tensor) -> bool:
         """Whether what the ReLUs have beyond their chords' slopes makes the better box for later cuts.
