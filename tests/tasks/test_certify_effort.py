@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from problems import assert_points_hold, labelled
+from test_certify_bounds import random_network
 from test_certify_branching import mlp, with_a_spike
 
 import advfrontier as af
@@ -149,6 +150,27 @@ def test_a_counterexample_that_is_no_valid_input_blocks_the_proof_and_is_not_kep
 def test_workers_prove_the_same(certify, attacked):
     alone = af.certify(*attacked[:2], "linf", method="alpha-crown").radii["linf"]
     assert certify(method="alpha-crown", workers=2).radii["linf"] == pytest.approx(alone, rel=0.01)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("norm", ["l1", "l2", "linf"])
+def test_a_cuda_device_proves_the_same(norm):
+    with torch.no_grad():
+        model = random_network(["plain", "max"], 0)
+    x, y = labelled(model, (2, 5, 5), 2)
+    on_cpu = af.certify(model, (x, y), norm, method="alpha-crown").radii[norm]
+    found = af.certify(model.cuda(), (x, y), norm, method="bab", time_limit=10)
+    assert np.all(0.98 * on_cpu <= found.radii[norm]) and np.all(
+        found.radii[norm] <= found.result.distances(norm)
+    )
+
+
+def test_stored_branching_opens_and_keeps_its_aim(tmp_path):
+    for part in ("v1/race", "certified-v1", "certified-bab-v1"):
+        shutil.copytree(STORED / part, tmp_path, dirs_exist_ok=True)
+    assert af.load(tmp_path).certified("l2")[:3] == pytest.approx([0.676272, 0.338048, 0.333383], abs=1e-6)
+    folder = RunFolder(tmp_path)
+    assert np.isnan(method_column(folder, folder.manifest(), "l2", "bab", "aim")[0])
 
 
 def test_a_zoo_network_is_decided_where_crown_proves_little(shared, tmp_path):

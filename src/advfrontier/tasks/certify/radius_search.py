@@ -22,7 +22,7 @@ from advfrontier.tasks.certify.substitution import TooLargeError, relax
 
 PRECISION = 3e-3
 """A band within this share of the distance is closed."""
-_FEW_FEATURES = 8
+_FEW_FEATURES = 6
 _NEEDED_ALLOWANCES = 1.6
 """Verification asks a counterexample to pass by half an allowance, and a gap already lacks a whole one."""
 _TIGHTENING_SHARE, _SHORT_SHARE = 0.25, 0.1
