@@ -57,5 +57,5 @@ def semi_axes(blocks: Sequence[Any]) -> Tensor | None:
         shifted = -gram
         shifted.diagonal().add_(value)
         if torch.linalg.cholesky_ex(shifted).info == 0:
-            return diagonal * (_ROUNDING * value) ** 0.5
+            return torch.mul(diagonal, (_ROUNDING * value) ** 0.5)
     return None
