@@ -14,6 +14,7 @@ from test_certify_bounds import KINDS, NORMS, claims, random_network
 from test_certify_curves import LAYERS, network_around
 from torch import nn
 
+import advfrontier as af
 from advfrontier.progress import NO_DEADLINE, Deadline
 from advfrontier.tasks.certify import branching, radius_search, substitution
 from advfrontier.tasks.certify.bounds import certified_radius
@@ -24,6 +25,7 @@ from advfrontier.tasks.certify.milp import exact_radius
 from advfrontier.tasks.certify.optimisation import bound_rivals
 from advfrontier.tasks.certify.radius_search import Bracket
 from advfrontier.tasks.certify.region import farthest
+from advfrontier.tasks.certify.relaxation import Domains
 
 CPU = torch.device("cpu")
 
@@ -55,6 +57,14 @@ def mlp(widths, seed):
         return network
 
     return seeded(build, seed)
+
+
+def far_from_the_boundary(kinds, seed):
+    """A network, and two copies of a sample that is many unstable neurons away from another class."""
+    model = random_network(kinds, seed)
+    x, y = (part[[0, 0]] for part in labelled(model, (2, 5, 5), 2, seed))
+    model[1].bias[y[0]] += 2 * model(seeded(lambda: torch.rand(64, 2, 5, 5))).std()
+    return model, x, y
 
 
 def gains_at(claim, moves):
@@ -90,8 +100,7 @@ def test_the_farthest_move_in_a_box_off_the_centre_attains_its_bound(norm):
 @settings(max_examples=12, phases=[Phase.generate])
 @given(KINDS, st.integers(0, 10**6), st.sampled_from([*NORMS, "linf", "linf"]), st.floats(1.2, 8))
 def test_any_parameters_bound_every_point_in_the_ball(kinds, seed, norm, factor):
-    model = random_network(kinds, seed)
-    claim = claims(model, *labelled(model, (2, 5, 5), 2, seed), norm)[0]
+    claim = claims(*far_from_the_boundary(kinds, seed), norm)[0]
     radius = min(factor * certified_radius(claim, True), claim.region.widest)
     relaxation = substitution.relax(claim, claim.bounds(radius, True), CPU, False, 60, NO_DEADLINE)
     domains = relaxation.roots(torch.arange(2).repeat(8))
@@ -192,11 +201,10 @@ def test_clipping_loses_no_counterexample(without_attack, monkeypatch, seed):
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", ["plain", "grouped", "residual", "max", "average", "clamp"])
 def test_each_kind_of_relu_layer_is_never_proved_beyond_a_counterexample(kind, seed, request):
-    model = random_network([kind], seed)
-    x, y = labelled(model, (2, 5, 5), 2, seed)
+    model, x, y = far_from_the_boundary([kind], seed)
     claim = claims(model, x, y, "linf")[0]
     attacked = bracket(claim)
-    assert attacked.attempt(0.5) == Outcome.BROKEN
+    assert attacked.attempt(claim.region.widest) == Outcome.BROKEN
     assert model(attacked.adversarial.float().view(1, 2, 5, 5)).argmax() != y[0]
     assert (attacked.adversarial - x[0].flatten()).abs().max() == pytest.approx(attacked.broken)
     request.getfixturevalue("without_attack")
@@ -219,6 +227,59 @@ def test_each_curve_is_proved_up_to_a_dense_grid(without_attack, monkeypatch, se
     assert bracket(claim).attempt(nearest * 1.0001, 0.5) != Outcome.PROVED
     if splits_inputs:
         assert bracket(claim).attempt(0.95 * (nearest - 0.007)) == Outcome.PROVED
+
+
+def least_room_on_the_way_to(claim, moves, norm, rounds):
+    """Splits only the domains that hold a point. Returns how near their bounds came to its gain."""
+    gains, radius = gains_at(claim, moves[None])[0], float(moves.norm(ORDERS[norm]))
+    relaxation = substitution.relax(claim, claim.bounds(radius, True), CPU, False, 60, NO_DEADLINE)
+    values, inputs = torch.zeros_like(relaxation.half), []
+    values[: len(moves), 0] = moves
+    for layer in relaxation.layers:
+        inputs.append(layer.rows.at(values))
+        values[layer.outputs] = inputs[-1].relu() - (0 if layer.leaks is None else layer.leaks * inputs[-1])
+    inputs, rival, rooms = torch.cat(inputs), gains.argmax(), []
+    assert float(relaxation.gains.matrix[rival] @ values + relaxation.gains.constant[rival]) == pytest.approx(
+        float(gains[rival]), abs=1e-4
+    )
+    search = branching.Search(relaxation, rival[None], None, 1, NO_DEADLINE)
+    for count in range(rounds):
+        domains = Domains.joined(search._open)
+        holds = ((domains.low <= inputs + 1e-5) & (inputs - 1e-5 <= domains.high)).all(0)
+        rooms.append(float(domains.bounds[holds].max() - gains[rival]))
+        assert rooms[-1] >= 0
+        if search._leaves:
+            break
+        part = search._pop(2)
+        search._stack = [part.taken(domains.bounds.where(holds, -1).argmax()[None])]
+        search._branch(1, NO_DEADLINE if count % 16 == 15 else None)
+    return min(rooms) / rooms[0]
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("kind", ["plain", "residual", "max", "clamp"])
+def test_the_bounds_close_in_on_the_nearest_counterexample_and_never_lose_it(kind, norm):
+    model, x, y = far_from_the_boundary([kind, "plain"], 3)
+    point = torch.from_numpy(af.evaluate(model, (x, y), norm, budget=500).adversarials(norm)[0])
+    assert (
+        least_room_on_the_way_to(claims(model, x, y, norm)[0], (point - x[0]).flatten().double(), norm, 100)
+        < 0.3
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("name", ["mnist-cnna-pgd", "cifar10-cnna-pgd2"])
+def test_the_same_holds_on_the_hard_images(shared, name, norm):
+    with np.load(shared / f"data/hard/{name}.npz") as data:
+        x, y = torch.from_numpy(data["x"][:2]).float() / 255, data["y"][:2]
+    model = shared / f"zoo/{name}.onnx"
+    points = torch.from_numpy(af.evaluate(model, (x, y), norm).adversarials(norm))
+    for claim, moves in zip(claims(model, x, y, norm), (points - x).flatten(1).double(), strict=True):
+        assert least_room_on_the_way_to(claim, moves, norm, 300 if norm == "linf" else 15) < (
+            0.2 if norm == "linf" else 1
+        )
 
 
 def with_a_spike(features, place, width=0.004):
