@@ -28,8 +28,7 @@ from advfrontier.tasks.audit.attacker import NormThreat, check_changes_a_sample
 from advfrontier.tasks.audit.baseline import Baseline, read_baseline
 from advfrontier.tasks.audit.classes import Clean, CountedSamples
 from advfrontier.tasks.audit.folder import CONCLUSIONS, PREVIOUS, withdraw
-from advfrontier.tasks.certify.extraction import extract
-from advfrontier.tasks.certify.milp import check_fits_milp
+from advfrontier.tasks.certify.certification import network_for
 
 _FAST_BUDGET = 100
 _MODEL_OPTIONS = ("output", "scores", "threshold", "mean", "std", "mixed_precision")
@@ -197,11 +196,9 @@ def _check_threats(configuration: Configuration, request: Request, is_exact: boo
                 check_request(replace(request, norms=[norm], solver=name, budget=None, focus=spec.eps))
         if spec.certify and not is_exact:
             with tree.blaming(("threats", norm, "certify")):
-                network = extract(problem).network
                 if spec.certify == "milp" and norm == "l2":
-                    raise InputError("milp cannot certify in l2. Use crown.")
-                if spec.certify == "milp":
-                    check_fits_milp(network)
+                    raise InputError("milp cannot certify in l2. Use bab.")
+                network_for(problem, spec.certify)
     for gated in () if is_exact else plan.gates.min_certified_accuracy:
         for norm in plan.proved_for(gated):
             if not (spec := plan.threats.norms()[norm]).certify:

@@ -24,7 +24,7 @@ from advfrontier.runs.manifest import GoalSpec, Manifest, subject_differences
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import NO_CLASS
 from advfrontier.tasks.certify.effort import Effort
-from advfrontier.tasks.certify.extraction import extract
+from advfrontier.tasks.certify.extraction import Extracted, extract
 from advfrontier.tasks.certify.milp import check_fits_milp
 from advfrontier.tasks.certify.prover import Prover
 from advfrontier.tasks.certify.region import scale_of
@@ -46,19 +46,16 @@ def certify_run(
             f"{folder.path} holds a run in {', '.join(earlier.settings.norms)}, with no {absent[0]}. Name "
             "one of its norms, or use another folder."
         )
-    limit, method = _samples_to_open(earlier, request.samples), effort.method
+    limit = _samples_to_open(earlier, request.samples)
     with open_problem(request.model, request.data, limit, request.options) as problem:
         if problem.classifier.trees is not None:
             return _certify_trees(
                 replace(request, model=problem, samples=limit), earlier, folder, request.samples
             )
-        _check_limits(problem.data.domain, method)
         _check_same(folder, earlier, problem)
         if earlier:
             folder.check_same(stored_differences(problem, folder, earlier))
-        model, asked = extract(problem), fair_rows(problem.labels, request.samples)
-        if method == "milp":
-            check_fits_milp(model.network)
+        model, asked = network_for(problem, effort.method), fair_rows(problem.labels, request.samples)
         if earlier is None or _was_interrupted(earlier, request, folder):
             run_evaluation(replace(request, model=problem, samples=limit), folder)
         with folder.locked():
@@ -67,6 +64,15 @@ def certify_run(
             prover = Prover(model, problem.data, str(device) if device.type == "cuda" else "cpu")
             Schedule(problem, prover, folder, asked, effort, request.executor, deadline).run(norms)
     return asked
+
+
+def network_for(problem: Problem, method: str) -> Extracted:
+    """Raises `InputError` if the method cannot take this model or domain."""
+    _check_limits(problem.data.domain, method)
+    model = extract(problem)
+    if method == "milp":
+        check_fits_milp(model.network)
+    return model
 
 
 def _certify_trees(

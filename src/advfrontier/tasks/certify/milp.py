@@ -150,13 +150,13 @@ def check_fits_milp(network: Network) -> None:
     if network.curved_layers:
         layers = ", ".join(network.curved_layers[:6])
         raise InputError(
-            f"milp takes piecewise linear layers alone, and the model has {layers}. Use --method crown."
+            f"milp takes piecewise linear layers alone, and the model has {layers}. Use --method bab."
         )
     neurons = network.nodes[INPUT].size + sum(relu.size for relu in network.relus.values())
     if neurons > MOST_NEURONS:
         raise InputError(
             f"The model has {neurons:,} inputs and ReLUs, over milp's limit of {MOST_NEURONS:,}. Use "
-            "--method crown."
+            "--method bab."
         )
 
 
