@@ -33,7 +33,7 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.tasks.certify.bounds import Claim
 from advfrontier.tasks.certify.certification import certify_run, certify_smoothed
 from advfrontier.tasks.certify.effort import Effort
-from advfrontier.tasks.certify.extraction import extract
+from advfrontier.tasks.certify.layers.extraction import extract
 from advfrontier.tasks.certify.region import Region
 from benchmarks import zoo
 from benchmarks.exact import exact_distance

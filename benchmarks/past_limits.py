@@ -50,7 +50,7 @@ from advfrontier.runs.store import Record
 from advfrontier.runs.verdict import read_review
 from advfrontier.tasks.audit.baseline import read_baseline
 from advfrontier.tasks.audit.opening import Memory
-from advfrontier.tasks.certify.extraction import extract
+from advfrontier.tasks.certify.layers.extraction import extract
 from advfrontier.tasks.certify.milp import check_fits_milp
 from advfrontier.tasks.strategies.results import SWEEP
 from advfrontier.tasks.train import datasets

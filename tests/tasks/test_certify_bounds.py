@@ -14,7 +14,7 @@ import advfrontier as af
 from advfrontier.config.problem import Options
 from advfrontier.engine.problem import open_problem
 from advfrontier.tasks.certify.bounds import Claim, certified_radius, first_layer_reach
-from advfrontier.tasks.certify.extraction import extract
+from advfrontier.tasks.certify.layers.extraction import extract
 from advfrontier.tasks.certify.milp import exact_radius
 from advfrontier.tasks.certify.region import Region, scale_of
 

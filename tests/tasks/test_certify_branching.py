@@ -16,16 +16,16 @@ from torch import nn
 
 import advfrontier as af
 from advfrontier.progress import NO_DEADLINE, Deadline
-from advfrontier.tasks.certify import branching, radius_search, substitution
+from advfrontier.tasks.certify.bab import branching, radius_search, substitution
+from advfrontier.tasks.certify.bab.branching import Outcome
+from advfrontier.tasks.certify.bab.counterexamples import Population
+from advfrontier.tasks.certify.bab.matrices import Matrix
+from advfrontier.tasks.certify.bab.optimisation import bound_rivals
+from advfrontier.tasks.certify.bab.radius_search import Bracket
+from advfrontier.tasks.certify.bab.relaxation import Domains
 from advfrontier.tasks.certify.bounds import certified_radius
-from advfrontier.tasks.certify.branching import Outcome
-from advfrontier.tasks.certify.counterexamples import Population
-from advfrontier.tasks.certify.matrices import Matrix
 from advfrontier.tasks.certify.milp import exact_radius
-from advfrontier.tasks.certify.optimisation import bound_rivals
-from advfrontier.tasks.certify.radius_search import Bracket
 from advfrontier.tasks.certify.region import farthest
-from advfrontier.tasks.certify.relaxation import Domains
 
 CPU = torch.device("cpu")
 

@@ -13,8 +13,8 @@ from torch import nn
 
 from advfrontier.errors import InputError, TimeUpError
 from advfrontier.progress import Deadline
-from advfrontier.tasks.certify import curves
 from advfrontier.tasks.certify.bounds import certified_radius
+from advfrontier.tasks.certify.layers import curves
 from advfrontier.tasks.certify.milp import check_fits_milp
 
 EVERYWHERE = {

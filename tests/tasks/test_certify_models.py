@@ -14,7 +14,7 @@ from torch import nn
 from advfrontier.config.problem import Options
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
-from advfrontier.tasks.certify.extraction import extract
+from advfrontier.tasks.certify.layers.extraction import extract
 
 SHAPE = (4, 6, 6)
 X = torch.rand(8, *SHAPE, generator=torch.Generator().manual_seed(0))
@@ -195,7 +195,7 @@ def test_anything_else_is_refused_by_name(cause):
 
 
 def test_values_that_the_scores_do_not_need_count_towards_the_limit(monkeypatch):
-    monkeypatch.setattr("advfrontier.tasks.certify.extraction.MOST_VALUES", 1000)
+    monkeypatch.setattr("advfrontier.tasks.certify.layers.extraction.MOST_VALUES", 1000)
     extracted(around(torch.relu))
     with pytest.raises(InputError, match="over 1,000 values"):
         extracted(around(lambda x: (x.repeat(1, 9, 1, 1), x)[1]))
@@ -213,6 +213,6 @@ def test_sigmoids_of_several_logits_are_no_harmless_ending():
 
 
 def test_products_have_a_limit(monkeypatch):
-    monkeypatch.setattr("advfrontier.tasks.certify.network.MOST_PAIRS", 800)
+    monkeypatch.setattr("advfrontier.tasks.certify.layers.network.MOST_PAIRS", 800)
     with pytest.raises(InputError, match="Bmm beyond the limit"):
         extracted(around(lambda x: x @ x))

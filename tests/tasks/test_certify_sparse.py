@@ -9,8 +9,8 @@ from torch import nn
 
 from advfrontier.tasks.certify import windows
 from advfrontier.tasks.certify.bounds import certified_radius, first_layer_reach
+from advfrontier.tasks.certify.layers.network import Affine
 from advfrontier.tasks.certify.linearisation import Screen
-from advfrontier.tasks.certify.network import Affine
 
 SHAPE = (2, 17, 14)
 KERNEL = torch.randn(4, 4, 3, 3, generator=torch.Generator().manual_seed(1)) / 4

@@ -20,10 +20,10 @@ from torch import Tensor
 
 from advfrontier.errors import TimeUpError
 from advfrontier.progress import NO_DEADLINE, Deadline
-from advfrontier.tasks.certify.curves import Function
-from advfrontier.tasks.certify.extraction import Extracted
+from advfrontier.tasks.certify.layers.curves import Function
+from advfrontier.tasks.certify.layers.extraction import Extracted
+from advfrontier.tasks.certify.layers.network import INPUT, Affine, Curve, Maximum, Network
 from advfrontier.tasks.certify.linearisation import Linearisation, Screen
-from advfrontier.tasks.certify.network import INPUT, Affine, Curve, Maximum, Network
 from advfrontier.tasks.certify.region import Region
 from advfrontier.tasks.certify.windows import Patch, Window, cropped, neighbours, pull_back_neurons
 

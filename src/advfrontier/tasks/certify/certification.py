@@ -24,7 +24,7 @@ from advfrontier.runs.manifest import GoalSpec, Manifest, subject_differences
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import NO_CLASS
 from advfrontier.tasks.certify.effort import Effort
-from advfrontier.tasks.certify.extraction import Extracted, extract
+from advfrontier.tasks.certify.layers.extraction import Extracted, extract
 from advfrontier.tasks.certify.milp import check_fits_milp
 from advfrontier.tasks.certify.prover import Prover
 from advfrontier.tasks.certify.region import scale_of

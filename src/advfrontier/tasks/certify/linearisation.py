@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from advfrontier.progress import Deadline
-from advfrontier.tasks.certify.network import INPUT, Affine, Network
+from advfrontier.tasks.certify.layers.network import INPUT, Affine, Network
 from advfrontier.tasks.certify.region import Region
 
 

@@ -22,7 +22,7 @@ from advfrontier.metrics.curves import Floats
 from advfrontier.progress import Deadline
 from advfrontier.solvers.highs import branch_and_bound
 from advfrontier.tasks.certify.bounds import Bounds, Claim
-from advfrontier.tasks.certify.network import INPUT, Network
+from advfrontier.tasks.certify.layers.network import INPUT, Network
 
 MOST_NEURONS = 20_000
 _PRECISION = 1e-4

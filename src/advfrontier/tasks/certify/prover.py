@@ -21,9 +21,9 @@ from advfrontier.engine.executor import Files, OnCharge, Opener, pickled
 from advfrontier.progress import Deadline
 from advfrontier.runs.manifest import DataMetadata
 from advfrontier.tasks.certify import bounds
-from advfrontier.tasks.certify.extraction import Extracted
+from advfrontier.tasks.certify.bab.radius_search import Bracket
+from advfrontier.tasks.certify.layers.extraction import Extracted
 from advfrontier.tasks.certify.milp import exact_radius
-from advfrontier.tasks.certify.radius_search import Bracket
 from advfrontier.tasks.certify.region import Region, scale_of
 
 _FILE = "prover.pickle"

@@ -24,9 +24,9 @@ from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import as_float32
 from advfrontier.tasks.certify.adoption import adopt_found
+from advfrontier.tasks.certify.bab.radius_search import PRECISION
 from advfrontier.tasks.certify.effort import OPTIMISED, Effort
 from advfrontier.tasks.certify.prover import Assignment, Proof, Prover
-from advfrontier.tasks.certify.radius_search import PRECISION
 
 _SHORTEST_SECONDS = 2.0
 """That a sample is given of the total time."""

@@ -11,8 +11,8 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from advfrontier.tasks.certify.maps import Convolution, LinearMap, Scale, Selection
-from advfrontier.tasks.certify.network import INPUT, Affine, Curve, Grid, Network
+from advfrontier.tasks.certify.layers.maps import Convolution, LinearMap, Scale, Selection
+from advfrontier.tasks.certify.layers.network import INPUT, Affine, Curve, Grid, Network
 
 _WIDEST_SHARE = 0.75
 """Of a feature map. Beyond it, the kernels for whole maps are faster."""

@@ -16,10 +16,10 @@ from advfrontier.errors import InputError, describe
 from advfrontier.models.classifier import Classifier
 from advfrontier.models.graph.capture import CaptureError, Recording, on_a_copy, record
 from advfrontier.models.graph.graph import Node, aten, leaves
-from advfrontier.tasks.certify.curve_rules import CURVE_RULES
-from advfrontier.tasks.certify.folding import folded
-from advfrontier.tasks.certify.maps import Selection
-from advfrontier.tasks.certify.network import (
+from advfrontier.tasks.certify.layers.curve_rules import CURVE_RULES
+from advfrontier.tasks.certify.layers.folding import folded
+from advfrontier.tasks.certify.layers.maps import Selection
+from advfrontier.tasks.certify.layers.network import (
     INPUT,
     MOST_PAIRS,
     Affine,
@@ -30,7 +30,7 @@ from advfrontier.tasks.certify.network import (
     SymbolGraph,
     TooLargeError,
 )
-from advfrontier.tasks.certify.rules import RULES, NoRuleError, RuleCall
+from advfrontier.tasks.certify.layers.rules import RULES, NoRuleError, RuleCall
 
 MOST_VALUES = 1 << 24
 MOST_FEATURES = 1 << 16

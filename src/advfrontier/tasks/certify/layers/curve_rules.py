@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advfrontier.tasks.certify import curves
-from advfrontier.tasks.certify.network import Affine, Operand, Symbol, as_constant
-from advfrontier.tasks.certify.rules import NoRuleError, RuleCall, constant, matrix_product
+from advfrontier.tasks.certify.layers import curves
+from advfrontier.tasks.certify.layers.network import Affine, Operand, Symbol, as_constant
+from advfrontier.tasks.certify.layers.rules import NoRuleError, RuleCall, constant, matrix_product
 
 _MASK = -1000.0
 """A score to which so much is added has no weight in a softmax, unless another term overflows."""

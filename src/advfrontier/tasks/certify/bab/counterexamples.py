@@ -12,8 +12,8 @@ from torch import Tensor
 
 from advfrontier.config.quantities import ORDERS
 from advfrontier.progress import Deadline
+from advfrontier.tasks.certify.bab.relaxation import Layer, Relaxation
 from advfrontier.tasks.certify.region import farthest
-from advfrontier.tasks.certify.relaxation import Layer, Relaxation
 
 _POPULATION, _TRIALS, _STEPS = 24, 48, 40
 _DISTURBED, _STEP, _SMOOTHING, _MOMENTUM = 0.5, 0.6, 0.3, 0.3

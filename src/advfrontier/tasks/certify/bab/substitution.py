@@ -11,12 +11,10 @@ from scipy import sparse
 from torch import Tensor
 
 from advfrontier.progress import Deadline
-from advfrontier.tasks.certify.bounds import Bounds, Claim, CurveInputs, ReluInputs
-from advfrontier.tasks.certify.ellipsoids import MOST_ROWS, row_lengths, scaled_blocks, semi_axes
-from advfrontier.tasks.certify.matrices import Matrix
-from advfrontier.tasks.certify.network import INPUT
-from advfrontier.tasks.certify.optimisation import largest
-from advfrontier.tasks.certify.relaxation import (
+from advfrontier.tasks.certify.bab.ellipsoids import MOST_ROWS, row_lengths, scaled_blocks, semi_axes
+from advfrontier.tasks.certify.bab.matrices import Matrix
+from advfrontier.tasks.certify.bab.optimisation import largest
+from advfrontier.tasks.certify.bab.relaxation import (
     LARGEST,
     ROUNDING,
     UNDERFLOW,
@@ -28,6 +26,8 @@ from advfrontier.tasks.certify.relaxation import (
     Relaxation,
     Rows,
 )
+from advfrontier.tasks.certify.bounds import Bounds, Claim, CurveInputs, ReluInputs
+from advfrontier.tasks.certify.layers.network import INPUT
 from advfrontier.tasks.certify.windows import Patch, cropped, neighbours, pull_back_neurons
 
 MOST_COEFFICIENTS = 1 << 26

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advfrontier.tasks.certify.curves import Function
-from advfrontier.tasks.certify.matrices import Matrix
+from advfrontier.tasks.certify.bab.matrices import Matrix
+from advfrontier.tasks.certify.layers.curves import Function
 from advfrontier.tasks.certify.region import Region
 
 ROUNDING = 1e-5

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from advfrontier.metrics.curves import Floats
 from advfrontier.progress import Deadline
-from advfrontier.tasks.certify.optimisation import gain_rows, input_rows, maximise
+from advfrontier.tasks.certify.bab.optimisation import gain_rows, input_rows, maximise
+from advfrontier.tasks.certify.bab.relaxation import Domains, Relaxation
 from advfrontier.tasks.certify.region import farthest
-from advfrontier.tasks.certify.relaxation import Domains, Relaxation
 
 _LARGEST_MULTIPLIER = 1e3
 """With every row scaled to a range of 1. A domain that holds no point would take them without limit."""

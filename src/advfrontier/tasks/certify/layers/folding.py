@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from advfrontier.tasks.certify.maps import LinearMap, Scale
-from advfrontier.tasks.certify.network import INPUT, Affine, Network
+from advfrontier.tasks.certify.layers.maps import LinearMap, Scale
+from advfrontier.tasks.certify.layers.network import INPUT, Affine, Network
 
 
 def folded(network: Network) -> Network:

@@ -11,8 +11,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from advfrontier.tasks.certify.curves import PRODUCT, SQUARE, Function
-from advfrontier.tasks.certify.maps import LinearMap, Scale, Selection, Sum
+from advfrontier.tasks.certify.layers.curves import PRODUCT, SQUARE, Function
+from advfrontier.tasks.certify.layers.maps import LinearMap, Scale, Selection, Sum
 
 INPUT = 0
 MOST_PAIRS = 1 << 22

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from advfrontier.tasks.certify.lines import CutLines, lines_of
+from advfrontier.tasks.certify.bab.lines import CutLines, lines_of
+from advfrontier.tasks.certify.bab.relaxation import ROUNDING, Domains, Relaxation
 from advfrontier.tasks.certify.region import farthest
-from advfrontier.tasks.certify.relaxation import ROUNDING, Domains, Relaxation
 
 _TINY = 1e-30
 _STEEPNESS = 2.5

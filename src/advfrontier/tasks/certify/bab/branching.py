@@ -14,17 +14,17 @@ from torch import Tensor
 
 from advfrontier.config.quantities import ORDERS
 from advfrontier.progress import Deadline
-from advfrontier.tasks.certify.counterexamples import Population
-from advfrontier.tasks.certify.leaves import with_best_multipliers
-from advfrontier.tasks.certify.lines import planes_in
-from advfrontier.tasks.certify.optimisation import (
+from advfrontier.tasks.certify.bab.counterexamples import Population
+from advfrontier.tasks.certify.bab.leaves import with_best_multipliers
+from advfrontier.tasks.certify.bab.lines import planes_in
+from advfrontier.tasks.certify.bab.optimisation import (
     Solution,
     bound_rivals,
     input_rows,
     largest,
     largest_if_passed,
 )
-from advfrontier.tasks.certify.relaxation import ROUNDING, Domains, Relaxation
+from advfrontier.tasks.certify.bab.relaxation import ROUNDING, Domains, Relaxation
 
 _ROOT_STEPS, _STEPS, _LEAF_STEPS, _CLIPPING_STEPS = 30, 6, 60, 6
 _RATE = 0.4

@@ -14,11 +14,11 @@ from torch import Tensor
 from advfrontier.config.quantities import ORDERS
 from advfrontier.errors import TimeUpError, ran_out_of_memory
 from advfrontier.progress import Deadline
+from advfrontier.tasks.certify.bab.branching import Outcome, Search
+from advfrontier.tasks.certify.bab.counterexamples import Population
+from advfrontier.tasks.certify.bab.substitution import TooLargeError, relax
 from advfrontier.tasks.certify.bounds import Claim
-from advfrontier.tasks.certify.branching import Outcome, Search
-from advfrontier.tasks.certify.counterexamples import Population
-from advfrontier.tasks.certify.network import INPUT
-from advfrontier.tasks.certify.substitution import TooLargeError, relax
+from advfrontier.tasks.certify.layers.network import INPUT
 
 PRECISION = 3e-3
 """A band within this share of the distance is closed."""

@@ -8,7 +8,15 @@ coefficient times that output, so `forward` also moves each line to where it is 
 import torch
 from torch import Tensor
 
-from advfrontier.tasks.certify.relaxation import ROUNDING, UNDERFLOW, Curves, Domains, Hull, Layer, Relaxation
+from advfrontier.tasks.certify.bab.relaxation import (
+    ROUNDING,
+    UNDERFLOW,
+    Curves,
+    Domains,
+    Hull,
+    Layer,
+    Relaxation,
+)
 
 _TINY = 1e-30
 _MULTIPLIER_STEPS = 3

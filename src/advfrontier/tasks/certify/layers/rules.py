@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from advfrontier.models.graph.acceleration import BATCH_NORMS
-from advfrontier.tasks.certify import maps
-from advfrontier.tasks.certify.curves import RECIPROCAL
-from advfrontier.tasks.certify.network import Operand, Symbol, SymbolGraph, as_constant, scaled
+from advfrontier.tasks.certify.layers import maps
+from advfrontier.tasks.certify.layers.curves import RECIPROCAL
+from advfrontier.tasks.certify.layers.network import Operand, Symbol, SymbolGraph, as_constant, scaled
 
 
 class NoRuleError(Exception):
