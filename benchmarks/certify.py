@@ -13,7 +13,6 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL
-from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,34 +109,29 @@ def _certified(request: Request, folder: RunFolder, method: str) -> tuple[np.nda
     ), seconds
 
 
-def _command(part: str, model: str, data: Path, *flags: object, samples: int | None = None) -> Finished:
-    """Attacks, and then runs `certify` in a process of its own. Raises `InputError` if that refuses."""
+def _command(part: str, model: str, data: Path, *flags: object, **attack: Any) -> Finished:
+    """Attacks, and then runs `certify` in a process of its own."""
     norms = [str(flags[place + 1]) for place, flag in enumerate(flags) if flag == "--norm"]
-    folder = cache_path(f"certify/{part}-{model}", [zoo.model_file(model), data, SOURCE, flags, samples])
+    folder = cache_path(f"certify/{part}-{model}", [zoo.model_file(model), data, SOURCE, flags, attack])
     before = cached(
         f"certify/attack-{folder.name}",
-        lambda: _distances(af.evaluate(zoo.model_file(model), data, norms, samples=samples, out=folder)),
+        lambda: _distances(af.evaluate(zoo.model_file(model), data, norms, out=folder, **attack)),
         [],
     )
 
     def work() -> list[Any]:
         arguments = "certify", zoo.model_file(model), data, *flags, "--workers", 2, "--out", folder
-        began, peak, line = (
-            time.perf_counter(),
-            0,
-            [sys.executable, "-m", "advfrontier", *map(str, arguments)],
+        line = [sys.executable, "-m", "advfrontier", *map(str, arguments)]
+        began, peak = time.perf_counter(), 0
+        process = psutil.Popen(
+            line, stdout=DEVNULL, stderr=DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"}
         )
-        with TemporaryFile("w+") as errors:
-            process = psutil.Popen(
-                line, stdout=DEVNULL, stderr=errors, env=os.environ | {"OMP_NUM_THREADS": "1"}
-            )
-            while process.poll() is None:
-                with suppress(psutil.Error):
-                    peak = max(peak, sum(one.memory_info().rss for one in [process, *process.children(True)]))
-                time.sleep(0.2)
-            errors.seek(0)
-            if process.returncode:
-                raise InputError(errors.read().strip().rpartition("Error: ")[2])
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(one.memory_info().rss for one in [process, *process.children(True)]))
+            time.sleep(0.2)
+        if process.returncode:
+            sys.exit(f"{' '.join(line)} exited with {process.returncode}.")
         return [time.perf_counter() - began, peak / 1e9]
 
     seconds, gigabytes = cached(f"certify/command-{folder.name}", work, [])
@@ -214,11 +208,15 @@ def soundness(*, models: Sequence[str] = (), samples: int = 2) -> None:
     """Every method's radius against every verified point, with the median of their ratio in each norm."""
 
     def row(model: str) -> list[object]:
-        flags = *(part for norm in NORMS for part in ("--norm", norm)), "--time-limit", 3
+        flags = *(part for norm in NORMS for part in ("--norm", norm)), "--time-limit", 2
         try:
-            done = _command("soundness", model, zoo.data_file(model), *flags, samples=samples)
+            with open_problem(zoo.model_file(model), zoo.data_file(model), samples, Options()) as problem:
+                extract(problem)
         except InputError as error:
             return [model, f"refused: {str(error).partition('. ')[0]}", *["-"] * 5]
+        done = _command(
+            "soundness", model, zoo.data_file(model), *flags, samples=samples, budget=300, remedies=False
+        )
         distances, radii = (
             np.array(_distances(done.result)),
             np.array(list(map(done.result.certified, NORMS))),

@@ -69,7 +69,7 @@ def test_methods_add_to_a_run_and_each_sample_keeps_its_best(command, table, fil
     code, out, _ = command(
         "certify", *files, "--method", "milp", "--time-limit", "1e-9", "--samples", 2, "--out", run
     )
-    assert code == 0 and "did not finish on 1 samples" in out
+    assert code == 0 and "did not finish on 1 of the samples" in out
     assert (run / "manifest.json").read_bytes() == manifest
 
 

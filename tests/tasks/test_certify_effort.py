@@ -126,15 +126,16 @@ def test_an_interrupted_run_keeps_what_it_proved(certify, monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"eps": 0.1}])
 def test_a_counterexample_that_the_attack_missed_is_verified_and_lowers_the_distance(tmp_path, options):
-    model, x, y = with_a_spike(20, [0.45, 0.58, 0.53]), torch.full((2, 20), 0.5), torch.zeros(2).long()
-    x[1, 1] = 0.1
-    attacked = af.evaluate(model, (x, y), "linf", out=tmp_path).distances("linf")
-    result = af.certify(model, (x, y), method="bab", out=tmp_path, **options).result
+    model, x, y = with_a_spike(12, [0.45, 0.58, 0.53]), torch.full((2, 12), 0.5), torch.zeros(2).long()
+    x[1, 1], attack = 0.1, {"budget": 100, "remedies": False, "out": tmp_path}
+    attacked = af.evaluate(model, (x, y), ["linf", "l2"], **attack).distances("linf")
+    result = af.certify(model, (x, y), "linf", method="bab", out=tmp_path, **options).result
     assert attacked[0] > 0.3 and 0.076 < result.distances("linf")[0] < 0.08
-    assert result.to_dataframe()["solver"][0] == "bab"
     assert_points_hold(result, model, x, y)
-    again = af.evaluate(model, (x, y), "linf", out=tmp_path)
-    assert again.distances("linf").tolist() == result.distances("linf").tolist()
+    assert any("lowered 1 of the distances in linf, by up to 8" in line for line in result.warnings)
+    found = result.to_dataframe()
+    assert found["solver"][found["sample"] == 0].tolist() == ["bab", "bab"]
+    assert af.evaluate(model, (x, y), ["linf", "l2"], **attack).to_dataframe().equals(found)
 
 
 def test_a_counterexample_that_is_no_valid_input_blocks_the_proof_and_is_not_kept(tmp_path):
@@ -144,6 +145,36 @@ def test_a_counterexample_that_is_no_valid_input_blocks_the_proof_and_is_not_kep
     found = af.certify(shifted, (x, [0, 0]), "linf", method="bab", schema=schema, out=tmp_path)
     assert found.result.distances("linf").tolist() == pytest.approx([0.3, 0.3])
     assert np.all((found.radii["linf"] > 0.045) & (found.radii["linf"] < 0.05))
+
+
+@pytest.mark.parametrize("method", ["alpha-crown", "bab", "milp"])
+def test_neither_a_first_limit_that_proves_nothing_nor_a_damaged_file_is_final(attacked, tmp_path, method):
+    model, data, _ = attacked
+    options = {"method": method, "samples": 3, "out": tmp_path}
+    assert not af.certify(model, data, "linf", time_limit=1e-6, **options).radii["linf"].any()
+    crown, found = (
+        af.certify(model, data, **options | more).radii["linf"] for more in ({"method": "crown"}, {})
+    )
+    assert np.any(found > 1.02 * crown)
+    (path,) = tmp_path.glob(f"certificates/*.{method}.*")
+    path.write_bytes(path.read_bytes()[:-5])
+    assert af.certify(model, data, **options).radii["linf"] == pytest.approx(found, rel=0.01)
+
+
+@pytest.mark.parametrize("method", ["ibp", "crown", "bab", "milp"])
+def test_a_sample_that_is_safe_in_the_whole_box_is_certified_at_any_radius(method):
+    x, model = torch.tensor([[0.9, 0.5], [0.55, 0.5]]), lambda x: torch.stack([x[:, 0], 0.6 * x[:, 1]], 1)
+    schema = {"columns": {"0": {"immutable": True}}, "default": {"range": [0, 1]}}
+    result = af.certify(model, (x, [0, 0]), "linf", method=method, schema=schema).result
+    assert result.certified("linf") == pytest.approx([math.inf, 0.55 / 0.6 - 0.5], rel=0.005)
+    assert result.certified_accuracy("linf", 0.7) == 0.5
+
+
+def test_every_sample_that_more_time_could_help_is_counted(command, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("advfrontier.reporting.charts.write_curves", lambda runs, folder: folder)
+    options = "--norm", "linf", "--samples", 4, "--total-time", 1e-6, "--out", tmp_path / "run"
+    code, out, _ = command("certify", *files, *options)
+    assert code == 0 and "bab did not finish on 3 of the samples" in out
 
 
 @pytest.mark.thorough

@@ -1,5 +1,6 @@
 """The band between what is proved and what the attack found, and the one rule for "certified at eps"."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,9 @@ from numpy.typing import NDArray
 
 from advfrontier.metrics.curves import ON_THE_BALL, Floats
 from advfrontier.runs.run import Run
+
+PRECISION = 3e-3
+"""A band within this share of the distance is closed."""
 
 
 @dataclass(frozen=True)
@@ -65,3 +69,12 @@ class Band:
 
     def accuracy(self, eps: float) -> float:
         return float(self.certified(eps).mean())
+
+
+def aims(proved: Floats, distances: Floats, radii: Sequence[float]) -> Floats:
+    """Each sample's least undecided radius, or NaN if it has none. Without radii, 0 if its band is open."""
+    if not radii:
+        return np.where(proved < distances * (1 - PRECISION), 0, np.nan)
+    wanted = np.array(radii)[:, None]
+    is_undecided = (proved < wanted) & (distances > ON_THE_BALL * wanted)
+    return np.asarray(np.fmin.reduce(np.where(is_undecided, wanted, np.nan)))

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from advfrontier.config.quantities import Radius
-from advfrontier.metrics.band import Band
+from advfrontier.metrics.band import Band, aims
 from advfrontier.metrics.curves import Curve, Floats
 from advfrontier.metrics.statistics import share
 from advfrontier.reporting.run_tables import gain_lines, setting, summary, verdict_line
 from advfrontier.reporting.table import Rows, Table, columns, printable, too_wide
-from advfrontier.runs.certificates import BRANCHING, Smoothed, method_column
+from advfrontier.runs.certificates import OPTIMISED, Smoothed, method_column
 from advfrontier.runs.findings import Finding, fact, facts_in, inconclusive, warning, warnings_in
 from advfrontier.runs.manifest import GoalSpec
 from advfrontier.runs.run import Run
@@ -96,10 +96,14 @@ def print_bands(
 ) -> None:
     """The band between the certificates and the attack, on the samples that were `asked` for."""
     manifest, correct, rows = run.manifest, run.correct[asked], Rows()
-    sides = {n: [np.nan_to_num(run.certified(n)[asked]), run.robust_distances(n)[asked]] for n in norms}
+    sides = {
+        n: [np.nan_to_num(run.certified(n)[asked], posinf=np.inf), run.robust_distances(n)[asked]]
+        for n in norms
+    }
     for norm, (certified, attacked) in sides.items():
         done = correct & run.finished(norm)[asked]
-        widths = 1 - certified[done] / attacked[done]
+        is_open = certified[done] != attacked[done]  # both may be infinite
+        widths = 1 - np.divide(certified[done], attacked[done], np.ones(done.sum()), where=is_open)
         medians = map(_median, (certified[correct], attacked[correct], widths))
         closed = f"{np.sum((widths >= 0) & (widths <= _CLOSED)):,} of {correct.sum():,}"
         rows.append([norm, *medians, max(widths.tolist(), default=None), closed])
@@ -115,23 +119,26 @@ def print_bands(
         *_by_radius({norm: sides[norm][0] for norm in norms}, radii, asked, run),
     ]
     print_tables([heading, f"Method: {method}.", *setting(manifest), "", *tables])
-    print_warnings([*_band_findings(run, norms, asked, method), *too_wide(radii, norms, manifest.data)])
+    print_warnings(
+        [*_band_findings(run, norms, asked, radii, method), *too_wide(radii, norms, manifest.data)]
+    )
 
 
-def _band_findings(run: Run, norms: Sequence[str], asked: list[int], method: str) -> Iterator[Finding]:
+def _band_findings(
+    run: Run, norms: Sequence[str], asked: list[int], radii: Sequence[Radius], method: str
+) -> Iterator[Finding]:
     """Only a contradiction makes the certificates inconclusive. A failed attack does not."""
     for one in run.findings(norms):
         is_on_attack = one.severity == "inconclusive" and one.check != "certificate"
         yield warning(f"The attack's side is unreliable. {one}") if is_on_attack else one
     for norm in norms:
-        limits = method_column(run.folder, run.manifest, norm, method, "time_limit")[asked]
-        if late := np.sum(np.isfinite(limits) & (limits > 0)):
-            text = f"{method} did not finish on {late} samples, which keep what was proved."
+        is_late = run.correct & ~np.isinf(method_column(run.folder, run.manifest, norm, method, "time_limit"))
+        if method in OPTIMISED:
+            band, own = Band.of_run(run, norm), [one.value for one in radii if one.applies_to(norm)]
+            is_late &= ~np.isnan(aims(band.lower, band.upper, own))
+        if late := np.sum(is_late[asked]):
+            text = f"{method} did not finish on {late} of the samples, which keep what was proved."
             yield warning(f"{text} A larger --time-limit or --total-time tries them again.", norm)
-        if found := np.sum(run.column(norm, "solver")[asked] == BRANCHING):
-            yield fact(
-                f"Branching found a nearer adversarial point than the attack on {found} samples.", norm
-            )
     if (goal := run.manifest.data.goal) != GoalSpec(own_labels=goal.own_labels):
         yield fact("The certificates rule out any misclassification, which is more than this goal needs.")
 

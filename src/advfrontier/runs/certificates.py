@@ -21,6 +21,8 @@ from advfrontier.runs.store import REAL, Record, StoredDocument
 from advfrontier.runs.table import NO_CLASS
 
 METHODS = ("ibp", "crown", "alpha-crown", "bab", "milp")
+OPTIMISED = ("alpha-crown", "bab")
+"""They work only where the band is open, and note the radius that they aimed at."""
 BRANCHING = "bab"
 """The method whose counterexamples enter the run, with this as their solver."""
 EXACT_TREES = "exact-trees"

@@ -16,7 +16,7 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 from advfrontier.config.documents import Sealed, Strict
 from advfrontier.errors import InputError
 from advfrontier.runs import upgrade
-from advfrontier.runs.certificates import EXACT_TREES
+from advfrontier.runs.certificates import BRANCHING, EXACT_TREES
 from advfrontier.runs.findings import Finding, fact, warning
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.manifest import CROSS_CHECK, Settings, ThreatMetadata
@@ -36,6 +36,7 @@ _DEAD_SHARE = 0.5
 _WIDEST_BRACKET, _MOST_UNDECIDED = 0.03, 0.01
 _EXACT, _FLOAT32_STEP = 0.998, 1.2e-7
 _SQUARE_HELPS = 0.002
+_LARGE_GAIN_BY_BRANCHING = 0.1
 _LEAST_TELLING_GAIN = 3
 """The fewest samples that a threat's random search must add before that counts against the gradients."""
 
@@ -282,6 +283,18 @@ def findings_in(run: "Run", norm: str) -> Iterator[Finding]:
         yield Finding(check="certificate", message=message, next_step=next_step, norm=norm)
     yield from (warning(text, norm) for text in _warnings(run, norm))
     yield from _facts_on_proofs(run, norm)
+    yield from _findings_on_branching(run, norm)
+
+
+def _findings_on_branching(run: "Run", norm: str) -> Iterator[Finding]:
+    if not (is_found := run.column(norm, "solver") == BRANCHING).any():
+        return
+    gain = float(np.max(1 - run.column(norm, "distance")[is_found] / run.within_budget(norm)[is_found]))
+    text = f"Branch and bound lowered {is_found.sum():,} of the distances in {norm}, by up to {gain:.1%}."
+    if gain > _LARGE_GAIN_BY_BRANCHING:
+        yield warning(f"{text} The search may have missed as much elsewhere, so certify those samples too.")
+    else:
+        yield fact(text)
 
 
 def _facts_on_proofs(run: "Run", norm: str) -> Iterator[Finding]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-OPTIMISED = ("alpha-crown", "bab")
 SECONDS_FOR_EACH = 60.0
 
 

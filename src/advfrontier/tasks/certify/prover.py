@@ -19,6 +19,7 @@ from torch import Tensor
 
 from advfrontier.engine.executor import Files, OnCharge, Opener, pickled
 from advfrontier.progress import Deadline
+from advfrontier.runs.certificates import BRANCHING
 from advfrontier.runs.manifest import DataMetadata
 from advfrontier.tasks.certify import bounds
 from advfrontier.tasks.certify.bab.radius_search import Bracket
@@ -61,35 +62,31 @@ class Assignment:
         if allowed <= 0:
             return Proof(math.nan, 0)
         with torch.no_grad(), bounds.full_precision():
-            radius, is_finished, point = self._prove(prover, Deadline.after(allowed))
-        return Proof(radius, math.inf if is_finished else allowed, time.monotonic() - began, point)
+            point = torch.from_numpy(self.point).flatten().double()
+            region = Region.around(point, self.norm, prover.data)
+            claim = bounds.Claim(prover.model, point, self.label, region, prover.reach(self.norm))
+            radius, is_finished, found = self._prove(claim, prover.device, Deadline.after(allowed))
+        return Proof(
+            math.inf if radius >= region.widest and (claim.gaps > 0).all() else radius,
+            math.inf if is_finished else allowed,
+            time.monotonic() - began,
+            None if found is None else _rounded_towards(point, found),
+        )
 
-    def _prove(self, prover: "Prover", deadline: Deadline) -> tuple[float, bool, NDArray[np.float32] | None]:
-        point = torch.from_numpy(self.point).flatten().double()
-        region = Region.around(point, self.norm, prover.data)
-        claim = bounds.Claim(prover.model, point, self.label, region, prover.reach(self.norm))
-        if self.method in ("ibp", "crown"):
-            radius = bounds.certified_radius(claim, self.method == "crown", deadline)
-            return radius, deadline.seconds_left >= 0, None
+    def _prove(
+        self, claim: bounds.Claim, device: torch.device, deadline: Deadline
+    ) -> tuple[float, bool, Tensor | None]:
+        """The radius, whether more time would be of no use, and any new counterexample."""
+        proved = self.proved or bounds.certified_radius(claim, self.method != "ibp", deadline)
+        if self.method in ("ibp", "crown") or not proved:
+            return proved, deadline.seconds_left >= 0, None
         adversarial = None if self.adversarial is None else torch.tensor(self.adversarial).flatten().double()
         if self.method == "milp":
-            return *exact_radius(claim, self.proved, deadline.seconds_left, adversarial), None
-        if not self.proved:
-            return 0, True, None
-        seed = zlib.crc32(f"{self.seed} {self.sample}".encode())
-        bracket = Bracket(
-            claim,
-            self.proved,
-            self.distance,
-            adversarial,
-            prover.device,
-            self.method == "bab",
-            deadline,
-            seed,
-        )
+            return *exact_radius(claim, proved, deadline.seconds_left, adversarial), None
+        seed, branches = zlib.crc32(f"{self.seed} {self.sample}".encode()), self.method == BRANCHING
+        bracket = Bracket(claim, proved, self.distance, adversarial, device, branches, deadline, seed)
         is_finished = bracket.decide(self.radii) if self.radii else bracket.close()
-        found = bracket.adversarial if bracket.has_new_point else None
-        return bracket.proved, is_finished, None if found is None else _rounded_towards(point, found)
+        return bracket.proved, is_finished, bracket.adversarial if bracket.has_new_point else None
 
 
 def _rounded_towards(clean: Tensor, point: Tensor) -> NDArray[np.float32]:

@@ -16,16 +16,16 @@ from advfrontier import progress
 from advfrontier.data.drawing import Rows
 from advfrontier.engine.executor import Chain, Executor, Task
 from advfrontier.engine.problem import Problem
-from advfrontier.metrics.curves import ON_THE_BALL, Floats
+from advfrontier.metrics.band import aims
+from advfrontier.metrics.curves import Floats
 from advfrontier.progress import Deadline
 from advfrontier.runs import certificates
-from advfrontier.runs.certificates import OpenCertificates
+from advfrontier.runs.certificates import OPTIMISED, OpenCertificates
 from advfrontier.runs.folder import RunFolder
 from advfrontier.runs.run import Run
 from advfrontier.runs.table import as_float32
 from advfrontier.tasks.certify.adoption import adopt_found
-from advfrontier.tasks.certify.bab.radius_search import PRECISION
-from advfrontier.tasks.certify.effort import OPTIMISED, Effort
+from advfrontier.tasks.certify.effort import Effort
 from advfrontier.tasks.certify.prover import Assignment, Proof, Prover
 
 _SHORTEST_SECONDS = 2.0
@@ -44,7 +44,7 @@ class _Band(NamedTuple):
     """The seconds that have run out on it."""
 
     def order(self) -> tuple[float, int]:
-        return self.proved / self.distance, self.sample
+        return 1 if self.proved == self.distance else self.proved / self.distance, self.sample
 
 
 @dataclass
@@ -122,6 +122,7 @@ class Schedule:
         return bool(chains) or (share < 1 and bool(bands))
 
     def _open_bands(self, run: Run, norm: str) -> Iterator[_Band]:
+        self._store(norm, self.effort.method)  # a damaged file starts again before the run reads it
         proved, distances = np.nan_to_num(run.certified(norm), posinf=np.inf), _distances(run, norm)
         limits = self._limits(norm, proved, distances)
         for sample in self.asked.tolist():
@@ -129,23 +130,17 @@ class Schedule:
                 yield _Band(norm, sample, float(proved[sample]), float(distances[sample]), limits[sample])
 
     def _aims(self, norm: str, proved: Floats, distances: Floats) -> Floats:
-        """Each sample's least undecided radius, and NaN if it has none. 0 stands for the whole curve."""
         if self.effort.method not in OPTIMISED:
             return np.zeros_like(proved)
-        if not (radii := self.effort.radii.get(norm)):
-            return np.where(proved < distances * (1 - PRECISION), 0, np.nan)
-        wanted = np.array(radii)[:, None]
-        return np.asarray(
-            np.fmin.reduce(np.where((proved < wanted) & (distances > ON_THE_BALL * wanted), wanted, np.nan))
-        )
+        return aims(proved, distances, self.effort.radii.get(norm, ()))
 
     def _limits(self, norm: str, proved: Floats, distances: Floats) -> Floats:
         """The seconds that have run out on what each sample is now wanted for. Infinite if on nothing."""
-        store, aims = self._store(norm, self.effort.method), self._aims(norm, proved, distances)
+        store, wanted = self._store(norm, self.effort.method), self._aims(norm, proved, distances)
         limits = store.column("time_limit")
         if self.effort.method in OPTIMISED:
-            limits = np.where(store.column("aim") == aims, limits, 0)
-        return np.where(np.isnan(aims), np.inf, limits)
+            limits = np.where(store.column("aim") == wanted, limits, 0)
+        return np.where(np.isnan(wanted), np.inf, limits)
 
     def _proving(self, band: _Band, method: str, seconds: float, run: Run | None = None) -> Chain:
         """The `run` is given to the methods that use the attack's points."""

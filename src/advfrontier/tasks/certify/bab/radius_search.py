@@ -13,6 +13,7 @@ from torch import Tensor
 
 from advfrontier.config.quantities import ORDERS
 from advfrontier.errors import TimeUpError, ran_out_of_memory
+from advfrontier.metrics.band import PRECISION
 from advfrontier.progress import Deadline
 from advfrontier.tasks.certify.bab.branching import Outcome, Search
 from advfrontier.tasks.certify.bab.counterexamples import Population
@@ -20,8 +21,6 @@ from advfrontier.tasks.certify.bab.substitution import TooLargeError, relax
 from advfrontier.tasks.certify.bounds import Claim
 from advfrontier.tasks.certify.layers.network import INPUT
 
-PRECISION = 3e-3
-"""A band within this share of the distance is closed."""
 _FEW_FEATURES = 6
 _NEEDED_ALLOWANCES = 1.6
 """Verification asks a counterexample to pass by half an allowance, and a gap already lacks a whole one."""
