@@ -57,7 +57,7 @@ VERIFIED = {
 }
 """The radius, and the published per cent of beta-CROWN and of the best verifier, from the zoo's README."""
 BANDS = ("mnist-convsmall-standard", "cifar10-cnna-pgd4", "cifar10-ovaldeep-certified")
-BAND_SECONDS = {"linf": (20, 60, 20), "l2": (8, 8, 8), "l1": (8, 8, 8)}
+BAND_SECONDS = {"linf": (15, 30, 15), "l2": (8, 8, 8), "l1": (8, 8, 8)}
 """For each sample of those models."""
 HARD = {
     "mnist-cnna-pgd": 0.3,

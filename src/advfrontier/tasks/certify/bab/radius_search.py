@@ -30,8 +30,8 @@ _MOST_GROWTH, _TOP_BUILDS = 10, 12
 """Of an attempt's time: over the last proof's, and at the top over that of building a relaxation."""
 _FIRST_STEP = 0.15
 """Of the band."""
-_ROOT_POWER = 0.45
-"""The radius grows at least as this power of what the root's bound has to spare."""
+_ROOT_POWER, _BEYOND_THE_ROOT = 0.45, 1.07
+"""After a proof with no split, the radius grows as this power of what it had to spare, times this."""
 _MOST_ATTEMPTS = 40
 
 
@@ -127,7 +127,8 @@ class Bracket:
                 growth = math.log(seconds / last) if last else 0
                 wanted = math.log(min(max(self.deadline.seconds_left, 1e-3) / seconds / 2, _MOST_GROWTH))
                 step, last = step * min(max(wanted / max(growth, 1.5), 0.3), 1.5), seconds
-                step = max(step, radius * (self._root_share**-_ROOT_POWER - 1))
+                if self._root_share < 1:
+                    step = radius * (_BEYOND_THE_ROOT * self._root_share**-_ROOT_POWER - 1)
             elif outcome == Outcome.OUT_OF_TIME:
                 late, step, shortest = radius, step / 2.5, 1.5 * shortest
             elif outcome == Outcome.STUCK:
