@@ -1,7 +1,7 @@
 """Certificates: against the attack over the zoo, published figures, exact distances and a linear model.
 
-Run folders are kept in the cache, so an interrupted part resumes. `verified`, `bands`, `hard` and `soundness`
-run the command with two workers of one thread, so a sample has its seconds on one core.
+Run folders are kept in the cache, so an interrupted part resumes. The parts up to `soundness` run the command
+with two workers of one thread, so a sample has its seconds on one core.
 """
 
 import inspect
@@ -59,6 +59,13 @@ VERIFIED = {
 BANDS = ("mnist-convsmall-standard", "cifar10-cnna-pgd4", "cifar10-ovaldeep-certified")
 BAND_SECONDS = {"linf": (15, 30, 15), "l2": (8, 8, 8), "l1": (8, 8, 8)}
 """For each sample of those models."""
+OTHER_LAYERS = {
+    "cifar10-vit-pgd": "attention",
+    "mnist-mlp6x200-sigmoid-standard": "sigmoid",
+    "cifar10-convsmall-sigmoid": "sigmoid",
+    "mnist-smallcnn-trades": "max pooling",
+    "cifar10-resnet4b-pgd": "residual",
+}
 HARD = {
     "mnist-cnna-pgd": 0.3,
     "mnist-madrytiny-pgd": 0.3,
@@ -178,6 +185,20 @@ def bands(*, models: Sequence[str] = (), samples: int = 32) -> None:
 
     headings = ["Model", "Norm", "Seconds each", "`crown`", "`bab`", "Ratio", "Peak GB"]
     print_table(headings, (row(norm, model) for norm in BAND_SECONDS for model in _models(BANDS, models)))
+
+
+def other_layers(*, models: Sequence[str] = ()) -> None:
+    """In linf, with time for `crown` and then as much for `bab`. Each radius is over the distance."""
+
+    def row(model: str) -> list[object]:
+        flags = "--norm", "linf", "--time-limit", 30
+        done = _command("layers", model, zoo.data_file(model), *flags, samples=2)
+        correct = (distances := done.result.distances("linf")) > 0
+        both = done.radii("linf", "crown"), done.result.certified("linf")
+        shares = (float(np.median(radii[correct] / distances[correct])) for radii in both)
+        return [model, OTHER_LAYERS[model], *(cell("{:.2f}", one) for one in shares), done.costs[1]]
+
+    print_table(["Model", "Layers", "`crown`", "`bab`", "Peak GB"], map(row, _models(OTHER_LAYERS, models)))
 
 
 def hard(*, models: Sequence[str] = ()) -> None:
@@ -327,4 +348,4 @@ def smoothing() -> None:
 
 
 if __name__ == "__main__":
-    run_parts("certify", __doc__, verified, bands, hard, soundness, published, milp, smoothing)
+    run_parts("certify", __doc__, verified, bands, other_layers, hard, soundness, published, milp, smoothing)
