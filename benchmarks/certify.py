@@ -8,12 +8,14 @@ import inspect
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -27,8 +29,11 @@ from advfrontier.engine.preparation import Request
 from advfrontier.engine.problem import open_problem
 from advfrontier.errors import InputError
 from advfrontier.metrics.curves import ON_THE_BALL
+from advfrontier.progress import Deadline
 from advfrontier.runs.certificates import Smoothed, SmoothingNoise, method_column
 from advfrontier.runs.folder import RunFolder
+from advfrontier.tasks.certify.bab.branching import Outcome, Search
+from advfrontier.tasks.certify.bab.radius_search import Bracket
 from advfrontier.tasks.certify.bounds import Claim
 from advfrontier.tasks.certify.certification import certify_run, certify_smoothed
 from advfrontier.tasks.certify.effort import Effort
@@ -225,33 +230,57 @@ def hard(*, models: Sequence[str] = ()) -> None:
     print_table(headings, map(row, _models(HARD, models)))
 
 
+def _briefly_certified(model: str, samples: int) -> Finished:
+    """Raises `InputError` if the model cannot be bounded."""
+    with open_problem(zoo.model_file(model), zoo.data_file(model), samples, Options()) as problem:
+        extract(problem)
+    flags = *(part for norm in NORMS for part in ("--norm", norm)), "--time-limit", 2
+    return _command(
+        "soundness", model, zoo.data_file(model), *flags, samples=samples, budget=300, remedies=False
+    )
+
+
+def _whole_zoo(wanted: Sequence[str]) -> list[str]:
+    return _models(sorted(path.stem for path in zoo.shared("zoo").glob("*.onnx")), wanted)
+
+
 def soundness(*, models: Sequence[str] = (), samples: int = 2) -> None:
     """Every method's radius against every verified point, with the median of their ratio in each norm."""
 
     def row(model: str) -> list[object]:
-        flags = *(part for norm in NORMS for part in ("--norm", norm)), "--time-limit", 2
         try:
-            with open_problem(zoo.model_file(model), zoo.data_file(model), samples, Options()) as problem:
-                extract(problem)
+            done = _briefly_certified(model, samples)
         except InputError as error:
             return [model, f"refused: {str(error).partition('. ')[0]}", *["-"] * 5]
-        done = _command(
-            "soundness", model, zoo.data_file(model), *flags, samples=samples, budget=300, remedies=False
-        )
-        distances, radii = (
-            np.array(_distances(done.result)),
-            np.array(list(map(done.result.certified, NORMS))),
-        )
-        correct = distances[0] > 0
+        distances = np.array(_distances(done.result))
+        radii, correct = np.array(list(map(done.result.certified, NORMS))), distances[0] > 0
         medians = [
             cell("{:.2g}", float(one)) for one in np.median(radii[:, correct] / distances[:, correct], 1)
         ]
         return [model, *medians, int(np.sum(radii > 0)), int(np.sum(radii > distances)), done.costs[1]]
 
-    every = sorted(path.stem for path in zoo.shared("zoo").glob("*.onnx"))
-    print_table(
-        ["Model", *NORMS, "Certificates", "Above a point", "Peak GB"], map(row, _models(every, models))
-    )
+    print_table(["Model", *NORMS, "Certificates", "Above a point", "Peak GB"], map(row, _whole_zoo(models)))
+
+
+@torch.no_grad()
+def at_the_points(*, models: Sequence[str] = ()) -> None:
+    """The command never tries `bab` at a known distance. Here it does, without its attack, and must fail."""
+    counts = {norm: Counter[str]() for norm in NORMS}
+    for model in _whole_zoo(models):
+        with suppress(InputError), patch.object(Search, "_evolve"):
+            result = _briefly_certified(model, 2).result
+            with open_problem(zoo.model_file(model), zoo.data_file(model), 2, Options()) as problem:
+                network, sample = extract(problem), int(np.argmax(result.distances("linf") > 0))
+                point = zoo.samples(model, 2)[0][sample].flatten().double()
+            for norm in NORMS:
+                region, distance = Region.around(point, norm, problem.data), result.distances(norm)[sample]
+                claim = Claim(network, point, int(problem.labels[sample]), region, {})
+                bracket = Bracket(claim, 0, np.inf, None, point.device, True, Deadline.after(3))
+                with patch.object(Search, "run", autospec=True, side_effect=Search.run) as run:
+                    outcome = bracket.attempt(distance, 1)
+                counts[norm].update(tried=1, branched=run.call_count, proved=int(outcome == Outcome.PROVED))
+    rows = ([norm, *(own[name] for name in ("tried", "branched", "proved"))] for norm, own in counts.items())
+    print_table(["Norm", "Models", "Came to branching", "Proved"], rows)
 
 
 def published() -> None:
@@ -348,4 +377,16 @@ def smoothing() -> None:
 
 
 if __name__ == "__main__":
-    run_parts("certify", __doc__, verified, bands, other_layers, hard, soundness, published, milp, smoothing)
+    run_parts(
+        "certify",
+        __doc__,
+        verified,
+        bands,
+        other_layers,
+        hard,
+        soundness,
+        at_the_points,
+        published,
+        milp,
+        smoothing,
+    )
