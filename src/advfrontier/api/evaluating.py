@@ -16,7 +16,6 @@ from advfrontier.errors import InputError, unknown_choice
 from advfrontier.reporting import export as writers
 from advfrontier.reporting.columns import exported_changes
 from advfrontier.reporting.run_tables import checks_table, verdict_json
-from advfrontier.reporting.vnnlib import write_vnnlib
 from advfrontier.runs.certificates import Smoothed, SmoothingNoise
 from advfrontier.runs.findings import warning
 from advfrontier.runs.folder import RunFolder
@@ -282,6 +281,8 @@ def export(given: config.ExportConfig) -> Export:
 
 
 def _export_vnnlib(given: config.ExportConfig, source: RunFolder, out: Path | None) -> Export:
+    from advfrontier.reporting.vnnlib import write_vnnlib
+
     for name in ("clean", "changes", "rows", "smoothed"):
         if getattr(given, name):
             raise InputError(f"--{name} is not for --format vnnlib. Leave it out.")

@@ -108,8 +108,8 @@ def _on_threats(record: AuditRecord) -> Iterator[tuple[Topic, _TopicResult]]:
     if certified := [threat for threat in threats if threat.certified]:
         figures = "; ".join(f"{t.label}: {with_interval(t.certified)}" for t in threats if t.certified)
         text = f"Certified accuracy under {figures}."
-        gates, doubts = _gates(record, "certified-accuracy"), _caveats(record, certified)
-        yield Topic.CERTIFICATES, _gated(text, gates, doubts) if gates else _TopicResult(text, (), doubts)
+        gates, caveats = _gates(record, "certified-accuracy"), _caveats(record, certified)
+        yield Topic.CERTIFICATES, _gated(text, gates, caveats) if gates else _TopicResult(text, (), caveats)
     if norms := [threat for threat in threats if threat.is_norm]:
         text = f"Checks for a failed attack apply to {', '.join(threat.name for threat in norms)}."
         yield Topic.INDICATORS, _gated(text, _gates(record, "masking"), _caveats(record, norms))

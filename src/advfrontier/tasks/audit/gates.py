@@ -345,22 +345,33 @@ def _at_least(
         message = f"{what} is unknown, as no sample has it. Audit some that do."
         return {"state": "inconclusive", "message": message, "threshold": least}
     state, worst, whole = _decisive(survival, least, samples, among)
-    measured = f"{what} is {whole.found.value:.1%} of {whole.found.samples:,} samples"
-    if worst.how:
-        measured += f", and {worst.found.value:.1%} {worst.how}"
-    message = f"{measured}, and {least:.1%} is required."
+    message = _against_threshold(what, state, worst, whole, least)
     if state == "fail":
-        message = f"{measured}, below the required {least:.1%}."
         if worst.at_best > worst.found.value:
             message += f" It could be at most {worst.at_best:.1%} with the unfinished samples."
     elif survival.problems:
         message = f"{what} is not established, and {least:.1%} is required."
         message += f" So far {whole.found.value:.1%} have held. {_UNTRUSTED} or too harsh."
-    elif state == "inconclusive":
-        message += f" Even a perfect score would show only {worst.most_shown:.1%}. {worst.more}"
-    elif state == "warn":
-        message += f" Its 95% interval reaches down to {worst.found.low:.1%}. More samples would settle it."
+    else:
+        message += _on_too_few_samples(state, worst)
     return {"state": state, "message": message, "value": worst.found.value, "threshold": least}
+
+
+def _against_threshold(what: str, state: str, worst: _Share, whole: _Share, least: float) -> str:
+    measured = f"{what} is {whole.found.value:.1%} of {whole.found.samples:,} samples"
+    if worst.how:
+        measured += f", and {worst.found.value:.1%} {worst.how}"
+    if state == "fail":
+        return f"{measured}, below the required {least:.1%}."
+    return f"{measured}, and {least:.1%} is required."
+
+
+def _on_too_few_samples(state: str, worst: _Share) -> str:
+    if state == "inconclusive":
+        return f" Even a perfect score would show only {worst.most_shown:.1%}. {worst.more}"
+    if state == "warn":
+        return f" Its 95% interval reaches down to {worst.found.low:.1%}. More samples would settle it."
+    return ""
 
 
 def _certified_at_least(
@@ -369,12 +380,8 @@ def _certified_at_least(
     """It fails if the proofs fall short even with the unfinished ones, which never help it to pass."""
     everyone = np.ones(len(samples.labels), bool)
     state, worst, whole = _decisive(survival.by_proof(), least, samples, everyone)
-    measured = f"{what} is {whole.found.value:.1%} of {whole.found.samples:,} samples"
-    if worst.how:
-        measured += f", and {worst.found.value:.1%} {worst.how}"
-    message = f"{measured}, and {least:.1%} is required."
+    message = _against_threshold(what, state, worst, whole, least)
     if state == "fail":
-        message = f"{measured}, below the required {least:.1%}."
         if _decisive(survival, least, samples, everyone)[0] == "fail":
             message += " The attacks alone break too many, so no method could prove that much."
         else:
@@ -385,10 +392,8 @@ def _certified_at_least(
         message = f"{what} is not established, and {least:.1%} is required. {first.message}"
     elif worst.found.value < least - _ROUNDING:
         message += f" It could reach {worst.at_best:.1%}. {_UNFINISHED_PROOFS}"
-    elif state == "inconclusive":
-        message += f" Even a perfect score would show only {worst.most_shown:.1%}. {worst.more}"
-    elif state == "warn":
-        message += f" Its 95% interval reaches down to {worst.found.low:.1%}. More samples would settle it."
+    else:
+        message += _on_too_few_samples(state, worst)
     return {"state": state, "message": message, "value": worst.found.value, "threshold": least}
 
 
